@@ -1,0 +1,1 @@
+"""Plain values that describe a problem. Nothing here selects, compiles or runs."""

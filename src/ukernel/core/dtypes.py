@@ -1,0 +1,71 @@
+"""The element types that ukernel knows, by name."""
+
+import functools
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ukernel.core.errors import ValidationError, unknown
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+HALF_FLOATS = ("float16", "bfloat16")
+FLOATS = (*HALF_FLOATS, "float32", "float64")
+COMPLEX = ("complex64", "complex128")
+NARROW_INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
+INTEGERS = (*NARROW_INTEGERS, "int64", "uint64")
+QUANTIZED = ("int8", "uint8", "int16")
+ALL = (*FLOATS, *COMPLEX, *INTEGERS, "bool")
+
+_ABBREVIATIONS = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
+
+
+@functools.lru_cache(256)
+def name_of(dtype: DType) -> str:
+    """`dtype.name`, which NumPy works out afresh, in microseconds, each time it is asked."""
+    return dtype.name
+
+
+def resolve(spec: Any) -> DType:
+    """The dtype that `spec` stands for, in native byte order."""
+    if isinstance(spec, str) and spec == "bfloat16":
+        try:
+            import ml_dtypes
+        except ImportError:
+            raise ValidationError("bfloat16 needs the ml_dtypes package") from None
+        spec = ml_dtypes.bfloat16
+    try:
+        dtype: DType | None = None if spec is None else np.dtype(spec)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = None
+    if dtype is None:
+        raise ValidationError(unknown("dtype", spec, ALL))
+    if name_of(dtype) not in ALL:
+        raise ValidationError(f"wanted a dtype among {', '.join(ALL)}; given {dtype} data")
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def short_name(name: str) -> str:
+    """The spelling used in row names: `f32`, `u8`, `bf16`."""
+    kind = name.rstrip("0123456789")
+    return _ABBREVIATIONS.get(kind, kind) + name[len(kind) :]
+
+
+@functools.cache
+def bits(name: str) -> int:
+    """The size of an element."""
+    return 8 if name == "bool" else int(name.lstrip("abcdefghijklmnopqrstuvwxyz"))
+
+
+@functools.cache
+def limits(name: str) -> tuple[int, int]:
+    """The lowest and highest values of an integer dtype."""
+    info = np.iinfo(name)
+    return int(info.min), int(info.max)
+
+
+def every_value(dtype: DType) -> Array:
+    """All values of an 8- or 16-bit dtype, in the order of their bit patterns."""
+    return np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype)

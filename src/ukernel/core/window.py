@@ -1,0 +1,69 @@
+"""A part of a kernel's output."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from numbers import Integral
+
+from ukernel.core.errors import ValidationError
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """A box in the output: one `(start, stop)` per axis. Get one from `kernel.window(...)`.
+
+    `axes` are those along which the kernel's work can be divided; `None` means all of them.
+    """
+
+    bounds: tuple[tuple[int, int], ...]
+    axes: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            bounds = tuple((start.__index__(), stop.__index__()) for start, stop in self.bounds)
+        except (AttributeError, TypeError, ValueError):
+            raise ValidationError(
+                f"a window is one (start, stop) of integers per axis; given {self.bounds!r}"
+            ) from None
+        if not all(0 <= start <= stop for start, stop in bounds):
+            raise ValidationError(f"a window needs 0 <= start <= stop; given {bounds}")
+        object.__setattr__(self, "bounds", bounds)
+
+    @classmethod
+    def whole(cls, shape: tuple[int, ...], axes: tuple[int, ...] | None = None) -> "Window":
+        """The window that covers an output of this shape."""
+        return cls(tuple((0, size) for size in shape), axes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The extent along each axis."""
+        return tuple(stop - start for start, stop in self.bounds)
+
+    @property
+    def size(self) -> int:
+        """The number of elements covered."""
+        return math.prod(self.shape)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """`out[window.slices]` is what running on this window writes."""
+        return tuple(itertools.starmap(slice, self.bounds))
+
+    def split(self, parts: int) -> list["Window"]:
+        """At most `parts` windows of near-equal size that cover this one without overlap.
+
+        The cut is along the first axis that is long enough, or else the longest.
+        """
+        if not isinstance(parts, Integral) or parts < 1:
+            raise ValidationError(f"wanted a number of parts from 1 up; given {parts!r}")
+        shape = self.shape
+        axes = range(len(shape)) if self.axes is None else self.axes
+        if not axes or not self.size:
+            return [self]
+        axis = max(axes, key=lambda axis: min(shape[axis], parts))
+        parts = min(parts, shape[axis])
+        cuts = [self.bounds[axis][0] + shape[axis] * part // parts for part in range(parts + 1)]
+        return [
+            Window((*self.bounds[:axis], piece, *self.bounds[axis + 1 :]), self.axes)
+            for piece in itertools.pairwise(cuts)
+        ]

@@ -1,0 +1,62 @@
+"""Finding backends by entry point, and collecting their rows through pluggy."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import pluggy
+
+from ukernel.core.errors import RegistrationError, unknown
+from ukernel.core.lock import built_once
+from ukernel.registry.rows import LOCAL, REFERENCE, Registry, Row
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+hookimpl = pluggy.HookimplMarker("ukernel")
+_HOOK = "ukernel_register"
+
+
+class _Hooks:
+    @pluggy.HookspecMarker("ukernel")
+    def ukernel_register(self, registry: Registry) -> None:
+        """Add this backend's rows with `registry.add`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Backend:
+    """A source of rows. `error` says why it has none, if it failed to load."""
+
+    name: str
+    version: str = ""
+    error: str = ""
+
+
+@built_once
+def entry_points() -> list["EntryPoint"]:
+    """The installed backends, in an order that does not depend on how they were installed.
+
+    ukernel's own come first, so that a clash of names is always the outsider's failure.
+    """
+    from importlib import metadata
+
+    found = {(entry.name, entry.value): entry for entry in metadata.entry_points(group="ukernel")}
+    return [found[key] for key in sorted(found, key=lambda k: (not k[1].startswith("ukernel."), k))]
+
+
+def backend_names() -> list[str]:
+    """Every name that a policy may list. Nothing is loaded."""
+    return [*(entry.name for entry in entry_points()), LOCAL, REFERENCE]
+
+
+def collect(entry: "EntryPoint", accept: Callable[[Row], None]) -> None:
+    """Import one backend and call its hook. A manager each keeps their failures apart."""
+    manager = pluggy.PluginManager("ukernel")
+    manager.add_hookspecs(_Hooks)
+    manager.register(entry.load(), entry.name)
+    misspelt = [hook for hook in vars(manager.hook) if hook != _HOOK]
+    if misspelt:
+        raise RegistrationError(unknown("hook", misspelt[0], [_HOOK]))
+    if not manager.hook.ukernel_register.get_hookimpls():
+        raise RegistrationError(f"{entry.value} has no {_HOOK} function marked with @uk.hookimpl")
+    manager.hook.ukernel_register(registry=Registry(entry.name, accept))

@@ -1,0 +1,70 @@
+"""This machine's CPU: listed by py-cpuinfo, checked by the operating system."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import platform
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from ukernel.core.cpu import Cpu, architecture, listed_features
+from ukernel.core.lock import built_once
+from ukernel.selectors.system import system_features
+
+_log = logging.getLogger("ukernel")
+
+
+@built_once
+def host_cpu() -> Cpu:
+    """The CPU that this process runs on, before any feature is disabled by policy."""
+    arch = interpreter_architecture()
+    system = system_features(sys.platform, arch)
+    info = cached_cpuinfo(fingerprint=repr((platform.uname()[:5], arch, sorted(system.items()))))
+    return Cpu.from_evidence(arch, info.get("brand_raw", ""), listed_features(info, arch), system)
+
+
+def interpreter_architecture() -> str:
+    """The architecture of this Python, which may be narrower than the machine's, or emulated."""
+    if sys.platform == "win32":
+        import sysconfig
+
+        return architecture(sysconfig.get_platform().replace("win32", "x86").removeprefix("win-"))
+    arch = architecture(platform.machine())
+    return arch if sys.maxsize > 2**32 else {"x86_64": "x86", "aarch64": "arm"}.get(arch, arch)
+
+
+def cached_cpuinfo(fingerprint: str) -> Mapping[str, Any]:
+    """py-cpuinfo's answer, which takes over a second to get; empty if it fails.
+
+    Unlike hosts share home folders, so there is one file per `fingerprint`.
+    """
+    import platformdirs
+
+    digest = hashlib.sha256(fingerprint.encode()).hexdigest()[:16]
+    path = platformdirs.user_cache_path("ukernel") / f"cpu-{digest}.json"
+    with contextlib.suppress(OSError, ValueError, RecursionError):  # missing, or half written
+        return _essentials(json.loads(path.read_bytes()))
+    if getattr(sys, "frozen", False):  # py-cpuinfo would start the whole application again
+        return {}
+    try:
+        import cpuinfo
+
+        info = _essentials(
+            {"flags": [], "brand_raw": "", **(cpuinfo.get_cpu_info() or {"flags": None})}
+        )
+    except Exception:
+        _log.debug("py-cpuinfo failed; going by the OS alone", exc_info=True)
+        return {}
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(info))
+    return info
+
+
+def _essentials(info: Any) -> dict[str, Any]:
+    match info:
+        case {"brand_raw": str(brand), "flags": [*flags]} if all(type(f) is str for f in flags):
+            return {"brand_raw": brand, "flags": flags}
+    raise ValueError("not py-cpuinfo's answer")

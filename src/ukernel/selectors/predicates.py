@@ -1,0 +1,158 @@
+"""The standard selectors."""
+
+import functools
+import importlib.util
+from typing import Any, Literal
+
+from ukernel.core import dtypes
+from ukernel.core.cpu import FEATURES, feature_name
+from ukernel.core.errors import RegistrationError, ValidationError
+from ukernel.core.problem import Problem
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.selectors.base import ARRAYS, HOST, Selector
+
+
+def always() -> Selector:
+    """Holds for every problem."""
+    return Selector("any problem", lambda _: True, lambda _: "this is one")
+
+
+def dtype(*wanted: Any, operand: int | Literal["out"] | None = None) -> Selector:
+    """Every input has one of these dtypes (the output, if there are no inputs).
+
+    `operand` narrows the test to one input by position, or to the outputs with `"out"`.
+    """
+    if not wanted:
+        raise RegistrationError("dtype() needs at least one dtype")
+    if not (operand in (None, "out") or isinstance(operand, int)):
+        raise RegistrationError(f"operand must be an input's position or 'out'; given {operand!r}")
+    names = [_dtype_name(spec) for spec in wanted]
+    allowed, name_of = frozenset(names), dtypes.name_of
+
+    def tested(problem: Problem) -> tuple[TensorInfo, ...]:
+        if operand is None:
+            return problem.inputs or problem.outputs
+        return problem.outputs if operand == "out" else problem.inputs[operand:][:1]
+
+    def test(problem: Problem) -> bool:
+        infos = tested(problem)
+        for info in infos:
+            if name_of(info.dtype) not in allowed:
+                return False
+        return bool(infos)
+
+    def found(problem: Problem) -> str:
+        given = dict.fromkeys(info.dtype_name for info in tested(problem))
+        return f"given {' and '.join(given) or 'no such input'}"
+
+    where = {None: "", "out": " output"}.get(operand, f" as input {operand}")  # type: ignore[arg-type]
+    needs_a_package = allowed == {"bfloat16"} and not is_installed("ml_dtypes")
+    return Selector("/".join(names) + where, test, found, HOST if needs_a_package else frozenset())
+
+
+def cpu(*features: str, arch: str | None = None) -> Selector:
+    """The CPU has all of these features, and is of this architecture if one is given."""
+    names = [feature_name(feature, RegistrationError) for feature in features]
+    architectures = {arch for feature in FEATURES.values() for arch in feature.architectures}
+    if not names and not arch:
+        raise RegistrationError("cpu() needs at least one feature")
+    if arch and arch not in architectures:
+        raise RegistrationError(f"arch must be among {sorted(architectures)}; given {arch!r}")
+    needed = frozenset(names)
+
+    def test(problem: Problem) -> bool:
+        return needed <= problem.cpu.features and arch in (None, problem.cpu.arch)
+
+    def found(problem: Problem) -> str:
+        missing = [name for name in names if name not in problem.cpu.features]
+        if arch not in (None, problem.cpu.arch):
+            return f"this CPU is {problem.cpu.arch}"
+        if not missing:
+            return f"this CPU has {', '.join(names)}"
+        note = problem.cpu.notes.get(missing[0], "")
+        if note.startswith(("disabled", "denied")):
+            return f"{missing[0]} is {note}"
+        return "this CPU has none" if missing == names else f"this CPU lacks {', '.join(missing)}"
+
+    return Selector("+".join(names) or str(arch), test, found, HOST)
+
+
+def contiguous() -> Selector:
+    """Every input and output is C-contiguous. The row is then never given anything else."""
+
+    def test(problem: Problem) -> bool:
+        return all(info.contiguous for info in problem.operands)
+
+    def found(problem: Problem) -> str:
+        return "all are contiguous" if test(problem) else "given a strided array"
+
+    return Selector("contiguous arrays", test, found, ARRAYS)
+
+
+def size(min: int = 0, max: int | None = None) -> Selector:
+    """The largest operand has from `min` to `max` elements, both included."""
+    if not isinstance(min, int) or not isinstance(max, int | None) or min > (max or min):
+        raise RegistrationError(f"size() needs integers with min <= max; given {min!r}, {max!r}")
+
+    def test(problem: Problem) -> bool | None:
+        count = problem.size
+        return None if count is None else min <= count and (max is None or count <= max)
+
+    def found(problem: Problem) -> str:
+        return "the size is unknown" if problem.size is None else f"given {problem.size:,}"
+
+    span = f"at least {min:,}" if max is None else f"{min:,} to {max:,}"
+    return Selector(f"{span} elements", test, found, ARRAYS)
+
+
+def quantized() -> Selector:
+    """An input carries a `Quantization`. Write `~quantized()` for plain integers."""
+
+    def test(problem: Problem) -> bool:
+        return any(info.quant for info in problem.inputs)
+
+    def found(problem: Problem) -> str:
+        return "given quantized data" if test(problem) else "given plain data"
+
+    return Selector("quantized", test, found)
+
+
+def param(**wanted: Any) -> Selector:
+    """The operator's parameters have these values."""
+
+    def test(problem: Problem) -> bool:
+        return all(problem.params.get(name) == value for name, value in wanted.items())
+
+    def found(problem: Problem) -> str:
+        return "given " + ", ".join(f"{name}={problem.params.get(name)!r}" for name in wanted)
+
+    return Selector(",".join(f"{name}={value!r}" for name, value in wanted.items()), test, found)
+
+
+def importable(package: str) -> Selector:
+    """The top-level package is installed. It is not imported."""
+    if not isinstance(package, str) or not package.isidentifier():
+        raise RegistrationError(f"wanted the name of a top-level package; given {package!r}")
+
+    def found(_: Problem) -> str:
+        return f"{package} is {'' if is_installed(package) else 'not '}installed"
+
+    return Selector(package, lambda _: is_installed(package), found, HOST)
+
+
+@functools.cache
+def is_installed(package: str) -> bool:
+    """Whether `import package` would find something."""
+    try:
+        return importlib.util.find_spec(package) is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def _dtype_name(spec: Any) -> str:
+    if isinstance(spec, str) and spec in dtypes.ALL:  # bfloat16 has a name without ml_dtypes
+        return spec
+    try:
+        return dtypes.name_of(dtypes.resolve(spec))
+    except ValidationError as error:
+        raise RegistrationError(str(error)) from None

@@ -1,0 +1,105 @@
+"""Which features the operating system lets this process use. Never cached."""
+
+import ctypes
+import importlib
+from collections.abc import Callable
+
+import numpy as np
+
+# NumPy reads CPUID and the register state that the OS saves. It leaves F16C and FMA on when AVX
+# is off, which their prerequisites put right.
+_NUMPY_NAMES = {
+    "sse2": "SSE2",
+    "ssse3": "SSSE3",
+    "sse4_1": "SSE41",
+    "sse4_2": "SSE42",
+    "avx": "AVX",
+    "f16c": "F16C",
+    "fma": "FMA3",
+    "avx2": "AVX2",
+    "avx512f": "AVX512F",
+    "avx512bw": "AVX512BW",
+    "avx512dq": "AVX512DQ",
+    "avx512vl": "AVX512VL",
+    "avx512vnni": "AVX512VNNI",
+    "avx512vbmi": "AVX512VBMI",
+    "avx512fp16": "AVX512FP16",
+}
+
+# (key for getauxval, bit)
+_LINUX_BITS = {
+    "neon": (16, 1),
+    "fp16": (16, 10),
+    "dotprod": (16, 20),
+    "sve": (16, 22),
+    "sve2": (26, 1),
+    "i8mm": (26, 13),
+    "bf16": (26, 14),
+}
+
+_MACOS_NAMES = {
+    "fp16": "hw.optional.arm.FEAT_FP16",
+    "dotprod": "hw.optional.arm.FEAT_DotProd",
+    "i8mm": "hw.optional.arm.FEAT_I8MM",
+    "bf16": "hw.optional.arm.FEAT_BF16",
+}
+
+# Codes for IsProcessorFeaturePresent. A Windows too old to know a code answers no.
+_WINDOWS_CODES = {"dotprod": 43, "sve": 46, "sve2": 47, "i8mm": 66, "fp16": 67, "bf16": 68}
+
+
+def system_features(system: str, arch: str) -> dict[str, bool]:
+    """Yes or no for each feature that the system can be asked about."""
+    ask = _x86 if arch in ("x86_64", "x86") else _ARM64.get(system) if arch == "aarch64" else None
+    return ask() if ask else {}
+
+
+def numpy_features() -> dict[str, bool]:
+    """NumPy's own table."""
+    core = "core" if np.__version__.startswith("1.") else "_core"
+    return dict(importlib.import_module(f"numpy.{core}._multiarray_umath").__cpu_features__)
+
+
+def getauxval(key: int) -> int:
+    """A word of Linux's auxiliary vector."""
+    function = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+    return int(function(key))
+
+
+def sysctl(name: str) -> int:
+    """A macOS integer setting; 0 if there is none of that name."""
+    value, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    ctypes.CDLL(None).sysctlbyname(
+        name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
+    )
+    return value.value
+
+
+def processor_feature(code: int) -> int:
+    """Windows's answer for one feature code."""
+    return int(ctypes.CDLL("kernel32").IsProcessorFeaturePresent(code))
+
+
+def _x86() -> dict[str, bool]:
+    table = numpy_features()
+    return {feature: table[name] for feature, name in _NUMPY_NAMES.items() if name in table}
+
+
+def _linux() -> dict[str, bool]:
+    return {feature: bool(getauxval(key) >> bit & 1) for feature, (key, bit) in _LINUX_BITS.items()}
+
+
+def _macos() -> dict[str, bool]:
+    return {"neon": True} | {feature: bool(sysctl(name)) for feature, name in _MACOS_NAMES.items()}
+
+
+def _windows() -> dict[str, bool]:
+    return {"neon": True} | {f: bool(processor_feature(code)) for f, code in _WINDOWS_CODES.items()}
+
+
+_ARM64: dict[str, Callable[[], dict[str, bool]]] = {
+    "linux": _linux,
+    "android": _linux,
+    "darwin": _macos,
+    "win32": _windows,
+}
