@@ -1,0 +1,72 @@
+"""`Vec.to`: conversions that round once and saturate, with no call to a helper."""
+
+from ukernel.codegen.instructions import nearest
+from ukernel.codegen.ir import typed
+from ukernel.codegen.operations import at_least, at_most, clamp, isnan, rint
+from ukernel.codegen.values import Vec, llvm_type, shaped, where
+from ukernel.core.dtypes import FLOATS, HALF_FLOATS, bits, limits
+
+
+def convert(x: Vec, dtype: str) -> Vec:
+    """x as `dtype`."""
+    llvm_type(dtype)  # refuses a dtype that vectors cannot hold
+    if x.dtype == dtype:
+        return x
+    if x.dtype == "bool":
+        return convert(x.wrap("uint8"), dtype)
+    if x.dtype in HALF_FLOATS:
+        return convert(_widen_half(x), dtype)
+    if dtype in HALF_FLOATS:
+        return _narrow_to_half(x, dtype)
+    if dtype not in FLOATS:
+        return _round_to_integer(x, dtype) if x.is_float else _saturate(x, dtype)
+    if x.is_float:
+        return x.cast("fpext" if dtype == "float64" else "fptrunc", dtype)
+    x = x.wrap("int32") if bits(x.dtype) < 32 else x
+    return x.cast("sitofp" if x.is_signed else "uitofp", dtype)
+
+
+def _widen_half(x: Vec) -> Vec:
+    if x.dtype == "bfloat16":
+        return (x.view("uint16").wrap("uint32") << 16).view("float32")
+    half = shaped("half", x.lanes)
+    ref = x.fn.emit(f"bitcast {typed(x)} to {half}")
+    return x.emit(f"fpext {half} {ref} to {llvm_type('float32', x.lanes)}", "float32")
+
+
+def _narrow_to_half(x: Vec, dtype: str) -> Vec:
+    if not x.is_float and bits(x.dtype) == 64:
+        raise TypeError(f"{x.dtype} to {dtype} would round twice; go by way of float64")
+    exact_in_float32 = x.dtype == "float32" or bits(x.dtype) < 32
+    x = x.to("float32") if exact_in_float32 else _float32_to_odd(x.to("float64"))
+    if dtype == "float16":
+        half = shaped("half", x.lanes)
+        ref = x.fn.emit(f"fptrunc {typed(x)} to {half}")
+        return x.emit(f"bitcast {half} {ref} to {llvm_type(dtype, x.lanes)}", dtype)
+    word = x.view("uint32")
+    rounded = word + 0x7FFF + (word >> 16 & 1)
+    return (where(isnan(x), word | 0x400000, rounded) >> 16).wrap("uint16").view(dtype)
+
+
+def _float32_to_odd(x: Vec) -> Vec:
+    """Keep "there was a remainder" in the last bit, so that the next rounding is right."""
+    rounded = x.to("float32")
+    overshot, fell_short = abs(rounded.to("float64")) > abs(x), abs(rounded.to("float64")) < abs(x)
+    toward_zero = rounded.view("uint32") - overshot.wrap("uint32")
+    return (toward_zero | (overshot | fell_short).wrap("uint32")).view("float32")
+
+
+def _round_to_integer(x: Vec, dtype: str) -> Vec:
+    low, high = limits(dtype)
+    x = where(isnan(x), 0, x)
+    if x.dtype == "float32" and bits(dtype) <= 16:
+        return _saturate(nearest(clamp(x, low, high)), dtype)  # narrowing saturates for free
+    whole = rint(at_least(x, low))
+    return where(whole >= high + 1, high, whole.cast("fptosi" if low else "fptoui", dtype))
+
+
+def _saturate(x: Vec, dtype: str) -> Vec:
+    (low, high), (lowest, highest) = limits(dtype), limits(x.dtype)
+    x = at_least(x, low) if low > lowest else x
+    x = at_most(x, high) if high < highest else x
+    return x.wrap(dtype)

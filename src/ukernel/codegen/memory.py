@@ -1,0 +1,66 @@
+"""Addresses, loads and stores. Only 64-bit targets exist, so a word is 8 bytes."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ukernel.codegen.ir import Function, Value, typed
+from ukernel.codegen.values import Vec, constant, llvm_type
+
+Index: TypeAlias = Vec | int
+
+
+def word(fn: Function, value: Index) -> Vec:
+    """An int64 value, from a Python int if need be."""
+    return value if isinstance(value, Vec) else constant(fn, value, "int64")
+
+
+@dataclass(frozen=True, slots=True)
+class Pointer:
+    """An address. Adding to it moves it by bytes. No alignment is assumed."""
+
+    fn: Function
+    ref: str
+
+    @property
+    def type(self) -> str:
+        return "ptr"
+
+    def __add__(self, offset: Index) -> "Pointer":
+        distance = typed(word(self.fn, offset))
+        return Pointer(self.fn, self.fn.emit(f"getelementptr i8, ptr {self.ref}, {distance}"))
+
+    def load(self, dtype: str, lanes: int | None = None) -> Vec:
+        ref = self.fn.emit(f"load {llvm_type(dtype, lanes)}, ptr {self.ref}, align 1")
+        return Vec(self.fn, dtype, lanes, ref)
+
+    def store(self, value: Value) -> None:
+        self.fn.write(f"store {typed(value)}, ptr {self.ref}, align 1")
+
+    def word(self, index: Index = 0) -> Vec:
+        """Entry `index` of an array of int64."""
+        return (self + index * 8).load("int64")
+
+    def pointer(self, index: Index = 0) -> "Pointer":
+        """Entry `index` of an array of addresses."""
+        return Pointer(self.fn, self.fn.emit(f"load ptr, ptr {(self + index * 8).ref}, align 1"))
+
+    def number(self) -> Vec:
+        """The address as an int64, to compare. Never turn one back: that can miscompile."""
+        return Vec(self.fn, "int64", None, self.fn.emit(f"ptrtoint ptr {self.ref} to i64"))
+
+
+def choose(condition: Vec, if_true: Pointer, if_false: Pointer) -> Pointer:
+    """One of two addresses."""
+    fn = condition.fn
+    return Pointer(fn, fn.emit(f"select {typed(condition)}, {typed(if_true)}, {typed(if_false)}"))
+
+
+def stack(fn: Function, size: int) -> Pointer:
+    """`size` bytes that last until the function returns."""
+    with fn.prologue():
+        return Pointer(fn, fn.emit(f"alloca [{size} x i8], align {64 if size >= 64 else 8}"))
+
+
+def pointer_parameters(fn: Function, count: int) -> list[Pointer]:
+    """The function's first parameters, which are addresses."""
+    return [Pointer(fn, f"%p{index}") for index in range(count)]

@@ -1,0 +1,95 @@
+"""Operations on `Vec` that have no Python operator."""
+
+from ukernel.codegen.values import Operand, Vec, alike, in_float32, intrinsic, where
+from ukernel.core.dtypes import bits
+
+
+@in_float32
+def fma(a: Operand, b: Operand, c: Operand) -> Vec:
+    """a·b + c, rounded once. Nothing else is ever fused."""
+    return intrinsic("fma", a, b, c)
+
+
+@in_float32
+def sqrt(x: Vec) -> Vec:
+    """The square root, correctly rounded."""
+    return intrinsic("sqrt", x)
+
+
+@in_float32
+def floor(x: Vec) -> Vec:
+    """Round down to a whole number."""
+    return intrinsic("floor", x)
+
+
+@in_float32
+def trunc(x: Vec) -> Vec:
+    """Round toward zero."""
+    return intrinsic("trunc", x)
+
+
+@in_float32
+def rint(x: Vec) -> Vec:
+    """Round to a whole number, ties to even."""
+    return intrinsic("roundeven", x)
+
+
+@in_float32
+def copysign(magnitude: Operand, sign: Operand) -> Vec:
+    """The first operand with the sign of the second."""
+    return intrinsic("copysign", magnitude, sign)
+
+
+def isnan(x: Vec) -> Vec:
+    """A mask of the lanes that are NaN."""
+    return x != x
+
+
+def at_most(x: Vec, bound: Operand) -> Vec:
+    """x, or `bound` if that is lower. A NaN in x stays; `bound` must not be one."""
+    return where(x > bound, bound, x)
+
+
+def at_least(x: Vec, bound: Operand) -> Vec:
+    """x, or `bound` if that is higher. A NaN in x stays; `bound` must not be one."""
+    return where(x < bound, bound, x)
+
+
+def clamp(x: Vec, low: Operand, high: Operand) -> Vec:
+    """x, held between two bounds that are not NaN."""
+    return at_most(at_least(x, low), high)
+
+
+def minimum(a: Operand, b: Operand) -> Vec:
+    """The lower of two values; NaN if either is."""
+    a, b = alike(a, b)
+    return where(isnan(b), b, at_most(a, b))
+
+
+def maximum(a: Operand, b: Operand) -> Vec:
+    """The higher of two values; NaN if either is."""
+    a, b = alike(a, b)
+    return where(isnan(b), b, at_least(a, b))
+
+
+def saturating_add(a: Vec, b: Operand) -> Vec:
+    """The sum of integers, held within their dtype."""
+    return intrinsic("sadd.sat" if a.is_signed else "uadd.sat", a, b)
+
+
+def saturating_subtract(a: Vec, b: Operand) -> Vec:
+    """The difference of integers, held within their dtype."""
+    return intrinsic("ssub.sat" if a.is_signed else "usub.sat", a, b)
+
+
+def widen(x: Vec) -> Vec:
+    """Integers in the dtype of twice their size, which holds any product of two."""
+    return x.wrap(f"{'int' if x.is_signed else 'uint'}{2 * bits(x.dtype)}")
+
+
+def polynomial(x: Vec, *coefficients: float) -> Vec:
+    """c₀ + c₁·x + c₂·x² + …, by Horner's rule with fused multiply-adds."""
+    _, result = alike(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = fma(result, x, coefficient)
+    return result

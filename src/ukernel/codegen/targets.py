@@ -1,0 +1,110 @@
+"""The instruction sets that code is generated for. A new target is one entry here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ukernel.core.cpu import Cpu
+
+
+class Intrinsic(NamedTuple):
+    """One instruction on registers of `width` bytes, with any constant last operands."""
+
+    name: str
+    width: int
+    trailing: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """`features` give both a row's selector and the compiler's flags; `width` is in bytes.
+
+    `intrinsics` replace portable IR in `instructions.py`, and never change a result. A target
+    with a `specialty` extends the next one, and has rows only where that is of use.
+    """
+
+    name: str
+    arch: str
+    features: tuple[str, ...]
+    width: int
+    intrinsics: Mapping[str, Intrinsic] = field(default_factory=dict)
+    specialty: str | None = None
+
+    def runs_on(self, cpu: Cpu) -> bool:
+        """Whether `cpu` can execute this target's code."""
+        return self.arch == cpu.arch and cpu.features.issuperset(self.features)
+
+    def extended(self, name: str, feature: str, specialty: str, **more: Intrinsic) -> "Target":
+        """This target with one more feature."""
+        features, intrinsics = (*self.features, feature), {**self.intrinsics, **more}
+        return replace(
+            self, name=name, features=features, intrinsics=intrinsics, specialty=specialty
+        )
+
+
+HALF_ARITHMETIC = "half arithmetic"
+BYTE_TABLES = "byte tables"
+
+_UNMASKED = ("i16 -1", "i32 4")  # all lanes, and the current rounding mode
+
+AVX2 = Target(
+    "avx2",
+    "x86_64",
+    ("avx2", "fma", "f16c"),
+    32,
+    {
+        "nearest": Intrinsic("llvm.x86.avx.cvt.ps2dq.256", 32),
+        "lookup16": Intrinsic("llvm.x86.avx2.pshuf.b", 32),
+        "shuffle": Intrinsic("llvm.x86.ssse3.pshuf.b.128", 16),
+    },
+)
+
+AVX512 = Target(
+    "avx512",
+    "x86_64",
+    ("avx512f", "avx512bw", "avx512dq", "avx512vl"),
+    64,
+    {
+        "nearest": Intrinsic(
+            "llvm.x86.avx512.mask.cvtps2dq.512", 64, ("<16 x i32> zeroinitializer", *_UNMASKED)
+        ),
+        "scale": Intrinsic(
+            "llvm.x86.avx512.mask.scalef.ps.512", 64, ("<16 x float> zeroinitializer", *_UNMASKED)
+        ),
+        "lookup16": Intrinsic("llvm.x86.avx512.pshuf.b.512", 64),
+        "shuffle": AVX2.intrinsics["shuffle"],
+    },
+)
+
+AVX512_VBMI = AVX512.extended(
+    "avx512vbmi",
+    "avx512vbmi",
+    BYTE_TABLES,
+    lookup128=Intrinsic("llvm.x86.avx512.vpermi2var.qi.512", 64),
+    shuffle=Intrinsic("llvm.x86.avx512.permvar.qi.512", 64),
+)
+
+NEON = Target(
+    "neon",
+    "aarch64",
+    ("neon",),
+    16,
+    {
+        "nearest": Intrinsic("llvm.aarch64.neon.fcvtns.v4i32.v4f32", 16),
+        "lookup64": Intrinsic("llvm.aarch64.neon.tbx4.v16i8", 16),
+        "shuffle": Intrinsic("llvm.aarch64.neon.tbl1.v16i8", 16),
+    },
+)
+
+NEON_FP16 = NEON.extended("neonfp16", "fp16", HALF_ARITHMETIC)
+
+# Best first.
+TARGETS = (AVX512_VBMI, AVX512, AVX2, NEON_FP16, NEON)
+
+# For the code around kernels, which has to run on any CPU of its architecture.
+BASELINES = {arch: Target(arch, arch, (), 16) for arch in ("x86_64", "aarch64")}
+
+
+def best_target(cpu: Cpu) -> Target:
+    """The first target that `cpu` can run, or else its architecture's baseline."""
+    return next((target for target in TARGETS if target.runs_on(cpu)), BASELINES[cpu.arch])

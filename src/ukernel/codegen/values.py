@@ -1,0 +1,251 @@
+"""`Vec`, the typed value that kernels are written with, and the operations on it.
+
+Every operation rounds to its operands' dtype, as in NumPy, and gives the same bits on every
+target. Nothing is reordered or contracted.
+"""
+
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from ukernel.codegen.ir import Function, typed
+from ukernel.codegen.targets import HALF_ARITHMETIC
+from ukernel.core.dtypes import FLOATS, HALF_FLOATS, INTEGERS, bits
+
+Operand: TypeAlias = "Vec | int | float"
+
+# 16-bit floats travel as integers: LLVM calls missing helpers for some of what it does to them.
+_ELEMENT_TYPES = {"bool": "i1", "float32": "float", "float64": "double"} | {
+    name: f"i{bits(name)}" for name in (*INTEGERS, *HALF_FLOATS)
+}
+
+# The instruction for (floats, signed integers, unsigned integers and masks).
+_ARITHMETIC = {
+    "+": ("fadd", "add", "add"),
+    "-": ("fsub", "sub", "sub"),
+    "*": ("fmul", "mul", "mul"),
+    "/": ("fdiv", None, None),
+    "&": (None, "and", "and"),
+    "|": (None, "or", "or"),
+    "^": (None, "xor", "xor"),
+    "<<": (None, "shl", "shl"),
+    ">>": (None, "ashr", "lshr"),
+}
+_COMPARISONS = {
+    "==": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "!=": ("fcmp une", "icmp ne", "icmp ne"),
+    "<": ("fcmp olt", "icmp slt", "icmp ult"),
+    "<=": ("fcmp ole", "icmp sle", "icmp ule"),
+    ">": ("fcmp ogt", "icmp sgt", "icmp ugt"),
+    ">=": ("fcmp oge", "icmp sge", "icmp uge"),
+}
+
+
+def llvm_type(dtype: str, lanes: int | None = None) -> str:
+    """The IR type of a vector, or of a scalar if `lanes` is `None`."""
+    if dtype not in _ELEMENT_TYPES:
+        raise TypeError(f"vectors hold {', '.join(_ELEMENT_TYPES)}; given {dtype!r}")
+    return shaped(_ELEMENT_TYPES[dtype], lanes)
+
+
+def shaped(element: str, lanes: int | None) -> str:
+    """The IR type of `lanes` of an IR element type."""
+    return element if lanes is None else f"<{lanes} x {element}>"
+
+
+def _operator(symbol: str, reflected: bool = False) -> Callable[["Vec", Operand], "Vec"]:
+    def method(self: "Vec", other: Operand) -> "Vec":
+        return _binary(symbol, other, self) if reflected else _binary(symbol, self, other)
+
+    return method
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Vec:
+    """Some lanes of one dtype, while a kernel is traced; or one value for all, if `lanes` is None.
+
+    Python's operators work lane by lane, and a Python number takes the dtype of the value beside
+    it. Integers wrap. Comparisons give masks for `where`.
+    """
+
+    fn: Function
+    dtype: str
+    lanes: int | None
+    ref: str
+
+    __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)
+    __and__, __rand__ = _operator("&"), _operator("&", reflected=True)
+    __or__, __ror__ = _operator("|"), _operator("|", reflected=True)
+    __xor__, __rxor__ = _operator("^"), _operator("^", reflected=True)
+    __lshift__, __rshift__ = _operator("<<"), _operator(">>")
+    __lt__, __le__ = _operator("<"), _operator("<=")
+    __gt__, __ge__ = _operator(">"), _operator(">=")
+    __array_ufunc__ = None
+
+    def __eq__(self, other: Operand) -> "Vec":  # type: ignore[override]
+        return _binary("==", self, other)
+
+    def __ne__(self, other: Operand) -> "Vec":  # type: ignore[override]
+        return _binary("!=", self, other)
+
+    def __invert__(self) -> "Vec":
+        return self ^ -1
+
+    def __neg__(self) -> "Vec":
+        if self.dtype in HALF_FLOATS:
+            return (self.view("uint16") ^ 0x8000).view(self.dtype)
+        return self.emit(f"fneg {typed(self)}") if self.is_float else 0 - self
+
+    def __abs__(self) -> "Vec":
+        if self.dtype in HALF_FLOATS:
+            return (self.view("uint16") & 0x7FFF).view(self.dtype)
+        return intrinsic("fabs", self) if self.is_float else where(self < 0, -self, self)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a vector has no truth value to branch on; use where(mask, a, b)")
+
+    @property
+    def type(self) -> str:
+        """The IR type."""
+        return llvm_type(self.dtype, self.lanes)
+
+    @property
+    def is_float(self) -> bool:
+        """Whether the dtype is a floating-point one."""
+        return self.dtype in FLOATS
+
+    @property
+    def is_signed(self) -> bool:
+        """Whether the dtype is a signed integer."""
+        return self.dtype.startswith("int")
+
+    def to(self, dtype: str) -> "Vec":
+        """Convert as `uk.cast` does: round once to nearest, and saturate integers."""
+        from ukernel.codegen.conversions import convert  # which is written with Vec
+
+        return convert(self, dtype)
+
+    def wrap(self, dtype: str) -> "Vec":
+        """Convert integers or masks to an integer dtype, keeping the low bits."""
+        if self.is_float or dtype not in INTEGERS:
+            raise TypeError(f"wrap converts between integers; given {self.dtype} to {dtype}")
+        if llvm_type(dtype) == llvm_type(self.dtype):
+            return self.view(dtype)
+        extend = "sext" if self.is_signed else "zext"
+        return self.cast("trunc" if bits(dtype) < bits(self.dtype) else extend, dtype)
+
+    def view(self, dtype: str) -> "Vec":
+        """The same bits as another dtype of the same size."""
+        return self.cast("bitcast", dtype)
+
+    def cast(self, instruction: str, dtype: str) -> "Vec":
+        """One of LLVM's conversion instructions."""
+        return self.emit(f"{instruction} {typed(self)} to {llvm_type(dtype, self.lanes)}", dtype)
+
+    def emit(self, instruction: str, dtype: str | None = None) -> "Vec":
+        """The result of an instruction, with as many lanes as this value."""
+        return Vec(self.fn, dtype or self.dtype, self.lanes, self.fn.emit(instruction))
+
+    def spread(self, lanes: int | None) -> "Vec":
+        """A scalar repeated over `lanes`; a vector as it is."""
+        if self.lanes is not None or lanes is None:
+            return self
+        single = self.fn.emit(f"insertelement <1 x {self.type}> poison, {typed(self)}, i32 0")
+        return Vec(self.fn, self.dtype, 1, single).pick([0] * lanes)
+
+    def pick(self, indices: Sequence[int], more: "Vec | None" = None) -> "Vec":
+        """The chosen lanes of this vector followed by `more`."""
+        second = f"{self.type} poison" if more is None else typed(more)
+        mask = f"<{len(indices)} x i32> <{', '.join(f'i32 {index}' for index in indices)}>"
+        ref = self.fn.emit(f"shufflevector {typed(self)}, {second}, {mask}")
+        return Vec(self.fn, self.dtype, len(indices), ref)
+
+
+def constant(fn: Function, value: float, dtype: str, lanes: int | None = None) -> Vec:
+    """A number fixed in the code."""
+    if dtype in HALF_FLOATS:
+        return constant(fn, value, "float64", lanes).to(dtype)
+    if dtype in FLOATS:
+        with np.errstate(over="ignore"):
+            text = "0x" + struct.pack(">d", np.dtype(dtype).type(value)).hex()
+    else:
+        size = 1 if dtype == "bool" else bits(dtype)
+        if not isinstance(value, int | np.integer) or not -(1 << size - 1) <= value < 1 << size:
+            raise TypeError(f"{value!r} is not a value of {dtype}; convert the vector with .to()")
+        text = str(int(value) % (1 << size))
+    return Vec(fn, dtype, lanes, text if lanes is None else f"splat ({llvm_type(dtype)} {text})")
+
+
+def lane_numbers(fn: Function, dtype: str, lanes: int) -> Vec:
+    """0, 1, 2 and so on."""
+    elements = ", ".join(typed(constant(fn, lane, dtype)) for lane in range(lanes))
+    return Vec(fn, dtype, lanes, f"<{elements}>")
+
+
+def alike(*operands: Operand, lanes: int | None = None) -> list[Vec]:
+    """The operands as values of one dtype and width."""
+    values = [operand for operand in operands if isinstance(operand, Vec)]
+    if len({value.dtype for value in values}) != 1:
+        given = " and ".join(value.dtype for value in values) or "only Python numbers"
+        raise TypeError(f"wanted vectors of one dtype; given {given}; convert with .to()")
+    fn, dtype = values[0].fn, values[0].dtype
+    lanes = next((value.lanes for value in values if value.lanes), lanes)
+    return [
+        x.spread(lanes) if isinstance(x, Vec) else constant(fn, x, dtype, lanes) for x in operands
+    ]
+
+
+def intrinsic(name: str, *operands: Operand) -> Vec:
+    """One of LLVM's portable intrinsics, on operands and a result of one type."""
+    first, *_ = values = alike(*operands)
+    element = ("f" if first.is_float else "i") + str(bits(first.dtype))
+    suffix = element if first.lanes is None else f"v{first.lanes}{element}"
+    ref = first.fn.call(first.type, f"llvm.{name}.{suffix}", *values)
+    return Vec(first.fn, first.dtype, first.lanes, ref)
+
+
+def in_float32(operation: Callable[..., Vec]) -> Callable[..., Vec]:
+    """Let an operation take 16-bit floats, by doing it in float32 and rounding the result."""
+
+    @functools.wraps(operation)
+    def widened(*operands: Any) -> Vec:
+        dtype = next((x.dtype for x in operands if isinstance(x, Vec)), "float32")
+        if dtype not in FLOATS:
+            raise TypeError(f"{operation.__name__} takes floats; given {dtype}")
+        if dtype not in HALF_FLOATS:
+            return operation(*operands)
+        return operation(*(x.to("float32") for x in alike(*operands))).to(dtype)
+
+    return widened
+
+
+def where(mask: Vec, if_true: Operand, if_false: Operand) -> Vec:
+    """Choose lane by lane."""
+    a, b = alike(if_true, if_false, lanes=mask.lanes)
+    return a.emit(f"select {typed(mask)}, {typed(a)}, {typed(b)}")
+
+
+def _binary(symbol: str, left: Operand, right: Operand) -> Vec:
+    a, b = alike(left, right)
+    compares = symbol in _COMPARISONS
+    choices = _COMPARISONS[symbol] if compares else _ARITHMETIC[symbol]
+    instruction = choices[0 if a.is_float else 1 if a.is_signed else 2]
+    if instruction is None:
+        raise TypeError(f"{symbol} does not take {a.dtype} vectors")
+    if a.dtype not in HALF_FLOATS:
+        return a.emit(f"{instruction} {typed(a)}, {b.ref}", "bool" if compares else None)
+    if a.dtype == "float16" and a.fn.target.specialty == HALF_ARITHMETIC:
+        half = shaped("half", a.lanes)
+        x, y = (a.fn.emit(f"bitcast {typed(side)} to {half}") for side in (a, b))
+        result = a.emit(f"{instruction} {half} {x}, {y}", "bool" if compares else None)
+        return result if compares else a.emit(f"bitcast {half} {result.ref} to {a.type}")
+    # float32 has over twice the digits, so rounding twice gives what rounding once would.
+    result = _binary(symbol, a.to("float32"), b.to("float32"))
+    return result if compares else result.to(a.dtype)

@@ -1,0 +1,1 @@
+"""The lifecycle: operators, configured kernels, and how a kernel runs."""

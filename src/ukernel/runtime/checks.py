@@ -1,0 +1,117 @@
+"""Whether arrays, outputs and windows fit a problem."""
+
+import itertools
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ukernel.core.arrays import as_array, as_output, is_untyped, same_elements, with_dtype_of
+from ukernel.core.dtypes import Array, name_of
+from ukernel.core.errors import ValidationError
+from ukernel.core.problem import Problem
+from ukernel.core.tensor_info import Shape, TensorInfo
+from ukernel.core.window import Window
+
+_ADDRESS_SPACE = min(1 << 47, sys.maxsize)
+
+
+def fit_inputs(problem: Problem, values: Sequence[Any]) -> list[Array]:
+    """The inputs as arrays of the configured dtypes and shapes."""
+    if len(values) != len(problem.inputs):
+        raise ValidationError(
+            f"wanted {len(problem.inputs)} inputs; given {len(values)} "
+            "(parameters go to configure, and the output to out=)"
+        )
+    arrays = []
+    for position, (info, value) in enumerate(zip(problem.inputs, values, strict=True)):
+        if type(value) is not np.ndarray:
+            value = with_dtype_of(info, value) if is_untyped(value) else as_array(value)
+        require(f"input {position}", info, value.dtype, value.shape)
+        arrays.append(value)
+    return arrays
+
+
+def fit_outputs(infos: Sequence[TensorInfo], out: Any) -> list[Array]:
+    """`out` as writable arrays that match `infos` and share no element."""
+    arrays = [as_output(value) for value in listed_outputs(out, len(infos))]
+    for info, array in zip(infos, arrays, strict=True):
+        require("out", info, array.dtype, array.shape)
+    if any(np.shares_memory(a, b) for a, b in itertools.combinations(arrays, 2)):
+        raise ValidationError("wanted separate outputs; given two that overlap")
+    return arrays
+
+
+def reconcile(inferred: Sequence[TensorInfo], out: Sequence[TensorInfo]) -> tuple[TensorInfo, ...]:
+    """The inferred outputs, checked against `out` if there is one, and given its layout."""
+    for info in inferred:
+        require_feasible(info)
+    if not out:
+        return tuple([_laid_out(info, info.shape, True) for info in inferred])
+    return tuple(map(_merged, inferred, listed_outputs(tuple(out), len(inferred))))
+
+
+def listed_outputs(out: Any, count: int | None = None) -> Sequence[Any]:
+    """`out` as a sequence. Several outputs are given as a tuple."""
+    values = out if isinstance(out, tuple) else (out,)
+    if count is not None and len(values) != count:
+        wanted = "one array" if count == 1 else f"a tuple of {count} arrays"
+        raise ValidationError(f"wanted {wanted} as out; given {len(values)}")
+    return values
+
+
+def require(role: str, info: TensorInfo, dtype: np.dtype[Any], shape: Shape) -> None:
+    """Refuse a dtype or shape that `info` does not admit."""
+    if name_of(dtype) != info.dtype_name:
+        raise ValidationError(f"wanted {info.dtype_name} as {role}; given {name_of(dtype)}")
+    if not info.admits(shape):
+        raise ValidationError(f"wanted shape {info.shape} for {role}; given {shape}")
+
+
+def require_feasible(info: TensorInfo) -> None:
+    """Refuse an output that no machine could hold."""
+    count = math.prod(size or 1 for size in info.shape)
+    if count * info.dtype.itemsize > _ADDRESS_SPACE:
+        shown = f"{count:.3g}" if count < 1e300 else "over 1e300"
+        raise ValidationError(
+            f"the output would have {shown} {info.dtype_name} elements, "
+            "which is too large for any process to address"
+        )
+
+
+def fit_window(
+    window: Any, whole: Window, inputs: Sequence[Array], outs: Sequence[Array]
+) -> Window:
+    """`window`, if it is a part of `whole` that can be run by itself."""
+    if not isinstance(window, Window):
+        raise ValidationError(f"wanted a window from kernel.window(...); given {window!r}")
+    if len(window.bounds) != len(whole.bounds) or any(
+        stop > end for (_, stop), (_, end) in zip(window.bounds, whole.bounds, strict=True)
+    ):
+        raise ValidationError(f"wanted a window inside {whole.bounds}; given {window.bounds}")
+    for axis, (part, full) in enumerate(zip(window.bounds, whole.bounds, strict=True)):
+        if part != full and whole.axes is not None and axis not in whole.axes:
+            raise ValidationError(f"this kernel needs axis {axis} whole; given {window.bounds}")
+    for array, out in itertools.product(inputs, outs):
+        if not same_elements(array, out) and np.shares_memory(array, out):
+            raise ValidationError(
+                "with a window, out must be an input itself or apart from them all; "
+                "given one that partly overlaps an input"
+            )
+    return Window(window.bounds, whole.axes)
+
+
+def _merged(inferred: TensorInfo, given: TensorInfo) -> TensorInfo:
+    require("out", inferred, given.dtype, given.shape)
+    if given.quant not in (None, inferred.quant):
+        raise ValidationError(f"wanted {inferred} as out; given {given}")
+    shape = tuple([a if b is None else b for a, b in zip(inferred.shape, given.shape, strict=True)])
+    return _laid_out(inferred, shape, given.contiguous)
+
+
+def _laid_out(info: TensorInfo, shape: tuple[int | None, ...], contiguous: bool) -> TensorInfo:
+    if (info.shape, info.contiguous) == (shape, contiguous):
+        return info
+    return TensorInfo(shape, info.dtype, info.quant, contiguous=contiguous)

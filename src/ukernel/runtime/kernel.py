@@ -1,0 +1,58 @@
+"""The result of `configure`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ukernel.core.errors import BackendError
+from ukernel.core.problem import Problem
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.core.window import Window
+from ukernel.runtime.execution import Execution
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Kernel:
+    """One row, made ready for one problem. It is immutable, and safe to share between threads.
+
+    `run(*inputs, out=None, window=None)` checks the arrays, runs the row and returns the output.
+    It is right for any strides, alignment or byte order, and for an `out` that overlaps an input.
+    Arrays that do not fit raise `ValidationError` before anything is written.
+
+    A kernel pickles as its description, and selects again where it is loaded.
+    """
+
+    name: str
+    backend: str
+    problem: Problem
+    execution: Execution
+    run: Callable[..., Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "run", self.execution.entry())
+
+    @property
+    def output(self) -> TensorInfo:
+        """The inferred output; the first, if there are several."""
+        return self.problem.output
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        """All the inferred outputs."""
+        return self.problem.outputs
+
+    def window(self, *inputs: Any) -> Window:
+        """All the work for these inputs. Split it, and pass each part to `run` as `window=`."""
+        return self.execution.window(*inputs)
+
+    def assembly(self) -> str:
+        """The machine code of a generated kernel, as text."""
+        if self.execution.assembly is None:
+            raise BackendError(f"row {self.name!r} is not generated code, so it has no assembly")
+        return self.execution.assembly()
+
+    def __reduce__(self) -> Any:
+        return self.execution.__reduce__()
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name} ({self.backend}) for {self.problem}>"

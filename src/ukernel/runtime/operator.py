@@ -1,0 +1,268 @@
+"""An operator, and its lifecycle: validate, configure, explain, call."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+import logging
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, ParamSpec, TypeAlias, overload
+
+import numpy as np
+
+from ukernel.core.arrays import as_array, as_output, describe, describe_one, is_untyped
+from ukernel.core.cpu import Cpu
+from ukernel.core.errors import Status, ValidationError
+from ukernel.core.problem import Problem
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.registry.policy import Policy, current_policy
+from ukernel.registry.rows import REFERENCE, Condition, Prepare, Row
+from ukernel.registry.selection import Explanation, Selection, in_order
+from ukernel.registry.table import TABLE
+from ukernel.runtime import checks, oneshot
+from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.execution import Execution
+from ukernel.runtime.kernel import Kernel
+from ukernel.runtime.signature import Signature
+from ukernel.selectors import always
+
+P = ParamSpec("P")
+Infer: TypeAlias = Callable[..., TensorInfo | tuple[TensorInfo, ...]]
+
+_log = logging.getLogger("ukernel")
+_recent = oneshot.recent
+
+
+@dataclasses.dataclass(frozen=True)
+class Definition:
+    """What an operator means, apart from any row. `uk.operator` documents the fields."""
+
+    infer: Infer
+    reference: Prepare
+    accuracy: Callable[[Problem], Accuracy]
+    cases: Callable[[], Iterable[Case]] | None = None
+    elementwise: bool = False
+    split_axis: int | None = None
+    inputs: int | None = None
+
+
+class Symbolic:
+    """A stand-in for an array. An operator that is called on one lets it decide the result."""
+
+    def apply(self, operator: "Operator[...]", args: Sequence[Any], kw: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class Operator(Generic[P]):
+    """A function on arrays that has several implementations, and picks among them.
+
+    `validate`, `configure` and `explain` take the same arguments: arrays or `TensorInfo`s, the
+    operator's parameters, `out=`, and `kernel="name"` to pin one row. Calling the operator
+    configures, through a cache, and runs.
+    """
+
+    def __init__(self, name: str, function: Callable[P, Any], definition: Definition) -> None:
+        self.name, self.definition = name, definition
+        self.elementwise, self.split_axis = definition.elementwise, definition.split_axis
+        self.signature = Signature(name, function, definition.inputs)
+        functools.update_wrapper(self, function, updated=())
+        self.__signature__ = self.signature.public()
+        self.__doc__ = f"{name}{self.__signature__}\n\n{inspect.getdoc(function) or ''}".strip()
+        self._function = function
+        self._infer_takes_out = "out" in inspect.signature(definition.infer).parameters
+        self._reference = Row(name, REFERENCE, REFERENCE, always(), definition.reference)
+        self._ordered: tuple[object, list[Row]] = None, []
+
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
+    @overload
+    def __call__(
+        self, *args: Any, out: Any = None, kernel: str | None = None, **kw: Any
+    ) -> Any: ...
+    def __call__(self, *args: Any, out: Any = None, kernel: Any = None, **kw: Any) -> Any:
+        """Configure (through a bounded cache) and run."""
+        policy = current_policy()
+        is_plain = not kw and kernel is None
+        if (
+            is_plain
+            and (last := _recent.get(self))
+            and last[0] is policy
+            and last[1] == TABLE.version
+        ):
+            result = last[2](*args, out=out)
+            if result is not None:
+                return result
+        return self._call(args, out, kernel, kw, policy, is_plain)
+
+    def validate(self, *args: Any, out: Any = None, kernel: str | None = None, **kw: Any) -> Status:
+        """Whether `configure` would succeed, and if not, why. Builds nothing."""
+        try:
+            return Status(self._select(args, out, kernel, kw, current_policy()).refusal())
+        except ValidationError as error:
+            return Status(str(error))
+
+    def configure(
+        self, *args: Any, out: Any = None, kernel: str | None = None, **kw: Any
+    ) -> Kernel:
+        """Choose the first row that matches, and build its tables and code."""
+        policy = current_policy()
+        selection = self._select(args, out, kernel, kw, policy, keeps_params=True)
+        problem, row = selection.problem, selection.row
+        if row is None:
+            raise ValidationError(selection.refusal())
+        _log.debug("%s: chose %s (%s)", problem, row.name, row.backend)
+        execution = Execution(self, problem, row, policy.threads, kernel)
+        return Kernel(row.name, row.backend, problem, execution)
+
+    def explain(
+        self,
+        *args: Any,
+        out: Any = None,
+        kernel: str | None = None,
+        cpu: Cpu | None = None,
+        **kw: Any,
+    ) -> Explanation:
+        """Every row's verdict and reason, for this machine or for `cpu`."""
+        try:
+            selection = self._select(args, out, kernel, kw, current_policy(), cpu)
+        except ValidationError as error:
+            return Explanation(self.name, None, reason=str(error))
+        chosen = selection.row.name if selection.row else None
+        verdicts = tuple(selection.verdicts())
+        return Explanation(str(selection.problem), chosen, verdicts, selection.refusal())
+
+    def register(
+        self,
+        name: str,
+        *,
+        when: Condition | None = None,
+        prefer: Condition | None = None,
+        priority: int = 0,
+    ) -> Callable[[Prepare], Prepare]:
+        """Add the decorated `prepare` as a row, for this program only. Its backend is `local`."""
+
+        def decorate(prepare: Prepare) -> Prepare:
+            TABLE.local.add(
+                self, name, prepare=prepare, when=when, prefer=prefer, priority=priority
+            )
+            return prepare
+
+        return decorate
+
+    def rows(self, backends: tuple[str, ...] | None = None) -> list[Row]:
+        """This operator's rows, in the order in which they are tried."""
+        TABLE.load()
+        key, rows = self._ordered
+        if key != (current := (TABLE.version, backends)):
+            rows = in_order([*TABLE.rows(*self._table_keys()), self._reference], backends)
+            self._ordered = current, rows
+        return rows
+
+    def problem(self, *args: Any, out: Any = None, cpu: Cpu | None = None, **kw: Any) -> Problem:
+        """The validated problem that these arguments describe."""
+        return self._problem(args, out, kw, current_policy().cpu(cpu), keeps_params=True)
+
+    def infer_outputs(
+        self, inputs: Sequence[TensorInfo], out: Sequence[TensorInfo], params: Mapping[str, Any]
+    ) -> tuple[TensorInfo, ...]:
+        """The outputs for these inputs, checked against `out` and given its layout."""
+        extra = {"out": out[0] if out else None} if self._infer_takes_out else {}
+        inferred = self.definition.infer(*inputs, **params, **extra)
+        outputs = inferred if isinstance(inferred, tuple) else (inferred,)
+        if not outputs or not all(isinstance(info, TensorInfo) for info in outputs):
+            raise TypeError(f"{self.name}'s infer must return TensorInfos; it gave {inferred!r}")
+        return checks.reconcile(outputs, out)
+
+    def __repr__(self) -> str:
+        return f"<operator {self.name}{self.__signature__}>"
+
+    def __reduce__(self) -> Any:
+        path, module = self.__qualname__, self.__module__  # type: ignore[attr-defined]
+        found: object = functools.reduce(
+            lambda at, name: getattr(at, name, None), path.split("."), sys.modules.get(module)
+        )
+        if found is self and module != "__main__":
+            return path
+        if found is self:  # pickle looks the function up by name, and cloudpickle sends its code
+            self._function.__qualname__ = f"{path}.__wrapped__"
+        return self._rebuilding()
+
+    def _rebuilding(self) -> Any:
+        return Operator, (self.name, self._function, self.definition)
+
+    def _traced(self, value: Symbolic, args: Sequence[Any], kw: dict[str, Any]) -> Any:
+        return value.apply(self, args, kw)
+
+    def _table_keys(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    def _problem(
+        self, args: Sequence[Any], out: Any, kw: Mapping[str, Any], cpu: Cpu, keeps_params: bool
+    ) -> Problem:
+        try:
+            values, params = self.signature.bind(args, kw)
+            if keeps_params:
+                params = {name: _private_copy(value) for name, value in params.items()}
+            return self._describe(values, _describe_outputs(out), params, cpu)
+        except ValidationError as error:
+            raise type(error)(f"{self.name}: {error}") from None
+
+    def _describe(
+        self, values: Sequence[Any], out: Sequence[TensorInfo], params: dict[str, Any], cpu: Cpu
+    ) -> Problem:
+        inputs = describe(values)
+        return Problem(self.name, inputs, self.infer_outputs(inputs, out, params), params, cpu)
+
+    def _select(
+        self,
+        args: Sequence[Any],
+        out: Any,
+        pin: str | None,
+        kw: Mapping[str, Any],
+        policy: Policy,
+        board: Cpu | None = None,
+        keeps_params: bool = False,
+    ) -> Selection:
+        if not isinstance(pin, str | None):
+            raise ValidationError(f"{self.name}: kernel must be a row's name; given {pin!r}")
+        problem = self._problem(args, out, kw, policy.cpu(board), keeps_params)
+        return Selection(problem, self.rows(policy.backends), policy.backends, pin)
+
+    def _call(
+        self, args: Any, out: Any, pin: Any, kw: Mapping[str, Any], policy: Policy, is_plain: bool
+    ) -> Any:
+        for value in (*args, *kw.values()):
+            if isinstance(value, Symbolic):
+                return self._traced(value, args, {"out": out, "kernel": pin, **kw})
+        try:
+            values, params = self.signature.bind(args, kw)
+            if any(isinstance(value, TensorInfo) for value in (*values, out)):
+                raise ValidationError(
+                    "wanted arrays; given a TensorInfo. Pass that to configure, and arrays to "
+                    "the kernel's run: quantized tensors have no one-shot form"
+                )
+            inputs = [v if type(v) is np.ndarray or is_untyped(v) else as_array(v) for v in values]
+        except ValidationError as error:
+            raise ValidationError(f"{self.name}: {error}") from None
+        TABLE.load()
+        version = TABLE.version
+        kernel = oneshot.kernel_for(self, inputs, out, pin, params, (policy, version))
+        if is_plain and len(args) == len(inputs) and all(type(v) is np.ndarray for v in args):
+            oneshot.remember(self, policy, version, kernel)
+        return kernel.run(*inputs, out=out)
+
+
+def _describe_outputs(out: Any) -> list[TensorInfo]:
+    values = () if out is None else checks.listed_outputs(out)
+    return [describe_one(v if isinstance(v, TensorInfo) else as_output(v)) for v in values]
+
+
+def _private_copy(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return copy.deepcopy(value)
+    if isinstance(value, np.generic | type) or not hasattr(value, "__array__"):
+        return value
+    array = as_array(value).copy()
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,73 @@
+"""Runs the parts of a window on a persistent pool of threads."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent import futures
+
+from ukernel.core.lock import at_fork
+from ukernel.core.window import Window
+
+# The cheapest kernels get through this in about 100 µs, which repays waking a thread.
+_BYTES_PER_PART = 4 << 20
+# More than one, so that a thread that starts late or runs slowly holds nobody up.
+_MOST_PARTS_PER_THREAD = 4
+_MOST_THREADS = 256
+
+_pools: list["futures.ThreadPoolExecutor"] = []
+at_fork(after_in_child=_pools.clear)  # the child has none of the threads
+
+
+def part_count(bytes_touched: int, threads: int) -> int:
+    """How many parts to cut some work into; 1 if sharing it would not pay."""
+    parts = min(bytes_touched // _BYTES_PER_PART, threads * _MOST_PARTS_PER_THREAD)
+    return 1 if threads == 1 or parts < 2 else parts // threads * threads or parts
+
+
+def share(run: Callable[[Window], None], parts: list[Window], threads: int) -> None:
+    """Run every part, on this thread and up to `threads - 1` others.
+
+    However this ends, Ctrl-C included, no other thread is still running a part.
+    """
+    waiting = deque(parts)
+    errors: list[BaseException] = []
+
+    def drain() -> None:
+        while True:
+            try:
+                part = waiting.popleft()
+            except IndexError:
+                return
+            run(part)
+
+    def assist(busy: threading.Lock) -> None:
+        with busy:
+            try:
+                drain()
+            except BaseException as error:
+                errors.append(error)
+
+    helpers = [threading.Lock() for _ in range(min(threads, len(parts)) - 1)]
+    try:
+        for busy in helpers:
+            try:
+                _pool().submit(assist, busy)
+            except RuntimeError:  # the interpreter is exiting, or out of threads
+                break
+        drain()
+    finally:
+        while helpers:
+            try:
+                waiting.clear()
+                with helpers[-1]:
+                    helpers.pop()
+            except KeyboardInterrupt as error:
+                errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def _pool() -> "futures.ThreadPoolExecutor":
+    if not _pools:  # a pool that loses this race starts no thread
+        _pools.append(futures.ThreadPoolExecutor(_MOST_THREADS, "ukernel"))
+    return _pools[0]

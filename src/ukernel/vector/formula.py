@@ -1,0 +1,133 @@
+"""A vector body with its arguments, and how that becomes a `NativeLoop`."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ukernel.codegen.elementwise import Body, elementwise_loop, lanes_for
+from ukernel.codegen.instructions import lookup
+from ukernel.codegen.jit import Program
+from ukernel.codegen.memory import Pointer
+from ukernel.codegen.targets import Target
+from ukernel.codegen.values import Vec
+from ukernel.core.dtypes import Array, bits, name_of
+from ukernel.core.lock import built_once
+from ukernel.core.problem import Problem
+from ukernel.runtime.loops import NativeLoop
+
+_PROGRAMS_KEPT = 1024
+
+
+class Formula:
+    """`body(*vectors, **arguments)`. The kind of each argument decides what the body is given.
+
+    - A NumPy scalar becomes a `Vec`, read when the kernel runs: a new value compiles nothing.
+    - A NumPy array is broadcast against the output, and becomes a `Vec` as an input does.
+    - A `Lookup` or another `Formula` becomes a function of vectors.
+    - A tuple is taken item by item.
+    - Anything else is passed as it is, and each value is compiled separately.
+    """
+
+    def __init__(self, body: Body, /, **arguments: Any) -> None:
+        self.body, self.arguments = body, arguments
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """A table with an entry for each bit pattern of an 8- or 16-bit vector."""
+
+    table: Array
+
+
+class Compiled:
+    """A formula taken apart into what the code depends on, and the data that it is run with."""
+
+    def __init__(self, target: Target, formula: Formula, problem: Problem) -> None:
+        self._words: list[bytes] = []
+        self._tables: list[Array] = []
+        self._streams: list[Array] = []
+        shape = self._shape_of(formula)
+        inputs = [info.dtype_name for info in problem.inputs]
+        inputs += [name_of(array.dtype) for array in self._streams]
+        outputs = [info.dtype_name for info in problem.outputs]
+        self._width = lanes_for(target, inputs + outputs)
+        self.program: Program = _program(
+            target, shape, len(problem.inputs), (*inputs,), (*outputs,)
+        )
+
+    def loop(self) -> NativeLoop:
+        """The machine code, bound to its data."""
+        data = np.frombuffer(b"".join(self._words), np.uint8)
+        return NativeLoop(
+            self.program.address(),
+            data.ctypes.data,
+            keepalive=(self.program, data, self._tables),
+            constants=tuple(self._streams),
+            width=self._width,
+            two_dimensional=True,
+            assembly=self.program.assembly,
+        )
+
+    def _shape_of(self, value: Any) -> tuple[Any, ...]:
+        """`value` with its data moved out, leaving (kind, details) for `_rebuilt`."""
+        if isinstance(value, Formula):
+            shapes = [(name, self._shape_of(item)) for name, item in value.arguments.items()]
+            return "formula", value.body, *shapes
+        if isinstance(value, tuple):
+            return "tuple", *map(self._shape_of, value)
+        if isinstance(value, Lookup):
+            table = np.require(value.table, requirements=["C", "A"])
+            self._tables.append(table)
+            word = self._add_word(np.uint64(table.ctypes.data))
+            return "table", name_of(table.dtype), table.size, word
+        if not isinstance(value, np.ndarray | np.generic):
+            return "fixed", type(value), value
+        if value.size == 1:
+            return "uniform", name_of(value.dtype), self._add_word(value)
+        self._streams.append(np.array(value, value.dtype.newbyteorder("="), order="C"))
+        return "stream", len(self._streams) - 1
+
+    def _add_word(self, value: Any) -> int:
+        self._words.append(value.astype(value.dtype.newbyteorder("=")).tobytes().ljust(8, b"\0"))
+        return len(self._words) - 1
+
+
+def _build(
+    target: Target, shape: Hashable, count: int, inputs: Sequence[str], outputs: Sequence[str]
+) -> Program:
+    def bind(data: Pointer) -> Body:
+        return lambda *vectors: _rebuilt(shape, data, vectors[count:])(*vectors[:count])
+
+    return Program(elementwise_loop(target, inputs, outputs, bind))
+
+
+_program = built_once(_build, _PROGRAMS_KEPT)
+
+
+def _rebuilt(shape: Any, data: Pointer, streams: Sequence[Vec]) -> Any:
+    match shape:
+        case "formula", body, *arguments:
+            return functools.partial(body, **{k: _rebuilt(v, data, streams) for k, v in arguments})
+        case "tuple", *items:
+            return tuple(_rebuilt(item, data, streams) for item in items)
+        case "table", dtype, size, word:
+            with data.fn.prologue():
+                return _looking_up(data.pointer(word), dtype, size)
+        case "uniform", dtype, word:
+            with data.fn.prologue():
+                return (data + 8 * word).load(dtype)
+        case "stream", index:
+            return streams[index]
+    return shape[-1]
+
+
+def _looking_up(table: Pointer, dtype: str, size: int) -> Callable[[Vec], Vec]:
+    def look_up(x: Vec) -> Vec:
+        if size != 1 << bits(x.dtype):
+            raise TypeError(f"{x.dtype} needs a table of {1 << bits(x.dtype)}; this one has {size}")
+        return lookup(table, dtype, x)
+
+    return look_up

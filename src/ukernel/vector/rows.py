@@ -1,0 +1,115 @@
+"""Rows made from one vector body: one for each target."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ukernel.codegen.elementwise import Body
+from ukernel.codegen.jit import Program
+from ukernel.codegen.targets import HALF_ARITHMETIC, TARGETS, Target
+from ukernel.core.dtypes import FLOATS, INTEGERS, short_name
+from ukernel.core.errors import RegistrationError
+from ukernel.core.problem import Problem
+from ukernel.core.rounding import convert
+from ukernel.registry.rows import Named, Registry
+from ukernel.registry.table import TABLE
+from ukernel.runtime.loops import NativeLoop
+from ukernel.selectors import Selector, cpu, dtype, importable, quantized
+from ukernel.vector.formula import Compiled, Formula
+
+_Body = TypeVar("_Body", bound=Body)
+
+
+@dataclass(frozen=True)
+class VectorRow:
+    """The `prepare` of a generated elementwise row. Fused chains borrow its formula."""
+
+    target: Target
+    formula: Callable[[Any], Formula]
+
+    def __call__(self, problem: Problem) -> NativeLoop:
+        return Compiled(self.target, self.formula(problem), problem).loop()
+
+    def programs(self, problem: Problem) -> list[Program]:
+        """The code for a problem, whether or not this CPU can run it."""
+        return [Compiled(self.target, self.formula(problem), problem).program]
+
+
+def targets(specialties: Collection[str] = ()) -> Iterator[tuple[Target, Selector]]:
+    """The targets that a kernel should have rows for, best first, with their selectors."""
+    for target in TARGETS:
+        if target.specialty in (None, *specialties):
+            yield target, _can_run(target)
+
+
+@functools.cache
+def _can_run(target: Target) -> Selector:
+    return cpu(*target.features, arch=target.arch) & importable("llvmlite")
+
+
+def add_rows(
+    registry: Registry,
+    operator: Named,
+    name: str,
+    when: Selector,
+    formula: Callable[[Any], Formula],
+    *,
+    specialties: Collection[str] = (),
+    then: Selector | None = None,
+    priority: int = 0,
+) -> None:
+    """Add the row `<target>_<name>` for each target. `formula(problem)` says what it computes.
+
+    `then` is a further condition, tested only once the CPU is known to suit.
+    """
+    for target, can_run in targets(specialties):
+        registry.add(
+            operator,
+            f"{target.name}_{name}",
+            when=when & can_run if then is None else when & can_run & then,
+            prepare=VectorRow(target, formula),
+            priority=priority,
+        )
+
+
+def body(
+    operator: Any, *dtypes: str, when: Selector | None = None, registry: Registry | None = None
+) -> Callable[[_Body], _Body]:
+    """Make the decorated function of vectors a row of an elementwise operator, on every target.
+
+    It takes the inputs, then the parameters by name. Numbers arrive as vectors of the inputs'
+    dtype, and strings as they are. A backend passes its `registry`.
+    """
+    if not getattr(operator, "elementwise", False):
+        raise RegistrationError(f"a vector body needs an elementwise operator; given {operator!r}")
+    if not dtypes or not set(dtypes) <= {*FLOATS, *INTEGERS}:
+        raise RegistrationError(f"wanted the names of float or integer dtypes; given {dtypes}")
+
+    def decorate(function: _Body) -> _Body:
+        def formula(problem: Problem) -> Formula:
+            params = {name: _argument(value, problem) for name, value in problem.params.items()}
+            return Formula(function, **params)
+
+        for name in dtypes:
+            plain = dtype(name) & ~quantized()
+            add_rows(
+                registry or TABLE.local,
+                operator,
+                f"{short_name(name)}_{function.__name__}",
+                plain if when is None else plain & when,
+                formula,
+                specialties=[HALF_ARITHMETIC] if name == "float16" else [],
+            )
+        return function
+
+    return decorate
+
+
+def _argument(value: Any, problem: Problem) -> Any:
+    if not isinstance(value, Real) or isinstance(value, bool):
+        return value
+    return convert(np.array(value), problem.operands[0].dtype)
