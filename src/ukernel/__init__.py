@@ -1,0 +1,83 @@
+"""Picks the right micro-kernel for an array operation, says why, and runs it fast.
+
+kernel = uk.sigmoid.configure(x)    # the first matching row wins
+kernel.run(x, out=y)
+print(uk.sigmoid.explain(x))        # every row's verdict
+uk.sigmoid(x)                       # configure (cached) and run
+"""
+
+from ukernel import selectors, vector
+from ukernel.core.cpu import Cpu
+from ukernel.core.errors import (
+    BackendError,
+    BackendWarning,
+    RegistrationError,
+    Status,
+    ValidationError,
+)
+from ukernel.core.problem import Problem
+from ukernel.core.quantization import Quantization
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.core.window import Window
+from ukernel.ops import activations as _activations
+from ukernel.ops import arithmetic as _arithmetic
+from ukernel.ops.activations import *  # noqa: F403
+from ukernel.ops.arithmetic import *  # noqa: F403
+from ukernel.ops.conversion import cast, dequantize, quantize
+from ukernel.ops.convolution import conv2d
+from ukernel.ops.fusion import fuse
+from ukernel.ops.packing import pack_channels, unpack_channels
+from ukernel.ops.ranges import arange
+from ukernel.ops.winograd import winograd_left, winograd_right
+from ukernel.registry.plugins import hookimpl
+from ukernel.registry.policy import use
+from ukernel.registry.rows import Registry
+from ukernel.registry.selection import Explanation
+from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.define import operator, operators
+from ukernel.runtime.kernel import Kernel
+from ukernel.runtime.loops import NativeLoop, Windowed
+from ukernel.runtime.oneshot import clear_cache
+from ukernel.runtime.operator import Operator
+from ukernel.selectors.host import host_cpu
+
+__all__ = [
+    "Accuracy",
+    "BackendError",
+    "BackendWarning",
+    "Case",
+    "Cpu",
+    "Explanation",
+    "Kernel",
+    "NativeLoop",
+    "Operator",
+    "Problem",
+    "Quantization",
+    "RegistrationError",
+    "Registry",
+    "Status",
+    "TensorInfo",
+    "ValidationError",
+    "Window",
+    "Windowed",
+    "arange",
+    "cast",
+    "clear_cache",
+    "conv2d",
+    "dequantize",
+    "fuse",
+    "hookimpl",
+    "host_cpu",
+    "operator",
+    "operators",
+    "pack_channels",
+    "quantize",
+    "selectors",
+    "unpack_channels",
+    "use",
+    "vector",
+    "winograd_left",
+    "winograd_right",
+]
+__all__ += _activations.__all__
+__all__ += _arithmetic.__all__

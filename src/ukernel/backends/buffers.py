@@ -1,0 +1,27 @@
+"""For rows that take any strides, but whose code wants some axes contiguous."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from ukernel.core.dtypes import Array
+
+
+def unit_stride(array: Array) -> Array:
+    """`array`, or a copy of it, with its last axis contiguous."""
+    return array if _has_unit_stride(array) else array.copy()
+
+
+@contextlib.contextmanager
+def dense(out: Array, last_axis_only: bool = False) -> Iterator[Array]:
+    """A contiguous array to write in place of `out`; itself, if it is one."""
+    will_do = out.flags.c_contiguous or (last_axis_only and _has_unit_stride(out))
+    result = out if will_do else np.empty(out.shape, out.dtype)
+    yield result
+    if result is not out:
+        out[...] = result
+
+
+def _has_unit_stride(array: Array) -> bool:
+    return array.strides[-1] == array.itemsize or array.shape[-1] == 1

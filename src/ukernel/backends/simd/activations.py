@@ -1,0 +1,162 @@
+"""Vector bodies for the activations, each named as its operator is.
+
+16-bit floats and quantized data go through the reference's tables, so they need no body here.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ukernel import vector as v
+from ukernel.backends.simd.arithmetic import squared_difference
+from ukernel.backends.simd.rows import add_rows, native_half, plain
+from ukernel.codegen.targets import BYTE_TABLES
+from ukernel.core.dtypes import HALF_FLOATS, QUANTIZED, bits, limits, short_name
+from ukernel.core.problem import Problem
+from ukernel.ops import activations as ops
+from ukernel.ops.unary import ACTIVATIONS, PER_TENSOR, Activation, rounded_parameters
+from ukernel.registry.rows import Registry
+from ukernel.selectors import Selector, dtype, param
+from ukernel.vector import Formula, Lookup, Vec
+
+_Body = Callable[..., Vec]
+_BODIES: list[tuple[Any, _Body, Selector | None]] = []
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def _body(operator: Any, when: Selector | None = None) -> Callable[[_Body], _Body]:
+    def decorate(function: _Body) -> _Body:
+        _BODIES.append((operator, function, when))
+        return function
+
+    return decorate
+
+
+def _finite_if_zero(factor: Vec, x: Vec) -> Vec:
+    """x, with its infinities reined in where they would turn a product with 0 into NaN."""
+    bound = v.where(factor == 0, _LARGEST, factor * 0 + math.inf)
+    return v.clamp(x, -bound, bound)
+
+
+@_body(ops.exp)
+def exp(x: Vec) -> Vec:
+    return v.exp(x)
+
+
+@_body(ops.sigmoid)
+def sigmoid(x: Vec) -> Vec:
+    return v.sigmoid(x)
+
+
+@_body(ops.tanh, when=param(alpha=1, beta=1))
+def tanh(x: Vec, alpha: Vec, beta: Vec) -> Vec:
+    return v.tanh(x)
+
+
+@_body(ops.tanh, when=~param(alpha=1, beta=1))
+def tanh_scaled(x: Vec, alpha: Vec, beta: Vec) -> Vec:
+    # In float32, beta·x can underflow, and two more roundings would pass 4 ULP.
+    x, alpha, beta = (value.to("float64") for value in (_finite_if_zero(beta, x), alpha, beta))
+    return (alpha * v.tanh(beta * x)).to("float32")
+
+
+@_body(ops.relu)
+def relu(x: Vec) -> Vec:
+    return v.at_least(x, 0)
+
+
+@_body(ops.relu6)
+def relu6(x: Vec) -> Vec:
+    return v.clamp(x, 0, 6)
+
+
+@_body(ops.clamp)
+def clamp(x: Vec, low: Vec, high: Vec) -> Vec:
+    return v.clamp(x, low.to(x.dtype), high.to(x.dtype))
+
+
+@_body(ops.linear)
+def linear(x: Vec, alpha: Vec, beta: Vec) -> Vec:
+    return v.fma(alpha, _finite_if_zero(alpha, x), beta)
+
+
+@_body(ops.abs)
+def absolute(x: Vec) -> Vec:
+    return abs(v.at_least(x, -limits(x.dtype)[1]) if x.is_signed else x)
+
+
+@_body(ops.square)
+def square(x: Vec) -> Vec:
+    return x * x if x.is_float else squared_difference(x, x - x, saturate=True)
+
+
+@_body(ops.sqrt)
+def sqrt(x: Vec) -> Vec:
+    return v.sqrt(x)
+
+
+@_body(ops.leaky_relu)
+def leaky_relu(x: Vec, alpha: Vec) -> Vec:
+    return v.where(x > 0, x, alpha * _finite_if_zero(alpha, x))
+
+
+@_body(ops.elu)
+def elu(x: Vec, alpha: Vec) -> Vec:
+    return v.where(x >= 0, x, alpha * v.expm1(x))
+
+
+@_body(ops.softplus)
+def softplus(x: Vec) -> Vec:
+    return v.softplus(x)
+
+
+@_body(ops.swish)
+def swish(x: Vec, alpha: Vec) -> Vec:
+    gate = v.sigmoid(alpha * _finite_if_zero(alpha, x))
+    return gate * v.where(gate == 0, v.copysign(1, x), x)
+
+
+@_body(ops.hard_swish)
+def hard_swish(x: Vec) -> Vec:
+    return v.at_least(x, -3) * (v.clamp(x + 3, 0, 6) * (1 / 6))
+
+
+@_body(ops.gelu)
+def gelu(x: Vec) -> Vec:
+    a = v.at_most(abs(x), 12)
+    return v.fma(-a, v.normal_tail(a), v.at_least(x, 0))
+
+
+def look_up(x: Vec, table: Callable[[Vec], Vec]) -> Vec:
+    return table(x)
+
+
+def _computed(body: _Body, problem: Problem) -> Formula:
+    return Formula(body, **rounded_parameters(problem.inputs[0], problem.params))
+
+
+def _tabulated(activation: Activation, problem: Problem) -> Formula:
+    return Formula(look_up, table=Lookup(activation.table(problem)))
+
+
+def register(registry: Registry) -> None:
+    for operator, body, condition in _BODIES:
+        activation, formula = ACTIVATIONS[operator], functools.partial(_computed, body)
+        label = body.__name__ if condition is not None else operator.name
+        for name in activation.dtypes if activation.exact else ["float32"]:
+            when = plain(name) if condition is None else plain(name) & condition
+            row = f"{short_name(name)}_{label}"
+            add_rows(registry, operator, row, when, formula, specialties=native_half(name))
+    for operator, activation in ACTIVATIONS.items():
+        formula = functools.partial(_tabulated, activation)
+        for name in () if activation.exact else HALF_FLOATS:
+            add_rows(
+                registry, operator, f"{short_name(name)}_{operator.name}_lut", dtype(name), formula
+            )
+        for name in QUANTIZED:
+            row, when = f"q{short_name(name)}_{operator.name}_lut", dtype(name) & PER_TENSOR
+            specialties = [BYTE_TABLES] if bits(name) == 8 else []
+            add_rows(registry, operator, row, when, formula, specialties=specialties)

@@ -1,0 +1,146 @@
+"""Vector bodies for the operators on two inputs. One body serves floats and integers."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ukernel import vector as v
+from ukernel.backends.simd.conversion import dequantizing, quantizing
+from ukernel.backends.simd.rows import add_rows, native_half, plain
+from ukernel.core.dtypes import (
+    FLOATS,
+    INTEGERS,
+    NARROW_INTEGERS,
+    QUANTIZED,
+    bits,
+    limits,
+    short_name,
+)
+from ukernel.core.problem import Problem
+from ukernel.ops import arithmetic as ops
+from ukernel.registry.rows import Registry
+from ukernel.selectors import Selector, dtype, quantized
+from ukernel.vector import Formula, Vec
+
+
+def add(a: Vec, b: Vec, saturate: bool = False) -> Vec:
+    return v.saturating_add(a, b) if saturate else a + b
+
+
+def subtract(a: Vec, b: Vec, saturate: bool = False) -> Vec:
+    return v.saturating_subtract(a, b) if saturate else a - b
+
+
+def multiply(a: Vec, b: Vec, saturate: bool = False) -> Vec:
+    return (v.widen(a) * v.widen(b)).to(a.dtype) if saturate else a * b
+
+
+def divide(a: Vec, b: Vec, saturate: bool = False) -> Vec:
+    if a.is_float:
+        return a / b
+    # No target divides integers. A float with twice the digits never rounds across a whole number.
+    exact = "float32" if bits(a.dtype) <= 16 else "float64"
+    floored = v.floor(a.to(exact) / b.to(exact)).to(a.dtype)
+    if a.is_signed and not saturate:
+        floored = v.where(b == -1, -a, floored)
+    return v.where(b == 0, 0, floored)
+
+
+def minimum(a: Vec, b: Vec, saturate: bool = False) -> Vec:
+    return v.minimum(a, b)
+
+
+def maximum(a: Vec, b: Vec, saturate: bool = False) -> Vec:
+    return v.maximum(a, b)
+
+
+def squared_difference(a: Vec, b: Vec, saturate: bool = False) -> Vec:
+    if not saturate:
+        return (a - b) * (a - b)
+    distance, (_, highest) = v.maximum(a, b) - v.minimum(a, b), limits(a.dtype)
+    overflows = distance.view(f"uint{bits(a.dtype)}") > math.isqrt(highest)
+    return v.where(overflows, highest, distance * distance)
+
+
+def prelu(a: Vec, b: Vec, saturate: bool = False) -> Vec:
+    return v.where(a > 0, a, multiply(a, b, saturate))
+
+
+def requantized(a: Vec, b: Vec, real_a: Any, real_b: Any, operate: Any, to_codes: Any) -> Any:
+    return to_codes(operate(real_a(a), real_b(b)))
+
+
+def folded_sum(a: Vec, b: Vec, gain_a: Vec, gain_b: Vec, offset: Vec, zero: Vec) -> Vec:
+    steps = v.fma(a.to("float32"), gain_a, v.fma(b.to("float32"), gain_b, offset))
+    return v.saturating_add(v.nearest(steps).to("int16"), zero).to(a.dtype)
+
+
+# Each body, and the integers that it takes. Products of 64 bits would need 128.
+_BODIES: dict[Any, tuple[Callable[..., Vec], tuple[str, ...]]] = {
+    ops.add: (add, INTEGERS),
+    ops.subtract: (subtract, INTEGERS),
+    ops.multiply: (multiply, NARROW_INTEGERS),
+    ops.divide: (divide, NARROW_INTEGERS),
+    ops.minimum: (minimum, INTEGERS),
+    ops.maximum: (maximum, INTEGERS),
+    ops.squared_difference: (squared_difference, INTEGERS),
+    ops.prelu: (prelu, NARROW_INTEGERS),
+}
+_SIGNS = {ops.add: 1, ops.subtract: -1}
+
+# Up to this gain, float32's rounding stays under 0.02 of a step, folded or not.
+_MOST_GAIN = 128
+
+
+def _scales(problem: Problem) -> list[Any]:
+    return [info.quant.scale if info.quant else None for info in problem.operands]
+
+
+def _can_fold(problem: Problem) -> bool:
+    a, b, out = scales = _scales(problem)
+    ordinary = all(isinstance(scale, float) and 1e-30 < scale < 1e30 for scale in scales)
+    return ordinary and bool(a + b <= _MOST_GAIN * out)
+
+
+_FOLDABLE = Selector(
+    f"input scales that sum to at most {_MOST_GAIN} output scales",
+    _can_fold,
+    lambda problem: f"given {', '.join(str(info.quant or 'plain') for info in problem.operands)}",
+)
+
+
+def _plain(body: Callable[..., Vec], problem: Problem) -> Formula:
+    is_integer = problem.output.dtype_name in INTEGERS
+    return Formula(body, saturate=is_integer and problem.params["overflow"] == "saturate")
+
+
+def _requantized(body: Callable[..., Vec], problem: Problem) -> Formula:
+    real_a, real_b = map(dequantizing, problem.inputs)
+    to_codes = quantizing(problem.output)
+    return Formula(requantized, real_a=real_a, real_b=real_b, operate=body, to_codes=to_codes)
+
+
+def _folded(sign: int, problem: Problem) -> Formula:
+    quants: list[Any] = [info.quant for info in problem.operands]
+    a, b, out = quants
+    gain_a, gain_b = np.float32(a.scale / out.scale), np.float32(sign * b.scale / out.scale)
+    offset = np.float32(-a.zero_point * float(gain_a) - b.zero_point * float(gain_b))
+    zero = np.int16(out.zero_point)
+    return Formula(folded_sum, gain_a=gain_a, gain_b=gain_b, offset=offset, zero=zero)
+
+
+def register(registry: Registry) -> None:
+    for operator, (body, integers) in _BODIES.items():
+        for name in FLOATS + integers:
+            row, formula = f"{short_name(name)}_{operator.name}", functools.partial(_plain, body)
+            add_rows(registry, operator, row, plain(name), formula, specialties=native_half(name))
+        for name in QUANTIZED:
+            row, when = f"q{short_name(name)}_{operator.name}", dtype(name) & quantized()
+            if operator in _SIGNS and bits(name) == 8:
+                folded = functools.partial(_folded, _SIGNS[operator])
+                add_rows(registry, operator, f"{row}_folded", when & _FOLDABLE, folded)
+                when &= ~_FOLDABLE  # the two may differ at a tie, so no problem matches both
+            add_rows(registry, operator, row, when, functools.partial(_requantized, body))

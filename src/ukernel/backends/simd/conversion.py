@@ -1,0 +1,76 @@
+"""Vector bodies for `cast`, `quantize` and `dequantize`."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ukernel import vector as v
+from ukernel.backends.simd.rows import add_rows
+from ukernel.core.dtypes import FLOATS, NARROW_INTEGERS, QUANTIZED, short_name
+from ukernel.core.problem import Problem
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.ops import conversion as ops
+from ukernel.registry.rows import Named, Registry
+from ukernel.selectors import dtype
+from ukernel.vector import Formula, Vec
+
+_CASTABLE = FLOATS + NARROW_INTEGERS
+_JUST_UNDER_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
+
+
+def cast(x: Vec, dtype: str) -> Vec:
+    return x.to(dtype)
+
+
+def dequantize(q: Vec, scale: Vec, zero: Vec, dtype: str) -> Vec:
+    return ((q.to("float32") - zero) * scale).to(dtype)
+
+
+def quantize(x: Vec, scale: Vec, zero: Vec, dtype: str, rounding: str) -> Vec:
+    steps = x.to("float32") / scale
+    if rounding == "away":  # adding a whole half would carry 0.49999997 up to 1
+        steps = v.trunc(steps + v.copysign(_JUST_UNDER_HALF, steps))
+    if dtype != "int16":
+        return v.saturating_add(steps.to("int16"), zero).to(dtype)
+    steps = v.clamp(v.where(v.isnan(steps), 0, steps), -65535, 65535)
+    return (v.nearest(steps) + zero).to(dtype)
+
+
+def dequantizing(info: TensorInfo, dtype: str = "float32") -> Formula:
+    """From this tensor's codes to real values."""
+    scale, zero = ops.scale_and_zero(info)
+    return Formula(dequantize, scale=scale, zero=zero, dtype=dtype)
+
+
+def quantizing(info: TensorInfo, rounding: str = "even") -> Formula:
+    """From real values to this tensor's codes."""
+    scale, zero = ops.scale_and_zero(info)
+    zero = zero.astype(f"i{2 * info.dtype.itemsize}")
+    return Formula(quantize, scale=scale, zero=zero, dtype=info.dtype_name, rounding=rounding)
+
+
+def _cast(problem: Problem) -> Formula:
+    return Formula(cast, dtype=problem.output.dtype_name)
+
+
+def _quantize(problem: Problem) -> Formula:
+    return quantizing(problem.output, problem.params["rounding"])
+
+
+def _dequantize(problem: Problem) -> Formula:
+    return dequantizing(ops.quantized_input(problem), problem.output.dtype_name)
+
+
+# Each operator, its input and output dtypes, and its formula.
+_CONVERSIONS: list[tuple[Named, tuple[str, ...], tuple[str, ...], Callable[[Problem], Formula]]] = [
+    (ops.cast, _CASTABLE, _CASTABLE, _cast),
+    (ops.quantize, FLOATS, QUANTIZED, _quantize),
+    (ops.dequantize, QUANTIZED, FLOATS, _dequantize),
+]
+
+
+def register(registry: Registry) -> None:
+    for operator, sources, outputs, formula in _CONVERSIONS:
+        for name in sources:
+            when = dtype(name) & dtype(*outputs, operand="out")
+            add_rows(registry, operator, f"{short_name(name)}_{operator.name}", when, formula)

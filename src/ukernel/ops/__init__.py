@@ -1,0 +1,1 @@
+"""The built-in operators: what each means, what it accepts, and its reference."""

@@ -1,0 +1,149 @@
+"""The activations. Each is a stable formula on float64, and gives its limit at ±∞."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ukernel.core.dtypes import COMPLEX, FLOATS, INTEGERS
+from ukernel.core.errors import ValidationError
+from ukernel.ops.unary import Activation
+
+__all__ = [
+    "abs",
+    "clamp",
+    "elu",
+    "exp",
+    "gelu",
+    "hard_swish",
+    "leaky_relu",
+    "linear",
+    "relu",
+    "relu6",
+    "sigmoid",
+    "softplus",
+    "sqrt",
+    "square",
+    "swish",
+    "tanh",
+]
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+
+
+def _times(factor: Any, x: Any) -> Any:
+    """factor·x, where a factor that is or tends to 0 wins against an infinity."""
+    return factor * np.where((factor == 0) & np.isinf(x), np.sign(x), x)
+
+
+def _logistic(x: Any) -> Any:
+    e = np.exp(-np.abs(x))
+    return np.where(x < 0, e, 1) / (1 + e)
+
+
+def _fraction_of_input(x: Any, **params: float) -> Any:
+    return 2.0**-22 * np.abs(x)
+
+
+def _ordered(low: float, high: float) -> None:
+    if low > high:
+        raise ValidationError(f"wanted low <= high; given {low} and {high}")
+
+
+@Activation(FLOATS + COMPLEX, ulps=1, interpolates_int16=True)
+def exp(x: Any) -> Any:
+    """eˣ. On quantized data it matches LiteRT, so int16 needs zero points of 0."""
+    return np.exp(x)
+
+
+@Activation()
+def sigmoid(x: Any) -> Any:
+    """1 / (1 + e⁻ˣ)."""
+    return _logistic(x)
+
+
+@Activation(examples=[{}, {"alpha": 1.7159, "beta": 2 / 3}, {"beta": 0}])
+def tanh(x: Any, *, alpha: float = 1.0, beta: float = 1.0) -> Any:
+    """alpha·tanh(beta·x)."""
+    return alpha * np.tanh(_times(beta, x))
+
+
+@Activation(FLOATS + INTEGERS, exact=True)
+def relu(x: Any) -> Any:
+    """max(x, 0)."""
+    return np.maximum(x, 0)
+
+
+@Activation(FLOATS + INTEGERS, exact=True)
+def relu6(x: Any) -> Any:
+    """min(max(x, 0), 6)."""
+    return np.clip(x, 0, 6)
+
+
+@Activation(FLOATS + INTEGERS, [{"low": -1, "high": 3}], exact=True, check=_ordered)
+def clamp(x: Any, low: float, high: float) -> Any:
+    """min(max(x, low), high). A bound may be infinite; beside integers it must be whole."""
+    return np.clip(x, low, high)
+
+
+@Activation(
+    examples=[{"alpha": -1.3, "beta": 0.7}, {"alpha": 0, "beta": 2}],
+    slack=lambda x, alpha, beta: 2.0**-23 * (np.abs(alpha * x) + np.abs(beta)),
+)
+def linear(x: Any, *, alpha: float = 1.0, beta: float = 0.0) -> Any:
+    """alpha·x + beta."""
+    return _times(alpha, x) + beta
+
+
+@Activation(FLOATS + INTEGERS, exact=True)
+def abs(x: Any) -> Any:
+    """|x|. Integers saturate."""
+    return np.abs(x)
+
+
+@Activation(FLOATS + INTEGERS, exact=True)
+def square(x: Any) -> Any:
+    """x². Integers saturate."""
+    return x * x
+
+
+@Activation(exact=True)
+def sqrt(x: Any) -> Any:
+    """√x, correctly rounded."""
+    return np.sqrt(x)
+
+
+@Activation(examples=[{}, {"alpha": 0}])
+def leaky_relu(x: Any, *, alpha: float = 0.01) -> Any:
+    """x where it is positive, and alpha·x elsewhere."""
+    return np.where(x > 0, x, _times(alpha, x))
+
+
+@Activation(examples=[{}, {"alpha": 1.67}])
+def elu(x: Any, *, alpha: float = 1.0) -> Any:
+    """x where it is not negative, and alpha·(eˣ − 1) elsewhere."""
+    return np.where(x >= 0, x, alpha * np.expm1(x))
+
+
+@Activation()
+def softplus(x: Any) -> Any:
+    """ln(1 + eˣ)."""
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+
+@Activation(examples=[{}, {"alpha": -1.702}, {"alpha": 0}], slack=_fraction_of_input)
+def swish(x: Any, *, alpha: float = 1.0) -> Any:
+    """x·sigmoid(alpha·x)."""
+    return _times(_logistic(_times(alpha, x)), x)
+
+
+@Activation()
+def hard_swish(x: Any) -> Any:
+    """x·clamp(x + 3, 0, 6) / 6."""
+    return np.where(x >= 3, x, _times(np.maximum(x + 3, 0), x) / 6)
+
+
+@Activation(slack=_fraction_of_input)
+def gelu(x: Any) -> Any:
+    """x·erfc(−x / √2) / 2."""
+    return _times(_erfc(-x / math.sqrt(2)) / 2, x)

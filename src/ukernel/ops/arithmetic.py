@@ -1,0 +1,188 @@
+"""The nine operators on two inputs."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ukernel.core.dtypes import FLOATS, INTEGERS, QUANTIZED, Array
+from ukernel.core.errors import ValidationError
+from ukernel.core.problem import Problem
+from ukernel.core.rounding import convert
+from ukernel.core.tensor_info import TensorInfo, broadcast_shape
+from ukernel.ops.common import (
+    EXACT,
+    any_length,
+    available,
+    builtin,
+    exactly,
+    quantized_output,
+    require_choice,
+    require_dtype,
+    sample_per_channel,
+    sample_quantization,
+)
+from ukernel.ops.conversion import scale_and_zero, to_codes, to_real
+from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.define import shared_dtype
+from ukernel.runtime.operator import Definition, Operator, P
+
+__all__ = [
+    "add",
+    "divide",
+    "maximum",
+    "minimum",
+    "multiply",
+    "power",
+    "prelu",
+    "squared_difference",
+    "subtract",
+]
+
+# The low bits of an integer result, and an estimate of it in float64.
+_OnIntegers = Callable[[Array, Array], tuple[Array, Array]]
+
+_NEAR_A_TIE = 0.02  # of a step
+
+
+def _arithmetic(
+    integers: _OnIntegers | None = None, floats: Accuracy = EXACT
+) -> Callable[[Callable[P, Any]], Operator[P]]:
+    """An operator from its formula in NumPy, whose + − × ÷ round correctly in every float type."""
+
+    def decorate(formula: Callable[P, Any]) -> Operator[P]:
+        on_integers = integers or functools.partial(_both_ways, formula)
+        reference = functools.partial(_reference, formula, on_integers)
+        accuracy = functools.partial(_accuracy, formula, floats)
+        return builtin(Definition(_infer, reference, accuracy, _cases, elementwise=True))(formula)
+
+    return decorate
+
+
+def _infer(a: TensorInfo, b: TensorInfo, overflow: Any, out: TensorInfo | None) -> TensorInfo:
+    dtype, shape = shared_dtype(a, b), broadcast_shape((a.shape, b.shape))
+    require_dtype(a, FLOATS + INTEGERS)
+    require_choice("overflow", overflow, ("saturate", "wrap"))
+    if not (a.quant or b.quant):
+        return a if shape == a.shape else TensorInfo(shape, dtype)
+    if not (a.quant and b.quant):
+        raise ValidationError(f"wanted both inputs quantized, or neither; given {a} and {b}")
+    if overflow == "wrap":
+        raise ValidationError("quantized arithmetic saturates; given overflow='wrap'")
+    return quantized_output(shape, a, out)
+
+
+def _reference(
+    formula: Callable[..., Array], on_integers: _OnIntegers, problem: Problem
+) -> Callable[[Array, Array, Array], None]:
+    def compute(a: Array, b: Array) -> Array:
+        if problem.output.quant:
+            return to_codes(np.rint(_steps(formula, problem, a, b)), problem.output)
+        if problem.output.dtype_name in INTEGERS:
+            return exactly(*on_integers(a, b), problem.params["overflow"])
+        return formula(a, b)
+
+    return lambda a, b, out: np.copyto(out, compute(a, b))
+
+
+def _steps(formula: Callable[..., Array], problem: Problem, a: Array, b: Array) -> Array:
+    """The result on quantized inputs, in steps of the output's scale, before rounding."""
+    real = formula(to_real(a, problem.inputs[0]), to_real(b, problem.inputs[1]))
+    steps: Array = real / scale_and_zero(problem.output)[0]
+    return steps
+
+
+def _accuracy(formula: Callable[..., Array], floats: Accuracy, problem: Problem) -> Accuracy:
+    def one_step_near_a_tie(expected: Array, a: Array, b: Array) -> Array:
+        steps = _steps(formula, problem, a, b)
+        return np.where(np.abs(steps % 1 - 0.5) <= _NEAR_A_TIE, 1, 0)
+
+    return Accuracy(slack=one_step_near_a_tie) if problem.output.quant else floats
+
+
+def _cases() -> Iterator[Case]:
+    for dtype in available(FLOATS + INTEGERS):
+        yield Case(any_length(dtype), any_length(dtype))
+        if dtype in INTEGERS:
+            yield Case(any_length(dtype), any_length(dtype), overflow="wrap")
+    for dtype in QUANTIZED:
+        a, b, wide, narrow = (
+            any_length(dtype, sample_quantization(dtype, span, offset))
+            for span, offset in ((5.1, 3), (7.9, -40), (13.3, -5), (0.013, 9))
+        )
+        channels = any_length(dtype, sample_per_channel(dtype))
+        yield Case(a, b, out=wide)
+        yield Case(a, b, out=narrow)
+        yield Case(channels, TensorInfo((None, 3), dtype, b.quant), out=channels)
+
+
+def _both_ways(formula: Callable[..., Array], a: Array, b: Array) -> tuple[Array, Array]:
+    return formula(a, b), formula(a.astype(np.float64), b.astype(np.float64))
+
+
+def _floor_divide(a: Array, b: Array) -> Array:
+    return np.where(b == 0, b, a // b)
+
+
+def _integer_power(a: Array, b: Array) -> tuple[Array, Array]:
+    # 1 / a is whole only for ±1, and for them only the exponent's parity matters.
+    parity, vanishes = b & 1, (b < 0) & (np.abs(a.astype(np.float64)) != 1)
+    base, exponent = np.where(vanishes, a - a, a), np.where(b < 0, parity + 2, b)
+    capped = np.where(exponent > 66, parity + 66, exponent)  # float64 would lose the parity
+    return np.power(base, exponent), np.float_power(base, capped)
+
+
+@_arithmetic()
+def add(a: Any, b: Any, *, overflow: str = "saturate") -> Any:
+    """a + b. Integers take the exact result, then `"saturate"` or `"wrap"`."""
+    return a + b
+
+
+@_arithmetic()
+def subtract(a: Any, b: Any, *, overflow: str = "saturate") -> Any:
+    """a − b. Integers take the exact result, then `"saturate"` or `"wrap"`."""
+    return a - b
+
+
+@_arithmetic()
+def multiply(a: Any, b: Any, *, overflow: str = "saturate") -> Any:
+    """a·b. Integers take the exact result, then `"saturate"` or `"wrap"`."""
+    return a * b
+
+
+@_arithmetic(integers=functools.partial(_both_ways, _floor_divide))
+def divide(a: Any, b: Any, *, overflow: str = "saturate") -> Any:
+    """a / b. On integers it floors, and a zero divisor gives 0."""
+    return a / b
+
+
+@_arithmetic(floats=Accuracy())
+def minimum(a: Any, b: Any, *, overflow: str = "saturate") -> Any:
+    """The lower of a and b; NaN if either is."""
+    return np.minimum(a, b)
+
+
+@_arithmetic(floats=Accuracy())
+def maximum(a: Any, b: Any, *, overflow: str = "saturate") -> Any:
+    """The higher of a and b; NaN if either is."""
+    return np.maximum(a, b)
+
+
+@_arithmetic()
+def squared_difference(a: Any, b: Any, *, overflow: str = "saturate") -> Any:
+    """(a − b)². On floats the difference is rounded before it is squared."""
+    return np.square(a - b)
+
+
+@_arithmetic(integers=_integer_power, floats=Accuracy(ulps=4))
+def power(a: Any, b: Any, *, overflow: str = "saturate") -> Any:
+    """aᵇ, as in C99. On integers a negative exponent gives 0, unless the base is 1 or −1."""
+    # np.power takes short cuts, such as sqrt for 0.5, that are wrong at −0 and −∞.
+    return convert(np.float_power(a.astype(np.float64), b.astype(np.float64)), a.dtype)
+
+
+@_arithmetic()
+def prelu(a: Any, b: Any, *, overflow: str = "saturate") -> Any:
+    """a where it is positive, and a·b elsewhere."""
+    return np.where(a > 0, a, a * b)

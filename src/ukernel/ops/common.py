@@ -1,0 +1,110 @@
+"""Checks, cases and exact integer arithmetic that the operator families share."""
+
+import math
+from collections.abc import Callable, Collection, Iterable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from ukernel.core import dtypes
+from ukernel.core.arrays import as_array, is_untyped, with_dtype_of
+from ukernel.core.dtypes import Array
+from ukernel.core.errors import ValidationError
+from ukernel.core.quantization import Quantization
+from ukernel.core.tensor_info import Shape, TensorInfo
+from ukernel.runtime.cases import Accuracy
+from ukernel.runtime.define import catalogued
+from ukernel.runtime.operator import Definition, Operator, P
+from ukernel.selectors.predicates import is_installed
+
+EXACT = Accuracy(signed_zeros=True)
+
+#: The bounds of each activation that the convolution operators can fuse.
+ACTIVATION_BOUNDS = {None: (-math.inf, math.inf), "relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
+
+
+def builtin(definition: Definition) -> Callable[[Callable[P, Any]], Operator[P]]:
+    """Make an operator with the decorated function's name, arguments and docstring."""
+    return lambda function: catalogued(Operator(function.__name__, function, definition))
+
+
+def require_dtype(info: TensorInfo, allowed: Collection[str], role: str = "input") -> None:
+    """Refuse any other dtype."""
+    if info.dtype_name not in allowed:
+        raise ValidationError(f"wanted {'/'.join(allowed)} as {role}; given {info.dtype_name}")
+
+
+def require_float32(info: TensorInfo, role: str, axes: str) -> None:
+    """Refuse anything but float32 with one axis for each of the comma-separated `axes`."""
+    require_dtype(info, ["float32"], role)
+    if info.ndim != len(axes.split(",")):
+        raise ValidationError(f"wanted {role} of shape ({axes}); given {info.shape}")
+
+
+def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    """Refuse a parameter that is not among `choices`."""
+    is_simple = value is None or isinstance(value, str | int | np.integer)
+    if not is_simple or value not in choices:
+        raise ValidationError(f"{name} must be {' or '.join(map(repr, choices))}; given {value!r}")
+
+
+def real_number(name: str, value: Any) -> int | float:
+    """A parameter as a Python number."""
+    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise ValidationError(f"{name} must be a real number; given {value!r}")
+    if isinstance(value, int) and value.bit_length() > 1023:
+        raise ValidationError(f"{name} must be finite as a float64; given a larger int")
+    return value if isinstance(value, int) else float(value)
+
+
+def float32_parameter(name: str, value: Any, axes: str) -> Array:
+    """An array parameter, such as weights, checked."""
+    array = (
+        with_dtype_of(TensorInfo((), "float32"), value) if is_untyped(value) else as_array(value)
+    )
+    require_float32(TensorInfo.of(array), name, axes)
+    return np.require(array, np.float32, ["C", "A"])
+
+
+def quantized_output(shape: Shape, model: TensorInfo, out: TensorInfo | None) -> TensorInfo:
+    """The output of an operator on quantized data, whose scale only `out` can give."""
+    if out is None or out.quant is None:
+        raise ValidationError(
+            "quantized inputs need out= to be a TensorInfo with the output's Quantization; "
+            f"given {out or 'none'}"
+        )
+    return TensorInfo(shape, model.dtype, out.quant)
+
+
+def exactly(wrapped: Array, estimate: Array, overflow: str = "saturate") -> Array:
+    """An integer result, from its low bits and a float64 estimate that shows any overflow."""
+    if overflow == "wrap":
+        return wrapped
+    low, high = map(wrapped.dtype.type, dtypes.limits(wrapped.dtype.name))
+    overflowed = np.abs(estimate - wrapped) > 2.0 ** (8 * wrapped.itemsize - 1)
+    return np.where(overflowed, np.where(estimate < wrapped, low, high), wrapped)
+
+
+def available(names: Iterable[str]) -> list[str]:
+    """Those of these dtypes that can be had here."""
+    return [name for name in names if name != "bfloat16" or is_installed("ml_dtypes")]
+
+
+def any_length(dtype: str, quant: Quantization | None = None) -> TensorInfo:
+    """A case's operand: one axis of any size, or three channels if `quant` has an axis."""
+    return TensorInfo((None, 3) if quant and quant.axis is not None else (None,), dtype, quant)
+
+
+def sample_quantization(dtype: str, span: float, offset: int = 0) -> Quantization:
+    """A case's quantization: codes cover `span` in all, with zero `offset` from the middle."""
+    low, high = dtypes.limits(dtype)
+    return Quantization(span / (high - low), (low + high + 1) // 2 + offset)
+
+
+def sample_per_channel(dtype: str) -> Quantization:
+    """A case's quantization for three channels."""
+    middle = sum(dtypes.limits(dtype)) // 2
+    return Quantization([0.5, 0.03, 0.011], [middle + 1, middle - 7, middle + 20], axis=-1)

@@ -1,0 +1,140 @@
+"""`cast`, `quantize` and `dequantize`."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ukernel.core import dtypes
+from ukernel.core.dtypes import FLOATS, INTEGERS, QUANTIZED, Array
+from ukernel.core.errors import ValidationError
+from ukernel.core.problem import Problem
+from ukernel.core.quantization import Quantization
+from ukernel.core.rounding import convert, round_away
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.ops.common import (
+    EXACT,
+    any_length,
+    available,
+    builtin,
+    require_choice,
+    require_dtype,
+    sample_per_channel,
+    sample_quantization,
+)
+from ukernel.runtime.cases import Case
+from ukernel.runtime.operator import Definition, Infer
+
+ROUNDINGS: dict[str, Callable[[Array], Array]] = {"even": np.rint, "away": round_away}
+
+
+def scale_and_zero(info: TensorInfo) -> tuple[Array, Array]:
+    """A quantized tensor's scale and zero point, as float32 that broadcast against it."""
+    assert info.quant is not None
+    return info.quant.arrays(info.ndim)
+
+
+def to_real(codes: Array, info: TensorInfo) -> Array:
+    """(q − z)·s, in float32."""
+    scale, zero = scale_and_zero(info)
+    real: Array = (codes.astype(np.float32) - zero) * scale
+    return real
+
+
+def to_codes(steps: Array, info: TensorInfo) -> Array:
+    """A whole number of steps from the zero point, as saturated codes. NaN is zero steps."""
+    return convert(np.where(np.isnan(steps), 0, steps) + scale_and_zero(info)[1], info.dtype)
+
+
+def quantized_input(problem: Problem) -> TensorInfo:
+    """What `dequantize` is given, whichever way its quantization was stated."""
+    (q,) = problem.inputs
+    return TensorInfo(q.shape, q.dtype, problem.params["quant"] or q.quant)
+
+
+def _conversion(
+    infer: Infer, compute: Callable[[Array, Problem], Array], cases: Callable[[], Iterator[Case]]
+) -> Definition:
+    def reference(problem: Problem) -> Callable[[Array, Array], None]:
+        return lambda x, out: np.copyto(out, compute(x, problem))
+
+    return Definition(infer, reference, lambda _: EXACT, cases, elementwise=True)
+
+
+def _infer_cast(x: TensorInfo, dtype: Any) -> TensorInfo:
+    if x.quant:
+        raise ValidationError("wanted plain data; given quantized. Convert with uk.dequantize")
+    output = TensorInfo(x.shape, dtype)
+    require_dtype(x, FLOATS + INTEGERS)
+    require_dtype(output, FLOATS + INTEGERS, "dtype")
+    return output
+
+
+def _cast_cases() -> Iterator[Case]:
+    for source, target in itertools.product(available(FLOATS + INTEGERS), repeat=2):
+        yield Case(any_length(source), dtype=target)
+
+
+@builtin(_conversion(_infer_cast, lambda x, problem: convert(x, problem.output.dtype), _cast_cases))
+def cast(x: Any, *, dtype: Any) -> Any:
+    """x as another dtype, rounded once to nearest with ties to even.
+
+    Floats overflow to infinity. Integers saturate, and take NaN as 0.
+    """
+
+
+def _infer_quantize(x: TensorInfo, quant: Any, dtype: Any, rounding: Any) -> TensorInfo:
+    require_dtype(x, FLOATS)
+    require_choice("rounding", rounding, ROUNDINGS)
+    if quant is None:
+        raise ValidationError("quant must be a uk.Quantization; given None")
+    return TensorInfo(x.shape, dtype, quant)
+
+
+def _quantize(x: Array, problem: Problem) -> Array:
+    steps = convert(x, np.dtype(np.float32)) / scale_and_zero(problem.output)[0]
+    return to_codes(ROUNDINGS[problem.params["rounding"]](steps), problem.output)
+
+
+def _quantize_cases() -> Iterator[Case]:
+    for source, target in itertools.product(available(FLOATS), QUANTIZED):
+        halves = Quantization(0.5, dtypes.limits(target)[0] + 3)  # so that ties are common
+        per_channel = TensorInfo((None, 3), source)
+        yield Case(any_length(source), quant=sample_quantization(target, 12, 5), dtype=target)
+        yield Case(any_length(source), quant=halves, dtype=target, rounding="away")
+        yield Case(per_channel, quant=sample_per_channel(target), dtype=target)
+
+
+@builtin(_conversion(_infer_quantize, _quantize, _quantize_cases))
+def quantize(x: Any, *, quant: Quantization, dtype: Any, rounding: str = "even") -> Any:
+    """The codes round(x / scale) + zero_point, saturated. NaN gives the zero point.
+
+    Ties go to `"even"`, as in ONNX, or `"away"` from zero, as in TFLite.
+    """
+
+
+def _infer_dequantize(q: TensorInfo, quant: Any, dtype: Any) -> TensorInfo:
+    if quant is None and q.quant is None:
+        raise ValidationError("wanted quant=, or a TensorInfo with a Quantization; given neither")
+    described = TensorInfo(q.shape, q.dtype, q.quant if quant is None else quant)
+    if q.quant not in (None, described.quant):
+        raise ValidationError(f"the input has {q.quant}, but quant= has {quant}")
+    output = TensorInfo(described.shape, dtype)
+    require_dtype(output, FLOATS, "dtype")
+    return output
+
+
+def _dequantize(q: Array, problem: Problem) -> Array:
+    return convert(to_real(q, quantized_input(problem)), problem.output.dtype)
+
+
+def _dequantize_cases() -> Iterator[Case]:
+    for source, target in itertools.product(QUANTIZED, available(("float32", *FLOATS))):
+        yield Case(any_length(source), quant=sample_quantization(source, 12, 5), dtype=target)
+        yield Case(TensorInfo((None, 3), source), quant=sample_per_channel(source), dtype=target)
+
+
+@builtin(_conversion(_infer_dequantize, _dequantize, _dequantize_cases))
+def dequantize(q: Any, *, quant: Quantization | None = None, dtype: Any = "float32") -> Any:
+    """The real values (q − zero_point)·scale, computed in float32."""

@@ -1,0 +1,120 @@
+"""`pack_channels` and `unpack_channels`: between (P, C) and planes of B channels each."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ukernel.core.dtypes import Array
+from ukernel.core.errors import ValidationError
+from ukernel.core.problem import Problem
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.ops.common import (
+    ACTIVATION_BOUNDS,
+    EXACT,
+    builtin,
+    float32_parameter,
+    require_choice,
+    require_float32,
+)
+from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.operator import Definition
+
+_BLOCKS = (4, 8, 16)
+_SAMPLE_CHANNELS = (19, 1, 3, 4, 13, 16, 48)
+
+
+def bias_values(bias: Any, channels: int) -> Array:
+    """A bias parameter, checked. With none, −0 stands in: adding it changes no bits."""
+    if bias is None:
+        return np.full(channels, -0.0, np.float32)
+    values = float32_parameter("bias", bias, "C")
+    _require_length(TensorInfo.of(values), channels)
+    return values
+
+
+def _require_length(bias: TensorInfo, channels: int) -> None:
+    if not bias.admits((channels,)):
+        raise ValidationError(f"wanted a bias of shape ({channels},); given {bias.shape}")
+
+
+def _infer_pack(x: TensorInfo, block: Any) -> TensorInfo:
+    require_float32(x, "x", "P, C")
+    require_choice("block", block, _BLOCKS)
+    pixels, channels = x.shape
+    return TensorInfo((None if channels is None else -(-channels // block), pixels, block), x.dtype)
+
+
+def _pack_reference(problem: Problem) -> Any:
+    def run(x: Array, out: Array) -> None:
+        groups, pixels, block = out.shape
+        padded = np.pad(x, ((0, 0), (0, groups * block - x.shape[1])))
+        out[...] = padded.reshape(pixels, groups, block).transpose(1, 0, 2)
+
+    return run
+
+
+def _pack_cases() -> Iterator[Case]:
+    for block, channels, pixels in itertools.product(_BLOCKS, _SAMPLE_CHANNELS, (70, 1)):
+        yield Case(TensorInfo((pixels, channels), "float32"), block=block)
+
+
+@builtin(Definition(_infer_pack, _pack_reference, lambda _: EXACT, _pack_cases))
+def pack_channels(x: Any, *, block: int) -> Any:
+    """(P, C) to (⌈C / block⌉, P, block), padded with zeros. `block` is 4, 8 or 16."""
+
+
+def _infer_unpack(
+    packed: TensorInfo, *bias_input: TensorInfo, channels: Any, activation: Any, bias: Any = None
+) -> TensorInfo:
+    require_float32(packed, "packed", "⌈C / B⌉, P, B")
+    require_choice("activation", activation, ACTIVATION_BOUNDS)
+    groups, pixels, block = packed.shape
+    if not isinstance(channels, int | np.integer) or channels < 0:
+        raise ValidationError(f"channels must be an integer from 0 up; given {channels!r}")
+    if block is not None:
+        require_choice("the block, the last axis of packed,", block, _BLOCKS)
+        if groups not in (None, wanted := -(-int(channels) // block)):
+            raise ValidationError(
+                f"wanted {wanted} planes for {channels} channels in blocks of {block}; "
+                f"given {groups}"
+            )
+    for info in bias_input:
+        require_float32(info, "bias", "C")
+        _require_length(info, int(channels))
+    if bias is not None:
+        bias_values(bias, int(channels))
+    return TensorInfo((pixels, int(channels)), packed.dtype)
+
+
+def _unpack_reference(problem: Problem) -> Any:
+    channels, bounds = problem.params["channels"], ACTIVATION_BOUNDS[problem.params["activation"]]
+    stored = bias_values(problem.params.get("bias"), channels)
+
+    def run(packed: Array, *rest: Array) -> None:
+        *given, out = rest
+        flat = packed.transpose(1, 0, 2).reshape(len(out), -1)
+        out[...] = np.clip(flat[:, :channels] + (given[0] if given else stored), *bounds)
+
+    return run
+
+
+def _unpack_cases() -> Iterator[Case]:
+    activations = itertools.cycle(ACTIVATION_BOUNDS)
+    for block, channels, pixels in itertools.product(_BLOCKS, _SAMPLE_CHANNELS, (70, 1)):
+        packed = TensorInfo((-(-channels // block), pixels, block), "float32")
+        bias = np.linspace(-2, 3, channels, dtype=np.float32)
+        yield Case(packed, channels=channels, activation=next(activations))
+        yield Case(packed, bias=bias, channels=channels, activation=next(activations))
+        yield Case(packed, bias, channels=channels)
+
+
+@builtin(Definition(_infer_unpack, _unpack_reference, lambda _: Accuracy(), _unpack_cases))
+def unpack_channels(
+    packed: Any, bias: Any = None, *, channels: int, activation: str | None = None
+) -> Any:
+    """(⌈C / B⌉, P, B) to (P, C), adding a bias and applying `"relu"` or `"relu6"`.
+
+    A bias given by keyword is stored in the kernel. One given by position is an input of `run`.
+    """

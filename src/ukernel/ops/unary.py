@@ -1,0 +1,156 @@
+"""What turns a formula on float64 into an activation for every dtype."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ukernel.core import dtypes
+from ukernel.core.dtypes import FLOATS, HALF_FLOATS, INTEGERS, QUANTIZED, Array
+from ukernel.core.errors import ValidationError
+from ukernel.core.problem import Problem
+from ukernel.core.rounding import convert, round_away
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.ops.common import (
+    any_length,
+    available,
+    builtin,
+    exactly,
+    quantized_output,
+    real_number,
+    require_dtype,
+    sample_quantization,
+)
+from ukernel.ops.conversion import scale_and_zero, to_codes, to_real
+from ukernel.ops.interpolation import interpolate, require_symmetric
+from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.operator import Definition, Operator, P
+from ukernel.runtime.tables import shared_table
+from ukernel.selectors import Selector
+
+#: Every activation, for backends to make their table rows from.
+ACTIVATIONS: dict[Operator[...], "Activation"] = {}
+
+
+def _is_per_tensor(problem: Problem) -> bool:
+    return all(info.quant and info.quant.axis is None for info in problem.operands)
+
+
+PER_TENSOR = Selector(
+    "one scale per tensor",
+    _is_per_tensor,
+    lambda problem: "given scales per channel" if problem.output.quant else "given plain data",
+)
+
+
+@dataclasses.dataclass
+class Activation:
+    """Decorates a formula, making it an operator.
+
+    `dtypes` are the plain ones that it takes. `examples` are parameters to test it with.
+    `slack(x, **params)` is an absolute error that float32 rows may have instead of `ulps`.
+    An `exact` formula needs no more than one rounding, so 16-bit floats need no table.
+    `check(**params)` replaces the rule that parameters are finite.
+    """
+
+    dtypes: Sequence[str] = FLOATS
+    examples: Sequence[Mapping[str, float]] = ({},)
+    ulps: int = 4
+    slack: Callable[..., Array] | None = None
+    exact: bool = False
+    check: Callable[..., None] | None = None
+    interpolates_int16: bool = False
+
+    def __call__(self, formula: Callable[P, Any]) -> Operator[P]:
+        self._formula: Callable[..., Array] = formula
+        definition = Definition(
+            self._infer, self._reference, self._accuracy, self._cases, elementwise=True, inputs=1
+        )
+        operator = builtin(definition)(formula)
+        ACTIVATIONS[operator] = self
+        return operator
+
+    def table(self, problem: Problem) -> Array:
+        """The result for every bit pattern of an 8- or 16-bit input, shared between kernels."""
+        (x,), out = problem.inputs, problem.output
+        params = np.array([*rounded_parameters(x, problem.params).values()]).tobytes()
+        key = problem.operator, params, x.dtype, x.quant, out.quant
+        return shared_table(key, lambda: self._evaluate(problem, dtypes.every_value(x.dtype)))
+
+    def _infer(self, x: TensorInfo, out: TensorInfo | None, **params: Any) -> TensorInfo:
+        if not x.quant:
+            require_dtype(x, self.dtypes)
+        rounded = rounded_parameters(x, params)
+        for name, value in rounded.items():
+            if np.isnan(value) or (np.isinf(value) and not self.check):
+                raise ValidationError(
+                    f"{name} must be a finite {value.dtype}; given {params[name]}"
+                )
+        if self.check:
+            self.check(**{name: real_number(name, value) for name, value in params.items()})
+        if not x.quant:
+            return x
+        output = quantized_output(x.shape, x, out)
+        if self.interpolates_int16 and x.dtype_name == "int16":
+            require_symmetric(x, output)
+        return output
+
+    def _reference(self, problem: Problem) -> Callable[[Array, Array], None]:
+        return lambda x, out: np.copyto(out, self._evaluate(problem, x))
+
+    def _evaluate(self, problem: Problem, x: Array) -> Array:
+        (info,), out = problem.inputs, problem.output
+        params = rounded_parameters(info, problem.params)
+
+        def in_float64(values: Array) -> Array:
+            wide = values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+            return self._formula(wide, **{name: float(value) for name, value in params.items()})
+
+        def rounded(values: Array) -> Array:
+            return convert(np.asarray(in_float64(values)), values.dtype)
+
+        if not info.quant and info.dtype_name in INTEGERS:
+            return exactly(self._formula(x, **params), in_float64(x))
+        if not info.quant:
+            return rounded(x)
+        if self.interpolates_int16 and info.dtype_name == "int16":
+            return interpolate(rounded, x, scale_and_zero(info)[0], scale_and_zero(out)[0])
+        per_unit = np.float32(1) / scale_and_zero(out)[0]
+        return to_codes(round_away(rounded(to_real(x, info)) * per_unit), out)
+
+    def _accuracy(self, problem: Problem) -> Accuracy:
+        (x,), slack = problem.inputs, self.slack
+        if self.exact or x.quant or x.dtype_name in HALF_FLOATS:
+            return Accuracy()
+        params = {k: float(v) for k, v in rounded_parameters(x, problem.params).items()}
+        if slack is None or x.dtype_name != "float32":
+            return Accuracy(self.ulps)
+        return Accuracy(self.ulps, lambda _, values: slack(values.astype(np.float64), **params))
+
+    def _cases(self) -> Iterator[Case]:
+        for params in self.examples:
+            for dtype in available(self.dtypes):
+                yield Case(any_length(dtype), **params)
+            for dtype in QUANTIZED:
+                offsets = (0, 0) if dtype == "int16" else (3, -100)
+                x, out = (
+                    any_length(dtype, sample_quantization(dtype, span, offset))
+                    for span, offset in zip((9.7, 7.3), offsets, strict=True)
+                )
+                yield Case(x, out=out, **params)
+
+
+def rounded_parameters(x: TensorInfo, params: Mapping[str, Any]) -> dict[str, Any]:
+    """Parameters as NumPy scalars: float32, or the input's own type if float64 or an integer."""
+    numbers = {name: real_number(name, value) for name, value in params.items()}
+    if x.quant or x.dtype_name not in INTEGERS:
+        kind = np.float64 if x.dtype_name == "float64" else np.float32
+        with np.errstate(over="ignore"):
+            return {name: kind(float(number)) for name, number in numbers.items()}
+    low, high = dtypes.limits(x.dtype_name)
+    for name, number in numbers.items():
+        if not math.isinf(number) and number % 1 != 0:
+            raise ValidationError(f"beside {x.dtype_name}, {name} must be whole; given {number}")
+    return {name: x.dtype.type(int(min(max(n, low), high))) for name, n in numbers.items()}

@@ -1,0 +1,66 @@
+"""`winograd_left` and `winograd_right`: a small matrix applied to a tile of long vectors."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ukernel.core.dtypes import Array
+from ukernel.core.errors import ValidationError
+from ukernel.core.problem import Problem
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.ops.common import builtin, require_float32
+from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.operator import Definition
+
+
+def _along(axis: int) -> Definition:
+    """The definition of the transform that sums over this axis of s."""
+    infer, reference, cases = (functools.partial(f, axis) for f in (_infer, _reference, _cases))
+    return Definition(infer, reference, _accuracy, cases)  # type: ignore[arg-type]
+
+
+def _infer(axis: int, s: TensorInfo, b: TensorInfo) -> TensorInfo:
+    require_float32(s, "s", ("K, W, L", "H, K, L")[axis])
+    require_float32(b, "b", ("K, H", "K, W")[axis])
+    if not b.admits((s.shape[axis], None)):
+        raise ValidationError(f"wanted b with {s.shape[axis]} rows, to match s; given {b.shape}")
+    return TensorInfo((*s.shape[:axis], b.shape[1], *s.shape[axis + 1 :]), s.dtype)
+
+
+def _reference(axis: int, problem: Problem) -> Callable[[Array, Array, Array], None]:
+    def run(s: Array, b: Array, out: Array) -> None:
+        terms = np.moveaxis(s, axis, 0).astype(np.float64)
+        for line, coefficients in zip(np.moveaxis(out, axis, 0), b.T, strict=True):
+            line[...] = sum(
+                float(c) * term for c, term in zip(coefficients, terms, strict=True) if c
+            )
+
+    return run
+
+
+def _accuracy(problem: Problem) -> Accuracy:
+    def rounding_of_a_sum(expected: Array, s: Array, b: Array) -> Array:
+        magnitudes = np.empty(expected.shape)
+        _reference(int(problem.operator.endswith("right")), problem)(abs(s), abs(b), magnitudes)
+        return magnitudes * len(b) * 2.0**-24
+
+    return Accuracy(ulps=4, slack=rounding_of_a_sum)
+
+
+def _cases(axis: int) -> Iterator[Case]:
+    for length in (256, *range(1, 70)):
+        k, new, kept = ((6, 4, 6), (4, 2, 3), (3, 5, 1))[length % 3]
+        b = np.resize(np.array([1, 0, -2.5, 0.3, 0, 4, -1], np.float32), (k, new))
+        yield Case(TensorInfo((kept, k, length) if axis else (k, kept, length), "float32"), b)
+
+
+@builtin(_along(0))
+def winograd_left(s: Any, b: Any) -> Any:
+    """out[y, x, :] = Σᵢ b[i, y]·s[i, x, :]. A zero coefficient adds nothing, even against ∞."""
+
+
+@builtin(_along(1))
+def winograd_right(s: Any, b: Any) -> Any:
+    """out[y, x, :] = Σᵢ s[y, i, :]·b[i, x]. A zero coefficient adds nothing, even against ∞."""
