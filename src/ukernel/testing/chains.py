@@ -1,0 +1,33 @@
+"""Sample chains, through which the rows that serve every fused operator are tested."""
+
+from typing import Any
+
+from ukernel.core.quantization import Quantization
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.ops.activations import relu6, sqrt
+from ukernel.ops.conversion import cast, dequantize, quantize
+from ukernel.ops.fusion import fuse
+from ukernel.runtime.cases import Case
+from ukernel.runtime.operator import Operator
+
+
+@fuse
+def blend(a: Any, b: Any) -> Any:
+    """Arithmetic, a constant and a change of dtype."""
+    return cast(relu6(a * 0.75 + b / a), dtype="int16")
+
+
+@fuse
+def gamma(codes: Any, *, dtype: str) -> Any:
+    """A function of one byte."""
+    real = sqrt(dequantize(codes, quant=Quantization(1 / 255, 3)))
+    return real if dtype == "float32" else quantize(real, quant=Quantization(0.004), dtype=dtype)
+
+
+SAMPLE_CHAINS: dict[str, tuple[Operator[...], list[Case]]] = {
+    "fused": (blend, [Case(*[TensorInfo((None,), name)] * 2) for name in ("float32", "float16")]),
+    "lut": (
+        gamma,
+        [Case(TensorInfo((None,), "uint8"), dtype=name) for name in ("uint8", "float32")],
+    ),
+}
