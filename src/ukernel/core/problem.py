@@ -45,11 +45,14 @@ class Problem:
         }
 
     def __str__(self) -> str:
-        shown = [
-            f"{name}=<array {tuple(value.shape)}>"
-            if getattr(value, "ndim", 0)
-            else f"{name}={value}"
-            for name, value in self.params.items()
-        ]
-        arguments = ", ".join([*map(str, self.inputs), *shown])
+        params = (f"{name}={_shown(value)}" for name, value in self.params.items())
+        arguments = ", ".join([*map(str, self.inputs), *params])
         return f"{self.operator}({arguments}) -> {', '.join(map(str, self.outputs))}"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, type):
+        return value.__name__
+    if isinstance(value, list) or getattr(value, "ndim", 0):
+        return f"<array of {'×'.join(map(str, getattr(value, 'shape', [len(value)])))}>"
+    return str(value)

@@ -34,7 +34,8 @@ class NativeRunner:
     def __call__(self, *arrays: Array) -> None:
         """Run on inputs and outputs that are checked, aligned and not empty."""
         if self._entries:
-            self._entries.launch(self._plan(arrays)[0], *arrays)
+            plan = self._plan(arrays)  # held whole, as another thread may drop it from the cache
+            self._entries.launch(plan[0], *arrays)
         else:
             self._iterate(arrays)
 
