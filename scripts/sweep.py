@@ -1,0 +1,122 @@
+"""Measures each float32 function's worst error over all 2³² inputs.
+
+    python scripts/sweep.py [--every N] [--jobs N] [NAME ...]
+
+It also checks the cast to float16 against NumPy's. The real value is taken from the float64
+reference. The exit status is 1 if any bound is broken.
+"""
+
+import argparse
+import functools
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+
+import ukernel as uk
+
+# name: (operator, parameters, bound in ULP)
+FUNCTIONS = {
+    "exp": (uk.exp, {}, 1),
+    "sigmoid": (uk.sigmoid, {}, 4),
+    "tanh": (uk.tanh, {}, 4),
+    "tanh_scaled": (uk.tanh, {"alpha": 1.7159, "beta": 2 / 3}, 4),
+    "elu": (uk.elu, {}, 4),
+    "softplus": (uk.softplus, {}, 4),
+    "hard_swish": (uk.hard_swish, {}, 4),
+    "leaky_relu": (uk.leaky_relu, {}, 4),
+    "linear": (uk.linear, {"alpha": -1.3, "beta": 0.7}, 4),
+    "swish": (uk.swish, {}, 4),
+    "gelu": (uk.gelu, {}, 4),
+    "sqrt": (uk.sqrt, {}, 0.5),
+    "square": (uk.square, {}, 0.5),
+}
+# For these, an error counts in ULP or in units of 2⁻²⁴·|x|, whichever is less.
+RELATIVE_TO_INPUT = {"swish", "gelu"}
+CAST = "cast"
+
+BATCH = 1 << 14  # small enough that the float64 temporaries stay in cache
+PARTS = 64
+
+
+def batches(part, every):
+    """One part of the bit patterns, as float32."""
+    first, stop = (n * (1 << 32) // PARTS for n in (part, part + 1))
+    for start in range(first, stop, BATCH * every):
+        patterns = np.arange(start, min(start + BATCH * every, stop), every, dtype=np.int64)
+        yield patterns.astype(np.uint32).view(np.float32)
+
+
+def errors(name, x, y, real):
+    """Each element's error. A NaN or an infinity where there should be none counts as infinite."""
+    exponent = np.abs(real).view(np.int64) & 0x7FF << 52
+    unit = np.maximum(exponent.view(np.float64), 2.0**-126) * 2.0**-23
+    if name in RELATIVE_TO_INPUT:
+        unit = np.maximum(unit, np.abs(x, dtype=np.float64) * 2.0**-24)
+    error = np.abs(y - real) / unit
+    if not np.isfinite(error.sum()):
+        nearest = real.astype(np.float32)
+        agrees = (y == nearest) | (np.isnan(y) & np.isnan(nearest))
+        error = np.where(np.isfinite(error), error, np.where(agrees, 0, np.inf))
+    return error
+
+
+def worst_in_part(name, every, part):
+    """(the worst error, its input, the row that ran)."""
+    op, params, _ = FUNCTIONS[name]
+    rounded = {key: float(np.float32(value)) for key, value in params.items()}
+    if op is uk.leaky_relu:
+        rounded["alpha"] = float(np.float32(0.01))
+    with uk.use(backends=["simd"], threads=1):
+        kernel = op.configure(uk.TensorInfo((None,), "float32"), **params)
+    worst = 0.0, 0.0
+    with np.errstate(all="ignore"):
+        for x in batches(part, every):
+            error = errors(name, x, kernel.run(x), op.__wrapped__(x.astype(np.float64), **rounded))
+            at = error.argmax()
+            worst = max(worst, (float(error[at]), float(x[at])), key=lambda pair: pair[0])
+    return *worst, kernel.name
+
+
+def cast_mismatches(every, part):
+    """How many results differ from NumPy's. Any NaN equals any other."""
+    with uk.use(backends=["simd"], threads=1):
+        kernel = uk.cast.configure(uk.TensorInfo((None,), "float32"), dtype="float16")
+    count = 0
+    with np.errstate(all="ignore"):
+        for x in batches(part, every):
+            ours, theirs = kernel.run(x), x.astype(np.float16)
+            differs = ours.view(np.uint16) != theirs.view(np.uint16)
+            count += np.count_nonzero(~(np.isnan(ours[differs]) & np.isnan(theirs[differs])))
+    return count
+
+
+def main():
+    names = [*FUNCTIONS, CAST]
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"among: {', '.join(names)}")
+    parser.add_argument("--every", type=int, default=1, help="take only every Nth input")
+    parser.add_argument("--jobs", type=int, help="processes to use; by default, one per core")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(names):
+        parser.error(f"unknown function {unknown.pop()!r}")
+
+    broken = False
+    with ProcessPoolExecutor(options.jobs) as pool:
+        for name in options.names or names:
+            if name == CAST:
+                wrong = sum(
+                    pool.map(functools.partial(cast_mismatches, options.every), range(PARTS))
+                )
+                broken |= wrong > 0
+                print(f"cast to float16: {wrong} results differ from NumPy's", flush=True)
+                continue
+            parts = pool.map(functools.partial(worst_in_part, name, options.every), range(PARTS))
+            (error, x, row), bound = max(parts), FUNCTIONS[name][2]
+            broken |= error > bound
+            print(f"{name}: {error:.3f} at x = {x:.9g} (bound {bound}, row {row})", flush=True)
+    return int(broken)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,108 @@
+"""Forks, spawned workers, exit, and missing packages. Each runs in an interpreter of its own."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from helpers import python
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+
+@needs_fork
+def test_a_fork_at_any_moment_leaves_a_working_child():
+    program = """
+        import os, signal, threading, time
+        import numpy as np, ukernel as uk
+
+        x = np.zeros(1 << 22, np.float32)
+
+        def compile_and_run():
+            with uk.use(threads=2):
+                for name in ("int8", "int16", "int32", "uint8", "uint16", "float16", "float64"):
+                    uk.relu(uk.cast(x, dtype=name))
+
+        def child_works():
+            if pid := os.fork():
+                return os.waitpid(pid, 0)[1] == 0
+            signal.alarm(60)
+            with uk.use(threads=2):
+                works = uk.sigmoid(x).min() == 0.5 and uk.tanh(x[:9].astype("f2")).max() == 0
+            os._exit(0 if works and threading.active_count() == 2 else 1)
+
+        busy = threading.Thread(target=compile_and_run)
+        busy.start()
+        outcomes = []
+        for pause in (0, 0.02, 0.05, 0.02, 0.02):
+            time.sleep(pause)
+            outcomes.append(child_works())
+        busy.join()
+        print(all(outcomes), child_works())
+    """
+    assert python(program) == "True True"
+
+
+def test_operators_and_kernels_reach_spawned_workers(tmp_path):
+    script = tmp_path / "main.py"
+    script.write_text("""
+import multiprocessing, pickle
+import numpy as np, ukernel as uk
+
+@uk.fuse
+def affine(x):
+    return x * 2 + 1
+
+@uk.operator("tests.reverse")
+def reverse(x):
+    return x[::-1]
+
+if __name__ == "__main__":
+    x = np.arange(2, dtype="f4")
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        for call in (uk.square, affine, affine.configure(x).run, reverse.configure(x).run):
+            print(pool.apply(call, [x]).tolist(), end=" ")
+""")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
+    assert done.stdout == "[0.0, 1.0] [1.0, 3.0] [1.0, 3.0] [1.0, 0.0] ", done.stderr
+
+
+def test_exit_is_clean_with_work_in_flight():
+    program = """
+        import atexit, threading
+        import numpy as np, ukernel as uk
+
+        x = np.zeros(1 << 22, np.float32)
+        with uk.use(threads=2):
+            large, small = uk.exp.configure(x), uk.exp.configure(x[:5000])
+        large.run(x)
+
+        def forever():
+            while True:
+                small.run(x[:5000])
+
+        threading.Thread(target=forever, daemon=True).start()
+        atexit.register(lambda: print(large.run(x).min()))
+    """
+    assert python(program, timeout=60) == "1.0"
+
+
+def test_importing_loads_nothing_heavy():
+    heavy = ["llvmlite", "cpuinfo", "rich", "ml_dtypes", "ukernel.backends", "ukernel.testing"]
+    assert python(f"import sys, ukernel; print([m for m in {heavy} if m in sys.modules])") == "[]"
+
+
+def test_without_llvmlite_or_ml_dtypes():
+    program = """
+        import sys
+        sys.modules["llvmlite"] = sys.modules["ml_dtypes"] = None
+        import numpy as np, ukernel as uk
+
+        x = np.zeros(3, np.float16)
+        print(uk.sigmoid.configure(x).backend, uk.sigmoid(x)[0], uk.fuse(lambda x: x + 1)(x)[0])
+        print(uk.cast.validate(x, dtype="bfloat16").reason)
+    """
+    assert python(program).splitlines() == [
+        "portable 0.5 1.0",
+        "cast: bfloat16 needs the ml_dtypes package",
+    ]

@@ -1,0 +1,14 @@
+import subprocess
+import sys
+from pathlib import Path
+
+from helpers import needs_simd
+
+
+@needs_simd
+def test_a_sample_of_all_float32_inputs_is_within_the_bounds():
+    script = Path(__file__).parents[1] / "scripts" / "sweep.py"
+    command = [sys.executable, script, "--every", "1021", "--jobs", "1"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "cast to float16: 0 results differ" in done.stdout
