@@ -1,0 +1,53 @@
+"""Times rivals in interleaved rounds, so that a slow spell of the machine falls on them all."""
+
+import math
+import multiprocessing
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from timeit import Timer
+from typing import Any, TypeVar
+
+Key = TypeVar("Key")
+
+ROUNDS = 15
+BATCH_SECONDS = 0.004
+# A call this long is not helped by what an earlier one left in the caches.
+COLD_SECONDS = 0.02
+
+
+def race(calls: Mapping[Key, Callable[[], Any] | Timer]) -> dict[Key, float]:
+    """Each rival's seconds per call: the median over rounds, which run in shuffled order."""
+    timers = {key: c if isinstance(c, Timer) else Timer(c) for key, c in calls.items()}
+    estimates = {key: _estimate(timer) for key, timer in timers.items()}
+    samples = {key: [] for key in timers}
+    shuffler = random.Random(0)
+    for _ in range(ROUNDS):
+        for key in shuffler.sample(list(timers), len(timers)):
+            count = math.ceil(BATCH_SECONDS / estimates[key])
+            if estimates[key] < COLD_SECONDS:
+                timers[key].timeit(max(2, count // 4))  # take the caches back from the last rival
+            samples[key].append(timers[key].timeit(count) / count)
+    return {key: statistics.median(times) for key, times in samples.items()}
+
+
+def once(call: Callable[[], Any]) -> float:
+    """The seconds of one call, for work that happens only the first time."""
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function where nothing has been compiled or cached."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, args)
+
+
+def _estimate(timer: Timer) -> float:
+    timer.timeit(1)
+    count = 1
+    while (seconds := timer.timeit(count)) < BATCH_SECONDS / 4:
+        count *= 4
+    return seconds / count
