@@ -50,8 +50,9 @@ _WINDOWS_CODES = {"dotprod": 43, "sve": 46, "sve2": 47, "i8mm": 66, "fp16": 67, 
 
 def system_features(system: str, arch: str) -> dict[str, bool]:
     """Yes or no for each feature that the system can be asked about."""
-    ask = _x86 if arch in ("x86_64", "x86") else _ARM64.get(system) if arch == "aarch64" else None
-    return ask() if ask else {}
+    if arch in ("x86_64", "x86"):
+        return _x86()
+    return _ARM64[system]() if arch == "aarch64" and system in _ARM64 else {}
 
 
 def numpy_features() -> dict[str, bool]:

@@ -1,0 +1,316 @@
+"""Feature detection, against real machines' flags and each system's recorded answers."""
+
+import json
+import platform
+import sys
+import sysconfig
+import types
+from pathlib import Path
+
+import platformdirs
+import pytest
+
+import ukernel as uk
+from ukernel.core.cpu import FEATURES, architecture, listed_features
+from ukernel.selectors import host, system
+
+DATA = Path(__file__).parents[2] / "shared/data/cpus.json"
+MACHINES = {m["name"]: m for m in json.loads(DATA.read_text())} if DATA.exists() else {}
+ORDINARY = [name for name, m in MACHINES.items() if not m["flags_miss"] + m["flags_overclaim"]]
+needs_data = pytest.mark.skipif(not MACHINES, reason=f"needs {DATA}")
+
+AVX2_FLAGS = ["sse2", "ssse3", "sse4_1", "sse4_2", "avx", "f16c", "fma", "avx2"]
+AVX512_FLAGS = [*AVX2_FLAGS, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vbmi"]
+HASWELL = {"brand_raw": "Haswell", "flags": AVX2_FLAGS}
+# NumPy's table for that CPU; and with AVX turned off by the OS, when F16C and FMA3 stay true.
+NUMPY_HASWELL = dict.fromkeys(
+    ["SSE2", "SSSE3", "SSE41", "SSE42", "AVX", "F16C", "FMA3", "AVX2"], True
+)
+NUMPY_WITHOUT_XSAVE = NUMPY_HASWELL | {"AVX": False, "AVX2": False}
+
+
+def cpuinfo_of(machine):
+    flags = {"flags": machine["flags"]} if machine["flags_key_present"] else {}
+    return {"arch_string_raw": machine["arch_string_raw"], **flags}
+
+
+def assert_expected(cpu, machine):
+    assert {feature: feature in cpu.features for feature in machine["expect"]} == machine["expect"]
+
+
+def described(arch, flags):
+    return uk.Cpu.from_cpuinfo({"arch_string_raw": arch, "flags": flags})
+
+
+def chosen(cpu, dtype="float16"):
+    operand = uk.TensorInfo((1000,), dtype)
+    return uk.add.explain(operand, operand, cpu=cpu).chosen
+
+
+class Computer:
+    """A made-up host: by default, a Haswell under Linux with an empty cache."""
+
+    def __init__(self, monkeypatch, cache):
+        self.patch, self.cache = monkeypatch, cache
+        self.system, self.machine, self.bits, self.build = "linux", "x86_64", 64, ""
+        self.cpuinfo, self.times_asked = HASWELL, 0
+        self.answers(numpy_features=lambda: NUMPY_HASWELL)
+
+    def answers(self, **functions):
+        for name, function in functions.items():
+            self.patch.setattr(system, name, function)
+
+    def get_cpu_info(self):
+        self.times_asked += 1
+        if isinstance(self.cpuinfo, Exception):
+            raise self.cpuinfo
+        return self.cpuinfo
+
+    def detect(self, **more_of_sys):
+        """What a new process would find."""
+        with self.patch.context() as patch:
+            fake_sys = {"platform": self.system, "maxsize": 2 ** (self.bits - 1) - 1, **more_of_sys}
+            patch.setattr(host, "sys", types.SimpleNamespace(**fake_sys))
+            patch.setattr(platform, "machine", lambda: self.machine)
+            patch.setattr(sysconfig, "get_platform", lambda: self.build)
+            patch.setattr(platformdirs, "user_cache_path", lambda _: self.cache)
+            if self.cpuinfo is not None:
+                patch.setitem(sys.modules, "cpuinfo", self)
+            return host.detect_cpu()
+
+
+@pytest.fixture
+def computer(monkeypatch, tmp_path):
+    uk.host_cpu()  # found before anything is faked, because it is kept for the process
+    return Computer(monkeypatch, tmp_path / "cache")
+
+
+@needs_data
+def test_27_machines_are_ordinary():
+    assert (len(ORDINARY), len(MACHINES)) == (27, 30)
+
+
+@needs_data
+@pytest.mark.parametrize("name", ORDINARY)
+def test_flags_alone_describe_an_ordinary_machine(name):
+    assert_expected(uk.Cpu.from_cpuinfo(cpuinfo_of(MACHINES[name])), MACHINES[name])
+
+
+@needs_data
+@pytest.mark.parametrize("name", ["apple-m1-macos", "apple-m2-macos"])
+def test_sysctl_supplies_what_py_cpuinfo_misses_on_apple_silicon(name, computer):
+    mac = MACHINES[name]
+    assert uk.Cpu.from_cpuinfo(cpuinfo_of(mac)).features == {"neon"}
+    computer.answers(sysctl=lambda key: mac["sysctl"][key])
+    answers = system.system_features("darwin", "aarch64")
+    assert_expected(uk.Cpu.from_evidence("aarch64", name, frozenset(), answers), mac)
+    computer.system, computer.machine, computer.cpuinfo = "darwin", "arm64", cpuinfo_of(mac)
+    assert_expected(computer.detect(), mac)
+
+
+@needs_data
+def test_the_system_can_deny_a_flag_that_only_the_little_cores_have(computer):
+    phone = MACHINES["exynos-9810-galaxy-s9"]
+    listed = listed_features(phone, "aarch64")
+    assert "fp16" in listed
+    # No auxiliary vector was recorded. This is that of a kernel that reports what all cores share.
+    computer.answers(getauxval={16: 0xFF, 26: 0}.get)
+    cpu = uk.Cpu.from_evidence("aarch64", "", listed, system.system_features("linux", "aarch64"))
+    assert_expected(cpu, phone)
+    assert cpu.notes["fp16"] == "denied by the OS"
+
+
+@pytest.mark.parametrize(
+    ("hwcap", "hwcap2", "features"),
+    [
+        (0x8FB, 0, "neon"),
+        (0x119FFB, 0, "neon fp16 dotprod"),
+        (0x415FFF, 0, "neon fp16 sve"),
+        (0x519FFB, 0x6002, "neon fp16 dotprod sve sve2 i8mm bf16"),
+        (0x119FFB, 0x2002, "neon fp16 dotprod i8mm"),  # sve2 without sve
+        (0x1, 0, ""),
+    ],
+)
+def test_linux_on_arm_goes_by_the_auxiliary_vector(hwcap, hwcap2, features, computer):
+    computer.machine = "aarch64"  # and py-cpuinfo lists x86 flags, as it does under QEMU
+    computer.answers(getauxval={16: hwcap, 26: hwcap2}.get)
+    assert computer.detect().features == set(features.split())
+
+
+@pytest.mark.parametrize(
+    ("codes", "features"),
+    [((), "neon"), ((43,), "neon dotprod"), ((43, 66, 67, 68), "neon dotprod i8mm fp16 bf16")],
+)
+def test_windows_on_arm_ignores_the_x86_names_from_py_cpuinfo(codes, features, computer):
+    computer.system, computer.machine, computer.build = "win32", "ARM64", "win-arm64"
+    computer.answers(processor_feature=lambda code: code in codes)
+    cpu = computer.detect()
+    assert (cpu.arch, cpu.features) == ("aarch64", set(features.split()))
+
+
+@needs_data
+@pytest.mark.parametrize(
+    ("name", "platform_name"),
+    [("haswell-i5-4300u-windows", "win32"), ("haswell-i7-4980hq-macos", "darwin")],
+)
+def test_windows_and_macos_on_x86(name, platform_name, computer):
+    machine = MACHINES[name]
+    computer.system, computer.build = platform_name, "win-amd64"
+    computer.machine, computer.cpuinfo = machine["arch_string_raw"], cpuinfo_of(machine)
+    assert_expected(computer.detect(), machine)
+
+
+@pytest.mark.parametrize(
+    ("platform_name", "machine", "build", "bits", "arch"),
+    [
+        ("win32", "ARM64", "win-amd64", 64, "x86_64"),
+        ("win32", "AMD64", "win32", 32, "x86"),
+        ("linux", "x86_64", "", 32, "x86"),
+        ("linux", "aarch64", "", 32, "arm"),
+    ],
+)
+def test_the_architecture_is_the_interpreters(platform_name, machine, build, bits, arch, computer):
+    computer.system, computer.machine = platform_name, machine
+    computer.build, computer.bits = build, bits
+    assert computer.detect().arch == arch
+
+
+@pytest.mark.parametrize(
+    ("arch", "flags", "row"),
+    [
+        ("aarch64", ["asimd"], "neon_f16_add"),
+        ("aarch64", ["asimd", "asimdhp"], "neonfp16_f16_add"),
+        ("AMD64", AVX2_FLAGS, "avx2_f16_add"),
+        ("x86_64", AVX512_FLAGS, "avx512_f16_add"),
+        ("x86_64", AVX2_FLAGS[:-1], "numpy_add"),
+        ("i686", AVX2_FLAGS, "numpy_add"),
+        ("armv7l", ["neon", "half"], "numpy_add"),
+        ("riscv64", [], "numpy_add"),
+    ],
+)
+def test_each_kind_of_cpu_gets_its_row(arch, flags, row):
+    pytest.importorskip("llvmlite")
+    assert chosen(described(arch, flags)) == row
+
+
+@pytest.mark.parametrize(
+    ("arch", "flags", "features"),
+    [
+        ("x86_64", ["sse2", "SSE4.1", "AVX1.0"], "sse2 sse4_1 avx"),
+        ("x86_64", ["sse2", "sse4_1", "avx2", "fma", "avx512f"], "sse2 sse4_1"),
+        ("x86_64", ["sse2", "asimd", "neon", "bf16"], "sse2"),
+        ("aarch64", ["asimd", "asimdhp", "sve2", "avx"], "neon fp16"),
+        ("aarch64", ["asimdhp", "asimddp"], ""),
+    ],
+)
+def test_a_feature_counts_with_its_prerequisites_on_its_own_architecture(arch, flags, features):
+    assert described(arch, flags).features == set(features.split())
+
+
+def test_every_feature_is_listed_after_its_prerequisites():
+    names = list(FEATURES)
+    for position, feature in enumerate(FEATURES.values()):
+        assert set(feature.needs) <= set(names[:position])
+
+
+@pytest.mark.parametrize(
+    "info", [{}, [], {"arch_string_raw": 3}, {"arch_string_raw": "x86_64", "flags": "avx2"}]
+)
+def test_something_else_is_not_taken_for_py_cpuinfos_output(info):
+    with pytest.raises(uk.ValidationError, match="py-cpuinfo's output"):
+        uk.Cpu.from_cpuinfo(info)
+
+
+def test_disabling_a_feature_disables_its_dependents():
+    cpu = described("x86_64", AVX512_FLAGS).without(["fma"])
+    assert cpu.features == set(AVX2_FLAGS) - {"fma"}
+    assert cpu.notes["fma"] == "disabled"
+    assert cpu.notes["avx512vbmi"] == "disabled along with fma"
+
+
+@pytest.mark.parametrize(("disabled", "row"), [("asimdhp", "neon_f16_add"), ("neon", "numpy_add")])
+def test_a_disabled_feature_loses_its_rows(disabled, row):
+    pytest.importorskip("llvmlite")
+    with uk.use(disable_features=[disabled]):
+        assert chosen(described("aarch64", ["asimd", "asimdhp"])) == row
+
+
+def test_this_machine_has_what_llvm_finds():
+    llvm = pytest.importorskip("llvmlite.binding")
+    if architecture(platform.machine()) != "x86_64":
+        pytest.skip("LLVM omits features on Arm")
+    found = llvm.get_host_cpu_features()
+    used = ["avx", "avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512vl", "avx512vbmi"]
+    assert uk.host_cpu().features.intersection(used) == set(filter(found.get, used))
+
+
+@pytest.mark.parametrize("failure", [RuntimeError("no"), {}, {"flags": 7}, {"flags": [None]}])
+def test_when_py_cpuinfo_fails_the_system_stands_and_nothing_is_cached(failure, computer):
+    computer.cpuinfo = failure
+    cpu = computer.detect()
+    assert cpu.features == set(AVX2_FLAGS)
+    assert cpu.notes["avx2"] == "found by the OS"
+    computer.cpuinfo = HASWELL
+    assert computer.detect().notes["avx2"] == "found by py-cpuinfo and the OS"
+
+
+def test_py_cpuinfo_may_fail_on_import(computer, monkeypatch, tmp_path):
+    (tmp_path / "cpuinfo.py").write_text("raise Exception('this CPU is not supported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cpuinfo", raising=False)
+    computer.cpuinfo = None
+    assert computer.detect().notes["avx2"] == "found by the OS"
+
+
+def test_a_frozen_application_does_not_start_py_cpuinfo(computer):
+    assert computer.detect(frozen=True).features == set(AVX2_FLAGS)
+    assert computer.times_asked == 0
+
+
+def test_py_cpuinfo_is_asked_once(computer):
+    assert computer.detect() == computer.detect() == uk.Cpu("x86_64", {*AVX2_FLAGS}, "Haswell")
+    assert computer.times_asked == 1
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b'{"flags": ["av',
+        b"\xff\xfe\0",
+        b"[]",
+        b'{"brand_raw": "", "flags": [1]}',
+        b"[" * 10**5,
+    ],
+    ids=["empty", "cut short", "binary", "a list", "wrong flags", "deep"],
+)
+def test_a_corrupt_cache_is_replaced(content, computer):
+    first = computer.detect()
+    (path,) = computer.cache.iterdir()
+    path.write_bytes(content)
+    assert computer.detect() == first
+    assert json.loads(path.read_text()) == HASWELL
+
+
+def test_an_unwritable_cache_costs_only_time(computer):
+    computer.cache.write_text("a file in the folder's place stops root too")
+    assert computer.detect().name == computer.detect().name == "Haswell"
+    assert computer.times_asked == 2
+
+
+def test_the_cache_never_overrides_the_system(computer):
+    computer.answers(numpy_features=lambda: NUMPY_WITHOUT_XSAVE)
+    computer.detect()
+    cpu = computer.detect()
+    assert computer.times_asked == 1  # so the flags, AVX2 among them, came from the cache
+    assert cpu.features == {"sse2", "ssse3", "sse4_1", "sse4_2"}
+    assert (cpu.notes["avx2"], cpu.notes["fma"]) == ("denied by the OS", "needs avx")
+
+
+def test_unlike_hosts_that_share_a_cache_folder_keep_their_own_answers(computer):
+    computer.detect()
+    computer.cpuinfo = {"brand_raw": "Skylake", "flags": AVX512_FLAGS}
+    computer.answers(numpy_features=lambda: NUMPY_HASWELL | {"AVX512F": True})
+    assert "avx512f" in computer.detect().features
+    computer.answers(numpy_features=lambda: NUMPY_HASWELL)
+    assert (computer.detect().name, computer.times_asked) == ("Haswell", 2)
