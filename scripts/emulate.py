@@ -1,0 +1,100 @@
+"""Runs the conformance kit on emulated CPUs, and checks that each picks the rows it should.
+
+    python scripts/emulate.py                  # a few rows of every family
+    python scripts/emulate.py --full           # every row that can run on each CPU
+    python scripts/emulate.py --cpu cortex-a53 --rows '*_cast'
+
+The first run sets up the emulators in `.emulators/`.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import emulators
+
+GUEST = Path(__file__).with_name("emulated_check.py")
+
+_NEON = {"float32": "neon_f32_add", "float16": "neon_f16_add"}
+_PORTABLE = {"float32": "numpy_add", "float16": "numpy_add"}
+
+# The row of `add` that each CPU must pick, by dtype.
+PICKS = {
+    "cortex-a53": _NEON,
+    "neoverse-n1": _NEON | {"float16": "neonfp16_f16_add"},
+    "Nehalem": _PORTABLE,
+    "Haswell,-xsave": _PORTABLE,
+}
+
+QUICK = {
+    "cortex-a53": [
+        "neon_f16_add",
+        "neon_qi8_add_folded",
+        "neon_f32_exp",
+        "neon_qi8_sigmoid_lut",
+        "neon_f32_quantize",
+        "neon_i16_arange",
+        "neon_f32_pack_channels",
+        "neon_f32_winograd_left",
+        "neon_f32_conv2d_winograd4x4",
+    ],
+    "neoverse-n1": ["neonfp16_f16_multiply", "neonfp16_f16_relu6", "neonfp16_fused"],
+    "Nehalem": ["numpy_exp_lut"],
+    "Haswell,-xsave": ["numpy_add"],
+}
+
+
+def check(cpu: str, rows: list[str], share: int, shares: int) -> bool:
+    """Run one share of the rows in an emulated Python, and pass on what it prints."""
+    picks = [f"--pick={dtype}={row}" for dtype, row in PICKS[cpu].items()]
+    command = [emulators.launcher(cpu), GUEST, *picks, f"--share={share}", f"--of={shares}", *rows]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=emulators.HOME
+    ) as guest:
+        for line in guest.stdout or ():
+            if "TCG doesn't support requested feature" not in line:  # none that Python uses
+                print(f"{cpu}: {line}", end="", flush=True)
+    return guest.returncode == 0
+
+
+def main() -> int:
+    """Returns the exit status."""
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--cpu", action="append", choices=emulators.CPUS, help="only this CPU")
+    parser.add_argument("--jobs", type=int, help="emulators at once; by default, one per core")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--full", action="store_true", help="check every row that can run")
+    what.add_argument("--rows", nargs="+", metavar="PATTERN", help="check the rows so named")
+    what.add_argument("--set-up", action="store_true", help="only set up the emulators")
+    options = parser.parse_args()
+    if options.jobs is not None and options.jobs < 1:
+        parser.error(f"--jobs must be at least 1; given {options.jobs}")
+
+    emulators.set_up()
+    version = subprocess.check_output([*emulators.qemu("aarch64"), "--version"], text=True)
+    print(version.splitlines()[0], flush=True)
+    if options.set_up:
+        return 0
+
+    cores = options.jobs or len(os.sched_getaffinity(0))
+    shares = cores if options.full else 1  # an emulated Python is slow to start
+    patterns = ["*"] if options.full else options.rows
+    jobs = [
+        (cpu, patterns or QUICK[cpu], share, shares)
+        for cpu in options.cpu or emulators.CPUS
+        for share in range(shares)
+    ]
+    with ThreadPoolExecutor(cores) as pool:
+        passed = list(pool.map(lambda job: check(*job), jobs))
+    failed = sorted({cpu for (cpu, *_), ok in zip(jobs, passed, strict=True) if not ok})
+    print(f"FAILED on {' and '.join(failed)}" if failed else "passed on every CPU")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

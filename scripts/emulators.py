@@ -1,0 +1,146 @@
+"""Builds, in `.emulators/`, a Python for each emulated CPU. Needs Debian's apt, but not root.
+
+Each architecture gets a folder of unpacked Debian packages and a folder of wheels. A launcher,
+`.emulators/bin/<CPU>`, runs that Python under QEMU on this checkout's source.
+"""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+REPO = Path(__file__).resolve().parents[1]
+HOME = REPO / ".emulators"
+
+# QEMU's name for each CPU, and its architecture.
+CPUS = {
+    "cortex-a53": "aarch64",
+    "neoverse-n1": "aarch64",
+    "Nehalem": "x86_64",
+    "Haswell,-xsave": "x86_64",
+}
+_DEBIAN_NAMES = {"aarch64": "arm64", "x86_64": "amd64"}
+
+_PROJECT = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]
+_REQUIREMENTS = [*_PROJECT["dependencies"], *_PROJECT["optional-dependencies"]["bfloat16"]]
+
+
+def launcher(cpu: str) -> Path:
+    """The command that is `python` on this CPU."""
+    return HOME / "bin" / cpu
+
+
+def qemu(arch: str) -> list[str]:
+    """QEMU's command, through its own loader so that it needs none of the host's libraries."""
+    root = HOME / platform.machine() / "root"
+    libraries = root / f"usr/lib/{platform.machine()}-linux-gnu"
+    loader = next(libraries.glob("ld-linux*"))
+    return [str(loader), "--library-path", str(libraries), str(root / f"usr/bin/qemu-{arch}")]
+
+
+def set_up() -> None:
+    """Fetch whatever is missing, and point the launchers at this checkout."""
+    if not shutil.which("apt-get") or platform.machine() not in _DEBIAN_NAMES:
+        sys.exit("the emulators need Debian's apt-get, on x86-64 or AArch64")
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(_fetch, _DEBIAN_NAMES))
+    _write_metadata()
+    for cpu, arch in CPUS.items():
+        _write_launcher(cpu, arch)
+
+
+def _fetch(arch: str) -> None:
+    folder, wanted = HOME / arch, "\n".join(_REQUIREMENTS)
+    receipt = folder / "requirements.txt"  # written last, so an interrupted set-up starts again
+    if receipt.exists() and receipt.read_text() == wanted:
+        return
+    print(f"setting up Python for {arch} in {folder}\n", end="", flush=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    emulator = ["qemu-user"] if arch == platform.machine() else []
+    _unpack_packages(folder, _DEBIAN_NAMES[arch], ["python3", "libstdc++6", *emulator])
+    version = (folder / "root/usr/bin/python3").resolve().name.removeprefix("python")
+    _run(
+        *(sys.executable, "-m", "pip", "install", "--only-binary=:all:"),
+        *(f"--target={folder / 'site'}", f"--python-version={version}"),
+        *(f"--platform={tag}_{arch}" for tag in ("manylinux_2_28", "manylinux2014")),
+        *_REQUIREMENTS,
+    )
+    receipt.write_text(wanted)
+
+
+def _unpack_packages(folder: Path, debian_arch: str, packages: list[str]) -> None:
+    """Download with state of apt's own, in which nothing is installed, and unpack into `root`."""
+    state, root = folder / "apt", folder / "root"
+    for part in ("lists/partial", "archives/partial"):
+        (state / part).mkdir(parents=True)
+    (state / "status").touch()
+    # The host's hooks would tidy the host's own cache. Only a file can clear a list.
+    (state / "no-hooks").write_text("#clear APT::Update;\n#clear DPkg;\n")
+    settings = {
+        "Dir::State": state,
+        "Dir::State::status": state / "status",
+        "Dir::Cache": state,
+        "APT::Architecture": debian_arch,
+        "APT::Architectures": debian_arch,
+    }
+    apt = ["apt-get", f"-c{state / 'no-hooks'}", *(f"-o{k}={v}" for k, v in settings.items())]
+    _run(*apt, "update")
+    _run(*apt, "install", "--yes", "--download-only", "--no-install-recommends", *packages)
+
+    for name in ("lib", "lib64"):  # packages use both /lib and /usr/lib
+        (root / "usr" / name).mkdir(parents=True)
+        (root / name).symlink_to(f"usr/{name}")
+    for package in (state / "archives").glob("*.deb"):
+        archive = _run("dpkg-deb", "--fsys-tarfile", str(package))
+        _run("tar", "--extract", "--keep-directory-symlink", f"--directory={root}", given=archive)
+    for link in [path for path in root.rglob("*") if path.is_symlink()]:
+        if (destination := link.readlink()).is_absolute():  # would lead to the host's file
+            link.unlink()
+            link.symlink_to(
+                os.path.relpath(root / destination.relative_to("/"), link.parent.resolve())
+            )
+    shutil.rmtree(state)
+
+
+def _write_metadata() -> None:
+    """The built-in backends are entry points, which the source alone does not have."""
+    folder = HOME / "metadata/ukernel.dist-info"
+    folder.mkdir(parents=True, exist_ok=True)
+    backends = "".join(f"{k} = {v}\n" for k, v in _PROJECT["entry-points"]["ukernel"].items())
+    (folder / "entry_points.txt").write_text(f"[ukernel]\n{backends}")
+    (folder / "METADATA").write_text(
+        f"Metadata-Version: 2.1\nName: ukernel\nVersion: {_PROJECT['version']}\n"
+    )
+
+
+def _write_launcher(cpu: str, arch: str) -> None:
+    root, path = HOME / arch / "root", launcher(cpu)
+    environment = {
+        "PYTHONHOME": root / "usr",
+        "PYTHONPATH": f"{REPO / 'src'}:{HOME / 'metadata'}:{HOME / arch / 'site'}",
+        "PYTHONNOUSERSITE": 1,
+        "XDG_CACHE_HOME": HOME / "cache",
+        "OPENBLAS_NUM_THREADS": 1,
+    }
+    if arch == "x86_64":  # left to choose on Haswell,-xsave, OpenBLAS faults while NumPy imports
+        environment["OPENBLAS_CORETYPE"] = "Nehalem"
+    command = [
+        *("env", *(f"{name}={value}" for name, value in environment.items())),
+        # -0 makes the launcher sys.executable, so that subprocesses are emulated too.
+        *(*qemu(arch), "-L", root, "-cpu", cpu, "-0", path, root / "usr/bin/python3"),
+    ]
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
+    path.chmod(0o755)
+
+
+def _run(*command: str, given: bytes | None = None) -> bytes:
+    done = subprocess.run(command, input=given, capture_output=True, check=False)
+    if done.returncode:
+        sys.exit(f"failed: {shlex.join(command)}\n{done.stderr.decode(errors='replace')}")
+    return done.stdout
