@@ -6,6 +6,9 @@ print(uk.sigmoid.explain(x))        # every row's verdict
 uk.sigmoid(x)                       # configure (cached) and run
 """
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
 from ukernel import selectors, vector
 from ukernel.core.cpu import Cpu
 from ukernel.core.errors import (
@@ -41,6 +44,22 @@ from ukernel.runtime.oneshot import clear_cache
 from ukernel.runtime.operator import Operator
 from ukernel.selectors.host import host_cpu
 
+if TYPE_CHECKING:
+    from ukernel import testing
+    from ukernel.reporting import Report, report
+else:
+    # These bring in multiprocessing and more, which a program that only computes can do without.
+    def __getattr__(name: str) -> object:
+        if name == "testing":
+            return _import_module("ukernel.testing")
+        if name in ("Report", "report"):
+            return getattr(_import_module("ukernel.reporting"), name)
+        raise AttributeError(f"module 'ukernel' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__} - {"TYPE_CHECKING"})
+
+
 __all__ = [
     "Accuracy",
     "BackendError",
@@ -55,6 +74,7 @@ __all__ = [
     "Quantization",
     "RegistrationError",
     "Registry",
+    "Report",
     "Status",
     "TensorInfo",
     "ValidationError",
@@ -72,7 +92,9 @@ __all__ = [
     "operators",
     "pack_channels",
     "quantize",
+    "report",
     "selectors",
+    "testing",
     "unpack_channels",
     "use",
     "vector",

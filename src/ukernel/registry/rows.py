@@ -35,6 +35,11 @@ class Row:
     prefer: Selector | None = None
     priority: int = 0
 
+    @property
+    def conditions(self) -> tuple[Selector, ...]:
+        """The parts of `when`, all of which must hold."""
+        return self.when.parts if self.when.joiner == "and" else (self.when,)
+
 
 class Registry:
     """What a backend's `ukernel_register` hook is given."""

@@ -42,7 +42,7 @@ class Selection:
     ) -> None:
         self.problem, self._rows, self._backends, self._pinned = problem, rows, backends, pinned
         self.row: Row | None = None
-        for row in rows:
+        for row in rows if pinned is None else [row for row in rows if row.name == pinned]:
             if row.when.test(problem) and not self._exclusion(row):
                 if self._is_preferred(row):
                     self.row = row
@@ -61,9 +61,9 @@ class Selection:
         if self._pinned is not None and self._pinned not in names:
             return f"{self.problem.operator}: {unknown('kernel', self._pinned, names)}"
         lines = [
-            f"  {verdict.name} ({verdict.backend}): {verdict.reason}"
-            for verdict in self.verdicts()
-            if self._pinned in (None, verdict.name)
+            f"  {row.name} ({row.backend}): {self._judge(row)[1]}"
+            for row in self._rows
+            if self._pinned in (None, row.name)
         ]
         return "\n".join([f"no row can run {self.problem}:", *lines])
 

@@ -78,8 +78,8 @@ class Table:
                 raise RegistrationError(f"{entry.value} has a duplicate backend name")
             plugins.collect(entry, self._add)
         except (Exception, SystemExit) as error:
-            self.discard(lambda row: row not in before)
-            return Backend(entry.name, version, summary(error))
+            self.discard(lambda row: row not in before and not _is_a_bystander(row, entry))
+            return Backend(entry.name, version, " ".join(summary(error).split()))
         return Backend(entry.name, version)
 
     def _add(self, row: Row) -> None:
@@ -91,6 +91,13 @@ class Table:
                 f"duplicate name: {row.operator} already has a row {row.name!r}, "
                 f"from backend {first.backend!r}"
             )
+
+
+def _is_a_bystander(row: Row, entry: "EntryPoint") -> bool:
+    """Whether a row is from a library that the backend imported, which will not register again."""
+    package = str(getattr(row.prepare, "__module__", "")).partition(".")[0]
+    suspects = entry.module.partition(".")[0], "ukernel", "functools"
+    return row.backend == LOCAL and package not in suspects
 
 
 TABLE = Table()

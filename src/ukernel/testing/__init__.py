@@ -4,13 +4,19 @@ ukernel.testing.check(rmsnorm)                        # raises ConformanceError 
 test_rows = ukernel.testing.tests_for(backend="acme")  # for pytest, one test per row
 """
 
-from ukernel.testing.conformance import (
-    ConformanceError,
-    Result,
-    Subject,
-    check,
-    subjects,
-    tests_for,
-)
+from ukernel.testing.conformance import check, subjects, tests_for
+from ukernel.testing.reproduction import ConformanceError, replay
+from ukernel.testing.subject import Result, Subject, check_each
+from ukernel.testing.trials import Trial
 
-__all__ = ["ConformanceError", "Result", "Subject", "check", "subjects", "tests_for"]
+__all__ = [
+    "ConformanceError",
+    "Result",
+    "Subject",
+    "Trial",
+    "check",
+    "check_each",
+    "replay",
+    "subjects",
+    "tests_for",
+]

@@ -31,3 +31,8 @@ SAMPLE_CHAINS: dict[str, tuple[Operator[...], list[Case]]] = {
         [Case(TensorInfo((None,), "uint8"), dtype=name) for name in ("uint8", "float32")],
     ),
 }
+
+
+def samples_for(operator: Operator[...]) -> list[Case] | None:
+    """The cases of a sample chain, or `None` for any other operator."""
+    return next((cases for chain, cases in SAMPLE_CHAINS.values() if chain is operator), None)

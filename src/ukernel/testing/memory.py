@@ -1,6 +1,7 @@
 """Arrays in a chosen layout, between pages that fault when they are touched."""
 
 import ctypes
+import math
 import mmap
 import sys
 from collections.abc import Callable
@@ -38,11 +39,12 @@ class Guarded:
     def __init__(self, shape: tuple[int, ...], dtype: DType, layout: str = CONTIGUOUS) -> None:
         backing_of, view, ends_at_guard = LAYOUTS[layout if shape else CONTIGUOUS]
         backing, page = backing_of(shape), mmap.PAGESIZE
-        size = int(np.prod(backing)) * dtype.itemsize
+        size = math.prod(backing) * dtype.itemsize
         usable = (size // page + 1) * page
         pages = np.frombuffer(mmap.mmap(-1, usable + 2 * page), np.uint8)
-        for guard in (pages[:page], pages[-page:]):
-            _forbid(guard.ctypes.data, page)
+        first = pages.ctypes.data
+        for guard in (first, first + page + usable):
+            _forbid(guard, page)
         self._bytes = pages[page:-page]
         self._bytes[:] = _CANARY
         start = usable - size if ends_at_guard else 0
@@ -50,9 +52,8 @@ class Guarded:
 
     def was_written_around(self) -> bool:
         """Whether any byte outside `array` has changed. This overwrites `array`."""
-        canaries = np.full(self.array.itemsize, _CANARY, np.uint8)
-        unit = f"V{self.array.itemsize}"
-        self.array.view(unit)[...] = canaries.view(unit)[0]
+        size = self.array.itemsize
+        self.array.view(f"V{size}")[...] = np.void(bytes([_CANARY]) * size)
         return bool((self._bytes != _CANARY).any())
 
 

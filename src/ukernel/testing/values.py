@@ -18,10 +18,10 @@ def ordinary(random: np.random.Generator, dtype: DType, shape: tuple[int, ...]) 
     if name in INTEGERS:
         values = random.integers(*limits(name), shape, dtype, endpoint=True)
         return np.asarray(values >> random.integers(0, 8 * dtype.itemsize, shape, dtype) // 2 * 2)
-    real, imaginary = random.normal(0, 3, (2, *shape))
-    if name == "bool":
-        return np.asarray(real > 0)
-    return convert(np.asarray(real + 1j * imaginary if dtype.kind == "c" else real), dtype)
+    real = np.asarray(random.normal(0, 3, shape))
+    if dtype.kind == "c":
+        return np.asarray(real + 1j * random.normal(0, 3, shape), dtype)
+    return np.asarray(real > 0) if name == "bool" else convert(real, dtype)
 
 
 def extremes(dtype: DType) -> Array:
@@ -51,6 +51,9 @@ def combined_extremes(random: np.random.Generator, dtypes: Sequence[DType]) -> l
 
 def disagreement(given: Array, expected: Array, accuracy: Accuracy, *inputs: Array) -> Array:
     """A mask of the elements in which `given` is not close enough."""
+    # The usual outcome, and far quicker to see.
+    if given.dtype == expected.dtype and given.tobytes() == expected.tobytes():
+        return np.zeros(given.shape, bool)
     with np.errstate(all="ignore"):
         slack = accuracy.slack(expected, *inputs) if accuracy.slack else None
         if given.dtype.kind == "c":

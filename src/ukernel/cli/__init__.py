@@ -1,0 +1,96 @@
+"""The `ukernel` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import inspect
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import metadata
+from typing import NoReturn
+
+from ukernel.cli import bench, check, demo, explain, listing, report
+from ukernel.core.errors import BackendError, ValidationError, summary
+
+_COMMANDS = {
+    "report": report,
+    "list": listing,
+    "explain": explain,
+    "check": check,
+    "bench": bench,
+    "demo": demo,
+}
+_BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_BAD_INPUT, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    args = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+            for module in args.modules:
+                _import(module)
+            status: int = _COMMANDS[args.command].run(args)
+        sys.stdout.flush()
+    except (ValidationError, BackendError, MemoryError) as error:
+        _complain("error", str(error) or "out of memory")
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+        return _PIPE_CLOSED
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="ukernel",
+        description="See, explain, check and time the kernels that ukernel chooses.",
+        epilog="Start with 'ukernel demo'. Each command's --help has examples.",
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("ukernel"))
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        description, _, examples = (inspect.getdoc(module) or "").partition("\n\nexamples:")
+        command = commands.add_parser(
+            name,
+            help=description.partition("\n")[0],
+            description=description,
+            epilog=f"examples:{examples}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        module.add_arguments(command)
+        command.add_argument(
+            "--import",
+            dest="modules",
+            metavar="MODULE",
+            action="append",
+            default=[],
+            help="import this first, for the operators and rows that it defines",
+        )
+        command.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def _import(module: str) -> None:
+    if "" not in sys.path:
+        sys.path.append("")  # the current folder, which a console script leaves out
+    try:
+        importlib.import_module(module)
+    except (Exception, SystemExit) as error:
+        raise ValidationError(f"cannot import {module}: {summary(error)}") from error
+
+
+def _complain(kind: str, message: object) -> None:
+    print(f"ukernel: {kind}:", *str(message).split(), file=sys.stderr)

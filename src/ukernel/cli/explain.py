@@ -1,0 +1,61 @@
+"""Say which row a problem gets, and why each other row does not.
+
+What is not given comes from the operator's own cases. The exit status
+is 1 if no row can run the problem.
+
+examples:
+  ukernel explain exp
+  ukernel explain add --dtype int16 --shape 1000,3 --shape 3 --param overflow=wrap
+  ukernel explain exp --quant 0.02,3 --out-quant 0.05,-128 --cpu pi.json
+  ukernel explain mylib.rmsnorm --import mylib --shape 64,512 --shape 512
+"""
+
+import argparse
+import dataclasses
+
+from ukernel.cli.console import add_cpu_option, print_json, read_cpu
+from ukernel.cli.problems import add_problem_options, case_from
+from ukernel.core.errors import ValidationError
+from ukernel.registry.rows import Row
+from ukernel.registry.selection import Explanation
+from ukernel.runtime.cases import Case
+from ukernel.runtime.operator import Operator
+from ukernel.testing.cases import problem_of
+from ukernel.testing.reproduction import find_operator
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_problem_options(parser)
+    add_cpu_option(parser)
+    parser.add_argument("--all", action="store_true", help="show simd rows for other dtypes too")
+
+
+def run(args: argparse.Namespace) -> int:
+    operator = find_operator(args.operator)
+    case = case_from(operator, args)
+    why = operator.explain(
+        *case.inputs, kernel=args.kernel, cpu=read_cpu(args.cpu), **case.keywords
+    )
+    if not why.verdicts or args.kernel not in (None, *(v.name for v in why.verdicts)):
+        raise ValidationError(why.reason)
+    if args.json:
+        print_json(dataclasses.asdict(why))
+    else:
+        shown = why if args.all else abridged(why, operator, case, keep=args.kernel)
+        print(shown)
+        if hidden := len(why.verdicts) - len(shown.verdicts):
+            print(f"  and {hidden} simd rows for other dtypes or parameters, which --all shows")
+    return 0 if why.chosen else 1
+
+
+def abridged(
+    why: Explanation, operator: Operator[...], case: Case, keep: str | None = None
+) -> Explanation:
+    """The explanation without those generated rows that no size, layout or CPU would make match."""
+    problem = problem_of(operator, case)
+
+    def is_remote(row: Row) -> bool:
+        return row.backend == "simd" and not all(c.reads or c(problem) for c in row.conditions)
+
+    hidden = {row.name for row in operator.rows() if is_remote(row)} - {keep}
+    return dataclasses.replace(why, verdicts=tuple(v for v in why.verdicts if v.name not in hidden))

@@ -1,0 +1,235 @@
+"""`uk.report`: the CPU, the backends, the policy, and the row chosen for each dtype."""
+
+import copy
+import json
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from importlib import metadata
+from typing import Any
+
+from ukernel.codegen.targets import TARGETS
+from ukernel.core.cpu import FEATURES, Cpu
+from ukernel.core.dtypes import ALL, short_name
+from ukernel.core.errors import ValidationError, summary
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.ops.common import available
+from ukernel.registry.plugins import Backend
+from ukernel.registry.policy import Policy, current_policy
+from ukernel.registry.rows import REFERENCE
+from ukernel.registry.selection import Selection
+from ukernel.registry.table import TABLE
+from ukernel.runtime.cases import Case
+from ukernel.runtime.define import operators
+from ukernel.runtime.operator import Operator
+from ukernel.selectors.predicates import is_installed
+
+TYPICAL_SIZE = 65_536
+_WIDTH = 80
+
+
+class Report:
+    """What ukernel does on one CPU. Print it, or take `as_dict()` or `to_json()`."""
+
+    def __init__(self, facts: dict[str, Any]) -> None:
+        self._facts = facts
+
+    def as_dict(self) -> dict[str, Any]:
+        """The report as plain data."""
+        return copy.deepcopy(self._facts)
+
+    def to_json(self) -> str:
+        """`as_dict()`, as JSON text."""
+        return json.dumps(self._facts, indent=2)
+
+    def __repr__(self) -> str:
+        facts = self._facts
+        sections = [
+            [f"ukernel {facts['version']}", *machine_lines(facts)],
+            _backend_lines(facts["backends"]),
+            _policy_lines(facts["policy"]),
+            _row_lines(facts["operators"], facts["unreported"]),
+        ]
+        return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def report(cpu: Cpu | None = None) -> Report:
+    """The features, backends and chosen rows of this machine, or of `cpu`. Nothing is compiled."""
+    policy, version = current_policy(), metadata.version("ukernel")
+    chosen, unreported = {}, {}
+    for name, operator in sorted(operators().items()):
+        try:
+            chosen[name] = _choices(operator, policy, cpu)
+        except Exception as error:  # an outsider's cases must not take the report down
+            chosen[name], unreported[name] = {}, f"its cases raised {summary(error)}"
+        if not chosen[name]:
+            unreported.setdefault(name, "it has no cases to take a problem from")
+    backends = [*TABLE.backends(), Backend(REFERENCE, version)]
+    return Report(
+        {
+            "version": version,
+            **machine_facts(cpu),
+            "backends": [{**asdict(each), "error": each.error or None} for each in backends],
+            "policy": {
+                "backends": None if policy.backends is None else list(policy.backends),
+                "disabled_features": sorted(policy.disabled_features),
+                "threads": policy.threads,
+            },
+            "operators": chosen,
+            "unreported": unreported,
+        }
+    )
+
+
+def machine_facts(board: Cpu | None = None) -> dict[str, Any]:
+    """The report's `cpu`, `features` and `vector` entries."""
+    cpu = current_policy().cpu(board)
+    features = {
+        name: {"present": name in cpu.features, "note": _note(cpu, name)}
+        for name, feature in FEATURES.items()
+        if cpu.arch in feature.architectures
+    }
+    obstacle = _why_no_vectors(cpu)
+    targets = [target.name for target in TARGETS if target.runs_on(cpu) and not obstacle]
+    return {
+        "cpu": {"name": cpu.name, "arch": cpu.arch, "is_host": board is None},
+        "features": features,
+        "vector": {"targets": targets, "reason": obstacle or None},
+    }
+
+
+def machine_lines(facts: Mapping[str, Any]) -> Iterator[str]:
+    """`machine_facts`, for reading."""
+    cpu, vector = facts["cpu"], facts["vector"]
+    whose = "" if cpu["is_host"] else ", not this machine"
+    yield from wrapped("CPU: ", f"{cpu['name'] or 'unnamed'} ({cpu['arch']}{whose})")
+    groups = defaultdict(list)
+    for name, feature in facts["features"].items():
+        groups[not feature["present"], feature["note"]].append(name)
+    for (is_absent, note), names in sorted(groups.items()):
+        yield from wrapped("  lacks  " if is_absent else "  has    ", f"{' '.join(names)}: {note}")
+    none = f"none, because {vector['reason']}; rows come from portable, or else the reference"
+    yield from wrapped("Vector targets: ", ", ".join(vector["targets"]) or none)
+
+
+def typical_cases(operator: Operator[...]) -> dict[str, Case]:
+    """The operator's first case for each dtype, such as `float32` or `qint8`, with known sizes.
+
+    An elementwise operator that has no cases gets one for each dtype that it accepts.
+    """
+    count, own = len(operator.signature.inputs), operator.definition.cases
+    guesses = [Case(*[TensorInfo(None, name)] * count) for name in available(ALL)]
+    found: dict[str, Case] = {}
+    for case in own() if own else guesses if operator.elementwise else ():
+        try:
+            first = operator.problem(*case.inputs, **case.keywords).operands[0]
+        except ValidationError:
+            if own:
+                raise
+        else:
+            found.setdefault(("q" if first.quant else "") + first.dtype_name, case)
+    return {name: _of_typical_size(case) for name, case in found.items()}
+
+
+def aligned(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
+    """Rows of cells as lines, in columns as wide as they need to be."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
+
+
+def wrapped(label: str, text: str) -> list[str]:
+    """Text after a label, in lines that fit a terminal. No name is broken."""
+    return textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=label,
+        subsequent_indent=" " * len(label),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _of_typical_size(case: Case) -> Case:
+    unknowns = [x.shape.count(None) for x in case.inputs if isinstance(x, TensorInfo)]
+    length = round(TYPICAL_SIZE ** (1 / max([1, *unknowns])))
+
+    def sized(info: TensorInfo) -> TensorInfo:
+        return TensorInfo([length if n is None else n for n in info.shape], info.dtype, info.quant)
+
+    inputs = [sized(x) if isinstance(x, TensorInfo) else x for x in case.inputs]
+    return Case(*inputs, **case.keywords)
+
+
+def _note(cpu: Cpu, feature: str) -> str:
+    return cpu.notes.get(feature, "as stated" if feature in cpu.features else "not stated")
+
+
+def _why_no_vectors(cpu: Cpu) -> str:
+    native = [target for target in TARGETS if target.arch == cpu.arch]
+    if not native:
+        return f"there is no vector target for the {cpu.arch} architecture"
+    if not any(target.runs_on(cpu) for target in native):
+        modest = native[-1]
+        missing = [f"{f} ({_note(cpu, f)})" for f in modest.features if f not in cpu.features]
+        return f"the {modest.name} target needs {', '.join(missing)}"
+    if not is_installed("llvmlite"):
+        return "llvmlite is not installed"
+    if any(backend.name == "simd" and backend.error for backend in TABLE.backends()):
+        return "the simd backend failed to load"
+    return ""
+
+
+def _choices(operator: Operator[...], policy: Policy, cpu: Cpu | None) -> dict[str, Any]:
+    """For each dtype, the chosen row and its backend; both `None` if the policy leaves none."""
+    found = {}
+    for dtype, case in typical_cases(operator).items():
+        problem = operator.problem(*case.inputs, cpu=cpu, **case.keywords)
+        row = Selection(problem, operator.rows(policy.backends), policy.backends, None).row
+        found[dtype] = {"kernel": row and row.name, "backend": row and row.backend}
+    return found
+
+
+def _backend_lines(backends: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    yield "Backends"
+    width = max(len(backend["name"]) for backend in backends)
+    for backend in backends:
+        error = f"FAILED to load: {backend['error']}" if backend["error"] else ""
+        state = f"{backend['version']} {error}".strip() or "no version"
+        yield from wrapped(f"  {backend['name']:{width}}  ", state)
+
+
+def _policy_lines(policy: Mapping[str, Any]) -> list[str]:
+    allowed = "all" if policy["backends"] is None else ", ".join(policy["backends"]) or "none"
+    settings = [
+        ("backends", allowed),
+        ("disabled features", ", ".join(policy["disabled_features"]) or "none"),
+        ("threads", str(policy["threads"])),
+    ]
+    return ["Policy", *aligned(settings, "  ")]
+
+
+def _row_lines(chosen: Mapping[str, Any], unreported: Mapping[str, str]) -> Iterator[str]:
+    yield f"Rows chosen, by input dtype (q: quantized; {TYPICAL_SIZE:,} elements if elementwise)"
+    for name, choices in chosen.items():
+        served = defaultdict(list)
+        for dtype, choice in choices.items():
+            short = "q" + short_name(dtype[1:]) if dtype[0] == "q" else short_name(dtype)
+            served[choice["kernel"] or "no row"].append(short)
+        # A name such as avx2_f32_exp says which dtype it serves, and can share a line.
+        plain = [row for row, (first, *more) in served.items() if not more and f"_{first}_" in row]
+        others = [f"{row} for {' '.join(served[row])}" for row in served if row not in plain]
+        label = f"  {name:12} "
+        if len(label) > 15:
+            yield label.rstrip()
+            label = " " * 15
+        for line in [*_in_columns(plain, _WIDTH - len(label)), *others] or [unreported[name]]:
+            yield from wrapped(label, line)
+            label = " " * len(label)
+
+
+def _in_columns(names: Sequence[str], room: int) -> Iterable[str]:
+    width = max(map(len, names), default=0) + 1
+    across = max((room + 1) // width, 1)
+    for start in range(0, len(names), across):
+        yield "".join(name.ljust(width) for name in names[start : start + across]).rstrip()

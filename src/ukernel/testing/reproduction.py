@@ -1,0 +1,117 @@
+"""A failed trial as code that repeats it, and the function which that code calls."""
+
+import dataclasses
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from ukernel.core.errors import ValidationError, unknown
+from ukernel.core.quantization import Quantization
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.registry.plugins import backend_names
+from ukernel.registry.policy import use
+from ukernel.runtime.define import operators
+from ukernel.runtime.operator import Operator
+from ukernel.testing.attempt import Examiner, NotForThisRow
+from ukernel.testing.cases import cases_of
+from ukernel.testing.chains import samples_for
+from ukernel.testing.trials import Trial, trials
+
+_MOST_ELEMENTS_PRINTED = 40
+
+
+class ConformanceError(AssertionError):
+    """A row differs from its reference. The message has a case that shows it."""
+
+
+class _TooLongToPrint(Exception):
+    pass
+
+
+def replay(
+    operator: Operator[...] | str,
+    kernel: str,
+    trial: Trial | int,
+    cases: Iterable[Any] | None = None,
+) -> None:
+    """Run one trial on one row, in this process, where a debugger can follow it.
+
+    A number picks from the trials that `check` makes. Raises `ConformanceError` for a fault.
+    """
+    operator = find_operator(operator) if isinstance(operator, str) else operator
+    rows = {row.name: row for row in operator.rows()}
+    if kernel not in rows:
+        raise ValidationError(unknown("kernel", kernel, rows))
+    with use(backends=backend_names()):
+        if isinstance(trial, int):
+            chosen = cases_of(operator, samples_for(operator) if cases is None else cases)
+            numbered = next(islice(trials(operator, rows[kernel], chosen), trial, None), None)
+            if numbered is None:
+                raise ValidationError(f"these cases give row {kernel} no trial {trial}")
+            trial = numbered
+        try:
+            fault = Examiner(operator, kernel).fault(trial)
+        except NotForThisRow as reason:
+            raise ValidationError(f"row {kernel} does not take this trial: {reason}") from None
+    if fault:
+        raise ConformanceError(f"{operator.name}: row {kernel} {fault.what}")
+
+
+def find_operator(name: str) -> Operator[...]:
+    """An operator by name. A fused one goes by its path, in a module that has been imported."""
+    module, _, attribute = name.rpartition(".")
+    found = operators().get(name) or getattr(sys.modules.get(module), attribute, None)
+    if not isinstance(found, Operator):
+        raise ValidationError(unknown("operator", name, operators()))
+    return found
+
+
+def as_code(operator: str, row: str, trial: Trial, number: int, needs_cases: bool) -> str:
+    """Indented lines that repeat a trial: with its data if that is short, or else by number."""
+    default = Trial(())
+    options = {
+        field.name: getattr(trial, field.name)
+        for field in dataclasses.fields(trial)[1:]
+        if getattr(trial, field.name) != getattr(default, field.name)
+    }
+    try:
+        arguments = [_code(list(trial.inputs)), *(f"{k}={_code(v)}" for k, v in options.items())]
+        first, which = f"trial = uk.testing.Trial({', '.join(arguments)})", "trial"
+    except _TooLongToPrint:
+        how = [f"{k}={v!r}" for k, v in options.items() if k not in ("keywords", "quants")]
+        first = "# " + ", ".join([*map(str, trial.infos(trial.inputs)), *how])
+        which = f"trial={number}, cases=cases" if needs_cases else f"trial={number}"
+    return f"    {first}\n    uk.testing.replay({operator!r}, {row!r}, {which})"
+
+
+def _code(value: Any) -> str:
+    match value:
+        case np.ndarray() if value.size > _MOST_ELEMENTS_PRINTED:
+            raise _TooLongToPrint
+        case np.ndarray() if not value.size:
+            return f"np.empty({value.shape}, {value.dtype.name!r})"
+        case np.ndarray():
+            return f"np.array({_code(value.tolist())}, {value.dtype.name!r})"
+        case list():
+            return f"[{', '.join(map(_code, value))}]"
+        case tuple():
+            return f"({', '.join(map(_code, value))}{',' * (len(value) == 1)})"
+        case Mapping():
+            return "{" + ", ".join(f"{key!r}: {_code(item)}" for key, item in value.items()) + "}"
+        case TensorInfo():
+            return f"uk.TensorInfo({value.shape}, {value.dtype_name!r}, {_code(value.quant)})"
+        case Quantization():
+            return f"uk.{value!r}"
+        case np.generic():
+            return f"{_code(np.array(value))}[()]"
+        case complex():
+            return f"complex({_code(value.real)}, {_code(value.imag)})"
+        case float():
+            return re.sub("(nan|inf)", r"np.\1", repr(value))
+        case str() | int() | None:
+            return repr(value)
+    raise _TooLongToPrint

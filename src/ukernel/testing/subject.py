@@ -1,0 +1,190 @@
+"""Checks rows, each in a process of its own so that a crash is only that row's failure."""
+
+import faulthandler
+import multiprocessing
+import signal
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from multiprocessing.connection import Connection
+from typing import Any, Literal
+
+from ukernel.codegen import fastcall
+from ukernel.core.errors import summary
+from ukernel.registry.plugins import backend_names
+from ukernel.registry.policy import current_policy, use
+from ukernel.registry.rows import Row
+from ukernel.runtime.cases import Case
+from ukernel.runtime.operator import Operator
+from ukernel.selectors.base import ARRAYS, HOST
+from ukernel.testing.attempt import Examiner, NotForThisRow
+from ukernel.testing.cases import problem_of
+from ukernel.testing.reproduction import as_code
+from ukernel.testing.trials import Trial, trials
+
+_PATIENCE = 120.0  # seconds for one trial, with its compilation, perhaps on an emulator
+
+_Status = Literal["passed", "failed", "skipped"]
+
+
+@dataclass(frozen=True)
+class Result:
+    """How one row fared. `detail` is the failure, or the reason for a skip."""
+
+    operator: str
+    kernel: str
+    backend: str
+    status: _Status
+    trials: int = 0
+    detail: str = ""
+
+    def __str__(self) -> str:
+        detail = self.detail or f"{self.trials} trials"
+        return f"{self.operator}: row {self.kernel} ({self.backend}) {self.status}: {detail}"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A row to check, with the cases to check it on."""
+
+    operator: Operator[...]
+    row: Row
+    cases: Sequence[Case] = field(repr=False)
+    cases_were_given: bool = field(default=False, repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.row.operator}-{self.row.name}"
+
+    def __reduce__(self) -> Any:
+        """Where there is no fork, the child finds the row again: selectors do not pickle."""
+        return _subject, (self.operator, self.row.name, self.cases, self.cases_were_given)
+
+    def check(self) -> Result:
+        """Run every trial. This does not raise for a faulty row."""
+        (result,) = check_each([self])
+        return result
+
+    def _result(self, status: _Status, count: int, detail: str) -> Result:
+        return Result(self.row.operator, self.row.name, self.row.backend, status, count, detail)
+
+    def _failure(self, what: str, trial: Trial, number: int) -> Result:
+        code = as_code(self.operator.name, self.row.name, trial, number, self.cases_were_given)
+        return self._result("failed", number + 1, f"{what}\n{code}")
+
+    def _kept_from_running(self) -> str:
+        """What this machine lacks for the row, whichever the case."""
+        for condition in self.row.conditions:
+            if condition.reads == HOST and self.cases:
+                problems = (problem_of(self.operator, case) for case in self.cases)
+                if not any(map(condition, problems)):
+                    return condition.why_not(problem_of(self.operator, self.cases[0]))
+        return ""
+
+    def _try_all(self, progress: Any) -> Result:
+        examiner, count, passed_over = Examiner(self.operator, self.row.name), 0, ""
+        for number, trial in enumerate(trials(self.operator, self.row, self.cases)):
+            progress.value = number
+            try:
+                fault = examiner.smallest_fault(trial)
+            except NotForThisRow as reason:
+                passed_over = passed_over or str(reason)
+                continue
+            if fault:
+                return self._failure(fault.what, fault.trial, number)
+            count += 1
+        if count:
+            return self._result("passed", count, "")
+        if self.row.operator != self.operator.name:
+            return self._result("skipped", 0, "it does not apply to this chain")
+        # A selector that is any function may be asking about the machine. Other rows are untested.
+        if passed_over and any(part.reads >= HOST | ARRAYS for part in self.row.conditions):
+            return self._result("skipped", 0, passed_over)
+        return self._result("failed", 0, f"no case reaches it; add one that meets: {self.row.when}")
+
+
+def check_each(subjects: Iterable[Subject], jobs: int = 1) -> Iterator[Result]:
+    """The subjects' results in order, with up to `jobs` of them being checked at a time."""
+    under_way: deque[_Child | Result] = deque()
+
+    def oldest() -> Result:
+        result = under_way[0].wait() if isinstance(under_way[0], _Child) else under_way[0]
+        under_way.popleft()
+        return result
+
+    try:
+        for subject in subjects:
+            reason = subject._kept_from_running()
+            under_way.append(subject._result("skipped", 0, reason) if reason else _Child(subject))
+            while sum(isinstance(item, _Child) for item in under_way) >= jobs:
+                yield oldest()
+        while under_way:
+            yield oldest()
+    finally:
+        for item in under_way:
+            if isinstance(item, _Child):
+                item.stop()
+
+
+class _Child:
+    """The process in which one subject is being checked."""
+
+    def __init__(self, subject: Subject) -> None:
+        fastcall.entries()  # compiled once here, not in every child
+        can_fork = "fork" in multiprocessing.get_all_start_methods()
+        context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
+        self._subject, self._progress = subject, context.RawValue("q", -1)
+        self._pipe, theirs = context.Pipe(duplex=False)
+        disabled = current_policy().disabled_features
+        self._process = context.Process(
+            target=_in_the_child, args=(subject, disabled, self._progress, theirs)
+        )
+        self._process.start()
+        theirs.close()
+
+    def wait(self) -> Result:
+        """The child's result, or a failure if it dies or stops making progress."""
+        try:
+            while True:
+                before = self._progress.value
+                if self._pipe.poll(_PATIENCE):
+                    result: Result = self._pipe.recv()
+                    return result
+                if self._progress.value == before:
+                    return self._died(f"did not finish in {_PATIENCE:g} seconds")
+        except EOFError:
+            self._process.join()
+            code = self._process.exitcode
+            cause = signal.Signals(-code).name if code < 0 else f"exit code {code}"
+            return self._died(f"crashed ({cause})")
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+    def _died(self, how: str) -> Result:
+        subject, number = self._subject, self._progress.value
+        if number < 0:
+            return subject._result("failed", 0, f"{how} before its first trial")
+        fatal = next(islice(trials(subject.operator, subject.row, subject.cases), number, None))
+        return subject._failure(how, fatal, number)
+
+
+def _in_the_child(
+    subject: Subject, disabled: frozenset[str], progress: Any, parent: Connection
+) -> None:
+    faulthandler.disable()  # the parent reports a crash
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # and stops this process on Ctrl-C
+    try:
+        with use(backends=backend_names(), disable_features=disabled):
+            result = subject._try_all(progress)
+    except Exception as error:
+        result = subject._result("failed", 0, f"a case could not be run: {summary(error)}")
+    parent.send(result)
+
+
+def _subject(operator: Operator[...], name: str, *rest: Any) -> Subject:
+    return Subject(operator, {row.name: row for row in operator.rows()}[name], *rest)
