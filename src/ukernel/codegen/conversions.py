@@ -1,6 +1,6 @@
 """`Vec.to`: conversions that round once and saturate, with no call to a helper."""
 
-from ukernel.codegen.instructions import nearest
+from ukernel.codegen.instructions import by_register, nearest
 from ukernel.codegen.ir import typed
 from ukernel.codegen.operations import at_least, at_most, clamp, isnan, rint
 from ukernel.codegen.values import Vec, llvm_type, shaped, where
@@ -58,6 +58,9 @@ def _float32_to_odd(x: Vec) -> Vec:
 
 def _round_to_integer(x: Vec, dtype: str) -> Vec:
     low, high = limits(dtype)
+    fits_int32 = x.dtype == "float32" and high < 2**31
+    if fits_int32 and x.lanes and "saturating_nearest" in x.fn.target.intrinsics:
+        return _saturate(by_register("saturating_nearest", "int32", x), dtype)
     x = where(isnan(x), 0, x)
     if x.dtype == "float32" and bits(dtype) <= 16:
         return _saturate(nearest(clamp(x, low, high)), dtype)  # narrowing saturates for free

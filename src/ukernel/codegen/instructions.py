@@ -54,7 +54,7 @@ def by_register(name: str, dtype: str, *operands: Vec) -> Vec:
         ]
         ref = fn.call(llvm_type(dtype, lanes), intrinsic.name, *registers, *intrinsic.trailing)
         results.append(Vec(fn, dtype, lanes, ref))
-    return _joined(results)
+    return _trimmed(_joined(results), total)
 
 
 def _joined(parts: Sequence[Vec]) -> Vec:
@@ -69,14 +69,14 @@ def _slices(table: Pointer, size: int) -> list[Vec]:
         return [(table + start).load("uint8", size) for start in range(0, 256, size)]
 
 
-def _trimmed(result: Vec, index: Vec) -> Vec:
-    return result if result.lanes == index.lanes else result.pick(range(index.lanes or 1))
+def _trimmed(result: Vec, lanes: int | None) -> Vec:
+    return result if result.lanes == lanes else result.pick(range(lanes or 1))
 
 
 def _lookup_by_128(table: Pointer, index: Vec) -> Vec:
     a, b, c, d = _slices(table, 64)
     low, high = (
-        _trimmed(by_register("lookup128", "uint8", first, index, second), index)
+        _trimmed(by_register("lookup128", "uint8", first, index, second), index.lanes)
         for first, second in ((a, b), (c, d))
     )
     return where(index >= 128, high, low)
@@ -88,13 +88,13 @@ def _lookup_by_64(table: Pointer, index: Vec) -> Vec:
     for quarter in range(4):  # each leaves alone the lanes whose index is out of its reach
         registers = slices[4 * quarter : 4 * quarter + 4]
         result = by_register("lookup64", "uint8", result, *registers, index - 64 * quarter)
-    return _trimmed(result, index)
+    return _trimmed(result, index.lanes)
 
 
 def _lookup_by_16(table: Pointer, index: Vec) -> Vec:
     low_bits = index & 15
     found = [
-        _trimmed(by_register("lookup16", "uint8", part, low_bits), index)
+        _trimmed(by_register("lookup16", "uint8", part, low_bits), index.lanes)
         for part in _slices(table, 16)
     ]
     for bit in range(4, 8):

@@ -1,6 +1,6 @@
 """Operations on `Vec` that have no Python operator."""
 
-from ukernel.codegen.values import Operand, Vec, alike, in_float32, intrinsic, where
+from ukernel.codegen.values import Operand, Vec, alike, in_float32, intrinsic, is_native_half, where
 from ukernel.core.dtypes import bits
 
 
@@ -10,10 +10,13 @@ def fma(a: Operand, b: Operand, c: Operand) -> Vec:
     return intrinsic("fma", a, b, c)
 
 
-@in_float32
 def sqrt(x: Vec) -> Vec:
     """The square root, correctly rounded."""
-    return intrinsic("sqrt", x)
+
+    def sqrt(x: Vec) -> Vec:  # named for in_float32's error message
+        return intrinsic("sqrt", x)
+
+    return sqrt(x) if is_native_half(x) else in_float32(sqrt)(x)
 
 
 @in_float32

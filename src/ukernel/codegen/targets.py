@@ -46,6 +46,7 @@ HALF_ARITHMETIC = "half arithmetic"
 BYTE_TABLES = "byte tables"
 
 _UNMASKED = ("i16 -1", "i32 4")  # all lanes, and the current rounding mode
+_FCVTNS = Intrinsic("llvm.aarch64.neon.fcvtns.v4i32.v4f32", 16)  # saturates; NaN gives 0
 
 AVX2 = Target(
     "avx2",
@@ -90,7 +91,8 @@ NEON = Target(
     ("neon",),
     16,
     {
-        "nearest": Intrinsic("llvm.aarch64.neon.fcvtns.v4i32.v4f32", 16),
+        "nearest": _FCVTNS,
+        "saturating_nearest": _FCVTNS,
         "lookup64": Intrinsic("llvm.aarch64.neon.tbx4.v16i8", 16),
         "shuffle": Intrinsic("llvm.aarch64.neon.tbl1.v16i8", 16),
     },

@@ -207,8 +207,21 @@ def intrinsic(name: str, *operands: Operand) -> Vec:
     first, *_ = values = alike(*operands)
     element = ("f" if first.is_float else "i") + str(bits(first.dtype))
     suffix = element if first.lanes is None else f"v{first.lanes}{element}"
+    if first.dtype == "float16":
+        half = shaped("half", first.lanes)
+        ref = first.fn.call(half, f"llvm.{name}.{suffix}", *(f"{half} {_half(x)}" for x in values))
+        return first.emit(f"bitcast {half} {ref} to {first.type}")
     ref = first.fn.call(first.type, f"llvm.{name}.{suffix}", *values)
     return Vec(first.fn, first.dtype, first.lanes, ref)
+
+
+def is_native_half(x: Vec) -> bool:
+    """Whether x is float16, on a target that can compute in it."""
+    return x.dtype == "float16" and x.fn.target.specialty == HALF_ARITHMETIC
+
+
+def _half(x: Vec) -> str:
+    return x.fn.emit(f"bitcast {typed(x)} to {shaped('half', x.lanes)}")
 
 
 def in_float32(operation: Callable[..., Vec]) -> Callable[..., Vec]:
@@ -241,9 +254,8 @@ def _binary(symbol: str, left: Operand, right: Operand) -> Vec:
         raise TypeError(f"{symbol} does not take {a.dtype} vectors")
     if a.dtype not in HALF_FLOATS:
         return a.emit(f"{instruction} {typed(a)}, {b.ref}", "bool" if compares else None)
-    if a.dtype == "float16" and a.fn.target.specialty == HALF_ARITHMETIC:
-        half = shaped("half", a.lanes)
-        x, y = (a.fn.emit(f"bitcast {typed(side)} to {half}") for side in (a, b))
+    if is_native_half(a):
+        half, x, y = shaped("half", a.lanes), _half(a), _half(b)
         result = a.emit(f"{instruction} {half} {x}, {y}", "bool" if compares else None)
         return result if compares else a.emit(f"bitcast {half} {result.ref} to {a.type}")
     # float32 has over twice the digits, so rounding twice gives what rounding once would.

@@ -1,0 +1,169 @@
+"""What LLVM makes of every vector row, on every target. Any machine can compile them all."""
+
+import functools
+import re
+
+import numpy as np
+import pytest
+
+import ukernel as uk
+from ukernel.codegen.control import counting
+from ukernel.codegen.jit import Program
+from ukernel.codegen.moves import shuffling
+from ukernel.codegen.routines import routine
+from ukernel.codegen.targets import AVX2, AVX512, AVX512_VBMI, NEON, NEON_FP16, TARGETS
+from ukernel.codegen.values import intrinsic
+from ukernel.testing import subjects
+
+pytest.importorskip("llvmlite")
+
+# A label, and the code up to a branch back to it.
+LOOP = re.compile(r"^(\.?LBB\w+):.*\n((?:(?:\t.*|\.?LBB\w+:.*)\n)*?\t[jbct].*\s\1\n)", re.MULTILINE)
+# A call, or a jump to anything but a label of the same function.
+CALL = re.compile(r"^\t(?:call\w*|bl|blr|br|(?:jmp\w*|b)(?=\s+(?!\.?LBB)))\s.*", re.MULTILINE)
+# NEON names the lanes of a whole register, or the register as q. The second is what loads do.
+FULL_REGISTER = {16: r"\bv\d+\.(16b|8h|4s|2d)\b|\bq\d+\b", 32: r"%ymm", 64: r"%zmm"}
+HALF_ARITHMETIC = re.compile(r"\tf(?!cvt|mov)\w+\t(v\d+\.[48]h|h\d+)\b")
+
+assembly = functools.cache(Program.assembly)
+
+
+@functools.cache
+def simd_subjects():
+    return subjects(backend="simd")
+
+
+@functools.cache
+def programs_by_row(target):
+    """Each of the target's rows, with the programs that its cases need."""
+    board = uk.Cpu(target.arch, frozenset(target.features))
+
+    @functools.cache
+    def problems(operator, *cases):
+        return [operator.problem(*case.inputs, cpu=board, **case.keywords) for case in cases]
+
+    return {
+        s.row.name: {
+            program
+            for problem in filter(s.row.when, problems(s.operator, *s.cases))
+            for program in s.row.prepare.programs(problem)
+        }
+        for s in simd_subjects()
+        if s.row.prepare.target is target
+    }
+
+
+def loops(target, stem):
+    """The code of the innermost loops of one row."""
+    programs = programs_by_row(target)[f"{target.name}_{stem}"]
+    return "".join(loop for program in programs for loop in innermost_loops(assembly(program)))
+
+
+def innermost_loops(text):
+    found = [m for at in re.finditer(r"^\.?LBB", text, re.M) if (m := LOOP.match(text, at.start()))]
+    return [
+        loop[2]
+        for loop in found
+        if not any(loop.start() < other.start() and other.end() <= loop.end() for other in found)
+    ]
+
+
+def stems(target):
+    names = (s.row.name for s in simd_subjects() if s.row.prepare.target is target)
+    return {name.removeprefix(f"{target.name}_") for name in names}
+
+
+def test_every_vector_row_exists_for_neon_avx2_and_avx512():
+    everything = set().union(*map(stems, TARGETS))
+    assert {"f32_exp", "f16_add", "i16_arange", "f32_cast", "fused"} <= everything
+    assert stems(NEON) == stems(AVX2) == stems(AVX512) == everything
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+def test_every_row_compiles_to_a_vector_loop_with_no_calls(target):
+    faults = []
+    for name, programs in programs_by_row(target).items():
+        assert programs or "bf16" in name, f"no case reaches {name}"  # ml_dtypes is optional
+        for text in map(assembly, programs):
+            faults += [f"{name} calls a helper: {call}" for call in CALL.findall(text)]
+            # Tables of wide entries are read lane by lane, into the lanes of a register.
+            register = FULL_REGISTER[target.width] + (r"|%xmm" if name.endswith("_lut") else "")
+            if not any(re.search(register, loop) for loop in innermost_loops(text)):
+                faults.append(f"{name} has no loop on vector registers")
+    assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("target", [AVX2, NEON], ids=lambda target: target.name)
+def test_a_helper_and_a_scalar_loop_would_be_noticed(target):
+    fn, (x, count) = routine(target, "Pq")
+    for i in counting(count):
+        (x + i * 4).store(intrinsic("sin", (x + i * 4).load("float32")))
+    text = Program(fn).assembly()
+    assert "sinf" in CALL.search(text)[0]
+    (loop,) = innermost_loops(text)
+    assert not re.search(FULL_REGISTER[target.width], loop)
+
+
+# abs clears a bit, which takes no arithmetic.
+@pytest.mark.parametrize("stem", sorted(stems(NEON_FP16) - {"f16_abs"}))
+def test_neonfp16_rows_compute_in_half_precision(stem):
+    code = loops(NEON_FP16, stem)
+    assert HALF_ARITHMETIC.search(code)
+    assert stem == "fused" or "fcvt" not in code  # the sample chain ends with a cast
+
+
+def test_neon_rows_have_no_half_arithmetic_which_a_cortex_a53_lacks():
+    for name, programs in programs_by_row(NEON).items():
+        assert not any(HALF_ARITHMETIC.search(assembly(program)) for program in programs), name
+
+
+@pytest.mark.parametrize(
+    ("target", "stem", "instructions"),
+    [
+        (NEON, "qi8_sigmoid_lut", "tbx"),
+        (NEON, "i16_add", "sqadd"),
+        (NEON, "u8_subtract", "uqsub"),
+        (NEON, "i16_multiply", "smull sqxtn"),
+        (NEON, "i32_cast", "sqxtn sqxtun"),
+        (NEON, "f32_quantize", "fcvtns sqxtn sqadd"),
+        (NEON, "qi8_add_folded", "fmla fcvtns sqxtn sqadd"),
+        (NEON, "f16_add", "fcvtl fcvtn"),
+        (AVX2, "qi8_sigmoid_lut", "vpshufb"),
+        (AVX2, "i16_add", "vpaddsw"),
+        (AVX2, "f32_quantize", "vcvtps2dq vpackssdw"),
+        (AVX2, "f16_add", "vcvtph2ps vcvtps2ph"),
+        (AVX512, "f32_exp", "vscalefps"),
+        (AVX512_VBMI, "qi8_sigmoid_lut", "vperm[it]2b"),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_rows_use_their_targets_own_instructions(target, stem, instructions):
+    code = loops(target, stem)
+    assert [name for name in instructions.split() if not re.search(rf"\t{name}\b", code)] == []
+
+
+def test_neon_shuffles_strided_data_with_tbl():
+    assert re.search(r"\ttbl\b", shuffling(NEON).assembly())
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+def test_a_kernel_shows_its_assembly(target):
+    if not target.runs_on(uk.host_cpu()):
+        pytest.skip(f"this CPU cannot run {target.name}")
+    subject = next(s for s in simd_subjects() if s.row.prepare.target is target)
+    operator, name = subject.operator, subject.row.name
+    case = next(c for c in subject.cases if operator.validate(*c.inputs, kernel=name, **c.keywords))
+    text = operator.configure(*case.inputs, kernel=name, **case.keywords).assembly()
+    assert text in map(assembly, programs_by_row(target)[name])
+
+
+def test_a_kernel_that_is_not_generated_has_no_assembly():
+    kernel = uk.exp.configure(np.ones(3, np.float32), kernel="reference")
+    with pytest.raises(uk.BackendError, match="not generated code"):
+        kernel.assembly()
+
+
+def test_code_for_another_architecture_refuses_to_load():
+    foreign = AVX2 if uk.host_cpu().arch == NEON.arch else NEON
+    with pytest.raises(uk.BackendError, match=f"cannot run {foreign.name}"):
+        shuffling(foreign).address()
