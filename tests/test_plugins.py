@@ -1,0 +1,182 @@
+"""Backends that are really installed, as dist-info folders, and loaded by a fresh interpreter."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import ukernel as uk
+from ukernel.selectors import cpu, dtype
+
+HEADER = """
+import numpy as np, ukernel as uk
+from ukernel.selectors import cpu, dtype
+
+def add(registry, name, when=dtype("float32"), **options):
+    registry.add(uk.exp, name, when=when, prepare=lambda problem: np.exp, **options)
+"""
+
+SURVEY = """
+import json, warnings, numpy as np, ukernel as uk
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    kernel = uk.exp.configure(np.ones(3, "float32"))
+    uk.sqrt(np.ones(3))
+    report = uk.report()
+print(json.dumps({
+    "chosen": kernel.name,
+    "result": kernel.run(np.ones(3, "float32")).tolist(),
+    "rows": [row.name for row in uk.exp.rows() if row.priority > -100],
+    "warnings": [str(w.message) for w in caught if w.category is uk.BackendWarning],
+    "backends": report.as_dict()["backends"],
+    "text": " ".join(str(report).split()),
+}))
+"""
+
+
+def hook(*lines, name="ukernel_register", argument="registry"):
+    return f"@uk.hookimpl\ndef {name}({argument}):\n" + "".join(f"    {x}\n" for x in lines)
+
+
+def install(site, package, source, backend=None):
+    metadata = site / f"{package}-1.2.dist-info"
+    metadata.mkdir(parents=True)
+    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.2\n")
+    (metadata / "entry_points.txt").write_text(f"[ukernel]\n{backend or package} = {package}\n")
+    (site / f"{package}.py").write_text(HEADER + source)
+    return site
+
+
+def python(sites, *arguments, **variables):
+    path = os.pathsep.join([*map(str, sites), os.environ.get("PYTHONPATH", "")])
+    environment = {**os.environ, "PYTHONPATH": path, **variables}
+    return subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True
+    )
+
+
+def survey(*sites, **variables):
+    done = python(sites, "-c", SURVEY, **variables)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+BROKEN = {
+    "on_import": ("import no_such_library", "No module named 'no_such_library'"),
+    "exits": ("raise SystemExit('no licence')", "no licence"),
+    "half_way": (hook("add(registry, 'first', priority=9)", "1 / 0"), "ZeroDivisionError"),
+    "sneaky": ("uk.exp.register('own')(lambda problem: np.exp)\n1 / 0", "ZeroDivisionError"),
+    "hook": (hook("pass", name="ukernel_registr"), "did you mean 'ukernel_register'"),
+    "unmarked": ("def ukernel_register(registry): pass", "marked with @uk.hookimpl"),
+    "argument": (hook("pass", argument="table"), "table"),
+    "twice": (hook("add(registry, 'a')", "add(registry, 'a')"), "already has a row 'a'"),
+    "built_in_name": (hook("add(registry, 'avx2_f32_exp')"), "from backend 'simd'"),
+    "bad_dtype": (hook("add(registry, 'b', dtype('flaot32'))"), "did you mean 'float32'"),
+    "bad_feature": (hook("add(registry, 'c', cpu('noen'))"), "did you mean 'neon'"),
+}
+
+
+@pytest.fixture(scope="module")
+def crowded(tmp_path_factory):
+    site = tmp_path_factory.mktemp("site")
+    for name, (source, _) in BROKEN.items():
+        install(site, f"acme_{name}", source)
+    install(site, "impostor", hook("add(registry, 'fake')"), backend="simd")
+    return install(site, "sound", hook("add(registry, 'sound_exp')"))
+
+
+@pytest.fixture(scope="module")
+def crowd(crowded):
+    return survey(crowded)
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_backend_warns_once_and_is_in_the_report(crowd, name):
+    cause = BROKEN[name][1]
+    (warning,) = (text for text in crowd["warnings"] if f"'acme_{name}' failed" in text)
+    (entry,) = (backend for backend in crowd["backends"] if backend["name"] == f"acme_{name}")
+    assert cause in warning and cause in entry["error"]
+    assert f"acme_{name} 1.2 FAILED to load: {entry['error']}" in crowd["text"]
+
+
+def test_broken_backends_add_no_rows_and_harm_no_other(crowd):
+    assert crowd["rows"] == ["sound_exp", "reference"]
+    assert crowd["chosen"] == "sound_exp"
+    assert crowd["result"] == pytest.approx([np.e] * 3)
+    assert {"name": "sound", "version": "1.2", "error": None} in crowd["backends"]
+
+
+def test_an_outsider_cannot_take_a_built_in_backends_name(crowd):
+    ours, theirs = (backend for backend in crowd["backends"] if backend["name"] == "simd")
+    assert ours["error"] is None and "duplicate backend name" in theirs["error"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [("--backend sound", 0), ("--backend acme_half_way", 1), ("--kernel sound_exp", 1)],
+)
+def test_check_fails_for_a_backend_that_did_not_load(crowded, arguments, status):
+    done = python([crowded], "-m", "ukernel", "check", *arguments.split())
+    assert done.returncode == status
+    assert ("backend acme_half_way failed to load" in done.stdout) == bool(status)
+    assert all(line.startswith("ukernel: warning:") for line in done.stderr.splitlines())
+
+
+def test_a_library_keeps_its_rows_when_a_backend_that_imports_it_fails(tmp_path):
+    (tmp_path / "library.py").write_text(HEADER + "uk.exp.register('kept')(lambda _: np.exp)")
+    assert survey(install(tmp_path, "acme", "import library\n1 / 0"))["chosen"] == "kept"
+
+
+def test_order_does_not_depend_on_installation(tmp_path):
+    sources = {
+        "alpha": hook("add(registry, 'z')", "add(registry, 'y')"),
+        "beta": hook("add(registry, 'b')", "add(registry, 'urgent', priority=1)"),
+        "gamma": hook("add(registry, 'g')", "add(registry, 'z')"),
+    }
+    sites = [install(tmp_path / name, name, source) for name, source in sources.items()]
+    forwards, backwards = survey(*sites), survey(*reversed(sites), sites[0])
+    assert forwards["rows"] == ["urgent", "z", "y", "b", "reference"]
+    assert forwards == backwards
+    assert survey(*sites, UKERNEL_BACKENDS="alpha,beta")["chosen"] == "z"
+
+
+def test_backends_load_at_the_first_selection(tmp_path):
+    script = """
+import sys, ukernel as uk
+print("acme" in sys.modules)
+uk.exp.validate([1.0])
+print("acme" in sys.modules)
+"""
+    site = install(tmp_path, "acme", hook("pass"))
+    assert python([site], "-c", script).stdout.split() == ["False", "True"]
+
+
+@pytest.mark.parametrize(
+    ("register", "cause"),
+    [
+        (lambda: uk.exp.register("avx2_f32_exp")(print), "duplicate name"),
+        (lambda: uk.exp.register("reference")(print), "duplicate"),
+        (lambda: uk.exp.register("")(print), "row's name"),
+        (lambda: uk.exp.register("x")(3), "a function of the problem"),
+        (lambda: uk.exp.register("x", when=dtype)(print), r"write dtype\(...\)"),
+        (lambda: uk.exp.register("x", when="float32")(print), "wanted a selector"),
+        (lambda: uk.exp.register("x", when=cpu("avx3"))(print), "unknown CPU feature"),
+        (lambda: uk.exp.register("x", priority="high")(print), "an integer as priority"),
+        (lambda: uk.operator("exp")(lambda x: x), "duplicate name"),
+    ],
+)
+def test_mistakes_are_caught_at_registration(scratch_table, register, cause):
+    with pytest.raises(uk.RegistrationError, match=cause):
+        register()
+
+
+def test_each_selection_is_logged_at_debug(caplog):
+    with caplog.at_level(logging.DEBUG, "ukernel"):
+        kernel = uk.exp.configure(np.ones(5, "float32"))
+    (record,) = (record for record in caplog.records if "chose" in record.getMessage())
+    assert record.levelno == logging.DEBUG
+    assert "exp(float32[5])" in record.getMessage() and kernel.name in record.getMessage()

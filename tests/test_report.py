@@ -1,0 +1,114 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import ukernel as uk
+from ukernel import reporting
+from ukernel.codegen import jit
+from ukernel.selectors.predicates import is_installed
+
+needs_llvmlite = pytest.mark.skipif(not is_installed("llvmlite"), reason="needs llvmlite")
+
+
+def board(machine, *flags):
+    return uk.Cpu.from_cpuinfo({"arch_string_raw": machine, "flags": flags})
+
+
+@pytest.fixture(scope="module")
+def report():
+    return uk.report()
+
+
+def test_the_rows_are_those_that_configure_chooses(report):
+    operators = report.as_dict()["operators"]
+    codes = uk.TensorInfo(65536, "int8", uk.Quantization(0.1))
+    kernels = {
+        ("exp", "float32"): uk.exp.configure(np.ones(65536, "float32")),
+        ("exp", "complex64"): uk.exp.configure(np.ones(65536, "complex64")),
+        ("tanh", "qint8"): uk.tanh.configure(codes, out=codes),
+        ("arange", "uint8"): uk.arange.configure(0, 9, dtype="uint8"),
+    }
+    for (name, dtype), kernel in kernels.items():
+        assert operators[name][dtype] == {"kernel": kernel.name, "backend": kernel.backend}
+    assert operators.keys() == uk.operators().keys()
+    assert "int8" not in operators["exp"]
+
+
+def test_the_text_fits_80_columns_with_every_name_whole(report):
+    text, facts = str(report), report.as_dict()
+    assert max(map(len, text.splitlines())) <= 80
+    names = {row["kernel"] for rows in facts["operators"].values() for row in rows.values()}
+    assert names <= set(text.split())
+    assert repr(report) == text and json.loads(report.to_json()) == facts
+
+
+def test_features_have_a_source_or_a_reason(report):
+    features = report.as_dict()["features"]
+    assert {name for name in features if features[name]["present"]} == uk.host_cpu().features
+    assert {name: entry["note"] for name, entry in features.items()} == uk.host_cpu().notes
+
+
+@needs_llvmlite
+def test_another_cpu_gets_its_own_rows_and_nothing_is_compiled(monkeypatch):
+    monkeypatch.delattr(jit.Program, "__init__")
+    facts = uk.report(board("aarch64", "asimd", "asimdhp")).as_dict()
+    assert facts["operators"]["add"]["float16"]["kernel"] == "neonfp16_f16_add"
+    assert facts["vector"] == {"targets": ["neonfp16", "neon"], "reason": None}
+    assert facts["features"]["dotprod"] == {"present": False, "note": "not listed by py-cpuinfo"}
+
+
+@pytest.mark.parametrize(
+    ("cpu", "reason"),
+    [
+        (board("riscv64"), "there is no vector target for the riscv64 architecture"),
+        (board("x86_64", "sse2", "sse4_1", "avx", "f16c"), "the avx2 target needs avx2 (not"),
+    ],
+)
+def test_it_says_why_a_cpu_falls_to_portable(cpu, reason):
+    report = uk.report(cpu)
+    assert f"none, because {reason}" in " ".join(str(report).split())
+    assert report.as_dict()["operators"]["sigmoid"]["float16"]["backend"] == "portable"
+
+
+def test_it_says_when_llvmlite_is_missing(monkeypatch):
+    monkeypatch.setattr(reporting, "is_installed", lambda package: False)
+    facts = reporting.machine_facts(board("aarch64"))
+    assert facts["vector"] == {"targets": [], "reason": "llvmlite is not installed"}
+
+
+def test_the_policy_is_shown_and_obeyed():
+    with uk.use(backends=["simd"], disable_features=["neon"], threads=3):
+        facts = uk.report(board("aarch64", "asimd", "asimdhp")).as_dict()
+    assert facts["policy"]["backends"] == ["simd"] and facts["policy"]["threads"] == 3
+    assert facts["features"]["fp16"]["note"] == "disabled along with neon"
+    assert facts["vector"]["reason"] == "the neon target needs neon (disabled)"
+    assert facts["operators"]["exp"]["float32"] == {"kernel": None, "backend": None}
+
+
+def test_outside_operators_with_cases_that_are_missing_or_broken(scratch_table):
+    uk.operator("lib.same", elementwise=True)(lambda x: x)
+    uk.operator("lib.flip")(lambda x: x[::-1])
+    uk.operator("lib.broken", cases=lambda: 1 / 0)(lambda x: x)
+    report = uk.report()
+    facts = report.as_dict()
+    assert facts["operators"]["lib.same"]["int8"]["kernel"] == "reference"
+    assert "no cases" in facts["unreported"]["lib.flip"]
+    assert "ZeroDivisionError" in str(report)
+
+
+def test_a_cpu_must_be_a_cpu():
+    with pytest.raises(uk.ValidationError, match=r"must be a uk\.Cpu"):
+        uk.report("aarch64")
+
+
+def test_the_report_and_the_kit_are_imported_on_first_use():
+    script = """
+import sys, ukernel as uk
+heavy = {"rich", "llvmlite", "cpuinfo", "importlib.metadata", "ukernel.testing"}
+assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
+assert uk.testing.check and uk.report and "report" in dir(uk) and not hasattr(uk, "nothing")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
