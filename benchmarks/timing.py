@@ -13,8 +13,10 @@ Key = TypeVar("Key")
 
 ROUNDS = 15
 BATCH_SECONDS = 0.004
-# A call this long is not helped by what an earlier one left in the caches.
-COLD_SECONDS = 0.02
+# Megabytes take about five passes to win the last cache back from the previous rival.
+WARM_UP_CALLS = 6
+# A call this long is not bound by a cache, or does not fit one.
+COLD_SECONDS = 0.01
 
 
 def race(calls: Mapping[Key, Callable[[], Any] | Timer]) -> dict[Key, float]:
@@ -27,7 +29,7 @@ def race(calls: Mapping[Key, Callable[[], Any] | Timer]) -> dict[Key, float]:
         for key in shuffler.sample(list(timers), len(timers)):
             count = math.ceil(BATCH_SECONDS / estimates[key])
             if estimates[key] < COLD_SECONDS:
-                timers[key].timeit(max(2, count // 4))  # take the caches back from the last rival
+                timers[key].timeit(max(WARM_UP_CALLS, count // 4))
             samples[key].append(timers[key].timeit(count) / count)
     return {key: statistics.median(times) for key, times in samples.items()}
 

@@ -35,7 +35,7 @@ FUNCTIONS = {
 RELATIVE_TO_INPUT = {"swish", "gelu"}
 CAST = "cast"
 
-BATCH = 1 << 14  # small enough that the float64 temporaries stay in cache
+BATCH = 1 << 13  # small enough that the float64 temporaries stay in cache
 PARTS = 64
 
 

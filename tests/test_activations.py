@@ -12,6 +12,7 @@ from ukernel.ops.unary import ACTIVATIONS
 from ukernel.testing.values import extremes
 
 INF = math.inf
+SLOPE = float(np.float32(0.01))
 
 # Each activation as its documentation states it, for a module `m` of mathematical functions.
 FORMULAS = {
@@ -25,7 +26,7 @@ FORMULAS = {
     "abs": lambda m, x: abs(x),
     "square": lambda m, x: x * x,
     "sqrt": lambda m, x: m.sqrt(x) if x >= 0 else math.nan,
-    "leaky_relu": lambda m, x, alpha=float(np.float32(0.01)): x if x > 0 else alpha * x,
+    "leaky_relu": lambda m, x, alpha=SLOPE: x if x > 0 else alpha * x,
     "elu": lambda m, x, alpha=1: x if x >= 0 else alpha * m.expm1(x),
     "softplus": lambda m, x: m.log1p(m.exp(x)),
     "swish": lambda m, x, alpha=1: x / (1 + m.exp(-alpha * x)),

@@ -25,7 +25,7 @@ def test_equal_parameters_share_a_table_that_dies_with_its_last_user():
     assert table().size == 65536 and not table().flags.writeable
     while kernels:
         assert table() is not None
-        kernels.pop().run
+        kernels.pop()
     assert table() is None
 
 

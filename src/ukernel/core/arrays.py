@@ -19,7 +19,7 @@ _DLPACK_HOST_DEVICES = (1, 3)  # ordinary and page-locked memory
 
 def is_untyped(value: Any) -> bool:
     """Whether this is a Python number, or lists of them, and so has no dtype of its own."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return all(type(leaf) in PYTHON_NUMBERS for leaf in _leaves(value))
     return type(value) in PYTHON_NUMBERS
 

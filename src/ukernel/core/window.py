@@ -1,5 +1,6 @@
 """A part of a kernel's output."""
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from numbers import Integral
 from ukernel.core.errors import ValidationError
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Window:
     """A box in the output: one `(start, stop)` per axis. Get one from `kernel.window(...)`.
 
@@ -29,22 +30,23 @@ class Window:
             raise ValidationError(f"a window needs 0 <= start <= stop; given {bounds}")
         object.__setattr__(self, "bounds", bounds)
 
-    @classmethod
-    def whole(cls, shape: tuple[int, ...], axes: tuple[int, ...] | None = None) -> "Window":
+    @staticmethod
+    @functools.lru_cache(256)
+    def whole(shape: tuple[int, ...], axes: tuple[int, ...] | None = None) -> "Window":
         """The window that covers an output of this shape."""
-        return cls(tuple((0, size) for size in shape), axes)
+        return Window(tuple((0, size) for size in shape), axes)
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         """The extent along each axis."""
         return tuple(stop - start for start, stop in self.bounds)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """The number of elements covered."""
         return math.prod(self.shape)
 
-    @property
+    @functools.cached_property
     def slices(self) -> tuple[slice, ...]:
         """`out[window.slices]` is what running on this window writes."""
         return tuple(itertools.starmap(slice, self.bounds))

@@ -29,7 +29,8 @@ def fit_inputs(problem: Problem, values: Sequence[Any]) -> list[Array]:
     for position, (info, value) in enumerate(zip(problem.inputs, values, strict=True)):
         if type(value) is not np.ndarray:
             value = with_dtype_of(info, value) if is_untyped(value) else as_array(value)
-        require(f"input {position}", info, value.dtype, value.shape)
+        if value.dtype is not info.dtype or value.shape != info.shape:
+            require(f"input {position}", info, value.dtype, value.shape)
         arrays.append(value)
     return arrays
 

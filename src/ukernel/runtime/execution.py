@@ -12,7 +12,7 @@ from ukernel.core.errors import BackendError, ValidationError, summary
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.window import Window
-from ukernel.registry.rows import Row
+from ukernel.registry.rows import REFERENCE, Row
 from ukernel.runtime import checks, scheduler
 from ukernel.runtime.loops import NativeLoop, Windowed
 from ukernel.runtime.native import NativeRunner
@@ -20,6 +20,10 @@ from ukernel.selectors.base import ARRAYS
 
 if TYPE_CHECKING:
     from ukernel.runtime.operator import Operator
+
+
+# A reference makes wide temporaries. Cut into blocks of this many elements, they stay small.
+_REFERENCE_BLOCK = 1 << 16
 
 
 def _declined(*inputs: Any, out: Any = None) -> None:
@@ -168,12 +172,17 @@ class Execution:
         parts = scheduler.part_count(sum(array.nbytes for array in arrays), threads)
         pieces = work.split(parts) if parts > 1 else [work]
         if len(pieces) > 1:
-            scheduler.share(lambda part: self._run_part(safe, outputs, part), pieces, threads)
+            scheduler.share(lambda part: self._run_piece(safe, outputs, part), pieces, threads)
             return
-        self._run_part(safe, outputs, work)
+        self._run_piece(safe, outputs, work)
         is_whole = work.shape == outputs[0].shape and threads == self._threads
         if self._native and is_whole and all(map(self._is_usable, (*inputs, *outputs))):
             self._native.admit([*inputs, *outputs])
+
+    def _run_piece(self, inputs: list[Array], outputs: list[Array], piece: Window) -> None:
+        blocks = piece.size // _REFERENCE_BLOCK if self._row.name == REFERENCE else 0
+        for part in piece.split(blocks) if blocks > 1 else [piece]:
+            self._run_part(inputs, outputs, part)
 
     def _run_part(self, inputs: list[Array], outputs: list[Array], part: Window) -> None:
         shape = outputs[0].shape

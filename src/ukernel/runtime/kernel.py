@@ -1,14 +1,17 @@
 """The result of `configure`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from ukernel.core.errors import BackendError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.window import Window
 from ukernel.runtime.execution import Execution
+
+
+class _Run(Protocol):
+    def __call__(self, *inputs: Any, out: Any = None, window: Window | None = None) -> Any: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,7 +29,7 @@ class Kernel:
     backend: str
     problem: Problem
     execution: Execution
-    run: Callable[..., Any] = field(init=False)
+    run: _Run = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "run", self.execution.entry())

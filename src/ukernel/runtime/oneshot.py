@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _KERNELS_KEPT = 256
 _KERNELS_WITH_ARRAYS_KEPT = 32  # weights can be megabytes each
+_ARRAYS = frozenset({np.ndarray, list})
 _PLAIN = frozenset({str, int, bool, type(None), Quantization})
 
 #: For each operator called without parameters: the policy, table version and cheap call last used.
@@ -52,10 +53,12 @@ def kernel_for(
     """A kernel for these arguments, configured now or by an earlier call in the same `context`."""
     try:
         outputs = out if isinstance(out, tuple) else () if out is None else (out,)
-        operands = tuple([_layout(value) for value in (*inputs, *outputs)])
-        key = operator, context, operands, len(inputs), frozen(pin), frozen(tuple(params.values()))
-        has_arrays = any(isinstance(value, np.ndarray | list) for value in params.values())
-        slot = (_slot_with_arrays if has_arrays else _slot)(key)
+        key = [operator, context, len(inputs), *map(_layout, inputs), *map(_layout, outputs)]
+        has_arrays = False
+        if params or pin is not None:
+            key += frozen(pin), *params, *map(frozen, params.values())
+            has_arrays = not _ARRAYS.isdisjoint(map(type, params.values()))
+        slot = (_slot_with_arrays if has_arrays else _slot)(tuple(key))
     except _Uncacheable:
         slot = []
     if not slot:

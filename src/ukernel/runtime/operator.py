@@ -11,7 +11,14 @@ from typing import Any, Generic, ParamSpec, TypeAlias, overload
 
 import numpy as np
 
-from ukernel.core.arrays import as_array, as_output, describe, describe_one, is_untyped
+from ukernel.core.arrays import (
+    PYTHON_NUMBERS,
+    as_array,
+    as_output,
+    describe,
+    describe_one,
+    is_untyped,
+)
 from ukernel.core.cpu import Cpu
 from ukernel.core.errors import Status, ValidationError
 from ukernel.core.problem import Problem
@@ -32,6 +39,7 @@ Infer: TypeAlias = Callable[..., TensorInfo | tuple[TensorInfo, ...]]
 
 _log = logging.getLogger("ukernel")
 _recent = oneshot.recent
+_USABLE_AS_GIVEN = {np.ndarray, *PYTHON_NUMBERS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,17 +91,12 @@ class Operator(Generic[P]):
     def __call__(self, *args: Any, out: Any = None, kernel: Any = None, **kw: Any) -> Any:
         """Configure (through a bounded cache) and run."""
         policy = current_policy()
-        is_plain = not kw and kernel is None
-        if (
-            is_plain
-            and (last := _recent.get(self))
-            and last[0] is policy
-            and last[1] == TABLE.version
-        ):
+        last = None if kw or kernel is not None else _recent.get(self)
+        if last and last[0] is policy and last[1] == TABLE.version:
             result = last[2](*args, out=out)
             if result is not None:
                 return result
-        return self._call(args, out, kernel, kw, policy, is_plain)
+        return self._call(args, out, kernel, kw, policy)
 
     def validate(self, *args: Any, out: Any = None, kernel: str | None = None, **kw: Any) -> Status:
         """Whether `configure` would succeed, and if not, why. Builds nothing."""
@@ -229,28 +232,31 @@ class Operator(Generic[P]):
         problem = self._problem(args, out, kw, policy.cpu(board), keeps_params)
         return Selection(problem, self.rows(policy.backends), policy.backends, pin)
 
-    def _call(
-        self, args: Any, out: Any, pin: Any, kw: Mapping[str, Any], policy: Policy, is_plain: bool
-    ) -> Any:
-        for value in (*args, *kw.values()):
-            if isinstance(value, Symbolic):
-                return self._traced(value, args, {"out": out, "kernel": pin, **kw})
+    def _call(self, args: Any, out: Any, pin: Any, kw: dict[str, Any], policy: Policy) -> Any:
+        kinds = set(map(type, args))
+        if len(args) != len(self.signature.inputs) or not kinds <= _USABLE_AS_GIVEN:
+            for value in (*args, *kw.values()):
+                if isinstance(value, Symbolic):
+                    return self._traced(value, args, {"out": out, "kernel": pin, **kw})
+            args, kw = self._as_arrays(args, kw)
+        TABLE.load()
+        version = TABLE.version
+        kernel = oneshot.kernel_for(self, args, out, pin, kw, (policy, version))
+        if not kw and pin is None and kinds == {np.ndarray}:
+            oneshot.remember(self, policy, version, kernel)
+        return kernel.run(*args, out=out)
+
+    def _as_arrays(self, args: Any, kw: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         try:
             values, params = self.signature.bind(args, kw)
-            if any(isinstance(value, TensorInfo) for value in (*values, out)):
+            if any(isinstance(value, TensorInfo) for value in values):
                 raise ValidationError(
                     "wanted arrays; given a TensorInfo. Pass that to configure, and arrays to "
                     "the kernel's run: quantized tensors have no one-shot form"
                 )
-            inputs = [v if type(v) is np.ndarray or is_untyped(v) else as_array(v) for v in values]
+            return [value if is_untyped(value) else as_array(value) for value in values], params
         except ValidationError as error:
             raise ValidationError(f"{self.name}: {error}") from None
-        TABLE.load()
-        version = TABLE.version
-        kernel = oneshot.kernel_for(self, inputs, out, pin, params, (policy, version))
-        if is_plain and len(args) == len(inputs) and all(type(v) is np.ndarray for v in args):
-            oneshot.remember(self, policy, version, kernel)
-        return kernel.run(*inputs, out=out)
 
 
 def _describe_outputs(out: Any) -> list[TensorInfo]:

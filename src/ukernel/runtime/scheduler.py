@@ -1,5 +1,6 @@
 """Runs the parts of a window on a persistent pool of threads."""
 
+import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -51,7 +52,7 @@ def share(run: Callable[[Window], None], parts: list[Window], threads: int) -> N
     try:
         for busy in helpers:
             try:
-                _pool().submit(assist, busy)
+                _pool().submit(contextvars.copy_context().run, assist, busy)
             except RuntimeError:  # the interpreter is exiting, or out of threads
                 break
         drain()
