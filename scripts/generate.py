@@ -1,4 +1,4 @@
-"""Rewrites what is derived from the registry: the operators' type stub, and their table in the docs.
+"""Rewrites what derives from the registry: the operators' type stub, and their table in the docs.
 
     python scripts/generate.py
 
@@ -66,7 +66,8 @@ def stub():
             for method, (more, returns) in METHODS.items()
         ]
         lines += [f"{op.name}: _{op.name}", ""]
-    return "\n".join(lines)
+    names = ", ".join(f'"{op.name}"' for op in operators())
+    return "\n".join([*lines, f"__all__ = [{names}]", ""])
 
 
 def listed(labels):

@@ -9,7 +9,7 @@ uk.sigmoid(x)                       # configure (cached) and run
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from ukernel import selectors, vector
+from ukernel import ops, selectors, vector
 from ukernel.core.cpu import Cpu
 from ukernel.core.errors import (
     BackendError,
@@ -22,16 +22,8 @@ from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.window import Window
-from ukernel.ops import activations as _activations
-from ukernel.ops import arithmetic as _arithmetic
-from ukernel.ops.activations import *  # noqa: F403
-from ukernel.ops.arithmetic import *  # noqa: F403
-from ukernel.ops.conversion import cast, dequantize, quantize
-from ukernel.ops.convolution import conv2d
+from ukernel.ops import *  # noqa: F403
 from ukernel.ops.fusion import fuse
-from ukernel.ops.packing import pack_channels, unpack_channels
-from ukernel.ops.ranges import arange
-from ukernel.ops.winograd import winograd_left, winograd_right
 from ukernel.registry.plugins import hookimpl
 from ukernel.registry.policy import use
 from ukernel.registry.rows import Registry
@@ -80,26 +72,16 @@ __all__ = [
     "ValidationError",
     "Window",
     "Windowed",
-    "arange",
-    "cast",
     "clear_cache",
-    "conv2d",
-    "dequantize",
     "fuse",
     "hookimpl",
     "host_cpu",
     "operator",
     "operators",
-    "pack_channels",
-    "quantize",
     "report",
     "selectors",
     "testing",
-    "unpack_channels",
     "use",
     "vector",
-    "winograd_left",
-    "winograd_right",
 ]
-__all__ += _activations.__all__
-__all__ += _arithmetic.__all__
+__all__ += ops.__all__

@@ -53,6 +53,5 @@ class Problem:
 def _shown(value: Any) -> str:
     if isinstance(value, type):
         return value.__name__
-    if isinstance(value, list) or getattr(value, "ndim", 0):
-        return f"<array of {'×'.join(map(str, getattr(value, 'shape', [len(value)])))}>"
-    return str(value)
+    shape = [len(value)] if isinstance(value, list) else getattr(value, "shape", ())
+    return f"<array of {'×'.join(map(str, shape))}>" if shape else str(value)

@@ -9,25 +9,6 @@ from ukernel.core.dtypes import COMPLEX, FLOATS, INTEGERS
 from ukernel.core.errors import ValidationError
 from ukernel.ops.unary import Activation
 
-__all__ = [
-    "abs",
-    "clamp",
-    "elu",
-    "exp",
-    "gelu",
-    "hard_swish",
-    "leaky_relu",
-    "linear",
-    "relu",
-    "relu6",
-    "sigmoid",
-    "softplus",
-    "sqrt",
-    "square",
-    "swish",
-    "tanh",
-]
-
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 

@@ -28,18 +28,6 @@ from ukernel.runtime.cases import Accuracy, Case
 from ukernel.runtime.define import shared_dtype
 from ukernel.runtime.operator import Definition, Operator, P
 
-__all__ = [
-    "add",
-    "divide",
-    "maximum",
-    "minimum",
-    "multiply",
-    "power",
-    "prelu",
-    "squared_difference",
-    "subtract",
-]
-
 # The low bits of an integer result, and an estimate of it in float64.
 _OnIntegers = Callable[[Array, Array], tuple[Array, Array]]
 
