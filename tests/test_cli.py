@@ -102,6 +102,23 @@ def test_options_describe_the_problem(cli, options, problem):
     assert problem in as_json(cli, f"explain {options}")["problem"]
 
 
+def test_explain_hides_bfloat16_rows_without_ml_dtypes():
+    script = """
+import sys
+sys.modules["ml_dtypes"] = None
+from ukernel.cli import main
+main(["explain", "exp"])
+"""
+    out = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert "neon_f32_exp" in out and "bf16" not in out
+
+
+def test_bench_is_brief_when_no_row_matches(cli):
+    with uk.use(backends=["simd"]):
+        status, _, err = cli("bench exp --dtype complex64")
+    assert status == 2 and "'ukernel explain' says why" in err and len(err) < 200
+
+
 def test_explain_hides_only_generated_rows_for_other_dtypes(cli):
     assert "neon_f16_exp_lut" not in cli("explain exp")[1]
     assert "neon_f16_exp_lut" in cli("explain exp --all")[1]

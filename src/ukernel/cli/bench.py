@@ -40,6 +40,8 @@ def run(args: argparse.Namespace) -> int:
     operator = find_operator(args.operator)
     case = case_from(operator, args)
     why = operator.explain(*case.inputs, kernel=args.kernel, **case.keywords)
+    if not why.chosen and why.verdicts and args.kernel is None:
+        raise ValidationError(f"no row can run {why.problem}; 'ukernel explain' says why")
     if not why.chosen:
         raise ValidationError(why.reason)
     backends = {v.name: v.backend for v in why.verdicts if v.status not in ("rejected", "excluded")}

@@ -20,6 +20,7 @@ from ukernel.registry.rows import Row
 from ukernel.registry.selection import Explanation
 from ukernel.runtime.cases import Case
 from ukernel.runtime.operator import Operator
+from ukernel.selectors import Selector
 from ukernel.testing.cases import problem_of
 from ukernel.testing.reproduction import find_operator
 
@@ -54,8 +55,13 @@ def abridged(
     """The explanation without those generated rows that no size, layout or CPU would make match."""
     problem = problem_of(operator, case)
 
+    def could_hold(condition: Selector) -> bool:
+        # Without ml_dtypes, a test for bfloat16 counts as one of the host. It is still of a dtype.
+        is_of_a_dtype = str(condition).startswith("bfloat16")
+        return bool(condition.reads and not is_of_a_dtype) or condition(problem)
+
     def is_remote(row: Row) -> bool:
-        return row.backend == "simd" and not all(c.reads or c(problem) for c in row.conditions)
+        return row.backend == "simd" and not all(map(could_hold, row.conditions))
 
     hidden = {row.name for row in operator.rows() if is_remote(row)} - {keep}
     return dataclasses.replace(why, verdicts=tuple(v for v in why.verdicts if v.name not in hidden))
