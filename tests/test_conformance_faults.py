@@ -216,8 +216,9 @@ def test_a_quantized_fault_is_repeated_with_its_scales():
 
 def test_quantized_rows_are_tried_on_two_axes():
     def prepare(problem):
-        kernel = uk.relu.configure(*problem.inputs, out=problem.output, kernel="reference")
-        return lambda x, out: np.copyto(out, kernel.run(x) // x.ndim)
+        source, result = (uk.TensorInfo((None,), "int8", x.quant) for x in problem.operands)
+        run = uk.relu.configure(source, out=result, kernel="reference").run
+        return lambda x, out: np.copyto(out, run(x.ravel()).reshape(x.shape) // x.ndim)
 
     uk.relu.register("faulty", when=dtype("int8") & quantized())(prepare)
     with pytest.raises(ConformanceError, match="elements wrong") as caught:

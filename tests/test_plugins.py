@@ -16,8 +16,11 @@ HEADER = """
 import numpy as np, ukernel as uk
 from ukernel.selectors import cpu, dtype
 
+def exp(x, out):
+    np.exp(x, out, dtype="float64")  # in float32, NumPy's is not within 1 ULP
+
 def add(registry, name, when=dtype("float32"), **options):
-    registry.add(uk.exp, name, when=when, prepare=lambda problem: np.exp, **options)
+    registry.add(uk.exp, name, when=when, prepare=lambda problem: exp, **options)
 """
 
 SURVEY = """
@@ -141,7 +144,7 @@ def test_order_does_not_depend_on_installation(tmp_path):
     forwards, backwards = survey(*sites), survey(*reversed(sites), sites[0])
     assert forwards["rows"] == ["urgent", "z", "y", "b", "reference"]
     assert forwards == backwards
-    assert survey(*sites, UKERNEL_BACKENDS="alpha,beta")["chosen"] == "z"
+    assert survey(*sites, UKERNEL_BACKENDS="alpha,beta,reference")["chosen"] == "z"
 
 
 def test_backends_load_at_the_first_selection(tmp_path):
