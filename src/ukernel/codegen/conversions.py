@@ -1,8 +1,8 @@
 """`Vec.to`: conversions that round once and saturate, with no call to a helper."""
 
-from ukernel.codegen.instructions import by_register, nearest
+from ukernel.codegen.instructions import by_register, narrow, nearest
 from ukernel.codegen.ir import typed
-from ukernel.codegen.operations import at_least, at_most, clamp, isnan, rint
+from ukernel.codegen.operations import at_least, at_most, isnan, rint
 from ukernel.codegen.values import Vec, llvm_type, shaped, where
 from ukernel.core.dtypes import FLOATS, HALF_FLOATS, bits, limits
 
@@ -58,17 +58,22 @@ def _float32_to_odd(x: Vec) -> Vec:
 
 def _round_to_integer(x: Vec, dtype: str) -> Vec:
     low, high = limits(dtype)
+    intrinsics = x.fn.target.intrinsics
     fits_int32 = x.dtype == "float32" and high < 2**31
-    if fits_int32 and x.lanes and "saturating_nearest" in x.fn.target.intrinsics:
+    if fits_int32 and x.lanes and "saturating_nearest" in intrinsics:
         return _saturate(by_register("saturating_nearest", "int32", x), dtype)
-    x = where(isnan(x), 0, x)
-    if x.dtype == "float32" and bits(dtype) <= 16:
-        return _saturate(nearest(clamp(x, low, high)), dtype)  # narrowing saturates for free
-    whole = rint(at_least(x, low))
+    if x.dtype == "float32" and bits(dtype) <= 16 and x.lanes and "nearest" in intrinsics:
+        # x86 gives the lowest int32 for what is out of range, so only the top needs a bound.
+        return _saturate(where(isnan(x), 0, nearest(at_most(x, high))), dtype)
+    whole = rint(at_least(where(isnan(x), 0, x), low))
     return where(whole >= high + 1, high, whole.cast("fptosi" if low else "fptoui", dtype))
 
 
 def _saturate(x: Vec, dtype: str) -> Vec:
+    if (x.dtype, bits(dtype)) == ("int32", 8):
+        x = _saturate(x, "int16")
+    if (packed := narrow(x, dtype)) is not None:
+        return packed
     (low, high), (lowest, highest) = limits(dtype), limits(x.dtype)
     x = at_least(x, low) if low > lowest else x
     x = at_most(x, high) if high < highest else x

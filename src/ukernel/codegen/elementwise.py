@@ -2,6 +2,7 @@
 
 It has the signature of a NumPy ufunc's inner loop, with a second dimension: `dims[1]` rows, whose
 steps follow the elements' steps. An input's step is its item size, or 0 to repeat one element.
+`dims[2]` says whether the work is too large for the caches.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ Body = Callable[..., Vec | tuple[Vec, ...]]
 
 _CACHE_LINE = 64
 _WORTH_ALIGNING = 4096  # bytes of output in a row
+_PREFETCH_AHEAD = 2048  # bytes; the CPU's own prefetcher stops at the end of each page
 
 
 def lanes_for(target: Target, dtypes: Sequence[str]) -> int:
@@ -35,36 +37,46 @@ def elementwise_loop(
     lanes = lanes_for(target, dtypes)
     with fn.prologue():
         body = bind(data)
-        length, rows = dims.word(0), dims.word(1)
+        length, rows, is_huge = dims.word(0), dims.word(1), dims.word(2) != 0
         starts = [arrays.pointer(k) for k in range(len(dtypes))]
         pitches = [steps.word(len(dtypes) + k) for k in range(len(dtypes))]
         strides = [steps.word(k) for k in range(len(inputs))]
         strides += [word(fn, bits(dtype) // 8) for dtype in outputs]
     spares = [stack(fn, lanes * bits(dtype) // 8) for dtype in dtypes]
 
+    fence = target.intrinsics.get("stream fence") if len(outputs) == 1 else None
+
     for row in counting(rows):
-        streams = [
-            _Stream(dtype, lanes, start + row * pitch, stride, spare)
+        operands = [
+            _Operand(dtype, lanes, start + row * pitch, stride, spare)
             for dtype, start, pitch, stride, spare in zip(
                 dtypes, starts, pitches, strides, spares, strict=True
             )
         ]
-        sources = [source.repeated_if_scalar() for source in streams[: len(inputs)]]
-        sinks, out = streams[len(inputs) :], streams[-1]
+        sources = [source.repeated_if_scalar() for source in operands[: len(inputs)]]
+        sinks, out = operands[len(inputs) :], operands[-1]
         # A long row is done in two spans, so that the second stores whole cache lines.
         misfit = (-out.start.number() & _CACHE_LINE - 1) >> (out.itemsize.bit_length() - 1)
         is_long = length >= _WORTH_ALIGNING // out.itemsize
+        streams = is_huge & is_long
+        for source in sources:  # in place, the output's lines are in the cache already
+            streams &= source.start.number() != out.start.number()
         done = Variable(word(fn, 0))
         count = Variable(where(is_long & (misfit != 0), misfit, length))
         with as_long_as(fn, lambda: count.value > 0):  # noqa: B023 (traced at once)
             start, span = done.value, count.value
-            _span(body, [s.after(start) for s in sources], [s.after(start) for s in sinks], span)
+            here = [s.after(start) for s in sources], [s.after(start) for s in sinks]
+            is_aligned = out.at(start).number() & _CACHE_LINE - 1 == 0
+            _span(body, *here, span, streams & is_aligned if fence else None)
             done.value, count.value = start + span, length - start - span
+    if fence:
+        with when(is_huge):
+            fn.call("void", fence.name)
     return fn
 
 
 @dataclass(frozen=True)
-class _Stream:
+class _Operand:
     """One operand's elements in a row, and a spare vector on the stack."""
 
     dtype: str
@@ -80,18 +92,24 @@ class _Stream:
     def at(self, index: Index) -> Pointer:
         return self.start + self.stride * index
 
-    def after(self, count: Vec) -> "_Stream":
-        return _Stream(self.dtype, self.lanes, self.at(count), self.stride, self.spare)
+    def after(self, count: Vec) -> "_Operand":
+        return _Operand(self.dtype, self.lanes, self.at(count), self.stride, self.spare)
 
-    def repeated_if_scalar(self) -> "_Stream":
+    def repeated_if_scalar(self) -> "_Operand":
         is_scalar = self.stride == 0
         with when(is_scalar):
             self.spare.store(self.start.load(self.dtype).spread(self.lanes))
         start = choose(is_scalar, self.spare, self.start)
-        return _Stream(self.dtype, self.lanes, start, self.stride, self.spare)
+        return _Operand(self.dtype, self.lanes, start, self.stride, self.spare)
 
 
-def _span(body: Body, sources: Sequence[_Stream], sinks: Sequence[_Stream], count: Vec) -> None:
+def _span(
+    body: Body,
+    sources: Sequence[_Operand],
+    sinks: Sequence[_Operand],
+    count: Vec,
+    bypasses_cache: Vec | None,
+) -> None:
     """Do `count` elements, touching nothing beyond them.
 
     The last vector ends with the span, and so overlaps the one before it. It is computed first,
@@ -100,7 +118,7 @@ def _span(body: Body, sources: Sequence[_Stream], sinks: Sequence[_Stream], coun
     lanes, last = sinks[0].lanes, count - sinks[0].lanes
     is_short = last < 0
 
-    def compute(addresses: Sequence[Pointer]) -> list[tuple[_Stream, Vec]]:
+    def compute(addresses: Sequence[Pointer]) -> list[tuple[_Operand, Vec]]:
         loaded = [at.load(s.dtype, lanes) for at, s in zip(addresses, sources, strict=True)]
         returned = body(*loaded)
         results = returned if isinstance(returned, tuple) else (returned,)
@@ -119,7 +137,16 @@ def _span(body: Body, sources: Sequence[_Stream], sinks: Sequence[_Stream], coun
     final = compute([choose(is_short, source.spare, source.at(last)) for source in sources])
     for i in counting(last, step=lanes):
         for sink, result in compute([source.at(i) for source in sources]):
-            sink.at(i).store(result)
+            if bypasses_cache is None:
+                sink.at(i).store(result)
+                continue
+            with when(bypasses_cache):
+                sink.at(i).stream(result)
+                for source in sources:
+                    for line in range(0, lanes * source.itemsize, _CACHE_LINE):
+                        (source.at(i) + _PREFETCH_AHEAD + line).prefetch()
+            with when(~bypasses_cache):
+                sink.at(i).store(result)
     for sink, result in final:
         choose(is_short, sink.spare, sink.at(last)).store(result)
     with when(is_short):

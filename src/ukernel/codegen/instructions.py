@@ -1,6 +1,6 @@
 """The few operations that a target's own instruction does better than portable IR."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ukernel.codegen.ir import typed
 from ukernel.codegen.memory import Pointer
@@ -31,13 +31,29 @@ def shuffle(source: Vec, pattern: Vec) -> Vec:
     return by_register("shuffle", "uint8", source, pattern)
 
 
-def lookup(table: Pointer, dtype: str, x: Vec) -> Vec:
-    """The entries of `table` at the bit patterns of x, which has 8 or 16 bits."""
-    index = x.view(f"uint{bits(x.dtype)}").spread(x.lanes or 1)
-    if bits(x.dtype) == bits(dtype) == 8:
-        for name, method in _BYTE_LOOKUPS.items():
-            if name in x.fn.target.intrinsics:
-                return method(table, index).view(dtype)
+def narrow(x: Vec, dtype: str) -> Vec | None:
+    """Integers saturated to half their size, if the target packs two registers at once."""
+    intrinsic = x.fn.target.intrinsics.get(f"pack {x.dtype} to {dtype}")
+    lanes = intrinsic.width * 8 // bits(dtype) if intrinsic else 0
+    if not intrinsic or (x.lanes or 1) % lanes:
+        return None
+    # A pack takes 8 bytes from each operand in turn.
+    order = sorted(range(lanes), key=lambda lane: lane * bits(dtype) // 64 % 2)
+    results = []
+    for start in range(0, x.lanes or 1, lanes):
+        halves = [x.pick(range(at, at + lanes // 2)) for at in (start, start + lanes // 2)]
+        ref = x.fn.call(llvm_type(dtype, lanes), intrinsic.name, *halves)
+        results.append(Vec(x.fn, dtype, lanes, ref).pick(order))
+    return _joined(results)
+
+
+def lookup(table: Pointer, dtype: str, size: int, x: Vec) -> Vec:
+    """The entries of a table, whose size is a power of two, at the low bits of x."""
+    index = (x.view(f"uint{bits(x.dtype)}") & size - 1).spread(x.lanes or 1)
+    for name, (entry_bits, sizes, method) in _IN_REGISTERS.items():
+        suits = bits(x.dtype) == bits(dtype) == entry_bits and size in sizes
+        if suits and name in x.fn.target.intrinsics:
+            return method(name, table, size, index).view(dtype)
     return _gather(table, dtype, index)
 
 
@@ -64,55 +80,78 @@ def _joined(parts: Sequence[Vec]) -> Vec:
     return low.pick(range(2 * (low.lanes or 1)), high)
 
 
-def _slices(table: Pointer, size: int) -> list[Vec]:
+def _slices(table: Pointer, size: int, dtype: str, lanes: int) -> list[Vec]:
     with table.fn.prologue():
-        return [(table + start).load("uint8", size) for start in range(0, 256, size)]
+        return [(table + i * bits(dtype) // 8).load(dtype, lanes) for i in range(0, size, lanes)]
 
 
 def _trimmed(result: Vec, lanes: int | None) -> Vec:
     return result if result.lanes == lanes else result.pick(range(lanes or 1))
 
 
-def _lookup_by_128(table: Pointer, index: Vec) -> Vec:
-    a, b, c, d = _slices(table, 64)
-    low, high = (
-        _trimmed(by_register("lookup128", "uint8", first, index, second), index.lanes)
-        for first, second in ((a, b), (c, d))
-    )
-    return where(index >= 128, high, low)
-
-
-def _lookup_by_64(table: Pointer, index: Vec) -> Vec:
-    slices = _slices(table, 16)
-    result = constant(index.fn, 0, "uint8", index.lanes)
-    for quarter in range(4):  # each leaves alone the lanes whose index is out of its reach
-        registers = slices[4 * quarter : 4 * quarter + 4]
-        result = by_register("lookup64", "uint8", result, *registers, index - 64 * quarter)
-    return _trimmed(result, index.lanes)
-
-
-def _lookup_by_16(table: Pointer, index: Vec) -> Vec:
-    low_bits = index & 15
-    found = [
-        _trimmed(by_register("lookup16", "uint8", part, low_bits), index.lanes)
-        for part in _slices(table, 16)
-    ]
-    for bit in range(4, 8):
-        is_set = (index << 7 - bit) >= 128
-        found = [
-            where(is_set, odd, even) for even, odd in zip(found[::2], found[1::2], strict=True)
-        ]
+def _chosen(found: list[Vec], index: Vec, bit: int) -> Vec:
+    """The candidate that the index's bits pick, from `bit` up."""
+    while len(found) > 1:
+        is_set = (index << bits(index.dtype) - 1 - bit).view(f"int{bits(index.dtype)}") < 0
+        pairs = zip(found[::2], found[1::2], strict=True)
+        found, bit = [where(is_set, odd, even) for even, odd in pairs], bit + 1
     return found[0]
 
 
-_BYTE_LOOKUPS = {"lookup128": _lookup_by_128, "lookup64": _lookup_by_64, "lookup16": _lookup_by_16}
+def _by_register_pairs(name: str, table: Pointer, size: int, index: Vec) -> Vec:
+    lanes = index.fn.target.width * 8 // bits(index.dtype)
+    slices = _slices(table, size, index.dtype, lanes)
+    found = [
+        _trimmed(by_register(name, index.dtype, first, index, second), index.lanes)
+        for first, second in zip(slices[::2], slices[1::2], strict=True)
+    ]
+    return _chosen(found, index, bit=lanes.bit_length())
+
+
+def _by_64_bytes(name: str, table: Pointer, size: int, index: Vec) -> Vec:
+    slices = _slices(table, size, "uint8", 16)
+    result = constant(index.fn, 0, "uint8", index.lanes)
+    for quarter in range(4):  # each leaves alone the lanes whose index is out of its reach
+        registers = slices[4 * quarter : 4 * quarter + 4]
+        result = by_register(name, "uint8", result, *registers, index - 64 * quarter)
+    return _trimmed(result, index.lanes)
+
+
+def _by_16_bytes(name: str, table: Pointer, size: int, index: Vec) -> Vec:
+    found = [
+        _trimmed(by_register(name, "uint8", part, index & 15), index.lanes)
+        for part in _slices(table, size, "uint8", 16)
+    ]
+    return _chosen(found, index, bit=4)
+
+
+# For each intrinsic, best first: the bits of an entry, the sizes of table, and how it is used.
+_IN_REGISTERS = {
+    "lookup128": (8, [256], _by_register_pairs),
+    "lookup64": (8, [256], _by_64_bytes),
+    "lookup16": (8, [256], _by_16_bytes),
+    "lookup64 words": (16, [64, 128, 256, 512], _by_register_pairs),
+}
 
 
 def _gather(table: Pointer, dtype: str, index: Vec) -> Vec:
-    fn = index.fn
-    result = Vec(fn, dtype, index.lanes, "poison")
-    for lane in range(index.lanes or 1):
-        one = Vec(fn, index.dtype, None, fn.emit(f"extractelement {typed(index)}, i32 {lane}"))
-        entry = (table + one.wrap("int64") * (bits(dtype) // 8)).load(dtype)
+    """Scalar loads, which beat the gather instructions of AMD's CPUs."""
+    result = Vec(index.fn, dtype, index.lanes, "poison")
+    for lane, one in enumerate(_each_lane(index)):
+        entry = (table + one * (bits(dtype) // 8)).load(dtype)
         result = result.emit(f"insertelement {typed(result)}, {typed(entry)}, i32 {lane}")
     return result
+
+
+def _each_lane(x: Vec) -> Iterator[Vec]:
+    """The lanes as int64. Leaving the vector registers is costly, so it is done 64 bits at once."""
+    size, lanes = bits(x.dtype), x.lanes or 1
+    together = min(64 // size, lanes)
+    dtype = f"uint{together * size}"
+    words = llvm_type(dtype, lanes // together)
+    words += " " + x.fn.emit(f"bitcast {typed(x)} to {words}")
+    for position in range(lanes // together):
+        word = Vec(x.fn, dtype, None, x.fn.emit(f"extractelement {words}, i32 {position}"))
+        word = word.emit(f"freeze {typed(word)}").wrap("int64")  # or LLVM goes back to lanes
+        for k in range(together):
+            yield word >> k * size & (1 << size) - 1

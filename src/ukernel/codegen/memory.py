@@ -36,6 +36,15 @@ class Pointer:
     def store(self, value: Value) -> None:
         self.fn.write(f"store {typed(value)}, ptr {self.ref}, align 1")
 
+    def stream(self, value: Vec) -> None:
+        """Store whole registers without first reading their lines into the cache."""
+        alignment = f"align {self.fn.target.width}, !nontemporal !{{i32 1}}"
+        self.fn.write(f"store {typed(value)}, ptr {self.ref}, {alignment}")
+
+    def prefetch(self) -> None:
+        """Ask for this line to be cached. It is only a hint, which never faults."""
+        self.fn.call("void", "llvm.prefetch.p0", self, "i32 0", "i32 3", "i32 1")
+
     def word(self, index: Index = 0) -> Vec:
         """Entry `index` of an array of int64."""
         return (self + index * 8).load("int64")

@@ -57,6 +57,7 @@ AVX2 = Target(
         "nearest": Intrinsic("llvm.x86.avx.cvt.ps2dq.256", 32),
         "lookup16": Intrinsic("llvm.x86.avx2.pshuf.b", 32),
         "shuffle": Intrinsic("llvm.x86.ssse3.pshuf.b.128", 16),
+        "stream fence": Intrinsic("llvm.x86.sse.sfence", 0),
     },
 )
 
@@ -72,7 +73,12 @@ AVX512 = Target(
         "scale": Intrinsic(
             "llvm.x86.avx512.mask.scalef.ps.512", 64, ("<16 x float> zeroinitializer", *_UNMASKED)
         ),
+        "pack int32 to int16": Intrinsic("llvm.x86.avx512.packssdw.512", 64),
+        "pack int16 to int8": Intrinsic("llvm.x86.avx512.packsswb.512", 64),
+        "pack int16 to uint8": Intrinsic("llvm.x86.avx512.packuswb.512", 64),
         "lookup16": Intrinsic("llvm.x86.avx512.pshuf.b.512", 64),
+        "lookup64 words": Intrinsic("llvm.x86.avx512.vpermi2var.hi.512", 64),
+        "stream fence": AVX2.intrinsics["stream fence"],
         "shuffle": AVX2.intrinsics["shuffle"],
     },
 )

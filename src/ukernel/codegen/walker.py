@@ -3,7 +3,7 @@
 A step is int64 words, starting with a function's address and the step's own size in bytes.
 Addresses of data are held in numbered registers.
 
-    call:   function, size, data, dims[2], n, (register, offset)·n, steps[2n]
+    call:   function, size, data, dims[3], n, (register, offset)·n, steps[2n]
     repeat: 0, size, count, stride·registers, the steps inside
 """
 
@@ -23,7 +23,7 @@ Steps = list[int]
 def call(
     function: int,
     data: int,
-    dims: tuple[int, int],
+    dims: tuple[int, int, int],
     places: Sequence[tuple[int, int]],
     steps: Sequence[int],
     pitches: Sequence[int] = (),
@@ -52,7 +52,7 @@ def walk(target: Target) -> Function:
         step = cursor.value
         function, following = step.pointer(0), step + step.word(1)
         with when(function.number() != 0):
-            places, count = step + 48, step.word(5)
+            places, count = step + 56, step.word(6)
             for k in counting(count):
                 (moved + k * 8).store(
                     registers.pointer(places.word(2 * k)) + places.word(2 * k + 1)

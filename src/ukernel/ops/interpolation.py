@@ -21,8 +21,8 @@ def require_symmetric(*tensors: TensorInfo) -> None:
             )
 
 
-def interpolate(f: Callable[[Array], Array], q: Array, scale_in: Array, scale_out: Array) -> Array:
-    """f on the codes q. Every step in making the entries is one float32 operation."""
+def entries_for(f: Callable[[Array], Array], scale_in: Array, scale_out: Array) -> Array:
+    """The 513 entries for f, as int16. Every step in making them is one float32 operation."""
     low, high = scale_in * _LOWEST, scale_in * _HIGHEST
     step = (high - low) / np.float32(512)
     gain = np.float32(65536) / (scale_out * _HIGHEST - scale_out * _LOWEST)
@@ -38,8 +38,12 @@ def interpolate(f: Callable[[Array], Array], q: Array, scale_in: Array, scale_ou
 
     # LiteRT lacks this rule, and gives zero or negative codes where the result overflows.
     fits = np.append(y[:-1], last) <= _HIGHEST
-    table = np.where(fits, np.clip(entries, 0, _HIGHEST), _HIGHEST).astype(np.int32)
+    return np.where(fits, np.clip(entries, 0, _HIGHEST), _HIGHEST).astype(np.int16)
 
+
+def interpolate(entries: Array, q: Array) -> Array:
+    """The function on the codes q."""
+    table = entries.astype(np.int32)
     index, remainder = (q.astype(np.int32) >> 7) + 256, q & 127
     rise = (table[index + 1] - table[index]) * remainder
     result: Array = (table[index] + (rise + 64 >> 7)).astype(np.int16)

@@ -24,7 +24,7 @@ from ukernel.ops.common import (
     sample_quantization,
 )
 from ukernel.ops.conversion import scale_and_zero, to_codes, to_real
-from ukernel.ops.interpolation import interpolate, require_symmetric
+from ukernel.ops.interpolation import entries_for, interpolate, require_symmetric
 from ukernel.runtime.cases import Accuracy, Case
 from ukernel.runtime.operator import Definition, Operator, P
 from ukernel.runtime.tables import shared_table
@@ -79,6 +79,12 @@ class Activation:
         key = problem.operator, params, x.dtype, x.quant, out.quant
         return shared_table(key, lambda: self._evaluate(problem, dtypes.every_value(x.dtype)))
 
+    def entries(self, problem: Problem) -> Array:
+        """What a function that `interpolates_int16` interpolates in, shared between kernels."""
+        scales = [scale_and_zero(info)[0] for info in problem.operands]
+        key = problem.operator, "entries", problem.inputs[0].quant, problem.output.quant
+        return shared_table(key, lambda: entries_for(lambda x: self._rounded(problem, x), *scales))
+
     def _infer(self, x: TensorInfo, out: TensorInfo | None, **params: Any) -> TensorInfo:
         if not x.quant:
             require_dtype(x, self.dtypes)
@@ -102,23 +108,23 @@ class Activation:
 
     def _evaluate(self, problem: Problem, x: Array) -> Array:
         (info,), out = problem.inputs, problem.output
-        params = rounded_parameters(info, problem.params)
-
-        def in_float64(values: Array) -> Array:
-            wide = values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
-            return self._formula(wide, **{name: float(value) for name, value in params.items()})
-
-        def rounded(values: Array) -> Array:
-            return convert(np.asarray(in_float64(values)), values.dtype)
-
         if not info.quant and info.dtype_name in INTEGERS:
-            return exactly(self._formula(x, **params), in_float64(x))
+            wrapped = self._formula(x, **rounded_parameters(info, problem.params))
+            return exactly(wrapped, self._in_float64(problem, x))
         if not info.quant:
-            return rounded(x)
+            return self._rounded(problem, x)
         if self.interpolates_int16 and info.dtype_name == "int16":
-            return interpolate(rounded, x, scale_and_zero(info)[0], scale_and_zero(out)[0])
+            return interpolate(self.entries(problem), x)
         per_unit = np.float32(1) / scale_and_zero(out)[0]
-        return to_codes(round_away(rounded(to_real(x, info)) * per_unit), out)
+        return to_codes(round_away(self._rounded(problem, to_real(x, info)) * per_unit), out)
+
+    def _in_float64(self, problem: Problem, x: Array) -> Array:
+        params = rounded_parameters(problem.inputs[0], problem.params)
+        wide = x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
+        return self._formula(wide, **{name: float(value) for name, value in params.items()})
+
+    def _rounded(self, problem: Problem, x: Array) -> Array:
+        return convert(np.asarray(self._in_float64(problem, x)), x.dtype)
 
     def _accuracy(self, problem: Problem) -> Accuracy:
         (x,), slack = problem.inputs, self.slack

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 # A reference makes wide temporaries. Cut into blocks of this many elements, they stay small.
 _REFERENCE_BLOCK = 1 << 16
+# Bytes read and written. From here up, little of an output would still be cached for its reader.
+_BEYOND_THE_CACHES = 16 << 20
 
 
 def _declined(*inputs: Any, out: Any = None) -> None:
@@ -44,13 +46,16 @@ class Execution:
         prepared = self._prepare()
         self.assembly: Callable[[], str] | None = getattr(prepared, "assembly", None)
         self._is_windowed = isinstance(prepared, Windowed)
-        self._axes = prepared.axes if self._is_windowed else self._divisible_axes()
+        self._axes = self._own_axes(prepared) if self._is_windowed else self._divisible_axes()
         self._native = None
         if isinstance(prepared, NativeLoop):
             prepared = self._native = NativeRunner(prepared, problem, self._takes_strides)
+        self._cheap = self._native
+        if self._is_windowed and prepared.whole:
+            self._cheap = NativeRunner(prepared.whole, problem, repeats_inputs=False)
         self._call = prepared.run if self._is_windowed else prepared
         #: Runs through the cheap call and returns the output, or does nothing and returns None.
-        self.attempt = self._native.entry(_declined) if self._native else _declined
+        self.attempt = self._cheap.entry(_declined) if self._cheap else _declined
 
     def __reduce__(self) -> Any:
         problem = self._problem
@@ -64,7 +69,7 @@ class Execution:
 
     def entry(self) -> Callable[..., Any]:
         """The quickest way in to `run`."""
-        return self._native.entry(self.run) if self._native else self.run
+        return self._cheap.entry(self.run) if self._cheap else self.run
 
     def window(self, *values: Any) -> Window:
         """The whole of the work for these inputs."""
@@ -124,6 +129,12 @@ class Execution:
                 return False
         return True
 
+    def _own_axes(self, prepared: Windowed) -> tuple[int, ...]:
+        ndim = self._problem.output.ndim
+        if not all(-ndim <= axis < ndim for axis in prepared.axes):
+            raise BackendError(f"{self._label()} cuts axes {prepared.axes}; the output has {ndim}")
+        return tuple(axis % ndim for axis in prepared.axes)
+
     def _divisible_axes(self) -> tuple[int, ...]:
         """A row whose selector depends on sizes might not take a part, so it gets the whole."""
         operator, ndim = self._operator, self._problem.output.ndim
@@ -168,23 +179,28 @@ class Execution:
             else array
             for array in inputs
         ]
-        arrays = [*safe, *outputs]
-        parts = scheduler.part_count(sum(array.nbytes for array in arrays), threads)
+        touched = sum(array.nbytes for array in (*safe, *outputs))
+        parts, is_huge = scheduler.part_count(touched, threads), touched >= _BEYOND_THE_CACHES
+
+        def run(piece: Window) -> None:
+            blocks = piece.size // _REFERENCE_BLOCK if self._row.name == REFERENCE else 0
+            for part in piece.split(blocks) if blocks > 1 else [piece]:
+                self._run_part(safe, outputs, part, is_huge)
+
         pieces = work.split(parts) if parts > 1 else [work]
         if len(pieces) > 1:
-            scheduler.share(lambda part: self._run_piece(safe, outputs, part), pieces, threads)
+            scheduler.share(run, pieces, threads)
             return
-        self._run_piece(safe, outputs, work)
+        run(work)
         is_whole = work.shape == outputs[0].shape and threads == self._threads
-        if self._native and is_whole and all(map(self._is_usable, (*inputs, *outputs))):
-            self._native.admit([*inputs, *outputs])
+        if self._cheap and is_whole and all(map(self._is_usable, (*inputs, *outputs))):
+            is_one_run = all(array.flags.c_contiguous for array in (*inputs, *outputs))
+            if self._native or is_one_run:
+                self._cheap.admit([*inputs, *outputs], is_huge)
 
-    def _run_piece(self, inputs: list[Array], outputs: list[Array], piece: Window) -> None:
-        blocks = piece.size // _REFERENCE_BLOCK if self._row.name == REFERENCE else 0
-        for part in piece.split(blocks) if blocks > 1 else [piece]:
-            self._run_part(inputs, outputs, part)
-
-    def _run_part(self, inputs: list[Array], outputs: list[Array], part: Window) -> None:
+    def _run_part(
+        self, inputs: list[Array], outputs: list[Array], part: Window, is_huge: bool
+    ) -> None:
         shape = outputs[0].shape
         if part.shape != shape and not self._is_windowed:
             inputs, outputs = ([crop(a, part, shape) for a in side] for side in (inputs, outputs))
@@ -195,7 +211,7 @@ class Execution:
         inputs = [a if self._is_usable(a) else a.astype(_native(a), order="C") for a in inputs]
         targets = [a if self._is_usable(a) else np.empty(a.shape, _native(a)) for a in outputs]
         if self._native:
-            self._native(*inputs, *targets)
+            self._native(*inputs, *targets, is_huge=is_huge)
         else:
             with np.errstate(all="ignore"):
                 self._call(*inputs, *targets, *([part] if self._is_windowed else []))

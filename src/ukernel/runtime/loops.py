@@ -21,7 +21,8 @@ class NativeLoop:
     `address` and `data` are ints or ctypes pointers. `keepalive` is held as long as the kernel.
     `constants` are arrays to broadcast like inputs, such as scales per channel. Rows shorter than
     `width` are joined into longer ones. A `two_dimensional` loop does `dims[1]` rows per call,
-    with the rows' steps after the elements' steps. `assembly` serves `kernel.assembly()`.
+    with the rows' steps after the elements' steps; `dims[2]` tells it if the work is too large for
+    the caches. `assembly` serves `kernel.assembly()`.
     """
 
     address: Any
@@ -46,11 +47,14 @@ class Windowed:
     """A row that divides its own work: `run(*inputs, *outputs, window)`.
 
     It is given whole arrays, and writes only the window, which is cut only along `axes`.
+    Where all arrays have one shape, `whole` may do the same for contiguous ones in a single call,
+    which spares the trip through Python.
     """
 
     run: Callable[..., object]
     axes: tuple[int, ...]
     assembly: Callable[[], str] | None = None
+    whole: NativeLoop | None = None
 
 
 def _address_of(name: str, value: Any) -> int:

@@ -31,10 +31,10 @@ class NativeRunner:
         self._plans: dict[object, _Plan] = {}
         self._admitted: list[_Plan] = []
 
-    def __call__(self, *arrays: Array) -> None:
+    def __call__(self, *arrays: Array, is_huge: bool) -> None:
         """Run on inputs and outputs that are checked, aligned and not empty."""
         if self._entries:
-            plan = self._plan(arrays)  # held whole, as another thread may drop it from the cache
+            plan = self._plan(arrays, is_huge)  # held whole: another thread may drop it
             self._entries.launch(plan[0], *arrays)
         else:
             self._iterate(arrays)
@@ -45,27 +45,27 @@ class NativeRunner:
             return on_miss
         return self._entries.run(_Binding((on_miss, self._admitted, self._loop)))
 
-    def admit(self, arrays: Sequence[Array]) -> None:
+    def admit(self, arrays: Sequence[Array], is_huge: bool) -> None:
         """Let the cheap call take arrays laid out like these, which have passed every check."""
         if self._entries and len(self._problem.outputs) == 1:
-            plan = self._plan(arrays)
+            plan = self._plan(arrays, is_huge)
             others = [other for other in self._admitted if other[0] != plan[0]]
             self._admitted[:] = [plan, *others[: _PLANS_KEPT - 1]]
 
-    def _plan(self, arrays: Sequence[Array]) -> _Plan:
-        layout = tuple([(array.shape, array.strides) for array in arrays])
+    def _plan(self, arrays: Sequence[Array], is_huge: bool) -> _Plan:
+        layout = is_huge, *[(array.shape, array.strides) for array in arrays]
         plan = self._plans.get(layout)
         if plan is None:
             if len(self._plans) >= 2 * _PLANS_KEPT:
                 self._plans.clear()
-            plan = self._plans[layout] = self._new_plan(arrays)
+            plan = self._plans[layout] = self._new_plan(arrays, is_huge)
         return plan
 
-    def _new_plan(self, arrays: Sequence[Array]) -> _Plan:
+    def _new_plan(self, arrays: Sequence[Array], is_huge: bool) -> _Plan:
         problem, constants, out = self._problem, self._loop.constants, arrays[-1]
         counts = len(problem.inputs), len(problem.outputs)
         planner = Planner(self._loop, best_target(problem.cpu), [*arrays, *constants], *counts)
-        steps = planner.steps(self._repeats_inputs)
+        steps = planner.steps(self._repeats_inputs, is_huge)
         registers = [*[0] * len(arrays), *(constant.ctypes.data for constant in constants), 0]
         header = fastcall.Header(
             inputs=len(problem.inputs),
@@ -82,16 +82,16 @@ class NativeRunner:
         count = len(self._problem.inputs)
         inputs, outputs = [*arrays[:count], *self._loop.constants], arrays[count:]
         operands = [array.view(f"V{array.itemsize}") for array in (*inputs, *outputs)]
-        modes: Any = [["readonly", "contig"]] * len(inputs) + [["writeonly", "contig"]] * len(
-            outputs
-        )
+        modes: Any = [["readonly", "contig"]] * len(inputs)
+        modes += [["writeonly", "contig"]] * len(outputs)
         steps = (ctypes.c_ssize_t * (2 * len(operands)))(*(array.itemsize for array in operands))
         function = _Loop(self._loop.address)
         with np.nditer(operands, ["external_loop", "buffered", "grow_inner"], modes) as runs:
             for _ in runs:
                 run = runs[:]
                 addresses = (ctypes.c_void_p * len(run))(*(array.ctypes.data for array in run))
-                function(addresses, (ctypes.c_ssize_t * 2)(len(run[0]), 1), steps, self._loop.data)
+                dims = (ctypes.c_ssize_t * 3)(len(run[0]), 1, 0)
+                function(addresses, dims, steps, self._loop.data)
 
 
 class _Binding(tuple[Any, list[Any], Any]):

@@ -43,23 +43,26 @@ class Planner:
         self.scratch_bytes = 0
         self.patterns: list[Array] = []
 
-    def steps(self, repeats_inputs: bool) -> Steps:
-        """The plan. `repeats_inputs` says whether the loop may be given a step of 0."""
+    def steps(self, repeats_inputs: bool, is_huge: bool) -> Steps:
+        """The plan. `repeats_inputs` says whether the loop may be given a step of 0.
+
+        `is_huge` says that the whole work, of which this may be a part, does not fit the caches.
+        """
         *outer, last = _merged_axes(self._operands, self._outputs[0])
         inner = [last]
         if outer and self._joins_rows(outer[-1], last):
             while len(outer) > 1 and _length([outer[-1], *inner]) < self._loop.width:
                 inner.insert(0, outer.pop())
-            steps = self._in_blocks(outer.pop(), inner, repeats_inputs)
+            steps = self._in_blocks(outer.pop(), inner, repeats_inputs, is_huge)
         elif all(
             stride == operand.itemsize or (stride == 0 and repeats_inputs)
             for stride, operand in zip(last.strides, self._operands, strict=True)
         ):
             rows = outer.pop() if outer and self._loop.two_dimensional else None
             places = [(k, 0) for k in range(len(self._operands))]
-            steps = self._call(last.length, places, last.strides, rows)
+            steps = self._call(last.length, places, last.strides, rows, is_huge)
         else:
-            steps = self._in_blocks(last, [], repeats_inputs)
+            steps = self._in_blocks(last, [], repeats_inputs, is_huge)
         for axis in reversed(outer):
             steps = walker.repeat(axis.length, (*axis.strides, 0), steps)
         return steps
@@ -79,17 +82,20 @@ class Planner:
         places: Sequence[tuple[int, int]],
         strides: Sequence[int],
         rows: Axis | None = None,
+        is_huge: bool = False,
     ) -> Steps:
         return walker.call(
             self._loop.address,
             self._loop.data,
-            (length, rows.length if rows else 1),
+            (length, rows.length if rows else 1, is_huge),
             [places[k] for k in self._order],
             [strides[k] for k in self._order],
             [rows.strides[k] for k in self._order] if rows else (),
         )
 
-    def _in_blocks(self, rows: Axis, inner: Sequence[Axis], repeats_inputs: bool) -> Steps:
+    def _in_blocks(
+        self, rows: Axis, inner: Sequence[Axis], repeats_inputs: bool, is_huge: bool
+    ) -> Steps:
         """Run on blocks of `rows`, where a row is all the elements along the `inner` axes."""
         row_length = _length(inner)
         whole_vectors = 64 // math.gcd(64, row_length)
@@ -127,9 +133,14 @@ class Planner:
         periodic = [k for k in buffered if k not in moving and k not in self._outputs]
         blocks, rest = divmod(rows.length, per_block)
         advance = [*(per_block * pitch for pitch in rows.strides), 0]
+        if self._loop.two_dimensional and len(periodic) == len(buffered):
+            as_rows = Axis(blocks, tuple(advance))
+            whole_blocks = self._call(per_block * row_length, places, strides, as_rows, is_huge)
+        else:
+            whole_blocks = walker.repeat(blocks, advance, block(0, per_block))
         return [
             *copies(periodic, 0, per_block),
-            *walker.repeat(blocks, advance, block(0, per_block)),
+            *whole_blocks,
             *(block(blocks * per_block, rest) if rest else []),
         ]
 
@@ -147,7 +158,7 @@ class Planner:
                 ((buffer[0], buffer[1] + done * row.packed + in_buffer), row.packed),
             ]
             places, strides = zip(*(reversed(ends) if is_output else ends), strict=True)
-            steps += walker.call(function, 0, (count - done, 1), places, strides)
+            steps += walker.call(function, 0, (count - done, 1, 0), places, strides)
         return steps
 
     def _shuffle(
@@ -167,7 +178,7 @@ class Planner:
         self.patterns.append(pattern)
         function = moves.shuffling(self._target).address()
         strides = together * row.pitch, together * row.packed
-        step = walker.call(function, pattern.ctypes.data, (loads, 1), [array, buffer], strides)
+        step = walker.call(function, pattern.ctypes.data, (loads, 1, 0), [array, buffer], strides)
         return step, loads * together
 
 

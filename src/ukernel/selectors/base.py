@@ -99,6 +99,10 @@ def _grouped(selector: Selector) -> str:
     return f"({selector})" if selector.joiner else str(selector)
 
 
+def _leaves(parts: tuple[Selector, ...]) -> list[Selector]:
+    return [leaf for part in parts for leaf in _leaves(part.parts) or [part]]
+
+
 def _join(joiner: str, *sides: Selector) -> Selector:
     parts = tuple(
         part
@@ -118,7 +122,7 @@ def _join(joiner: str, *sides: Selector) -> Selector:
         return result
 
     def found(problem: Problem) -> str:
-        return ", ".join(dict.fromkeys(part.found(problem) for part in parts))
+        return ", ".join(dict.fromkeys(leaf.found(problem) for leaf in _leaves(parts)))
 
     description = f" {joiner} ".join(map(_grouped, parts))
     reads = frozenset().union(*(part.reads for part in parts))

@@ -91,7 +91,11 @@ def contiguous() -> Selector:
 
 def size(min: int = 0, max: int | None = None) -> Selector:
     """The largest operand has from `min` to `max` elements, both included."""
-    if not isinstance(min, int) or not isinstance(max, int | None) or min > (max or min):
+    if (
+        not isinstance(min, int)
+        or not isinstance(max, int | None)
+        or (max is not None and min > max)
+    ):
         raise RegistrationError(f"size() needs integers with min <= max; given {min!r}, {max!r}")
 
     def test(problem: Problem) -> bool | None:

@@ -37,7 +37,7 @@ class Formula:
 
 @dataclass(frozen=True, eq=False)
 class Lookup:
-    """A table with an entry for each bit pattern of an 8- or 16-bit vector."""
+    """A table of 2ᵏ entries, to be indexed by the low k bits of an 8- or 16-bit vector."""
 
     table: Array
 
@@ -126,8 +126,11 @@ def _rebuilt(shape: Any, data: Pointer, streams: Sequence[Vec]) -> Any:
 
 def _looking_up(table: Pointer, dtype: str, size: int) -> Callable[[Vec], Vec]:
     def look_up(x: Vec) -> Vec:
-        if size != 1 << bits(x.dtype):
-            raise TypeError(f"{x.dtype} needs a table of {1 << bits(x.dtype)}; this one has {size}")
-        return lookup(table, dtype, x)
+        if bits(x.dtype) > 16 or size.bit_count() != 1 or size > 1 << bits(x.dtype):
+            raise TypeError(
+                "a table needs an 8- or 16-bit index, and a power of two of entries within its "
+                f"reach; given {x.dtype} and {size} entries"
+            )
+        return lookup(table, dtype, size, x)
 
     return look_up

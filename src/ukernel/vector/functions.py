@@ -7,7 +7,7 @@ rest fitted again. `scripts/sweep.py` measures the results on every input.
 import math
 
 from ukernel.codegen.instructions import scale_by_power_of_two
-from ukernel.codegen.operations import at_least, at_most, clamp, copysign, fma, polynomial
+from ukernel.codegen.operations import at_least, clamp, fma, polynomial
 from ukernel.codegen.values import Vec, in_float32, where
 
 _LOG2_E = math.log2(math.e)
@@ -21,6 +21,8 @@ _ROUNDER = 1.5 * 2**23  # adding this to a float32 leaves no bits for a fraction
 _EXP = (1, 1, 0.4999999, 0.16666521, 0.0416689, 0.008368685, 0.001378866)  # |r| ≤ ln 2 / 2
 _EXP2 = (1, 0.693147, 0.24022247, 0.05550711, 0.009671291, 0.0013269521)  # |r| ≤ 1/2
 _EXPM1 = (0.49999997, 0.16666546, 0.041667435, 0.008366265, 0.0013870678)  # (eʳ − 1 − r) / r²
+_EXP_OF_MINUS = (1, -0.9999997, 0.49999148, -0.16667638, 0.0418981, -0.00829027)
+_TANH = (1, -0.3333127, 0.13110514)  # tanh(r) / r in r², for |r| ≤ ln 2 / 4
 # fmt: off
 _LOG1P = (  # (ln(1 + e) − e) / e² on [0, 1]
     -0.49999648, 0.3332133, -0.24857217, 0.19153848,
@@ -42,28 +44,38 @@ def exp(x: Vec) -> Vec:
 @in_float32
 def expm1(x: Vec) -> Vec:
     """eˣ − 1, accurate near zero."""
-    return where(x > 88, exp(x), _expm1_within_range(clamp(x, -18, 88)))
+    within = clamp(x, -18, 88)
+    n, power = whole_part(within, _LOG2_E)
+    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, within))
+    return where(x > 88, exp(x), fma(fma(r * polynomial(r, *_EXPM1), r, r), power, power - 1))
 
 
 @in_float32
 def sigmoid(x: Vec) -> Vec:
     """1 / (1 + e⁻ˣ)."""
-    e = _exp_of_minus(abs(x))
-    return where(x < 0, e, 1) / (1 + e)
+    # Both sides of the fraction are scaled down, so that e⁻ˣ is finite until the result is 0.
+    x = clamp(_only_float32(x), -104, 20)
+    n, power = whole_part(x, -_LOG2_E, shift=-32)
+    r = fma(n, _LN2_LOW, fma(n, _LN2_HIGH, x))
+    return 2.0**-32 / fma(polynomial(r, *_EXP_OF_MINUS), power, 2.0**-32)
 
 
 @in_float32
 def tanh(x: Vec) -> Vec:
     """The hyperbolic tangent. It also takes float64, to spare rounding errors, not for digits."""
-    a = at_most(abs(x), 10)
-    t = _expm1_within_range(a + a)
-    return copysign(t / (t + 2), x)
+    # By the formula for a sum: tanh(n·ln 2 / 2) is (2ⁿ − 1) / (2ⁿ + 1), and the rest is small.
+    x = clamp(x, -10, 10)
+    n, power = whole_part(x, 2 * _LOG2_E)
+    r = fma(n, -math.log(2) / 2, x)
+    rest = r * polynomial(r * r, *_TANH)
+    below, above = -(1 - power), 1 + power  # negated, to keep the sign of a zero
+    return fma(above, rest, below) / fma(below, rest, above)
 
 
 @in_float32
 def softplus(x: Vec) -> Vec:
     """ln(1 + eˣ)."""
-    e = _exp_of_minus(abs(x))
+    e = _exp_within_range(at_least(-abs(x), -104))
     return at_least(x, 0) + fma(e * polynomial(e, *_LOG1P), e, e)
 
 
@@ -75,24 +87,18 @@ def normal_tail(a: Vec) -> Vec:
     return scale_by_power_of_two(polynomial(power - n, *_EXP2), n)
 
 
-def _exp_of_minus(a: Vec) -> Vec:
-    return _exp_within_range(at_least(-a, -104))
+def whole_part(x: Vec, factor: float, shift: int = 0) -> tuple[Vec, Vec]:
+    """The whole number n nearest to x·factor, and 2^(n + shift), which must be a normal number."""
+    fraction_bits, bias, integer = _FORMATS[x.dtype]
+    rounder = 1.5 * 2**fraction_bits + bias + shift
+    biased = fma(x, factor, rounder)
+    return biased - rounder, (biased.view(integer) << fraction_bits).view(x.dtype)
 
 
 def _exp_within_range(x: Vec) -> Vec:
     n = fma(_only_float32(x), _LOG2_E, _ROUNDER) - _ROUNDER
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
     return scale_by_power_of_two(polynomial(r, *_EXP), n)
-
-
-def _expm1_within_range(x: Vec) -> Vec:
-    """2ⁿ·(eʳ − 1) + (2ⁿ − 1), for an x at which 2ⁿ is a normal number."""
-    fraction_bits, bias, integer = _FORMATS[x.dtype]
-    rounder = 1.5 * 2**fraction_bits + bias
-    biased = fma(x, _LOG2_E, rounder)
-    n, power = biased - rounder, (biased.view(integer) << fraction_bits).view(x.dtype)
-    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    return fma(fma(r * polynomial(r, *_EXPM1), r, r), power, power - 1)
 
 
 def _only_float32(x: Vec) -> Vec:

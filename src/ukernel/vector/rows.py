@@ -6,15 +6,13 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeVar
 
-import numpy as np
-
 from ukernel.codegen.elementwise import Body
 from ukernel.codegen.jit import Program
 from ukernel.codegen.targets import HALF_ARITHMETIC, TARGETS, Target
+from ukernel.core.arrays import with_dtype_of
 from ukernel.core.dtypes import FLOATS, INTEGERS, short_name
-from ukernel.core.errors import RegistrationError
+from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.problem import Problem
-from ukernel.core.rounding import convert
 from ukernel.registry.rows import Named, Registry
 from ukernel.registry.table import TABLE
 from ukernel.runtime.loops import NativeLoop
@@ -60,6 +58,7 @@ def add_rows(
     *,
     specialties: Collection[str] = (),
     then: Selector | None = None,
+    prefer: Selector | None = None,
     priority: int = 0,
 ) -> None:
     """Add the row `<target>_<name>` for each target. `formula(problem)` says what it computes.
@@ -72,6 +71,7 @@ def add_rows(
             f"{target.name}_{name}",
             when=when & can_run if then is None else when & can_run & then,
             prepare=VectorRow(target, formula),
+            prefer=prefer,
             priority=priority,
         )
 
@@ -95,7 +95,7 @@ def body(
             return Formula(function, **params)
 
         for name in dtypes:
-            plain = dtype(name) & ~quantized()
+            plain = dtype(name) & ~quantized() & _PARAMETERS_FIT
             add_rows(
                 registry or TABLE.local,
                 operator,
@@ -112,4 +112,16 @@ def body(
 def _argument(value: Any, problem: Problem) -> Any:
     if not isinstance(value, Real) or isinstance(value, bool):
         return value
-    return convert(np.array(value), problem.operands[0].dtype)
+    return with_dtype_of(problem.operands[0], value.item() if hasattr(value, "item") else value)
+
+
+def _misfit(problem: Problem) -> str:
+    for name, value in problem.params.items():
+        try:
+            _argument(value, problem)
+        except ValidationError as error:
+            return f"for {name} {error}"
+    return ""
+
+
+_PARAMETERS_FIT = Selector("parameters that it holds", lambda p: not _misfit(p), _misfit)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ukernel import vector as v
+from ukernel.backends.simd import halves
 from ukernel.backends.simd.arithmetic import squared_difference
 from ukernel.backends.simd.rows import add_rows, native_half, plain
 from ukernel.codegen.targets import BYTE_TABLES
@@ -19,11 +20,17 @@ from ukernel.core.problem import Problem
 from ukernel.ops import activations as ops
 from ukernel.ops.unary import ACTIVATIONS, PER_TENSOR, Activation, rounded_parameters
 from ukernel.registry.rows import Registry
-from ukernel.selectors import Selector, dtype, param
+from ukernel.selectors import Selector, cpu, dtype, param
 from ukernel.vector import Formula, Lookup, Vec
 
 _Body = Callable[..., Vec]
 _BODIES: list[tuple[Any, _Body, Selector | None]] = []
+_ON_HALVES: list[tuple[Any, _Body, Selector]] = [
+    (ops.exp, halves.exp, dtype("float16")),
+    (ops.sigmoid, halves.sigmoid, dtype("float16")),
+    (ops.tanh, halves.tanh, dtype("float16") & param(alpha=1, beta=1)),
+]
+_WIDE = cpu("avx512f")
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -134,12 +141,27 @@ def look_up(x: Vec, table: Callable[[Vec], Vec]) -> Vec:
     return table(x)
 
 
+def interpolate(q: Vec, start: Callable[[Vec], Vec], end: Callable[[Vec], Vec]) -> Vec:
+    index = (q >> 7) + 256
+    rise = v.widen(end(index) - start(index)) * v.widen((q & 127) << 8)
+    return start(index) + (rise + (1 << 14) >> 15).wrap("int16")
+
+
 def _computed(body: _Body, problem: Problem) -> Formula:
     return Formula(body, **rounded_parameters(problem.inputs[0], problem.params))
 
 
+def _as_is(body: _Body, problem: Problem) -> Formula:
+    return Formula(body)
+
+
 def _tabulated(activation: Activation, problem: Problem) -> Formula:
     return Formula(look_up, table=Lookup(activation.table(problem)))
+
+
+def _interpolated(activation: Activation, problem: Problem) -> Formula:
+    entries = activation.entries(problem)
+    return Formula(interpolate, start=Lookup(entries[:-1]), end=Lookup(entries[1:]))
 
 
 def register(registry: Registry) -> None:
@@ -150,7 +172,14 @@ def register(registry: Registry) -> None:
             when = plain(name) if condition is None else plain(name) & condition
             row = f"{short_name(name)}_{label}"
             add_rows(registry, operator, row, when, formula, specialties=native_half(name))
+    for operator, body, when in _ON_HALVES:
+        formula = functools.partial(_as_is, body)
+        add_rows(registry, operator, f"f16_{operator.name}", when, formula, prefer=_WIDE)
     for operator, activation in ACTIVATIONS.items():
+        if activation.interpolates_int16:
+            row, when = f"qi16_{operator.name}_interpolated", dtype("int16") & PER_TENSOR
+            formula = functools.partial(_interpolated, activation)
+            add_rows(registry, operator, row, when, formula, prefer=_WIDE)
         formula = functools.partial(_tabulated, activation)
         for name in () if activation.exact else HALF_FLOATS:
             add_rows(

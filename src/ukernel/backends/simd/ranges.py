@@ -1,12 +1,15 @@
-"""The vector kernel for `arange`."""
+"""The vector kernel for `arange`: a ufunc loop whose data is (first index, start, step)."""
 
+import ctypes
+import struct
 from collections.abc import Callable
 
 from ukernel.backends.buffers import dense
 from ukernel.backends.simd.rows import add_routine_rows
 from ukernel.codegen.control import in_runs
+from ukernel.codegen.ir import Function
 from ukernel.codegen.jit import Program
-from ukernel.codegen.routines import caller, routine
+from ukernel.codegen.memory import pointer_parameters
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec, lane_numbers
 from ukernel.core.dtypes import FLOATS, INTEGERS, Array, bits, short_name
@@ -15,36 +18,44 @@ from ukernel.core.problem import Problem
 from ukernel.core.window import Window
 from ukernel.ops.ranges import arange, start_and_step
 from ukernel.registry.rows import Registry
+from ukernel.runtime.loops import NativeLoop
 from ukernel.selectors import dtype
 
-
-def _kinds(name: str) -> str:
-    return "Pqqdd" if name in FLOATS else "Pqqqq"
+_Loop = ctypes.CFUNCTYPE(None, *[ctypes.c_char_p] * 4)
 
 
 @built_once
 def _fill(target: Target, name: str) -> Program:
-    fn, (out, first, count, start, step) = routine(target, _kinds(name))
-    itemsize = bits(name) // 8
+    fn = Function(target, "loop", "ptr", "ptr", "ptr", "ptr")
+    arrays, dims, _, data = pointer_parameters(fn, 4)
+    out, first, itemsize = arrays.pointer(), data.word(), bits(name) // 8
     # Integers wrap on the way to a result that is known to fit.
-    working = "float64" if name in FLOATS else name
+    given, working = ("float64", "float64") if name in FLOATS else ("int64", name)
     convert = Vec.to if name in FLOATS else Vec.wrap
-    start, step = convert(start, working), convert(step, working)
-    for offset, lanes in in_runs(count, 2 * target.width // itemsize):
+    start, step = (convert((data + at).load(given), working) for at in (8, 16))
+    for offset, lanes in in_runs(dims.word(), 2 * target.width // itemsize):
         index = convert(first + offset, working) + lane_numbers(fn, working, lanes)
         (out + offset * itemsize).store((start + index * step).to(name))
     return Program(fn)
 
 
-def _bind(problem: Problem, program: Program) -> Callable[[Array, Window], None]:
+def _data(problem: Problem, first: int) -> bytes:
     name = problem.output.dtype_name
-    fill, numbers = caller(program, _kinds(name)), start_and_step(problem.params, name)
+    numbers = start_and_step(problem.params, name)
+    return struct.pack("qdd" if name in FLOATS else "qqq", first, *numbers)
 
+
+def _bind(problem: Problem, program: Program) -> Callable[[Array, Window], None]:
     def run(out: Array, window: Window) -> None:
         with dense(out[window.slices]) as part:
-            fill(part, window.bounds[0][0], len(part), *numbers)
+            arrays, dims = struct.pack("P", part.ctypes.data), struct.pack("q", len(part))
+            _Loop(program.address())(arrays, dims, None, _data(problem, window.bounds[0][0]))
 
     return run
+
+
+def _whole(problem: Problem, program: Program) -> NativeLoop:
+    return NativeLoop(program.address(), ctypes.create_string_buffer(_data(problem, 0)), program)
 
 
 def _build(target: Target, problem: Problem) -> list[Program]:
@@ -53,6 +64,5 @@ def _build(target: Target, problem: Problem) -> list[Program]:
 
 def register(registry: Registry) -> None:
     for name in FLOATS + INTEGERS:
-        add_routine_rows(
-            registry, arange, f"{short_name(name)}_arange", dtype(name), _build, _bind, (0,)
-        )
+        row = _build, _bind, (0,), _whole
+        add_routine_rows(registry, arange, f"{short_name(name)}_arange", dtype(name), *row)

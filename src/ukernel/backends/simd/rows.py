@@ -10,7 +10,7 @@ from ukernel.codegen.jit import Program
 from ukernel.codegen.targets import HALF_ARITHMETIC, Target
 from ukernel.core.problem import Problem
 from ukernel.registry.rows import Named, Registry
-from ukernel.runtime.loops import Windowed
+from ukernel.runtime.loops import NativeLoop, Windowed
 from ukernel.selectors import Selector, dtype, quantized
 from ukernel.vector.rows import targets
 
@@ -34,13 +34,15 @@ def native_half(name: str) -> list[str]:
 class RoutineRow:
     """The `prepare` of a generated row that is not elementwise.
 
-    `build` makes its programs, and `bind` returns the row's `run` around them.
+    `build` makes its programs, and `bind` returns the row's `run` around them. `whole` returns
+    the `Windowed` row's loop of that name.
     """
 
     target: Target
     build: Callable[[Target, Problem], Sequence[Program]]
     bind: Callable[..., Callable[..., None]]
     axes: tuple[int, ...]
+    whole: Callable[..., NativeLoop] | None = None
 
     def __call__(self, problem: Problem) -> Windowed:
         programs = self.programs(problem)
@@ -48,7 +50,8 @@ class RoutineRow:
         def assembly() -> str:
             return "\n".join(program.assembly() for program in programs)
 
-        return Windowed(self.bind(problem, *programs), self.axes, assembly)
+        whole = self.whole(problem, *programs) if self.whole else None
+        return Windowed(self.bind(problem, *programs), self.axes, assembly, whole)
 
     def programs(self, problem: Problem) -> Sequence[Program]:
         """The code for a problem, whether or not this CPU can run it."""

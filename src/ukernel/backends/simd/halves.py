@@ -1,0 +1,41 @@
+"""float16 functions that are computed, for targets on which that beats reading a table.
+
+A result must equal the reference's, and float32 alone cannot promise that near a tie. So each
+set of coefficients is a minimax fit that was then nudged at random until all 65,536 inputs rounded
+rightly. The tests try them all: any change to the arithmetic here needs a new search.
+"""
+
+import math
+
+from ukernel import vector as v
+from ukernel.vector import Vec
+from ukernel.vector.functions import whole_part
+
+_EXP = (1, 0.9999987, 0.49999627, 0.16669855, 0.041904468, 0.008302013)
+_EXP_OF_MINUS = (1, -1.0000002, 0.49999818, -0.16668338, 0.04187927, -0.008190507)
+_TANH_ABOVE = (1, 0.12590252, 0.0025513968, 5.453612e-06)
+_TANH_BELOW = (1, 0.45923564, 0.022297045, 0.00017427604)
+
+_EXP_ROUNDS_UP = 0x1F79  # 0.0072975, whose exponential is under a tie by 0.09 of a float32's ULP
+
+
+def exp(half: Vec) -> Vec:
+    x = v.clamp(half.to("float32"), -18, 12)
+    n, power = whole_part(x, math.log2(math.e))
+    result = (v.polynomial(v.fma(n, -math.log(2), x), *_EXP) * power).to("float16").view("uint16")
+    return v.where(half.view("uint16") == _EXP_ROUNDS_UP, result - 1, result).view("float16")
+
+
+def sigmoid(half: Vec) -> Vec:
+    x = v.clamp(half.to("float32"), -18, 18)
+    n, power = whole_part(x, -math.log2(math.e))
+    below = v.fma(v.polynomial(v.fma(n, math.log(2), x), *_EXP_OF_MINUS), power, 1)
+    # Near 0, many results lie just on the inner side of a tie. So the 1 above leans toward 1/2.
+    above = (0x3F7FFFFF + (x.view("uint32") >> 31 << 1)).view("float32")
+    return (above / below).to("float16")
+
+
+def tanh(half: Vec) -> Vec:
+    x = v.clamp(half.to("float32"), -4.75, 4.75)
+    above, below = v.polynomial(x * x, *_TANH_ABOVE), v.polynomial(x * x, *_TANH_BELOW)
+    return (x * above / below).to("float16")
