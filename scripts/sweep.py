@@ -2,8 +2,8 @@
 
     python scripts/sweep.py [--every N] [--jobs N] [NAME ...]
 
-It also checks the cast to float16 against NumPy's. The real value is taken from the float64
-reference. The exit status is 1 if any bound is broken.
+It also checks the cast to float16 and `quantize` against NumPy. The real value is taken from the
+float64 reference. The exit status is 1 if any bound is broken.
 """
 
 import argparse
@@ -33,7 +33,20 @@ FUNCTIONS = {
 }
 # For these, an error counts in ULP or in units of 2⁻²⁴·|x|, whichever is less.
 RELATIVE_TO_INPUT = {"swish", "gelu"}
-CAST = "cast"
+
+CODES = uk.Quantization(0.047, -5)
+
+
+def quantized(x):
+    steps = np.rint(np.nan_to_num(x / np.float32(CODES.scale)))
+    return np.clip(steps + CODES.zero_point, -128, 127).astype(np.int8)
+
+
+# name: (operator, parameters, what it must equal)
+EXACT = {
+    "cast": (uk.cast, {"dtype": "float16"}, lambda x: x.astype(np.float16)),
+    "quantize": (uk.quantize, {"quant": CODES, "dtype": "int8"}, quantized),
+}
 
 BATCH = 1 << 13  # small enough that the float64 temporaries stay in cache
 PARTS = 64
@@ -78,21 +91,22 @@ def worst_in_part(name, every, part):
     return *worst, kernel.name
 
 
-def cast_mismatches(every, part):
+def mismatches(name, every, part):
     """How many results differ from NumPy's. Any NaN equals any other."""
+    op, params, oracle = EXACT[name]
     with uk.use(backends=["simd"], threads=1):
-        kernel = uk.cast.configure(uk.TensorInfo((None,), "float32"), dtype="float16")
+        kernel = op.configure(uk.TensorInfo((None,), "float32"), **params)
     count = 0
     with np.errstate(all="ignore"):
         for x in batches(part, every):
-            ours, theirs = kernel.run(x), x.astype(np.float16)
-            differs = ours.view(np.uint16) != theirs.view(np.uint16)
+            ours, theirs = kernel.run(x), oracle(x)
+            differs = ours.view(f"u{ours.itemsize}") != theirs.view(f"u{ours.itemsize}")
             count += np.count_nonzero(~(np.isnan(ours[differs]) & np.isnan(theirs[differs])))
     return count
 
 
 def main():
-    names = [*FUNCTIONS, CAST]
+    names = [*FUNCTIONS, *EXACT]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"among: {', '.join(names)}")
     parser.add_argument("--every", type=int, default=1, help="take only every Nth input")
@@ -104,12 +118,12 @@ def main():
     broken = False
     with ProcessPoolExecutor(options.jobs) as pool:
         for name in options.names or names:
-            if name == CAST:
+            if name in EXACT:
                 wrong = sum(
-                    pool.map(functools.partial(cast_mismatches, options.every), range(PARTS))
+                    pool.map(functools.partial(mismatches, name, options.every), range(PARTS))
                 )
                 broken |= wrong > 0
-                print(f"cast to float16: {wrong} results differ from NumPy's", flush=True)
+                print(f"{name}: {wrong} results differ from NumPy's", flush=True)
                 continue
             parts = pool.map(functools.partial(worst_in_part, name, options.every), range(PARTS))
             (error, x, row), bound = max(parts), FUNCTIONS[name][2]

@@ -74,3 +74,15 @@ def test_refusals(numbers, dtype, cause):
 def test_an_out_of_another_shape_is_refused():
     with pytest.raises(uk.ValidationError, match=r"\(3,\).*given \(4,\)"):
         uk.arange(0, 3, dtype="int8", out=np.empty(4, "int8"))
+
+
+def test_the_cheap_call_is_for_whole_contiguous_outputs_only():
+    expected = np.arange(5, 10005, dtype=np.int32)
+    for kernel in kernels(uk.arange, 5, 10005, dtype="int32"):
+        for step in (1, 2, -1) * 2:  # the second time, a plan may be known
+            out = np.zeros(10000 * abs(step), np.int32)[::step]
+            assert_same(kernel.run(out=out), expected, kernel.name)
+        assert_same(kernel.run(), expected, kernel.name)
+        out = np.zeros(10000, np.int32)
+        kernel.run(out=out, window=kernel.window().split(2)[1])
+        assert_same(out, np.where(expected >= 5005, expected, 0), kernel.name)

@@ -5,6 +5,7 @@ import pytest
 from helpers import assert_same, kernels, needs_simd, wide
 
 import ukernel as uk
+from ukernel.codegen.targets import AVX2, NEON
 
 RANDOM = np.random.default_rng(5)
 
@@ -105,20 +106,20 @@ def test_conv2d_copies_its_weights_and_takes_any_size():
 
 @needs_simd
 @pytest.mark.parametrize(
-    ("image", "stride", "row"),
+    ("image", "stride", "on_x86", "on_arm"),
     [
-        ((1, 56, 56, 64), 1, "winograd4x4"),
-        ((1, 7, 7, 512), 1, "winograd2x2"),
-        ((1, 56, 56, 64), 2, "im2col"),
-        ((1, 224, 224, 3), 1, "im2col"),
+        ((1, 56, 56, 64), 1, "winograd4x4_packed", "winograd4x4"),
+        ((1, 7, 7, 512), 1, "winograd2x2_packed", "winograd2x2"),
+        ((1, 56, 56, 64), 2, "im2col", "im2col"),
+        ((1, 224, 224, 3), 1, "winograd4x4_packed", "im2col"),
     ],
 )
-def test_conv2d_selects_by_shape(image, stride, row):
-    weights = np.empty((image[3], 3, 3, image[3]), np.float32)
-    why = uk.conv2d.explain(
-        uk.TensorInfo(image, "float32"), weights=weights, stride=stride, padding=1
-    )
-    assert why.chosen.endswith(row)
+def test_conv2d_selects_by_shape(image, stride, on_x86, on_arm):
+    x, weights = uk.TensorInfo(image, "float32"), np.empty((image[3], 3, 3, image[3]), np.float32)
+    for target, row in ((AVX2, on_x86), (NEON, on_arm)):
+        board = uk.Cpu(target.arch, frozenset(target.features))
+        why = uk.conv2d.explain(x, weights=weights, stride=stride, padding=1, cpu=board)
+        assert why.chosen == f"{target.name}_f32_conv2d_{row}"
 
 
 X, W = noise(1, 5, 5, 2), noise(4, 3, 3, 2)

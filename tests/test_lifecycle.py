@@ -276,3 +276,19 @@ def test_a_selector_that_raises_turns_only_its_row_down():
     add_row(uk.exp, "careless", when=lambda problem: problem.params["missing"])
     why = uk.exp.explain(X)
     assert why.chosen != "careless" and "KeyError: 'missing'" in str(why)
+
+
+def test_size_refuses_an_empty_range():
+    with pytest.raises(uk.RegistrationError, match="min <= max"):
+        uk.selectors.size(5, 0)
+
+
+@pytest.mark.usefixtures("scratch_table")
+def test_a_windowed_row_counts_axes_as_numpy_does():
+    for axis in (-1, 2):
+        uk.exp.register(f"cuts_{axis}")(lambda _, axis=axis: uk.Windowed(print, axes=(axis,)))
+    x = np.ones((2, 4), np.float32)
+    halves = uk.exp.configure(x, kernel="cuts_-1").window().split(2)
+    assert [half.bounds for half in halves] == [((0, 2), (0, 2)), ((0, 2), (2, 4))]
+    with pytest.raises(uk.BackendError, match=r"cuts axes \(2,\); the output has 2"):
+        uk.exp.configure(x, kernel="cuts_2")

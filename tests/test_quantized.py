@@ -174,3 +174,19 @@ Q = described("int8", 0.1, shape=(4,))
 def test_refusals(attempt, cause):
     with pytest.raises(uk.ValidationError, match=cause):
         attempt()
+
+
+@pytest.mark.parametrize("rounding", ["even", "away"])
+@pytest.mark.parametrize(("dtype", "zero_point"), [("int8", -5), ("uint8", 128)])
+@pytest.mark.parametrize("scale", [0.047, 1 / 255, 0.5, 3, 1e-45, 2e-39, 1e36, 3.4e38])
+def test_quantize_by_product_equals_the_division(scale, dtype, zero_point, rounding):
+    """Each value fills a vector of its own, so that no neighbour sends it the exact way."""
+    scale, large = F32(scale), 2.0 ** np.arange(8, 40, 0.25)
+    with np.errstate(all="ignore"):
+        ties = (np.concatenate([np.arange(-135, 135) + 0.5, large, -large]) * scale).astype(F32)
+        near = (ties.view(np.int32)[:, None] + np.arange(-6, 7, dtype=np.int32)).view(F32)
+        x = np.repeat(np.append(near, F32([0, np.inf, -np.inf, np.nan, 3e38, -3e38])), 128)
+        expected = codes(x / scale, zero_point, dtype, rounding)
+    quant = uk.Quantization(scale, zero_point)
+    for kernel in kernels(uk.quantize, x, quant=quant, dtype=dtype, rounding=rounding):
+        assert_same(kernel.run(x), expected, kernel.name)

@@ -29,7 +29,7 @@ if not HOST_TARGETS:
 *OTHER_TARGETS, BASELINE = HOST_TARGETS
 
 # AVX-512's width with none of its instructions, so that any AVX2 machine runs that shape of code.
-WIDE = Target("wide", AVX2.arch, AVX2.features, 64)
+WIDE = Target("wide", AVX2.arch, AVX2.features, 64, 32)
 
 ZERO_SIGN_UNSPECIFIED = {"minimum", "maximum", "relu", "relu6", "clamp"}
 

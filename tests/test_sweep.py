@@ -11,4 +11,4 @@ def test_a_sample_of_all_float32_inputs_is_within_the_bounds():
     command = [sys.executable, script, "--every", "1021", "--jobs", "1"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "cast to float16: 0 results differ" in done.stdout
+    assert done.stdout.count(": 0 results differ") == 2

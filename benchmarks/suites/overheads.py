@@ -1,8 +1,10 @@
 """Fixed costs: calls, compiling, importing and allocating; and whether time scales with size."""
 
+import compileall
 import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from statistics import median
 from timeit import Timer
 
@@ -41,6 +43,7 @@ def small_call() -> Table:
 
 
 def importing() -> Table:
+    compileall.compile_dir(Path(uk.__file__).parent, quiet=1)  # as installing does
     numpy, ours = map(median, zip(*(import_seconds() for _ in range(IMPORTS)), strict=True))
     rows = [
         {"statement": "`import numpy`", "ms": numpy * 1e3},

@@ -10,9 +10,12 @@ from benchmarks.arrays import random
 from benchmarks.tables import Table
 from benchmarks.task import Task
 
-# Close together around a million, where sharing the work begins to pay.
-SIZES = [int(n) for n in (1e3, 1e4, 1e5, 3e5, 5e5, 7e5, 1e6, 1.5e6, 3e6, 1e7, 3e7)]
-CASES = {"add f32 (memory-bound)": (uk.add, 2), "gelu f32 (compute-bound)": (uk.gelu, 1)}
+# Close together around three million, where sharing the work begins to pay.
+SIZES = [int(n) for n in (1e3, 1e5, 1e6, 2e6, 3e6, 4.2e6, 6e6, 1e7, 3e7)]
+CASES = {
+    "add f32 (memory-bound)": (uk.add, 2, {}),
+    "scaled tanh f32 (compute-bound)": (uk.tanh, 1, {"alpha": 1.7159, "beta": 2 / 3}),
+}
 
 
 def _measure(task: Task) -> dict[str, float | str]:
@@ -34,9 +37,9 @@ def _measure(task: Task) -> dict[str, float | str]:
 
 
 def run(wanted: Callable[[str], bool]) -> Iterator[Table]:
-    for name, (operator, arity) in CASES.items():
+    for name, (operator, arity, params) in CASES.items():
         rows = [
-            {"elements": n, **_measure(Task(operator, [random(n) for _ in range(arity)]))}
+            {"elements": n, **_measure(Task(operator, [random(n) for _ in range(arity)], params))}
             for n in SIZES
             if wanted(f"{name} {n}")
         ]

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from ukernel.codegen.ir import Function, Value, typed
 from ukernel.codegen.memory import Index, Pointer, word
 from ukernel.codegen.values import Vec
+from ukernel.core.dtypes import bits
 
 _Held = TypeVar("_Held", Vec, Pointer)
 
@@ -32,11 +33,12 @@ class Variable(Generic[_Held]):
 
 
 @contextlib.contextmanager
-def when(condition: Vec) -> Iterator[None]:
+def when(condition: Vec, rarely: bool = False) -> Iterator[None]:
     """The code inside runs if a scalar condition holds."""
     fn = condition.fn
     inside, after = fn.label(), fn.label()
-    fn.write(f"br {typed(condition)}, label %{inside}, label %{after}\n{inside}:")
+    odds = ', !prof !{!"branch_weights", i32 1, i32 1000}' if rarely else ""
+    fn.write(f"br {typed(condition)}, label %{inside}, label %{after}{odds}\n{inside}:")
     yield
     fn.write(f"br label %{after}\n{after}:")
 
@@ -60,13 +62,26 @@ def counting(stop: Vec, start: Index = 0, step: Index = 1) -> Iterator[Vec]:
         counter.value = index + step
 
 
-def in_runs(length: Vec, *widths: int) -> Iterator[tuple[Vec, int]]:
-    """Cover `length` elements with (start, lanes): a loop per width, from widest to 1.
+def usually(doubt: Vec, guess: Vec, exact: Callable[[], Vec]) -> Vec:
+    """`guess` if no bit of `doubt` is set in any lane; else `exact()`, which only then is run."""
+    fn, result, lanes, size = guess.fn, Variable(guess), doubt.lanes or 1, bits(doubt.dtype)
+    set_bits = doubt.view(f"uint{size}").spread(lanes)
+    while lanes * size > 8 * fn.target.width:  # into one register, as joining masks is slower
+        lanes //= 2
+        set_bits = set_bits.pick(range(lanes)) | set_bits.pick(range(lanes, 2 * lanes))
+    any_set = fn.call("i1", f"llvm.vector.reduce.or.v{lanes}i1", set_bits != 0)
+    with when(Vec(fn, "bool", None, any_set), rarely=True):
+        result.value = exact()
+    return result.value
+
+
+def in_runs(length: Vec, *widths: int, finest: int = 1) -> Iterator[tuple[Vec, int]]:
+    """Cover `length` elements with (start, lanes): a loop per width, from widest to finest.
 
     Widths are powers of two.
     """
     start: Index = 0
-    for lanes in sorted({*widths, 1}, reverse=True):
+    for lanes in sorted({*widths, finest}, reverse=True):
         stop = length & -lanes
         for index in counting(stop, start, lanes):
             yield index, lanes

@@ -70,8 +70,6 @@ def _round_to_integer(x: Vec, dtype: str) -> Vec:
 
 
 def _saturate(x: Vec, dtype: str) -> Vec:
-    if (x.dtype, bits(dtype)) == ("int32", 8):
-        x = _saturate(x, "int16")
     if (packed := narrow(x, dtype)) is not None:
         return packed
     (low, high), (lowest, highest) = limits(dtype), limits(x.dtype)

@@ -28,13 +28,16 @@ def lanes_for(target: Target, dtypes: Sequence[str]) -> int:
 
 
 def elementwise_loop(
-    target: Target, inputs: Sequence[str], outputs: Sequence[str], bind: Callable[[Pointer], Body]
+    target: Target,
+    lanes: int,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    bind: Callable[[Pointer], Body],
 ) -> Function:
     """The loop for these dtypes. `bind` reads the data pointer, and returns the body."""
     fn = Function(target, "loop", "ptr", "ptr", "ptr", "ptr")
     arrays, dims, steps, data = pointer_parameters(fn, 4)
     dtypes = [*inputs, *outputs]
-    lanes = lanes_for(target, dtypes)
     with fn.prologue():
         body = bind(data)
         length, rows, is_huge = dims.word(0), dims.word(1), dims.word(2) != 0

@@ -1,12 +1,15 @@
 """The few operations that a target's own instruction does better than portable IR."""
 
+import math
 from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from ukernel.codegen.ir import typed
 from ukernel.codegen.memory import Pointer
 from ukernel.codegen.operations import rint
 from ukernel.codegen.values import Vec, constant, llvm_type, where
-from ukernel.core.dtypes import bits
+from ukernel.core.dtypes import Array, bits
 
 
 def nearest(x: Vec) -> Vec:
@@ -26,25 +29,43 @@ def scale_by_power_of_two(x: Vec, n: Vec) -> Vec:
     return x * (first << 23).view("float32") * (biased - first << 23).view("float32")
 
 
+def scale_by_any_power_of_two(x: Vec, n: Vec) -> Vec:
+    """The same for any whole n. If n is infinite, so is the result, or it is 0, whatever x is."""
+    if x.lanes and "scale" in x.fn.target.intrinsics:
+        return by_register("scale", "float32", x, n)
+    return where(n > 250, math.inf, where(n < -250, 0, scale_by_power_of_two(x, n)))
+
+
 def shuffle(source: Vec, pattern: Vec) -> Vec:
     """Bytes of one register, in an order that is known only at run time."""
     return by_register("shuffle", "uint8", source, pattern)
 
 
 def narrow(x: Vec, dtype: str) -> Vec | None:
-    """Integers saturated to half their size, if the target packs two registers at once."""
-    intrinsic = x.fn.target.intrinsics.get(f"pack {x.dtype} to {dtype}")
-    lanes = intrinsic.width * 8 // bits(dtype) if intrinsic else 0
-    if not intrinsic or (x.lanes or 1) % lanes:
+    """Integers saturated to a smaller dtype, if the target packs two registers at once."""
+    fn, total = x.fn, x.lanes or 1
+    steps = _PACKS.get((x.dtype, dtype), [""])
+    if steps[0] not in fn.target.intrinsics or total * bits(dtype) % (8 * fn.target.width):
         return None
-    # A pack takes 8 bytes from each operand in turn.
-    order = sorted(range(lanes), key=lambda lane: lane * bits(dtype) // 64 % 2)
-    results = []
-    for start in range(0, x.lanes or 1, lanes):
-        halves = [x.pick(range(at, at + lanes // 2)) for at in (start, start + lanes // 2)]
-        ref = x.fn.call(llvm_type(dtype, lanes), intrinsic.name, *halves)
-        results.append(Vec(x.fn, dtype, lanes, ref).pick(order))
-    return _joined(results)
+    lanes = fn.target.width * 8 // bits(x.dtype)
+    places: Array = np.arange(total).reshape(-1, lanes)
+    registers = [x.pick(row) for row in places.tolist()]
+    for step in steps:
+        kind, lanes, name = step.split()[-1], 2 * lanes, fn.target.intrinsics[step].name
+        pairs = zip(registers[::2], registers[1::2], strict=True)
+        registers = [Vec(fn, kind, lanes, fn.call(llvm_type(kind, lanes), name, *p)) for p in pairs]
+        # A pack takes 16 bytes from each operand in turn.
+        places = places.reshape(len(registers), 2, fn.target.width // 16, -1).swapaxes(1, 2)
+    return _joined(registers).pick(np.argsort(places, axis=None).tolist())
+
+
+_PACKS = {
+    ("int32", "int16"): ["pack to int16"],
+    ("int16", "int8"): ["pack to int8"],
+    ("int16", "uint8"): ["pack to uint8"],
+    ("int32", "int8"): ["pack to int16", "pack to int8"],
+    ("int32", "uint8"): ["pack to int16", "pack to uint8"],
+}
 
 
 def lookup(table: Pointer, dtype: str, size: int, x: Vec) -> Vec:

@@ -5,10 +5,14 @@ Text is quicker to write than llvmlite's object model, and needs no import until
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Protocol
 
 from ukernel.codegen.targets import Target
+
+_NAME = re.compile(r"%v\d+")
+_TOUCHES_MEMORY = re.compile(r"alloca|load|call (?!.* @llvm\.)")
 
 
 class Value(Protocol):
@@ -36,6 +40,8 @@ class Function:
         self._head = f"define {returns} @{name}({listed}) #0 {{"
         self._end = "ret void" if returns == "void" else "unreachable"
         self._prologue: list[str] = []
+        self._in_prologue: set[str] = set()
+        self._moved: dict[str, str] = {}
         self._body: list[str] = []
         self._lines = self._body
         self._numbers = itertools.count()
@@ -45,9 +51,18 @@ class Function:
         self._lines.append(instruction)
 
     def emit(self, instruction: str) -> str:
-        """Append an instruction, and return the name of its result."""
-        name = f"%v{next(self._numbers)}"
-        self._lines.append(f"{name} = {instruction}")
+        """Append an instruction, and return the name of its result.
+
+        Arithmetic on nothing but the prologue's values moves there, and is done only once.
+        """
+        name, operands = f"%v{next(self._numbers)}", _NAME.findall(instruction)
+        moves = not _TOUCHES_MEMORY.match(instruction) and self._in_prologue.issuperset(operands)
+        if moves and self._moved.setdefault(instruction, name) != name:
+            return self._moved[instruction]
+        lines = self._prologue if moves else self._lines
+        if lines is self._prologue:
+            self._in_prologue.add(name)
+        lines.append(f"{name} = {instruction}")
         return name
 
     def label(self) -> str:

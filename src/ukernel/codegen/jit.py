@@ -20,6 +20,9 @@ _ATTRIBUTES = (
     'attributes #0 = { nounwind "no-builtins" "no-stack-arg-probe" "prefer-vector-width"="512" }'
 )
 
+# The IR is vectorised already. LLVM's -O1 takes four times as long as these, for the same loops.
+_PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate", "simplify_cfg")
+
 _library_numbers = itertools.count()
 
 
@@ -57,10 +60,10 @@ class Program:
         module = llvm.parse_assembly(self.ir)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        options = llvm.create_pipeline_tuning_options(speed_level=1)
-        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-        builder = llvm.create_pass_builder(machine, options)
-        builder.getModulePassManager().run(module, builder)
+        passes = llvm.create_new_module_pass_manager()
+        for name in _PASSES:
+            getattr(passes, f"add_{name}_pass")()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
         return module
 
     def _link(self) -> Any:

@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from ukernel.codegen.ir import Function, Value, typed
 from ukernel.codegen.values import Vec, constant, llvm_type
+from ukernel.core.dtypes import bits
 
 Index: TypeAlias = Vec | int
 
@@ -38,8 +39,13 @@ class Pointer:
 
     def stream(self, value: Vec) -> None:
         """Store whole registers without first reading their lines into the cache."""
-        alignment = f"align {self.fn.target.width}, !nontemporal !{{i32 1}}"
-        self.fn.write(f"store {typed(value)}, ptr {self.ref}, {alignment}")
+        # LLVM has no such store for float16, so the bits are hidden behind a fence, as float32.
+        fn, lanes = self.fn, (value.lanes or 1) * bits(value.dtype) // 32
+        kind = llvm_type("float32", lanes)
+        floats = fn.emit(f"bitcast {typed(value)} to {kind}")
+        hidden = fn.call(kind, f"llvm.arithmetic.fence.v{lanes}f32", f"{kind} {floats}")
+        hint = f"align {fn.target.width}, !nontemporal !{{i32 1}}"
+        fn.write(f"store {kind} {hidden}, ptr {self.ref}, {hint}")
 
     def prefetch(self) -> None:
         """Ask for this line to be cached. It is only a hint, which never faults."""

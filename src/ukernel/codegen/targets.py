@@ -17,7 +17,9 @@ class Intrinsic(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """`features` give both a row's selector and the compiler's flags; `width` is in bytes.
+    """`features` give both a row's selector and the compiler's flags.
+
+    There are `registers` vector registers of `width` bytes.
 
     `intrinsics` replace portable IR in `instructions.py`, and never change a result. A target
     with a `specialty` extends the next one, and has rows only where that is of use.
@@ -27,6 +29,7 @@ class Target:
     arch: str
     features: tuple[str, ...]
     width: int
+    registers: int
     intrinsics: Mapping[str, Intrinsic] = field(default_factory=dict)
     specialty: str | None = None
 
@@ -53,6 +56,7 @@ AVX2 = Target(
     "x86_64",
     ("avx2", "fma", "f16c"),
     32,
+    16,
     {
         "nearest": Intrinsic("llvm.x86.avx.cvt.ps2dq.256", 32),
         "lookup16": Intrinsic("llvm.x86.avx2.pshuf.b", 32),
@@ -66,6 +70,7 @@ AVX512 = Target(
     "x86_64",
     ("avx512f", "avx512bw", "avx512dq", "avx512vl"),
     64,
+    32,
     {
         "nearest": Intrinsic(
             "llvm.x86.avx512.mask.cvtps2dq.512", 64, ("<16 x i32> zeroinitializer", *_UNMASKED)
@@ -73,9 +78,9 @@ AVX512 = Target(
         "scale": Intrinsic(
             "llvm.x86.avx512.mask.scalef.ps.512", 64, ("<16 x float> zeroinitializer", *_UNMASKED)
         ),
-        "pack int32 to int16": Intrinsic("llvm.x86.avx512.packssdw.512", 64),
-        "pack int16 to int8": Intrinsic("llvm.x86.avx512.packsswb.512", 64),
-        "pack int16 to uint8": Intrinsic("llvm.x86.avx512.packuswb.512", 64),
+        "pack to int16": Intrinsic("llvm.x86.avx512.packssdw.512", 64),
+        "pack to int8": Intrinsic("llvm.x86.avx512.packsswb.512", 64),
+        "pack to uint8": Intrinsic("llvm.x86.avx512.packuswb.512", 64),
         "lookup16": Intrinsic("llvm.x86.avx512.pshuf.b.512", 64),
         "lookup64 words": Intrinsic("llvm.x86.avx512.vpermi2var.hi.512", 64),
         "stream fence": AVX2.intrinsics["stream fence"],
@@ -96,6 +101,7 @@ NEON = Target(
     "aarch64",
     ("neon",),
     16,
+    32,
     {
         "nearest": _FCVTNS,
         "saturating_nearest": _FCVTNS,
@@ -110,7 +116,7 @@ NEON_FP16 = NEON.extended("neonfp16", "fp16", HALF_ARITHMETIC)
 TARGETS = (AVX512_VBMI, AVX512, AVX2, NEON_FP16, NEON)
 
 # For the code around kernels, which has to run on any CPU of its architecture.
-BASELINES = {arch: Target(arch, arch, (), 16) for arch in ("x86_64", "aarch64")}
+BASELINES = {arch: Target(arch, arch, (), 16, 16) for arch in ("x86_64", "aarch64")}
 
 
 def best_target(cpu: Cpu) -> Target:

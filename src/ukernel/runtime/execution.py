@@ -24,8 +24,9 @@ if TYPE_CHECKING:
 
 # A reference makes wide temporaries. Cut into blocks of this many elements, they stay small.
 _REFERENCE_BLOCK = 1 << 16
-# Bytes read and written. From here up, little of an output would still be cached for its reader.
-_BEYOND_THE_CACHES = 16 << 20
+_REFERENCE_COST = 8  # at the least, over that of a copy
+# Bytes read and written. Below this, an output's next reader gains more from finding it cached.
+_BEYOND_THE_CACHES = 24 << 20
 
 
 def _declined(*inputs: Any, out: Any = None) -> None:
@@ -47,6 +48,8 @@ class Execution:
         self.assembly: Callable[[], str] | None = getattr(prepared, "assembly", None)
         self._is_windowed = isinstance(prepared, Windowed)
         self._axes = self._own_axes(prepared) if self._is_windowed else self._divisible_axes()
+        self._cost = _REFERENCE_COST if row.name == REFERENCE else 1
+        self._cost = prepared.cost if self._is_windowed else self._cost
         self._native = None
         if isinstance(prepared, NativeLoop):
             prepared = self._native = NativeRunner(prepared, problem, self._takes_strides)
@@ -180,7 +183,8 @@ class Execution:
             for array in inputs
         ]
         touched = sum(array.nbytes for array in (*safe, *outputs))
-        parts, is_huge = scheduler.part_count(touched, threads), touched >= _BEYOND_THE_CACHES
+        parts = scheduler.part_count(touched * self._cost, threads)
+        is_huge = touched >= _BEYOND_THE_CACHES
 
         def run(piece: Window) -> None:
             blocks = piece.size // _REFERENCE_BLOCK if self._row.name == REFERENCE else 0

@@ -48,13 +48,15 @@ class Windowed:
 
     It is given whole arrays, and writes only the window, which is cut only along `axes`.
     Where all arrays have one shape, `whole` may do the same for contiguous ones in a single call,
-    which spares the trip through Python.
+    which spares the trip through Python. `cost` is the time per byte over that of a copy, and
+    decides how soon threads are worth it.
     """
 
     run: Callable[..., object]
     axes: tuple[int, ...]
     assembly: Callable[[], str] | None = None
     whole: NativeLoop | None = None
+    cost: int = 1
 
 
 def _address_of(name: str, value: Any) -> int:

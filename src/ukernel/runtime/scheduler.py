@@ -9,8 +9,8 @@ from concurrent import futures
 from ukernel.core.lock import at_fork
 from ukernel.core.window import Window
 
-# The cheapest kernels get through this in about 100 µs, which repays waking a thread.
-_BYTES_PER_PART = 4 << 20
+# The cheapest kernels get through this in about 300 µs, which repays waking a thread.
+_BYTES_PER_PART = 16 << 20
 # More than one, so that a thread that starts late or runs slowly holds nobody up.
 _MOST_PARTS_PER_THREAD = 4
 _MOST_THREADS = 256

@@ -1,8 +1,6 @@
 """This machine's CPU: listed by py-cpuinfo, checked by the operating system."""
 
 import contextlib
-import hashlib
-import json
 import logging
 import platform
 import sys
@@ -45,6 +43,9 @@ def cached_cpuinfo(fingerprint: str) -> Mapping[str, Any]:
 
     Unlike hosts share home folders, so there is one file per `fingerprint`.
     """
+    import hashlib
+    import json
+
     import platformdirs
 
     digest = hashlib.sha256(fingerprint.encode()).hexdigest()[:16]

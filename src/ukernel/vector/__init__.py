@@ -3,6 +3,7 @@
 The built-in `simd` backend is written with what is here.
 """
 
+from ukernel.codegen.control import usually
 from ukernel.codegen.instructions import nearest
 from ukernel.codegen.operations import (
     at_least,
@@ -55,6 +56,7 @@ __all__ = [
     "sqrt",
     "tanh",
     "trunc",
+    "usually",
     "where",
     "widen",
 ]

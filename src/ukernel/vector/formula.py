@@ -35,6 +35,10 @@ class Formula:
         self.body, self.arguments = body, arguments
 
 
+class Unrolled(Formula):
+    """A formula to run on twice the lanes, which hides the latency of a long chain of steps."""
+
+
 @dataclass(frozen=True, eq=False)
 class Lookup:
     """A table of 2ᵏ entries, to be indexed by the low k bits of an 8- or 16-bit vector."""
@@ -53,9 +57,9 @@ class Compiled:
         inputs = [info.dtype_name for info in problem.inputs]
         inputs += [name_of(array.dtype) for array in self._streams]
         outputs = [info.dtype_name for info in problem.outputs]
-        self._width = lanes_for(target, inputs + outputs)
+        self._width = lanes_for(target, inputs + outputs) * (2 if type(formula) is Unrolled else 1)
         self.program: Program = _program(
-            target, shape, len(problem.inputs), (*inputs,), (*outputs,)
+            target, self._width, shape, len(problem.inputs), (*inputs,), (*outputs,)
         )
 
     def loop(self) -> NativeLoop:
@@ -96,12 +100,17 @@ class Compiled:
 
 
 def _build(
-    target: Target, shape: Hashable, count: int, inputs: Sequence[str], outputs: Sequence[str]
+    target: Target,
+    lanes: int,
+    shape: Hashable,
+    count: int,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
 ) -> Program:
     def bind(data: Pointer) -> Body:
         return lambda *vectors: _rebuilt(shape, data, vectors[count:])(*vectors[:count])
 
-    return Program(elementwise_loop(target, inputs, outputs, bind))
+    return Program(elementwise_loop(target, lanes, inputs, outputs, bind))
 
 
 _program = built_once(_build, _PROGRAMS_KEPT)

@@ -22,6 +22,7 @@ from ukernel.ops.unary import ACTIVATIONS, PER_TENSOR, Activation, rounded_param
 from ukernel.registry.rows import Registry
 from ukernel.selectors import Selector, cpu, dtype, param
 from ukernel.vector import Formula, Lookup, Vec
+from ukernel.vector.formula import Unrolled
 
 _Body = Callable[..., Vec]
 _BODIES: list[tuple[Any, _Body, Selector | None]] = []
@@ -30,7 +31,7 @@ _ON_HALVES: list[tuple[Any, _Body, Selector]] = [
     (ops.sigmoid, halves.sigmoid, dtype("float16")),
     (ops.tanh, halves.tanh, dtype("float16") & param(alpha=1, beta=1)),
 ]
-_WIDE = cpu("avx512f")
+_WIDE = cpu("avx512f")  # with narrower registers, the table of 65,536 entries is faster
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -143,16 +144,16 @@ def look_up(x: Vec, table: Callable[[Vec], Vec]) -> Vec:
 
 def interpolate(q: Vec, start: Callable[[Vec], Vec], end: Callable[[Vec], Vec]) -> Vec:
     index = (q >> 7) + 256
-    rise = v.widen(end(index) - start(index)) * v.widen((q & 127) << 8)
-    return start(index) + (rise + (1 << 14) >> 15).wrap("int16")
+    first, last = start(index), end(index)
+    return first + (v.widen(last - first) * v.widen(q & 127) + 64 >> 7).wrap("int16")
 
 
 def _computed(body: _Body, problem: Problem) -> Formula:
     return Formula(body, **rounded_parameters(problem.inputs[0], problem.params))
 
 
-def _as_is(body: _Body, problem: Problem) -> Formula:
-    return Formula(body)
+def _unrolled(body: _Body, problem: Problem) -> Formula:
+    return Unrolled(body)
 
 
 def _tabulated(activation: Activation, problem: Problem) -> Formula:
@@ -173,7 +174,7 @@ def register(registry: Registry) -> None:
             row = f"{short_name(name)}_{label}"
             add_rows(registry, operator, row, when, formula, specialties=native_half(name))
     for operator, body, when in _ON_HALVES:
-        formula = functools.partial(_as_is, body)
+        formula = functools.partial(_unrolled, body)
         add_rows(registry, operator, f"f16_{operator.name}", when, formula, prefer=_WIDE)
     for operator, activation in ACTIVATIONS.items():
         if activation.interpolates_int16:

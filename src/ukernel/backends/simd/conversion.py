@@ -1,6 +1,7 @@
 """Vector bodies for `cast`, `quantize` and `dequantize`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,10 @@ from ukernel.vector import Formula, Vec
 
 _CASTABLE = FLOATS + NARROW_INTEGERS
 _JUST_UNDER_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
+_ROUNDER = np.float32(1.5 * 2**23)  # adding this to a float32 leaves no bits for a fraction
+_ROUNDER_BITS = int(_ROUNDER.view(np.int32))
+# Twice a quotient's own rounding error, and then one more step outward.
+_MARGINS = (-(2.0**-23), np.float32(0)), (2.0**-23, np.float32(np.inf))
 
 
 def cast(x: Vec, dtype: str) -> Vec:
@@ -36,6 +41,13 @@ def quantize(x: Vec, scale: Vec, zero: Vec, dtype: str, rounding: str) -> Vec:
     return (v.nearest(steps) + zero).to(dtype)
 
 
+def quantize_by_product(x: Vec, under: Vec, over: Vec, offset: Vec, exact: Any, dtype: str) -> Vec:
+    """Division is slow. Where products just under and over the quotient round alike, so does it."""
+    low, high = (v.fma(x.to("float32"), factor, offset) for factor in (under, over))
+    codes = (low.view("int32") - _ROUNDER_BITS).to(dtype)
+    return v.usually(high - low, codes, lambda: exact(x))
+
+
 def dequantizing(info: TensorInfo, dtype: str = "float32") -> Formula:
     """From this tensor's codes to real values."""
     scale, zero = ops.scale_and_zero(info)
@@ -45,8 +57,20 @@ def dequantizing(info: TensorInfo, dtype: str = "float32") -> Formula:
 def quantizing(info: TensorInfo, rounding: str = "even") -> Formula:
     """From real values to this tensor's codes."""
     scale, zero = ops.scale_and_zero(info)
-    zero = zero.astype(f"i{2 * info.dtype.itemsize}")
-    return Formula(quantize, scale=scale, zero=zero, dtype=info.dtype_name, rounding=rounding)
+    name, wide_zero = info.dtype_name, zero.astype(f"i{2 * info.dtype.itemsize}")
+    exact = Formula(quantize, scale=scale, zero=wide_zero, dtype=name, rounding=rounding)
+    # int16's larger quotients are too often near a tie, and channels would need three more loads.
+    if name == "int16" or scale.size > 1:
+        return exact
+    with np.errstate(all="ignore"):
+        under, over = (
+            np.nextafter(((1 + margin) / scale.astype(np.float64)).astype(np.float32), outward)
+            for margin, outward in _MARGINS
+        )
+    offset = zero + _ROUNDER
+    return Formula(
+        quantize_by_product, under=under, over=over, offset=offset, exact=exact, dtype=name
+    )
 
 
 def _cast(problem: Problem) -> Formula:

@@ -1,4 +1,4 @@
-"""Rows for `conv2d`: generated transforms around NumPy's matrix product."""
+"""Rows for `conv2d`: generated transforms around a matrix product."""
 
 import functools
 import math
@@ -10,6 +10,7 @@ from ukernel.backends.buffers import dense, unit_stride
 from ukernel.backends.im2col import convolve
 from ukernel.backends.simd import tiles
 from ukernel.backends.simd.packing import REGROUP, regroup
+from ukernel.backends.simd.products import aligned, by_numpy, by_panels, panel_product
 from ukernel.backends.simd.rows import add_routine_rows
 from ukernel.codegen.jit import Program
 from ukernel.codegen.routines import caller
@@ -19,11 +20,14 @@ from ukernel.core.problem import Problem
 from ukernel.core.window import Window
 from ukernel.ops.convolution import Layer, conv2d
 from ukernel.registry.rows import Registry
-from ukernel.selectors import Selector, dtype
+from ukernel.selectors import Selector, cpu, dtype
 
 _Run = Callable[[Array, Array, Window], None]
 
-_BLOCK_BYTES = 1 << 20  # of transformed inputs and products, to stay in the L2 cache
+_BLOCK_BYTES = (
+    2 << 20
+)  # of transformed inputs and products: cached, yet worth a trip through Python
+_TIMED_THERE = cpu(arch="x86_64")  # elsewhere, BLAS has been tuned and our product has not
 
 
 def _im2col(problem: Problem, program: Program) -> _Run:
@@ -37,34 +41,32 @@ def _im2col(problem: Problem, program: Program) -> _Run:
     return lambda x, out, window: run(x[window.slices[0]], out[window.slices[0]])
 
 
-def _winograd(size: int, problem: Problem, scatter: Program, gather: Program) -> _Run:
+def _winograd(size: int, problem: Problem, *programs: Program) -> _Run:
+    """The programs are the two transforms, and the product if NumPy is not to do that."""
     layer, planes = Layer.of(problem.params), (size + 2) ** 2
     filters, channels = len(layer.weights), layer.weights.shape[3]
+    to_planes, from_planes = map(caller, programs, (tiles.SCATTER, tiles.GATHER))
     g = tiles.Matrices.for_tile(size).weights
-    taps = layer.weights.transpose(1, 2, 3, 0).reshape(9, -1)
-    weights = _aligned(planes, channels, filters)
     with np.errstate(all="ignore"):
-        weights[...] = (np.kron(g, g) @ taps).reshape(weights.shape)
-    to_planes, from_planes = caller(scatter, tiles.SCATTER), caller(gather, tiles.GATHER)
+        taps = layer.weights.transpose(1, 2, 3, 0).reshape(9, channels * filters)
+        weights = (np.kron(g, g) @ taps).astype(np.float32).reshape(planes, channels, filters)
+    multiply, columns = by_panels(weights, programs[2]) if programs[2:] else by_numpy(weights)
     # Each block reads all the weights, so it should not be much smaller than they are.
-    most = max(_BLOCK_BYTES, weights.nbytes) // (4 * planes * (channels + filters) or 1) or 1
+    most = max(_BLOCK_BYTES, weights.nbytes) // (4 * planes * (channels + columns) or 1) or 1
 
     def transform(x: Array, out: Array) -> bool:
         reads, writes = _origins(out.shape[:3], size, layer.padding)
-        per_block = math.ceil(len(reads) / math.ceil(len(reads) / most))
-        inputs, products = (
-            _aligned(planes, per_block, channels),
-            _aligned(planes, per_block, filters),
-        )
+        blocks = math.ceil(len(reads) / most)
+        per_block = min(math.ceil(len(reads) / blocks / 8) * 8, len(reads))
+        inputs, products = (_planes(planes, per_block, width) for width in (channels, columns))
         flags = np.zeros(16, np.float32)
         for first in range(0, len(reads), per_block):
             count = min(per_block, len(reads) - first)
-            to_planes(
-                x, *x.strides[:3], *x.shape[1:], reads[first:], count, inputs, inputs.strides[0]
-            )
-            np.matmul(inputs[:, :count], weights, out=products[:, :count])
-            where = out, *out.strides[:3], *out.shape[1:], writes[first:], count
-            from_planes(*where, products, products.strides[0], layer.bias, *layer.bounds, flags)
+            image = x, *x.strides[:3], *x.shape[1:], reads[first:], count
+            to_planes(*image, inputs, *inputs.strides[:2])
+            multiply(inputs[:, :count], products[:, :count])
+            image = out, *out.strides[:3], *out.shape[1:], writes[first:], count
+            from_planes(*image, products, *products.strides[:2], layer.bias, *layer.bounds, flags)
         return not flags.any()
 
     def run(x: Array, whole: Array, window: Window) -> None:
@@ -85,9 +87,10 @@ def _origins(shape: tuple[int, ...], size: int, padding: tuple[int, int]) -> tup
     return writes - np.array([0, *padding]), writes
 
 
-def _aligned(*shape: int) -> Array:
-    spacious = np.empty(math.prod(shape) + 16, np.float32)
-    return spacious[-spacious.ctypes.data % 64 // 4 :][: math.prod(shape)].reshape(shape)
+def _planes(count: int, rows: int, width: int) -> Array:
+    """An odd number of cache lines apart, since a tile touches them all at once."""
+    pitch = (-(-rows * width // 16) | 1) * 16
+    return aligned(count, pitch)[:, : rows * width].reshape(count, rows, width)
 
 
 def _describe(problem: Problem) -> str:
@@ -101,8 +104,8 @@ def _is_3x3(problem: Problem) -> bool:
     return layer.weights.shape[1:3] == (3, 3) and layer.stride == (1, 1)
 
 
-def _pays(size: int, channels: int, least: int) -> Selector:
-    """Transforms cost the same for few channels as for many, and each weight is read per call."""
+def _tiles_of(size: int, least: int) -> Selector:
+    """Larger tiles take fewer products but more weights, each of which is read at every call."""
 
     def count(problem: Problem) -> int | None:
         images, height, width, _ = problem.output.shape
@@ -110,27 +113,33 @@ def _pays(size: int, channels: int, least: int) -> Selector:
             return None
         return (images or 1) * -(-height // size) * -(-width // size)
 
-    def test(problem: Problem) -> bool | None:
-        if np.shape(problem.params["weights"])[3] < channels:
-            return False
-        return None if (found := count(problem)) is None else found >= least
-
     return Selector(
-        f"at least {channels} input channels and {least} tiles of {size}×{size}",
-        test,
-        lambda problem: f"{_describe(problem)}, {count(problem)} tiles",
+        f"at least {least} tiles of {size}×{size}",
+        lambda problem: None if (found := count(problem)) is None else found >= least,
+        lambda problem: f"given {count(problem)}",
     )
 
 
-def _transforms(size: int, target: Target, problem: Problem) -> list[Program]:
-    return [tiles.scatter(target, size), tiles.gather(target, size)]
+_DEEP_ENOUGH = Selector(  # for BLAS to get up to speed
+    "at least 8 input channels", lambda p: np.shape(p.params["weights"])[3] >= 8, _describe
+)
+
+
+def _programs(size: int, packs: bool, target: Target, problem: Problem) -> list[Program]:
+    transforms = [tiles.scatter(target, size), tiles.gather(target, size)]
+    return [*transforms, panel_product(target)] if packs else transforms
 
 
 def register(registry: Registry) -> None:
     is_3x3 = dtype("float32") & Selector("a 3×3 kernel with stride 1", _is_3x3, _describe)
-    for size, prefer in ((4, _pays(4, channels=8, least=9)), (2, _pays(2, channels=8, least=4))):
-        row = functools.partial(_transforms, size), functools.partial(_winograd, size), (0,)
-        name = f"f32_conv2d_winograd{size}x{size}"
-        add_routine_rows(registry, conv2d, name, is_3x3, *row, prefer=prefer)
+    for packs, size, prefer in [
+        (True, 4, _TIMED_THERE & _tiles_of(4, least=9)),
+        (True, 2, _TIMED_THERE),
+        (False, 4, _DEEP_ENOUGH & _tiles_of(4, least=9)),
+        (False, 2, _DEEP_ENOUGH & _tiles_of(2, least=4)),
+    ]:
+        row = functools.partial(_programs, size, packs), functools.partial(_winograd, size), (0,)
+        name = f"f32_conv2d_winograd{size}x{size}{'_packed' * packs}"
+        add_routine_rows(registry, conv2d, name, is_3x3, *row, prefer=prefer, cost=16)
     general = lambda target, _: [regroup(target, True)], _im2col, (0,)
     add_routine_rows(registry, conv2d, "f32_conv2d_im2col", dtype("float32"), *general)

@@ -8,22 +8,26 @@ rightly. The tests try them all: any change to the arithmetic here needs a new s
 import math
 
 from ukernel import vector as v
+from ukernel.codegen.instructions import scale_by_any_power_of_two
 from ukernel.vector import Vec
 from ukernel.vector.functions import whole_part
 
 _EXP = (1, 0.9999987, 0.49999627, 0.16669855, 0.041904468, 0.008302013)
 _EXP_OF_MINUS = (1, -1.0000002, 0.49999818, -0.16668338, 0.04187927, -0.008190507)
-_TANH_ABOVE = (1, 0.12590252, 0.0025513968, 5.453612e-06)
-_TANH_BELOW = (1, 0.45923564, 0.022297045, 0.00017427604)
+_TANH_ABOVE = (183364.72, 23086.08, 467.83615, 1)
+_TANH_BELOW = (183364.72, 84207.61, 4088.4912, 31.956076)
 
-_EXP_ROUNDS_UP = 0x1F79  # 0.0072975, whose exponential is under a tie by 0.09 of a float32's ULP
+# The bits of 0.0072975 and its exponential, which is under a tie by 0.09 of a float32's ULP.
+_HARDEST_EXP = 0x1F79, 0x3C07
 
 
 def exp(half: Vec) -> Vec:
-    x = v.clamp(half.to("float32"), -18, 12)
-    n, power = whole_part(x, math.log2(math.e))
-    result = (v.polynomial(v.fma(n, -math.log(2), x), *_EXP) * power).to("float16").view("uint16")
-    return v.where(half.view("uint16") == _EXP_ROUNDS_UP, result - 1, result).view("float16")
+    x = half.to("float32")
+    n, _ = whole_part(x, math.log2(math.e))
+    result = scale_by_any_power_of_two(v.polynomial(v.fma(n, -math.log(2), x), *_EXP), n)
+    given, wanted = _HARDEST_EXP
+    codes = v.where(half.view("uint16") == given, wanted, result.to("float16").view("uint16"))
+    return codes.view("float16")
 
 
 def sigmoid(half: Vec) -> Vec:

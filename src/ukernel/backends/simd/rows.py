@@ -43,6 +43,7 @@ class RoutineRow:
     bind: Callable[..., Callable[..., None]]
     axes: tuple[int, ...]
     whole: Callable[..., NativeLoop] | None = None
+    cost: int = 1
 
     def __call__(self, problem: Problem) -> Windowed:
         programs = self.programs(problem)
@@ -51,7 +52,7 @@ class RoutineRow:
             return "\n".join(program.assembly() for program in programs)
 
         whole = self.whole(problem, *programs) if self.whole else None
-        return Windowed(self.bind(problem, *programs), self.axes, assembly, whole)
+        return Windowed(self.bind(problem, *programs), self.axes, assembly, whole, self.cost)
 
     def programs(self, problem: Problem) -> Sequence[Program]:
         """The code for a problem, whether or not this CPU can run it."""
@@ -65,14 +66,15 @@ def add_routine_rows(
     when: Selector,
     *row: Any,
     prefer: Selector | None = None,
+    **options: Any,
 ) -> None:
-    """Add a `RoutineRow(target, *row)` for each target."""
+    """Add a `RoutineRow(target, *row, **options)` for each target."""
     for target, can_run in targets():
         registry.add(
             operator,
             f"{target.name}_{name}",
             when=when & can_run,
             prefer=prefer,
-            prepare=RoutineRow(target, *row),
+            prepare=RoutineRow(target, *row, **options),
             priority=PRIORITY,
         )

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
 from ukernel import vector as v
-from ukernel.codegen.control import Variable, counting, in_runs, when
+from ukernel.codegen.control import Variable, counting, when
 from ukernel.codegen.jit import Program
 from ukernel.codegen.memory import Pointer, choose, stack, word
 from ukernel.codegen.routines import routine
@@ -25,8 +25,8 @@ from ukernel.vector import Vec
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 
 # The images with their three strides, height, width and channels; the tiles' (image, top, left)
-# and their count; the planes and the stride between them.
-SCATTER = "Pqqqqqq" "Pq" "Pq"  # fmt: skip
+# and their count; the planes, and their strides between planes and between tiles.
+SCATTER = "Pqqqqqq" "Pq" "Pqq"  # fmt: skip
 GATHER = SCATTER + "PddP"  # then the bias, the bounds, and where to flag a value that is not finite
 
 
@@ -74,15 +74,24 @@ class _Tile(NamedTuple):
 
 def _tiles(arguments: Sequence) -> Iterator[_Tile]:  # type: ignore[type-arg]
     images, per_image, per_row, per_pixel, height, width, channels = arguments[:7]
-    origins, count, planes, plane_stride = arguments[7:11]
+    origins, count, planes, plane_stride, tile_stride = arguments[7:12]
     limits = height.view("uint64"), width.view("uint64")
     for number in counting(count):
         image, top, left = (origins.word(3 * number + k) for k in range(3))
         corner = images + (image * per_image + top * per_row + left * per_pixel)
-        for channel, lanes in in_runs(channels, images.fn.target.width // 4):
-            in_planes = planes + (number * channels + channel) * 4
+        for channel, lanes in _groups(channels):
+            in_planes = planes + (number * tile_stride + channel * 4)
             here = corner + channel * 4, (per_row, per_pixel), top, left, limits
             yield _Tile(*here, in_planes, plane_stride, channel, lanes)
+
+
+def _groups(channels: Vec) -> Iterator[tuple[Vec, int]]:
+    """(first channel, lanes). The last vector overlaps the one before, which does no harm here."""
+    lanes = channels.fn.target.width // 4
+    for first in counting(v.where(channels < lanes, 0, channels), step=lanes):
+        yield v.at_most(first, channels - lanes), lanes
+    for first in counting(v.where(channels < lanes, channels, 0)):
+        yield first, 1
 
 
 def _times(matrix: Array, column: Sequence[Vec]) -> Iterator[Vec]:
@@ -119,7 +128,7 @@ def scatter(target: Target, size: int) -> Program:
 def gather(target: Target, size: int) -> Program:
     """Aᵀ·products·A for each tile of the output, then the bias and the activation."""
     fn, arguments = routine(target, GATHER)
-    biases, low, high, flags = arguments[11:]
+    biases, low, high, flags = arguments[12:]
     matrix, n, slot = Matrices.for_tile(size).outputs, size + 2, target.width
     halfway = stack(fn, size * n * slot)
     for tile in _tiles(arguments):

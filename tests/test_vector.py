@@ -1,0 +1,65 @@
+"""The public vector layer, as a backend's author uses it."""
+
+import numpy as np
+import pytest
+from helpers import assert_same, every, kernels, needs_simd
+
+import ukernel as uk
+from ukernel import vector
+from ukernel.registry.table import TABLE
+from ukernel.selectors import dtype
+
+pytestmark = [needs_simd, pytest.mark.usefixtures("scratch_table")]
+
+
+@pytest.mark.parametrize(
+    ("name", "gain", "is_vector"),
+    [("int16", 2, True), ("int16", 0.5, False), ("float16", 0.5, True), ("float16", 1e5, False)],
+)
+def test_a_body_is_turned_down_for_a_parameter_that_its_dtype_cannot_hold(name, gain, is_vector):
+    @uk.operator("test.amplify", elementwise=True)
+    def amplify(x, *, gain):
+        return x.astype(np.float64) * gain
+
+    vector.body(amplify, name)(lambda x, gain: x * gain)
+    x = np.array([100, 0] if name == "int16" else [0.125, 0], name)
+    kernel = amplify.configure(x, gain=gain)
+    assert (kernel.name != "reference") == is_vector
+    assert_same(kernel.run(x), (x.astype(np.float64) * gain).astype(name))
+
+
+def look_up(x, table):
+    return table(x)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("int8", 16), ("uint8", 256), *(("int16", 2**k) for k in (5, 6, 9, 10, 16))]
+)
+def test_a_table_is_indexed_by_the_low_bits(name, size):
+    table = np.random.default_rng(size).integers(0, 127, size).astype(name)
+
+    @uk.operator("test.decode", elementwise=True)
+    def decode(x):
+        raise AssertionError("the reference is not the oracle here")
+
+    formula = vector.Formula(look_up, table=vector.Lookup(table))
+    vector.add_rows(TABLE.local, decode, "table", dtype(name), lambda problem: formula)
+    x = every(name)
+    *rows, _ = kernels(decode, x, vector=False)
+    assert rows
+    for kernel in rows:
+        assert_same(kernel.run(x), table[x.astype(int) % size], kernel.name)
+
+
+def test_usually_takes_the_exact_way_for_doubt_in_any_lane():
+    @uk.operator("test.fix", elementwise=True)
+    def fix(x):
+        return np.where(x == 7, -x, x)
+
+    @vector.body(fix, "int32")
+    def body(x):
+        return vector.usually((x == 7).wrap("int32"), x, lambda: vector.where(x == 7, -x, x))
+
+    x = 7 * np.eye(100, dtype=np.int32) + 2 * (1 - np.eye(100, dtype=np.int32))
+    for kernel in kernels(fix, x, vector=False):
+        assert_same(kernel.run(x), np.where(np.eye(100), -7, x), kernel.name)
