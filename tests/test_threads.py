@@ -111,6 +111,7 @@ def test_ctrl_c_leaves_no_worker_writing():
             except KeyboardInterrupt:
                 written = np.count_nonzero(out)
                 time.sleep(0.8)
-                print(0 < written == np.count_nonzero(out) < out.size, uk.exp(x).min())
+                again = uk.exp(x, kernel="reference")
+                print(0 < written == np.count_nonzero(out) < out.size, again.min())
     """
     assert python(program) == "True 1.0"

@@ -17,7 +17,8 @@ def ordinary(random: np.random.Generator, dtype: DType, shape: tuple[int, ...]) 
     name = name_of(dtype)
     if name in INTEGERS:
         values = random.integers(*limits(name), shape, dtype, endpoint=True)
-        return np.asarray(values >> random.integers(0, 8 * dtype.itemsize, shape, dtype) // 2 * 2)
+        shifts = 2 * random.integers(0, 4 * dtype.itemsize, shape)
+        return np.asarray(values >> np.asarray(shifts, dtype))
     real = np.asarray(random.normal(0, 3, shape))
     if dtype.kind == "c":
         return np.asarray(real + 1j * random.normal(0, 3, shape), dtype)
