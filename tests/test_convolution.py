@@ -144,3 +144,39 @@ X, W = noise(1, 5, 5, 2), noise(4, 3, 3, 2)
 def test_refusals(attempt, cause):
     with pytest.raises(uk.ValidationError, match=cause):
         attempt()
+
+
+def balanced(weights):
+    return weights - weights.mean(axis=(1, 2), keepdims=True)
+
+
+@pytest.mark.parametrize(
+    ("x", "weights", "activation"),
+    [
+        (np.full((1, 14, 14, 2048), 0.1, "f4"), np.full((32, 3, 3, 2048), 0.1, "f4"), None),
+        (noise(1, 28, 28, 512), noise(32, 3, 3, 512), "relu6"),
+        (noise(1, 30, 30, 1) + 1000, balanced(noise(4, 3, 3, 1)), None),
+        (noise(1, 14, 14, 64) + 10000, balanced(noise(16, 3, 3, 64)), None),
+    ],
+    ids=["a long sum", "clipped", "an offset", "an offset in many channels"],
+)
+def test_conv2d_keeps_its_bound_where_float32_would_not(x, weights, activation):
+    expected = np.clip(direct(x, weights), *((0, 6) if activation else (-np.inf, np.inf)))
+    for row in kernels(uk.conv2d, x, weights=weights, activation=activation):
+        assert np.abs(row.run(x) - expected).max() <= 2e-5 * np.abs(expected).max(), row.name
+
+
+def test_a_nan_in_one_image_leaves_the_bits_of_the_others():
+    x, weights = noise(3, 12, 12, 16), noise(16, 3, 3, 16)
+    spoilt = x.copy()
+    spoilt[1, 0, 0, 0] = np.nan
+    for row in kernels(uk.conv2d, x, weights=weights):
+        assert_same(row.run(spoilt)[::2], row.run(x)[::2], row.name)
+
+
+@pytest.mark.parametrize("wrapped", [memoryview, lambda bias: (bias[0, ...], bias[1, ...])])
+def test_a_bias_of_any_kind_is_copied(wrapped):
+    bias, x = np.float32([1, 2]), np.zeros((1, 1, 1, 1), np.float32)
+    kernel = uk.conv2d.configure(x, weights=noise(2, 1, 1, 1), bias=wrapped(bias))
+    bias[0] = 9
+    assert kernel.run(x).ravel().tolist() == list(kernel.problem.params["bias"]) == [1, 2]

@@ -146,3 +146,29 @@ def test_what_a_chain_cannot_hold_is_refused(function, cause):
     assert cause in uk.fuse(function).validate(X).reason
     with pytest.raises(uk.ValidationError, match=cause):
         uk.fuse(function)(X)
+
+
+def test_a_table_keeps_the_signs_of_the_steps_zeros():
+    def steps(q):
+        return uk.divide(1, uk.relu(uk.multiply(uk.dequantize(q, quant=uk.Quantization(0.1)), -1)))
+
+    q = every("int8")
+    assert_same(uk.fuse(steps)(q), steps(q))
+
+
+def test_powers_of_constants_abs_and_unsigned_negation():
+    x = np.float32([-1, 2, 3])
+    assert uk.fuse(lambda a: np.float32(2) ** abs(+a))(x).tolist() == [2, 4, 8]
+    assert uk.fuse(lambda a: -a)(np.uint16([0, 7])).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda a: a // 2, "may use"),
+        (lambda a: a * a.shape[0], "used as an array"),
+        (lambda a: uk.fuse(lambda b: b + 1)(a, kernel="reference"), "no kernel="),
+    ],
+)
+def test_validate_names_what_a_chain_cannot_hold(function, cause):
+    assert cause in uk.fuse(function).validate(np.ones(3, np.float32)).reason

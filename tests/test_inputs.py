@@ -1,7 +1,9 @@
 """What people really pass."""
 
 import array
+import contextlib
 import warnings
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -110,3 +112,26 @@ def test_defined_results_raise_no_floating_point_warning(dtype, backend):
         warnings.simplefilter("error")
         for op, inputs, params in calls:
             assert op(*inputs, **params).size >= x.size
+
+
+def test_python_numbers_alone_do_not_depend_on_earlier_calls():
+    uk.clear_cache()
+    with pytest.raises(uk.ValidationError, match="beside int64"):
+        uk.add(2**63, 1)
+    assert uk.add(2**53, 1).item() == 2**53 + 1
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "keywords", "is_valid"),
+    [
+        (uk.exp, np.ones(2), {"out": ()}, False),
+        (uk.tanh, np.ones(2), {"alpha": np.ma.masked}, False),
+        (uk.tanh, np.ones(2), {"alpha": Fraction(10**400)}, False),
+        (uk.unpack_channels, np.ones((1, 2, 4), "f4"), {"channels": True}, False),
+        (uk.pack_channels, np.ones((2, 300), "f4"), {"block": np.uint8(16)}, True),
+    ],
+)
+def test_validate_foresees_the_call_for_odd_parameters(op, x, keywords, is_valid):
+    assert bool(op.validate(x, **keywords)) == is_valid
+    with contextlib.nullcontext() if is_valid else pytest.raises(uk.ValidationError):
+        op(x, **keywords)

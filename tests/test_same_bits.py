@@ -1,6 +1,6 @@
 """Every vector row gives the same bits on every target.
 
-conv2d is left out, because BLAS does its sums. The conformance kit compares rows with the
+conv2d is left out, because BLAS does some rows' sums. The conformance kit compares rows with the
 reference; these tests compare them with each other.
 """
 

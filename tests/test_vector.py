@@ -63,3 +63,36 @@ def test_usually_takes_the_exact_way_for_doubt_in_any_lane():
     x = 7 * np.eye(100, dtype=np.int32) + 2 * (1 - np.eye(100, dtype=np.int32))
     for kernel in kernels(fix, x, vector=False):
         assert_same(kernel.run(x), np.where(np.eye(100), -7, x), kernel.name)
+
+
+def offset_by(body):
+    @uk.operator("test.offset", elementwise=True)
+    def offset(x, *, k=2):
+        return x + k
+
+    vector.body(offset, "float32")(body)
+    return offset
+
+
+@pytest.mark.parametrize("doubt", [lambda x, k: x, lambda x, k: x != 0, lambda x, k: k])
+def test_usually_takes_parameters_and_masks(doubt):
+    offset = offset_by(lambda x, k: vector.usually(doubt(x, k), k, lambda: x + k))
+    x = np.arange(100, dtype=np.float32)
+    for kernel in kernels(offset, x, vector=False):
+        assert_same(kernel.run(x), x + 2, kernel.name)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (lambda x, k: vector.usually(x, x, lambda: x.to("int32")), "one dtype"),
+        (lambda x, k: vector.where(x, x, k), "needs a mask"),
+        (lambda x, k: x.view("int16"), "same size"),
+        (lambda x, k: vector.nearest(x.to("float64")), "takes float32"),
+        (lambda x, k: vector.saturating_add(x, k), "only integers"),
+        (lambda x, k: x.to("int32") << 40, "cannot shift int32 by 40"),
+    ],
+)
+def test_a_mistake_in_a_body_is_named(body, cause):
+    with pytest.raises(uk.BackendError, match=cause):
+        offset_by(body).configure(np.ones(3, np.float32))

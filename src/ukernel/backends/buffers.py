@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +15,11 @@ def unit_stride(array: Array) -> Array:
 
 
 @contextlib.contextmanager
-def dense(out: Array, last_axis_only: bool = False) -> Iterator[Array]:
+def dense(out: Array, last_axis_only: bool = False, dtype: Any = None) -> Iterator[Array]:
     """A contiguous array to write in place of `out`; itself, if it is one."""
+    dtype = dtype or out.dtype
     will_do = out.flags.c_contiguous or (last_axis_only and _has_unit_stride(out))
-    result = out if will_do else np.empty(out.shape, out.dtype)
+    result = out if will_do and out.dtype == dtype else np.empty(out.shape, dtype)
     yield result
     if result is not out:
         out[...] = result

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from ukernel.codegen.ir import Function, Value, typed
 from ukernel.codegen.memory import Index, Pointer, word
-from ukernel.codegen.values import Vec
+from ukernel.codegen.values import Vec, alike
 from ukernel.core.dtypes import bits
 
 _Held = TypeVar("_Held", Vec, Pointer)
@@ -29,6 +29,8 @@ class Variable(Generic[_Held]):
 
     @value.setter
     def value(self, new: _Held) -> None:
+        if new.type != self._model.type:
+            raise TypeError(f"a variable of {self._model.type} cannot hold {new.type}")
         self._model.fn.write(f"store {typed(new)}, ptr {self._slot}")
 
 
@@ -64,14 +66,16 @@ def counting(stop: Vec, start: Index = 0, step: Index = 1) -> Iterator[Vec]:
 
 def usually(doubt: Vec, guess: Vec, exact: Callable[[], Vec]) -> Vec:
     """`guess` if no bit of `doubt` is set in any lane; else `exact()`, which only then is run."""
-    fn, result, lanes, size = guess.fn, Variable(guess), doubt.lanes or 1, bits(doubt.dtype)
+    doubt = doubt.wrap("uint8") if doubt.dtype == "bool" else doubt
+    fn, lanes, size = guess.fn, guess.fn.lanes, bits(doubt.dtype)
+    result = Variable(guess.spread(lanes))
     set_bits = doubt.view(f"uint{size}").spread(lanes)
     while lanes * size > 8 * fn.target.width:  # into one register, as joining masks is slower
         lanes //= 2
         set_bits = set_bits.pick(range(lanes)) | set_bits.pick(range(lanes, 2 * lanes))
     any_set = fn.call("i1", f"llvm.vector.reduce.or.v{lanes}i1", set_bits != 0)
     with when(Vec(fn, "bool", None, any_set), rarely=True):
-        result.value = exact()
+        result.value = alike(exact(), result.value)[0]
     return result.value
 
 

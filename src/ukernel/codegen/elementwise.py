@@ -36,6 +36,7 @@ def elementwise_loop(
 ) -> Function:
     """The loop for these dtypes. `bind` reads the data pointer, and returns the body."""
     fn = Function(target, "loop", "ptr", "ptr", "ptr", "ptr")
+    fn.lanes = lanes
     arrays, dims, steps, data = pointer_parameters(fn, 4)
     dtypes = [*inputs, *outputs]
     with fn.prologue():

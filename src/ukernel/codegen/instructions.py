@@ -14,6 +14,8 @@ from ukernel.core.dtypes import Array, bits
 
 def nearest(x: Vec) -> Vec:
     """float32 to the nearest int32, ties to even. x must be within that range."""
+    if x.dtype != "float32":
+        raise TypeError(f"nearest takes float32; given {x.dtype}")
     if x.lanes and "nearest" in x.fn.target.intrinsics:
         return by_register("nearest", "int32", x)
     return rint(x).cast("fptosi", "int32")

@@ -35,6 +35,7 @@ class Function:
 
     def __init__(self, target: Target, name: str, *parameters: str, returns: str = "void") -> None:
         self.target, self.name = target, name
+        self.lanes = 1  # of an elementwise body's vectors
         self.declarations: dict[str, str] = {}
         listed = ", ".join(f"{kind} %p{index}" for index, kind in enumerate(parameters))
         self._head = f"define {returns} @{name}({listed}) #0 {{"

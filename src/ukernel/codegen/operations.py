@@ -1,7 +1,7 @@
 """Operations on `Vec` that have no Python operator."""
 
 from ukernel.codegen.values import Operand, Vec, alike, in_float32, intrinsic, is_native_half, where
-from ukernel.core.dtypes import bits
+from ukernel.core.dtypes import INTEGERS, bits
 
 
 @in_float32
@@ -77,12 +77,18 @@ def maximum(a: Operand, b: Operand) -> Vec:
 
 def saturating_add(a: Vec, b: Operand) -> Vec:
     """The sum of integers, held within their dtype."""
-    return intrinsic("sadd.sat" if a.is_signed else "uadd.sat", a, b)
+    return _saturating("add", a, b)
 
 
 def saturating_subtract(a: Vec, b: Operand) -> Vec:
     """The difference of integers, held within their dtype."""
-    return intrinsic("ssub.sat" if a.is_signed else "usub.sat", a, b)
+    return _saturating("sub", a, b)
+
+
+def _saturating(operation: str, a: Vec, b: Operand) -> Vec:
+    if a.dtype not in INTEGERS:
+        raise TypeError(f"only integers saturate; given {a.dtype}")
+    return intrinsic(f"{'s' if a.is_signed else 'u'}{operation}.sat", a, b)
 
 
 def widen(x: Vec) -> Vec:

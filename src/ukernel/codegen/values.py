@@ -143,6 +143,8 @@ class Vec:
 
     def view(self, dtype: str) -> "Vec":
         """The same bits as another dtype of the same size."""
+        if "bool" in (dtype, self.dtype) or bits(dtype) != bits(self.dtype):
+            raise TypeError(f"view needs a dtype of the same size; given {self.dtype} to {dtype}")
         return self.cast("bitcast", dtype)
 
     def cast(self, instruction: str, dtype: str) -> "Vec":
@@ -241,6 +243,8 @@ def in_float32(operation: Callable[..., Vec]) -> Callable[..., Vec]:
 
 def where(mask: Vec, if_true: Operand, if_false: Operand) -> Vec:
     """Choose lane by lane."""
+    if mask.dtype != "bool":
+        raise TypeError(f"where needs a mask, such as x > 0; given {mask.dtype}")
     a, b = alike(if_true, if_false, lanes=mask.lanes)
     return a.emit(f"select {typed(mask)}, {typed(a)}, {typed(b)}")
 
@@ -252,6 +256,8 @@ def _binary(symbol: str, left: Operand, right: Operand) -> Vec:
     instruction = choices[0 if a.is_float else 1 if a.is_signed else 2]
     if instruction is None:
         raise TypeError(f"{symbol} does not take {a.dtype} vectors")
+    if symbol in ("<<", ">>") and isinstance(right, int) and not 0 <= right < bits(a.dtype):
+        raise TypeError(f"cannot shift {a.dtype} by {right}")
     if a.dtype not in HALF_FLOATS:
         return a.emit(f"{instruction} {typed(a)}, {b.ref}", "bool" if compares else None)
     if is_native_half(a):

@@ -13,7 +13,8 @@ from ukernel.core.errors import ValidationError
 from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo
 
-PYTHON_NUMBERS = frozenset({bool, int, float, complex})
+_DTYPES_OF_NUMBERS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
+PYTHON_NUMBERS = frozenset(_DTYPES_OF_NUMBERS)
 _DLPACK_HOST_DEVICES = (1, 3)  # ordinary and page-locked memory
 
 
@@ -82,9 +83,10 @@ def describe(values: Sequence[Any]) -> tuple[TensorInfo, ...]:
     typed = [None if is_untyped(value) else describe_one(value) for value in values]
     if all(typed):
         return tuple(info for info in typed if info)
-    model = next(filter(None, typed), None) or TensorInfo(
-        (), np.result_type(*(dtypes.resolve(as_array(value).dtype) for value in values))
-    )
+    model = next(filter(None, typed), None)
+    if model is None:  # by their types alone, since a scalar's value is not in the one-shot key
+        kinds = {type(leaf) for leaf in _leaves(list(values))} or {float}
+        model = TensorInfo((), np.result_type(*(_DTYPES_OF_NUMBERS[kind] for kind in kinds)))
     return tuple(
         info or TensorInfo.of(with_dtype_of(model, value))
         for info, value in zip(typed, values, strict=True)

@@ -1,9 +1,9 @@
 """The description of an array, without its data."""
 
 import math
-import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, TypeAlias
 
 from ukernel.core import dtypes
@@ -103,7 +103,7 @@ def broadcast_shape(shapes: Iterable[Shape]) -> Shape:
 def _sizes(shape: Any) -> Shape:
     sizes = []
     for size in shape if hasattr(shape, "__iter__") else [shape]:
-        if size is not None and not (hasattr(size, "__index__") and size >= 0):
+        if size is not None and not (isinstance(size, (int, Integral)) and int(size) >= 0):
             raise ValidationError(f"a shape holds sizes from 0 up, or None; given {shape!r}")
-        sizes.append(size if size is None else operator.index(size))
+        sizes.append(size if size is None else int(size))
     return tuple(sizes)

@@ -89,7 +89,8 @@ class ChainProblem(Problem):
 
         def reference_if_exact(step: Step) -> str | None:  # the same bits, and nothing to compile
             accuracy = step.operator.definition.accuracy(step.problem)
-            return None if accuracy.ulps or accuracy.slack else REFERENCE
+            has_signs = accuracy.signed_zeros or step.problem.output.dtype.kind in "iu"
+            return REFERENCE if has_signs and not (accuracy.ulps or accuracy.slack) else None
 
         (x,) = self.inputs
         codes = every_value(x.dtype).reshape((1,) * (x.ndim - 1) + (256,))

@@ -21,6 +21,9 @@ from ukernel.ops.packing import bias_values
 from ukernel.runtime.cases import Accuracy, Case
 from ukernel.runtime.operator import Definition
 
+#: The largest error that a row may have, over the largest output.
+TOLERANCE = 2e-5
+
 
 class Layer(NamedTuple):
     """A convolution's parameters, checked and in one form. Pairs are (vertical, horizontal)."""
@@ -97,7 +100,7 @@ def _reference(problem: Problem) -> Callable[[Array, Array], None]:
 
 
 def _accuracy(problem: Problem) -> Accuracy:
-    return Accuracy(slack=lambda out, x: 2e-5 * np.abs(out[np.isfinite(out)]).max(initial=0))
+    return Accuracy(slack=lambda out, x: TOLERANCE * np.abs(out[np.isfinite(out)]).max(initial=0))
 
 
 def _cases() -> Iterator[Case]:

@@ -10,7 +10,7 @@ from ukernel.core.errors import RegistrationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.ops.chain import ChainProblem
-from ukernel.ops.tracing import Trace
+from ukernel.ops.tracing import Trace, TracingError
 from ukernel.registry.rows import REFERENCE
 from ukernel.runtime import checks
 from ukernel.runtime.cases import Accuracy
@@ -38,6 +38,8 @@ class Fused(Operator[P]):
         return self.name, Fused.name
 
     def _traced(self, value: Symbolic, args: Sequence[Any], kw: dict[str, Any]) -> Any:
+        if kw["out"] is not None or kw["kernel"] is not None:
+            raise TracingError(f"in a chain, {self.name} takes no out= and no kernel=")
         params = {name: item for name, item in kw.items() if name not in ("out", "kernel")}
         function: Callable[..., Any] = self._function
         return function(*args, **params)

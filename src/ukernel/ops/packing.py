@@ -42,7 +42,7 @@ def _require_length(bias: TensorInfo, channels: int) -> None:
 def _infer_pack(x: TensorInfo, block: Any) -> TensorInfo:
     require_float32(x, "x", "P, C")
     require_choice("block", block, _BLOCKS)
-    pixels, channels = x.shape
+    (pixels, channels), block = x.shape, int(block)
     return TensorInfo((None if channels is None else -(-channels // block), pixels, block), x.dtype)
 
 
@@ -71,7 +71,7 @@ def _infer_unpack(
     require_float32(packed, "packed", "⌈C / B⌉, P, B")
     require_choice("activation", activation, ACTIVATION_BOUNDS)
     groups, pixels, block = packed.shape
-    if not isinstance(channels, int | np.integer) or channels < 0:
+    if isinstance(channels, bool) or not isinstance(channels, int | np.integer) or channels < 0:
         raise ValidationError(f"channels must be an integer from 0 up; given {channels!r}")
     if block is not None:
         require_choice("the block, the last axis of packed,", block, _BLOCKS)

@@ -10,7 +10,7 @@ from ukernel.core.cpu import Cpu
 from ukernel.core.dtypes import FLOATS, Array
 from ukernel.core.errors import ValidationError
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.ops import arithmetic, conversion
+from ukernel.ops import activations, arithmetic, conversion
 from ukernel.ops.chain import ChainProblem, Step
 from ukernel.runtime.operator import Operator, Symbolic
 
@@ -32,6 +32,7 @@ _FOR_UFUNC = {
     np.subtract: arithmetic.subtract,
     np.multiply: arithmetic.multiply,
     np.divide: arithmetic.divide,
+    np.power: arithmetic.power,
 }
 
 
@@ -48,7 +49,19 @@ class Traced(Symbolic):
     __pow__, __rpow__ = _forward(arithmetic.power), _reflected(arithmetic.power)
 
     def __neg__(self) -> Any:
-        return self * -1
+        return 0 - self if self.dtype.kind == "u" else self * -1
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __abs__(self) -> Any:
+        return activations.abs(self)
+
+    def _unsupported(self, *_: Any) -> NoReturn:
+        raise TracingError("of Python's operators, a fused function may use + - * / ** and abs")
+
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __matmul__ = __rmatmul__ = _unsupported
+    __and__ = __or__ = __xor__ = __invert__ = __lshift__ = __rshift__ = __round__ = _unsupported
 
     def _branched(self, *_: Any) -> NoReturn:
         raise TracingError(
@@ -67,6 +80,7 @@ class Traced(Symbolic):
 
     __array__ = __array_function__ = __getitem__ = __len__ = _given_to_numpy
     astype = sum = mean = max = min = clip = reshape = transpose = _given_to_numpy
+    shape = ndim = size = T = property(_given_to_numpy)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kw: Any) -> Any:
         # `array * traced` arrives here, and cannot be told from `np.multiply(array, traced)`.

@@ -1,5 +1,6 @@
 """An operator, and its lifecycle: validate, configure, explain, call."""
 
+import array
 import copy
 import dataclasses
 import functools
@@ -205,8 +206,7 @@ class Operator(Generic[P]):
     ) -> Problem:
         try:
             values, params = self.signature.bind(args, kw)
-            if keeps_params:
-                params = {name: _private_copy(value) for name, value in params.items()}
+            params = {name: _parameter(value, keeps_params) for name, value in params.items()}
             return self._describe(values, _describe_outputs(out), params, cpu)
         except ValidationError as error:
             raise type(error)(f"{self.name}: {error}") from None
@@ -261,14 +261,20 @@ class Operator(Generic[P]):
 
 def _describe_outputs(out: Any) -> list[TensorInfo]:
     values = () if out is None else checks.listed_outputs(out)
+    if out is not None and not values:
+        raise ValidationError("wanted an array as out; given an empty tuple")
     return [describe_one(v if isinstance(v, TensorInfo) else as_output(v)) for v in values]
 
 
-def _private_copy(value: Any) -> Any:
-    if isinstance(value, list | dict):
-        return copy.deepcopy(value)
-    if isinstance(value, np.generic | type) or not hasattr(value, "__array__"):
+def _parameter(value: Any, is_kept: bool, depth: int = 0) -> Any:
+    """Anything like an array, as an array. What is kept must not change with the caller's."""
+    if type(value) in (list, tuple) and depth <= 64:  # a list can hold itself
+        return type(value)(_parameter(item, is_kept, depth + 1) for item in value)
+    if isinstance(value, dict):
+        return copy.deepcopy(value) if is_kept else value
+    is_array = hasattr(value, "__array__") and not isinstance(value, np.generic | type)
+    if not (is_array or isinstance(value, memoryview | array.array)):
         return value
-    array = as_array(value).copy()
-    array.flags.writeable = False
-    return array
+    values = as_array(value).copy() if is_kept else as_array(value).view()
+    values.flags.writeable = False
+    return values

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ukernel.backends.buffers import dense, unit_stride
-from ukernel.backends.im2col import convolve
+from ukernel.backends.im2col import convolve, repair, rounding_error
 from ukernel.backends.simd import tiles
 from ukernel.backends.simd.packing import REGROUP, regroup
 from ukernel.backends.simd.products import aligned, by_numpy, by_panels, panel_product
@@ -27,6 +27,7 @@ _Run = Callable[[Array, Array, Window], None]
 _BLOCK_BYTES = (
     2 << 20
 )  # of transformed inputs and products: cached, yet worth a trip through Python
+_ERROR_PER_PRODUCT = 1.6e-6  # of the largest; on random data, at most 1e-6 was measured
 _TIMED_THERE = cpu(arch="x86_64")  # elsewhere, BLAS has been tuned and our product has not
 
 
@@ -46,6 +47,7 @@ def _winograd(size: int, problem: Problem, *programs: Program) -> _Run:
     layer, planes = Layer.of(problem.params), (size + 2) ** 2
     filters, channels = len(layer.weights), layer.weights.shape[3]
     to_planes, from_planes = map(caller, programs, (tiles.SCATTER, tiles.GATHER))
+    error_of = rounding_error(layer)
     g = tiles.Matrices.for_tile(size).weights
     with np.errstate(all="ignore"):
         taps = layer.weights.transpose(1, 2, 3, 0).reshape(9, channels * filters)
@@ -54,26 +56,28 @@ def _winograd(size: int, problem: Problem, *programs: Program) -> _Run:
     # Each block reads all the weights, so it should not be much smaller than they are.
     most = max(_BLOCK_BYTES, weights.nbytes) // (4 * planes * (channels + columns) or 1) or 1
 
-    def transform(x: Array, out: Array) -> bool:
+    def transform(x: Array, out: Array) -> Array:
+        """Returns each image's largest product, and its largest output."""
         reads, writes = _origins(out.shape[:3], size, layer.padding)
         blocks = math.ceil(len(reads) / most)
         per_block = min(math.ceil(len(reads) / blocks / 8) * 8, len(reads))
         inputs, products = (_planes(planes, per_block, width) for width in (channels, columns))
-        flags = np.zeros(16, np.float32)
+        peaks = np.zeros((len(x), 2, 16), np.float32)
         for first in range(0, len(reads), per_block):
             count = min(per_block, len(reads) - first)
             image = x, *x.strides[:3], *x.shape[1:], reads[first:], count
             to_planes(*image, inputs, *inputs.strides[:2])
             multiply(inputs[:, :count], products[:, :count])
             image = out, *out.strides[:3], *out.shape[1:], writes[first:], count
-            from_planes(*image, products, *products.strides[:2], layer.bias, *layer.bounds, flags)
-        return not flags.any()
+            from_planes(*image, products, *products.strides[:2], layer.bias, *layer.bounds, peaks)
+        return np.asarray(peaks.max(axis=2))
 
     def run(x: Array, whole: Array, window: Window) -> None:
         x = unit_stride(x[window.slices[0]])
         with dense(whole[window.slices[0]], last_axis_only=True) as out:
-            if not transform(x, out):  # which spreads an infinity or NaN over its whole tile
-                convolve(layer)(x, out)
+            product, largest = transform(x, out).T
+            # An infinity or NaN, which the transforms spread over a whole tile, is repaired too.
+            repair(layer, x, out, np.maximum(product * _ERROR_PER_PRODUCT, error_of(x)), largest)
 
     return run
 

@@ -25,6 +25,7 @@ Multiply = Callable[[Array, Array], object]
 # numbers of planes, tiles, channels and columns.
 _KINDS = "Pq" "Pq" "P" "qqqq"  # fmt: skip
 _PREFETCH_AHEAD = 4096  # bytes
+_TERMS = 64  # summed at a time; in one long chain, rounding errors would pile up
 
 
 def aligned(*shape: int) -> Array:
@@ -58,7 +59,7 @@ def by_panels(weights: Array, program: Program) -> tuple[Multiply, int]:
 
 @built_once
 def panel_product(target: Target) -> Program:
-    """Each block of the output stays in half of the registers for the whole of its sum."""
+    """A block of sums takes half of the registers."""
     fn, arguments = routine(target, _KINDS)
     inputs, input_plane, out, out_plane, packed, planes, tiles, channels, columns = arguments
     for plane in counting(planes):
@@ -66,15 +67,20 @@ def panel_product(target: Target) -> Program:
             panel = packed + (plane * columns + column) * channels * 4
             for tile, height in in_runs(tiles, target.registers // 4, 4):
                 left = inputs + (plane * input_plane + tile * channels * 4)
-                sums = [Variable(constant(fn, 0, "float32", lanes)) for _ in range(height)]
-                for k in counting(channels):
-                    weights = (panel + k * lanes * 4).load("float32", lanes)
-                    for line in range(0, lanes * 4, 64):
-                        (panel + k * lanes * 4 + _PREFETCH_AHEAD + line).prefetch()
-                    for row, total in enumerate(sums):
-                        x = (left + (channels * row + k) * 4).load("float32")
-                        total.value = v.fma(x, weights, total.value)
                 corner = out + (plane * out_plane + (tile * columns + column) * 4)
-                for row, total in enumerate(sums):
-                    (corner + row * columns * 4).store(total.value)
+                places = [corner + row * columns * 4 for row in range(height)]
+                zero = constant(fn, 0, "float32", lanes)
+                for place in places:
+                    place.store(zero)
+                for first in counting(channels, step=_TERMS):
+                    sums = [Variable(zero) for _ in places]
+                    for k in counting(v.at_most(first + _TERMS, channels), start=first):
+                        weights = (panel + k * lanes * 4).load("float32", lanes)
+                        for line in range(0, lanes * 4, 64):
+                            (panel + k * lanes * 4 + _PREFETCH_AHEAD + line).prefetch()
+                        for row, total in enumerate(sums):
+                            x = (left + channels * row * 4 + k * 4).load("float32")
+                            total.value = v.fma(x, weights, total.value)
+                    for place, total in zip(places, sums, strict=True):
+                        place.store(place.load("float32", lanes) + total.value)
     return Program(fn)

@@ -27,7 +27,9 @@ _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # The images with their three strides, height, width and channels; the tiles' (image, top, left)
 # and their count; the planes, and their strides between planes and between tiles.
 SCATTER = "Pqqqqqq" "Pq" "Pqq"  # fmt: skip
-GATHER = SCATTER + "PddP"  # then the bias, the bounds, and where to flag a value that is not finite
+# Then the bias and the bounds; and for each image, 16 lanes for the largest product and 16 for the
+# largest output. These are magnitudes, compared as integers so that a NaN is the largest of all.
+GATHER = SCATTER + "PddP"
 
 
 class Matrices(NamedTuple):
@@ -52,6 +54,7 @@ class Matrices(NamedTuple):
 class _Tile(NamedTuple):
     """Some channels of one tile, in the image and in the planes."""
 
+    image: Vec
     corner: Pointer
     strides: tuple[Vec, Vec]
     top: Vec
@@ -82,7 +85,7 @@ def _tiles(arguments: Sequence) -> Iterator[_Tile]:  # type: ignore[type-arg]
         for channel, lanes in _groups(channels):
             in_planes = planes + (number * tile_stride + channel * 4)
             here = corner + channel * 4, (per_row, per_pixel), top, left, limits
-            yield _Tile(*here, in_planes, plane_stride, channel, lanes)
+            yield _Tile(image, *here, in_planes, plane_stride, channel, lanes)
 
 
 def _groups(channels: Vec) -> Iterator[tuple[Vec, int]]:
@@ -128,22 +131,27 @@ def scatter(target: Target, size: int) -> Program:
 def gather(target: Target, size: int) -> Program:
     """Aᵀ·products·A for each tile of the output, then the bias and the activation."""
     fn, arguments = routine(target, GATHER)
-    biases, low, high, flags = arguments[12:]
+    biases, low, high, peaks = arguments[12:]
     matrix, n, slot = Matrices.for_tile(size).outputs, size + 2, target.width
     halfway = stack(fn, size * n * slot)
     for tile in _tiles(arguments):
+        places = peaks + tile.image * 128, peaks + tile.image * 128 + 64
+        product_peak, output_peak = (Variable(at.load("int32", tile.lanes)) for at in places)
         for x in counting(word(fn, n)):
             column = [tile.plane(x + y * n).load("float32", tile.lanes) for y in range(n)]
+            for value in column:
+                product_peak.value = v.maximum(product_peak.value, abs(value).view("int32"))
             for y, value in enumerate(_times(matrix, column)):
                 (halfway + (x + y * n) * slot).store(value)
         bias = (biases + tile.channel * 4).load("float32", tile.lanes)
-        flag = Variable(flags.load("float32", tile.lanes))
         for i in counting(word(fn, size)):
             row = [(halfway + (i * n + j) * slot).load("float32", tile.lanes) for j in range(n)]
             for j, value in enumerate(_times(matrix, row)):
-                flag.value += value * 0
                 inside, address = tile.pixel(i, j)
                 with when(inside):
-                    address.store(v.clamp(value + bias, low.to("float32"), high.to("float32")))
-        flags.store(flag.value)
+                    value = v.clamp(value + bias, low.to("float32"), high.to("float32"))
+                    output_peak.value = v.maximum(output_peak.value, abs(value).view("int32"))
+                    address.store(value)
+        for at, peak in zip(places, (product_peak, output_peak), strict=True):
+            at.store(peak.value)
     return Program(fn)
