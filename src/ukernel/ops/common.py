@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable
-from numbers import Rational, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -55,9 +55,11 @@ def real_number(name: str, value: Any) -> int | float:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, Real):
         raise ValidationError(f"{name} must be a real number; given {value!r}")
-    if isinstance(value, Rational) and math.trunc(value).bit_length() > 1023:
-        raise ValidationError(f"{name} must be finite as a float64; given a larger number")
-    return value if isinstance(value, int) else float(value)
+    try:
+        as_float = float(value)
+    except OverflowError:
+        raise ValidationError(f"{name} must be finite as a float64; given a larger one") from None
+    return value if isinstance(value, int) else as_float
 
 
 def float32_parameter(name: str, value: Any, axes: str) -> Array:

@@ -29,15 +29,18 @@ def _combine(target: Target) -> Program:
     fn, arguments = routine(target, _KINDS)
     s, s_i, s_x, b, b_i, b_y, out, out_y, out_x, terms, height, width, length = arguments
     for x in counting(width):
-        for offset, lanes in in_runs(length, target.width // 2, 4):
-            for y in counting(height):
-                total = Variable(constant(fn, 0, "float64", lanes))
+        for offset, lanes in in_runs(length, target.width // 4, 4):
+            for top, count in in_runs(height, 4):  # which share the widening of each term
+                totals = [Variable(constant(fn, 0, "float64", lanes)) for _ in range(count)]
                 for i in counting(terms):
-                    coefficient = (b + i * b_i + y * b_y).load("float32").to("float64")
-                    with when(coefficient != 0):
-                        term = (s + i * s_i + x * s_x + offset * 4).load("float32", lanes)
-                        total.value = v.fma(coefficient, term.to("float64"), total.value)
-                (out + y * out_y + x * out_x + offset * 4).store(total.value.to("float32"))
+                    term = (s + i * s_i + x * s_x + offset * 4).load("float32", lanes).to("float64")
+                    for y, total in enumerate(totals):
+                        coefficient = (b + i * b_i + (top + y) * b_y).load("float32")
+                        with when(coefficient != 0):
+                            total.value = v.fma(coefficient.to("float64"), term, total.value)
+                for y, total in enumerate(totals):
+                    place = out + (top + y) * out_y + x * out_x + offset * 4
+                    place.store(total.value.to("float32"))
     return Program(fn)
 
 
