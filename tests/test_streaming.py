@@ -12,7 +12,9 @@ RANDOM = np.random.default_rng(9)
 
 @pytest.fixture
 def everything_is_huge(monkeypatch):
-    monkeypatch.setattr(execution, "_BEYOND_THE_CACHES", 0)
+    monkeypatch.setattr(execution, "_bytes_in", lambda arrays: 1 << 40)
+    with uk.use(threads=1):
+        yield
 
 
 @pytest.mark.usefixtures("everything_is_huge")

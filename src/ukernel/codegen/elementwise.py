@@ -2,7 +2,7 @@
 
 It has the signature of a NumPy ufunc's inner loop, with a second dimension: `dims[1]` rows, whose
 steps follow the elements' steps. An input's step is its item size, or 0 to repeat one element.
-`dims[2]` says whether the work is too large for the caches.
+`dims[2]` is the bytes read and written by the whole run, of which this call may be a part.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +19,9 @@ Body = Callable[..., Vec | tuple[Vec, ...]]
 
 _CACHE_LINE = 64
 _WORTH_ALIGNING = 4096  # bytes of output in a row
-_PREFETCH_AHEAD = 2048  # bytes; the CPU's own prefetcher stops at the end of each page
+_WORTH_PREFETCHING = 16 << 20  # bytes in the whole run
+_WORTH_STREAMING = 24 << 20  # below this, an output's next reader gains more from finding it cached
+_PREFETCH_AHEAD = 8192  # bytes; the CPU's own prefetcher stops at the end of each page
 
 
 def lanes_for(target: Target, dtypes: Sequence[str]) -> int:
@@ -41,7 +43,8 @@ def elementwise_loop(
     dtypes = [*inputs, *outputs]
     with fn.prologue():
         body = bind(data)
-        length, rows, is_huge = dims.word(0), dims.word(1), dims.word(2) != 0
+        length, rows, touched = dims.word(0), dims.word(1), dims.word(2)
+        is_large, is_huge = touched >= _WORTH_PREFETCHING, touched >= _WORTH_STREAMING
         starts = [arrays.pointer(k) for k in range(len(dtypes))]
         pitches = [steps.word(len(dtypes) + k) for k in range(len(dtypes))]
         strides = [steps.word(k) for k in range(len(inputs))]
@@ -71,7 +74,7 @@ def elementwise_loop(
             start, span = done.value, count.value
             here = [s.after(start) for s in sources], [s.after(start) for s in sinks]
             is_aligned = out.at(start).number() & _CACHE_LINE - 1 == 0
-            _span(body, *here, span, streams & is_aligned if fence else None)
+            _span(body, *here, span, (is_large, streams & is_aligned) if fence else None)
             done.value, count.value = start + span, length - start - span
     if fence:
         with when(is_huge):
@@ -112,12 +115,13 @@ def _span(
     sources: Sequence[_Operand],
     sinks: Sequence[_Operand],
     count: Vec,
-    bypasses_cache: Vec | None,
+    cache_hints: tuple[Vec, Vec] | None,
 ) -> None:
     """Do `count` elements, touching nothing beyond them.
 
     The last vector ends with the span, and so overlaps the one before it. It is computed first,
     in case the output is an input. A span shorter than a vector goes through the spares.
+    `cache_hints` say whether to prefetch, and if so whether to store around the caches too.
     """
     lanes, last = sinks[0].lanes, count - sinks[0].lanes
     is_short = last < 0
@@ -141,15 +145,19 @@ def _span(
     final = compute([choose(is_short, source.spare, source.at(last)) for source in sources])
     for i in counting(last, step=lanes):
         for sink, result in compute([source.at(i) for source in sources]):
-            if bypasses_cache is None:
+            if cache_hints is None:
                 sink.at(i).store(result)
                 continue
-            with when(bypasses_cache):
-                sink.at(i).stream(result)
+            prefetches, streams = cache_hints
+            with when(prefetches):
                 for source in sources:
                     for line in range(0, lanes * source.itemsize, _CACHE_LINE):
                         (source.at(i) + _PREFETCH_AHEAD + line).prefetch()
-            with when(~bypasses_cache):
+                with when(streams):
+                    sink.at(i).stream(result)
+                with when(~streams):
+                    sink.at(i).store(result)
+            with when(~prefetches):
                 sink.at(i).store(result)
     for sink, result in final:
         choose(is_short, sink.spare, sink.at(last)).store(result)

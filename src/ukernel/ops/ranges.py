@@ -73,7 +73,10 @@ def _count_floats(start: float, stop: float, step: float, model: TensorInfo) -> 
     def is_past(index: int) -> bool:
         return element(index) >= stop if step > 0 else element(index) <= stop
 
-    count = bisect.bisect_left(range(_MOST_COUNTED), True, lo=1, key=is_past)
+    guess = int(min((float(stop) - start) / step, _MOST_COUNTED - 3))
+    is_close = not is_past(guess - 2) and is_past(guess + 2)
+    low, high = (max(guess - 2, 1), guess + 2) if is_close else (1, _MOST_COUNTED)
+    count = bisect.bisect_left(range(_MOST_COUNTED), True, low, high, key=is_past)
     output = TensorInfo((count,), model.dtype)
     require_feasible(output)
     for value in (element(0), element(count - 1)):

@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 # A reference makes wide temporaries. Cut into blocks of this many elements, they stay small.
 _REFERENCE_BLOCK = 1 << 16
 _REFERENCE_COST = 8  # at the least, over that of a copy
-# Bytes read and written. Below this, an output's next reader gains more from finding it cached.
-_BEYOND_THE_CACHES = 24 << 20
 
 
 def _declined(*inputs: Any, out: Any = None) -> None:
@@ -182,14 +180,13 @@ class Execution:
             else array
             for array in inputs
         ]
-        touched = sum(array.nbytes for array in (*safe, *outputs))
+        touched = _bytes_in([*safe, *outputs])
         parts = scheduler.part_count(touched * self._cost, threads)
-        is_huge = touched >= _BEYOND_THE_CACHES
 
         def run(piece: Window) -> None:
             blocks = piece.size // _REFERENCE_BLOCK if self._row.name == REFERENCE else 0
             for part in piece.split(blocks) if blocks > 1 else [piece]:
-                self._run_part(safe, outputs, part, is_huge)
+                self._run_part(safe, outputs, part, touched)
 
         pieces = work.split(parts) if parts > 1 else [work]
         if len(pieces) > 1:
@@ -200,10 +197,10 @@ class Execution:
         if self._cheap and is_whole and all(map(self._is_usable, (*inputs, *outputs))):
             is_one_run = all(array.flags.c_contiguous for array in (*inputs, *outputs))
             if self._native or is_one_run:
-                self._cheap.admit([*inputs, *outputs], is_huge)
+                self._cheap.admit([*inputs, *outputs], touched)
 
     def _run_part(
-        self, inputs: list[Array], outputs: list[Array], part: Window, is_huge: bool
+        self, inputs: list[Array], outputs: list[Array], part: Window, touched: int
     ) -> None:
         shape = outputs[0].shape
         if part.shape != shape and not self._is_windowed:
@@ -215,7 +212,7 @@ class Execution:
         inputs = [a if self._is_usable(a) else a.astype(_native(a), order="C") for a in inputs]
         targets = [a if self._is_usable(a) else np.empty(a.shape, _native(a)) for a in outputs]
         if self._native:
-            self._native(*inputs, *targets, is_huge=is_huge)
+            self._native(*inputs, *targets, touched=touched)
         else:
             with np.errstate(all="ignore"):
                 self._call(*inputs, *targets, *([part] if self._is_windowed else []))
@@ -239,6 +236,10 @@ def crop(array: Array, part: Window, shape: tuple[int, ...]) -> Array:
     ]
     index: Any = ..., *cuts[::-1]
     return array[index]  # type: ignore[no-any-return]
+
+
+def _bytes_in(arrays: Sequence[Array]) -> int:
+    return sum(array.nbytes for array in arrays)
 
 
 def _sized(info: TensorInfo) -> tuple[int, ...]:

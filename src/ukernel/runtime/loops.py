@@ -21,8 +21,8 @@ class NativeLoop:
     `address` and `data` are ints or ctypes pointers. `keepalive` is held as long as the kernel.
     `constants` are arrays to broadcast like inputs, such as scales per channel. Rows shorter than
     `width` are joined into longer ones. A `two_dimensional` loop does `dims[1]` rows per call,
-    with the rows' steps after the elements' steps; `dims[2]` tells it if the work is too large for
-    the caches. `assembly` serves `kernel.assembly()`.
+    with the rows' steps after the elements' steps; `dims[2]` is the bytes of the whole run, or 0
+    if it is on buffers. `assembly` serves `kernel.assembly()`.
     """
 
     address: Any

@@ -31,10 +31,10 @@ class NativeRunner:
         self._plans: dict[object, _Plan] = {}
         self._admitted: list[_Plan] = []
 
-    def __call__(self, *arrays: Array, is_huge: bool) -> None:
+    def __call__(self, *arrays: Array, touched: int) -> None:
         """Run on inputs and outputs that are checked, aligned and not empty."""
         if self._entries:
-            plan = self._plan(arrays, is_huge)  # held whole: another thread may drop it
+            plan = self._plan(arrays, touched)  # held whole: another thread may drop it
             self._entries.launch(plan[0], *arrays)
         else:
             self._iterate(arrays)
@@ -45,27 +45,27 @@ class NativeRunner:
             return on_miss
         return self._entries.run(_Binding((on_miss, self._admitted, self._loop)))
 
-    def admit(self, arrays: Sequence[Array], is_huge: bool) -> None:
+    def admit(self, arrays: Sequence[Array], touched: int) -> None:
         """Let the cheap call take arrays laid out like these, which have passed every check."""
         if self._entries and len(self._problem.outputs) == 1:
-            plan = self._plan(arrays, is_huge)
+            plan = self._plan(arrays, touched)
             others = [other for other in self._admitted if other[0] != plan[0]]
             self._admitted[:] = [plan, *others[: _PLANS_KEPT - 1]]
 
-    def _plan(self, arrays: Sequence[Array], is_huge: bool) -> _Plan:
-        layout = is_huge, *[(array.shape, array.strides) for array in arrays]
+    def _plan(self, arrays: Sequence[Array], touched: int) -> _Plan:
+        layout = touched, *[(array.shape, array.strides) for array in arrays]
         plan = self._plans.get(layout)
         if plan is None:
             if len(self._plans) >= 2 * _PLANS_KEPT:
                 self._plans.clear()
-            plan = self._plans[layout] = self._new_plan(arrays, is_huge)
+            plan = self._plans[layout] = self._new_plan(arrays, touched)
         return plan
 
-    def _new_plan(self, arrays: Sequence[Array], is_huge: bool) -> _Plan:
+    def _new_plan(self, arrays: Sequence[Array], touched: int) -> _Plan:
         problem, constants, out = self._problem, self._loop.constants, arrays[-1]
         counts = len(problem.inputs), len(problem.outputs)
         planner = Planner(self._loop, best_target(problem.cpu), [*arrays, *constants], *counts)
-        steps = planner.steps(self._repeats_inputs, is_huge)
+        steps = planner.steps(self._repeats_inputs, touched)
         registers = [*[0] * len(arrays), *(constant.ctypes.data for constant in constants), 0]
         header = fastcall.Header(
             inputs=len(problem.inputs),

@@ -43,26 +43,26 @@ class Planner:
         self.scratch_bytes = 0
         self.patterns: list[Array] = []
 
-    def steps(self, repeats_inputs: bool, is_huge: bool) -> Steps:
+    def steps(self, repeats_inputs: bool, touched: int) -> Steps:
         """The plan. `repeats_inputs` says whether the loop may be given a step of 0.
 
-        `is_huge` says that the whole work, of which this may be a part, does not fit the caches.
+        `touched` is the bytes of the whole run, of which this may be a part.
         """
         *outer, last = _merged_axes(self._operands, self._outputs[0])
         inner = [last]
         if outer and self._joins_rows(outer[-1], last):
             while len(outer) > 1 and _length([outer[-1], *inner]) < self._loop.width:
                 inner.insert(0, outer.pop())
-            steps = self._in_blocks(outer.pop(), inner, repeats_inputs, is_huge)
+            steps = self._in_blocks(outer.pop(), inner, repeats_inputs, touched)
         elif all(
             stride == operand.itemsize or (stride == 0 and repeats_inputs)
             for stride, operand in zip(last.strides, self._operands, strict=True)
         ):
             rows = outer.pop() if outer and self._loop.two_dimensional else None
             places = [(k, 0) for k in range(len(self._operands))]
-            steps = self._call(last.length, places, last.strides, rows, is_huge)
+            steps = self._call(last.length, places, last.strides, rows, touched)
         else:
-            steps = self._in_blocks(last, [], repeats_inputs, is_huge)
+            steps = self._in_blocks(last, [], repeats_inputs, touched)
         for axis in reversed(outer):
             steps = walker.repeat(axis.length, (*axis.strides, 0), steps)
         return steps
@@ -82,19 +82,19 @@ class Planner:
         places: Sequence[tuple[int, int]],
         strides: Sequence[int],
         rows: Axis | None = None,
-        is_huge: bool = False,
+        touched: int = 0,
     ) -> Steps:
         return walker.call(
             self._loop.address,
             self._loop.data,
-            (length, rows.length if rows else 1, is_huge),
+            (length, rows.length if rows else 1, touched),
             [places[k] for k in self._order],
             [strides[k] for k in self._order],
             [rows.strides[k] for k in self._order] if rows else (),
         )
 
     def _in_blocks(
-        self, rows: Axis, inner: Sequence[Axis], repeats_inputs: bool, is_huge: bool
+        self, rows: Axis, inner: Sequence[Axis], repeats_inputs: bool, touched: int
     ) -> Steps:
         """Run on blocks of `rows`, where a row is all the elements along the `inner` axes."""
         row_length = _length(inner)
@@ -135,7 +135,7 @@ class Planner:
         advance = [*(per_block * pitch for pitch in rows.strides), 0]
         if self._loop.two_dimensional and len(periodic) == len(buffered):
             as_rows = Axis(blocks, tuple(advance))
-            whole_blocks = self._call(per_block * row_length, places, strides, as_rows, is_huge)
+            whole_blocks = self._call(per_block * row_length, places, strides, as_rows, touched)
         else:
             whole_blocks = walker.repeat(blocks, advance, block(0, per_block))
         return [
