@@ -11,7 +11,8 @@ from ukernel.core.window import Window
 
 # The cheapest kernels get through this in about 300 µs, which repays waking a thread.
 _BYTES_PER_PART = 16 << 20
-# More than one, so that a thread that starts late or runs slowly holds nobody up.
+# With this much each, threads take several parts, so that a slow one holds nobody up.
+_BYTES_PER_FURTHER_PART = 128 << 20
 _MOST_PARTS_PER_THREAD = 4
 _MOST_THREADS = 256
 
@@ -21,8 +22,10 @@ at_fork(after_in_child=_pools.clear)  # the child has none of the threads
 
 def part_count(bytes_touched: int, threads: int) -> int:
     """How many parts to cut some work into; 1 if sharing it would not pay."""
-    parts = min(bytes_touched // _BYTES_PER_PART, threads * _MOST_PARTS_PER_THREAD)
-    return 1 if threads == 1 or parts < 2 else parts // threads * threads or parts
+    if bytes_touched < threads * _BYTES_PER_PART or threads == 1:
+        return max(min(bytes_touched // _BYTES_PER_PART, threads), 1)
+    further = bytes_touched // threads // _BYTES_PER_FURTHER_PART
+    return threads * min(1 + further, _MOST_PARTS_PER_THREAD)
 
 
 def share(run: Callable[[Window], None], parts: list[Window], threads: int) -> None:
