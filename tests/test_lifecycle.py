@@ -292,3 +292,10 @@ def test_a_windowed_row_counts_axes_as_numpy_does():
     assert [half.bounds for half in halves] == [((0, 2), (0, 2)), ((0, 2), (2, 4))]
     with pytest.raises(uk.BackendError, match=r"cuts axes \(2,\); the output has 2"):
         uk.exp.configure(x, kernel="cuts_2")
+
+
+@pytest.mark.usefixtures("scratch_table")
+def test_a_whole_loop_is_only_for_an_operator_without_inputs():
+    uk.exp.register("whole")(lambda _: uk.Windowed(print, (0,), whole=uk.NativeLoop(1 << 20)))
+    with pytest.raises(uk.BackendError, match="has inputs"):
+        uk.exp.configure(np.ones(3))

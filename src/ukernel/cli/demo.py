@@ -77,7 +77,7 @@ def _perform(job: _Job) -> tuple[dict[str, Any], str]:
         *(
             line
             for v in why.verdicts
-            for line in wrapped(f"  {v.status:10} {v.name:24} ", v.reason)
+            for line in wrapped(f"  {v.status:13} {v.name:24} ", v.reason)
         ),
         f"{verdict} {closeness} NumPy's in float64, rounded.",
         *aligned([("one thread", *HEADINGS), *timings], "  "),

@@ -46,8 +46,8 @@ class Execution:
         self.assembly: Callable[[], str] | None = getattr(prepared, "assembly", None)
         self._is_windowed = isinstance(prepared, Windowed)
         self._axes = self._own_axes(prepared) if self._is_windowed else self._divisible_axes()
-        self._cost = _REFERENCE_COST if row.name == REFERENCE else 1
-        self._cost = prepared.cost if self._is_windowed else self._cost
+        usual_cost = _REFERENCE_COST if row.name == REFERENCE else 1
+        self._cost = prepared.cost if self._is_windowed else usual_cost
         self._native = None
         if isinstance(prepared, NativeLoop):
             prepared = self._native = NativeRunner(prepared, problem, self._takes_strides)
@@ -108,6 +108,8 @@ class Execution:
             raise BackendError(
                 f"{self._label()} is a NativeLoop, but the operator is not elementwise"
             )
+        if isinstance(prepared, Windowed) and prepared.whole and self._problem.inputs:
+            raise BackendError(f"{self._label()} has whole=, but the operator has inputs")
         if not (callable(prepared) or isinstance(prepared, NativeLoop | Windowed)):
             raise BackendError(f"{self._label()} must prepare a function; it gave {prepared!r}")
         return prepared

@@ -47,7 +47,7 @@ class Windowed:
     """A row that divides its own work: `run(*inputs, *outputs, window)`.
 
     It is given whole arrays, and writes only the window, which is cut only along `axes`.
-    Where all arrays have one shape, `whole` may do the same for contiguous ones in a single call,
+    For an operator without inputs, `whole` may fill a contiguous output in a single call,
     which spares the trip through Python. `cost` is the time per byte over that of a copy, and
     decides how soon threads are worth it.
     """

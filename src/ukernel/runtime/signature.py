@@ -18,7 +18,6 @@ class Signature:
 
     def __init__(self, name: str, function: Callable[..., Any], inputs: int | None = None) -> None:
         """`inputs` is the number of inputs, where required parameters may be positional too."""
-        self._name = name
         self.python = inspect.signature(function)
         arguments = list(self.python.parameters.values())
         for argument in arguments:
