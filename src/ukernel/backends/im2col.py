@@ -35,9 +35,11 @@ def rounding_error(layer: Layer) -> Callable[[Array], Array]:
 
 def repair(layer: Layer, x: Array, out: Array, errors: Array, largest: Array) -> None:
     """Do again in float64 each image whose error may be too much beside its largest output."""
-    for image, (error, output) in enumerate(zip(errors.tolist(), largest.tolist(), strict=True)):
-        if not error <= TOLERANCE * output < np.inf:
-            _product(layer, np.float64)(x[image : image + 1], out[image : image + 1])
+    pairs = enumerate(zip(errors.tolist(), largest.tolist(), strict=True))
+    if doubtful := [k for k, (error, output) in pairs if not error <= TOLERANCE * output < np.inf]:
+        in_float64 = _product(layer, np.float64)
+        for k in doubtful:
+            in_float64(x[k : k + 1], out[k : k + 1])
 
 
 def _largest(images: Array) -> Array:

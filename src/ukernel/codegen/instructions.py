@@ -11,6 +11,8 @@ from ukernel.codegen.operations import rint
 from ukernel.codegen.values import Vec, constant, llvm_type, where
 from ukernel.core.dtypes import Array, bits
 
+ROUNDER = 1.5 * 2**23  # adding this to a float32 leaves no bits for a fraction
+
 
 def nearest(x: Vec) -> Vec:
     """float32 to the nearest int32, ties to even. x must be within that range."""
@@ -26,7 +28,7 @@ def scale_by_power_of_two(x: Vec, n: Vec) -> Vec:
     if x.lanes and "scale" in x.fn.target.intrinsics:
         return by_register("scale", "float32", x, n)
     # In two steps, since 2ⁿ itself may not be a normal number. The first is exact.
-    biased = (n + (1.5 * 2**23 + 2 * 127)).view("int32")
+    biased = (n + (ROUNDER + 2 * 127)).view("int32")
     first = biased >> 1
     return x * (first << 23).view("float32") * (biased - first << 23).view("float32")
 

@@ -196,10 +196,9 @@ class Execution:
             return
         run(work)
         is_whole = work.shape == outputs[0].shape and threads == self._threads
-        if self._cheap and is_whole and all(map(self._is_usable, (*inputs, *outputs))):
-            is_one_run = all(array.flags.c_contiguous for array in (*inputs, *outputs))
-            if self._native or is_one_run:
-                self._cheap.admit([*inputs, *outputs], touched)
+        suits = is_whole and (self._native or outputs[0].flags.c_contiguous)  # as `whole` needs
+        if self._cheap and suits and all(map(self._is_usable, (*inputs, *outputs))):
+            self._cheap.admit([*inputs, *outputs], touched)
 
     def _run_part(
         self, inputs: list[Array], outputs: list[Array], part: Window, touched: int

@@ -16,6 +16,7 @@ from ukernel.core.tensor_info import TensorInfo
 from ukernel.registry.rows import Row
 from ukernel.runtime.cases import Case
 from ukernel.runtime.operator import Operator
+from ukernel.selectors.base import ARRAYS
 from ukernel.testing.cases import arrays_for, problem_of
 from ukernel.testing.memory import CONTIGUOUS, LAYOUTS
 from ukernel.testing.values import combined_extremes, extremes, ordinary
@@ -76,7 +77,7 @@ def trials(operator: Operator[...], row: Row, cases: Sequence[Case]) -> Iterator
 
 def could_match(row: Row, problem: Problem) -> bool:
     """Whether the row might match this problem at another size or layout."""
-    return all("arrays" in part.reads or part(problem) for part in row.conditions)
+    return all(part.reads >= ARRAYS or part(problem) for part in row.conditions)
 
 
 def _trial(problem: Problem, inputs: Sequence[Array]) -> Trial:

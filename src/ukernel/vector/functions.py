@@ -6,7 +6,7 @@ rest fitted again. `scripts/sweep.py` measures the results on every input.
 
 import math
 
-from ukernel.codegen.instructions import scale_by_power_of_two
+from ukernel.codegen.instructions import ROUNDER, scale_by_power_of_two
 from ukernel.codegen.operations import at_least, clamp, fma, polynomial
 from ukernel.codegen.values import Vec, in_float32, where
 
@@ -16,7 +16,6 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 
 # (bits of fraction, exponent bias, the integer of the same size)
 _FORMATS = {"float32": (23, 127, "int32"), "float64": (52, 1023, "int64")}
-_ROUNDER = 1.5 * 2**23  # adding this to a float32 leaves no bits for a fraction
 
 _EXP = (1, 1, 0.4999999, 0.16666521, 0.0416689, 0.008368685, 0.001378866)  # |r| ≤ ln 2 / 2
 _EXP2 = (1, 0.693147, 0.24022247, 0.05550711, 0.009671291, 0.0013269521)  # |r| ≤ 1/2
@@ -83,7 +82,7 @@ def softplus(x: Vec) -> Vec:
 def normal_tail(a: Vec) -> Vec:
     """Φ(−a) for a from 0 to 12, where it reaches 0. The error is absolute, about 2⁻²³."""
     power = polynomial(_only_float32(a), *_LOG2_TAIL)
-    n = power + _ROUNDER - _ROUNDER
+    n = power + ROUNDER - ROUNDER
     return scale_by_power_of_two(polynomial(power - n, *_EXP2), n)
 
 
@@ -96,7 +95,7 @@ def whole_part(x: Vec, factor: float, shift: int = 0) -> tuple[Vec, Vec]:
 
 
 def _exp_within_range(x: Vec) -> Vec:
-    n = fma(_only_float32(x), _LOG2_E, _ROUNDER) - _ROUNDER
+    n = fma(_only_float32(x), _LOG2_E, ROUNDER) - ROUNDER
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
     return scale_by_power_of_two(polynomial(r, *_EXP), n)
 

@@ -44,6 +44,11 @@ def targets(specialties: Collection[str] = ()) -> Iterator[tuple[Target, Selecto
             yield target, _can_run(target)
 
 
+def native_half(name: str) -> list[str]:
+    """The specialties that serve plain arithmetic in this dtype."""
+    return [HALF_ARITHMETIC] if name == "float16" else []
+
+
 @functools.cache
 def _can_run(target: Target) -> Selector:
     return cpu(*target.features, arch=target.arch) & importable("llvmlite")
@@ -102,7 +107,7 @@ def body(
                 f"{short_name(name)}_{function.__name__}",
                 plain if when is None else plain & when,
                 formula,
-                specialties=[HALF_ARITHMETIC] if name == "float16" else [],
+                specialties=native_half(name),
             )
         return function
 

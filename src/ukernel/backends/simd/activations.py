@@ -13,7 +13,7 @@ import numpy as np
 from ukernel import vector as v
 from ukernel.backends.simd import halves
 from ukernel.backends.simd.arithmetic import squared_difference
-from ukernel.backends.simd.rows import add_rows, native_half, plain
+from ukernel.backends.simd.rows import add_rows, plain
 from ukernel.codegen.targets import BYTE_TABLES
 from ukernel.core.dtypes import HALF_FLOATS, QUANTIZED, bits, limits, short_name
 from ukernel.core.problem import Problem
@@ -23,6 +23,7 @@ from ukernel.registry.rows import Registry
 from ukernel.selectors import Selector, cpu, dtype, param
 from ukernel.vector import Formula, Lookup, Vec
 from ukernel.vector.formula import Unrolled
+from ukernel.vector.rows import native_half
 
 _Body = Callable[..., Vec]
 _BODIES: list[tuple[Any, _Body, Selector | None]] = []

@@ -9,7 +9,7 @@ import numpy as np
 
 from ukernel import vector as v
 from ukernel.backends.simd.conversion import dequantizing, quantizing
-from ukernel.backends.simd.rows import add_rows, native_half, plain
+from ukernel.backends.simd.rows import add_rows, plain
 from ukernel.core.dtypes import (
     FLOATS,
     INTEGERS,
@@ -24,6 +24,7 @@ from ukernel.ops import arithmetic as ops
 from ukernel.registry.rows import Registry
 from ukernel.selectors import Selector, dtype, quantized
 from ukernel.vector import Formula, Vec
+from ukernel.vector.rows import native_half
 
 
 def add(a: Vec, b: Vec, saturate: bool = False) -> Vec:

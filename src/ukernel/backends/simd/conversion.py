@@ -7,6 +7,7 @@ import numpy as np
 
 from ukernel import vector as v
 from ukernel.backends.simd.rows import add_rows
+from ukernel.codegen.instructions import ROUNDER
 from ukernel.core.dtypes import FLOATS, NARROW_INTEGERS, QUANTIZED, short_name
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
@@ -17,8 +18,7 @@ from ukernel.vector import Formula, Vec
 
 _CASTABLE = FLOATS + NARROW_INTEGERS
 _JUST_UNDER_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
-_ROUNDER = np.float32(1.5 * 2**23)  # adding this to a float32 leaves no bits for a fraction
-_ROUNDER_BITS = int(_ROUNDER.view(np.int32))
+_ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
 # Twice a quotient's own rounding error, and then one more step outward.
 _MARGINS = (-(2.0**-23), np.float32(0)), (2.0**-23, np.float32(np.inf))
 
@@ -67,7 +67,7 @@ def quantizing(info: TensorInfo, rounding: str = "even") -> Formula:
             np.nextafter(((1 + margin) / scale.astype(np.float64)).astype(np.float32), outward)
             for margin, outward in _MARGINS
         )
-    offset = zero + _ROUNDER
+    offset = zero + np.float32(ROUNDER)
     return Formula(
         quantize_by_product, under=under, over=over, offset=offset, exact=exact, dtype=name
     )

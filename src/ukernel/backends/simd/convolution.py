@@ -24,9 +24,8 @@ from ukernel.selectors import Selector, cpu, dtype
 
 _Run = Callable[[Array, Array, Window], None]
 
-_BLOCK_BYTES = (
-    2 << 20
-)  # of transformed inputs and products: cached, yet worth a trip through Python
+# Of transformed inputs and products: cached, yet worth a trip through Python.
+_BLOCK_BYTES = 2 << 20
 _ERROR_PER_PRODUCT = 1.6e-6  # of the largest; on random data, at most 1e-6 was measured
 _TIMED_THERE = cpu(arch="x86_64")  # elsewhere, BLAS has been tuned and our product has not
 

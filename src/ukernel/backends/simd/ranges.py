@@ -39,23 +39,26 @@ def _fill(target: Target, name: str) -> Program:
     return Program(fn)
 
 
-def _data(problem: Problem, first: int) -> bytes:
+def _data(problem: Problem) -> Callable[[int], bytes]:
+    """The loop's data, for a given first index."""
     name = problem.output.dtype_name
-    numbers = start_and_step(problem.params, name)
-    return struct.pack("qdd" if name in FLOATS else "qqq", first, *numbers)
+    start, step = start_and_step(problem.params, name)
+    return lambda first: struct.pack("qdd" if name in FLOATS else "qqq", first, start, step)
 
 
 def _bind(problem: Problem, program: Program) -> Callable[[Array, Window], None]:
+    fill, data = _Loop(program.address()), _data(problem)  # `_fill` keeps the program alive
+
     def run(out: Array, window: Window) -> None:
         with dense(out[window.slices]) as part:
             arrays, dims = struct.pack("P", part.ctypes.data), struct.pack("q", len(part))
-            _Loop(program.address())(arrays, dims, None, _data(problem, window.bounds[0][0]))
+            fill(arrays, dims, None, data(window.bounds[0][0]))
 
     return run
 
 
 def _whole(problem: Problem, program: Program) -> NativeLoop:
-    return NativeLoop(program.address(), ctypes.create_string_buffer(_data(problem, 0)), program)
+    return NativeLoop(program.address(), ctypes.create_string_buffer(_data(problem)(0)), program)
 
 
 def _build(target: Target, problem: Problem) -> list[Program]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ukernel import vector
 from ukernel.codegen.jit import Program
-from ukernel.codegen.targets import HALF_ARITHMETIC, Target
+from ukernel.codegen.targets import Target
 from ukernel.core.problem import Problem
 from ukernel.registry.rows import Named, Registry
 from ukernel.runtime.loops import NativeLoop, Windowed
@@ -23,11 +23,6 @@ add_rows = functools.partial(vector.add_rows, priority=PRIORITY)
 def plain(name: str) -> Selector:
     """Inputs of this dtype that are not quantized."""
     return dtype(name) & ~quantized() if "int" in name else dtype(name)
-
-
-def native_half(name: str) -> list[str]:
-    """The specialties that serve plain arithmetic in this dtype."""
-    return [HALF_ARITHMETIC] if name == "float16" else []
 
 
 @dataclass(frozen=True)
