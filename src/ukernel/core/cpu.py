@@ -1,5 +1,7 @@
 """CPU features: one spelling for each, and what each depends on."""
 
+import platform
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -128,6 +130,16 @@ def architecture(machine: str) -> str:
     return next(
         (arch for arch, ways in _ARCHITECTURES.items() if machine.startswith(ways)), machine
     )
+
+
+def interpreter_architecture() -> str:
+    """The architecture of this Python, which may be narrower than the machine's, or emulated."""
+    if sys.platform == "win32":
+        import sysconfig
+
+        return architecture(sysconfig.get_platform().replace("win32", "x86").removeprefix("win-"))
+    arch = architecture(platform.machine())
+    return arch if sys.maxsize > 2**32 else {"x86_64": "x86", "aarch64": "arm"}.get(arch, arch)
 
 
 def listed_features(info: Mapping[str, Any], arch: str) -> frozenset[str]:

@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from ukernel.core import float_mode
+
 _Result = TypeVar("_Result")
 
 BUILD_LOCK = threading.RLock()
@@ -29,13 +31,16 @@ at_fork(
 
 
 def built_once(build: Callable[..., _Result], keep: int | None = None) -> Callable[..., _Result]:
-    """Cache `build` by its arguments. Threads that miss together build once between them."""
+    """Cache `build` by its arguments. Threads that miss together build once between them.
+
+    The result outlives the caller's floating-point mode, so it is built in the standard one.
+    """
     under_lock = functools.lru_cache(keep)(build)
 
     @functools.lru_cache(keep)  # a hit must not wait for another thread's build
     @functools.wraps(build)
     def get(*key: object) -> _Result:
-        with BUILD_LOCK:
+        with BUILD_LOCK, float_mode.standard():
             return under_lock(*key)
 
     return get

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ukernel.core.cpu import Cpu, architecture, listed_features
+from ukernel.core.cpu import Cpu, interpreter_architecture, listed_features
 from ukernel.core.lock import built_once
 from ukernel.selectors.system import system_features
 
@@ -26,16 +26,6 @@ def detect_cpu() -> Cpu:
     system = system_features(sys.platform, arch)
     info = cached_cpuinfo(fingerprint=repr((platform.uname()[:5], arch, sorted(system.items()))))
     return Cpu.from_evidence(arch, info.get("brand_raw", ""), listed_features(info, arch), system)
-
-
-def interpreter_architecture() -> str:
-    """The architecture of this Python, which may be narrower than the machine's, or emulated."""
-    if sys.platform == "win32":
-        import sysconfig
-
-        return architecture(sysconfig.get_platform().replace("win32", "x86").removeprefix("win-"))
-    arch = architecture(platform.machine())
-    return arch if sys.maxsize > 2**32 else {"x86_64": "x86", "aarch64": "arm"}.get(arch, arch)
 
 
 def cached_cpuinfo(fingerprint: str) -> Mapping[str, Any]:
