@@ -49,7 +49,6 @@ def set_up() -> None:
         sys.exit("the emulators need Debian's apt-get, on x86-64 or AArch64")
     with ThreadPoolExecutor() as pool:
         list(pool.map(_fetch, _DEBIAN_NAMES))
-    _write_metadata()
     for cpu, arch in CPUS.items():
         _write_launcher(cpu, arch)
 
@@ -107,22 +106,11 @@ def _unpack_packages(folder: Path, debian_arch: str, packages: list[str]) -> Non
     shutil.rmtree(state)
 
 
-def _write_metadata() -> None:
-    """The built-in backends are entry points, which the source alone does not have."""
-    folder = HOME / "metadata/ukernel.dist-info"
-    folder.mkdir(parents=True, exist_ok=True)
-    backends = "".join(f"{k} = {v}\n" for k, v in _PROJECT["entry-points"]["ukernel"].items())
-    (folder / "entry_points.txt").write_text(f"[ukernel]\n{backends}")
-    (folder / "METADATA").write_text(
-        f"Metadata-Version: 2.1\nName: ukernel\nVersion: {_PROJECT['version']}\n"
-    )
-
-
 def _write_launcher(cpu: str, arch: str) -> None:
     root, path = HOME / arch / "root", launcher(cpu)
     environment = {
         "PYTHONHOME": root / "usr",
-        "PYTHONPATH": f"{REPO / 'src'}:{HOME / 'metadata'}:{HOME / arch / 'site'}",
+        "PYTHONPATH": f"{REPO / 'src'}:{HOME / arch / 'site'}",
         "PYTHONNOUSERSITE": 1,
         "XDG_CACHE_HOME": HOME / "cache",
         "OPENBLAS_NUM_THREADS": 1,

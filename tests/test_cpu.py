@@ -11,6 +11,7 @@ import platformdirs
 import pytest
 
 import ukernel as uk
+from ukernel import core
 from ukernel.core.cpu import FEATURES, architecture, listed_features
 from ukernel.selectors import host, system
 
@@ -70,7 +71,8 @@ class Computer:
         """What a new process would find."""
         with self.patch.context() as patch:
             fake_sys = {"platform": self.system, "maxsize": 2 ** (self.bits - 1) - 1, **more_of_sys}
-            patch.setattr(host, "sys", types.SimpleNamespace(**fake_sys))
+            for module in (host, core.cpu):
+                patch.setattr(module, "sys", types.SimpleNamespace(**fake_sys))
             patch.setattr(platform, "machine", lambda: self.machine)
             patch.setattr(sysconfig, "get_platform", lambda: self.build)
             patch.setattr(platformdirs, "user_cache_path", lambda _: self.cache)

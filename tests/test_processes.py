@@ -1,11 +1,14 @@
 """Forks, spawned workers, exit, and missing packages. Each runs in an interpreter of its own."""
 
 import os
+import shlex
 import subprocess
 import sys
+import textwrap
+from pathlib import Path
 
 import pytest
-from helpers import python
+from helpers import HAS_SIMD, needs_simd, python
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
@@ -106,3 +109,78 @@ def test_without_llvmlite_or_ml_dtypes():
         "portable 0.5 1.0",
         "cast: bfloat16 needs the ml_dtypes package",
     ]
+
+
+def test_the_built_in_backends_and_the_version_need_no_metadata():
+    program = """
+        from importlib import metadata
+        metadata.Distribution.discover = lambda **_: iter(())
+        import ukernel as uk
+
+        facts = uk.report().as_dict()
+        print(*(f"{b['name']}:{b['version'] == uk.__version__}" for b in facts["backends"]))
+        print(facts["operators"]["gelu"]["float16"]["backend"])
+    """
+    backends, chosen = python(program).splitlines()
+    assert backends.startswith("portable:True simd:True")
+    assert chosen == ("simd" if HAS_SIMD else "portable")
+
+
+DENY_EXECUTABLE_MEMORY = """
+    import ctypes, sys
+    def deny():  # as systemd's MemoryDenyWriteExecute does, from Linux 6.3
+        refuse_exec_gain = map(ctypes.c_ulong, (65, 1, 0, 0, 0))
+        if sys.platform != "linux" or ctypes.CDLL(None).prctl(*refuse_exec_gain):
+            print("cannot")
+            sys.exit()
+"""
+
+
+def python_denied(program):
+    printed = python(textwrap.dedent(DENY_EXECUTABLE_MEMORY) + textwrap.dedent(program))
+    if printed == "cannot":
+        pytest.skip("this system cannot deny executable memory")
+    return printed.splitlines()
+
+
+@needs_simd
+def test_where_executable_memory_is_denied_portable_serves():
+    result, explained, reported = python_denied("""
+        deny()
+        import numpy as np, ukernel as uk
+
+        x = np.zeros(3, np.float16)
+        print(uk.sigmoid.configure(x).backend, uk.sigmoid(x)[0], uk.fuse(lambda x: x + 1)(x)[0])
+        print(*str(uk.sigmoid.explain(x)).split())
+        print(uk.report().as_dict()["vector"]["reason"])
+    """)
+    assert result == "portable 0.5 1.0"
+    assert reported == "the system denies this process executable memory"
+    assert reported in explained
+
+
+needs_shell = pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs sh and /dev/full")
+
+
+@needs_shell
+@pytest.mark.parametrize(
+    ("line", "status", "complaint"),
+    [
+        ("list >/dev/full", 74, "No space left on device"),
+        ("--help >/dev/full", 74, "No space left on device"),
+        ("list >&-", 74, "standard output is closed"),
+        ("report --cpu - <&-", 2, "standard input is closed"),
+        ("explain nothing 2>&-", 2, ""),
+        ("explain nothing 2>/dev/full", 2, ""),
+        ("check --kernel numpy_sqrt <&- 2>&- >/dev/null", 0, ""),
+        ("bench exp --shape " + "1," * 40 + " >/dev/null", 0, ""),
+        ("bench exp --shape " + "1," * 70, 2, "at most 64 axes; given 70"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_the_command_prints_no_traceback(line, status, complaint):
+    command = f"{shlex.quote(sys.executable)} -m ukernel {line}"
+    buffered = {**os.environ, "PYTHONUNBUFFERED": ""}
+    done = subprocess.run(command, shell=True, capture_output=True, text=True, env=buffered)
+    assert (done.returncode, done.stdout) == (status, "")
+    assert complaint in done.stderr and done.stderr.count("\n") == bool(complaint)

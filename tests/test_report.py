@@ -74,7 +74,7 @@ def test_it_says_why_a_cpu_falls_to_portable(cpu, reason):
 
 
 def test_it_says_when_llvmlite_is_missing(monkeypatch):
-    monkeypatch.setattr(reporting, "is_installed", lambda package: False)
+    monkeypatch.setattr(jit, "obstacle", lambda: "llvmlite is not installed")
     facts = reporting.machine_facts(board("aarch64"))
     assert facts["vector"] == {"targets": [], "reason": "llvmlite is not installed"}
 

@@ -8,6 +8,7 @@ from helpers import assert_same, kernels, python
 
 import ukernel as uk
 from ukernel.ops.unary import Activation
+from ukernel.registry.cores import cpu_quotas
 
 LARGE = np.random.default_rng(8).normal(0, 3, (1_500_007, 3)).astype(np.float32)
 pytestmark = pytest.mark.usefixtures("scratch_table")
@@ -85,7 +86,7 @@ def test_the_default_count_respects_affinity_and_openmp():
     show = "from ukernel.registry.policy import current_policy; print(current_policy().threads)"
     clean = {name: value for name, value in os.environ.items() if "THREADS" not in name}
     pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); "
-    assert python(show, clean) == str(len(os.sched_getaffinity(0)))
+    assert python(show, clean) == str(min([len(os.sched_getaffinity(0)), *cpu_quotas()]))
     assert python(pin + show, clean) == python(show, clean | {"OMP_NUM_THREADS": "1"}) == "1"
     assert python(show, clean | {"OMP_NUM_THREADS": "1", "UKERNEL_THREADS": "5"}) == "5"
 

@@ -21,6 +21,7 @@ from ukernel.core.errors import (
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.core.version import __version__ as __version__
 from ukernel.core.window import Window
 from ukernel.ops import *  # noqa: F403
 from ukernel.ops.fusion import fuse

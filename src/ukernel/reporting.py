@@ -6,14 +6,15 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from importlib import metadata
 from typing import Any
 
+from ukernel.codegen import jit
 from ukernel.codegen.targets import TARGETS
 from ukernel.core.cpu import FEATURES, Cpu
 from ukernel.core.dtypes import ALL, short_name
 from ukernel.core.errors import ValidationError, summary
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.core.version import __version__
 from ukernel.ops.common import available
 from ukernel.registry.plugins import Backend
 from ukernel.registry.policy import Policy, current_policy
@@ -23,7 +24,6 @@ from ukernel.registry.table import TABLE
 from ukernel.runtime.cases import Case
 from ukernel.runtime.define import operators
 from ukernel.runtime.operator import Operator
-from ukernel.selectors.predicates import is_installed
 
 TYPICAL_SIZE = 65_536
 _WIDTH = 80
@@ -56,7 +56,7 @@ class Report:
 
 def report(cpu: Cpu | None = None) -> Report:
     """The features, backends and chosen rows of this machine, or of `cpu`. Nothing is compiled."""
-    policy, version = current_policy(), metadata.version("ukernel")
+    policy = current_policy()
     chosen, unreported = {}, {}
     for name, operator in sorted(operators().items()):
         try:
@@ -65,10 +65,10 @@ def report(cpu: Cpu | None = None) -> Report:
             chosen[name], unreported[name] = {}, f"its cases raised {summary(error)}"
         if not chosen[name]:
             unreported.setdefault(name, "it has no cases to take a problem from")
-    backends = [*TABLE.backends(), Backend(REFERENCE, version)]
+    backends = [*TABLE.backends(), Backend(REFERENCE, __version__)]
     return Report(
         {
-            "version": version,
+            "version": __version__,
             **machine_facts(cpu),
             "backends": [{**asdict(each), "error": each.error or None} for each in backends],
             "policy": {
@@ -173,11 +173,9 @@ def _why_no_vectors(cpu: Cpu) -> str:
         modest = native[-1]
         missing = [f"{f} ({_note(cpu, f)})" for f in modest.features if f not in cpu.features]
         return f"the {modest.name} target needs {', '.join(missing)}"
-    if not is_installed("llvmlite"):
-        return "llvmlite is not installed"
     if any(backend.name == "simd" and backend.error for backend in TABLE.backends()):
         return "the simd backend failed to load"
-    return ""
+    return jit.obstacle()
 
 
 def _choices(operator: Operator[...], policy: Policy, cpu: Cpu | None) -> dict[str, Any]:

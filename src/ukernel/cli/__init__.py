@@ -1,6 +1,7 @@
 """The `ukernel` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import contextlib
 import importlib
 import inspect
 import io
@@ -8,11 +9,11 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import metadata
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 from ukernel.cli import bench, check, demo, explain, listing, report
 from ukernel.core.errors import BackendError, ValidationError, summary
+from ukernel.core.version import __version__
 
 _COMMANDS = {
     "report": report,
@@ -22,7 +23,7 @@ _COMMANDS = {
     "bench": bench,
     "demo": demo,
 }
-_BAD_INPUT, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
+_BAD_INPUT, _IO_FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 74, 130, 141
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,25 +33,39 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
+    sys.stderr = sys.stderr or io.StringIO()  # Python has None for a stream that is closed
+    if sys.stdout is None:
+        _complain("error", "standard output is closed")
+        return _IO_FAILED
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    args = _parser().parse_args(argv)
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
-            for module in args.modules:
-                _import(module)
-            status: int = _COMMANDS[args.command].run(args)
-        sys.stdout.flush()
+        return _run(argv)
     except (ValidationError, BackendError, MemoryError) as error:
         _complain("error", str(error) or "out of memory")
         return _BAD_INPUT
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+        _abandon(sys.stdout)
         return _PIPE_CLOSED
-    return status
+    except OSError as error:
+        _abandon(sys.stdout)
+        _complain("error", error)
+        return _IO_FAILED
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    try:
+        args = _parser().parse_args(argv)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+            for module in args.modules:
+                _import(module)
+            status: int = _COMMANDS[args.command].run(args)
+        return status
+    finally:
+        sys.stdout.flush()  # after --help too, while a failure can still be reported
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -59,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         description="See, explain, check and time the kernels that ukernel chooses.",
         epilog="Start with 'ukernel demo'. Each command's --help has examples.",
     )
-    parser.add_argument("--version", action="version", version=metadata.version("ukernel"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         description, _, examples = (inspect.getdoc(module) or "").partition("\n\nexamples:")
@@ -93,4 +108,13 @@ def _import(module: str) -> None:
 
 
 def _complain(kind: str, message: object) -> None:
-    print(f"ukernel: {kind}:", *str(message).split(), file=sys.stderr)
+    try:
+        print(f"ukernel: {kind}:", *str(message).split(), file=sys.stderr)
+    except OSError:
+        _abandon(sys.stderr)
+
+
+def _abandon(stream: TextIO) -> None:
+    """Send what is left of a stream nowhere, or Python would fail to flush it again at exit."""
+    with contextlib.suppress(io.UnsupportedOperation):  # it is not a file
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

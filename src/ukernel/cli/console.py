@@ -31,6 +31,8 @@ def read_cpu(path: str | None) -> Cpu | None:
     """The CPU that a py-cpuinfo dump describes, or `None` for this machine."""
     if path is None:
         return None
+    if path == "-" and sys.stdin is None:
+        raise ValidationError("cannot read -: standard input is closed")
     try:
         dump = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
         return Cpu.from_cpuinfo(json.loads(dump))

@@ -17,14 +17,13 @@ import numpy as np
 from ukernel.codegen import walker
 from ukernel.codegen.control import Variable, counting, give_back, when
 from ukernel.codegen.ir import Function, Value
-from ukernel.codegen.jit import Program
+from ukernel.codegen.jit import Program, obstacle
 from ukernel.codegen.memory import Pointer, pointer_parameters, stack
 from ukernel.codegen.targets import BASELINES, Target
 from ukernel.codegen.values import Vec
 from ukernel.core.dtypes import Array
 from ukernel.core.lock import built_once
 from ukernel.selectors.host import host_cpu
-from ukernel.selectors.predicates import is_installed
 
 _OBJECT = object.__basicsize__
 _TYPE = _OBJECT - 8
@@ -126,7 +125,7 @@ def entries() -> Entries | None:
     """The entries, or `None` where they cannot be used."""
     target = BASELINES.get(host_cpu().arch)
     has_gil = sys.implementation.name == "cpython" and "free-threading" not in sys.version
-    usable = has_gil and is_installed("llvmlite")
+    usable = has_gil and not obstacle()
     return Entries(target) if target and usable and layout_is_as_assumed() else None
 
 

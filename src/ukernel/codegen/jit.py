@@ -7,9 +7,10 @@ from typing import Any
 
 from ukernel.codegen.ir import Function
 from ukernel.codegen.targets import Target
-from ukernel.core.errors import BackendError
+from ukernel.core.errors import BackendError, summary
 from ukernel.core.lock import BUILD_LOCK, built_once
 from ukernel.selectors.host import host_cpu
+from ukernel.selectors.predicates import is_installed
 
 # A CPU's own name would turn on features that the OS may have disabled.
 _GENERIC_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
@@ -24,6 +25,22 @@ _ATTRIBUTES = (
 _PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate", "simplify_cfg")
 
 _library_numbers = itertools.count()
+
+
+@built_once
+def obstacle() -> str:
+    """Why this process cannot compile and run code; empty if it can."""
+    if not is_installed("llvmlite"):
+        return "llvmlite is not installed"
+    try:
+        llvm = _llvm()
+    except (ImportError, OSError) as error:
+        return f"llvmlite failed to load ({summary(error)})"
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        return "the system denies this process executable memory"
+    return ""
 
 
 class Program:

@@ -13,6 +13,8 @@ from ukernel.core.quantization import Quantization
 
 Shape: TypeAlias = tuple[int | None, ...]
 
+_MOST_AXES = 64  # NumPy's limit
+
 
 @dataclass(frozen=True, slots=True, init=False)
 class TensorInfo:
@@ -106,4 +108,6 @@ def _sizes(shape: Any) -> Shape:
         if size is not None and not (isinstance(size, (int, Integral)) and int(size) >= 0):
             raise ValidationError(f"a shape holds sizes from 0 up, or None; given {shape!r}")
         sizes.append(size if size is None else int(size))
+    if len(sizes) > _MOST_AXES:
+        raise ValidationError(f"an array has at most {_MOST_AXES} axes; given {len(sizes)}")
     return tuple(sizes)

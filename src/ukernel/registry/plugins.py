@@ -1,4 +1,4 @@
-"""Finding backends by entry point, and collecting their rows through pluggy."""
+"""Finding the built-in and installed backends, and collecting their rows through pluggy."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import pluggy
 
 from ukernel.core.errors import RegistrationError, unknown
 from ukernel.core.lock import built_once
+from ukernel.core.version import __version__
 from ukernel.registry.rows import LOCAL, REFERENCE, Registry, Row
 
 if TYPE_CHECKING:
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 hookimpl = pluggy.HookimplMarker("ukernel")
 _HOOK = "ukernel_register"
+
+BUILT_IN = {"portable": "ukernel.backends.portable", "simd": "ukernel.backends.simd"}
 
 
 class _Hooks:
@@ -34,14 +37,21 @@ class Backend:
 
 @built_once
 def entry_points() -> list["EntryPoint"]:
-    """The installed backends, in an order that does not depend on how they were installed.
+    """The backends, in an order that does not depend on how they were installed.
 
-    ukernel's own come first, so that a clash of names is always the outsider's failure.
+    ukernel's own come first, so that a clash of names is always the outsider's failure. They are
+    not read from metadata, which a vendored or frozen copy lacks.
     """
     from importlib import metadata
 
+    own = [metadata.EntryPoint(name, module, "ukernel") for name, module in BUILT_IN.items()]
     found = {(entry.name, entry.value): entry for entry in metadata.entry_points(group="ukernel")}
-    return [found[key] for key in sorted(found, key=lambda k: (not k[1].startswith("ukernel."), k))]
+    return own + [found[key] for key in sorted(found.keys() - BUILT_IN.items())]
+
+
+def version_of(entry: "EntryPoint") -> str:
+    """The version of the package that a backend came in."""
+    return entry.dist.version if entry.dist else __version__
 
 
 def backend_names() -> list[str]:

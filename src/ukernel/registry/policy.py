@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ukernel.core.cpu import Cpu, feature_name
 from ukernel.core.errors import ValidationError, unknown
 from ukernel.core.lock import at_fork
+from ukernel.registry.cores import default_threads
 from ukernel.registry.plugins import backend_names
 from ukernel.selectors.host import host_cpu
 
@@ -88,7 +89,7 @@ def _from_environment() -> Policy:
     )
     count = int(threads) if threads and threads.isdecimal() else threads
     try:
-        return _amended(Policy(None, frozenset(), _default_threads()), backends, disabled, count)
+        return _amended(Policy(None, frozenset(), default_threads()), backends, disabled, count)
     except ValidationError as error:
         raise ValidationError(
             f"in UKERNEL_BACKENDS, UKERNEL_DISABLE_FEATURES or UKERNEL_THREADS: {error}"
@@ -96,12 +97,6 @@ def _from_environment() -> Policy:
 
 
 at_fork(after_in_child=_from_environment.cache_clear)  # workers often set their own limits
-
-
-def _default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limit = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    return min(cores or 1, int(limit)) if limit.isdecimal() and int(limit) else cores or 1
 
 
 @functools.cache

@@ -72,7 +72,7 @@ class Table:
 
     def _load_backend(self, entry: "EntryPoint") -> Backend:
         before = set(self._rows.values())
-        version = entry.dist.version if entry.dist else ""
+        version = plugins.version_of(entry)
         try:
             if entry.name in (LOCAL, REFERENCE, *(backend.name for backend in self._backends)):
                 raise RegistrationError(f"{entry.value} has a duplicate backend name")

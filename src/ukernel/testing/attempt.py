@@ -114,7 +114,8 @@ def wrong_result(
 
 def prefill(out: Array) -> None:
     """Fill an output with other values, as a reused buffer would be."""
-    out.flat[:] = _stale(out.dtype)  # repeated as often as it takes
+    if out.size:  # `flat` takes at most 32 axes
+        out.squeeze().flat[:] = _stale(out.dtype)  # repeated as often as it takes
 
 
 def _run_in_windows(kernel: Kernel, arrays: list[Array], out: tuple[Array, ...], parts: int) -> str:

@@ -1,13 +1,16 @@
 """Checks rows, each in a process of its own so that a crash is only that row's failure."""
 
+import contextlib
+import ctypes
 import faulthandler
 import multiprocessing
 import signal
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any, Literal
 
 from ukernel.codegen import fastcall
@@ -24,6 +27,7 @@ from ukernel.testing.reproduction import as_code
 from ukernel.testing.trials import Trial, trials
 
 _PATIENCE = 120.0  # seconds for one trial, with its compilation, perhaps on an emulator
+_NO_CRASH_DIALOG = 2  # SEM_NOGPFAULTERRORBOX
 
 _Status = Literal["passed", "failed", "skipped"]
 
@@ -147,16 +151,11 @@ class _Child:
         try:
             while True:
                 before = self._progress.value
-                if self._pipe.poll(_PATIENCE):
-                    result: Result = self._pipe.recv()
-                    return result
+                # On Windows, the pipe stays open if the child dies before it has taken its end.
+                if wait([self._pipe, self._process.sentinel], _PATIENCE):
+                    return self._answer()
                 if self._progress.value == before:
                     return self._died(f"did not finish in {_PATIENCE:g} seconds")
-        except EOFError:
-            self._process.join()
-            code = self._process.exitcode
-            cause = signal.Signals(-code).name if code < 0 else f"exit code {code}"
-            return self._died(f"crashed ({cause})")
         finally:
             self.stop()
 
@@ -164,6 +163,16 @@ class _Child:
         self._process.kill()
         self._process.join()
         self._pipe.close()
+
+    def _answer(self) -> Result:
+        with contextlib.suppress(EOFError, BrokenPipeError):
+            if self._pipe.poll():
+                result: Result = self._pipe.recv()
+                return result
+        self._process.join()
+        code = self._process.exitcode
+        cause = signal.Signals(-code).name if code < 0 else f"exit code {code}"
+        return self._died(f"crashed ({cause})")
 
     def _died(self, how: str) -> Result:
         subject, number = self._subject, self._progress.value
@@ -178,6 +187,8 @@ def _in_the_child(
 ) -> None:
     faulthandler.disable()  # the parent reports a crash
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # and stops this process on Ctrl-C
+    if sys.platform == "win32":  # where a dialog box would keep a crashed process alive
+        ctypes.windll.kernel32.SetErrorMode(_NO_CRASH_DIALOG)
     try:
         with use(backends=backend_names(), disable_features=disabled):
             result = subject._try_all(progress)

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any, TypeVar
 
 from ukernel.codegen.elementwise import Body
-from ukernel.codegen.jit import Program
+from ukernel.codegen.jit import Program, obstacle
 from ukernel.codegen.targets import HALF_ARITHMETIC, TARGETS, Target
 from ukernel.core.arrays import with_dtype_of
 from ukernel.core.dtypes import FLOATS, INTEGERS, short_name
@@ -16,7 +16,8 @@ from ukernel.core.problem import Problem
 from ukernel.registry.rows import Named, Registry
 from ukernel.registry.table import TABLE
 from ukernel.runtime.loops import NativeLoop
-from ukernel.selectors import Selector, cpu, dtype, importable, quantized
+from ukernel.selectors import Selector, cpu, dtype, quantized
+from ukernel.selectors.base import HOST
 from ukernel.vector.formula import Compiled, Formula
 
 _Body = TypeVar("_Body", bound=Body)
@@ -51,7 +52,10 @@ def native_half(name: str) -> list[str]:
 
 @functools.cache
 def _can_run(target: Target) -> Selector:
-    return cpu(*target.features, arch=target.arch) & importable("llvmlite")
+    compiler = Selector(
+        "llvmlite", lambda _: not obstacle(), lambda _: obstacle() or "llvmlite works here", HOST
+    )
+    return cpu(*target.features, arch=target.arch) & compiler
 
 
 def add_rows(
