@@ -82,8 +82,8 @@ def listed(labels):
 def table():
     """For each operator, the input dtypes that each kind of row takes."""
     everything = {t.arch: frozenset(f for u in TARGETS for f in u.features) for t in TARGETS}
-    general = [target.name for target in TARGETS if not target.specialty]
-    special = [target.name for target in TARGETS if target.specialty]
+    general = [target.name for target in TARGETS if not target.capabilities]
+    special = [target.name for target in TARGETS if target.capabilities]
     lines = [["Operator", "Takes", ", ".join(general), *special, "portable"]]
     lines.append(["---"] * len(lines[0]))
     for op in operators():

@@ -24,11 +24,14 @@ class Variable(Generic[_Held]):
 
     @property
     def value(self) -> _Held:
+        """What was last assigned. A scalar that is assigned to a vector fills every lane."""
         ref = self._model.fn.emit(f"load {self._model.type}, ptr {self._slot}")
         return dataclasses.replace(self._model, ref=ref)
 
     @value.setter
     def value(self, new: _Held) -> None:
+        if isinstance(self._model, Vec):
+            new = alike(new, self._model)[0]
         if new.type != self._model.type:
             raise TypeError(f"a variable of {self._model.type} cannot hold {new.type}")
         self._model.fn.write(f"store {typed(new)}, ptr {self._slot}")
@@ -40,8 +43,9 @@ def when(condition: Vec, rarely: bool = False) -> Iterator[None]:
     fn = condition.fn
     inside, after = fn.label(), fn.label()
     odds = ', !prof !{!"branch_weights", i32 1, i32 1000}' if rarely else ""
-    fn.write(f"br {typed(condition)}, label %{inside}, label %{after}{odds}\n{inside}:")
-    yield
+    with fn.scope(is_loop=False):
+        fn.write(f"br {_scalar_mask(condition)}, label %{inside}, label %{after}{odds}\n{inside}:")
+        yield
     fn.write(f"br label %{after}\n{after}:")
 
 
@@ -49,10 +53,17 @@ def when(condition: Vec, rarely: bool = False) -> Iterator[None]:
 def as_long_as(fn: Function, condition: Callable[[], Vec]) -> Iterator[None]:
     """The code inside repeats while the condition holds."""
     test, inside, after = fn.label(), fn.label(), fn.label()
-    fn.write(f"br label %{test}\n{test}:")
-    fn.write(f"br {typed(condition())}, label %{inside}, label %{after}\n{inside}:")
-    yield
+    with fn.scope(is_loop=True):
+        fn.write(f"br label %{test}\n{test}:")
+        fn.write(f"br {_scalar_mask(condition())}, label %{inside}, label %{after}\n{inside}:")
+        yield
     fn.write(f"br label %{test}\n{after}:")
+
+
+def _scalar_mask(condition: Vec) -> str:
+    if condition.dtype != "bool" or condition.lanes is not None:
+        raise TypeError("a condition is one comparison of scalars; for a vector's, use any_lane()")
+    return typed(condition)
 
 
 def counting(stop: Vec, start: Index = 0, step: Index = 1) -> Iterator[Vec]:
@@ -67,7 +78,8 @@ def counting(stop: Vec, start: Index = 0, step: Index = 1) -> Iterator[Vec]:
 def usually(doubt: Vec, guess: Vec, exact: Callable[[], Vec]) -> Vec:
     """`guess` if no bit of `doubt` is set in any lane; else `exact()`, which only then is run."""
     doubt = doubt.wrap("uint8") if doubt.dtype == "bool" else doubt
-    fn, lanes, size = guess.fn, guess.fn.lanes, bits(doubt.dtype)
+    fn, size = guess.fn, bits(doubt.dtype)
+    lanes = guess.lanes or doubt.lanes or fn.lanes
     result = Variable(guess.spread(lanes))
     set_bits = doubt.view(f"uint{size}").spread(lanes)
     while lanes * size > 8 * fn.target.width:  # into one register, as joining masks is slower

@@ -30,7 +30,7 @@ def _widen_half(x: Vec) -> Vec:
     if x.dtype == "bfloat16":
         return (x.view("uint16").wrap("uint32") << 16).view("float32")
     half = shaped("half", x.lanes)
-    ref = x.fn.emit(f"bitcast {typed(x)} to {half}")
+    ref = x.fn.compute(f"bitcast {typed(x)} to {half}")
     return x.emit(f"fpext {half} {ref} to {llvm_type('float32', x.lanes)}", "float32")
 
 
@@ -41,7 +41,7 @@ def _narrow_to_half(x: Vec, dtype: str) -> Vec:
     x = x.to("float32") if exact_in_float32 else _float32_to_odd(x.to("float64"))
     if dtype == "float16":
         half = shaped("half", x.lanes)
-        ref = x.fn.emit(f"fptrunc {typed(x)} to {half}")
+        ref = x.fn.compute(f"fptrunc {typed(x)} to {half}")
         return x.emit(f"bitcast {half} {ref} to {llvm_type(dtype, x.lanes)}", dtype)
     word = x.view("uint32")
     rounded = word + 0x7FFF + (word >> 16 & 1)

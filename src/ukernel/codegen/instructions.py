@@ -93,7 +93,9 @@ def by_register(name: str, dtype: str, *operands: Vec) -> Vec:
             x if x.lanes == lanes else x.pick([(start + i) % (x.lanes or 1) for i in range(lanes)])
             for x in operands
         ]
-        ref = fn.call(llvm_type(dtype, lanes), intrinsic.name, *registers, *intrinsic.trailing)
+        ref = fn.call(
+            llvm_type(dtype, lanes), intrinsic.name, *registers, *intrinsic.trailing, pure=True
+        )
         results.append(Vec(fn, dtype, lanes, ref))
     return _trimmed(_joined(results), total)
 

@@ -7,12 +7,13 @@ import contextlib
 import itertools
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from ukernel.codegen.targets import Target
 
 _NAME = re.compile(r"%v\d+")
-_TOUCHES_MEMORY = re.compile(r"alloca|load|call (?!.* @llvm\.)")
+_LEFT_EARLY = "a generated loop cannot be left by break or return; use as_long_as(condition)"
 
 
 class Value(Protocol):
@@ -30,6 +31,22 @@ def typed(value: Value) -> str:
     return f"{value.type} {value.ref}"
 
 
+def names_in(instruction: str) -> list[str]:
+    """The results of other instructions that this one mentions."""
+    return _NAME.findall(instruction)
+
+
+@dataclass(eq=False)
+class _Scope:
+    """The prologue, the body, or the inside of a loop or branch."""
+
+    depth: int
+    is_loop: bool = False
+    is_open: bool = True
+    lines: list[str] = field(default_factory=list)
+    computed: dict[str, str] = field(default_factory=dict)
+
+
 class Function:
     """Collects instructions. Its parameters are `%p0`, `%p1` and so on."""
 
@@ -40,37 +57,41 @@ class Function:
         listed = ", ".join(f"{kind} %p{index}" for index, kind in enumerate(parameters))
         self._head = f"define {returns} @{name}({listed}) #0 {{"
         self._end = "ret void" if returns == "void" else "unreachable"
-        self._prologue: list[str] = []
-        self._in_prologue: set[str] = set()
-        self._moved: dict[str, str] = {}
-        self._body: list[str] = []
-        self._lines = self._body
+        self._scopes = [_Scope(0), _Scope(1)]
+        self._homes: dict[str, _Scope] = {}
         self._numbers = itertools.count()
 
     def write(self, instruction: str) -> None:
         """Append an instruction that has no result."""
-        self._lines.append(instruction)
+        self._depth_of_operands(instruction)
+        self._scopes[-1].lines.append(instruction)
 
     def emit(self, instruction: str) -> str:
-        """Append an instruction, and return the name of its result.
+        """Append an instruction just here, and return the name of its result."""
+        self._depth_of_operands(instruction)
+        return self._define(instruction, self._scopes[-1])
 
-        Arithmetic on nothing but the prologue's values moves there, and is done only once.
+    def compute(self, instruction: str) -> str:
+        """The result of a pure instruction: one that depends on its operands alone.
+
+        It is done only once, and outside any loop in which it does not change. It stays inside a
+        branch, which may be there to avoid it, unless the prologue has all that it needs.
         """
-        name, operands = f"%v{next(self._numbers)}", _NAME.findall(instruction)
-        moves = not _TOUCHES_MEMORY.match(instruction) and self._in_prologue.issuperset(operands)
-        if moves and self._moved.setdefault(instruction, name) != name:
-            return self._moved[instruction]
-        lines = self._prologue if moves else self._lines
-        if lines is self._prologue:
-            self._in_prologue.add(name)
-        lines.append(f"{name} = {instruction}")
-        return name
+        for scope in self._scopes:
+            if instruction in scope.computed:
+                return scope.computed[instruction]
+        needed = self._depth_of_operands(instruction)
+        home = self._scopes[-1 if needed else 0]
+        while home.is_loop and home.depth > needed:
+            home = self._scopes[home.depth - 1]
+        home.computed[instruction] = self._define(instruction, home)
+        return home.computed[instruction]
 
     def label(self) -> str:
         """A new name for a block."""
         return f"b{next(self._numbers)}"
 
-    def call(self, returns: str, callee: str, *arguments: Value | str) -> str:
+    def call(self, returns: str, callee: str, *arguments: Value | str, pure: bool = False) -> str:
         """Call a function by name, or through a pointer if `callee` starts with `%`."""
         operands = [a if isinstance(a, str) else typed(a) for a in arguments]
         if not callee.startswith("%"):
@@ -79,20 +100,54 @@ class Function:
             callee = f"@{callee}"
         instruction = f"call {returns} {callee}({', '.join(operands)})"
         if returns != "void":
-            return self.emit(instruction)
+            return self.compute(instruction) if pure else self.emit(instruction)
         self.write(instruction)
         return ""
 
     @contextlib.contextmanager
     def prologue(self) -> Iterator[None]:
         """Put what is emitted inside at the start of the function, to be done once."""
-        resumed, self._lines = self._lines, self._prologue
+        resumed, self._scopes = self._scopes, self._scopes[:1]
         yield
-        self._lines = resumed
+        self._scopes = resumed
+
+    @contextlib.contextmanager
+    def scope(self, is_loop: bool) -> Iterator[None]:
+        """Enclose a loop or a branch, whose values cannot be used after it."""
+        scope = _Scope(len(self._scopes), is_loop)
+        self._scopes.append(scope)
+        yield
+        if self._scopes.pop() is not scope:
+            raise TypeError(_LEFT_EARLY)
+        scope.is_open = False
+        self._scopes[-1].lines += scope.lines
+
+    def lines(self) -> list[str]:
+        """The finished instructions, in order."""
+        if len(self._scopes) > 2:
+            raise TypeError(_LEFT_EARLY)
+        return [line for scope in self._scopes for line in scope.lines]
 
     def text(self) -> str:
         """The finished definition."""
-        return "\n".join([self._head, *self._prologue, *self._body, self._end, "}"])
+        return "\n".join([self._head, *self.lines(), self._end, "}"])
+
+    def _define(self, instruction: str, home: _Scope) -> str:
+        name = f"%v{next(self._numbers)}"
+        self._homes[name] = home
+        home.lines.append(f"{name} = {instruction}")
+        return name
+
+    def _depth_of_operands(self, instruction: str) -> int:
+        depth = 0
+        for name in names_in(instruction):
+            home = self._homes[name]
+            if not home.is_open:
+                raise TypeError(
+                    "a value from inside a loop or branch is used after it; keep it in a Variable"
+                )
+            depth = max(depth, home.depth)
+        return depth
 
 
 def _type_of(operand: str) -> str:

@@ -28,7 +28,7 @@ class Pointer:
 
     def __add__(self, offset: Index) -> "Pointer":
         distance = typed(word(self.fn, offset))
-        return Pointer(self.fn, self.fn.emit(f"getelementptr i8, ptr {self.ref}, {distance}"))
+        return Pointer(self.fn, self.fn.compute(f"getelementptr i8, ptr {self.ref}, {distance}"))
 
     def load(self, dtype: str, lanes: int | None = None) -> Vec:
         ref = self.fn.emit(f"load {llvm_type(dtype, lanes)}, ptr {self.ref}, align 1")
@@ -61,13 +61,14 @@ class Pointer:
 
     def number(self) -> Vec:
         """The address as an int64, to compare. Never turn one back: that can miscompile."""
-        return Vec(self.fn, "int64", None, self.fn.emit(f"ptrtoint ptr {self.ref} to i64"))
+        return Vec(self.fn, "int64", None, self.fn.compute(f"ptrtoint ptr {self.ref} to i64"))
 
 
 def choose(condition: Vec, if_true: Pointer, if_false: Pointer) -> Pointer:
     """One of two addresses."""
     fn = condition.fn
-    return Pointer(fn, fn.emit(f"select {typed(condition)}, {typed(if_true)}, {typed(if_false)}"))
+    ref = fn.compute(f"select {typed(condition)}, {typed(if_true)}, {typed(if_false)}")
+    return Pointer(fn, ref)
 
 
 def stack(fn: Function, size: int) -> Pointer:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ukernel.core.cpu import Cpu
+from ukernel.core.dtypes import bits
 
 
 class Intrinsic(NamedTuple):
@@ -17,12 +18,13 @@ class Intrinsic(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """`features` give both a row's selector and the compiler's flags.
+    """An instruction set. `features` give both a row's selector and the compiler's flags.
 
-    There are `registers` vector registers of `width` bytes.
+    There are `registers` vector registers of `width` bytes. `intrinsics` are its own instructions,
+    by name; they never change a result. It loads and stores under a mask elements of the `masked`
+    sizes. `tiles` has, for each kind of product, the rows and the registers in a row of its sums.
 
-    `intrinsics` replace portable IR in `instructions.py`, and never change a result. A target
-    with a `specialty` extends the next one, and has rows only where that is of use.
+    A target with `capabilities` extends another, and gets only the rows that use them all.
     """
 
     name: str
@@ -31,17 +33,26 @@ class Target:
     width: int
     registers: int
     intrinsics: Mapping[str, Intrinsic] = field(default_factory=dict)
-    specialty: str | None = None
+    masked: tuple[int, ...] = ()
+    tiles: Mapping[str, tuple[int, int]] = field(default_factory=lambda: {"float32": (6, 2)})
+    capabilities: frozenset[str] = frozenset()
+
+    def lanes(self, dtype: str) -> int:
+        """How many elements of this dtype a register holds."""
+        return 8 * self.width // bits(dtype)
 
     def runs_on(self, cpu: Cpu) -> bool:
         """Whether `cpu` can execute this target's code."""
         return self.arch == cpu.arch and cpu.features.issuperset(self.features)
 
-    def extended(self, name: str, feature: str, specialty: str, **more: Intrinsic) -> "Target":
+    def extended(self, name: str, feature: str, capability: str, **more: Intrinsic) -> "Target":
         """This target with one more feature."""
-        features, intrinsics = (*self.features, feature), {**self.intrinsics, **more}
         return replace(
-            self, name=name, features=features, intrinsics=intrinsics, specialty=specialty
+            self,
+            name=name,
+            features=(*self.features, feature),
+            intrinsics={**self.intrinsics, **more},
+            capabilities=self.capabilities | {capability},
         )
 
 
@@ -63,6 +74,7 @@ AVX2 = Target(
         "shuffle": Intrinsic("llvm.x86.ssse3.pshuf.b.128", 16),
         "stream fence": Intrinsic("llvm.x86.sse.sfence", 0),
     },
+    masked=(4, 8),
 )
 
 AVX512 = Target(
@@ -86,6 +98,8 @@ AVX512 = Target(
         "stream fence": AVX2.intrinsics["stream fence"],
         "shuffle": AVX2.intrinsics["shuffle"],
     },
+    masked=(1, 2, 4, 8),
+    tiles={"float32": (6, 4)},
 )
 
 AVX512_VBMI = AVX512.extended(
@@ -108,6 +122,7 @@ NEON = Target(
         "lookup64": Intrinsic("llvm.aarch64.neon.tbx4.v16i8", 16),
         "shuffle": Intrinsic("llvm.aarch64.neon.tbl1.v16i8", 16),
     },
+    tiles={"float32": (6, 4)},
 )
 
 NEON_FP16 = NEON.extended("neonfp16", "fp16", HALF_ARITHMETIC)

@@ -95,6 +95,12 @@ class Vec:
     def __ne__(self, other: Operand) -> "Vec":  # type: ignore[override]
         return _binary("!=", self, other)
 
+    def __floordiv__(self, other: Operand) -> "Vec":
+        return _floor_divide(self, other)
+
+    def __mod__(self, other: Operand) -> "Vec":
+        return self - _floor_divide(self, other) * other
+
     def __invert__(self) -> "Vec":
         return self ^ -1
 
@@ -152,21 +158,21 @@ class Vec:
         return self.emit(f"{instruction} {typed(self)} to {llvm_type(dtype, self.lanes)}", dtype)
 
     def emit(self, instruction: str, dtype: str | None = None) -> "Vec":
-        """The result of an instruction, with as many lanes as this value."""
-        return Vec(self.fn, dtype or self.dtype, self.lanes, self.fn.emit(instruction))
+        """The result of a pure instruction, with as many lanes as this value."""
+        return Vec(self.fn, dtype or self.dtype, self.lanes, self.fn.compute(instruction))
 
     def spread(self, lanes: int | None) -> "Vec":
         """A scalar repeated over `lanes`; a vector as it is."""
         if self.lanes is not None or lanes is None:
             return self
-        single = self.fn.emit(f"insertelement <1 x {self.type}> poison, {typed(self)}, i32 0")
+        single = self.fn.compute(f"insertelement <1 x {self.type}> poison, {typed(self)}, i32 0")
         return Vec(self.fn, self.dtype, 1, single).pick([0] * lanes)
 
     def pick(self, indices: Sequence[int], more: "Vec | None" = None) -> "Vec":
         """The chosen lanes of this vector followed by `more`."""
         second = f"{self.type} poison" if more is None else typed(more)
         mask = f"<{len(indices)} x i32> <{', '.join(f'i32 {index}' for index in indices)}>"
-        ref = self.fn.emit(f"shufflevector {typed(self)}, {second}, {mask}")
+        ref = self.fn.compute(f"shufflevector {typed(self)}, {second}, {mask}")
         return Vec(self.fn, self.dtype, len(indices), ref)
 
 
@@ -198,7 +204,10 @@ def alike(*operands: Operand, lanes: int | None = None) -> list[Vec]:
         given = " and ".join(value.dtype for value in values) or "only Python numbers"
         raise TypeError(f"wanted vectors of one dtype; given {given}; convert with .to()")
     fn, dtype = values[0].fn, values[0].dtype
-    lanes = next((value.lanes for value in values if value.lanes), lanes)
+    widths = {value.lanes for value in values if value.lanes}
+    if len(widths) > 1:
+        raise TypeError(f"wanted vectors of one width; given {sorted(widths)} lanes")
+    lanes = widths.pop() if widths else lanes
     return [
         x.spread(lanes) if isinstance(x, Vec) else constant(fn, x, dtype, lanes) for x in operands
     ]
@@ -211,19 +220,20 @@ def intrinsic(name: str, *operands: Operand) -> Vec:
     suffix = element if first.lanes is None else f"v{first.lanes}{element}"
     if first.dtype == "float16":
         half = shaped("half", first.lanes)
-        ref = first.fn.call(half, f"llvm.{name}.{suffix}", *(f"{half} {_half(x)}" for x in values))
+        halves = [f"{half} {_half(x)}" for x in values]
+        ref = first.fn.call(half, f"llvm.{name}.{suffix}", *halves, pure=True)
         return first.emit(f"bitcast {half} {ref} to {first.type}")
-    ref = first.fn.call(first.type, f"llvm.{name}.{suffix}", *values)
+    ref = first.fn.call(first.type, f"llvm.{name}.{suffix}", *values, pure=True)
     return Vec(first.fn, first.dtype, first.lanes, ref)
 
 
 def is_native_half(x: Vec) -> bool:
     """Whether x is float16, on a target that can compute in it."""
-    return x.dtype == "float16" and x.fn.target.specialty == HALF_ARITHMETIC
+    return x.dtype == "float16" and HALF_ARITHMETIC in x.fn.target.capabilities
 
 
 def _half(x: Vec) -> str:
-    return x.fn.emit(f"bitcast {typed(x)} to {shaped('half', x.lanes)}")
+    return x.fn.compute(f"bitcast {typed(x)} to {shaped('half', x.lanes)}")
 
 
 def in_float32(operation: Callable[..., Vec]) -> Callable[..., Vec]:
@@ -247,6 +257,19 @@ def where(mask: Vec, if_true: Operand, if_false: Operand) -> Vec:
         raise TypeError(f"where needs a mask, such as x > 0; given {mask.dtype}")
     a, b = alike(if_true, if_false, lanes=mask.lanes)
     return a.emit(f"select {typed(mask)}, {typed(a)}, {typed(b)}")
+
+
+def _floor_divide(left: Vec, right: Operand) -> Vec:
+    """Python's `//` on integers. A zero divisor gives 0, where the CPU would trap."""
+    a, b = alike(left, right)
+    if a.dtype not in INTEGERS:
+        raise TypeError(f"// and % take integers; given {a.dtype}")
+    if not a.is_signed:
+        return where(b == 0, 0, a.emit(f"udiv {typed(a)}, {where(b == 0, 1, b).ref}"))
+    would_trap = (b == 0) | (b == -1)
+    truncated = a.emit(f"sdiv {typed(a)}, {where(would_trap, 1, b).ref}")
+    rest = a - truncated * b
+    return where(would_trap, a * b, truncated - ((rest != 0) & (rest ^ b < 0)).wrap(a.dtype))
 
 
 def _binary(symbol: str, left: Operand, right: Operand) -> Vec:

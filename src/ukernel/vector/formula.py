@@ -17,6 +17,7 @@ from ukernel.core.dtypes import Array, bits, name_of
 from ukernel.core.lock import built_once
 from ukernel.core.problem import Problem
 from ukernel.runtime.loops import NativeLoop
+from ukernel.vector.tracing import naming_the_line
 
 _PROGRAMS_KEPT = 1024
 
@@ -46,16 +47,50 @@ class Lookup:
     table: Array
 
 
+class Arguments:
+    """Takes arguments apart into a shape, which the code depends on, and data to run it with."""
+
+    def __init__(self) -> None:
+        self.tables: list[Array] = []
+        self.streams: list[Array] = []
+        self._words: list[bytes] = []
+
+    def data(self) -> Array:
+        """The numbers, and the tables' addresses."""
+        return np.frombuffer(b"".join(self._words), np.uint8)
+
+    def shape_of(self, value: Any) -> tuple[Any, ...]:
+        """`value` with its data moved out, leaving (kind, details) for `rebuilt`."""
+        if isinstance(value, Formula):
+            shapes = [(name, self.shape_of(item)) for name, item in value.arguments.items()]
+            return "formula", value.body, *shapes
+        if isinstance(value, tuple):
+            return "tuple", *map(self.shape_of, value)
+        if isinstance(value, Lookup):
+            table = np.require(value.table, requirements=["C", "A"])
+            self.tables.append(table)
+            word = self._add_word(np.uint64(table.ctypes.data))
+            return "table", name_of(table.dtype), table.size, word
+        if not isinstance(value, np.ndarray | np.generic):
+            return "fixed", type(value), value
+        if value.size == 1:
+            return "uniform", name_of(value.dtype), self._add_word(value)
+        self.streams.append(np.array(value, value.dtype.newbyteorder("="), order="C"))
+        return "stream", len(self.streams) - 1
+
+    def _add_word(self, value: Any) -> int:
+        self._words.append(value.astype(value.dtype.newbyteorder("=")).tobytes().ljust(8, b"\0"))
+        return len(self._words) - 1
+
+
 class Compiled:
-    """A formula taken apart into what the code depends on, and the data that it is run with."""
+    """A formula's code for one problem, and the data that it is run with."""
 
     def __init__(self, target: Target, formula: Formula, problem: Problem) -> None:
-        self._words: list[bytes] = []
-        self._tables: list[Array] = []
-        self._streams: list[Array] = []
-        shape = self._shape_of(formula)
+        self._arguments = Arguments()
+        shape = self._arguments.shape_of(formula)
         inputs = [info.dtype_name for info in problem.inputs]
-        inputs += [name_of(array.dtype) for array in self._streams]
+        inputs += [name_of(array.dtype) for array in self._arguments.streams]
         outputs = [info.dtype_name for info in problem.outputs]
         self._width = lanes_for(target, inputs + outputs) * (2 if type(formula) is Unrolled else 1)
         self.program: Program = _program(
@@ -64,39 +99,16 @@ class Compiled:
 
     def loop(self) -> NativeLoop:
         """The machine code, bound to its data."""
-        data = np.frombuffer(b"".join(self._words), np.uint8)
+        data = self._arguments.data()
         return NativeLoop(
             self.program.address(),
             data.ctypes.data,
-            keepalive=(self.program, data, self._tables),
-            constants=tuple(self._streams),
+            keepalive=(self.program, data, self._arguments.tables),
+            constants=tuple(self._arguments.streams),
             width=self._width,
             two_dimensional=True,
             assembly=self.program.assembly,
         )
-
-    def _shape_of(self, value: Any) -> tuple[Any, ...]:
-        """`value` with its data moved out, leaving (kind, details) for `_rebuilt`."""
-        if isinstance(value, Formula):
-            shapes = [(name, self._shape_of(item)) for name, item in value.arguments.items()]
-            return "formula", value.body, *shapes
-        if isinstance(value, tuple):
-            return "tuple", *map(self._shape_of, value)
-        if isinstance(value, Lookup):
-            table = np.require(value.table, requirements=["C", "A"])
-            self._tables.append(table)
-            word = self._add_word(np.uint64(table.ctypes.data))
-            return "table", name_of(table.dtype), table.size, word
-        if not isinstance(value, np.ndarray | np.generic):
-            return "fixed", type(value), value
-        if value.size == 1:
-            return "uniform", name_of(value.dtype), self._add_word(value)
-        self._streams.append(np.array(value, value.dtype.newbyteorder("="), order="C"))
-        return "stream", len(self._streams) - 1
-
-    def _add_word(self, value: Any) -> int:
-        self._words.append(value.astype(value.dtype.newbyteorder("=")).tobytes().ljust(8, b"\0"))
-        return len(self._words) - 1
 
 
 def _build(
@@ -108,20 +120,22 @@ def _build(
     outputs: Sequence[str],
 ) -> Program:
     def bind(data: Pointer) -> Body:
-        return lambda *vectors: _rebuilt(shape, data, vectors[count:])(*vectors[:count])
+        return lambda *vectors: rebuilt(shape, data, vectors[count:])(*vectors[:count])
 
-    return Program(elementwise_loop(target, lanes, inputs, outputs, bind))
+    with naming_the_line():
+        return Program(elementwise_loop(target, lanes, inputs, outputs, bind))
 
 
 _program = built_once(_build, _PROGRAMS_KEPT)
 
 
-def _rebuilt(shape: Any, data: Pointer, streams: Sequence[Vec]) -> Any:
+def rebuilt(shape: Any, data: Pointer, streams: Sequence[Vec] = ()) -> Any:
+    """What a body is given for an argument of this shape."""
     match shape:
         case "formula", body, *arguments:
-            return functools.partial(body, **{k: _rebuilt(v, data, streams) for k, v in arguments})
+            return functools.partial(body, **{k: rebuilt(v, data, streams) for k, v in arguments})
         case "tuple", *items:
-            return tuple(_rebuilt(item, data, streams) for item in items)
+            return tuple(rebuilt(item, data, streams) for item in items)
         case "table", dtype, size, word:
             with data.fn.prologue():
                 return _looking_up(data.pointer(word), dtype, size)

@@ -41,7 +41,7 @@ class VectorRow:
 def targets(specialties: Collection[str] = ()) -> Iterator[tuple[Target, Selector]]:
     """The targets that a kernel should have rows for, best first, with their selectors."""
     for target in TARGETS:
-        if target.specialty in (None, *specialties):
+        if target.capabilities.issubset(specialties):
             yield target, _can_run(target)
 
 

@@ -1,0 +1,111 @@
+"""Operations that move values between lanes, and a target's own instructions."""
+
+from collections.abc import Callable, Sequence
+
+from ukernel.codegen.ir import typed
+from ukernel.codegen.memory import Index, word
+from ukernel.codegen.values import Vec, alike, llvm_type
+from ukernel.core.dtypes import bits
+
+
+def join(*parts: Vec) -> Vec:
+    """One vector with the lanes of all the parts, which are alike; or of scalars, one each."""
+    pieces = alike(*parts)
+    total = len(pieces) * (pieces[0].lanes or 1)
+    pieces = [piece.spread(1) for piece in pieces]
+    while len(pieces) > 1:
+        both = range(2 * (pieces[0].lanes or 1))
+        pieces += pieces[-1:] * (len(pieces) % 2)
+        pieces = [low.pick(both, high) for low, high in zip(pieces[::2], pieces[1::2], strict=True)]
+    return pieces[0] if pieces[0].lanes == total else pieces[0].pick(range(total))
+
+
+def split(x: Vec, lanes: int) -> list[Vec]:
+    """A vector as consecutive parts of `lanes` each."""
+    if x.lanes is None or x.lanes % lanes:
+        raise TypeError(f"cannot split {x.lanes or 'a scalar'} lanes into parts of {lanes}")
+    if x.lanes == lanes:
+        return [x]
+    return [x.pick(range(first, first + lanes)) for first in range(0, x.lanes, lanes)]
+
+
+def lane(x: Vec, index: Index) -> Vec:
+    """One lane of a vector, as a scalar."""
+    if x.lanes is None:
+        return x
+    ref = x.fn.compute(f"extractelement {typed(x)}, {typed(word(x.fn, index))}")
+    return Vec(x.fn, x.dtype, None, ref)
+
+
+def fold(x: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
+    """A scalar from 2ᵏ lanes, by combining the low half with the high, again and again."""
+    while x.lanes is not None and x.lanes > 1:
+        x = combine(*split(x, x.lanes // 2))
+    return lane(x, 0)
+
+
+def mask_bits(mask: Vec) -> Vec:
+    """A mask of up to 64 lanes as a uint64, with lane 0 in the lowest bit."""
+    lanes = mask.lanes or 1
+    if mask.dtype != "bool" or lanes > 64:
+        raise TypeError(f"wanted a mask of up to 64 lanes; given {lanes} of {mask.dtype}")
+    ref = mask.fn.compute(f"bitcast {typed(mask)} to i{lanes}")
+    ref = ref if lanes == 64 else mask.fn.compute(f"zext i{lanes} {ref} to i64")
+    return Vec(mask.fn, "uint64", None, ref)
+
+
+def any_lane(mask: Vec) -> Vec:
+    """Whether a mask is true in any lane, as a condition for `when`."""
+    if mask.dtype != "bool":
+        raise TypeError(f"wanted a mask, such as x > 0; given {mask.dtype}")
+    if mask.lanes is None:
+        return mask
+    ref = mask.fn.call("i1", f"llvm.vector.reduce.or.v{mask.lanes}i1", mask, pure=True)
+    return Vec(mask.fn, "bool", None, ref)
+
+
+def lowest_bit(x: Vec) -> Vec:
+    """The position of a uint64's lowest set bit, as an int64; 64 if there is none."""
+    return Vec(x.fn, "int64", None, x.fn.call("i64", "llvm.cttz.i64", x, "i1 false", pure=True))
+
+
+def reinterpret(x: Vec, dtype: str) -> Vec:
+    """The same bytes as a vector of another dtype, with more or fewer lanes."""
+    lanes, rest = divmod((x.lanes or 1) * bits(x.dtype), bits(dtype))
+    if rest or "bool" in (dtype, x.dtype):
+        raise TypeError(f"{x.lanes or 1} of {x.dtype} are no whole number of {dtype}")
+    return Vec(x.fn, dtype, lanes, x.fn.compute(f"bitcast {typed(x)} to {llvm_type(dtype, lanes)}"))
+
+
+def transpose(rows: Sequence[Vec]) -> list[Vec]:
+    """The columns of a square of vectors, whose side is a power of two."""
+    vectors, side = list(rows), len(rows)
+    if side.bit_count() != 1 or any(row.lanes != side for row in rows):
+        raise TypeError(f"wanted 2ᵏ vectors of 2ᵏ lanes; given {[row.lanes for row in rows]}")
+    for bit in (1 << k for k in range(side.bit_length() - 1)):  # swap blocks of this side
+        lows = [side + i - bit if i & bit else i for i in range(side)]
+        highs = [side + i if i & bit else i + bit for i in range(side)]
+        for upper in (i for i in range(side) if not i & bit):
+            a, b = vectors[upper], vectors[upper + bit]
+            vectors[upper], vectors[upper + bit] = a.pick(lows, b), a.pick(highs, b)
+    return vectors
+
+
+def instruction(name: str, dtype: str, *operands: Vec) -> Vec:
+    """The target's own instruction of this name, a register at a time, giving lanes of `dtype`.
+
+    The operands may differ in dtype, as in a widening dot product. Each fills the same whole
+    number of registers, and so does the result.
+    """
+    fn = operands[0].fn
+    if name not in fn.target.intrinsics:
+        raise TypeError(f"{fn.target.name} has no {name!r}; test `name in target.intrinsics` first")
+    own = fn.target.intrinsics[name]
+    lanes = 8 * own.width // bits(dtype)
+    results = [
+        fn.call(llvm_type(dtype, lanes), own.name, *registers, *own.trailing, pure=True)
+        for registers in zip(
+            *(split(x, 8 * own.width // bits(x.dtype)) for x in operands), strict=True
+        )
+    ]
+    return join(*(Vec(fn, dtype, lanes, ref) for ref in results))

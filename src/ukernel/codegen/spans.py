@@ -1,0 +1,122 @@
+"""Loading and storing some consecutive elements, at any stride, touching nothing beyond them."""
+
+from dataclasses import dataclass
+
+from ukernel.codegen.control import counting, when
+from ukernel.codegen.ir import typed
+from ukernel.codegen.lanes import lane
+from ukernel.codegen.memory import Index, Pointer, stack
+from ukernel.codegen.operations import clamp
+from ukernel.codegen.values import Operand, Vec, constant, lane_numbers, llvm_type, where
+from ukernel.core.dtypes import bits
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """An index for a vector: `lanes` consecutive elements from `start`.
+
+    With a `count`, from 0 to `lanes`, only that many exist. The others load as 0, and are not
+    stored.
+    """
+
+    start: Index
+    lanes: int
+    count: Vec | None = None
+
+    def __add__(self, offset: Index) -> "Span":
+        return Span(self.start + offset, self.lanes, self.count)
+
+    def parts(self, lanes: int) -> list["Span"]:
+        """The same elements, as consecutive spans of `lanes` each."""
+        return [
+            Span(
+                self.start + first,
+                lanes,
+                None if self.count is None else clamp(self.count - first, 0, lanes),
+            )
+            for first in range(0, self.lanes, lanes)
+        ]
+
+    def filled(self, x: Vec, filler: Operand) -> Vec:
+        """x in the lanes that exist, and `filler` in the others."""
+        if self.count is None:
+            return x.spread(self.lanes)
+        return where(_first_lanes(self.count, self.lanes), x, filler)
+
+
+def load(at: Pointer, stride: Index, dtype: str, span: Span) -> Vec:
+    """The span's elements, of which the first is `at`. The stride is in bytes."""
+    fn, size, lanes = at.fn, bits(dtype) // 8, span.lanes
+    zeros = constant(fn, 0, f"uint{8 * size}", lanes).view(dtype)
+    if is_known(stride, 0):
+        return span.filled(at.load(dtype), zeros)
+    if span.count is None:
+        return at.load(dtype, lanes) if is_known(stride, size) else _gather(at, stride, zeros)
+    if is_known(stride, size) and size in fn.target.masked:
+        mask = _first_lanes(span.count, lanes)
+        ref = fn.call(zeros.type, f"llvm.masked.load.{_suffix(zeros)}", at, mask, zeros)
+        return Vec(fn, dtype, lanes, ref)
+    spare = stack(fn, lanes * size)
+    spare.store(zeros)
+    _copy(at, stride, spare, size, dtype, span.count, lanes)
+    return spare.load(dtype, lanes)
+
+
+def store(at: Pointer, stride: Index, x: Vec, span: Span) -> None:
+    """Store x in the span's elements."""
+    fn, size, lanes = at.fn, bits(x.dtype) // 8, span.lanes
+    if span.count is None and is_known(stride, size):
+        at.store(x)
+    elif span.count is None:
+        for index in range(lanes):
+            (at + stride * index).store(lane(x, index))
+    elif is_known(stride, size) and size in fn.target.masked:
+        fn.call("void", f"llvm.masked.store.{_suffix(x)}", x, at, _first_lanes(span.count, lanes))
+    else:
+        spare = stack(fn, lanes * size)
+        spare.store(x)
+        _copy(spare, size, at, stride, x.dtype, span.count, lanes)
+
+
+def is_known(value: Index, number: int) -> bool:
+    """Whether a value is this number whenever the code runs."""
+    return isinstance(value, int) and value == number
+
+
+def _first_lanes(count: Vec, lanes: int) -> Vec:
+    fn = count.fn
+    if 1 not in fn.target.masked or lanes > 64:
+        return lane_numbers(fn, "int32", lanes) < count.wrap("int32")
+    # Where masks have registers of their own, they are cheaper made from bits.
+    ones = ~(constant(fn, -1, "int64") << (count & 63)) | -(count >> 6)
+    ref = ones.ref if lanes == 64 else fn.compute(f"trunc {typed(ones)} to i{lanes}")
+    return Vec(
+        fn, "bool", lanes, fn.compute(f"bitcast i{lanes} {ref} to {llvm_type('bool', lanes)}")
+    )
+
+
+def _suffix(x: Vec) -> str:
+    kind = "f" if x.dtype in ("float32", "float64") else "i"
+    return f"v{x.lanes}{kind}{bits(x.dtype)}.p0"
+
+
+def _gather(at: Pointer, stride: Index, result: Vec) -> Vec:
+    for index in range(result.lanes or 1):
+        element = (at + stride * index).load(result.dtype)
+        result = result.emit(f"insertelement {typed(result)}, {typed(element)}, i32 {index}")
+    return result
+
+
+def _copy(
+    source: Pointer, read: Index, sink: Pointer, write: Index, dtype: str, count: Vec, most: int
+) -> None:
+    """Copy `count` elements, at these two strides: if they are contiguous, a piece for each bit."""
+    size = bits(dtype) // 8
+    if not (is_known(read, size) and is_known(write, size)):
+        for index in counting(count):
+            (sink + index * write).store((source + index * read).load(dtype))
+        return
+    for piece in (1 << bit for bit in range(most.bit_length())):
+        with when(count & piece != 0):
+            offset = (count & -2 * piece) * size
+            (sink + offset).store((source + offset).load(dtype, piece))

@@ -1,0 +1,172 @@
+"""`View`: an array inside generated code, indexed by element."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, NoReturn
+
+from ukernel.codegen import spans
+from ukernel.codegen.memory import Index, Pointer, choose
+from ukernel.codegen.spans import Span, is_known
+from ukernel.codegen.values import Operand, Vec, constant
+from ukernel.core.dtypes import bits
+
+
+class _Step(NamedTuple):
+    """`function(value, *the others' elements at the same index)`, done at a load or at a store."""
+
+    at_load: bool
+    function: Callable[..., Vec]
+    others: tuple["View", ...]
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """An array in a routine, with a `dtype` and a `shape`. Nothing checks an index.
+
+    `x[i, j]` is one element, and `x[i, span]` a vector of them. Fewer indices, or slices, give a
+    view of a part. Assigning stores, and converts as `Vec.to` does. A vector is quick to load or
+    store along a last axis that is contiguous, and is taken lane by lane otherwise.
+    """
+
+    start: Pointer
+    dtype: str
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]  # in bytes; a Python int is known when the code is compiled
+    steps: tuple[_Step, ...] = ()
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether the last axis is known to be contiguous."""
+        return bool(self.strides) and is_known(self.strides[-1], bits(self.dtype) // 8)
+
+    def __getitem__(self, index: Any) -> Any:
+        part, span = self._select(index)
+        if part.ndim > (span is not None):
+            if span is not None:
+                raise TypeError(f"a span needs an index for each of the {self.ndim} axes")
+            return part
+        if span is None:
+            value = part.start.load(self.dtype)
+        else:
+            value = spans.load(part.start, part.strides[0], self.dtype, span)
+        return self._stepped(value, index, at_load=True)
+
+    def __setitem__(self, index: Any, value: Operand) -> None:
+        part, span = self._select(index)
+        if part.ndim > (span is not None):
+            raise TypeError(f"a store needs an index for each of the {self.ndim} axes")
+        lanes = None if span is None else span.lanes
+        x = value if isinstance(value, Vec) else constant(self.start.fn, value, self.dtype)
+        x = self._stepped(x.spread(lanes), index, at_load=False).to(self.dtype).spread(lanes)
+        if x.lanes != lanes:
+            raise TypeError(f"cannot store {x.lanes} lanes in {lanes or 'one element'}")
+        if span is None:
+            part.start.store(x)
+        else:
+            spans.store(part.start, part.strides[0], x, span)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a view's length is known only when it runs; use loop(x.shape[0])")
+
+    def loading(self, function: Callable[..., Vec], *others: "View") -> "View":
+        """This view, with `function(value, *others)` applied to whatever is loaded from it.
+
+        `others` are views that are read at the same index. They may lack leading axes.
+        """
+        step = _Step(True, function, tuple(map(self._broadcast, others)))
+        return replace(self, steps=(*self.steps, step))
+
+    def storing(self, function: Callable[..., Vec], *others: "View") -> "View":
+        """The same for what is stored: `out.storing(activation).storing(operator.add, bias)`.
+
+        A value passes through the outermost step first, so that adds the bias before it activates.
+        """
+        step = _Step(False, function, tuple(map(self._broadcast, others)))
+        return replace(self, steps=(step, *self.steps))
+
+    def transposed(self) -> "View":
+        """The same elements, with the axes in reverse order."""
+        steps = self._steps_on(View.transposed)
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1], steps=steps)
+
+    def reshaped(self, *shape: Index, dtype: str | None = None) -> "View":
+        """The memory from this view's start, as an array in C order; of another dtype, if given.
+
+        Sizes that are Python ints become constants in the code.
+        """
+        if self.steps or not self.is_contiguous:
+            raise TypeError("only a contiguous view without steps can be reshaped")
+        return dense_view(self.start, dtype or self.dtype, shape)
+
+    def unless(self, condition: Vec, other: "View") -> "View":
+        """This row, or the `other` if a scalar condition holds: a row of padding, say."""
+        if not all(
+            x.ndim == 1 and x.is_contiguous and x.dtype == self.dtype for x in (self, other)
+        ):
+            raise TypeError("unless chooses between two contiguous rows of one dtype")
+        return replace(self, start=choose(condition, other.start, self.start))
+
+    def prefetch(self, *index: Index) -> None:
+        """Ask for the cache line of an element. The index may lie outside the array."""
+        self._select(index)[0].start.prefetch()
+
+    def _select(self, index: Any) -> tuple["View", Span | None]:
+        """The part that an index selects, in which a span's axis remains; and that span."""
+        items = index if isinstance(index, tuple) else (index,)
+        if len(items) > self.ndim:
+            raise TypeError(f"given {len(items)} indices for a view of {self.ndim} axes")
+        start, shape, strides, span = self.start, [], [], None
+        for axis, (size, stride) in enumerate(zip(self.shape, self.strides, strict=True)):
+            item: Any = items[axis] if axis < len(items) else slice(None)
+            first = item
+            if isinstance(item, Span):
+                first, span = item.start, item
+                shape.append(size)
+                strides.append(stride)
+            elif isinstance(item, slice):
+                first = 0 if item.start is None else item.start
+                length = (size if item.stop is None else item.stop) - first
+                shape.append(length if item.step is None else -(-length // item.step))
+                strides.append(stride if item.step is None else stride * item.step)
+            if not (is_known(first, 0) or is_known(stride, 0)):
+                start += _checked(first) * stride
+        steps = self._steps_on(lambda other: other._select(index)[0])
+        return View(start, self.dtype, tuple(shape), tuple(strides), steps), span
+
+    def _steps_on(self, change: Callable[["View"], "View"]) -> tuple[_Step, ...]:
+        return tuple(step._replace(others=tuple(map(change, step.others))) for step in self.steps)
+
+    def _stepped(self, value: Vec, index: Any, at_load: bool) -> Vec:
+        for step in self.steps:
+            if step.at_load == at_load:
+                value = step.function(value, *(other[index] for other in step.others))
+        return value
+
+    def _broadcast(self, other: "View") -> "View":
+        missing = self.ndim - other.ndim
+        if missing < 0:
+            raise TypeError(f"a step on {self.ndim} axes cannot read a view of {other.ndim}")
+        strides = (0,) * missing + other.strides
+        return View(other.start, other.dtype, self.shape, strides, other._steps_on(self._broadcast))
+
+
+def dense_view(start: Pointer, dtype: str, shape: Sequence[Index]) -> View:
+    """An array in C order."""
+    sizes: list[Any] = list(shape)
+    strides = [math.prod(sizes[axis + 1 :], start=bits(dtype) // 8) for axis in range(len(sizes))]
+    return View(start, dtype, tuple(shape), tuple(strides))
+
+
+def _checked(index: Any) -> Index:
+    if isinstance(index, Vec) and index.lanes is None and not index.is_float:
+        return index.wrap("int64")
+    if isinstance(index, int):
+        return index
+    given = f"{index.lanes or 1} of {index.dtype}" if isinstance(index, Vec) else repr(index)
+    raise TypeError(f"an index is one integer, a slice or a span; given {given}")
