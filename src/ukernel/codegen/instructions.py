@@ -13,6 +13,9 @@ from ukernel.core.dtypes import Array, bits
 
 ROUNDER = 1.5 * 2**23  # adding this to a float32 leaves no bits for a fraction
 
+#: (bits of fraction, the exponent's bias, the unsigned integer of the same size)
+FLOAT_LAYOUTS = {"float32": (23, 127, "uint32"), "float64": (52, 1023, "uint64")}
+
 
 def nearest(x: Vec) -> Vec:
     """float32 to the nearest int32, ties to even. x must be within that range."""
@@ -24,20 +27,45 @@ def nearest(x: Vec) -> Vec:
 
 
 def scale_by_power_of_two(x: Vec, n: Vec) -> Vec:
-    """x·2ⁿ, rounded once. x is a float32 near 1, and n a whole float32 within ±250."""
-    if x.lanes and "scale" in x.fn.target.intrinsics:
-        return by_register("scale", "float32", x, n)
+    """x·2ⁿ, rounded once. x is near 1, and n is whole: within ±250 in float32, or else ±2000."""
+    if x.lanes and f"scale {x.dtype}" in x.fn.target.intrinsics:
+        return by_register(f"scale {x.dtype}", x.dtype, x, n)
     # In two steps, since 2ⁿ itself may not be a normal number. The first is exact.
-    biased = (n + (ROUNDER + 2 * 127)).view("int32")
-    first = biased >> 1
-    return x * (first << 23).view("float32") * (biased - first << 23).view("float32")
+    fraction_bits, bias, unsigned = FLOAT_LAYOUTS[x.dtype]
+    biased = (n + (1.5 * (1 << fraction_bits) + 2 * bias)).view(unsigned)
+    half = biased >> 1
+    first, second = ((part << fraction_bits).view(x.dtype) for part in (half, biased - half))
+    return x * first * second
 
 
 def scale_by_any_power_of_two(x: Vec, n: Vec) -> Vec:
-    """The same for any whole n. If n is infinite, so is the result, or it is 0, whatever x is."""
-    if x.lanes and "scale" in x.fn.target.intrinsics:
-        return by_register("scale", "float32", x, n)
+    """The same in float32 for any whole n. If n is infinite, the result is infinite or 0."""
+    if x.lanes and "scale float32" in x.fn.target.intrinsics:
+        return by_register("scale float32", "float32", x, n)
     return where(n > 250, math.inf, where(n < -250, 0, scale_by_power_of_two(x, n)))
+
+
+def mantissa_and_exponent(x: Vec) -> tuple[Vec, Vec]:
+    """(m, k) such that x = m·2ᵏ, with m from 3/4 up to 3/2, and k whole.
+
+    Unless x is positive and finite, k is log₂ x (−∞, ∞ or NaN), and m depends on the target.
+    """
+    if x.lanes and f"mantissa {x.dtype}" in x.fn.target.intrinsics:
+        m = by_register(f"mantissa {x.dtype}", x.dtype, x)
+        of_x, of_m = (by_register(f"exponent {x.dtype}", x.dtype, value) for value in (x, m))
+        return m, of_x - of_m
+    fraction_bits, bias, unsigned = FLOAT_LAYOUTS[x.dtype]
+    unit = 1 << fraction_bits  # of the exponent's field
+    is_subnormal = x < 2.0 ** (1 - bias)
+    # Half a unit more carries into the exponent from 3/2 up.
+    word = where(is_subnormal, x * float(unit), x).view(unsigned) + unit // 2
+    m = ((word & unit - 1) + (bias * unit - unit // 2)).view(x.dtype)
+    # As the low bits of a float that has no fraction, since AVX2 cannot convert 64-bit integers.
+    field = (word >> fraction_bits | (bias + fraction_bits) * unit).view(x.dtype)
+    k = field - float(unit + bias)
+    below_normal = where(x == 0, -math.inf, k - fraction_bits)
+    k = where(is_subnormal, below_normal, where(x < math.inf, k, x))
+    return m, where(x < 0, math.nan, k)
 
 
 def shuffle(source: Vec, pattern: Vec) -> Vec:

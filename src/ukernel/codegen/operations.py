@@ -96,7 +96,7 @@ def widen(x: Vec) -> Vec:
     return x.wrap(f"{'int' if x.is_signed else 'uint'}{2 * bits(x.dtype)}")
 
 
-def polynomial(x: Vec, *coefficients: float) -> Vec:
+def polynomial(x: Vec, *coefficients: Operand) -> Vec:
     """c₀ + c₁·x + c₂·x² + …, by Horner's rule with fused multiply-adds."""
     _, result = alike(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):

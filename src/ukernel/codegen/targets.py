@@ -60,6 +60,9 @@ HALF_ARITHMETIC = "half arithmetic"
 BYTE_TABLES = "byte tables"
 
 _UNMASKED = ("i16 -1", "i32 4")  # all lanes, and the current rounding mode
+_ALL_FLOAT32 = ("<16 x float> zeroinitializer", *_UNMASKED)
+_ALL_FLOAT64 = ("<8 x double> zeroinitializer", "i8 -1", "i32 4")
+_NEAR_ONE = "i32 15"  # a mantissa from 3/4 to 3/2, or NaN for a negative number
 _FCVTNS = Intrinsic("llvm.aarch64.neon.fcvtns.v4i32.v4f32", 16)  # saturates; NaN gives 0
 
 AVX2 = Target(
@@ -87,8 +90,15 @@ AVX512 = Target(
         "nearest": Intrinsic(
             "llvm.x86.avx512.mask.cvtps2dq.512", 64, ("<16 x i32> zeroinitializer", *_UNMASKED)
         ),
-        "scale": Intrinsic(
-            "llvm.x86.avx512.mask.scalef.ps.512", 64, ("<16 x float> zeroinitializer", *_UNMASKED)
+        "scale float32": Intrinsic("llvm.x86.avx512.mask.scalef.ps.512", 64, _ALL_FLOAT32),
+        "scale float64": Intrinsic("llvm.x86.avx512.mask.scalef.pd.512", 64, _ALL_FLOAT64),
+        "exponent float32": Intrinsic("llvm.x86.avx512.mask.getexp.ps.512", 64, _ALL_FLOAT32),
+        "exponent float64": Intrinsic("llvm.x86.avx512.mask.getexp.pd.512", 64, _ALL_FLOAT64),
+        "mantissa float32": Intrinsic(
+            "llvm.x86.avx512.mask.getmant.ps.512", 64, (_NEAR_ONE, *_ALL_FLOAT32)
+        ),
+        "mantissa float64": Intrinsic(
+            "llvm.x86.avx512.mask.getmant.pd.512", 64, (_NEAR_ONE, *_ALL_FLOAT64)
         ),
         "pack to int16": Intrinsic("llvm.x86.avx512.packssdw.512", 64),
         "pack to int8": Intrinsic("llvm.x86.avx512.packsswb.512", 64),

@@ -69,7 +69,7 @@ def tanh(x: Vec, alpha: Vec, beta: Vec) -> Vec:
 def tanh_scaled(x: Vec, alpha: Vec, beta: Vec) -> Vec:
     # In float32, beta·x can underflow, and two more roundings would pass 4 ULP.
     x, alpha, beta = (value.to("float64") for value in (_finite_if_zero(beta, x), alpha, beta))
-    return (alpha * v.tanh(beta * x)).to("float32")
+    return (alpha * v.coarse_tanh(beta * x)).to("float32")
 
 
 @_body(ops.relu)
@@ -135,8 +135,7 @@ def hard_swish(x: Vec) -> Vec:
 
 @_body(ops.gelu)
 def gelu(x: Vec) -> Vec:
-    a = v.at_most(abs(x), 12)
-    return v.fma(-a, v.normal_tail(a), v.at_least(x, 0))
+    return v.gelu(x)
 
 
 def look_up(x: Vec, table: Callable[[Vec], Vec]) -> Vec:

@@ -1,0 +1,145 @@
+"""eˣ and its relatives. Each takes a whole multiple of ln 2 out of x, and fits what is left."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from ukernel.codegen.instructions import FLOAT_LAYOUTS, scale_by_power_of_two
+from ukernel.codegen.operations import at_least, clamp, copysign, fma, polynomial
+from ukernel.codegen.values import Vec, in_float32, where
+from ukernel.vector.functions.polynomials import estrin
+
+LOG2_E = math.log2(math.e)
+
+#: ln 2 as the nearest float, and what that leaves.
+LN2 = {
+    "float32": (0.693147182464599609375, -1.904654299957768e-09),
+    "float64": (0.6931471805599453, 2.3190468138462996e-17),
+}
+#: Outside these, eˣ rounds to 0 or to ∞.
+EXP_RANGE = {"float32": (-104, 89), "float64": (-746, 710)}
+
+# fmt: off
+_EXPM1 = {  # (eʳ − 1 − r) / r², for |r| ≤ ln 2 / 2
+    "float32": (0.49999997, 0.16666546, 0.041667435, 0.008366265, 0.0013870678),
+    "float64": (
+        0.5000000000000006, 0.1666666666666665, 0.04166666666657631, 0.008333333333360535,
+        0.0013888888931370635, 0.0001984126976903664, 2.480150563796187e-05,
+        2.7557370778727314e-06, 2.762587615479743e-07, 2.5063572546429416e-08,
+    ),
+}
+_EXP = {
+    "float32": (1, 1, 0.4999999, 0.16666521, 0.0416689, 0.008368685, 0.001378866),
+    "float64": (1, 1, *_EXPM1["float64"]),
+}
+_EXP_OF_MINUS = {
+    "float32": (1, -0.9999997, 0.49999148, -0.16667638, 0.0418981, -0.00829027),
+    "float64": tuple(-c if k % 2 else c for k, c in enumerate(_EXP["float64"])),
+}
+_TANH = {  # tanh(r) / r in r², for |r| ≤ ln 2 / 4
+    "float32": (1, -0.3333127, 0.13110514),
+    "float64": (
+        1, -0.3333333333333249, 0.13333333332785155, -0.05396825278433098, 0.02186937087838937,
+        -0.008857313971382981, 0.0034448989165556674,
+    ),
+}
+_LOG1P = (  # (ln(1 + e) − e) / e² on [0, 1]
+    -0.49999648, 0.3332133, -0.24857217, 0.19153848,
+    -0.13754188, 0.07920883, -0.0300683, 0.0053654225,
+)
+# fmt: on
+
+# Beyond this, e⁻ˣ is lost beside 1.
+_NEGLIGIBLE = {"float32": 20, "float64": 40}
+
+
+@in_float32
+def exp(x: Vec) -> Vec:
+    """eˣ, within 1 ULP."""
+    return scale_by_power_of_two(*exp_in_parts(clamp(x, *EXP_RANGE[x.dtype])))
+
+
+@in_float32
+def expm1(x: Vec) -> Vec:
+    """eˣ − 1, accurate near zero."""
+    _, overflow = EXP_RANGE[x.dtype]
+    rest, n, power = expm1_in_parts(clamp(x, -_NEGLIGIBLE[x.dtype], overflow))
+    # At the very top, 2ⁿ overflows before the result does.
+    at_the_top = scale_by_power_of_two(rest + 1, n)
+    return copysign(where(x > overflow - 1, at_the_top, fma(rest, power, power - 1)), x)
+
+
+@in_float32
+def sigmoid(x: Vec) -> Vec:
+    """1 / (1 + e⁻ˣ)."""
+    (underflow, _), (ln2_high, ln2_low) = EXP_RANGE[x.dtype], LN2[x.dtype]
+    x = clamp(x, underflow, _NEGLIGIBLE[x.dtype])
+    # Both sides of the fraction are scaled down, so that e⁻ˣ is finite until the result is 0.
+    shift = -32 if x.dtype == "float32" else -64
+    n, power = whole_part(x, -LOG2_E, shift)
+    r = fma(n, ln2_low, fma(n, ln2_high, x))
+    return 2.0**shift / fma(_series(r, _EXP_OF_MINUS), power, 2.0**shift)
+
+
+@in_float32
+def tanh(x: Vec) -> Vec:
+    """The hyperbolic tangent."""
+    return _tanh(x, accuracy=x.dtype)
+
+
+@in_float32
+def coarse_tanh(x: Vec) -> Vec:
+    """`tanh` with only float32's accuracy, for float64 that is used to spare rounding errors."""
+    return _tanh(x, accuracy="float32")
+
+
+@in_float32
+def softplus(x: Vec) -> Vec:
+    """ln(1 + eˣ)."""
+    if x.dtype != "float32":
+        raise TypeError(f"this function has float32's accuracy, so it does not take {x.dtype}")
+    underflow, _ = EXP_RANGE[x.dtype]
+    e = scale_by_power_of_two(*exp_in_parts(at_least(-abs(x), underflow)))
+    return at_least(x, 0) + fma(e * polynomial(e, *_LOG1P), e, e)
+
+
+def whole_part(x: Vec, factor: float, shift: int = 0) -> tuple[Vec, Vec]:
+    """The whole number n nearest to x·factor, and 2^(n + shift), which must be a normal number."""
+    fraction_bits, bias, unsigned = FLOAT_LAYOUTS[x.dtype]
+    rounder = 1.5 * 2**fraction_bits + bias + shift
+    biased = fma(x, factor, rounder)
+    return biased - rounder, (biased.view(unsigned) << fraction_bits).view(x.dtype)
+
+
+def exp_in_parts(x: Vec, low: Vec | None = None) -> tuple[Vec, Vec]:
+    """(m, n) such that e^(x + low) = m·2ⁿ, with m near 1. `low` holds digits that x cannot."""
+    ln2_high, ln2_low = LN2[x.dtype]
+    n, _ = whole_part(x, LOG2_E)
+    exact = fma(n, -ln2_high, x)
+    r = fma(n, -ln2_low, exact) if low is None else exact + fma(n, -ln2_low, low)
+    return _series(r, _EXP), n
+
+
+def expm1_in_parts(x: Vec) -> tuple[Vec, Vec, Vec]:
+    """(rest, n, 2ⁿ) such that eˣ = (1 + rest)·2ⁿ."""
+    ln2_high, ln2_low = LN2[x.dtype]
+    n, power = whole_part(x, LOG2_E)
+    r = fma(n, -ln2_low, fma(n, -ln2_high, x))
+    return fma(r * _series(r, _EXPM1, leading=1), r, r), n, power
+
+
+def _series(r: Vec, fits: Mapping[str, Sequence[float]], leading: int = 2) -> Vec:
+    """The dtype's polynomial. float64's are long, so Horner's rule does only the leading terms."""
+    coefficients = fits[r.dtype]
+    if r.dtype == "float32":
+        return polynomial(r, *coefficients)
+    return polynomial(r, *coefficients[:leading], estrin(r, *coefficients[leading:]))
+
+
+def _tanh(x: Vec, accuracy: str) -> Vec:
+    # By the formula for a sum: tanh(n·ln 2 / 2) is (2ⁿ − 1) / (2ⁿ + 1), and the rest is small.
+    x = clamp(x, -_NEGLIGIBLE[accuracy] / 2, _NEGLIGIBLE[accuracy] / 2)
+    n, power = whole_part(x, 2 * LOG2_E)
+    r = fma(n, -math.log(2) / 2, x)
+    rest = r * polynomial(r * r, *_TANH[accuracy])
+    below, above = -(1 - power), 1 + power  # negated, to keep the sign of a zero
+    return fma(above, rest, below) / fma(below, rest, above)
