@@ -64,7 +64,7 @@ FITS = {
         lambda r: (mp.expm1(r) - r) / r**2,
         lambda r: r**2 / abs(mp.expm1(r)),
         (-0.3466, 0.3466),
-        {"float64": (10, 0)},
+        {"float32": (6, 0), "float64": (10, 0)},
     ),
     "tanh": Fit(lambda z: (tanh_ratio(z) - 1) / z, lambda z: z, (0, 0.03003), {"float64": (6, 0)}),
     "log": Fit(
@@ -78,17 +78,11 @@ FITS = {
     "erf32": erf_fit(4, {"float32": (8, 0)}),
     "erf64": erf_fit(6, {"float64": (9, 7)}),
     "mills": Fit(mills, lambda a: 1 / mills(a), (0, 39), {"float64": (10, 11)}),
-    "power_log2": Fit(
-        lambda z: 2 * atanh_ratio(z) / mp.ln2, lambda z: mp.ln2 / 2, (0, 0.04), {"float64": (5, 0)}
-    ),
-    "power_exp2": Fit(
-        lambda r: (2**r - 1) / r, lambda r: abs(r) / 2**r, (-0.5, 0.5), {"float64": (6, 0)}
-    ),
-    "power_log": Fit(
+    "power": Fit(
         lambda z: (atanh_ratio(z / 4) - 1 - z / 12) / z**2,
         lambda z: z**2,
         (0, 0.16),
-        {"float64": (8, 0)},
+        {"float32": (3, 0), "float64": (8, 0)},
     ),
 }
 

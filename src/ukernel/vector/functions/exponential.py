@@ -27,6 +27,9 @@ _EXPM1 = {  # (eʳ − 1 − r) / r², for |r| ≤ ln 2 / 2
         2.7557370778727314e-06, 2.762587615479743e-07, 2.5063572546429416e-08,
     ),
 }
+_FINEST_EXPM1 = _EXPM1 | {
+    "float32": (0.5, 0.16666666, 0.041666493, 0.008333547, 0.0013932314, 0.00019760954),
+}
 _EXP = {
     "float32": (1, 1, 0.4999999, 0.16666521, 0.0416689, 0.008368685, 0.001378866),
     "float64": (1, 1, *_EXPM1["float64"]),
@@ -55,7 +58,7 @@ _NEGLIGIBLE = {"float32": 20, "float64": 40}
 @in_float32
 def exp(x: Vec) -> Vec:
     """eˣ, within 1 ULP."""
-    return scale_by_power_of_two(*exp_in_parts(clamp(x, *EXP_RANGE[x.dtype])))
+    return _exp_within_range(clamp(x, *EXP_RANGE[x.dtype]))
 
 
 @in_float32
@@ -98,7 +101,7 @@ def softplus(x: Vec) -> Vec:
     if x.dtype != "float32":
         raise TypeError(f"this function has float32's accuracy, so it does not take {x.dtype}")
     underflow, _ = EXP_RANGE[x.dtype]
-    e = scale_by_power_of_two(*exp_in_parts(at_least(-abs(x), underflow)))
+    e = _exp_within_range(at_least(-abs(x), underflow))
     return at_least(x, 0) + fma(e * polynomial(e, *_LOG1P), e, e)
 
 
@@ -110,21 +113,30 @@ def whole_part(x: Vec, factor: float, shift: int = 0) -> tuple[Vec, Vec]:
     return biased - rounder, (biased.view(unsigned) << fraction_bits).view(x.dtype)
 
 
-def exp_in_parts(x: Vec, low: Vec | None = None) -> tuple[Vec, Vec]:
-    """(m, n) such that e^(x + low) = m·2ⁿ, with m near 1. `low` holds digits that x cannot."""
-    ln2_high, ln2_low = LN2[x.dtype]
-    n, _ = whole_part(x, LOG2_E)
-    exact = fma(n, -ln2_high, x)
-    r = fma(n, -ln2_low, exact) if low is None else exact + fma(n, -ln2_low, low)
-    return _series(r, _EXP), n
+def exp_of_a_pair(high: Vec, low: Vec) -> tuple[Vec, Vec]:
+    """(m, n) such that e^(high + low) = m·2ⁿ, with m near 1. `low` has digits that `high` lacks."""
+    ln2_high, ln2_low = LN2[high.dtype]
+    n, _ = whole_part(high, LOG2_E)
+    r = fma(n, -ln2_high, high) + fma(n, -ln2_low, low)
+    return polynomial(r, 1, 1, estrin(r, *_FINEST_EXPM1[r.dtype])), n
 
 
 def expm1_in_parts(x: Vec) -> tuple[Vec, Vec, Vec]:
     """(rest, n, 2ⁿ) such that eˣ = (1 + rest)·2ⁿ."""
+    r, n, power = _reduced(x)
+    return fma(r * _series(r, _EXPM1, leading=1), r, r), n, power
+
+
+def _exp_within_range(x: Vec) -> Vec:
+    r, n, _ = _reduced(x)
+    return scale_by_power_of_two(_series(r, _EXP), n)
+
+
+def _reduced(x: Vec) -> tuple[Vec, Vec, Vec]:
+    """(r, n, 2ⁿ) such that x = r + n·ln 2."""
     ln2_high, ln2_low = LN2[x.dtype]
     n, power = whole_part(x, LOG2_E)
-    r = fma(n, -ln2_low, fma(n, -ln2_high, x))
-    return fma(r * _series(r, _EXPM1, leading=1), r, r), n, power
+    return fma(n, -ln2_low, fma(n, -ln2_high, x)), n, power
 
 
 def _series(r: Vec, fits: Mapping[str, Sequence[float]], leading: int = 2) -> Vec:

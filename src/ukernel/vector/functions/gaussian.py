@@ -5,7 +5,7 @@ import math
 from ukernel.codegen.instructions import ROUNDER, scale_by_power_of_two
 from ukernel.codegen.operations import at_least, at_most, copysign, fma, polynomial
 from ukernel.codegen.values import Vec, in_float32
-from ukernel.vector.functions.exponential import exp_in_parts, expm1_in_parts, sigmoid
+from ukernel.vector.functions.exponential import exp_of_a_pair, expm1_in_parts, sigmoid
 from ukernel.vector.functions.polynomials import estrin
 
 # fmt: off
@@ -72,7 +72,7 @@ def normal_tail(a: Vec) -> Vec:
         return scale_by_power_of_two(polynomial(power - n, *_EXP2), n)
     half = a * -0.5
     exponent = a * half
-    bell, n = exp_in_parts(exponent, low=fma(a, half, -exponent))
+    bell, n = exp_of_a_pair(exponent, fma(a, half, -exponent))
     mills = polynomial(a, *_MILLS_ABOVE) / polynomial(a, *_MILLS_BELOW)
     return scale_by_power_of_two(bell * mills, n)
 
