@@ -3,6 +3,8 @@
     python scripts/emulate.py                  # a few rows of every family
     python scripts/emulate.py --full           # every row that can run on each CPU
     python scripts/emulate.py --cpu cortex-a53 --rows '*_cast'
+    python scripts/emulate.py --windows        # the quick tests, on Windows under Wine
+    python scripts/emulate.py --windows -n 2 tests/test_cpu.py
 
 The first run sets up the emulators in `.emulators/`.
 """
@@ -15,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import emulators
+import wine
 
 GUEST = Path(__file__).with_name("emulated_check.py")
 
@@ -71,7 +74,17 @@ def main() -> int:
     what.add_argument("--full", action="store_true", help="check every row that can run")
     what.add_argument("--rows", nargs="+", metavar="PATTERN", help="check the rows so named")
     what.add_argument("--set-up", action="store_true", help="only set up the emulators")
+    what.add_argument(
+        "--windows", nargs=argparse.REMAINDER, help="run pytest under Wine, with what follows"
+    )
+    parser.add_argument("--checkout", type=Path, help="before --windows: test another checkout")
     options = parser.parse_args()
+    if options.windows is not None:
+        wine.set_up()
+        checkout = options.checkout or emulators.REPO
+        return wine.run_python(checkout, ["-m", "pytest", "-q", *options.windows])
+    if options.checkout:
+        parser.error("--checkout needs --windows")
     if options.jobs is not None and options.jobs < 1:
         parser.error(f"--jobs must be at least 1; given {options.jobs}")
 

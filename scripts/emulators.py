@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -27,7 +28,8 @@ CPUS = {
 _DEBIAN_NAMES = {"aarch64": "arm64", "x86_64": "amd64"}
 
 _PROJECT = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]
-_REQUIREMENTS = [*_PROJECT["dependencies"], *_PROJECT["optional-dependencies"]["bfloat16"]]
+EXTRAS = _PROJECT["optional-dependencies"]
+REQUIREMENTS = [*_PROJECT["dependencies"], *EXTRAS["bfloat16"]]
 
 
 def launcher(cpu: str) -> Path:
@@ -48,31 +50,43 @@ def set_up() -> None:
     if not shutil.which("apt-get") or platform.machine() not in _DEBIAN_NAMES:
         sys.exit("the emulators need Debian's apt-get, on x86-64 or AArch64")
     with ThreadPoolExecutor() as pool:
-        list(pool.map(_fetch, _DEBIAN_NAMES))
+        list(pool.map(lambda a: build(HOME / a, REQUIREMENTS, lambda: _fetch(a)), _DEBIAN_NAMES))
     for cpu, arch in CPUS.items():
         _write_launcher(cpu, arch)
 
 
-def _fetch(arch: str) -> None:
-    folder, wanted = HOME / arch, "\n".join(_REQUIREMENTS)
+def build(folder: Path, requirements: list[str], fetch: Callable[[], None]) -> None:
+    """Fill a folder afresh by calling `fetch`, unless it has these requirements already."""
+    wanted = "\n".join(requirements)
     receipt = folder / "requirements.txt"  # written last, so an interrupted set-up starts again
     if receipt.exists() and receipt.read_text() == wanted:
         return
-    print(f"setting up Python for {arch} in {folder}\n", end="", flush=True)
+    print(f"setting up {folder}\n", end="", flush=True)
     shutil.rmtree(folder, ignore_errors=True)
-    emulator = ["qemu-user"] if arch == platform.machine() else []
-    _unpack_packages(folder, _DEBIAN_NAMES[arch], ["python3", "libstdc++6", *emulator])
-    version = (folder / "root/usr/bin/python3").resolve().name.removeprefix("python")
-    _run(
-        *(sys.executable, "-m", "pip", "install", "--only-binary=:all:"),
-        *(f"--target={folder / 'site'}", f"--python-version={version}"),
-        *(f"--platform={tag}_{arch}" for tag in ("manylinux_2_28", "manylinux2014")),
-        *_REQUIREMENTS,
-    )
+    fetch()
     receipt.write_text(wanted)
 
 
-def _unpack_packages(folder: Path, debian_arch: str, packages: list[str]) -> None:
+def install_wheels(site: Path, python: str, platforms: list[str], requirements: list[str]) -> None:
+    """Install into a folder, for another version of Python and another platform."""
+    run(
+        *(sys.executable, "-m", "pip", "install", "--only-binary=:all:"),
+        *(f"--target={site}", f"--python-version={python}"),
+        *(f"--platform={tag}" for tag in platforms),
+        *requirements,
+    )
+
+
+def _fetch(arch: str) -> None:
+    folder = HOME / arch
+    emulator = ["qemu-user"] if arch == platform.machine() else []
+    unpack_packages(folder, _DEBIAN_NAMES[arch], ["python3", "libstdc++6", *emulator])
+    version = (folder / "root/usr/bin/python3").resolve().name.removeprefix("python")
+    platforms = [f"manylinux_2_28_{arch}", f"manylinux2014_{arch}"]
+    install_wheels(folder / "site", version, platforms, REQUIREMENTS)
+
+
+def unpack_packages(folder: Path, debian_arch: str, packages: list[str]) -> None:
     """Download with state of apt's own, in which nothing is installed, and unpack into `root`."""
     state, root = folder / "apt", folder / "root"
     for part in ("lists/partial", "archives/partial"):
@@ -88,15 +102,15 @@ def _unpack_packages(folder: Path, debian_arch: str, packages: list[str]) -> Non
         "APT::Architectures": debian_arch,
     }
     apt = ["apt-get", f"-c{state / 'no-hooks'}", *(f"-o{k}={v}" for k, v in settings.items())]
-    _run(*apt, "update")
-    _run(*apt, "install", "--yes", "--download-only", "--no-install-recommends", *packages)
+    run(*apt, "update")
+    run(*apt, "install", "--yes", "--download-only", "--no-install-recommends", *packages)
 
     for name in ("lib", "lib64"):  # packages use both /lib and /usr/lib
         (root / "usr" / name).mkdir(parents=True)
         (root / name).symlink_to(f"usr/{name}")
     for package in (state / "archives").glob("*.deb"):
-        archive = _run("dpkg-deb", "--fsys-tarfile", str(package))
-        _run("tar", "--extract", "--keep-directory-symlink", f"--directory={root}", given=archive)
+        archive = run("dpkg-deb", "--fsys-tarfile", str(package))
+        run("tar", "--extract", "--keep-directory-symlink", f"--directory={root}", given=archive)
     for link in [path for path in root.rglob("*") if path.is_symlink()]:
         if (destination := link.readlink()).is_absolute():  # would lead to the host's file
             link.unlink()
@@ -112,7 +126,6 @@ def _write_launcher(cpu: str, arch: str) -> None:
         "PYTHONHOME": root / "usr",
         "PYTHONPATH": f"{REPO / 'src'}:{HOME / arch / 'site'}",
         "PYTHONNOUSERSITE": 1,
-        "XDG_CACHE_HOME": HOME / "cache",
         "OPENBLAS_NUM_THREADS": 1,
     }
     if arch == "x86_64":  # left to choose on Haswell,-xsave, OpenBLAS faults while NumPy imports
@@ -127,8 +140,9 @@ def _write_launcher(cpu: str, arch: str) -> None:
     path.chmod(0o755)
 
 
-def _run(*command: str, given: bytes | None = None) -> bytes:
-    done = subprocess.run(command, input=given, capture_output=True, check=False)
+def run(*command: str, given: bytes | None = None, env: dict[str, str] | None = None) -> bytes:
+    """A command's output. If it fails, the script ends with its complaint."""
+    done = subprocess.run(command, input=given, env=env, capture_output=True, check=False)
     if done.returncode:
         sys.exit(f"failed: {shlex.join(command)}\n{done.stderr.decode(errors='replace')}")
     return done.stdout

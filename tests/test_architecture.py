@@ -22,6 +22,7 @@ ORDER = [
     "cli",
     "__init__",
     "__main__",
+    "_pyinstaller",
 ]
 
 

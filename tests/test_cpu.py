@@ -1,19 +1,21 @@
 """Feature detection, against real machines' flags and each system's recorded answers."""
 
 import json
+import os
 import platform
 import sys
 import sysconfig
 import types
 from pathlib import Path
 
-import platformdirs
 import pytest
+from helpers import python
 
 import ukernel as uk
 from ukernel import core
+from ukernel.codegen.targets import TARGETS
 from ukernel.core.cpu import FEATURES, architecture, listed_features
-from ukernel.selectors import host, system
+from ukernel.selectors import host, listing, system
 
 DATA = Path(__file__).parents[2] / "shared/data/cpus.json"
 MACHINES = {m["name"]: m for m in json.loads(DATA.read_text())} if DATA.exists() else {}
@@ -49,42 +51,34 @@ def chosen(cpu, dtype="float16"):
 
 
 class Computer:
-    """A made-up host: by default, a Haswell under Linux with an empty cache."""
+    """A made-up host: by default, a Haswell under Linux."""
 
-    def __init__(self, monkeypatch, cache):
-        self.patch, self.cache = monkeypatch, cache
+    def __init__(self, monkeypatch):
+        self.patch = monkeypatch
         self.system, self.machine, self.bits, self.build = "linux", "x86_64", 64, ""
-        self.cpuinfo, self.times_asked = HASWELL, 0
+        self.cpuinfo = HASWELL
         self.answers(numpy_features=lambda: NUMPY_HASWELL)
 
     def answers(self, **functions):
         for name, function in functions.items():
             self.patch.setattr(system, name, function)
 
-    def get_cpu_info(self):
-        self.times_asked += 1
-        if isinstance(self.cpuinfo, Exception):
-            raise self.cpuinfo
-        return self.cpuinfo
-
-    def detect(self, **more_of_sys):
+    def detect(self):
         """What a new process would find."""
         with self.patch.context() as patch:
-            fake_sys = {"platform": self.system, "maxsize": 2 ** (self.bits - 1) - 1, **more_of_sys}
+            fake_sys = {"platform": self.system, "maxsize": 2 ** (self.bits - 1) - 1}
             for module in (host, core.cpu):
                 patch.setattr(module, "sys", types.SimpleNamespace(**fake_sys))
             patch.setattr(platform, "machine", lambda: self.machine)
             patch.setattr(sysconfig, "get_platform", lambda: self.build)
-            patch.setattr(platformdirs, "user_cache_path", lambda _: self.cache)
-            if self.cpuinfo is not None:
-                patch.setitem(sys.modules, "cpuinfo", self)
+            patch.setattr(host, "ask_py_cpuinfo", lambda arch: self.cpuinfo)
             return host.detect_cpu()
 
 
 @pytest.fixture
-def computer(monkeypatch, tmp_path):
+def computer(monkeypatch):
     uk.host_cpu()  # found before anything is faked, because it is kept for the process
-    return Computer(monkeypatch, tmp_path / "cache")
+    return Computer(monkeypatch)
 
 
 @needs_data
@@ -246,73 +240,48 @@ def test_this_machine_has_what_llvm_finds():
     assert uk.host_cpu().features.intersection(used) == set(filter(found.get, used))
 
 
-@pytest.mark.parametrize("failure", [RuntimeError("no"), {}, {"flags": 7}, {"flags": [None]}])
-def test_when_py_cpuinfo_fails_the_system_stands_and_nothing_is_cached(failure, computer):
-    computer.cpuinfo = failure
-    cpu = computer.detect()
-    assert cpu.features == set(AVX2_FLAGS)
-    assert cpu.notes["avx2"] == "found by the OS"
-    computer.cpuinfo = HASWELL
-    assert computer.detect().notes["avx2"] == "found by py-cpuinfo and the OS"
-
-
-def test_py_cpuinfo_may_fail_on_import(computer, monkeypatch, tmp_path):
-    (tmp_path / "cpuinfo.py").write_text("raise Exception('this CPU is not supported')")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "cpuinfo", raising=False)
-    computer.cpuinfo = None
-    assert computer.detect().notes["avx2"] == "found by the OS"
-
-
-def test_a_frozen_application_does_not_start_py_cpuinfo(computer):
-    assert computer.detect(frozen=True).features == set(AVX2_FLAGS)
-    assert computer.times_asked == 0
-
-
-def test_py_cpuinfo_is_asked_once(computer):
-    assert computer.detect() == computer.detect() == uk.Cpu("x86_64", {*AVX2_FLAGS}, "Haswell")
-    assert computer.times_asked == 1
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"",
-        b'{"flags": ["av',
-        b"\xff\xfe\0",
-        b"[]",
-        b'{"brand_raw": "", "flags": [1]}',
-        b"[" * 10**5,
-    ],
-    ids=["empty", "cut short", "binary", "a list", "wrong flags", "deep"],
-)
-def test_a_corrupt_cache_is_replaced(content, computer):
-    first = computer.detect()
-    (path,) = computer.cache.iterdir()
-    path.write_bytes(content)
-    assert computer.detect() == first
-    assert json.loads(path.read_text()) == HASWELL
-
-
-def test_an_unwritable_cache_costs_only_time(computer):
-    computer.cache.write_text("a file in the folder's place stops root too")
-    assert computer.detect().name == computer.detect().name == "Haswell"
-    assert computer.times_asked == 2
-
-
-def test_the_cache_never_overrides_the_system(computer):
+def test_the_system_vetoes_what_py_cpuinfo_lists(computer):
     computer.answers(numpy_features=lambda: NUMPY_WITHOUT_XSAVE)
-    computer.detect()
     cpu = computer.detect()
-    assert computer.times_asked == 1  # so the flags, AVX2 among them, came from the cache
     assert cpu.features == {"sse2", "ssse3", "sse4_1", "sse4_2"}
     assert (cpu.notes["avx2"], cpu.notes["fma"]) == ("denied by the OS", "needs avx")
 
 
-def test_unlike_hosts_that_share_a_cache_folder_keep_their_own_answers(computer):
-    computer.detect()
-    computer.cpuinfo = {"brand_raw": "Skylake", "flags": AVX512_FLAGS}
-    computer.answers(numpy_features=lambda: NUMPY_HASWELL | {"AVX512F": True})
-    assert "avx512f" in computer.detect().features
-    computer.answers(numpy_features=lambda: NUMPY_HASWELL)
-    assert (computer.detect().name, computer.times_asked) == ("Haswell", 2)
+on_x86 = pytest.mark.skipif(uk.host_cpu().arch != "x86_64", reason="needs x86-64")
+
+
+@on_x86
+@pytest.mark.parametrize("source", ["raise Exception('this CPU is not supported')", ""])
+def test_when_py_cpuinfo_fails_the_system_stands(source, monkeypatch, tmp_path):
+    (tmp_path / "cpuinfo").mkdir()
+    (tmp_path / "cpuinfo/__init__.py").touch()
+    (tmp_path / "cpuinfo/cpuinfo.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cpuinfo", raising=False)
+    assert host.detect_cpu().notes["sse2"] == "found by the OS"
+
+
+@on_x86
+def test_cpuid_which_serves_other_systems_agrees_with_this_one():
+    info = listing._from_cpuid(listing._private_copy("x86_64"))
+    used = {feature for target in TARGETS for feature in target.features}
+    assert listed_features(info, "x86_64") >= uk.host_cpu().features & used
+    assert info["brand_raw"].split() == uk.host_cpu().name.split()
+
+
+@on_x86
+def test_the_first_call_asks_py_cpuinfo_but_starts_no_process_and_writes_no_file(tmp_path):
+    program = """
+        import sys, numpy as np
+
+        started = []
+        starts = ("subprocess.Popen", "os.fork", "os.posix_spawn", "os.system", "os.exec")
+        sys.addaudithook(lambda event, given: event in starts and started.append(given))
+        import ukernel as uk
+
+        uk.exp(np.ones(3, "float32"))
+        print(started, uk.host_cpu().notes["sse2"], "cpuinfo.cpuinfo" in sys.modules)
+    """
+    homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "LOCALAPPDATA"], str(tmp_path))
+    assert python(program, os.environ | homes) == "[] found by py-cpuinfo and the OS False"
+    assert not list(tmp_path.iterdir())

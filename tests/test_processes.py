@@ -159,6 +159,24 @@ def test_where_executable_memory_is_denied_portable_serves():
     assert reported in explained
 
 
+@needs_simd
+def test_where_executable_memory_is_denied_later_compiling_raises():
+    kept, refusal = python_denied("""
+        import numpy as np, ukernel as uk
+
+        x = np.zeros(3, np.float32)
+        kernel = uk.exp.configure(x)
+        kernel.run(x)
+        deny()
+        print(kernel.run(x).sum())
+        try:
+            uk.tanh(x)
+        except uk.BackendError as error:
+            print(error)
+    """)
+    assert kept == "3.0" and "denies this process executable memory" in refusal
+
+
 needs_shell = pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs sh and /dev/full")
 
 

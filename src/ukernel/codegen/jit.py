@@ -1,14 +1,18 @@
 """From IR to machine code. The only module that imports llvmlite."""
 
+import contextlib
+import ctypes
+import functools
 import itertools
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ukernel.codegen.ir import Function
 from ukernel.codegen.targets import Target
 from ukernel.core.errors import BackendError, summary
-from ukernel.core.lock import BUILD_LOCK, built_once
+from ukernel.core.lock import BUILD_LOCK, at_fork, built_once
+from ukernel.core.signals import signals_deferred
 from ukernel.selectors.host import host_cpu
 from ukernel.selectors.predicates import is_installed
 
@@ -16,13 +20,19 @@ from ukernel.selectors.predicates import is_installed
 _GENERIC_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
 _LLVM_FEATURES = {"fp16": "fullfp16"}
 
-# No call to memcpy or a stack probe, which nothing would supply; and full-width registers.
-_ATTRIBUTES = (
-    'attributes #0 = { nounwind "no-builtins" "no-stack-arg-probe" "prefer-vector-width"="512" }'
-)
+# No call to memcpy, which nothing would supply; and full-width registers.
+_ATTRIBUTES = 'attributes #0 = { nounwind "no-builtins" "prefer-vector-width"="512" }'
+
+# JITLink keeps a library's code and constants together, but does not serve Windows. The older
+# linker may place them too far apart for the small code model, and then aborts.
+_HAS_JIT_LINK = sys.platform != "win32"
 
 # The IR is vectorised already. LLVM's -O1 takes four times as long as these, for the same loops.
 _PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate", "simplify_cfg")
+
+# A linker keeps 8 KB for every program that it has served, and is freed only with the last of them.
+# One for each program would take 120 KB more for as long as the program lives.
+_PROGRAMS_PER_LINKER = 32
 
 _library_numbers = itertools.count()
 
@@ -30,16 +40,21 @@ _library_numbers = itertools.count()
 @built_once
 def obstacle() -> str:
     """Why this process cannot compile and run code; empty if it can."""
+    return _present_obstacle()
+
+
+def _present_obstacle() -> str:
     if not is_installed("llvmlite"):
         return "llvmlite is not installed"
-    try:
-        llvm = _llvm()
-    except (ImportError, OSError) as error:
-        return f"llvmlite failed to load ({summary(error)})"
-    try:
-        llvm.check_jit_execution()
-    except OSError:
-        return "the system denies this process executable memory"
+    with BUILD_LOCK, signals_deferred():
+        try:
+            llvm = _llvm()
+        except (ImportError, OSError) as error:
+            return f"llvmlite failed to load ({summary(error)})"
+        try:
+            llvm.check_jit_execution()  # linking would abort the process
+        except OSError:
+            return "the system denies this process executable memory"
     return ""
 
 
@@ -69,30 +84,57 @@ class Program:
 
     def assembly(self) -> str:
         """The code as text. This works for any target, on any machine."""
-        with BUILD_LOCK:
-            return str(_machine(self.target).emit_assembly(self._optimised()))
+        with _llvm_in_use() as llvm, self._optimised(llvm) as module:
+            return str(_machine(self.target).emit_assembly(module))
 
-    def _optimised(self) -> Any:
-        llvm, machine = _llvm(), _machine(self.target)
-        module = llvm.parse_assembly(self.ir)
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        module.verify()
-        passes = llvm.create_new_module_pass_manager()
-        for name in _PASSES:
-            getattr(passes, f"add_{name}_pass")()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-        return module
+    @contextlib.contextmanager
+    def _optimised(self, llvm: Any) -> Iterator[Any]:
+        machine = _machine(self.target)
+        # The global context would keep every program's types and constants for ever.
+        with llvm.create_context() as context, llvm.parse_assembly(self.ir, context) as module:
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.verify()
+            _run_passes(llvm, module, machine)
+            yield module
 
     def _link(self) -> Any:
         if not self.target.runs_on(host_cpu()):
             raise BackendError(f"this CPU cannot run {self.target.name} code")
-        library = _llvm().JITLibraryBuilder()
-        library.add_object_img(_machine(self.target).emit_object(self._optimised()))
-        for name, address in self._imports.items():
-            library.import_symbol(name, address)
-        for name in self._names:
-            library.export_symbol(name)
-        return library.link(_linker(), f"ukernel{next(_library_numbers)}")
+        if reason := _present_obstacle():  # a sandbox may have closed since `obstacle` looked
+            raise BackendError(f"cannot compile, because {reason}")
+        with _llvm_in_use() as llvm, self._optimised(llvm) as module:
+            library = llvm.JITLibraryBuilder()
+            library.add_object_img(_machine(self.target).emit_object(module))
+            for name, address in {**_stack_probe(), **self._imports}.items():
+                library.import_symbol(name, address)
+            for name in self._names:
+                library.export_symbol(name)
+            number = next(_library_numbers)
+            return library.link(_linker(number // _PROGRAMS_PER_LINKER), f"ukernel{number}")
+
+
+def _run_passes(llvm: Any, module: Any, machine: Any) -> None:
+    passes = llvm.create_new_module_pass_manager()
+    for name in _PASSES:
+        getattr(passes, f"add_{name}_pass")()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    # `close` would free nothing: the order of the class's bases hides this method.
+    llvm.newpassmanagers.NewPassManager._dispose(passes)
+    passes.detach()
+
+
+def _stack_probe() -> dict[str, int]:
+    """Windows grows a stack a page at a time, so a larger frame calls this to touch each page."""
+    if sys.platform != "win32":
+        return {}
+    return {"__chkstk": ctypes.c_void_p.from_buffer(ctypes.CDLL("ntdll")["__chkstk"]).value}
+
+
+@contextlib.contextmanager
+def _llvm_in_use() -> Iterator[Any]:
+    """llvmlite frees memory twice, or keeps its lock, if Ctrl-C comes at the wrong moment."""
+    with BUILD_LOCK, signals_deferred():
+        yield _llvm()
 
 
 @built_once
@@ -104,11 +146,10 @@ def _llvm() -> Any:
     return llvm
 
 
-@built_once
-def _linker() -> Any:
-    # ORC raises for a missing symbol where MCJIT aborts. JITLink keeps a library's code and
-    # constants together, but does not serve Windows.
-    return _llvm().create_lljit_compiler(use_jit_link=sys.platform != "win32")
+@functools.lru_cache(1)
+def _linker(generation: int) -> Any:
+    # ORC raises for a missing symbol where MCJIT aborts.
+    return _llvm().create_lljit_compiler(use_jit_link=_HAS_JIT_LINK)
 
 
 @built_once
@@ -120,6 +161,24 @@ def _machine(target: Target) -> Any:
         cpu=_GENERIC_CPUS[target.arch],
         features=",".join(f"+{_LLVM_FEATURES.get(name, name)}" for name in target.features),
         reloc="pic",
-        codemodel="small",
+        codemodel="large" if is_host and not _HAS_JIT_LINK else "small",
         jit=True,
     )
+
+
+def _before_fork() -> None:
+    """Wait for llvmlite's own lock. If Numba held it in another thread, the child would hang."""
+    _held_across_fork.enter_context(BUILD_LOCK)  # first, as when compiling
+    if sys.modules.get("llvmlite.binding"):
+        from llvmlite.binding import ffi  # waits if another thread is still importing it
+
+        _held_across_fork.enter_context(ffi.lib._lock)
+
+
+def _after_fork() -> None:
+    with BUILD_LOCK:  # another thread's fork must not start on the stack while it unwinds
+        _held_across_fork.close()
+
+
+_held_across_fork = contextlib.ExitStack()
+at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

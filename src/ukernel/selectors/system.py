@@ -1,4 +1,4 @@
-"""Which features the operating system lets this process use. Never cached."""
+"""Which features the operating system lets this process use."""
 
 import ctypes
 import importlib
