@@ -13,6 +13,7 @@ ORDER = [
     "selectors",
     "registry",
     "codegen",
+    "native",
     "runtime",
     "vector",
     "ops",

@@ -52,7 +52,7 @@ def test_a_system_without_control_groups_has_no_quota(tmp_path):
     ],
 )
 def test_the_default_on_sixteen_cpus(quotas, settings, threads, monkeypatch):
-    monkeypatch.setattr(cores, "_cpus_in_affinity", lambda: 16)
+    monkeypatch.setattr(cores, "cpus_in_affinity", lambda: 16)
     monkeypatch.setattr(cores, "cpu_quotas", lambda: quotas)
     monkeypatch.setattr(sys, "_xoptions", {"cpu_count": settings.get("cpu_count")})
     for name in ("PYTHON_CPU_COUNT", "OMP_NUM_THREADS"):

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 def default_threads() -> int:
     """The CPUs that Python was told it has, or else may use; at most `OMP_NUM_THREADS`."""
     stated = sys._xoptions.get("cpu_count") or os.environ.get("PYTHON_CPU_COUNT")
-    cpus = _count(stated) or min([_cpus_in_affinity(), *cpu_quotas()])
+    cpus = _count(stated) or min([cpus_in_affinity(), *cpu_quotas()])
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
     return min(cpus, _count(outermost) or cpus)
 
@@ -41,7 +41,8 @@ def _control_groups(root: Path) -> Iterator[Path]:
             yield from (mount / each for each in (group, *group.parents))
 
 
-def _cpus_in_affinity() -> int:
+def cpus_in_affinity() -> int:
+    """The CPUs that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
