@@ -1,15 +1,18 @@
 import pytest
 
+from ukernel.ops.fusion import Fused
+from ukernel.registry import selectable
 from ukernel.registry.table import TABLE
-from ukernel.runtime import define
 
 
 @pytest.fixture
 def scratch_table():
     """Forgets the rows and operators that a test registers."""
-    TABLE.load()
-    rows, catalogue = set(TABLE._rows.values()), dict(define._catalogue)
+    catalogue = selectable.operators()
+    holders = [*catalogue.values(), Fused]
+    rows = {row for holder in holders for row in holder.own_rows.values()}
     yield
-    TABLE.discard(lambda row: row not in rows)
-    define._catalogue.clear()
-    define._catalogue.update(catalogue)
+    for holder in holders:
+        TABLE.discard(holder, lambda row: row not in rows)
+    selectable._catalogue.clear()
+    selectable._catalogue.update(catalogue)

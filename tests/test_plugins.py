@@ -183,3 +183,49 @@ def test_each_selection_is_logged_at_debug(caplog):
     (record,) = (record for record in caplog.records if "chose" in record.getMessage())
     assert record.levelno == logging.DEBUG
     assert "exp(float32[5])" in record.getMessage() and kernel.name in record.getMessage()
+
+
+def test_an_installed_backend_comes_before_local_however_it_is_spelt(tmp_path):
+    script = HEADER + "uk.exp.register('mine')(print); print(uk.exp.rows()[0].name)"
+    site = install(tmp_path, "zeta", hook("add(registry, 'theirs')"))
+    assert python([site], "-c", script).stdout.split() == ["theirs"]
+
+
+def test_rows_can_be_excluded_from_the_environment(tmp_path):
+    site = install(tmp_path, "acme", hook("add(registry, 'a1')", "add(registry, 'b1')"))
+    assert survey(site, UKERNEL_EXCLUDE="a?")["chosen"] == "b1"
+    assert survey(site, UKERNEL_EXCLUDE="acme,simd,portable")["chosen"] == "reference"
+
+
+EAGER_LIBRARY = """
+import numpy as np, ukernel as uk
+
+@uk.operator("library.first", elementwise=True)
+def first(x):
+    return x
+
+first(np.ones(2))
+
+@uk.operator("library.second", elementwise=True)
+def second(x):
+    return x
+
+first(np.ones(2))
+"""
+
+
+@pytest.mark.parametrize("start", ["import library", "import acme", "uk.exp([1.0])"])
+def test_a_library_that_calls_its_operator_on_import_gets_its_plugins(tmp_path, start):
+    (tmp_path / "library.py").write_text(EAGER_LIBRARY)
+    row = "registry.add(library.{}, 'sevens', prepare=lambda _: lambda x, out: out.fill(7))"
+    install(tmp_path, "acme", "import library\n" + hook(row.format("first"), row.format("second")))
+    use = "import library; print(*library.first(np.ones(2)), *library.second(np.ones(2)))"
+    done = python([tmp_path], "-W", "error", "-c", f"{HEADER}\n{start}\n{use}")
+    assert done.stdout.split() == ["7.0"] * 4, done.stderr
+
+
+def test_a_backend_that_is_still_broken_after_the_import_warns(tmp_path):
+    (tmp_path / "library.py").write_text(EAGER_LIBRARY)
+    install(tmp_path, "acme", "from library import third")
+    done = python([tmp_path], "-c", "import library; library.first([1.0]); library.first([1.0])")
+    assert done.stderr.count("'acme' failed to load: ImportError") == 1

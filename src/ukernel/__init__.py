@@ -28,9 +28,10 @@ from ukernel.ops.fusion import fuse
 from ukernel.registry.plugins import hookimpl
 from ukernel.registry.policy import use
 from ukernel.registry.rows import Registry
+from ukernel.registry.selectable import operators
 from ukernel.registry.selection import Explanation
 from ukernel.runtime.cases import Accuracy, Case
-from ukernel.runtime.define import operator, operators
+from ukernel.runtime.define import operator
 from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.loops import NativeLoop, Windowed
 from ukernel.runtime.oneshot import clear_cache

@@ -19,10 +19,9 @@ from ukernel.ops.common import available
 from ukernel.registry.plugins import Backend
 from ukernel.registry.policy import Policy, current_policy
 from ukernel.registry.rows import REFERENCE
-from ukernel.registry.selection import Selection
+from ukernel.registry.selectable import operators
 from ukernel.registry.table import TABLE
 from ukernel.runtime.cases import Case
-from ukernel.runtime.define import operators
 from ukernel.runtime.operator import Operator
 
 TYPICAL_SIZE = 65_536
@@ -73,6 +72,7 @@ def report(cpu: Cpu | None = None) -> Report:
             "backends": [{**asdict(each), "error": each.error or None} for each in backends],
             "policy": {
                 "backends": None if policy.backends is None else list(policy.backends),
+                "excluded": list(policy.excluded),
                 "disabled_features": sorted(policy.disabled_features),
                 "threads": policy.threads,
             },
@@ -183,7 +183,7 @@ def _choices(operator: Operator[...], policy: Policy, cpu: Cpu | None) -> dict[s
     found = {}
     for dtype, case in typical_cases(operator).items():
         problem = operator.problem(*case.inputs, cpu=cpu, **case.keywords)
-        row = Selection(problem, operator.rows(policy.backends), policy.backends, None).row
+        row = operator.select(problem, policy).row
         found[dtype] = {"kernel": row and row.name, "backend": row and row.backend}
     return found
 
@@ -201,6 +201,7 @@ def _policy_lines(policy: Mapping[str, Any]) -> list[str]:
     allowed = "all" if policy["backends"] is None else ", ".join(policy["backends"]) or "none"
     settings = [
         ("backends", allowed),
+        ("excluded", ", ".join(policy["excluded"]) or "none"),
         ("disabled features", ", ".join(policy["disabled_features"]) or "none"),
         ("threads", str(policy["threads"])),
     ]

@@ -20,7 +20,7 @@ from ukernel.cli.console import positive, print_json
 from ukernel.cli.problems import add_problem_options, case_from
 from ukernel.cli.timing import HEADINGS, best_times, figures
 from ukernel.core.errors import ValidationError, summary
-from ukernel.registry.policy import use
+from ukernel.registry.policy import current_policy, under, use
 from ukernel.registry.rows import REFERENCE
 from ukernel.reporting import aligned
 from ukernel.runtime.cases import Case
@@ -81,7 +81,7 @@ def _checked_calls(
     """A call for each row that gives the right result, and a complaint about each other."""
 
     def call_of(name: str, out: Any) -> Callable[[], Any]:
-        with use(backends=[REFERENCE] if name == REFERENCE else None):  # whatever the policy
+        with under(current_policy().with_reference()):
             kernel = operator.configure(*case.inputs, kernel=name, **case.keywords)
         return functools.partial(kernel.run, *inputs, out=out)
 

@@ -21,6 +21,7 @@ from ukernel.registry.selection import Explanation
 from ukernel.runtime.cases import Case
 from ukernel.runtime.operator import Operator
 from ukernel.selectors import Selector
+from ukernel.selectors.base import ARRAYS, DTYPE, HOST
 from ukernel.testing.cases import problem_of
 from ukernel.testing.reproduction import find_operator
 
@@ -56,9 +57,8 @@ def abridged(
     problem = problem_of(operator, case)
 
     def could_hold(condition: Selector) -> bool:
-        # Without ml_dtypes, a test for bfloat16 counts as one of the host. It is still of a dtype.
-        is_of_a_dtype = str(condition).startswith("bfloat16")
-        return bool(condition.reads and not is_of_a_dtype) or condition(problem)
+        may_vary = condition.reads & (ARRAYS | HOST) and not condition.reads >= DTYPE
+        return bool(may_vary) or condition(problem)
 
     def is_remote(row: Row) -> bool:
         return row.backend == "simd" and not all(map(could_hold, row.conditions))

@@ -15,8 +15,8 @@ from ukernel.core.errors import ValidationError, unknown
 from ukernel.registry.plugins import backend_names
 from ukernel.registry.policy import current_policy
 from ukernel.registry.rows import Row
+from ukernel.registry.selectable import operators
 from ukernel.reporting import aligned
-from ukernel.runtime.define import operators
 from ukernel.testing.reproduction import find_operator
 
 

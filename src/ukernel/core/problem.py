@@ -1,7 +1,7 @@
 """Everything that selection and `prepare` may look at."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from ukernel.core.cpu import Cpu
@@ -11,13 +11,19 @@ from ukernel.core.tensor_info import TensorInfo
 
 @dataclass(frozen=True)
 class Problem:
-    """One validated use of an operator. `params` has every parameter, defaults included."""
+    """One validated use of an operator. `params` has every parameter, defaults included.
+
+    `forms` has the functions with which the operator normalised them, for selectors to use too.
+    """
 
     operator: str
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     params: Mapping[str, Any]
     cpu: Cpu
+    forms: Mapping[str, Callable[[Any], Any]] = field(
+        default_factory=dict, compare=False, repr=False, kw_only=True
+    )
 
     @property
     def output(self) -> TensorInfo:
@@ -32,8 +38,8 @@ class Problem:
     @property
     def size(self) -> int | None:
         """The number of elements in the largest operand, or `None` if that is unknown."""
-        sizes = [info.size for info in self.operands]
-        return None if None in sizes else max(size or 0 for size in sizes)
+        sizes = [size for info in self.operands if (size := info.size) is not None]
+        return max(sizes, default=0) if len(sizes) == len(self.operands) else None
 
     def fixed_axes(self) -> set[int]:
         """Axes, counted from the end, along which parameters vary, so that rows need them whole."""
@@ -45,12 +51,13 @@ class Problem:
         }
 
     def __str__(self) -> str:
-        params = (f"{name}={_shown(value)}" for name, value in self.params.items())
+        params = (f"{name}={shown(value)}" for name, value in self.params.items())
         arguments = ", ".join([*map(str, self.inputs), *params])
         return f"{self.operator}({arguments}) -> {', '.join(map(str, self.outputs))}"
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
+    """A parameter's value in a few words."""
     if isinstance(value, type):
         return value.__name__
     shape = [len(value)] if isinstance(value, list) else getattr(value, "shape", ())

@@ -9,7 +9,7 @@ import numpy as np
 from ukernel.core.dtypes import Array, every_value
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.registry.policy import current_policy, use
+from ukernel.registry.policy import current_policy, under
 from ukernel.registry.rows import REFERENCE
 from ukernel.runtime.execution import crop
 from ukernel.runtime.kernel import Kernel
@@ -17,6 +17,7 @@ from ukernel.runtime.loops import Windowed
 from ukernel.runtime.operator import Operator
 from ukernel.runtime.tables import shared_table
 from ukernel.selectors import Selector
+from ukernel.selectors.base import DTYPE, RANK
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,7 @@ class Step:
             return TensorInfo([None] * info.ndim, info.dtype, info.quant)
 
         inputs, out = map(of_any_size, self.problem.inputs), of_any_size(self.problem.output)
-        allowed = current_policy().backends
-        with use(None if allowed is None else [*allowed, REFERENCE]):
+        with under(current_policy().with_reference()):
             return self.operator.configure(*inputs, out=out, kernel=pin, **self.problem.params)
 
 
@@ -115,4 +115,5 @@ ONE_BYTE_IN = Selector(
         f"given {', '.join(map(str, problem.inputs))}"
         + (" and values per channel" if problem.fixed_axes() else "")
     ),
+    DTYPE | RANK,
 )

@@ -13,8 +13,8 @@ from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import Shape, TensorInfo
+from ukernel.registry.selectable import catalogued
 from ukernel.runtime.cases import Accuracy
-from ukernel.runtime.define import catalogued
 from ukernel.runtime.operator import Definition, Operator, P
 from ukernel.selectors.predicates import is_installed
 

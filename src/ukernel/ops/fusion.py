@@ -34,9 +34,6 @@ class Fused(Operator[P]):
     def _rebuilding(self) -> Any:
         return Fused, (self._function,)
 
-    def _table_keys(self) -> tuple[str, ...]:
-        return self.name, Fused.name
-
     def _traced(self, value: Symbolic, args: Sequence[Any], kw: dict[str, Any]) -> Any:
         if kw["out"] is not None or kw["kernel"] is not None:
             raise TracingError(f"in a chain, {self.name} takes no out= and no kernel=")

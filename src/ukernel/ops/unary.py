@@ -29,6 +29,7 @@ from ukernel.runtime.cases import Accuracy, Case
 from ukernel.runtime.operator import Definition, Operator, P
 from ukernel.runtime.tables import shared_table
 from ukernel.selectors import Selector
+from ukernel.selectors.base import DTYPE
 
 #: Every activation, for backends to make their table rows from.
 ACTIVATIONS: dict[Operator[...], "Activation"] = {}
@@ -42,6 +43,7 @@ PER_TENSOR = Selector(
     "one scale per tensor",
     _is_per_tensor,
     lambda problem: "given scales per channel" if problem.output.quant else "given plain data",
+    DTYPE,
 )
 
 

@@ -9,7 +9,7 @@ import pluggy
 from ukernel.core.errors import RegistrationError, unknown
 from ukernel.core.lock import built_once
 from ukernel.core.version import __version__
-from ukernel.registry.rows import LOCAL, REFERENCE, Registry, Row
+from ukernel.registry.rows import LOCAL, REFERENCE, Named, Registry, Row
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -59,7 +59,7 @@ def backend_names() -> list[str]:
     return [*(entry.name for entry in entry_points()), LOCAL, REFERENCE]
 
 
-def collect(entry: "EntryPoint", accept: Callable[[Row], None]) -> None:
+def collect(entry: "EntryPoint", accept: Callable[[Named, Row], None]) -> None:
     """Import one backend and call its hook. A manager each keeps their failures apart."""
     manager = pluggy.PluginManager("ukernel")
     manager.add_hookspecs(_Hooks)

@@ -1,10 +1,11 @@
-"""Which backends, CPU features and threads may be used."""
+"""Which backends, rows, CPU features and threads may be used."""
 
 import contextlib
 import functools
 import os
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
+from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -13,15 +14,37 @@ from ukernel.core.errors import ValidationError, unknown
 from ukernel.core.lock import at_fork
 from ukernel.registry.cores import default_threads
 from ukernel.registry.plugins import backend_names
+from ukernel.registry.rows import REFERENCE, Row
 from ukernel.selectors.host import host_cpu
 
 
 class Policy(NamedTuple):
-    """`backends` is an ordered allow-list, or `None` for all."""
+    """`backends` is an ordered allow-list, or `None` for all. `excluded` has names and globs."""
 
     backends: tuple[str, ...] | None
     disabled_features: frozenset[str]
     threads: int
+    excluded: tuple[str, ...] = ()
+
+    def objection(self, row: Row) -> str:
+        """Why this policy does not allow a row; empty if it does."""
+        if self.backends is not None and row.backend not in self.backends:
+            return f"the policy allows only {', '.join(self.backends) or 'no backend'}"
+        for pattern in self.excluded:
+            if pattern in (row.backend, row.name) or fnmatchcase(row.name, pattern):
+                return f"the policy excludes {pattern}"
+        return ""
+
+    def with_reference(self) -> "Policy":
+        """This policy, but with the reference allowed."""
+        return self._replace(
+            backends=None if self.backends is None else (*self.backends, REFERENCE),
+            excluded=tuple(name for name in self.excluded if not fnmatchcase(REFERENCE, name)),
+        )
+
+    def with_every_row(self) -> "Policy":
+        """This policy, but with no backend or row ruled out."""
+        return self._replace(backends=None, excluded=())
 
     def cpu(self, board: Cpu | None = None) -> Cpu:
         """The host, or `board`, as this policy lets selection see it."""
@@ -45,20 +68,33 @@ def use(
     backends: Iterable[str] | None = None,
     disable_features: Iterable[str] = (),
     threads: int | None = None,
+    *,
+    exclude: Iterable[str] = (),
 ) -> Iterator[None]:
     """Set the policy for what is configured inside the `with`, in this thread or task only.
 
     `backends` is an ordered allow-list: `["simd"]` forbids falling back, and `["reference"]`
     forces it. Disabled features add to those already disabled, and take their dependents along.
+    `exclude` takes backends' names, and rows' names or globs. It adds to those already excluded.
     """
-    token = _in_context.set(_amended(current_policy(), backends, disable_features, threads))
+    with under(_amended(current_policy(), backends, disable_features, threads, exclude)):
+        yield
+
+
+@contextlib.contextmanager
+def under(policy: Policy) -> Iterator[None]:
+    """Put a whole policy in force, in this thread or task."""
+    token = _in_context.set(policy)
     try:
         yield
     finally:
         _in_context.reset(token)
 
 
-def _amended(base: Policy, backends: Any, disabled: Any, threads: Any) -> Policy:
+def _amended(base: Policy, backends: Any, disabled: Any, threads: Any, exclude: Any) -> Policy:
+    excluded = _names(exclude or ())
+    if not all(isinstance(name, str) for name in excluded):
+        raise ValidationError(f"exclude takes names of backends and rows; given {exclude!r}")
     if backends is not None:
         backends, known = _names(backends), backend_names()
         for name in backends:
@@ -70,6 +106,7 @@ def _amended(base: Policy, backends: Any, disabled: Any, threads: Any) -> Policy
         base.backends if backends is None else backends,
         base.disabled_features.union(map(feature_name, _names(disabled or ()))),
         int(threads or base.threads),
+        tuple(dict.fromkeys(base.excluded + excluded)),
     )
 
 
@@ -83,13 +120,15 @@ def _names(value: Any) -> tuple[str, ...]:
 
 @functools.cache
 def _from_environment() -> Policy:
-    backends, disabled, threads = (
+    backends, disabled, threads, exclude = (
         os.environ.get(f"UKERNEL_{name}", "").strip() or None
-        for name in ("BACKENDS", "DISABLE_FEATURES", "THREADS")
+        for name in ("BACKENDS", "DISABLE_FEATURES", "THREADS", "EXCLUDE")
     )
     count = int(threads) if threads and threads.isdecimal() else threads
     try:
-        return _amended(Policy(None, frozenset(), default_threads()), backends, disabled, count)
+        return _amended(
+            Policy(None, frozenset(), default_threads()), backends, disabled, count, exclude
+        )
     except ValidationError as error:
         raise ValidationError(
             f"in UKERNEL_BACKENDS, UKERNEL_DISABLE_FEATURES or UKERNEL_THREADS: {error}"

@@ -1,10 +1,10 @@
 """A row of the table, and the object through which backends add theirs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-from ukernel.core.errors import RegistrationError
+from ukernel.core.errors import RegistrationError, unknown
 from ukernel.core.problem import Problem
 from ukernel.selectors import Selector, always
 from ukernel.selectors.base import as_selector
@@ -14,13 +14,6 @@ Condition: TypeAlias = Selector | Callable[[Problem], object]
 
 REFERENCE = "reference"
 LOCAL = "local"
-
-
-class Named(Protocol):
-    """An operator, as far as the table cares."""
-
-    @property
-    def name(self) -> str: ...
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -34,17 +27,41 @@ class Row:
     prepare: Prepare
     prefer: Selector | None = None
     priority: int = 0
+    takes: frozenset[str] = frozenset()
+    any_size: bool = False
 
     @property
     def conditions(self) -> tuple[Selector, ...]:
         """The parts of `when`, all of which must hold."""
-        return self.when.parts if self.when.joiner == "and" else (self.when,)
+        return self.when.conditions
+
+    def is_preferred(self, problem: Problem) -> bool:
+        """Whether the row is worth using. It is taken to be where that turns on an unknown size."""
+        answer = True if self.prefer is None else self.prefer.test(problem)
+        return problem.size is None if answer is None else answer
+
+
+class _HoldsRows(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def new(self) -> Mapping[str, Selector]: ...
+    @property
+    def argument_names(self) -> Collection[str] | None: ...
+    @property
+    def operand_names(self) -> Collection[str] | None: ...
+    @property
+    def own_rows(self) -> dict[str, Row]: ...
+
+
+#: What rows are added to: an operator, or a class whose rows serve all of its operators.
+Named: TypeAlias = _HoldsRows | type[Any]
 
 
 class Registry:
     """What a backend's `ukernel_register` hook is given."""
 
-    def __init__(self, backend: str, accept: Callable[[Row], None]) -> None:
+    def __init__(self, backend: str, accept: Callable[[Named, Row], None]) -> None:
         self.backend = backend
         self._accept = accept
 
@@ -57,23 +74,56 @@ class Registry:
         when: Condition | None = None,
         prefer: Condition | None = None,
         priority: int = 0,
+        takes: Iterable[str] = (),
+        any_size: bool = False,
     ) -> None:
         """Add a row to an operator.
 
         `when` says what the row can do, and `prefer` when it is worth using. `prepare(problem)`
-        runs at configure, and returns `run(*inputs, *outputs)`, a `NativeLoop` or a `Windowed`.
-        Rows of higher `priority` are tried first; the built-in ones have -100 or less.
+        runs at configure, and returns what does the work. Rows of higher `priority` are tried
+        first; the built-in ones have -100 or less. `takes` names what the row handles of the
+        operator's `new`. `any_size` says that what `prepare` returns serves all sizes alike.
         """
+        is_an_operator = hasattr(operator, "own_rows") and hasattr(operator, "name")
         checks = [
-            (hasattr(operator, "configure"), "an operator, such as uk.exp", operator),
+            (is_an_operator, "an operator, such as uk.exp", operator),
             (isinstance(name, str) and name, "a string as the row's name", name),
             (name != REFERENCE, "a name that is not a duplicate of the reference's", name),
             (callable(prepare), "a function of the problem as prepare", prepare),
             (isinstance(priority, int), "an integer as priority", priority),
+            (isinstance(takes, Iterable), "a list of names as takes", takes),
         ]
         for holds, wanted, given in checks:
             if not holds:
                 raise RegistrationError(f"wanted {wanted}; given {given!r}")
-        can = always() if when is None else as_selector(when)
-        worth = None if prefer is None else as_selector(prefer)
-        self._accept(Row(operator.name, name, self.backend, can, prepare, worth, priority))
+        row = Row(
+            operator.name,
+            name,
+            self.backend,
+            when=checked(always() if when is None else when, operator),
+            prepare=prepare,
+            prefer=None if prefer is None else checked(prefer, operator),
+            priority=priority,
+            takes=frozenset([takes] if isinstance(takes, str) else takes),
+            any_size=bool(any_size),
+        )
+        _require_known(operator, "name in takes", row.takes, operator.new)
+        self._accept(operator, row)
+
+
+def checked(condition: Condition, operator: Named) -> Selector:
+    """The condition as a selector, if every argument that it names is one of the operator's."""
+    selector = as_selector(condition)
+    parameters = [name for name, _ in selector.values]
+    operands = [leaf.operand for leaf in selector.leaves() if isinstance(leaf.operand, str)]
+    _require_known(operator, "parameter", parameters, operator.argument_names)
+    _require_known(operator, "operand", operands, operator.operand_names)
+    return selector
+
+
+def _require_known(
+    operator: Named, kind: str, names: Iterable[str], known: Collection[str] | None
+) -> None:
+    for name in names:
+        if known is not None and name not in known:
+            raise RegistrationError(f"{operator.name}: {unknown(kind, name, known)}")

@@ -1,12 +1,18 @@
 """First match: the one pure function behind `validate`, `configure` and `explain`."""
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ukernel.core.errors import unknown
 from ukernel.core.problem import Problem
-from ukernel.registry.rows import REFERENCE, Row
+from ukernel.core.quantization import Quantization
+from ukernel.registry.policy import Policy
+from ukernel.registry.rows import LOCAL, REFERENCE, Row
+from ukernel.selectors.base import SCALE, STATE, Reads, Selector
+
+_Question = Callable[[Problem], object]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,70 +29,146 @@ def in_order(rows: Iterable[Row], backends: tuple[str, ...] | None) -> list[Row]
     """Rows as they are tried. The sort is stable, so registration order breaks ties."""
     listed = backends or ()
 
-    def rank(row: Row) -> tuple[int, bool, int, str]:
+    def rank(row: Row) -> tuple[int, bool, int, bool, str]:
         place = listed.index(row.backend) if row.backend in listed else len(listed)
-        return place, row.backend == REFERENCE, -row.priority, row.backend
+        return place, row.backend == REFERENCE, -row.priority, row.backend == LOCAL, row.backend
 
     return sorted(rows, key=rank)
 
 
+def problem_for(row: Row, problem: Problem, new: Mapping[str, Selector]) -> Problem:
+    """The problem as the row's author knew it: without the new parameters that it does not take."""
+    hidden = (new.keys() - row.takes) & problem.params.keys()
+    if not hidden:
+        return problem
+    params = {name: value for name, value in problem.params.items() if name not in hidden}
+    return dataclasses.replace(problem, params=params)
+
+
 class Selection:
-    """The row chosen for a problem. Reasons are worked out only if they are asked for."""
+    """The row chosen for a problem. Reasons are worked out only if they are asked for.
+
+    `new` is the operator's: what only those rows are offered that say they take it.
+    """
 
     def __init__(
         self,
         problem: Problem,
         rows: Sequence[Row],
-        backends: tuple[str, ...] | None,
+        policy: Policy,
         pinned: str | None,
+        new: Mapping[str, Selector],
     ) -> None:
-        self.problem, self._rows, self._backends, self._pinned = problem, rows, backends, pinned
+        self.problem, self._rows, self._policy, self._pinned = problem, rows, policy, pinned
+        self._new = new
+        self._answers: list[tuple[_Question, object]] = []  # those that may change
+        self._novelties = {
+            name for name, is_new in new.items() if self._ask(is_new.test, is_new) is not False
+        }
+        self._tried: list[Row] = []
         self.row: Row | None = None
         for row in rows if pinned is None else [row for row in rows if row.name == pinned]:
-            if row.when.test(problem) and not self._exclusion(row):
-                if self._is_preferred(row):
+            self._tried.append(row)
+            if self._can_run(row):
+                if row.prefer is None or self._ask(row.is_preferred, row.prefer):
                     self.row = row
                     break
                 self.row = self.row or row
+
+    @property
+    def problem_for_row(self) -> Problem:
+        """What the chosen row's `prepare` is given."""
+        return problem_for(self.row, self.problem, self._new) if self.row else self.problem
+
+    @property
+    def recheck(self) -> Callable[..., bool] | None:
+        """`None` if no `predicate` had a say. Else a function that says if the choice still stands.
+
+        It asks those predicates again, about this problem or about one that it is given.
+        """
+        answers = self._answers
+
+        def stands(problem: Problem = self.problem) -> bool:
+            return all(question(problem) is answer for question, answer in answers)
+
+        return stands if answers else None
+
+    def reads(self, facts: Reads) -> bool:
+        """Whether a change in these facts alone, such as `SCALE`, could have changed the choice."""
+        return self._turns_on(lambda selector: bool(selector.reads & facts))
+
+    def reads_parameter(self, name: str) -> bool:
+        """Whether another value could have changed the choice, the dtypes and shapes being equal.
+
+        For a `Quantization`, that is another scale, which the operands would carry too.
+        """
+        is_a_scale = isinstance(self.problem.params.get(name), Quantization)
+        return self._turns_on(
+            lambda selector: (
+                selector.reads_parameter(name) or (is_a_scale and selector.reads >= SCALE)
+            )
+        )
 
     def verdicts(self) -> list[Verdict]:
         """One for every row, in the order tried."""
         return [Verdict(row.name, row.backend, *self._judge(row)) for row in self._rows]
 
+    def explanation(self) -> "Explanation":
+        """What `explain` returns."""
+        chosen = self.row.name if self.row else None
+        return Explanation(str(self.problem), chosen, tuple(self.verdicts()), self.refusal())
+
     def refusal(self) -> str:
         """Why nothing was chosen; empty if something was."""
-        names = [row.name for row in self._rows]
         if self.row:
             return ""
-        if self._pinned is not None and self._pinned not in names:
+        if not self._tried:
+            names = [row.name for row in self._rows]
             return f"{self.problem.operator}: {unknown('kernel', self._pinned, names)}"
-        lines = [
-            f"  {row.name} ({row.backend}): {self._judge(row)[1]}"
-            for row in self._rows
-            if self._pinned in (None, row.name)
-        ]
+        lines = [f"  {row.name} ({row.backend}): {self._judge(row)[1]}" for row in self._tried]
         return "\n".join([f"no row can run {self.problem}:", *lines])
 
-    def _exclusion(self, row: Row) -> str:
-        if self._backends is not None and row.backend not in self._backends:
-            return f"the policy allows only {', '.join(self._backends) or 'no backend'}"
-        return "" if self._pinned in (None, row.name) else f"{self._pinned} is pinned"
+    def _ask(self, question: _Question, about: Selector) -> object:
+        answer = question(self.problem)
+        if about.reads >= STATE:
+            self._answers.append((question, answer))
+        return answer
 
-    def _is_preferred(self, row: Row) -> bool:
-        answer = True if row.prefer is None else row.prefer.test(self.problem)
-        return self.problem.size is None if answer is None else answer
+    def _can_run(self, row: Row) -> bool:
+        if not self._novelties <= row.takes:
+            return False
+        if not row.when.reads >= STATE:
+            return bool(row.when.test(self.problem)) and not self._policy.objection(row)
+        # A predicate is asked last, so that it has a say only where the rest of `when` holds.
+        conditions = sorted(row.conditions, key=lambda condition: condition.reads >= STATE)
+        return not self._policy.objection(row) and all(self._ask(c, c) for c in conditions)
+
+    def _turns_on(self, is_affected: Callable[[Selector], bool]) -> bool:
+        def could_change(row: Row) -> bool:
+            deciding = row.when, row.prefer
+            if not any(each is not None and is_affected(each) for each in deciding):
+                return False
+            steady = [condition for condition in row.conditions if not is_affected(condition)]
+            return not self._policy.objection(row) and all(c(self.problem) for c in steady)
+
+        return any(map(is_affected, self._new.values())) or any(map(could_change, self._tried))
 
     def _judge(self, row: Row) -> tuple[Any, str]:
         if row is self.row:
             note = "" if row.prefer is None else f"; preferred for {row.prefer}"
-            if not self._is_preferred(row):
+            if not row.is_preferred(self.problem):
                 note = "; not preferred, but there is no other"
             return "chosen", f"{'pinned' if self._pinned else 'first match'}: {row.when}{note}"
-        if reason := self._exclusion(row):
+        if reason := self._policy.objection(row):
             return "excluded", reason
+        if self._pinned not in (None, row.name):
+            return "excluded", f"{self._pinned} is pinned"
         if reason := row.when.why_not(self.problem):
             return "rejected", reason
-        if row.prefer is not None and not self._is_preferred(row):
+        if untaken := sorted(self._novelties - row.takes):
+            found = self._new[untaken[0]].found(self.problem)
+            return "rejected", f"does not say takes={untaken}, which is new; {found}"
+        if row.prefer is not None and not row.is_preferred(self.problem):
             return "not preferred", "to be worth it, " + row.prefer.why_not(self.problem)
         return "outranked", "matches, but comes later"
 

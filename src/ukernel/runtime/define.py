@@ -7,16 +7,12 @@ from typing import Any
 import numpy as np
 
 from ukernel.core.dtypes import FLOATS, Array
-from ukernel.core.errors import BackendError, RegistrationError, ValidationError
+from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.problem import Problem
-from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo, broadcast_shape
-from ukernel.registry.rows import LOCAL
-from ukernel.registry.table import TABLE
+from ukernel.registry.selectable import catalogued
 from ukernel.runtime.cases import Accuracy, Case
-from ukernel.runtime.operator import Definition, Infer, Operator, P
-
-_catalogue: dict[str, Operator[...]] = {}
+from ukernel.runtime.operator import Definition, Infer, Operator, P, returning
 
 
 def operator(
@@ -42,7 +38,7 @@ def operator(
     def decorate(function: Callable[P, Any]) -> Operator[P]:
         definition = Definition(
             infer=infer or shared_dtype_and_shape,
-            reference=functools.partial(_returning_reference, function),
+            reference=functools.partial(returning, function),
             accuracy=functools.partial(_stated_or_usual, accuracy, elementwise),
             cases=cases if cases is None or callable(cases) else functools.partial(list, cases),
             elementwise=elementwise,
@@ -51,23 +47,6 @@ def operator(
         return catalogued(Operator(name, function, definition))
 
     return decorate
-
-
-def catalogued(new: Operator[P]) -> Operator[P]:
-    """List an operator. The same definition run again, as in a notebook, replaces the old."""
-    old = _catalogue.get(new.name)
-    if old is not None:
-        if _origin(old) != _origin(new):
-            raise RegistrationError(f"duplicate name: {_origin(old)} is already {new.name!r}")
-        TABLE.discard(lambda row: (row.operator, row.backend) == (new.name, LOCAL))
-    _catalogue[new.name] = new
-    return new
-
-
-def operators() -> dict[str, Operator[...]]:
-    """Every operator by name, those of installed backends included."""
-    TABLE.load()
-    return dict(_catalogue)
 
 
 def shared_dtype(*inputs: TensorInfo) -> np.dtype[Any]:
@@ -84,28 +63,6 @@ def shared_dtype_and_shape(*inputs: TensorInfo, **params: Any) -> TensorInfo:
     if any(info.quant for info in inputs):
         raise ValidationError("wanted plain data; given quantized. Convert with uk.dequantize")
     return TensorInfo(broadcast_shape(info.shape for info in inputs), shared_dtype(*inputs))
-
-
-def _origin(op: Any) -> str:
-    return f"{op.__module__}.{op.__qualname__}"
-
-
-def _returning_reference(function: Callable[..., Any], problem: Problem) -> Callable[..., None]:
-    count = len(problem.inputs)
-
-    def run(*arrays: Array) -> None:
-        returned, outputs = function(*arrays[:count], **problem.params), arrays[count:]
-        results = [np.asarray(r) for r in (returned if isinstance(returned, tuple) else [returned])]
-        given, wanted = ([array.shape for array in side] for side in (results, outputs))
-        if given != wanted or returned is None:
-            shown = "None" if returned is None else f"shapes {given}"
-            raise BackendError(f"{problem.operator} returned {shown}; its infer promised {wanted}")
-        if len(results) > 1:  # one may be an input, which writing an earlier output would change
-            results = [result.copy() for result in results]
-        for out, result in zip(outputs, results, strict=True):
-            out[...] = convert(result, out.dtype)
-
-    return run
 
 
 def _stated_or_usual(stated: Accuracy | None, elementwise: bool, problem: Problem) -> Accuracy:

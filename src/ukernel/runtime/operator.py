@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import inspect
 import logging
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypeAlias, overload
 
@@ -21,19 +20,21 @@ from ukernel.core.arrays import (
     is_untyped,
 )
 from ukernel.core.cpu import Cpu
-from ukernel.core.errors import Status, ValidationError
+from ukernel.core.dtypes import Array
+from ukernel.core.errors import BackendError, Status, ValidationError
 from ukernel.core.problem import Problem
+from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.registry.policy import Policy, current_policy
-from ukernel.registry.rows import REFERENCE, Condition, Prepare, Row
-from ukernel.registry.selection import Explanation, Selection, in_order
+from ukernel.registry.rows import Condition, Prepare
+from ukernel.registry.selectable import Selectable
+from ukernel.registry.selection import Explanation, Selection
 from ukernel.registry.table import TABLE
 from ukernel.runtime import checks, oneshot
 from ukernel.runtime.cases import Accuracy, Case
 from ukernel.runtime.execution import Execution
 from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.signature import Signature
-from ukernel.selectors import always
 
 P = ParamSpec("P")
 Infer: TypeAlias = Callable[..., TensorInfo | tuple[TensorInfo, ...]]
@@ -54,6 +55,7 @@ class Definition:
     elementwise: bool = False
     split_axis: int | None = None
     inputs: int | None = None
+    new: Mapping[str, Condition] | None = None
 
 
 class Symbolic:
@@ -63,7 +65,7 @@ class Symbolic:
         raise NotImplementedError
 
 
-class Operator(Generic[P]):
+class Operator(Selectable, Generic[P]):
     """A function on arrays that has several implementations, and picks among them.
 
     `validate`, `configure` and `explain` take the same arguments: arrays or `TensorInfo`s, the
@@ -72,16 +74,13 @@ class Operator(Generic[P]):
     """
 
     def __init__(self, name: str, function: Callable[P, Any], definition: Definition) -> None:
-        self.name, self.definition = name, definition
+        super().__init__(name, function, definition.reference, definition.new)
+        self.definition = definition
         self.elementwise, self.split_axis = definition.elementwise, definition.split_axis
         self.signature = Signature(name, function, definition.inputs)
-        functools.update_wrapper(self, function, updated=())
         self.__signature__ = self.signature.public()
         self.__doc__ = f"{name}{self.__signature__}\n\n{inspect.getdoc(function) or ''}".strip()
-        self._function = function
         self._infer_takes_out = "out" in inspect.signature(definition.infer).parameters
-        self._reference = Row(name, REFERENCE, REFERENCE, always(), definition.reference)
-        self._ordered: tuple[object, list[Row]] = None, []
 
     @overload
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
@@ -112,7 +111,7 @@ class Operator(Generic[P]):
         """Choose the first row that matches, and build its tables and code."""
         policy = current_policy()
         selection = self._select(args, out, kernel, kw, policy, keeps_params=True)
-        problem, row = selection.problem, selection.row
+        problem, row = selection.problem_for_row, selection.row
         if row is None:
             raise ValidationError(selection.refusal())
         _log.debug("%s: chose %s (%s)", problem, row.name, row.backend)
@@ -132,36 +131,7 @@ class Operator(Generic[P]):
             selection = self._select(args, out, kernel, kw, current_policy(), cpu)
         except ValidationError as error:
             return Explanation(self.name, None, reason=str(error))
-        chosen = selection.row.name if selection.row else None
-        verdicts = tuple(selection.verdicts())
-        return Explanation(str(selection.problem), chosen, verdicts, selection.refusal())
-
-    def register(
-        self,
-        name: str,
-        *,
-        when: Condition | None = None,
-        prefer: Condition | None = None,
-        priority: int = 0,
-    ) -> Callable[[Prepare], Prepare]:
-        """Add the decorated `prepare` as a row, for this program only. Its backend is `local`."""
-
-        def decorate(prepare: Prepare) -> Prepare:
-            TABLE.local.add(
-                self, name, prepare=prepare, when=when, prefer=prefer, priority=priority
-            )
-            return prepare
-
-        return decorate
-
-    def rows(self, backends: tuple[str, ...] | None = None) -> list[Row]:
-        """This operator's rows, in the order in which they are tried."""
-        TABLE.load()
-        key, rows = self._ordered
-        if key != (current := (TABLE.version, backends)):
-            rows = in_order([*TABLE.rows(*self._table_keys()), self._reference], backends)
-            self._ordered = current, rows
-        return rows
+        return selection.explanation()
 
     def problem(self, *args: Any, out: Any = None, cpu: Cpu | None = None, **kw: Any) -> Problem:
         """The validated problem that these arguments describe."""
@@ -181,25 +151,14 @@ class Operator(Generic[P]):
     def __repr__(self) -> str:
         return f"<operator {self.name}{self.__signature__}>"
 
-    def __reduce__(self) -> Any:
-        path, module = self.__qualname__, self.__module__  # type: ignore[attr-defined]
-        found: object = functools.reduce(
-            lambda at, name: getattr(at, name, None), path.split("."), sys.modules.get(module)
-        )
-        if found is self and module != "__main__":
-            return path
-        if found is self:  # pickle looks the function up by name, and cloudpickle sends its code
-            self._function.__qualname__ = f"{path}.__wrapped__"
-        return self._rebuilding()
+    def _prepare_from(self, function: Callable[..., Any]) -> Prepare:
+        return functools.partial(returning, function)
 
     def _rebuilding(self) -> Any:
         return Operator, (self.name, self._function, self.definition)
 
     def _traced(self, value: Symbolic, args: Sequence[Any], kw: dict[str, Any]) -> Any:
         return value.apply(self, args, kw)
-
-    def _table_keys(self) -> tuple[str, ...]:
-        return (self.name,)
 
     def _problem(
         self, args: Sequence[Any], out: Any, kw: Mapping[str, Any], cpu: Cpu, keeps_params: bool
@@ -227,10 +186,8 @@ class Operator(Generic[P]):
         board: Cpu | None = None,
         keeps_params: bool = False,
     ) -> Selection:
-        if not isinstance(pin, str | None):
-            raise ValidationError(f"{self.name}: kernel must be a row's name; given {pin!r}")
         problem = self._problem(args, out, kw, policy.cpu(board), keeps_params)
-        return Selection(problem, self.rows(policy.backends), policy.backends, pin)
+        return self.select(problem, policy, pin)
 
     def _call(self, args: Any, out: Any, pin: Any, kw: dict[str, Any], policy: Policy) -> Any:
         kinds = set(map(type, args))
@@ -257,6 +214,24 @@ class Operator(Generic[P]):
             return [value if is_untyped(value) else as_array(value) for value in values], params
         except ValidationError as error:
             raise ValidationError(f"{self.name}: {error}") from None
+
+
+def returning(function: Callable[..., Any], problem: Problem) -> Callable[..., None]:
+    count = len(problem.inputs)
+
+    def run(*arrays: Array) -> None:
+        returned, outputs = function(*arrays[:count], **problem.params), arrays[count:]
+        results = [np.asarray(r) for r in (returned if isinstance(returned, tuple) else [returned])]
+        given, wanted = ([array.shape for array in side] for side in (results, outputs))
+        if given != wanted or returned is None:
+            shown = "None" if returned is None else f"shapes {given}"
+            raise BackendError(f"{problem.operator} returned {shown}; its infer promised {wanted}")
+        if len(results) > 1:  # one may be an input, which writing an earlier output would change
+            results = [result.copy() for result in results]
+        for out, result in zip(outputs, results, strict=True):
+            out[...] = convert(result, out.dtype)
+
+    return run
 
 
 def _describe_outputs(out: Any) -> list[TensorInfo]:

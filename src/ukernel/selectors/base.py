@@ -1,32 +1,51 @@
-"""The selector type, and its three-valued logic."""
+"""The selector type, what it may read, and its three-valued logic."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ukernel.core.errors import RegistrationError, summary
 from ukernel.core.problem import Problem
 
 Test: TypeAlias = Callable[[Problem], bool | None]
+Reads: TypeAlias = frozenset[str]
 
-ARRAYS, HOST = frozenset({"arrays"}), frozenset({"host"})
+# What a selector's answer may depend on. They combine with `|`.
+NOTHING: Reads = frozenset()
+DTYPE = frozenset({"dtype"})  # also an array's class, and whether and along what it is quantized
+RANK = frozenset({"rank"})
+SIZE = frozenset({"size"})  # which side of the selector's `sizes` the largest operand is on
+SHAPE = frozenset({"shape"})  # any size of any operand
+LAYOUT = frozenset({"layout"})
+SCALE = frozenset({"scale"})  # a quantization's scales and zero points
+PARAMETERS = frozenset({"parameters"})  # any of them; `param` names its own in `values`
+HOST = frozenset({"host"})  # the CPU, and the installed packages
+STATE = frozenset({"state"})  # something outside the problem, so the answer may change
+
+ARRAYS = SIZE | SHAPE | LAYOUT
+SETTINGS = DTYPE | RANK | SCALE | PARAMETERS  # what stays the same for the life of a kernel
+ANYTHING = ARRAYS | SETTINGS | HOST | STATE
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Selector:
     """A condition on a problem.
 
-    `test` gives `None` where the answer depends on an unknown size. `found` describes the part
-    of the problem that was tested. `reads` has `ARRAYS` if size or layout may matter, and `HOST`
-    if the machine or its packages may.
+    `test` gives `None` where there is no telling, as for an unknown size. `found` describes the
+    part of the problem that was tested. `reads` is what the answer may depend on, besides the
+    parameters that are compared with `values`. `sizes` are the element counts at which the answer
+    may change, and `operand` is the one input that is tested, if it is not all of them.
     """
 
     description: str
     test: Test
     found: Callable[[Problem], str]
-    reads: frozenset[str] = frozenset()
+    reads: Reads = SETTINGS
     joiner: str = ""
     parts: tuple["Selector", ...] = ()
+    values: tuple[tuple[str, Any], ...] = ()
+    sizes: tuple[int, ...] = ()
+    operand: int | str | None = None
 
     def __call__(self, problem: Problem) -> bool:
         """Whether the problem is known to meet this condition."""
@@ -36,10 +55,22 @@ class Selector:
         """Why the problem does not meet this condition; empty if it does."""
         if self(problem):
             return ""
-        if self.joiner == "and":
-            failed = [part for part in self.parts if not part(problem)]
+        if self.joiner == "and" and (failed := [p for p in self.parts if not p(problem)]):
             return min(failed, key=lambda part: part.test(problem) is None).why_not(problem)
         return f"needs {self}; {self.found(problem)}"
+
+    @property
+    def conditions(self) -> tuple["Selector", ...]:
+        """The parts that must all hold."""
+        return self.parts if self.joiner == "and" else (self,)
+
+    def leaves(self) -> list["Selector"]:
+        """The simple selectors that this one is made of."""
+        return [leaf for part in self.parts for leaf in part.leaves()] or [self]
+
+    def reads_parameter(self, name: str) -> bool:
+        """Whether the answer may depend on this parameter's value."""
+        return self.reads >= PARAMETERS or any(name == compared for compared, _ in self.values)
 
     def __and__(self, other: "Selector") -> "Selector":
         return _join("and", self, other)
@@ -52,7 +83,7 @@ class Selector:
             answer = self.test(problem)
             return None if answer is None else not answer
 
-        return Selector(f"not {_grouped(self)}", test, self.found, self.reads)
+        return _compound(f"not {_grouped(self)}", test, self.found, "not", (self,))
 
     def __bool__(self) -> bool:
         raise TypeError("combine selectors with &, | and ~, not with and, or and not")
@@ -84,23 +115,34 @@ def predicate(function: Callable[[Problem], object], description: str | None = N
             return f"the test raised {summary(error)}"
 
     name = description or getattr(function, "__name__", repr(function))
-    return Selector(name, test, found, ARRAYS | HOST)
+    return Selector(name, test, found, ANYTHING)
 
 
 def as_selector(value: Selector | Callable[[Problem], object]) -> Selector:
     """`value`, wrapped if it is a bare callable."""
+    if isinstance(value, Selector):
+        return value
     if getattr(value, "__module__", "") == "ukernel.selectors.predicates":
         name = getattr(value, "__name__", "")
         raise RegistrationError(f"{name} makes a selector when called; write {name}(...)")
-    return value if isinstance(value, Selector) else predicate(value)
+    return predicate(value)
+
+
+def reads_of(selectors: Iterable[Selector]) -> Reads:
+    """All that these selectors read between them."""
+    return NOTHING.union(*[selector.reads for selector in selectors])
 
 
 def _grouped(selector: Selector) -> str:
-    return f"({selector})" if selector.joiner else str(selector)
+    return f"({selector})" if selector.joiner in ("and", "or") else selector.description
 
 
-def _leaves(parts: tuple[Selector, ...]) -> list[Selector]:
-    return [leaf for part in parts for leaf in _leaves(part.parts) or [part]]
+def _compound(
+    text: str, test: Test, found: Callable[[Problem], str], joiner: str, parts: tuple[Selector, ...]
+) -> Selector:
+    values = tuple([pair for part in parts for pair in part.values])
+    sizes = tuple([count for part in parts for count in part.sizes])
+    return Selector(text, test, found, reads_of(parts), joiner, parts, values, sizes)
 
 
 def _join(joiner: str, *sides: Selector) -> Selector:
@@ -122,8 +164,7 @@ def _join(joiner: str, *sides: Selector) -> Selector:
         return result
 
     def found(problem: Problem) -> str:
-        return ", ".join(dict.fromkeys(leaf.found(problem) for leaf in _leaves(parts)))
+        findings = (leaf.found(problem) for part in parts for leaf in part.leaves())
+        return ", ".join(dict.fromkeys(findings))
 
-    description = f" {joiner} ".join(map(_grouped, parts))
-    reads = frozenset().union(*(part.reads for part in parts))
-    return Selector(description, test, found, reads, joiner, parts)
+    return _compound(f" {joiner} ".join(map(_grouped, parts)), test, found, joiner, parts)

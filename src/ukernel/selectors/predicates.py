@@ -7,14 +7,15 @@ from typing import Any, Literal
 from ukernel.core import dtypes
 from ukernel.core.cpu import FEATURES, feature_name
 from ukernel.core.errors import RegistrationError, ValidationError
-from ukernel.core.problem import Problem
+from ukernel.core.problem import Problem, shown
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.selectors.base import ARRAYS, HOST, Selector
+from ukernel.selectors.base import DTYPE, HOST, LAYOUT, NOTHING, SIZE, Selector
+from ukernel.selectors.values import same_value
 
 
 def always() -> Selector:
     """Holds for every problem."""
-    return Selector("any problem", lambda _: True, lambda _: "this is one")
+    return Selector("any problem", lambda _: True, lambda _: "this is one", NOTHING)
 
 
 def dtype(*wanted: Any, operand: int | Literal["out"] | None = None) -> Selector:
@@ -47,7 +48,9 @@ def dtype(*wanted: Any, operand: int | Literal["out"] | None = None) -> Selector
 
     where = {None: "", "out": " output"}.get(operand, f" as input {operand}")  # type: ignore[arg-type]
     needs_a_package = allowed == {"bfloat16"} and not is_installed("ml_dtypes")
-    return Selector("/".join(names) + where, test, found, HOST if needs_a_package else frozenset())
+    return Selector(
+        "/".join(names) + where, test, found, DTYPE | HOST if needs_a_package else DTYPE
+    )
 
 
 def cpu(*features: str, arch: str | None = None) -> Selector:
@@ -86,7 +89,7 @@ def contiguous() -> Selector:
     def found(problem: Problem) -> str:
         return "all are contiguous" if test(problem) else "given a strided array"
 
-    return Selector("contiguous arrays", test, found, ARRAYS)
+    return Selector("contiguous arrays", test, found, LAYOUT)
 
 
 def size(min: int = 0, max: int | None = None) -> Selector:
@@ -106,7 +109,8 @@ def size(min: int = 0, max: int | None = None) -> Selector:
         return "the size is unknown" if problem.size is None else f"given {problem.size:,}"
 
     span = f"at least {min:,}" if max is None else f"{min:,} to {max:,}"
-    return Selector(f"{span} elements", test, found, ARRAYS)
+    changes_at = (min,) if max is None else (min, max + 1)
+    return Selector(f"{span} elements", test, found, SIZE, sizes=changes_at)
 
 
 def quantized() -> Selector:
@@ -118,19 +122,33 @@ def quantized() -> Selector:
     def found(problem: Problem) -> str:
         return "given quantized data" if test(problem) else "given plain data"
 
-    return Selector("quantized", test, found)
+    return Selector("quantized", test, found, DTYPE)
 
 
 def param(**wanted: Any) -> Selector:
-    """The operator's parameters have these values."""
+    """The operator's parameters have these values, once both are normalised."""
+
+    def matches(problem: Problem, name: str, value: Any) -> bool:
+        if name in problem.forms:
+            try:
+                value = problem.forms[name](value)
+            except (ValueError, TypeError):
+                return False
+        return name in problem.params and same_value(problem.params[name], value)
 
     def test(problem: Problem) -> bool:
-        return all(problem.params.get(name) == value for name, value in wanted.items())
+        return all(matches(problem, name, value) for name, value in wanted.items())
 
     def found(problem: Problem) -> str:
-        return "given " + ", ".join(f"{name}={problem.params.get(name)!r}" for name in wanted)
+        return "given " + ", ".join(
+            _setting(name, problem.params[name])
+            if name in problem.params
+            else f"no value of {name}"
+            for name in wanted
+        )
 
-    return Selector(",".join(f"{name}={value!r}" for name, value in wanted.items()), test, found)
+    description = ",".join(_setting(name, value) for name, value in wanted.items())
+    return Selector(description, test, found, NOTHING, values=tuple(wanted.items()))
 
 
 def importable(package: str) -> Selector:
@@ -151,6 +169,10 @@ def is_installed(package: str) -> bool:
         return importlib.util.find_spec(package) is not None
     except (ImportError, ValueError):
         return False
+
+
+def _setting(name: str, value: Any) -> str:
+    return f"{name}={repr(value) if isinstance(value, str) else shown(value)}"
 
 
 def _dtype_name(spec: Any) -> str:

@@ -7,8 +7,10 @@ from ukernel.core.tensor_info import TensorInfo
 from ukernel.ops.activations import relu6, sqrt
 from ukernel.ops.conversion import cast, dequantize, quantize
 from ukernel.ops.fusion import fuse
+from ukernel.registry.rows import Row
 from ukernel.runtime.cases import Case
 from ukernel.runtime.operator import Operator
+from ukernel.selectors.base import ARRAYS, HOST
 
 
 @fuse
@@ -24,15 +26,22 @@ def gamma(codes: Any, *, dtype: str) -> Any:
     return real if dtype == "float32" else quantize(real, quant=Quantization(0.004), dtype=dtype)
 
 
-SAMPLE_CHAINS: dict[str, tuple[Operator[...], list[Case]]] = {
-    "fused": (blend, [Case(*[TensorInfo((None,), name)] * 2) for name in ("float32", "float16")]),
-    "lut": (
-        gamma,
-        [Case(TensorInfo((None,), "uint8"), dtype=name) for name in ("uint8", "float32")],
-    ),
+_SAMPLES: dict[Operator[...], list[Case]] = {
+    blend: [Case(*[TensorInfo((None,), name)] * 2) for name in ("float32", "float16")],
+    gamma: [Case(TensorInfo((None,), "uint8"), dtype=name) for name in ("uint8", "float32")],
 }
 
 
-def samples_for(operator: Operator[...]) -> list[Case] | None:
+def sample_for(row: Row) -> tuple[Operator[...], list[Case]]:
+    """The first sample chain that the row takes on some machine, and its cases."""
+    conditions = [part for part in row.conditions if not part.reads & (HOST | ARRAYS)]
+    for chain, cases in _SAMPLES.items():
+        problems = (chain.problem(*case.inputs, **case.keywords) for case in cases)
+        if any(all(part(problem) for part in conditions) for problem in problems):
+            return chain, cases
+    return blend, _SAMPLES[blend]
+
+
+def samples_for(operator: Any) -> list[Case] | None:
     """The cases of a sample chain, or `None` for any other operator."""
-    return next((cases for chain, cases in SAMPLE_CHAINS.values() if chain is operator), None)
+    return _SAMPLES.get(operator)

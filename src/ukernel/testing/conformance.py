@@ -5,13 +5,14 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ukernel.core.errors import ValidationError, unknown
+from ukernel.ops.fusion import Fused
 from ukernel.registry.plugins import backend_names
 from ukernel.registry.rows import REFERENCE, Row
+from ukernel.registry.selectable import operators
 from ukernel.registry.table import TABLE
-from ukernel.runtime.define import operators
 from ukernel.runtime.operator import Operator
 from ukernel.testing.cases import cases_of
-from ukernel.testing.chains import SAMPLE_CHAINS
+from ukernel.testing.chains import sample_for
 from ukernel.testing.reproduction import ConformanceError
 from ukernel.testing.subject import Result, Subject, check_each
 
@@ -45,8 +46,8 @@ def subjects(
         if rows := list(filter(is_wanted, each.rows())):
             own = cases_of(each, cases)
             found += [Subject(each, row, own, cases is not None) for row in rows]
-    for row in filter(is_wanted, TABLE.rows("fuse") if operator is None else []):
-        chain, samples = SAMPLE_CHAINS["lut" if row.name.endswith("lut") else "fused"]
+    for row in filter(is_wanted, Fused.own_rows.values() if operator is None else []):
+        chain, samples = sample_for(row)
         found.append(Subject(chain, row, samples))
     if kernel is not None and not found:
         hint = unknown("kernel", kernel, names)

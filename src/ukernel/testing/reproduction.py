@@ -12,9 +12,8 @@ import numpy as np
 from ukernel.core.errors import ValidationError, unknown
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.registry.plugins import backend_names
-from ukernel.registry.policy import use
-from ukernel.runtime.define import operators
+from ukernel.registry.policy import current_policy, under
+from ukernel.registry.selectable import operators
 from ukernel.runtime.operator import Operator
 from ukernel.testing.attempt import Examiner, NotForThisRow
 from ukernel.testing.cases import cases_of
@@ -46,7 +45,7 @@ def replay(
     rows = {row.name: row for row in operator.rows()}
     if kernel not in rows:
         raise ValidationError(unknown("kernel", kernel, rows))
-    with use(backends=backend_names()):
+    with under(current_policy().with_every_row()):
         if isinstance(trial, int):
             chosen = cases_of(operator, samples_for(operator) if cases is None else cases)
             numbered = next(islice(trials(operator, rows[kernel], chosen), trial, None), None)

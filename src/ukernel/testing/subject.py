@@ -15,12 +15,11 @@ from typing import Any, Literal
 
 from ukernel.codegen import fastcall
 from ukernel.core.errors import summary
-from ukernel.registry.plugins import backend_names
-from ukernel.registry.policy import current_policy, use
+from ukernel.registry.policy import current_policy, under, use
 from ukernel.registry.rows import Row
 from ukernel.runtime.cases import Case
 from ukernel.runtime.operator import Operator
-from ukernel.selectors.base import ARRAYS, HOST
+from ukernel.selectors.base import HOST, STATE
 from ukernel.testing.attempt import Examiner, NotForThisRow
 from ukernel.testing.cases import problem_of
 from ukernel.testing.reproduction import as_code
@@ -79,7 +78,7 @@ class Subject:
     def _kept_from_running(self) -> str:
         """What this machine lacks for the row, whichever the case."""
         for condition in self.row.conditions:
-            if condition.reads == HOST and self.cases:
+            if condition.reads & (HOST | STATE) == HOST and self.cases:
                 problems = (problem_of(self.operator, case) for case in self.cases)
                 if not any(map(condition, problems)):
                     return condition.why_not(problem_of(self.operator, self.cases[0]))
@@ -102,7 +101,7 @@ class Subject:
         if self.row.operator != self.operator.name:
             return self._result("skipped", 0, "it does not apply to this chain")
         # A selector that is any function may be asking about the machine. Other rows are untested.
-        if passed_over and any(part.reads >= HOST | ARRAYS for part in self.row.conditions):
+        if passed_over and any(part.reads >= STATE for part in self.row.conditions):
             return self._result("skipped", 0, passed_over)
         return self._result("failed", 0, f"no case reaches it; add one that meets: {self.row.when}")
 
@@ -190,7 +189,7 @@ def _in_the_child(
     if sys.platform == "win32":  # where a dialog box would keep a crashed process alive
         ctypes.windll.kernel32.SetErrorMode(_NO_CRASH_DIALOG)
     try:
-        with use(backends=backend_names(), disable_features=disabled):
+        with under(current_policy().with_every_row()), use(disable_features=disabled):
             result = subject._try_all(progress)
     except Exception as error:
         result = subject._result("failed", 0, f"a case could not be run: {summary(error)}")

@@ -77,7 +77,7 @@ def trials(operator: Operator[...], row: Row, cases: Sequence[Case]) -> Iterator
 
 def could_match(row: Row, problem: Problem) -> bool:
     """Whether the row might match this problem at another size or layout."""
-    return all(part.reads >= ARRAYS or part(problem) for part in row.conditions)
+    return all(part.reads & ARRAYS or part(problem) for part in row.conditions)
 
 
 def _trial(problem: Problem, inputs: Sequence[Array]) -> Trial:

@@ -69,6 +69,7 @@ def add_rows(
     then: Selector | None = None,
     prefer: Selector | None = None,
     priority: int = 0,
+    takes: Collection[str] = (),
 ) -> None:
     """Add the row `<target>_<name>` for each target. `formula(problem)` says what it computes.
 
@@ -82,11 +83,16 @@ def add_rows(
             prepare=VectorRow(target, formula),
             prefer=prefer,
             priority=priority,
+            takes=takes,
         )
 
 
 def body(
-    operator: Any, *dtypes: str, when: Selector | None = None, registry: Registry | None = None
+    operator: Any,
+    *dtypes: str,
+    when: Selector | None = None,
+    registry: Registry | None = None,
+    takes: Collection[str] = (),
 ) -> Callable[[_Body], _Body]:
     """Make the decorated function of vectors a row of an elementwise operator, on every target.
 
@@ -112,6 +118,7 @@ def body(
                 plain if when is None else plain & when,
                 formula,
                 specialties=native_half(name),
+                takes=takes,
             )
         return function
 

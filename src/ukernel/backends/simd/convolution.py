@@ -21,6 +21,7 @@ from ukernel.core.window import Window
 from ukernel.ops.convolution import Layer, conv2d
 from ukernel.registry.rows import Registry
 from ukernel.selectors import Selector, cpu, dtype
+from ukernel.selectors.base import SETTINGS, SHAPE
 
 _Run = Callable[[Array, Array, Window], None]
 
@@ -120,6 +121,7 @@ def _tiles_of(size: int, least: int) -> Selector:
         f"at least {least} tiles of {size}×{size}",
         lambda problem: None if (found := count(problem)) is None else found >= least,
         lambda problem: f"given {count(problem)}",
+        SHAPE | SETTINGS,
     )
 
 

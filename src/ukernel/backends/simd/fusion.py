@@ -1,6 +1,6 @@
 """Rows for every fused operator: the steps' own vector bodies, joined into one loop."""
 
-from typing import Any
+from typing import Any, cast
 
 from ukernel.backends.simd.activations import look_up
 from ukernel.backends.simd.rows import add_rows
@@ -8,7 +8,8 @@ from ukernel.codegen.targets import BYTE_TABLES, HALF_ARITHMETIC
 from ukernel.core.dtypes import FLOATS, INTEGERS
 from ukernel.ops.chain import ONE_BYTE_IN, ChainProblem, Step
 from ukernel.ops.fusion import Fused
-from ukernel.registry.rows import Registry
+from ukernel.registry.rows import Registry, Row
+from ukernel.registry.selection import problem_for
 from ukernel.selectors import Selector, dtype
 from ukernel.vector import Formula, Lookup, Vec
 from ukernel.vector.rows import VectorRow
@@ -22,11 +23,11 @@ def chain(*inputs: Vec, nodes: Any, results: tuple[int, ...]) -> tuple[Vec, ...]
     return tuple(values[position] for position in results)
 
 
-def _vector_row(step: Step) -> VectorRow | None:
+def _vector_row(step: Step) -> Row | None:
     """The row that lends a step its body. This backend's go first, to give their bits."""
     for row in step.operator.rows(backends=("simd",)):
-        if isinstance(row.prepare, VectorRow) and row.when(step.problem):
-            return row.prepare
+        if isinstance(row.prepare, VectorRow) and step.operator.offers(row, step.problem):
+            return row
     return None
 
 
@@ -48,7 +49,10 @@ _HAS_BODIES = Selector(
 def _joined(problem: ChainProblem) -> Formula:
     def lowered(node: Any) -> Any:
         row = _vector_row(node) if isinstance(node, Step) else None
-        return (row.formula(node.problem), node.operands) if row else (node, ())
+        if row is None:
+            return node, ()
+        lender = cast(VectorRow, row.prepare)
+        return lender.formula(problem_for(row, node.problem, node.operator.new)), node.operands
 
     return Formula(chain, nodes=tuple(map(lowered, problem.nodes)), results=problem.results)
 

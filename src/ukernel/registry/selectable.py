@@ -1,0 +1,236 @@
+"""What operators and dispatched functions share: rows, selection, pickling and the catalogue."""
+
+import functools
+import inspect
+import os
+import sys
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, Self, TypeVar, overload
+
+from ukernel.core.errors import RegistrationError, ValidationError
+from ukernel.core.lock import BUILD_LOCK
+from ukernel.core.problem import Problem
+from ukernel.registry.policy import Policy
+from ukernel.registry.rows import REFERENCE, Condition, Prepare, Row, checked
+from ukernel.registry.selection import Selection, in_order
+from ukernel.registry.table import TABLE
+from ukernel.selectors import Selector, always
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Selectable = TypeVar("_Selectable", bound="Selectable")
+
+_catalogue: dict[str, Any] = {}
+_alive: "weakref.WeakValueDictionary[bytes, Selectable]" = weakref.WeakValueDictionary()
+
+
+class Selectable:
+    """A function that has several implementations, its rows, and picks among them.
+
+    It holds its own rows. Those added to a subclass that has a `name` serve all its instances.
+    """
+
+    name: str
+    #: What is offered only to the rows that name it in `takes`.
+    new: Mapping[str, Selector] = MappingProxyType({})
+    #: The names that `param` and `operand=` may use; `None` admits any.
+    argument_names: Collection[str] | None = None
+    operand_names: Collection[str] | None = ("out",)
+    own_rows: dict[str, Row]
+    __name__: str
+    __qualname__: str
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.own_rows = {}
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        reference: Prepare | None = None,
+        new: Mapping[str, Condition] | None = None,
+    ) -> None:
+        """`reference` is the last row's `prepare`, if that is not simply made from `function`."""
+        functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
+        self.name, self.own_rows, self._function = name, {}, function
+        arguments = inspect.signature(function).parameters
+        if not any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values()):
+            self.argument_names = tuple(arguments)
+        self.new = {key: checked(condition, self) for key, condition in (new or {}).items()}
+        self._reference = Row(
+            name,
+            REFERENCE,
+            REFERENCE,
+            when=always(),
+            prepare=reference or (lambda problem: self._prepare_from(function)(problem)),
+            takes=frozenset(self.new),
+            any_size=reference is None,
+        )
+        self._ordered: tuple[object, list[Row]] = None, []
+        self._token = os.urandom(16)  # by which a forked process knows its own copy
+        with BUILD_LOCK:
+            _alive[self._token] = self
+
+    def rows(self, backends: tuple[str, ...] | None = None) -> list[Row]:
+        """The rows, in the order in which they are tried."""
+        TABLE.load()
+        key, rows = self._ordered
+        if key != (current := (TABLE.version, backends)):
+            with BUILD_LOCK:
+                holders = [vars(holder).get("own_rows", {}) for holder in (self, *type(self).mro())]
+                added = [row for holder in holders for row in holder.values()]
+            rows = in_order([*added, self._reference], backends)
+            self._ordered = current, rows
+        return rows
+
+    def select(self, problem: Problem, policy: Policy, pin: str | None = None) -> Selection:
+        """Choose a row for a problem, or try only the one named by `pin`."""
+        if not (pin is None or isinstance(pin, str)):
+            raise ValidationError(f"{self.name}: kernel must be a row's name; given {pin!r}")
+        return Selection(problem, self.rows(policy.backends), policy, pin, self.new)
+
+    def offers(self, row: Row, problem: Problem) -> bool:
+        """Whether the row may be given this problem, whatever the policy."""
+        untaken = [is_new for name, is_new in self.new.items() if name not in row.takes]
+        return row.when(problem) and all(is_new.test(problem) is False for is_new in untaken)
+
+    def register(
+        self,
+        name: str,
+        *,
+        when: Condition | None = None,
+        prefer: Condition | None = None,
+        priority: int = 0,
+        takes: Iterable[str] = (),
+        any_size: bool = False,
+    ) -> Callable[[_Function], _Function]:
+        """Add the decorated `prepare` as a row, for this program only. Its backend is `local`."""
+
+        def decorate(prepare: _Function) -> _Function:
+            TABLE.local.add(
+                self,
+                name,
+                prepare=prepare,
+                when=when,
+                prefer=prefer,
+                priority=priority,
+                takes=takes,
+                any_size=any_size,
+            )
+            return prepare
+
+        return decorate
+
+    @overload
+    def implementation(self, name: _Function, /) -> _Function: ...
+    @overload
+    def implementation(
+        self,
+        name: str | None = None,
+        *,
+        when: Condition | None = None,
+        prefer: Condition | None = None,
+        priority: int = 0,
+        takes: Iterable[str] = (),
+    ) -> Callable[[_Function], _Function]: ...
+    def implementation(
+        self,
+        name: Any = None,
+        *,
+        when: Condition | None = None,
+        prefer: Condition | None = None,
+        priority: int = 0,
+        takes: Iterable[str] = (),
+    ) -> Any:
+        """Add the decorated function as a row, named after it unless there is a `name`.
+
+        The function is like the reference: it takes the same arguments, and returns its result.
+        """
+        if isinstance(name, Selector):
+            raise RegistrationError(f"write implementation(when=...); given {name!r} as the name")
+
+        def decorate(function: _Function, name: str | None = name) -> _Function:
+            if not callable(function):
+                raise RegistrationError(f"wanted a function to implement it; given {function!r}")
+            if name is None and not getattr(function, "__name__", "").isidentifier():
+                raise RegistrationError(f'{function!r} needs a name: write implementation("name")')
+            made = self._prepare_from(function)
+            prepare = functools.wraps(function, updated=())(lambda problem: made(problem))
+            add_row = self.register(
+                function.__name__ if name is None else name,
+                when=when,
+                prefer=prefer,
+                priority=priority,
+                takes=takes,
+                any_size=True,
+            )
+            add_row(prepare)
+            return function
+
+        return decorate(name, None) if callable(name) else decorate
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self:
+        """Nothing is bound. Having this makes `inspect`, Sphinx and doctest see a function."""
+        return self
+
+    def __reduce__(self) -> Any:
+        """By name if a worker can import it. Otherwise as its function, without its rows."""
+        module, path = self.__module__, getattr(self, "__qualname__", "")
+        found: object = sys.modules.get(module)
+        for name in path.split("."):
+            found = getattr(found, name, None)
+        if found is self and module != "__main__":
+            return path
+        if found is self:  # pickle looks the function up by name, and cloudpickle sends its code
+            self._function.__qualname__ = f"{path}.__wrapped__"
+        return _unpickled, (*self._rebuilding(), self._token, found is self)
+
+    def _prepare_from(self, function: Callable[..., Any]) -> Prepare:
+        """The `prepare` of a row that calls a function like the reference."""
+        raise NotImplementedError
+
+    def _rebuilding(self) -> tuple[Callable[..., "Selectable"], tuple[Any, ...]]:
+        """A function that makes this again, without rows and unlisted; and its arguments."""
+        raise NotImplementedError
+
+
+def catalogued(new: _Selectable) -> _Selectable:
+    """List an operator by name. The same definition, run again, takes the name from the earlier."""
+    old = _catalogue.get(new.name)
+    if old is not None and _origin(old) != _origin(new):
+        raise RegistrationError(f"duplicate name: {_origin(old)} is already {new.name!r}")
+    _catalogue[new.name] = new
+    return new
+
+
+def operators() -> dict[str, Any]:
+    """Every operator and dispatched function by name, those of installed backends included."""
+    TABLE.load()
+    return dict(_catalogue)
+
+
+def _origin(operator: Selectable) -> str:
+    return f"{operator.__module__}.{getattr(operator, '__qualname__', operator.name)}"
+
+
+def _unpickled(
+    rebuild: Callable[..., Selectable], arguments: tuple[Any, ...], token: bytes, is_global: bool
+) -> Selectable:
+    """The operator, with the rows of this process's own one if it has run the same definition."""
+    copy = rebuild(*arguments)
+
+    def is_a_twin(other: Selectable) -> bool:
+        if other is copy or (type(other), other.name) != (type(copy), copy.name):
+            return False
+        theirs, ours = (getattr(f, "__code__", f) for f in (other._function, copy._function))
+        return other._function is copy._function or (is_global and theirs == ours)
+
+    with BUILD_LOCK:
+        twin = _alive.get(token) or next(filter(is_a_twin, reversed(list(_alive.values()))), None)
+    if twin is not None:
+        if twin._token == token and twin._function is copy._function:
+            return twin
+        copy.own_rows = twin.own_rows
+    return copy
