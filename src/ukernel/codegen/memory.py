@@ -34,6 +34,11 @@ class Pointer:
         ref = self.fn.emit(f"load {llvm_type(dtype, lanes)}, ptr {self.ref}, align 1")
         return Vec(self.fn, dtype, lanes, ref)
 
+    def unchanging(self, dtype: str) -> Vec:
+        """A value that nothing writes while the function runs, so that it is loaded only once."""
+        ref = self.fn.compute(f"load {llvm_type(dtype)}, ptr {self.ref}, align 1")
+        return Vec(self.fn, dtype, None, ref)
+
     def store(self, value: Value) -> None:
         self.fn.write(f"store {typed(value)}, ptr {self.ref}, align 1")
 

@@ -163,6 +163,8 @@ class Vec:
 
     def spread(self, lanes: int | None) -> "Vec":
         """A scalar repeated over `lanes`; a vector as it is."""
+        if self.lanes == 1 and lanes not in (None, 1):
+            return self.pick([0] * lanes)
         if self.lanes is not None or lanes is None:
             return self
         single = self.fn.compute(f"insertelement <1 x {self.type}> poison, {typed(self)}, i32 0")
@@ -205,9 +207,9 @@ def alike(*operands: Operand, lanes: int | None = None) -> list[Vec]:
         raise TypeError(f"wanted vectors of one dtype; given {given}; convert with .to()")
     fn, dtype = values[0].fn, values[0].dtype
     widths = {value.lanes for value in values if value.lanes}
-    if len(widths) > 1:
+    if len(widths - {1}) > 1:
         raise TypeError(f"wanted vectors of one width; given {sorted(widths)} lanes")
-    lanes = widths.pop() if widths else lanes
+    lanes = max(widths | {lanes or 0}) or None
     return [
         x.spread(lanes) if isinstance(x, Vec) else constant(fn, x, dtype, lanes) for x in operands
     ]

@@ -45,6 +45,10 @@ class View:
         """Whether the last axis is known to be contiguous."""
         return bool(self.strides) and is_known(self.strides[-1], bits(self.dtype) // 8)
 
+    @property
+    def _stored(self) -> str:
+        return "uint8" if self.dtype == "bool" else self.dtype
+
     def __getitem__(self, index: Any) -> Any:
         part, span = self._select(index)
         if part.ndim > (span is not None):
@@ -52,10 +56,10 @@ class View:
                 raise TypeError(f"a span needs an index for each of the {self.ndim} axes")
             return part
         if span is None:
-            value = part.start.load(self.dtype)
+            value = part.start.load(self._stored)
         else:
-            value = spans.load(part.start, part.strides[0], self.dtype, span)
-        return self._stepped(value, index, at_load=True)
+            value = spans.load(part.start, part.strides[0], self._stored, span)
+        return self._stepped(value != 0 if self.dtype == "bool" else value, index, at_load=True)
 
     def __setitem__(self, index: Any, value: Operand) -> None:
         part, span = self._select(index)
@@ -63,7 +67,8 @@ class View:
             raise TypeError(f"a store needs an index for each of the {self.ndim} axes")
         lanes = None if span is None else span.lanes
         x = value if isinstance(value, Vec) else constant(self.start.fn, value, self.dtype)
-        x = self._stepped(x.spread(lanes), index, at_load=False).to(self.dtype).spread(lanes)
+        x = self._stepped(x.spread(lanes), index, at_load=False)
+        x = (x != 0 if self.dtype == "bool" else x).to(self._stored).spread(lanes)
         if x.lanes != lanes:
             raise TypeError(f"cannot store {x.lanes} lanes in {lanes or 'one element'}")
         if span is None:

@@ -82,6 +82,18 @@ class Strided:
         shape[axis] = count
         return replace(self, address=self.address + first * self.strides[axis], shape=tuple(shape))
 
+    def at(self, axis: int, index: Any) -> "Strided":
+        """One place along an axis, which is then gone."""
+        others = [k for k in range(self.ndim) if k != axis % self.ndim]
+        return self.sliced(axis, index, 1).with_axes(others)
+
+    def split(self, axis: int, count: Any, size: Any) -> "Strided":
+        """The first count·size places along an axis, as two axes of these lengths."""
+        shape, strides, axis = list(self.shape), list(self.strides), axis % self.ndim
+        shape[axis : axis + 1] = count, size
+        strides.insert(axis, strides[axis] * size)
+        return replace(self, shape=tuple(shape), strides=tuple(strides))
+
     def is_like(self, other: "Strided") -> bool:
         """Whether the two are laid out alike."""
         mine, theirs = ((x.itemsize, x.shape, x.strides) for x in (self, other))

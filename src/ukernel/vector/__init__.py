@@ -1,10 +1,23 @@
-"""Write an elementwise kernel once, as a function of vectors, and get it for every target.
+"""The kernel language: write a kernel once, in Python, and get it for every target.
 
-The built-in `simd` backend is written with what is here.
+A `body` is an elementwise function of vectors. A `routine` has its own loops over arrays, and is
+called by a plan. The built-in `simd` backend is written with what is here.
 """
 
-from ukernel.codegen.control import usually
+from ukernel.codegen.control import Variable, usually, when
 from ukernel.codegen.instructions import nearest
+from ukernel.codegen.lanes import (
+    any_lane,
+    fold,
+    instruction,
+    join,
+    lane,
+    lowest_bit,
+    mask_bits,
+    reinterpret,
+    split,
+    transpose,
+)
 from ukernel.codegen.operations import (
     at_least,
     at_most,
@@ -23,25 +36,52 @@ from ukernel.codegen.operations import (
     trunc,
     widen,
 )
+from ukernel.codegen.spans import Span
+from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec, where
+from ukernel.codegen.views import View
+from ukernel.core.sizes import least, most
+from ukernel.native.strided import Strided
 from ukernel.vector.formula import Formula, Lookup
 from ukernel.vector.functions.exponential import coarse_tanh, exp, expm1, sigmoid, softplus, tanh
 from ukernel.vector.functions.gaussian import erf, gelu, gelu_tanh, normal_tail
 from ukernel.vector.functions.logarithm import log, log1p, log2, log10
 from ukernel.vector.functions.powers import power
 from ukernel.vector.functions.trigonometry import cos, sin
-from ukernel.vector.rows import add_rows, body
+from ukernel.vector.planner import Planner, run_plan
+from ukernel.vector.routines import routine
+from ukernel.vector.rows import add_rows, body, targets
+from ukernel.vector.statements import (
+    Tile,
+    as_long_as,
+    constant,
+    lane_numbers,
+    loop,
+    over,
+    runs,
+    stack,
+)
 
 __all__ = [
     "Formula",
     "Lookup",
+    "Planner",
+    "Span",
+    "Strided",
+    "Target",
+    "Tile",
+    "Variable",
     "Vec",
+    "View",
     "add_rows",
+    "any_lane",
+    "as_long_as",
     "at_least",
     "at_most",
     "body",
     "clamp",
     "coarse_tanh",
+    "constant",
     "copysign",
     "cos",
     "erf",
@@ -49,29 +89,49 @@ __all__ = [
     "expm1",
     "floor",
     "fma",
+    "fold",
     "gelu",
     "gelu_tanh",
+    "instruction",
     "isnan",
+    "join",
+    "lane",
+    "lane_numbers",
+    "least",
     "log",
     "log1p",
     "log2",
     "log10",
+    "loop",
+    "lowest_bit",
+    "mask_bits",
     "maximum",
     "minimum",
+    "most",
     "nearest",
     "normal_tail",
+    "over",
     "polynomial",
     "power",
+    "reinterpret",
     "rint",
+    "routine",
+    "run_plan",
+    "runs",
     "saturating_add",
     "saturating_subtract",
     "sigmoid",
     "sin",
     "softplus",
+    "split",
     "sqrt",
+    "stack",
     "tanh",
+    "targets",
+    "transpose",
     "trunc",
     "usually",
+    "when",
     "where",
     "widen",
 ]

@@ -140,8 +140,7 @@ def rebuilt(shape: Any, data: Pointer, streams: Sequence[Vec] = ()) -> Any:
             with data.fn.prologue():
                 return _looking_up(data.pointer(word), dtype, size)
         case "uniform", dtype, word:
-            with data.fn.prologue():
-                return (data + 8 * word).load(dtype)
+            return (data + 8 * word).unchanging(dtype)
         case "stream", index:
             return streams[index]
     return shape[-1]

@@ -1,0 +1,70 @@
+"""What a plan of routines is written with."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ukernel.codegen.jit import Program
+from ukernel.codegen.targets import Target, best_target
+from ukernel.core import dtypes
+from ukernel.core.sizes import Int
+from ukernel.native.launch import Launch, run_once
+from ukernel.native.strided import Strided
+from ukernel.selectors.host import host_cpu
+from ukernel.vector.formula import Arguments
+
+
+class Planner:
+    """The first argument of a plan, `plan(planner, *inputs, *outputs)`, which calls routines.
+
+    A plan is traced once for a kind of layout, and is then replayed in generated code. The sizes
+    that it sees are stand-ins for ints: `+ - * // %`, `least` and `most` are recorded, and after
+    a comparison the plan is traced again for a size on its other side. Any other use pins a size.
+
+    `target` is the instruction set, and `threads` the most that may take part. If the row names
+    `axes`, it must write only `window`: a (start, stop) for each axis of the first output.
+    """
+
+    def __init__(self, launch: Launch, target: Target, links: bool = True) -> None:
+        self.target, self.threads, self.window = target, launch.threads, launch.window
+        self.programs: list[Program] = []
+        self._launch, self._links = launch, links
+
+    def repeat(self, count: Int, shared: bool = False) -> Iterator[Any]:
+        """`for i in planner.repeat(n)` is traced once. `shared` turns may run on any thread."""
+        return self._launch.repeat(count, shared)
+
+    def blocks(self, total: Int, size: Int, shared: bool = False) -> Iterator[tuple[Any, Any]]:
+        """The same, giving (first, count) for each block of up to `size` among `total` items."""
+        return self._launch.blocks(total, size, shared)
+
+    def is_worth_sharing(self, nanoseconds: Int) -> bool:
+        """Whether work that takes about this long gains from threads."""
+        return self._launch.is_worth_sharing(nanoseconds)
+
+    def workspace(self, dtype: str, *shape: Int) -> Strided:
+        """An array with stale contents, on a cache line. In a shared loop, each thread has one."""
+        kind = dtypes.resolve(dtype)
+        address = self._launch.memory(math.prod(shape, start=kind.itemsize))
+        return Strided.packed(address, shape, kind)
+
+    def keep(self, array: dtypes.Array) -> Strided:
+        """A constant array, such as packed weights, for a routine to read. It is not copied."""
+        kept: Strided = self._launch.keep(array)
+        return kept
+
+    def _call(
+        self, program: Program, addresses: Sequence[Int], sizes: Sequence[Int], rest: Arguments
+    ) -> None:
+        self.programs.append(program)
+        self._launch.keep((program, rest.tables))
+        function = program.address() if self._links else 0
+        self._launch.call(function, addresses, sizes, data=self.keep(rest.data()).address)
+
+
+def run_plan(
+    plan: Callable[..., None], *arrays: dtypes.Array, target: Target | None = None, threads: int = 1
+) -> None:
+    """Try a plan by itself, with no operator and no checks. The target defaults to the best."""
+    chosen = target or best_target(host_cpu())
+    run_once(lambda launch, *given: plan(Planner(launch, chosen), *given), *arrays, threads=threads)
