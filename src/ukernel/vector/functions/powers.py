@@ -7,7 +7,7 @@ high and a low part. The error before the last rounding is then so small that 10
 import math
 from collections.abc import Callable
 
-from ukernel.codegen.control import Variable, usually, when
+from ukernel.codegen.control import Variable, when
 from ukernel.codegen.instructions import FLOAT_LAYOUTS, mantissa_and_exponent, scale_by_power_of_two
 from ukernel.codegen.lanes import any_lane, lane
 from ukernel.codegen.operations import at_most, clamp, copysign, fma, polynomial, sqrt, trunc
@@ -54,23 +54,26 @@ def power(base: Operand, exponent: Operand) -> Vec:
 
 def _any_power(x: Vec, y: Vec) -> Vec:
     magnitude = _positive_power(abs(x), y)
-
-    def with_special_cases() -> Vec:
-        is_whole = trunc(y) == y
-        is_odd = is_whole & (trunc(y * 0.5) != y * 0.5)
-        is_complex = (x < 0) & (x > -math.inf) & ~is_whole
-        is_one = (y == 0) | (x == 1) | (x == -1) & (abs(y) == math.inf)
-        result = where(is_odd, copysign(magnitude, x), magnitude)
-        result = where(is_one, 1, where(is_complex, math.nan, result))
-        for value, short_cut in _SHORT_CUTS.items():  # so that a lane's neighbours change nothing
-            result = where(y == value, short_cut(x), result)
-        return result
-
-    # One test finds every exponent with a short cut, since they have only two digits.
+    is_positive = at_most(magnitude, x) > 0  # both of them, and so neither is NaN
+    # One test finds every exponent with a short cut, since they have only two binary digits.
     fraction_bits, _, unsigned = FLOAT_LAYOUTS[y.dtype]
     is_round = y.view(unsigned) & (1 << fraction_bits - 1) - 1 == 0
-    is_positive = at_most(magnitude, x) > 0  # both of them, and so neither is NaN
-    return usually(~is_positive | is_round, magnitude, with_special_cases)
+    result = Variable(magnitude)
+    with when(any_lane(~is_positive | is_round), rarely=True):
+        result.value = _with_special_cases(x, y, magnitude)
+    return result.value
+
+
+def _with_special_cases(x: Vec, y: Vec, magnitude: Vec) -> Vec:
+    is_whole = trunc(y) == y
+    is_odd = is_whole & (trunc(y * 0.5) != y * 0.5)
+    is_complex = (x < 0) & (x > -math.inf) & ~is_whole
+    is_one = (y == 0) | (x == 1) | (x == -1) & (abs(y) == math.inf)
+    result = where(is_odd, copysign(magnitude, x), magnitude)
+    result = where(is_one, 1, where(is_complex, math.nan, result))
+    for value, short_cut in _SHORT_CUTS.items():  # so that a lane's neighbours change nothing
+        result = where(y == value, short_cut(x), result)
+    return result
 
 
 def _positive_power(x: Vec, y: Vec) -> Vec:

@@ -4,8 +4,9 @@ import functools
 import math
 from collections.abc import Callable
 
-from ukernel.codegen.control import Variable, counting, usually
+from ukernel.codegen.control import Variable, counting, when
 from ukernel.codegen.instructions import FLOAT_LAYOUTS
+from ukernel.codegen.lanes import any_lane
 from ukernel.codegen.memory import stack, word
 from ukernel.codegen.operations import clamp, fma, polynomial, rint
 from ukernel.codegen.values import Vec, constant, in_float32, where
@@ -62,13 +63,11 @@ def cos(x: Vec) -> Vec:
 
 def _shifted_sine(angle: Vec, shift: float) -> Vec:
     """sin(angle + shift·π), for an angle that is not negative."""
-    is_huge, ordinary = angle > _HUGE[angle.dtype], _reduced(angle, shift)
-
-    def with_huge_ones() -> Vec:
+    is_huge, reduced = angle > _HUGE[angle.dtype], Variable(_reduced(angle, shift))
+    with when(any_lane(is_huge), rarely=True):
         exactly = functools.partial(_reduced_exactly, shift=shift)
-        return where(is_huge, _one_register_at_a_time(exactly, angle), ordinary)
-
-    r = usually(is_huge, ordinary, with_huge_ones)
+        reduced.value = where(is_huge, _one_register_at_a_time(exactly, angle), reduced.value)
+    r = reduced.value
     z = r * r
     first, *others = _SINE[r.dtype]
     # Callers go on to take √(1 − s²) or the arcsine, so rounding must not carry it past 1.
