@@ -32,6 +32,7 @@ from ukernel.registry.selectable import operators
 from ukernel.registry.selection import Explanation
 from ukernel.runtime.cases import Accuracy, Case
 from ukernel.runtime.define import operator
+from ukernel.runtime.dispatch import Dispatched, dispatch
 from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.loops import NativeLoop, Windowed
 from ukernel.runtime.oneshot import clear_cache
@@ -60,6 +61,7 @@ __all__ = [
     "BackendWarning",
     "Case",
     "Cpu",
+    "Dispatched",
     "Explanation",
     "Kernel",
     "NativeLoop",
@@ -75,6 +77,7 @@ __all__ = [
     "Window",
     "Windowed",
     "clear_cache",
+    "dispatch",
     "fuse",
     "hookimpl",
     "host_cpu",

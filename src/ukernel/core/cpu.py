@@ -121,7 +121,7 @@ class Cpu:
             for feature, cause in causes.items()
             if feature in self.features
         }
-        return Cpu(self.arch, self.features - notes.keys(), self.name, {**self.notes, **notes})
+        return Cpu(self.arch, self.features.difference(notes), self.name, {**self.notes, **notes})
 
 
 def architecture(machine: str) -> str:

@@ -24,6 +24,8 @@ class Problem:
     forms: Mapping[str, Callable[[Any], Any]] = field(
         default_factory=dict, compare=False, repr=False, kw_only=True
     )
+    #: Why selectors cannot take the inputs for plain arrays. An operator's always are.
+    not_plain: str = field(default="", repr=False, kw_only=True)
 
     @property
     def output(self) -> TensorInfo:
@@ -40,6 +42,12 @@ class Problem:
         """The number of elements in the largest operand, or `None` if that is unknown."""
         sizes = [size for info in self.operands if (size := info.size) is not None]
         return max(sizes, default=0) if len(sizes) == len(self.operands) else None
+
+    def operands_at(self, operand: int | str | None) -> tuple[TensorInfo, ...]:
+        """What a selector's `operand` means: an input by position, `"out"`, or all the inputs."""
+        if operand is None:
+            return self.inputs or self.outputs
+        return self.outputs if isinstance(operand, str) else self.inputs[operand:][:1]
 
     def fixed_axes(self) -> set[int]:
         """Axes, counted from the end, along which parameters vary, so that rows need them whole."""

@@ -3,10 +3,12 @@
 from ukernel.selectors.base import Selector, predicate
 from ukernel.selectors.predicates import (
     always,
+    array_type,
     contiguous,
     cpu,
     dtype,
     importable,
+    ndim,
     param,
     quantized,
     size,
@@ -15,10 +17,12 @@ from ukernel.selectors.predicates import (
 __all__ = [
     "Selector",
     "always",
+    "array_type",
     "contiguous",
     "cpu",
     "dtype",
     "importable",
+    "ndim",
     "param",
     "predicate",
     "quantized",

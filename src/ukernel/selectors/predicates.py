@@ -2,15 +2,23 @@
 
 import functools
 import importlib.util
-from typing import Any, Literal
+import sys
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from ukernel.core import dtypes
+from ukernel.core.calls import PLAIN_ARRAYS
 from ukernel.core.cpu import FEATURES, feature_name
 from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.problem import Problem, shown
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.selectors.base import DTYPE, HOST, LAYOUT, NOTHING, SIZE, Selector
+from ukernel.selectors.base import DTYPE, HOST, LAYOUT, NOTHING, RANK, SIZE, Reads, Selector
 from ukernel.selectors.values import same_value
+
+Operand: TypeAlias = int | str | None
 
 
 def always() -> Selector:
@@ -18,39 +26,49 @@ def always() -> Selector:
     return Selector("any problem", lambda _: True, lambda _: "this is one", NOTHING)
 
 
-def dtype(*wanted: Any, operand: int | Literal["out"] | None = None) -> Selector:
+def dtype(*wanted: Any, operand: Operand = None) -> Selector:
     """Every input has one of these dtypes (the output, if there are no inputs).
 
-    `operand` narrows the test to one input by position, or to the outputs with `"out"`.
+    `operand` narrows the test to one input by position, or to the outputs with `"out"`. For a
+    dispatched function it may be an argument's name.
     """
     if not wanted:
         raise RegistrationError("dtype() needs at least one dtype")
-    if not (operand in (None, "out") or isinstance(operand, int)):
-        raise RegistrationError(f"operand must be an input's position or 'out'; given {operand!r}")
     names = [_dtype_name(spec) for spec in wanted]
-    allowed, name_of = frozenset(names), dtypes.name_of
+    needs_a_package = set(names) == {"bfloat16"} and not is_installed("ml_dtypes")
+    reads = DTYPE | HOST if needs_a_package else DTYPE
+    return _each_among("/".join(names), names, attrgetter("dtype_name"), operand, reads)
 
-    def tested(problem: Problem) -> tuple[TensorInfo, ...]:
-        if operand is None:
-            return problem.inputs or problem.outputs
-        return problem.outputs if operand == "out" else problem.inputs[operand:][:1]
+
+def ndim(*wanted: int, operand: Operand = None) -> Selector:
+    """Every input, or the one that `operand` names, has one of these numbers of axes."""
+    if not wanted or not all(isinstance(count, int) and count >= 0 for count in wanted):
+        raise RegistrationError(f"ndim() needs integers from 0 up; given {wanted}")
+    names = [f"{count}-d" for count in wanted]
+    return _each_among("/".join(names), names, lambda info: f"{info.ndim}-d", operand, RANK)
+
+
+def array_type(*paths: str, operand: Operand = None) -> Selector:
+    """Every input, or the one that `operand` names, is of one of these classes or a subclass.
+
+    A class goes by its path, such as `"scipy.sparse.csr_array"`, and is not imported.
+    `"numpy.ndarray"` means plain arrays and memory maps only.
+    """
+    if not paths or not all(isinstance(path, str) and "." in path for path in paths):
+        raise RegistrationError(f'wanted paths such as "scipy.sparse.csr_array"; given {paths}')
+    where = _where(operand)
+
+    def kinds(problem: Problem) -> list[type]:
+        return [getattr(info, "kind", np.ndarray) for info in problem.operands_at(operand)]
 
     def test(problem: Problem) -> bool:
-        infos = tested(problem)
-        for info in infos:
-            if name_of(info.dtype) not in allowed:
-                return False
-        return bool(infos)
+        given = kinds(problem)
+        return bool(given) and all(any(_is_a(kind, path) for path in paths) for kind in given)
 
     def found(problem: Problem) -> str:
-        given = dict.fromkeys(info.dtype_name for info in tested(problem))
-        return f"given {' and '.join(given) or 'no such input'}"
+        return _given(kind.__name__ for kind in kinds(problem))
 
-    where = {None: "", "out": " output"}.get(operand, f" as input {operand}")  # type: ignore[arg-type]
-    needs_a_package = allowed == {"bfloat16"} and not is_installed("ml_dtypes")
-    return Selector(
-        "/".join(names) + where, test, found, DTYPE | HOST if needs_a_package else DTYPE
-    )
+    return Selector("/".join(paths) + where, test, found, DTYPE, operand=operand)
 
 
 def cpu(*features: str, arch: str | None = None) -> Selector:
@@ -83,11 +101,12 @@ def cpu(*features: str, arch: str | None = None) -> Selector:
 def contiguous() -> Selector:
     """Every input and output is C-contiguous. The row is then never given anything else."""
 
-    def test(problem: Problem) -> bool:
-        return all(info.contiguous for info in problem.operands)
+    def test(problem: Problem) -> bool | None:
+        return None if problem.not_plain else all(info.contiguous for info in problem.operands)
 
     def found(problem: Problem) -> str:
-        return "all are contiguous" if test(problem) else "given a strided array"
+        usual = "all are contiguous" if test(problem) else "given a strided array"
+        return problem.not_plain or usual
 
     return Selector("contiguous arrays", test, found, LAYOUT)
 
@@ -102,11 +121,12 @@ def size(min: int = 0, max: int | None = None) -> Selector:
         raise RegistrationError(f"size() needs integers with min <= max; given {min!r}, {max!r}")
 
     def test(problem: Problem) -> bool | None:
-        count = problem.size
+        count = None if problem.not_plain else problem.size
         return None if count is None else min <= count and (max is None or count <= max)
 
     def found(problem: Problem) -> str:
-        return "the size is unknown" if problem.size is None else f"given {problem.size:,}"
+        usual = "the size is unknown" if problem.size is None else f"given {problem.size:,}"
+        return problem.not_plain or usual
 
     span = f"at least {min:,}" if max is None else f"{min:,} to {max:,}"
     changes_at = (min,) if max is None else (min, max + 1)
@@ -169,6 +189,47 @@ def is_installed(package: str) -> bool:
         return importlib.util.find_spec(package) is not None
     except (ImportError, ValueError):
         return False
+
+
+def _each_among(
+    description: str,
+    wanted: Iterable[str],
+    read: Callable[[TensorInfo], str],
+    operand: Operand,
+    reads: Reads,
+) -> Selector:
+    allowed = frozenset(wanted)
+
+    def test(problem: Problem) -> bool | None:
+        if problem.not_plain:
+            return None  # so that the opposite does not hold either
+        infos = problem.operands_at(operand)
+        return bool(infos) and allowed.issuperset(map(read, infos))
+
+    def found(problem: Problem) -> str:
+        return problem.not_plain or _given(map(read, problem.operands_at(operand)))
+
+    return Selector(description + _where(operand), test, found, reads, operand=operand)
+
+
+def _where(operand: Operand) -> str:
+    if not isinstance(operand, int | str | None):
+        raise RegistrationError(f"operand must be an input's position or name; given {operand!r}")
+    if isinstance(operand, int):
+        return f" as input {operand}"
+    return {None: "", "out": " output"}.get(operand, f" as {operand}")
+
+
+def _given(findings: Iterable[str]) -> str:
+    return f"given {' and '.join(dict.fromkeys(findings)) or 'no such input'}"
+
+
+def _is_a(kind: type, path: str) -> bool:
+    module, _, name = path.rpartition(".")
+    wanted = getattr(sys.modules.get(module), name, None)  # with no module, there is no instance
+    if wanted is np.ndarray:
+        return kind in PLAIN_ARRAYS
+    return isinstance(wanted, type) and issubclass(kind, wanted)
 
 
 def _setting(name: str, value: Any) -> str:

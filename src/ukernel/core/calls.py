@@ -1,0 +1,128 @@
+"""A call of a dispatched function, as selectors see it."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from ukernel.core.cpu import Cpu
+from ukernel.core.dtypes import name_of
+from ukernel.core.problem import Problem, shown
+from ukernel.core.tensor_info import TensorInfo
+
+PLAIN_ARRAYS = (np.ndarray, np.memmap)
+
+
+class Argument(TensorInfo):
+    """An input of a dispatched function, with its `name` and its class, `kind`.
+
+    Unlike an operator's, it may be any library's array, and have any dtype.
+    """
+
+    name: str
+    kind: type
+
+    def __init__(self, name: str, kind: type, shape: Any, dtype: Any, contiguous: bool) -> None:
+        assign = object.__setattr__
+        assign(self, "name", name)
+        assign(self, "kind", kind)
+        assign(self, "shape", shape)
+        assign(self, "dtype", dtype)
+        assign(self, "contiguous", contiguous)
+        assign(self, "quant", None)
+        assign(self, "device", "cpu")
+
+    @classmethod
+    def reading(cls, name: str, value: Any) -> "Argument | None":
+        """The value's description if it has a dtype and a shape, and is not a NumPy scalar."""
+        kind = type(value)
+        if kind in PLAIN_ARRAYS:
+            flags = value.flags
+            return cls(name, kind, value.shape, value.dtype, flags.c_contiguous and flags.aligned)
+        if not is_an_input(value):
+            return None
+        sizes = tuple(int(size) if isinstance(size, Integral) else None for size in value.shape)
+        return cls(name, kind, sizes, value.dtype, False)
+
+    @property
+    def dtype_name(self) -> str:
+        """Such as `"float32"` or `"torch.float32"`."""
+        return name_of(self.dtype) if isinstance(self.dtype, np.dtype) else str(self.dtype)
+
+    def __str__(self) -> str:
+        if self.kind in PLAIN_ARRAYS:
+            return super().__str__()
+        return f"{self.kind.__name__} of {TensorInfo.__str__(self).removesuffix(' (strided)')}"
+
+    def __reduce__(self) -> Any:
+        return Argument, (self.name, self.kind, self.shape, self.dtype, self.contiguous)
+
+
+@dataclass(frozen=True)
+class Call(Problem):
+    """The problem of a dispatched function. It has no outputs: nothing is known of the result."""
+
+    inputs: tuple[Argument, ...]
+
+    @classmethod
+    def of(
+        cls, operator: str, arguments: Mapping[str, Any], optional: Collection[str], cpu: Cpu
+    ) -> "Call":
+        """Sort the arguments into inputs and parameters.
+
+        A list is a parameter. But unless its name is `optional` it may well stand for an array,
+        so the call then does not count as one of plain arrays.
+        """
+        inputs, params, obstacles = [], {}, []
+        for name, value in arguments.items():
+            info = value if type(value) is Argument else Argument.reading(name, value)
+            if info is None:
+                params[name] = value
+                if isinstance(value, list) and name not in optional:
+                    obstacles.append(f"{name} is a list")
+                continue
+            inputs.append(info)
+            if info.kind not in PLAIN_ARRAYS:
+                obstacles.append(f"{name} is a {info.kind.__name__}, not a plain array")
+            elif not info.dtype.isnative:
+                obstacles.append(f"{name} is not in native byte order")
+        not_plain = obstacles[0] if obstacles else "" if inputs else "given no array"
+        return cls(operator, tuple(inputs), (), params, cpu, not_plain=not_plain)
+
+    @property
+    def size(self) -> int | None:
+        """The number of elements in the largest input; 0 unless all are plain arrays."""
+        return 0 if self.not_plain else super().size
+
+    def operands_at(self, operand: int | str | None) -> tuple[TensorInfo, ...]:
+        """As for any problem, except that a string is an argument's name."""
+        if isinstance(operand, str):
+            return tuple([info for info in self.inputs if info.name == operand])
+        return super().operands_at(operand)
+
+    def of_any_size(self, params: Mapping[str, Any], contiguous: bool) -> "Call":
+        """All the calls with these classes, dtypes and ranks, and with these parameters."""
+        inputs = [
+            Argument(info.name, info.kind, (None,) * info.ndim, info.dtype, contiguous)
+            for info in self.inputs
+        ]
+        return dataclasses.replace(self, inputs=tuple(inputs), params=params)
+
+    def __str__(self) -> str:
+        params = (f"{name}={shown(value)}" for name, value in self.params.items())
+        return f"{self.operator}({', '.join([*map(str, self.inputs), *params])})"
+
+
+def is_an_input(value: Any) -> bool:
+    """Whether this has a dtype and a shape, and is neither a NumPy scalar nor a class."""
+    try:
+        return (
+            hasattr(value, "dtype")
+            and not isinstance(value, np.generic | type)
+            and hasattr(value.shape, "__len__")
+        )
+    except Exception:  # there is no shape, or a property fails: that is the function's affair
+        return False
