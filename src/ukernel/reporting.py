@@ -11,20 +11,16 @@ from typing import Any
 from ukernel.codegen import jit
 from ukernel.codegen.targets import TARGETS
 from ukernel.core.cpu import FEATURES, Cpu
-from ukernel.core.dtypes import ALL, short_name
-from ukernel.core.errors import ValidationError, summary
-from ukernel.core.tensor_info import TensorInfo
+from ukernel.core.dtypes import short_name
+from ukernel.core.errors import summary
 from ukernel.core.version import __version__
-from ukernel.ops.common import available
 from ukernel.registry.plugins import Backend
 from ukernel.registry.policy import Policy, current_policy
 from ukernel.registry.rows import REFERENCE
 from ukernel.registry.selectable import operators
 from ukernel.registry.table import TABLE
-from ukernel.runtime.cases import Case
-from ukernel.runtime.operator import Operator
+from ukernel.runtime.samples import TYPICAL_SIZE, AnyOperator, of_size, problem_of, typical_cases
 
-TYPICAL_SIZE = 65_536
 _WIDTH = 80
 
 
@@ -113,25 +109,6 @@ def machine_lines(facts: Mapping[str, Any]) -> Iterator[str]:
     yield from wrapped("Vector targets: ", ", ".join(vector["targets"]) or none)
 
 
-def typical_cases(operator: Operator[...]) -> dict[str, Case]:
-    """The operator's first case for each dtype, such as `float32` or `qint8`, with known sizes.
-
-    An elementwise operator that has no cases gets one for each dtype that it accepts.
-    """
-    count, own = len(operator.signature.inputs), operator.definition.cases
-    guesses = [Case(*[TensorInfo(None, name)] * count) for name in available(ALL)]
-    found: dict[str, Case] = {}
-    for case in own() if own else guesses if operator.elementwise else ():
-        try:
-            first = operator.problem(*case.inputs, **case.keywords).operands[0]
-        except ValidationError:
-            if own:
-                raise
-        else:
-            found.setdefault(("q" if first.quant else "") + first.dtype_name, case)
-    return {name: _of_typical_size(case) for name, case in found.items()}
-
-
 def aligned(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
     """Rows of cells as lines, in columns as wide as they need to be."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -148,17 +125,6 @@ def wrapped(label: str, text: str) -> list[str]:
         break_long_words=False,
         break_on_hyphens=False,
     )
-
-
-def _of_typical_size(case: Case) -> Case:
-    unknowns = [x.shape.count(None) for x in case.inputs if isinstance(x, TensorInfo)]
-    length = round(TYPICAL_SIZE ** (1 / max([1, *unknowns])))
-
-    def sized(info: TensorInfo) -> TensorInfo:
-        return TensorInfo([length if n is None else n for n in info.shape], info.dtype, info.quant)
-
-    inputs = [sized(x) if isinstance(x, TensorInfo) else x for x in case.inputs]
-    return Case(*inputs, **case.keywords)
 
 
 def _note(cpu: Cpu, feature: str) -> str:
@@ -178,11 +144,11 @@ def _why_no_vectors(cpu: Cpu) -> str:
     return jit.obstacle()
 
 
-def _choices(operator: Operator[...], policy: Policy, cpu: Cpu | None) -> dict[str, Any]:
+def _choices(operator: AnyOperator, policy: Policy, cpu: Cpu | None) -> dict[str, Any]:
     """For each dtype, the chosen row and its backend; both `None` if the policy leaves none."""
     found = {}
     for dtype, case in typical_cases(operator).items():
-        problem = operator.problem(*case.inputs, cpu=cpu, **case.keywords)
+        problem = problem_of(operator, of_size(operator, case), cpu)
         row = operator.select(problem, policy).row
         found[dtype] = {"kernel": row and row.name, "backend": row and row.backend}
     return found
@@ -209,7 +175,7 @@ def _policy_lines(policy: Mapping[str, Any]) -> list[str]:
 
 
 def _row_lines(chosen: Mapping[str, Any], unreported: Mapping[str, str]) -> Iterator[str]:
-    yield f"Rows chosen, by input dtype (q: quantized; {TYPICAL_SIZE:,} elements if elementwise)"
+    yield f"Rows chosen, by input dtype (q: quantized; about {TYPICAL_SIZE:,} elements)"
     for name, choices in chosen.items():
         served = defaultdict(list)
         for dtype, choice in choices.items():

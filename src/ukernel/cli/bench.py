@@ -10,25 +10,19 @@ examples:
 """
 
 import argparse
-import functools
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
+import warnings
 
 from ukernel.cli.console import positive, print_json
 from ukernel.cli.problems import add_problem_options, case_from
 from ukernel.cli.timing import HEADINGS, best_times, figures
-from ukernel.core.errors import ValidationError, summary
+from ukernel.core.errors import ValidationError
 from ukernel.registry.policy import current_policy, under, use
 from ukernel.registry.rows import REFERENCE
 from ukernel.reporting import aligned
-from ukernel.runtime.cases import Case
-from ukernel.runtime.operator import Operator
-from ukernel.testing.attempt import prefill, wrong_result
-from ukernel.testing.cases import arrays_for, problem_of
-from ukernel.testing.reproduction import find_operator
-from ukernel.testing.trials import Trial
+from ukernel.runtime.samples import problem_of
+from ukernel.testing.harness import Fault
+from ukernel.testing.lengths import for_timing
+from ukernel.testing.lookup import find_operator, harness_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,19 +32,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     operator = find_operator(args.operator)
-    case = case_from(operator, args)
-    why = operator.explain(*case.inputs, kernel=args.kernel, **case.keywords)
-    if not why.chosen and why.verdicts and args.kernel is None:
+    case = for_timing(operator, case_from(operator, args))
+    problem = problem_of(operator, case)
+    why = operator.select(problem, current_policy(), args.kernel).explanation()
+    if not why.chosen and args.kernel is None:
         raise ValidationError(f"no row can run {why.problem}; 'ukernel explain' says why")
     if not why.chosen:
         raise ValidationError(why.reason)
     backends = {v.name: v.backend for v in why.verdicts if v.status not in ("rejected", "excluded")}
     backends[REFERENCE] = REFERENCE
-    with use(threads=args.threads):
-        calls, errors = _checked_calls(operator, case, list(backends))
-    seconds = best_times(calls)
+    named, calls, errors = {row.name: row for row in operator.rows()}, {}, {}
+    with under(current_policy().with_reference()), use(threads=args.threads):
+        call_of = harness_for(operator).workload(case)
+        for name in backends:
+            try:
+                calls[name] = call_of(named[name])
+            except Fault as fault:
+                errors[name] = str(fault)
+        with warnings.catch_warnings(action="ignore"):
+            seconds = best_times(calls)
 
-    elements = problem_of(operator, case).output.size or 0
+    elements = problem.size or 0
     rows = [
         {
             "kernel": name,
@@ -73,40 +75,3 @@ def run(args: argparse.Namespace) -> int:
         for name, error in errors.items():
             print(f"{name} ({backends[name]}) FAILED: {error}")
     return 1 if errors else 0
-
-
-def _checked_calls(
-    operator: Operator[...], case: Case, names: list[str]
-) -> tuple[dict[str, Callable[[], object]], dict[str, str]]:
-    """A call for each row that gives the right result, and a complaint about each other."""
-
-    def call_of(name: str, out: Any) -> Callable[[], Any]:
-        with under(current_policy().with_reference()):
-            kernel = operator.configure(*case.inputs, kernel=name, **case.keywords)
-        return functools.partial(kernel.run, *inputs, out=out)
-
-    problem = problem_of(operator, case)
-    inputs = arrays_for(operator, case, np.random.default_rng(0))
-    try:
-        expected = call_of(REFERENCE, None)()
-    except Exception as error:
-        raise ValidationError(f"the reference raised {summary(error)}") from error
-    outputs = [np.empty_like(x) for x in (expected if isinstance(expected, tuple) else [expected])]
-    accuracy = operator.definition.accuracy(problem)
-
-    calls, errors = {}, {}
-    for name in names:
-        for array in outputs:
-            prefill(array)
-        try:
-            call = call_of(name, tuple(outputs) if len(outputs) > 1 else outputs[0])
-            call()
-        except Exception as error:
-            errors[name] = f"raised {summary(error)}"
-            continue
-        fault = wrong_result(outputs, expected, accuracy, Trial(inputs))
-        if fault and name != REFERENCE:
-            errors[name] = fault.what
-        else:
-            calls[name] = call
-    return calls, errors

@@ -20,7 +20,7 @@ from ukernel.core.errors import ValidationError
 from ukernel.registry.policy import current_policy
 from ukernel.registry.table import TABLE
 from ukernel.testing import Result, check_each, subjects
-from ukernel.testing.reproduction import find_operator
+from ukernel.testing.lookup import find_operator
 
 _MOST_PASSES_LISTED = 40
 

@@ -20,9 +20,9 @@ from ukernel.cli.timing import HEADINGS, best_times, figures
 from ukernel.core.dtypes import Array
 from ukernel.ops.activations import exp, sigmoid
 from ukernel.registry.policy import use
-from ukernel.reporting import TYPICAL_SIZE, aligned, machine_facts, machine_lines, wrapped
-from ukernel.runtime.cases import Case
+from ukernel.reporting import aligned, machine_facts, machine_lines, wrapped
 from ukernel.runtime.operator import Operator
+from ukernel.runtime.samples import TYPICAL_SIZE
 from ukernel.testing.values import disagreement
 
 
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
 def _perform(job: _Job) -> tuple[dict[str, Any], str]:
     """One job's outcome, as data and as text."""
     x = np.random.default_rng(0).uniform(-8, 8, TYPICAL_SIZE).astype(job.dtype)
-    why = abridged(job.operator.explain(x), job.operator, Case(x))
+    why = abridged(job.operator.explain(x), job.operator, job.operator.problem(x))
     kernel = job.operator.configure(x)
     out, wide = kernel.run(x), x.astype(np.float64)
     exact = job.in_numpy(wide, np.empty_like(wide)).astype(job.dtype)

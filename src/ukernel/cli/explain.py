@@ -16,14 +16,14 @@ import dataclasses
 from ukernel.cli.console import add_cpu_option, print_json, read_cpu
 from ukernel.cli.problems import add_problem_options, case_from
 from ukernel.core.errors import ValidationError
+from ukernel.core.problem import Problem
+from ukernel.registry.policy import current_policy
 from ukernel.registry.rows import Row
 from ukernel.registry.selection import Explanation
-from ukernel.runtime.cases import Case
-from ukernel.runtime.operator import Operator
+from ukernel.runtime.samples import AnyOperator, of_size, problem_of
 from ukernel.selectors import Selector
 from ukernel.selectors.base import ARRAYS, DTYPE, HOST
-from ukernel.testing.cases import problem_of
-from ukernel.testing.reproduction import find_operator
+from ukernel.testing.lookup import find_operator
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,16 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     operator = find_operator(args.operator)
-    case = case_from(operator, args)
-    why = operator.explain(
-        *case.inputs, kernel=args.kernel, cpu=read_cpu(args.cpu), **case.keywords
-    )
-    if not why.verdicts or args.kernel not in (None, *(v.name for v in why.verdicts)):
+    problem = problem_of(operator, of_size(operator, case_from(operator, args)), read_cpu(args.cpu))
+    why = operator.select(problem, current_policy(), args.kernel).explanation()
+    if args.kernel not in (None, *(v.name for v in why.verdicts)):
         raise ValidationError(why.reason)
     if args.json:
         print_json(dataclasses.asdict(why))
     else:
-        shown = why if args.all else abridged(why, operator, case, keep=args.kernel)
+        shown = why if args.all else abridged(why, operator, problem, keep=args.kernel)
         print(shown)
         if hidden := len(why.verdicts) - len(shown.verdicts):
             print(f"  and {hidden} simd rows for other dtypes or parameters, which --all shows")
@@ -51,10 +49,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def abridged(
-    why: Explanation, operator: Operator[...], case: Case, keep: str | None = None
+    why: Explanation, operator: AnyOperator, problem: Problem, keep: str | None = None
 ) -> Explanation:
     """The explanation without those generated rows that no size, layout or CPU would make match."""
-    problem = problem_of(operator, case)
 
     def could_hold(condition: Selector) -> bool:
         may_vary = condition.reads & (ARRAYS | HOST) and not condition.reads >= DTYPE

@@ -17,7 +17,7 @@ from ukernel.registry.policy import current_policy
 from ukernel.registry.rows import Row
 from ukernel.registry.selectable import operators
 from ukernel.reporting import aligned
-from ukernel.testing.reproduction import find_operator
+from ukernel.testing.lookup import find_operator
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,6 +4,7 @@ import argparse
 import ast
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,9 +15,10 @@ from ukernel.core import dtypes
 from ukernel.core.errors import ValidationError, summary, unknown
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.reporting import TYPICAL_SIZE, typical_cases
 from ukernel.runtime.cases import Case
+from ukernel.runtime.dispatch import Dispatched
 from ukernel.runtime.operator import Operator
+from ukernel.runtime.samples import AnyOperator, is_valid, typical_cases
 
 _LONG_NAMES = {dtypes.short_name(name): name for name in dtypes.ALL}
 
@@ -47,12 +49,49 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
     add("--kernel", metavar="NAME", help="pin this row")
 
 
-def case_from(operator: Operator[...], args: argparse.Namespace) -> Case:
-    """The arguments to configure with."""
+def case_from(operator: AnyOperator, args: argparse.Namespace) -> Case:
+    """The arguments to configure with. Sizes that are not given may be left open."""
+    if isinstance(operator, Dispatched):
+        return _call_from(operator, args)
+    return _configuration_from(operator, args)
+
+
+def _call_from(function: Dispatched[..., Any], args: argparse.Namespace) -> Case:
+    dtype, is_quantized = _dtype(args.dtype)
+    if is_quantized or args.quants or args.out_quant:
+        raise ValidationError(f"{function.name} is a dispatched function, so nothing is quantized")
+    case = _nearest_case(function, dtype, False) or Case()
+    bound = function.python_signature.bind_partial(*case.inputs, **case.keywords)
+    values, params = bound.arguments, dict(args.params)
+    arrays = [
+        name
+        for name, value in values.items()
+        if isinstance(value, TensorInfo | np.ndarray) and name not in params
+    ]
+    if len(args.shapes) > len(arrays):
+        raise ValidationError(f"{function.name} has {len(arrays)} input(s); given more shapes")
+    first_dtype = values[arrays[0]].dtype.name if arrays else None
+    for name, shape in itertools.zip_longest(arrays, args.shapes):
+        was = values[name]
+        is_retyped = dtype not in (None, first_dtype) and was.dtype.name == first_dtype
+        if shape is None and args.shapes and None in was.shape:
+            shape = args.shapes[-1]
+        if is_retyped or shape not in (None, was.shape):
+            values[name] = TensorInfo(shape or was.shape, dtype if is_retyped else was.dtype)
+    extra: dict[str, Any] = {}
+    for name, value in params.items():
+        if function.argument_names is not None and name not in function.argument_names:
+            raise ValidationError(unknown("parameter", name, function.argument_names))
+        (values if name in function.python_signature.parameters else extra)[name] = value
+    return Case(*bound.args, **bound.kwargs | extra)
+
+
+def _configuration_from(operator: Operator[...], args: argparse.Namespace) -> Case:
     quant_is_a_parameter = "quant" in operator.signature.parameters
     quants = [] if quant_is_a_parameter else args.quants
     dtype, is_quantized = _dtype(args.dtype)
     case = _nearest_case(operator, dtype, is_quantized or bool(quants or args.out_quant))
+    case = case or _plain_case(operator)
     if is_quantized and not quants and not quant_is_a_parameter and case.out is None:
         raise ValidationError(f"{operator.name} has no quantized case; give --quant")
 
@@ -97,16 +136,21 @@ def case_from(operator: Operator[...], args: argparse.Namespace) -> Case:
     return Case(*inputs, out=TensorInfo([None] * ndim, out_dtype, out_quant), **params)
 
 
-def _nearest_case(operator: Operator[...], dtype: str | None, is_quantized: bool) -> Case:
+def _nearest_case(operator: AnyOperator, dtype: str | None, is_quantized: bool) -> Case | None:
     """The operator's case for this dtype. Failing that another, to be refused in its own words."""
     try:
         cases = typical_cases(operator)
     except Exception as error:
         raise ValidationError(f"the cases of {operator.name} raised {summary(error)}") from error
     wanted = [f"q{dtype}", "qint8", dtype] if is_quantized else [dtype]
-    plain = Case(*[TensorInfo(TYPICAL_SIZE, "float32")] * len(operator.signature.inputs))
-    name = next((name for name in (*wanted, "float32", *cases) if name in cases), None)
-    return plain if name is None else cases[name]
+    return next((cases[name] for name in (*wanted, "float32", *cases) if name in cases), None)
+
+
+def _plain_case(operator: Operator[...]) -> Case:
+    """For an operator that has no cases: float32 inputs, of the lowest rank that it accepts."""
+    count = len(operator.signature.inputs)
+    cases = [Case(*[TensorInfo([None] * rank, "float32")] * count) for rank in (1, 2, 3, 4)]
+    return next((case for case in cases if is_valid(operator, case)), cases[0])
 
 
 def _in_turn(given: Sequence[Any], position: int, default: Any) -> Any:

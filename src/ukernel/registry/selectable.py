@@ -70,8 +70,7 @@ class Selectable:
         )
         self._ordered: tuple[object, list[Row]] = None, []
         self._token = os.urandom(16)  # by which a forked process knows its own copy
-        with BUILD_LOCK:
-            _alive[self._token] = self
+        _alive[self._token] = self
 
     def rows(self, backends: tuple[str, ...] | None = None) -> list[Row]:
         """The rows, in the order in which they are tried."""
@@ -178,14 +177,14 @@ class Selectable:
     def __reduce__(self) -> Any:
         """By name if a worker can import it. Otherwise as its function, without its rows."""
         module, path = self.__module__, getattr(self, "__qualname__", "")
-        found: object = sys.modules.get(module)
-        for name in path.split("."):
-            found = getattr(found, name, None)
-        if found is self and module != "__main__":
+        if _at(module, path) is not self:
+            return _rebuilt, (*self._rebuilding(), self._token)
+        if module != "__main__":
             return path
-        if found is self:  # pickle looks the function up by name, and cloudpickle sends its code
-            self._function.__qualname__ = f"{path}.__wrapped__"
-        return _unpickled, (*self._rebuilding(), self._token, found is self)
+        # pickle looks a script's function up by name. cloudpickle sends its code and attributes.
+        self._function.__qualname__ = f"{path}.__wrapped__"
+        vars(self._function)["_ukernel_recipe"] = self._rebuilding()
+        return _from_a_script, (self._function, path, self._token)
 
     def _prepare_from(self, function: Callable[..., Any]) -> Prepare:
         """The `prepare` of a row that calls a function like the reference."""
@@ -215,22 +214,34 @@ def _origin(operator: Selectable) -> str:
     return f"{operator.__module__}.{getattr(operator, '__qualname__', operator.name)}"
 
 
-def _unpickled(
-    rebuild: Callable[..., Selectable], arguments: tuple[Any, ...], token: bytes, is_global: bool
+def _at(module: str, path: str) -> Any:
+    found = sys.modules.get(module)
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+def _from_a_script(function: Any, path: str, token: bytes) -> Selectable:
+    here = _at("__main__", path)
+    if isinstance(here, Selectable):
+        if here._function is function:
+            return here
+        if getattr(here._function, "__code__", None) == function.__code__:
+            token = here._token  # this worker has run the same script
+    rebuild, arguments = function._ukernel_recipe
+    return _rebuilt(rebuild, arguments, token)
+
+
+def _rebuilt(
+    rebuild: Callable[..., Selectable], arguments: tuple[Any, ...], token: bytes
 ) -> Selectable:
-    """The operator, with the rows of this process's own one if it has run the same definition."""
+    """The operator, with the rows of its twin if this process has inherited or imported one."""
     copy = rebuild(*arguments)
-
-    def is_a_twin(other: Selectable) -> bool:
-        if other is copy or (type(other), other.name) != (type(copy), copy.name):
-            return False
-        theirs, ours = (getattr(f, "__code__", f) for f in (other._function, copy._function))
-        return other._function is copy._function or (is_global and theirs == ours)
-
-    with BUILD_LOCK:
-        twin = _alive.get(token) or next(filter(is_a_twin, reversed(list(_alive.values()))), None)
+    twin, namesake = _alive.get(token), _catalogue.get(copy.name)
+    if twin is not None and twin._function is copy._function:
+        return twin
+    if twin is None and namesake is not None and namesake._function is copy._function:
+        twin = namesake
     if twin is not None:
-        if twin._token == token and twin._function is copy._function:
-            return twin
         copy.own_rows = twin.own_rows
     return copy

@@ -109,14 +109,16 @@ class Selection:
             )
         )
 
-    def verdicts(self) -> list[Verdict]:
-        """One for every row, in the order tried."""
-        return [Verdict(row.name, row.backend, *self._judge(row)) for row in self._rows]
+    def verdict(self, row: Row) -> Verdict:
+        """What became of one row."""
+        return Verdict(row.name, row.backend, *self._judge(row))
 
     def explanation(self) -> "Explanation":
         """What `explain` returns."""
         chosen = self.row.name if self.row else None
-        return Explanation(str(self.problem), chosen, tuple(self.verdicts()), self.refusal())
+        return Explanation(
+            str(self.problem), chosen, tuple(map(self.verdict, self._rows)), self.refusal()
+        )
 
     def refusal(self) -> str:
         """Why nothing was chosen; empty if something was."""

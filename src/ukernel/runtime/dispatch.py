@@ -4,7 +4,7 @@ import functools
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
@@ -43,10 +43,9 @@ class DispatchedKernel(Generic[P, R]):
     backend: str
     problem: Call
     run: Callable[P, R]
-    _recipe: tuple[Any, ...] = field(kw_only=True)
 
     def __reduce__(self) -> Any:
-        return Dispatched._configure, self._recipe
+        return Dispatched._configure, self.run.recipe  # type: ignore[attr-defined]
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name} ({self.backend}) for {self.problem}>"
@@ -200,10 +199,12 @@ class Dispatched(Selectable, Generic[P, R]):
             alone = Selection(call, [row], policy, None, self.new)
             return self._function_of(_chosen(alone), call), _is_lasting(alone)
 
-        run = remembering(
+        call = remembering(
             self.__name__, self.python_signature, self._keys([row]), choose, follows_policy=False
         )
-        return DispatchedKernel(row.name, row.backend, problem, run, _recipe=(self, described, pin))
+        run = _Run(call)
+        run.recipe = self, described, pin
+        return DispatchedKernel(row.name, row.backend, problem, run)
 
     def _use(self, call: Function) -> None:
         setattr(self, "__call__", call)  # noqa: B010  # type checkers take it for a method
@@ -270,6 +271,19 @@ class Dispatched(Selectable, Generic[P, R]):
         return function
 
 
+class _Run(functools.partial[Any]):
+    """A kernel's `run`. Unlike the generated function inside, it can be pickled."""
+
+    recipe: tuple[Any, ...]
+
+    def __reduce__(self) -> Any:
+        return _run_of, self.recipe
+
+
+def _run_of(function: Dispatched[..., Any], described: dict[str, Any], pin: str | None) -> Function:
+    return function._configure(described, pin).run
+
+
 class _Fixed(dict[str, Any]):
     """The parameters that a row's `when` fixes."""
 
@@ -284,6 +298,8 @@ class _Fixed(dict[str, Any]):
 
 class _Method(functools.partial[Any]):
     """A dispatched function, bound to an instance."""
+
+    __doc__ = property(lambda self: self.func.__doc__)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("validate", "configure", "explain", "problem"):

@@ -5,9 +5,9 @@ test_rows = ukernel.testing.tests_for(backend="acme")  # for pytest, one test pe
 """
 
 from ukernel.testing.conformance import check, subjects, tests_for
+from ukernel.testing.harness import Trial
 from ukernel.testing.reproduction import ConformanceError, replay
 from ukernel.testing.subject import Result, Subject, check_each
-from ukernel.testing.trials import Trial
 
 __all__ = [
     "ConformanceError",

@@ -10,15 +10,14 @@ from ukernel.registry.plugins import backend_names
 from ukernel.registry.rows import REFERENCE, Row
 from ukernel.registry.selectable import operators
 from ukernel.registry.table import TABLE
-from ukernel.runtime.operator import Operator
-from ukernel.testing.cases import cases_of
+from ukernel.runtime.samples import AnyOperator, cases_of
 from ukernel.testing.chains import sample_for
 from ukernel.testing.reproduction import ConformanceError
 from ukernel.testing.subject import Result, Subject, check_each
 
 
 def subjects(
-    operator: Operator[...] | None = None,
+    operator: AnyOperator | None = None,
     *,
     backend: str | None = None,
     kernel: str | None = None,
@@ -56,11 +55,11 @@ def subjects(
 
 
 def check(
-    operator: Operator[...], kernel: str | None = None, cases: Iterable[Any] | None = None
+    operator: AnyOperator, kernel: str | None = None, cases: Iterable[Any] | None = None
 ) -> list[Result]:
     """Check one row, or all of an operator's. Raises `ConformanceError` if any fails.
 
-    A case is a `uk.Case`, or a tuple of inputs. An elementwise operator needs none.
+    A case is a `uk.Case`, or a tuple of inputs. Without any, some are guessed.
     """
     results = list(check_each(subjects(operator, kernel=kernel, cases=cases)))
     failures = [str(result) for result in results if result.status == "failed"]
@@ -70,7 +69,7 @@ def check(
 
 
 def tests_for(
-    operator: Operator[...] | None = None,
+    operator: AnyOperator | None = None,
     *,
     backend: str | None = None,
     cases: Iterable[Any] | None = None,

@@ -2,23 +2,22 @@
 
 import dataclasses
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from ukernel.core.dtypes import ALL
 from ukernel.core.errors import ValidationError, unknown
+from ukernel.core.problem import shown
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.registry.policy import current_policy, under
-from ukernel.registry.selectable import operators
-from ukernel.runtime.operator import Operator
-from ukernel.testing.attempt import Examiner, NotForThisRow
-from ukernel.testing.cases import cases_of
+from ukernel.runtime.samples import AnyOperator, cases_of
 from ukernel.testing.chains import samples_for
-from ukernel.testing.trials import Trial, trials
+from ukernel.testing.harness import Fault, NotForThisRow, Trial
+from ukernel.testing.lookup import find_operator, harness_for
 
 _MOST_ELEMENTS_PRINTED = 40
 
@@ -32,7 +31,7 @@ class _TooLongToPrint(Exception):
 
 
 def replay(
-    operator: Operator[...] | str,
+    operator: AnyOperator | str,
     kernel: str,
     trial: Trial | int,
     cases: Iterable[Any] | None = None,
@@ -45,28 +44,20 @@ def replay(
     rows = {row.name: row for row in operator.rows()}
     if kernel not in rows:
         raise ValidationError(unknown("kernel", kernel, rows))
+    harness = harness_for(operator)
     with under(current_policy().with_every_row()):
         if isinstance(trial, int):
             chosen = cases_of(operator, samples_for(operator) if cases is None else cases)
-            numbered = next(islice(trials(operator, rows[kernel], chosen), trial, None), None)
+            numbered = next(islice(harness.trials(rows[kernel], chosen), trial, None), None)
             if numbered is None:
                 raise ValidationError(f"these cases give row {kernel} no trial {trial}")
             trial = numbered
         try:
-            fault = Examiner(operator, kernel).fault(trial)
+            harness.examine(rows[kernel], trial)
         except NotForThisRow as reason:
             raise ValidationError(f"row {kernel} does not take this trial: {reason}") from None
-    if fault:
-        raise ConformanceError(f"{operator.name}: row {kernel} {fault.what}")
-
-
-def find_operator(name: str) -> Operator[...]:
-    """An operator by name. A fused one goes by its path, in a module that has been imported."""
-    module, _, attribute = name.rpartition(".")
-    found = operators().get(name) or getattr(sys.modules.get(module), attribute, None)
-    if not isinstance(found, Operator):
-        raise ValidationError(unknown("operator", name, operators()))
-    return found
+        except Fault as fault:
+            raise ConformanceError(f"{operator.name}: row {kernel} {fault}") from None
 
 
 def as_code(operator: str, row: str, trial: Trial, number: int, needs_cases: bool) -> str:
@@ -82,13 +73,21 @@ def as_code(operator: str, row: str, trial: Trial, number: int, needs_cases: boo
         first, which = f"trial = uk.testing.Trial({', '.join(arguments)})", "trial"
     except _TooLongToPrint:
         how = [f"{k}={v!r}" for k, v in options.items() if k not in ("keywords", "quants")]
-        first = "# " + ", ".join([*map(str, trial.infos(trial.inputs)), *how])
+        first = "# " + ", ".join([*map(_in_brief, trial.inputs), *how])
         which = f"trial={number}, cases=cases" if needs_cases else f"trial={number}"
     return f"    {first}\n    uk.testing.replay({operator!r}, {row!r}, {which})"
 
 
+def _in_brief(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype}{list(value.shape)}"
+    return " ".join(shown(value).split())
+
+
 def _code(value: Any) -> str:
     match value:
+        case np.ndarray() if type(value) is not np.ndarray or value.dtype.name not in ALL:
+            raise _TooLongToPrint
         case np.ndarray() if value.size > _MOST_ELEMENTS_PRINTED:
             raise _TooLongToPrint
         case np.ndarray() if not value.size:

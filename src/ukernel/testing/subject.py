@@ -18,12 +18,11 @@ from ukernel.core.errors import summary
 from ukernel.registry.policy import current_policy, under, use
 from ukernel.registry.rows import Row
 from ukernel.runtime.cases import Case
-from ukernel.runtime.operator import Operator
+from ukernel.runtime.samples import AnyOperator, problem_of
 from ukernel.selectors.base import HOST, STATE
-from ukernel.testing.attempt import Examiner, NotForThisRow
-from ukernel.testing.cases import problem_of
+from ukernel.testing.harness import Fault, NotForThisRow, Trial
+from ukernel.testing.lookup import harness_for
 from ukernel.testing.reproduction import as_code
-from ukernel.testing.trials import Trial, trials
 
 _PATIENCE = 120.0  # seconds for one trial, with its compilation, perhaps on an emulator
 _NO_CRASH_DIALOG = 2  # SEM_NOGPFAULTERRORBOX
@@ -51,7 +50,7 @@ class Result:
 class Subject:
     """A row to check, with the cases to check it on."""
 
-    operator: Operator[...]
+    operator: AnyOperator
     row: Row
     cases: Sequence[Case] = field(repr=False)
     cases_were_given: bool = field(default=False, repr=False)
@@ -85,17 +84,15 @@ class Subject:
         return ""
 
     def _try_all(self, progress: Any) -> Result:
-        examiner, count, passed_over = Examiner(self.operator, self.row.name), 0, ""
-        for number, trial in enumerate(trials(self.operator, self.row, self.cases)):
+        harness, count, passed_over = harness_for(self.operator), 0, ""
+        for number, trial in enumerate(harness.trials(self.row, self.cases)):
             progress.value = number
             try:
-                fault = examiner.smallest_fault(trial)
+                count += harness.examine(self.row, trial)
             except NotForThisRow as reason:
                 passed_over = passed_over or str(reason)
-                continue
-            if fault:
-                return self._failure(fault.what, fault.trial, number)
-            count += 1
+            except Fault as fault:
+                return self._failure(str(fault), fault.trial, number)
         if count:
             return self._result("passed", count, "")
         if self.row.operator != self.operator.name:
@@ -177,7 +174,8 @@ class _Child:
         subject, number = self._subject, self._progress.value
         if number < 0:
             return subject._result("failed", 0, f"{how} before its first trial")
-        fatal = next(islice(trials(subject.operator, subject.row, subject.cases), number, None))
+        trials = harness_for(subject.operator).trials(subject.row, subject.cases)
+        fatal = next(islice(trials, number, None))
         return subject._failure(how, fatal, number)
 
 
@@ -196,5 +194,5 @@ def _in_the_child(
     parent.send(result)
 
 
-def _subject(operator: Operator[...], name: str, *rest: Any) -> Subject:
+def _subject(operator: AnyOperator, name: str, *rest: Any) -> Subject:
     return Subject(operator, {row.name: row for row in operator.rows()}[name], *rest)

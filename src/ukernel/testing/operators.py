@@ -1,0 +1,190 @@
+"""The harness for operators, whose rows write outputs of known shapes."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ukernel.core.dtypes import Array, DType
+from ukernel.core.errors import ValidationError, summary
+from ukernel.core.problem import Problem
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.registry.policy import current_policy
+from ukernel.registry.rows import REFERENCE, Row
+from ukernel.runtime.cases import Case
+from ukernel.runtime.kernel import Kernel
+from ukernel.runtime.operator import Operator
+from ukernel.runtime.samples import problem_of
+from ukernel.testing.harness import Fault, NotForThisRow, Trial
+from ukernel.testing.memory import Guarded
+from ukernel.testing.results import first_wrong_element
+from ukernel.testing.trials import inputs_for, trials
+from ukernel.testing.values import ordinary
+
+
+class OperatorHarness:
+    """A row must write what the reference does, and nothing else."""
+
+    def __init__(self, operator: Operator[...]) -> None:
+        self._operator = operator
+        self._latest: Kernel | None = None  # keeps the row's tables alive for the next trial
+
+    def trials(self, row: Row, cases: Sequence[Case]) -> Iterator[Trial]:
+        return trials(self._operator, row, cases)
+
+    def examine(self, row: Row, trial: Trial) -> bool:
+        """A fault is shown on one element alone, if that is enough."""
+        try:
+            self._examine(row, trial)
+        except Fault as fault:
+            if fault.index and self._operator.elementwise:
+                with contextlib.suppress(NotForThisRow):
+                    self._examine(row, _one_element(trial, fault.index))
+            raise
+        return True
+
+    def workload(self, case: Case) -> Callable[[Row], Callable[[], object]]:
+        operator, problem = self._operator, problem_of(self._operator, case)
+        trial = Trial(inputs_for(case, problem, np.random.default_rng(0)))
+
+        def run_of(name: str) -> Callable[..., Any]:
+            kernel = operator.configure(*case.inputs, kernel=name, **case.keywords)
+            return functools.partial(kernel.run, *trial.inputs)
+
+        try:
+            expected = _listed(run_of(REFERENCE)())
+        except Exception as error:
+            raise ValidationError(f"the reference raised {summary(error)}") from error
+        outputs = tuple(map(np.empty_like, expected))
+
+        def call_of(row: Row) -> Callable[[], object]:
+            for array in outputs:
+                _prefill(array)
+            with _blaming_the_row(trial):
+                out = outputs if len(outputs) > 1 else outputs[0]
+                call = functools.partial(run_of(row.name), out=out)
+                call()
+            if row.name != REFERENCE:
+                self._compare(outputs, expected, problem, trial)
+            return call
+
+        return call_of
+
+    def _examine(self, row: Row, trial: Trial) -> None:
+        operator = self._operator
+        inputs = {
+            place: Guarded(x.shape, x.dtype, trial.layout)
+            for place, x in enumerate(trial.inputs)
+            if isinstance(x, np.ndarray)
+        }
+        values = list(trial.inputs)  # Python numbers stay as they are
+        for place, guarded in inputs.items():
+            guarded.array[...] = values[place]
+            values[place] = guarded.array
+        infos = [
+            TensorInfo.of(x, quant) if isinstance(x, np.ndarray) else x
+            for x, quant in itertools.zip_longest(values, trial.quants)
+        ]
+        try:
+            reference = operator.configure(*infos, kernel=REFERENCE, **trial.keywords)
+        except ValidationError as error:
+            raise NotForThisRow(str(error)) from None
+        outputs = _outputs(trial, inputs, reference.outputs)
+        out = tuple(guarded.array for guarded in outputs)
+        described = tuple(map(TensorInfo.of, out, (info.quant for info in reference.outputs)))
+        keywords = {**trial.keywords, "out": described}
+        try:
+            self._latest = kernel = operator.configure(*infos, kernel=row.name, **keywords)
+        except ValidationError:
+            problem = operator.problem(*infos, **keywords)
+            selection = operator.select(problem, current_policy(), row.name)
+            raise NotForThisRow(selection.verdict(row).reason) from None
+        except Exception as error:
+            raise Fault(f"raised {summary(error)}", trial) from None
+
+        with _blaming_the_row(trial, "takes a problem on which the reference raises"):
+            expected = _listed(reference.run(*trial.inputs))
+        with _blaming_the_row(trial):
+            if trial.windows:
+                _run_in_windows(kernel, values, out, trial)
+            else:
+                kernel.run(*values, out=out)
+
+        self._compare(out, expected, reference.problem, trial)
+        for place in inputs.keys() - {trial.in_place}:
+            if values[place].tobytes() != trial.inputs[place].tobytes():
+                raise Fault(f"changed input {place}", trial)
+        if any(guarded.was_written_around() for guarded in (*inputs.values(), *outputs)):
+            raise Fault("wrote outside its arrays", trial)
+
+    def _compare(
+        self, out: Sequence[Array], expected: Sequence[Array], problem: Problem, trial: Trial
+    ) -> None:
+        accuracy = self._operator.definition.accuracy(problem)
+        inputs = list(map(np.asarray, trial.inputs))
+        for position, (given, wanted) in enumerate(zip(out, expected, strict=True)):
+            of = f" of output {position}" if len(out) > 1 else ""
+            if wrong := first_wrong_element(given, wanted, accuracy, inputs, of):
+                raise Fault(f"gave {wrong[0]}", trial, wrong[1])
+
+
+@contextlib.contextmanager
+def _blaming_the_row(trial: Trial, how: str = "raised") -> Iterator[None]:
+    try:
+        yield
+    except Fault:
+        raise
+    except Exception as error:
+        raise Fault(f"{how} {summary(error)}", trial) from None
+
+
+def _listed(result: Any) -> list[Array]:
+    return list(map(np.asarray, result if isinstance(result, tuple) else [result]))
+
+
+def _one_element(trial: Trial, index: tuple[int, ...]) -> Trial:
+    element = tuple(slice(k, k + 1) for k in index)
+    spread = zip(trial.inputs, np.broadcast_arrays(*trial.inputs), strict=True)
+    return replace(
+        trial, inputs=[y[element] if isinstance(x, np.ndarray) else x for x, y in spread]
+    )
+
+
+def _run_in_windows(
+    kernel: Kernel, values: list[Any], out: tuple[Array, ...], trial: Trial
+) -> None:
+    """Run the parts, last first, and see that none writes to another's elements."""
+    for window in reversed(kernel.window(*values).split(trial.windows)):
+        allowed = out[0].copy()
+        kernel.run(*values, out=out, window=window)
+        allowed[window.slices] = out[0][window.slices]
+        if allowed.tobytes() != out[0].tobytes():
+            raise Fault(f"wrote outside the window {window.bounds}", trial)
+
+
+def _outputs(
+    trial: Trial, inputs: dict[int, Guarded], infos: Sequence[TensorInfo]
+) -> list[Guarded]:
+    outputs = [Guarded(info.shape, info.dtype, trial.layout) for info in infos]  # type: ignore[arg-type]
+    for guarded in outputs:
+        _prefill(guarded.array)
+    if trial.in_place is not None:
+        shared, first = inputs[trial.in_place].array, outputs[0].array
+        if (shared.shape, shared.dtype) != (first.shape, first.dtype):
+            raise NotForThisRow("the output cannot be that input")
+        outputs[0] = inputs[trial.in_place]
+    return outputs
+
+
+def _prefill(out: Array) -> None:
+    """Fill an output with other values, as a reused buffer would be."""
+    out.flat[:] = _stale(out.dtype)  # repeated as often as it takes
+
+
+@functools.cache
+def _stale(dtype: DType) -> Array:
+    return ordinary(np.random.default_rng(1), dtype, (61,))
