@@ -95,7 +95,7 @@ class Selection:
 
     def reads(self, facts: Reads) -> bool:
         """Whether a change in these facts alone, such as `SCALE`, could have changed the choice."""
-        return self._turns_on(lambda selector: bool(selector.reads & facts))
+        return self.turns_on(lambda selector: bool(selector.reads & facts))
 
     def reads_parameter(self, name: str) -> bool:
         """Whether another value could have changed the choice, the dtypes and shapes being equal.
@@ -103,11 +103,23 @@ class Selection:
         For a `Quantization`, that is another scale, which the operands would carry too.
         """
         is_a_scale = isinstance(self.problem.params.get(name), Quantization)
-        return self._turns_on(
+        return self.turns_on(
             lambda selector: (
                 selector.reads_parameter(name) or (is_a_scale and selector.reads >= SCALE)
             )
         )
+
+    def turns_on(self, is_affected: Callable[[Selector], bool]) -> bool:
+        """Whether the selectors for which this is true could have changed the choice."""
+
+        def could_change(row: Row) -> bool:
+            deciding = row.when, row.prefer
+            if not any(each is not None and is_affected(each) for each in deciding):
+                return False
+            steady = [c for c in row.conditions if not (is_affected(c) or c.reads >= STATE)]
+            return not self._policy.objection(row) and all(c(self.problem) for c in steady)
+
+        return any(map(is_affected, self._new.values())) or any(map(could_change, self._tried))
 
     def verdict(self, row: Row) -> Verdict:
         """What became of one row."""
@@ -144,16 +156,6 @@ class Selection:
         # A predicate is asked last, so that it has a say only where the rest of `when` holds.
         conditions = sorted(row.conditions, key=lambda condition: condition.reads >= STATE)
         return not self._policy.objection(row) and all(self._ask(c, c) for c in conditions)
-
-    def _turns_on(self, is_affected: Callable[[Selector], bool]) -> bool:
-        def could_change(row: Row) -> bool:
-            deciding = row.when, row.prefer
-            if not any(each is not None and is_affected(each) for each in deciding):
-                return False
-            steady = [condition for condition in row.conditions if not is_affected(condition)]
-            return not self._policy.objection(row) and all(c(self.problem) for c in steady)
-
-        return any(map(is_affected, self._new.values())) or any(map(could_change, self._tried))
 
     def _judge(self, row: Row) -> tuple[Any, str]:
         if row is self.row:

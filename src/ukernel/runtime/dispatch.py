@@ -19,8 +19,8 @@ from ukernel.registry.rows import Condition, Prepare, Row
 from ukernel.registry.selectable import Selectable, catalogued
 from ukernel.registry.selection import Explanation, Selection
 from ukernel.runtime.cases import Accuracy, Case
-from ukernel.runtime.dispatch_code import Function, Keys, fitted, remembering
-from ukernel.selectors.base import LAYOUT, NOTHING, PARAMETERS, RANK, SHAPE
+from ukernel.runtime.dispatch_code import Arguments, Choice, Function, Keys, fitted, remembering
+from ukernel.selectors.base import LAYOUT, NOTHING, PARAMETERS, RANK, SHAPE, STATE, Selector
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -194,10 +194,9 @@ class Dispatched(Selectable, Generic[P, R]):
         self._function_of(row, problem)
         _log.debug("%s: chose %s (%s)", problem, row.name, row.backend)
 
-        def choose(arguments: dict[str, Any]) -> tuple[Function, bool]:
+        def choose(arguments: Arguments) -> Choice:
             call = self._problem(self._spread(arguments), problem.cpu)
-            alone = Selection(call, [row], policy, None, self.new)
-            return self._function_of(_chosen(alone), call), _is_lasting(alone)
+            return self._choice(Selection(call, [row], policy, None, self.new), call)
 
         call = remembering(
             self.__name__, self.python_signature, self._keys([row]), choose, follows_policy=False
@@ -224,16 +223,15 @@ class Dispatched(Selectable, Generic[P, R]):
         """A function that chooses among the present rows. It retires itself when they change."""
         rows = set(self.rows())
 
-        def choose(arguments: dict[str, Any]) -> tuple[Function, bool]:
+        def choose(arguments: Arguments) -> Choice:
             policy = current_policy()
             problem = self._problem(self._spread(arguments), policy.cpu())
             selection = self.select(problem, policy, pin)
-            is_current = rows == set(self.rows(policy.backends))
-            if not is_current:
-                self._prepared, self._pins = {}, {}
-                self._use(self._first_call)
-            function = self._function_of(_chosen(selection), problem)
-            return function, is_current and _is_lasting(selection)
+            if rows == set(self.rows(policy.backends)):
+                return self._choice(selection, problem)
+            self._prepared, self._pins = {}, {}
+            self._use(self._first_call)
+            return Choice(self._function_of(_chosen(selection), problem), _never)
 
         return remembering(
             self.__name__,
@@ -243,6 +241,15 @@ class Dispatched(Selectable, Generic[P, R]):
             follows_policy=True,
             pinned=self.pinned if pin is None and self._is_free("kernel") else None,
         )
+
+    def _choice(self, selection: Selection, problem: Call) -> Choice:
+        function, recheck = self._function_of(_chosen(selection), problem), selection.recheck
+        if selection.turns_on(_is_beyond_keys):
+            return Choice(function, _never)
+        if recheck is None:
+            return Choice(function, None)
+        cpu = problem.cpu
+        return Choice(function, lambda given: recheck(self._problem(self._spread(given), cpu)))
 
     def _keys(self, rows: Iterable[Row]) -> Keys:
         selectors, also = list(self.new.values()), NOTHING
@@ -317,9 +324,16 @@ def _chosen(selection: Selection) -> Row:
     return selection.row
 
 
-def _is_lasting(selection: Selection) -> bool:
-    """Whether the choice holds for every call that has the same key."""
-    return selection.recheck is None and not selection.reads(SHAPE | PARAMETERS)
+def _is_beyond_keys(selector: Selector) -> bool:
+    """Whether a selector reads what no key holds, and is not a predicate, which is asked anyway."""
+    return any(
+        part.reads & (SHAPE | PARAMETERS) and not part.reads >= STATE
+        for part in selector.conditions
+    )
+
+
+def _never(arguments: Arguments) -> bool:
+    return False
 
 
 @overload

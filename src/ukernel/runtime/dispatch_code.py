@@ -14,7 +14,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from inspect import Parameter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,13 +25,19 @@ from ukernel.selectors.base import LAYOUT, RANK, Reads, Selector, reads_of
 from ukernel.selectors.values import comparable, same_value
 
 Function = Callable[..., Any]
-#: Given the arguments by name: the function to call, and whether it serves all calls like this.
-Choose = Callable[[dict[str, Any]], tuple[Function, bool]]
+Arguments = dict[str, Any]
 
 _CHOICES_KEPT = 1024
 _HASHED_BY_VALUE = frozenset({bool, int, float, str, type(None)})
 _NEVER_INPUTS = _HASHED_BY_VALUE | {tuple, dict, type, *np.sctypeDict.values()}
 _STARS: dict[object, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
+
+
+class Choice(NamedTuple):
+    """What to call. It serves all calls with the same key, or those for which it `stands`."""
+
+    function: Function
+    stands: Callable[[Arguments], bool] | None
 
 
 class Keys:
@@ -98,7 +104,7 @@ def remembering(
     name: str,
     signature: inspect.Signature,
     keys: Keys,
-    choose: Choose,
+    choose: Callable[[Arguments], Choice],
     *,
     follows_policy: bool,
     pinned: Callable[[str], Function] | None = None,
@@ -109,14 +115,21 @@ def remembering(
     also takes `kernel=`, and then calls what that gives.
     """
     chosen: dict[Hashable, Function] = {}
+    provisional: dict[Hashable, Choice] = {}
 
-    def choose_and_keep(key: Hashable, arguments: dict[str, Any]) -> Function:
-        function, is_lasting = choose(arguments)
-        if is_lasting:
-            if len(chosen) >= _CHOICES_KEPT:
-                chosen.clear()
-            chosen[key] = function
-        return function
+    def choose_and_keep(key: Hashable, arguments: Arguments) -> Function:
+        earlier = provisional.get(key)
+        if earlier and earlier.stands and earlier.stands(arguments):
+            return earlier.function
+        choice = choose(arguments)
+        if len(chosen) + len(provisional) >= _CHOICES_KEPT:
+            chosen.clear()
+            provisional.clear()
+        if choice.stands is None:
+            chosen[key] = choice.function
+        else:
+            provisional[key] = choice
+        return choice.function
 
     arguments = list(signature.parameters.values())
     passed = _passing(arguments)

@@ -190,7 +190,8 @@ def _forms(operator: AnyOperator) -> Iterator[tuple[list[int], dict[str, Any]]]:
             if "self" not in operator.python_signature.parameters:
                 yield [rank] * count, params
     elif operator.elementwise:
-        yield [1] * len(operator.signature.inputs), {}
+        ranks = [1] * len(operator.signature.inputs)
+        yield from ((ranks, params) for params in _settings_of_rows(operator))
     elif (cores := core_dimensions(operator)) is not None:
         ranks = [len(core) for core in cores[: len(operator.signature.inputs)]]
         first = [ranks[0] + 1, *ranks[1:]] if max(ranks, default=0) == 1 else ranks

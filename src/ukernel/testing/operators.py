@@ -182,7 +182,8 @@ def _outputs(
 
 def _prefill(out: Array) -> None:
     """Fill an output with other values, as a reused buffer would be."""
-    out.flat[:] = _stale(out.dtype)  # repeated as often as it takes
+    if out.size:  # `flat` takes at most 32 axes
+        out.squeeze().flat[:] = _stale(out.dtype)  # repeated as often as it takes
 
 
 @functools.cache
