@@ -1,7 +1,7 @@
 """`uk.operator`, and the catalogue of operators by name."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from ukernel.core.dtypes import FLOATS, Array
 from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo, broadcast_shape
+from ukernel.registry.rows import Condition
 from ukernel.registry.selectable import catalogued
 from ukernel.runtime.cases import Accuracy, Case
 from ukernel.runtime.operator import Definition, Infer, Operator, P, returning
@@ -23,6 +24,7 @@ def operator(
     split_axis: int | None = None,
     accuracy: Accuracy | None = None,
     cases: Sequence[Case] | Callable[[], Iterable[Case]] | None = None,
+    new: Mapping[str, Condition] | None = None,
 ) -> Callable[[Callable[P, Any]], Operator[P]]:
     """Make the decorated function an operator. It returns the result, or a tuple of results.
 
@@ -43,6 +45,7 @@ def operator(
             cases=cases if cases is None or callable(cases) else functools.partial(list, cases),
             elementwise=elementwise,
             split_axis=split_axis,
+            new=new,
         )
         return catalogued(Operator(name, function, definition))
 
