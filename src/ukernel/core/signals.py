@@ -11,13 +11,21 @@ def signals_deferred() -> Iterator[None]:
     """Python's signal handlers, any of which may raise, run after the `with` and not inside it."""
     numbers = map(int, signal.valid_signals())
     handlers = {n: handler for n in numbers if callable(handler := signal.getsignal(n))}
-    with contextlib.ExitStack() as deliveries, contextlib.ExitStack() as restorations:
+    deliveries, is_inside = contextlib.ExitStack(), False
 
-        def defer(number: int, frame: FrameType | None) -> None:
+    def stand_in(number: int, frame: FrameType | None) -> None:
+        if is_inside:
             deliveries.callback(handlers[number], number, frame)
+        else:  # so that no signal is lost if an exception cuts the restoring short
+            handlers[number](number, frame)
 
+    with deliveries, contextlib.ExitStack() as restorations:
         with contextlib.suppress(ValueError):  # this is not the main thread, so none runs here
             for number, handler in handlers.items():
-                signal.signal(number, defer)
+                signal.signal(number, stand_in)
                 restorations.callback(signal.signal, number, handler)
-        yield
+        try:
+            is_inside = True
+            yield
+        finally:
+            is_inside = False
