@@ -157,11 +157,13 @@ def _machine(target: Target) -> Any:
     llvm = _llvm()
     is_host = target.arch == host_cpu().arch
     triple = llvm.get_process_triple() if is_host else f"{target.arch}-unknown-linux-gnu"
+    # On Arm, Windows's large model reaches no further, and cannot reach the stack probe.
+    is_scattered = is_host and not _HAS_JIT_LINK and target.arch == "x86_64"
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=_GENERIC_CPUS[target.arch],
         features=",".join(f"+{_LLVM_FEATURES.get(name, name)}" for name in target.features),
         reloc="pic",
-        codemodel="large" if is_host and not _HAS_JIT_LINK else "small",
+        codemodel="large" if is_scattered else "small",
         jit=True,
     )
 
