@@ -11,7 +11,7 @@ import ukernel as uk
 from benchmarks import arrays
 
 # A few units in the last place, both relative and absolute.
-TOLERANCES = {"float32": 4e-6, "float16": 2e-3, "bfloat16": 1.6e-2}
+TOLERANCES = {"float64": 1e-14, "float32": 4e-6, "float16": 2e-3, "bfloat16": 1.6e-2}
 
 
 @dataclass

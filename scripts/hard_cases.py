@@ -2,7 +2,8 @@
 
     python scripts/hard_cases.py [--count N] [NAME ...]
 
-Each function gets N inputs from each of its regions. The exit status is 1 if any bound is broken.
+Each function gets N inputs from each of its regions. The reference is measured too, since it is
+the oracle of the conformance kit. The exit status is 1 if any bound is broken.
 """
 
 import argparse
@@ -11,7 +12,9 @@ import sys
 
 import numpy as np
 from mpmath import mp
-from vector_functions import kernel_for
+from vector_functions import log2, log10, vector_kernel
+
+import ukernel as uk
 
 BOUND = 4  # ULP
 
@@ -80,24 +83,22 @@ LOGARITHM = [anywhere, subnormal, between(0.3, 3.5), around(0.75, 1, 1.5, 2)]
 ANGLES = [either_sign, between(-7, 7), large_angles, around(0, math.pi / 2, 2.0**40)]
 GAUSSIAN = [either_sign, between(-1, 1), between(-7, 7), between(-40, 10), around(0)]
 
-# name: (the real value, the regions that inputs come from)
+# name: (operator, parameters, the real value, the regions that inputs come from)
 FUNCTIONS = {
-    "exp": (lambda x: mp.exp(tame(x)), EXPONENTIAL),
-    "expm1": (lambda x: mp.expm1(tame(x)), [*EXPONENTIAL, between(708, 710)]),
-    "sigmoid": (lambda x: 1 / (1 + mp.exp(-tame(x))), EXPONENTIAL),
-    "tanh": (lambda x: mp.tanh(tame(x)), [*EXPONENTIAL, between(0.1, 0.6)]),
-    "log": (mp.log, LOGARITHM),
-    "log2": (lambda x: mp.log(x, 2), LOGARITHM),
-    "log10": (mp.log10, LOGARITHM),
-    "log1p": (mp.log1p, [anywhere, subnormal, between(-1, 2), around(-0.25, 0, 0.5)]),
-    "sin": (mp.sin, [*ANGLES, near_right_angles]),
-    "cos": (mp.cos, [*ANGLES, near_right_angles]),
-    "erf": (lambda x: mp.erf(tame(x)), [*GAUSSIAN, subnormal]),
-    "gelu": (lambda x: x * mp.ncdf(tame(x)), GAUSSIAN),
-    "gelu_tanh": (gelu_tanh, GAUSSIAN),
+    "exp": (uk.exp, {}, lambda x: mp.exp(tame(x)), EXPONENTIAL),
+    "expm1": (uk.expm1, {}, lambda x: mp.expm1(tame(x)), [*EXPONENTIAL, between(708, 710)]),
+    "log": (uk.log, {}, mp.log, LOGARITHM),
+    "log2": (log2, {}, lambda x: mp.log(x, 2), LOGARITHM),
+    "log10": (log10, {}, mp.log10, LOGARITHM),
+    "log1p": (uk.log1p, {}, mp.log1p, [anywhere, subnormal, between(-1, 2), around(-0.25, 0, 0.5)]),
+    "sin": (uk.sin, {}, mp.sin, [*ANGLES, near_right_angles]),
+    "cos": (uk.cos, {}, mp.cos, [*ANGLES, near_right_angles]),
+    "erf": (uk.erf, {}, lambda x: mp.erf(tame(x)), [*GAUSSIAN, subnormal]),
+    "sigmoid": (uk.sigmoid, {}, lambda x: 1 / (1 + mp.exp(-tame(x))), EXPONENTIAL),
+    "tanh": (uk.tanh, {}, lambda x: mp.tanh(tame(x)), [*EXPONENTIAL, between(0.1, 0.6)]),
+    "gelu": (uk.gelu, {}, lambda x: x * mp.ncdf(tame(x)), GAUSSIAN),
+    "gelu_tanh": (uk.gelu, {"approximate": "tanh"}, gelu_tanh, GAUSSIAN),
 }
-# For these, an error counts in ULP or in units of 2⁻⁵³·|x|, whichever is less.
-RELATIVE_TO_INPUT = {"gelu", "gelu_tanh"}
 POWERS = {"power_float32": "float32", "power_float64": "float64"}
 
 
@@ -108,37 +109,39 @@ def power_inputs(rng, count, dtype):
     x, info = np.concatenate(bases).astype(dtype), np.finfo(dtype)
     x = x[(x != 1) & (x != 0)]
     log2_of_result = rng.uniform(info.minexp - info.nmant - 2, info.maxexp + 1, len(x))
-    y = (log2_of_result / np.log2(x, dtype=np.float64)).astype(dtype)
+    spread = log2_of_result / np.log2(x, dtype=np.float64)
+    common = rng.choice([-1, 0.5, 1, 2, 3, 4], len(x))
+    y = np.where(rng.random(len(x)) < 0.1, common, spread).astype(dtype)
     is_negative = rng.random(len(x)) < 0.2
     return np.where(is_negative, -x, x), np.where(is_negative, np.rint(y), y)
 
 
 def problem(name, count):
-    """(the vector function's name, its inputs, the real results)."""
+    """(the operator, its parameters, its inputs, the real results)."""
     rng = np.random.default_rng(0)
     if name in POWERS:
-        name, real, inputs = "power", mp.power, power_inputs(rng, count, POWERS[name])
+        operator, params, real = uk.power, {}, mp.power
+        inputs = power_inputs(rng, count, POWERS[name])
     else:
-        real, regions = FUNCTIONS[name]
+        operator, params, real, regions = FUNCTIONS[name]
         inputs = [np.concatenate([region(rng, count) for region in regions])]
     with mp.workprec(120):
-        rows = zip(*(x.tolist() for x in inputs), strict=True)
-        return name, inputs, [real(*map(mp.mpf, row)) for row in rows]
+        elements = zip(*(x.tolist() for x in inputs), strict=True)
+        return operator, params, inputs, [real(*map(mp.mpf, element)) for element in elements]
 
 
-def errors(name, inputs, results, reals):
-    """Each result's error. A NaN or an infinity where there should be none counts as infinite."""
+def errors(operator, inputs, results, reals):
+    """Each result's error, in ULP. For gelu the unit is 2⁻⁵³·|x| if that is larger."""
     info = np.finfo(results.dtype)
     overflow, found = mp.ldexp(1, info.maxexp), []
     for x, result, real in zip(inputs[0].tolist(), results.tolist(), reals, strict=True):
         if not math.isfinite(result):
-            found.append(
-                0 if real * math.copysign(1, result) >= overflow and result == result else math.inf
-            )
+            is_right = abs(real) >= overflow and result == mp.sign(real) * math.inf
+            found.append(0 if is_right else math.inf)
             continue
         exponent = max(mp.frexp(real)[1] - 1, info.minexp) if real else info.minexp
         unit = mp.ldexp(1, exponent - info.nmant)
-        if name in RELATIVE_TO_INPUT:
+        if operator is uk.gelu:
             unit = max(unit, mp.ldexp(abs(x), -53))
         found.append(float(abs(real - result) / unit))
     return np.array(found)
@@ -154,15 +157,14 @@ def main():
         parser.error(f"unknown function {unknown.pop()!r}")
 
     broken = False
-    for label in options.names or names:
-        name, inputs, reals = problem(label, options.count)
-        kernel = kernel_for(name, inputs[0].dtype.name)
-        found = errors(name, inputs, kernel.run(*inputs), reals)
-        at = ", ".join(str(x[found.argmax()]) for x in inputs)
-        broken |= found.max() > BOUND
-        print(
-            f"{label}: {found.max():.3f} at {at} (of {len(found)}, row {kernel.name})", flush=True
-        )
+    for name in options.names or names:
+        operator, params, inputs, reals = problem(name, options.count)
+        reference = operator.configure(*inputs, kernel="reference", **params)
+        for kernel in vector_kernel(operator, *inputs, **params), reference:
+            found = errors(operator, inputs, kernel.run(*inputs), reals)
+            at = ", ".join(str(x[found.argmax()]) for x in inputs)
+            broken |= found.max() > BOUND
+            print(f"{name}: {found.max():.3f} at {at} (row {kernel.name})", flush=True)
     return int(broken)
 
 

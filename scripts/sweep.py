@@ -12,12 +12,21 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+from vector_functions import log2, log10, vector_kernel
 
 import ukernel as uk
 
 # name: (operator, parameters, bound in ULP)
 FUNCTIONS = {
     "exp": (uk.exp, {}, 1),
+    "expm1": (uk.expm1, {}, 4),
+    "log": (uk.log, {}, 4),
+    "log2": (log2, {}, 4),
+    "log10": (log10, {}, 4),
+    "log1p": (uk.log1p, {}, 4),
+    "sin": (uk.sin, {}, 4),
+    "cos": (uk.cos, {}, 4),
+    "erf": (uk.erf, {}, 4),
     "sigmoid": (uk.sigmoid, {}, 4),
     "tanh": (uk.tanh, {}, 4),
     "tanh_scaled": (uk.tanh, {"alpha": 1.7159, "beta": 2 / 3}, 4),
@@ -55,9 +64,16 @@ PARTS = 64
 def batches(part, every):
     """One part of the bit patterns, as float32."""
     first, stop = (n * (1 << 32) // PARTS for n in (part, part + 1))
+    offsets = np.arange(BATCH, dtype=np.uint32) * np.uint32(every)
     for start in range(first, stop, BATCH * every):
-        patterns = np.arange(start, min(start + BATCH * every, stop), every, dtype=np.int64)
-        yield patterns.astype(np.uint32).view(np.float32)
+        count = len(range(start, stop, every))
+        yield (offsets[:count] + np.uint32(start)).view(np.float32)
+
+
+def agrees(y, real):
+    """Where y is the real value, correctly rounded."""
+    nearest = real.astype(np.float32)
+    return (y == nearest) | (np.isnan(y) & np.isnan(nearest))
 
 
 def errors(name, x, y, real):
@@ -68,9 +84,7 @@ def errors(name, x, y, real):
         unit = np.maximum(unit, np.abs(x, dtype=np.float64) * 2.0**-24)
     error = np.abs(y - real) / unit
     if not np.isfinite(error.sum()):
-        nearest = real.astype(np.float32)
-        agrees = (y == nearest) | (np.isnan(y) & np.isnan(nearest))
-        error = np.where(np.isfinite(error), error, np.where(agrees, 0, np.inf))
+        error = np.where(np.isfinite(error), error, np.where(agrees(y, real), 0, np.inf))
     return error
 
 
@@ -80,12 +94,14 @@ def worst_in_part(name, every, part):
     rounded = {key: float(np.float32(value)) for key, value in params.items()}
     if op is uk.leaky_relu:
         rounded["alpha"] = float(np.float32(0.01))
-    with uk.use(backends=["simd"], threads=1):
-        kernel = op.configure(uk.TensorInfo((None,), "float32"), **params)
-    worst = 0.0, 0.0
+    kernel = vector_kernel(op, uk.TensorInfo((None,), "float32"), **params)
+    worst = 0.5, 0.0  # a result that is correctly rounded counts as half an ULP
     with np.errstate(all="ignore"):
         for x in batches(part, every):
-            error = errors(name, x, kernel.run(x), op.__wrapped__(x.astype(np.float64), **rounded))
+            y, real = kernel.run(x), op.__wrapped__(x.astype(np.float64), **rounded)
+            if agrees(y, real).all():  # as most batches do, which are of tiny or huge numbers
+                continue
+            error = errors(name, x, y, real)
             at = error.argmax()
             worst = max(worst, (float(error[at]), float(x[at])), key=lambda pair: pair[0])
     return *worst, kernel.name
@@ -94,8 +110,7 @@ def worst_in_part(name, every, part):
 def mismatches(name, every, part):
     """How many results differ from NumPy's. Any NaN equals any other."""
     op, params, oracle = EXACT[name]
-    with uk.use(backends=["simd"], threads=1):
-        kernel = op.configure(uk.TensorInfo((None,), "float32"), **params)
+    kernel = vector_kernel(op, uk.TensorInfo((None,), "float32"), **params)
     count = 0
     with np.errstate(all="ignore"):
         for x in batches(part, every):
@@ -128,7 +143,8 @@ def main():
             parts = pool.map(functools.partial(worst_in_part, name, options.every), range(PARTS))
             (error, x, row), bound = max(parts), FUNCTIONS[name][2]
             broken |= error > bound
-            print(f"{name}: {error:.3f} at x = {x:.9g} (bound {bound}, row {row})", flush=True)
+            worst = f"{error:.3f} at x = {x:.9g}" if error > 0.5 else "0.5"
+            print(f"{name}: {worst} (bound {bound}, row {row})", flush=True)
     return int(broken)
 
 

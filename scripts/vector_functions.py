@@ -1,29 +1,28 @@
-"""The functions of `ukernel.vector` as kernels, so that they can be measured one by one."""
+"""Operators for the functions of `ukernel.vector` that have none, so that they can be measured."""
 
-import functools
+import numpy as np
 
 import ukernel as uk
 from ukernel import vector
 
 
-@functools.cache
-def operator_for(name):
-    """An operator whose vector rows are that function alone. Its reference must not be run."""
-
-    def of_one(x):
-        raise NotImplementedError(f"vector.{name} needs a CPU with a vector target")
-
-    def of_two(base, exponent):
-        return of_one(base)
-
-    define = uk.operator(f"measured.{name}", elementwise=True)
-    operator = define(of_two if name == "power" else of_one)
-    vector.body(operator, "float32", "float64")(getattr(vector, name))
-    return operator
+@uk.operator("measured.log2", elementwise=True)
+def log2(x):
+    return np.log2(x)
 
 
-def kernel_for(name, dtype, **options):
-    """That operator, for one-dimensional inputs of any length."""
-    inputs = [uk.TensorInfo((None,), dtype)] * (2 if name == "power" else 1)
+@uk.operator("measured.log10", elementwise=True)
+def log10(x):
+    return np.log10(x)
+
+
+vector.body(log2, "float32", "float64")(vector.log2)
+vector.body(log10, "float32", "float64")(vector.log10)
+
+
+def vector_kernel(operator, *inputs, **params):
+    """The kernel that runs by default, which must not be one that stands in for a vector row."""
     with uk.use(threads=1):
-        return operator_for(name).configure(*inputs, **options)
+        kernel = operator.configure(*inputs, **params)
+    kernel.assembly()  # raises unless it is generated code
+    return kernel

@@ -17,6 +17,12 @@ SLOPE = float(np.float32(0.01))
 # Each activation as its documentation states it, for a module `m` of mathematical functions.
 FORMULAS = {
     "exp": lambda m, x: m.exp(x),
+    "expm1": lambda m, x: m.expm1(x),
+    "log": lambda m, x: m.log(x) if x > 0 else -INF if x == 0 else math.nan,
+    "log1p": lambda m, x: m.log1p(x) if x > -1 else -INF if x == -1 else math.nan,
+    "sin": lambda m, x: m.sin(x),
+    "cos": lambda m, x: m.cos(x),
+    "erf": lambda m, x: m.erf(x),
     "sigmoid": lambda m, x: 1 / (1 + m.exp(-x)),
     "tanh": lambda m, x, alpha=1, beta=1: alpha * m.tanh(beta * x),
     "relu": lambda m, x: max(x, 0),

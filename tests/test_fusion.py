@@ -91,10 +91,10 @@ def test_a_function_of_one_byte_becomes_a_table(dtype):
 
 def test_a_step_without_a_vector_body_runs_and_is_named():
     def chain(x):
-        return uk.relu(uk.power(uk.abs(x), 1.5))
+        return uk.relu(uk.softplus(uk.cast(x, dtype="float64")))
 
     assert assert_as_step_by_step(chain, X, vector=False) == ["stepwise", "reference"]
-    assert ("step 2, power on float32, has none" in str(uk.fuse(chain).explain(X))) == HAS_SIMD
+    assert ("step 2, softplus on float64, has none" in str(uk.fuse(chain).explain(X))) == HAS_SIMD
 
 
 @needs_simd

@@ -35,7 +35,37 @@ def _division(n: int) -> Task:
     return Task(uk.divide, [random(n, "int32"), aligned(divisors.astype(np.int32))])
 
 
+def _positive(n: int, dtype: str) -> np.ndarray:
+    return aligned(np.abs(random(n, dtype)) + 0.125)
+
+
+def _log(dtype: str, n: int) -> Task:
+    return Task(uk.log, [_positive(n, dtype)])
+
+
+def _power(dtype: str, n: int) -> Task:
+    return Task(uk.power, [_positive(n, dtype), random(n, dtype)])
+
+
+def _root(n: int) -> Task:
+    return Task(uk.power, [_positive(n, "float32"), np.array(0.5, np.float32)])
+
+
+LOG = numpy(np.log), pytorch(torch.log), onnx_runtime("out = Log(a)"), litert("LOG")
+SIN = numpy(np.sin), pytorch(torch.sin), onnx_runtime("out = Sin(a)"), litert("SIN")
+POWER = numpy(np.power), pytorch(torch.pow), onnx_runtime("out = Pow(a, b)"), litert("POW")
+ERF = pytorch(torch.erf), onnx_runtime("out = Erf(a)")
+
 CASES = {
+    "log f32": Case(partial(_log, "float32"), LOG),
+    "log f64": Case(partial(_log, "float64"), LOG),
+    "exp f64": Case(flat(uk.exp, "float64"), ACTIVATIONS["exp"]),
+    "sin f32": Case(flat(uk.sin, "float32"), SIN),
+    "sin f64": Case(flat(uk.sin, "float64"), SIN),
+    "erf f32": Case(flat(uk.erf, "float32"), ERF),
+    "power f32": Case(partial(_power, "float32"), POWER),
+    "power f64": Case(partial(_power, "float64"), POWER),
+    "power f32, of 0.5": Case(_root, POWER),
     "gelu f32": Case(flat(uk.gelu, "float32"), GELU),
     "softplus f32": Case(
         flat(uk.softplus, "float32"),

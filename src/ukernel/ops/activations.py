@@ -7,9 +7,8 @@ import numpy as np
 
 from ukernel.core.dtypes import COMPLEX, FLOATS, INTEGERS
 from ukernel.core.errors import ValidationError
+from ukernel.ops import mathematics
 from ukernel.ops.unary import Activation
-
-_erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 
 def _times(factor: Any, x: Any) -> Any:
@@ -35,6 +34,42 @@ def _ordered(low: float, high: float) -> None:
 def exp(x: Any) -> Any:
     """eˣ. On quantized data it matches LiteRT, so int16 needs zero points of 0."""
     return np.exp(x)
+
+
+@Activation()
+def expm1(x: Any) -> Any:
+    """eˣ − 1, accurate near zero."""
+    return np.expm1(x)
+
+
+@Activation()
+def log(x: Any) -> Any:
+    """ln x. It is −∞ at zero, and NaN below."""
+    return np.log(x)
+
+
+@Activation()
+def log1p(x: Any) -> Any:
+    """ln(1 + x), accurate near zero."""
+    return np.log1p(x)
+
+
+@Activation()
+def sin(x: Any) -> Any:
+    """The sine of an angle in radians, however large."""
+    return mathematics.sin(x)
+
+
+@Activation()
+def cos(x: Any) -> Any:
+    """The cosine of an angle in radians, however large."""
+    return mathematics.cos(x)
+
+
+@Activation()
+def erf(x: Any) -> Any:
+    """The error function."""
+    return mathematics.erf(x)
 
 
 @Activation()
@@ -127,4 +162,4 @@ def hard_swish(x: Any) -> Any:
 @Activation(slack=_fraction_of_input)
 def gelu(x: Any) -> Any:
     """x·erfc(−x / √2) / 2."""
-    return _times(_erfc(-x / math.sqrt(2)) / 2, x)
+    return _times(mathematics.erfc(-x / math.sqrt(2)) / 2, x)

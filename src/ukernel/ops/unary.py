@@ -52,7 +52,8 @@ class Activation:
     """Decorates a formula, making it an operator.
 
     `dtypes` are the plain ones that it takes. `examples` are parameters to test it with.
-    `slack(x, **params)` is an absolute error that float32 rows may have instead of `ulps`.
+    `slack(x, **params)` is an absolute error that float32 rows may have instead of `ulps`;
+    in float64 it shrinks as the ULP does.
     An `exact` formula needs no more than one rounding, so 16-bit floats need no table.
     `check(**params)` replaces the rule that parameters are finite.
     """
@@ -133,9 +134,10 @@ class Activation:
         if self.exact or x.quant or x.dtype_name in HALF_FLOATS:
             return Accuracy()
         params = {k: float(v) for k, v in rounded_parameters(x, problem.params).items()}
-        if slack is None or x.dtype_name != "float32":
+        if slack is None:
             return Accuracy(self.ulps)
-        return Accuracy(self.ulps, lambda _, values: slack(values.astype(np.float64), **params))
+        unit = np.finfo(x.dtype).eps / np.finfo(np.float32).eps
+        return Accuracy(self.ulps, lambda _, xs: unit * slack(xs.astype(np.float64), **params))
 
     def _cases(self) -> Iterator[Case]:
         for params in self.examples:

@@ -55,6 +55,36 @@ def exp(x: Vec) -> Vec:
     return v.exp(x)
 
 
+@_body(ops.expm1)
+def expm1(x: Vec) -> Vec:
+    return v.expm1(x)
+
+
+@_body(ops.log)
+def log(x: Vec) -> Vec:
+    return v.log(x)
+
+
+@_body(ops.log1p)
+def log1p(x: Vec) -> Vec:
+    return v.log1p(x)
+
+
+@_body(ops.sin)
+def sin(x: Vec) -> Vec:
+    return v.sin(x)
+
+
+@_body(ops.cos)
+def cos(x: Vec) -> Vec:
+    return v.cos(x)
+
+
+@_body(ops.erf)
+def erf(x: Vec) -> Vec:
+    return v.erf(x)
+
+
 @_body(ops.sigmoid)
 def sigmoid(x: Vec) -> Vec:
     return v.sigmoid(x)
@@ -138,6 +168,10 @@ def gelu(x: Vec) -> Vec:
     return v.gelu(x)
 
 
+# The bodies that have float64's accuracy too.
+_IN_FLOAT64 = {exp, expm1, log, log1p, sin, cos, erf, sigmoid, tanh, gelu}
+
+
 def look_up(x: Vec, table: Callable[[Vec], Vec]) -> Vec:
     return table(x)
 
@@ -169,7 +203,8 @@ def register(registry: Registry) -> None:
     for operator, body, condition in _BODIES:
         activation, formula = ACTIVATIONS[operator], functools.partial(_computed, body)
         label = body.__name__ if condition is not None else operator.name
-        for name in activation.dtypes if activation.exact else ["float32"]:
+        floats = ["float32", "float64"] if body in _IN_FLOAT64 else ["float32"]
+        for name in activation.dtypes if activation.exact else floats:
             when = plain(name) if condition is None else plain(name) & condition
             row = f"{short_name(name)}_{label}"
             add_rows(registry, operator, row, when, formula, specialties=native_half(name))

@@ -24,6 +24,7 @@ from ukernel.ops import arithmetic as ops
 from ukernel.registry.rows import Registry
 from ukernel.selectors import Selector, dtype, quantized
 from ukernel.vector import Formula, Vec
+from ukernel.vector.formula import Unrolled
 from ukernel.vector.rows import native_half
 
 
@@ -68,6 +69,10 @@ def squared_difference(a: Vec, b: Vec, saturate: bool = False) -> Vec:
 
 def prelu(a: Vec, b: Vec, saturate: bool = False) -> Vec:
     return v.where(a > 0, a, multiply(a, b, saturate))
+
+
+def power(a: Vec, b: Vec) -> Vec:
+    return v.power(a, b)
 
 
 def requantized(a: Vec, b: Vec, real_a: Any, real_b: Any, operate: Any, to_codes: Any) -> Any:
@@ -118,6 +123,11 @@ def _plain(body: Callable[..., Vec], problem: Problem) -> Formula:
     return Formula(body, saturate=is_integer and problem.params["overflow"] == "saturate")
 
 
+def _power(problem: Problem) -> Formula:
+    # Its steps wait for each other, and two registers of float32 leave the CPU half idle.
+    return Formula(power) if problem.output.dtype_name == "float64" else Unrolled(power)
+
+
 def _requantized(body: Callable[..., Vec], problem: Problem) -> Formula:
     real_a, real_b = map(dequantizing, problem.inputs)
     to_codes = quantizing(problem.output)
@@ -134,6 +144,8 @@ def _folded(sign: int, problem: Problem) -> Formula:
 
 
 def register(registry: Registry) -> None:
+    for name in FLOATS:
+        add_rows(registry, ops.power, f"{short_name(name)}_power", plain(name), _power)
     for operator, (body, integers) in _BODIES.items():
         for name in FLOATS + integers:
             row, formula = f"{short_name(name)}_{operator.name}", functools.partial(_plain, body)

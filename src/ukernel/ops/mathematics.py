@@ -1,0 +1,55 @@
+"""Functions on float64 that NumPy lacks, or that it does not always compute well enough."""
+
+import functools
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+_PI_BITS = 1200  # enough for the largest float64 to keep 170 bits after the point
+
+
+def erf(x: Any) -> Any:
+    """The error function."""
+    return _each(math.erf, x)
+
+
+def erfc(x: Any) -> Any:
+    """1 − erf(x), accurate for large x."""
+    return _each(math.erfc, x)
+
+
+def sin(x: Any) -> Any:
+    """The sine, accurate near all of its zeros."""
+    return _mended(np.sin(x), x, first_zero=Fraction(0))
+
+
+def cos(x: Any) -> Any:
+    """The cosine, accurate near all of its zeros."""
+    return _mended(np.cos(x), x, first_zero=Fraction(1, 2))
+
+
+def _each(function: Callable[[float], float], x: Any) -> Any:
+    return np.fromiter(map(function, np.ravel(x).data), np.float64, np.size(x)).reshape(np.shape(x))
+
+
+def _mended(wave: Any, x: Any, first_zero: Fraction) -> Any:
+    """Near a distant zero, glibc can be 100,000 ULP off. There the wave is the distance to it."""
+    wave = np.asarray(wave)
+    for index in np.flatnonzero((np.abs(wave) < 2.0**-30) & (np.abs(x) > 1)):
+        half_turns = Fraction(np.asarray(x).flat[index]) / _pi() - first_zero
+        distance = (half_turns - round(half_turns)) * _pi()
+        wave.flat[index] = math.copysign(distance, wave.flat[index])
+    return wave
+
+
+@functools.cache
+def _pi() -> Fraction:
+    """By Euler's series, 2·(1 + 1/3·(1 + 2/5·(1 + 3/7·(…)))), which gains a bit with each term."""
+    one = 1 << _PI_BITS
+    half_pi = one
+    for k in range(_PI_BITS, 0, -1):
+        half_pi = one + half_pi * k // (2 * k + 1)
+    return Fraction(2 * half_pi, one)
