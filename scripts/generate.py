@@ -44,6 +44,8 @@ GROUPS = {
     "8- to 32-bit integers": "i8 u8 i16 u16 i32 u32",
     "quantized": "qi8 qu8 qi16",
     "complex": "c64 c128",
+    "bool": "bool",
+    "qu16": "qu16",
 }
 ORDER = " ".join(GROUPS.values()).split()
 
@@ -59,7 +61,7 @@ def stub():
         arguments = re.sub(r"[\w.]*\.(?=Quantization)", "_", declared[1:-1]).replace("'", '"')
         arguments += "" if "*" in arguments else ", *"
         summary = inspect.getdoc(op.__wrapped__).splitlines()[0]
-        lines += [f"class _{op.name}(_Operator[...]):", f'    """{summary}"""']
+        lines += [f"class _{op.name}(_Operator[..., Any]):", f'    """{summary}"""']
         lines += [
             f"    def {method}(self, {arguments}, out: Any = None, kernel: str | None = None{more})"
             f" -> {returns}: ..."

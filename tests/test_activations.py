@@ -183,7 +183,6 @@ def test_parameters_are_float32_except_beside_float64():
         (uk.elu, "float32", {"alpha": 1e39}, "alpha must be a finite float32"),
         (uk.elu, "float32", {"alpha": "1"}, "alpha must be a real number"),
         (uk.elu, "float32", {"alhpa": 1}, "did you mean 'alpha'"),
-        (uk.clamp, "float32", {"low": 1}, "value for high"),
         (uk.clamp, "float32", {"low": 2, "high": 1}, "low <= high"),
         (uk.clamp, "int8", {"low": 0.5, "high": 1}, "low must be whole"),
     ],

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 
@@ -146,9 +147,15 @@ def test_cases_that_native_libraries_get_wrong(name, dtype, a, b, expected):
 )
 def test_a_scalar_that_does_not_fit_is_refused(dtype, scalar, cause):
     x = np.ones(4, dtype)
-    uk.add(x, 1)  # a scalar is data, so a cached kernel has to refuse it too
-    with pytest.raises(uk.ValidationError, match=cause):
-        uk.add(x, scalar)
+    for call in (
+        functools.partial(uk.add, overflow="wrap"),
+        uk.maximum,
+        uk.add.configure(x, 1).run,
+    ):
+        for _ in range(3):  # a scalar is data, so the cheap call has to refuse it too
+            call(x, 1), call(x, 0)
+        with pytest.raises(uk.ValidationError, match=cause):
+            call(x, scalar)
 
 
 def test_scalars_round_once_and_may_come_first():
@@ -158,7 +165,61 @@ def test_scalars_round_once_and_may_come_first():
     assert int(uk.add(np.zeros(1, "float32"), 2**70 + 2**46 + 1)[0]) == 2**70 + 2**47
 
 
-def test_numpy_scalars_are_arrays_with_a_dtype():
+def test_numpy_scalars_have_a_dtype_unless_it_is_that_of_a_python_number():
     assert uk.add(np.ones(2, "float32"), np.float32(2)).tolist() == [3, 3]
-    with pytest.raises(uk.ValidationError, match=r"float32 and float64.*uk\.cast"):
-        uk.add(np.ones(2, "float32"), np.float64(2))
+    for _ in range(3):
+        assert_same(uk.divide(np.ones(2, "float32"), np.sqrt(64)), np.full(2, 0.125, "float32"))
+        assert_same(uk.add(np.ones(2, "int8"), np.int64(2)), np.full(2, 3, "int8"))
+    for other in (np.float16(2), np.array(2.0)):
+        with pytest.raises(uk.ValidationError, match=r"float32 and float(16|64).*uk\.cast"):
+            uk.add(np.ones(2, "float32"), other)
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+@pytest.mark.parametrize("name", ["add", "subtract", "multiply"])
+def test_saturation_takes_any_finite_number(name, dtype):
+    op, (low, high), x = getattr(uk, name), limits(dtype), extremes(np.dtype(dtype))
+    working = np.float32 if x.itemsize <= 2 else np.float64
+
+    def expected(a, b, number):
+        if isinstance(number, float) or not -(2**63) <= number < 2**64:
+            with np.errstate(all="ignore"):
+                real = np.nan_to_num(ON_INTS[name](working(a), working(b), None))
+            return min(max(round(float(real)), low), high)
+        return min(max(ON_INTS[name](a, b, None), low), high)
+
+    for number in [low - 1, high + 1, -70_000, -(2**63), 2**64 - 1, 2**70, 1.5, -0.5, -1e300]:
+        if isinstance(number, int) and low <= number <= high:
+            continue
+        for order in (1, -1):
+            wanted = np.array([expected(*[n, number][::order], number) for n in x.tolist()], dtype)
+            for kernel in kernels(op, *[x, number][::order], vector="64" not in dtype):
+                assert_same(kernel.run(*[x, number][::order]), wanted, f"{kernel.name} {number}")
+
+
+def test_pixels_are_darkened_and_scaled_by_whatever_number_comes_next():
+    pixels = np.uint8([5, 200])
+    for number in [
+        -30,
+        -30,
+        -31,
+        30,
+        300,
+        -300,
+        0,
+        -1,
+        255,
+        256,
+        40_000,
+        -(2**40),
+        1,
+        2**53 + 1,
+    ] * 2:
+        assert uk.add(pixels, number).tolist() == [min(max(n + number, 0), 255) for n in (5, 200)]
+    assert uk.multiply(pixels, 1.5).tolist() == [8, 255]
+    assert uk.add(pixels, [-30, 0.5]).tolist() == [0, 200]
+    for number, cause in [(math.nan, "finite"), (math.inf, "finite"), (np.int16([1]), "uk.cast")]:
+        with pytest.raises(uk.ValidationError, match=cause):
+            uk.add(pixels, number)
+    with pytest.raises(uk.ValidationError, match=r"given 255.0.*uk.cast\(x, 'float32'\)"):
+        uk.divide(pixels, 255.0)

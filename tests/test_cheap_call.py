@@ -8,7 +8,8 @@ import pytest
 from helpers import assert_same, needs_simd
 
 import ukernel as uk
-from ukernel.codegen import fastcall
+from ukernel.native import entry, python
+from ukernel.runtime import adapters
 
 pytestmark = needs_simd
 A = np.arange(48, dtype=np.float32).reshape(6, 8)
@@ -30,6 +31,7 @@ def test_a_known_layout_runs_no_python():
     assert python_calls(lambda: kernel.run(A, row, out=out))
     assert not python_calls(lambda: kernel.run(A, row, out=out))
     assert not python_calls(lambda: kernel.run(out, row, out=out))
+    assert python_calls(lambda: kernel.run(A, row))
     assert not python_calls(lambda: kernel.run(A, row))
 
 
@@ -82,13 +84,15 @@ def test_reference_counts_are_kept():
 
 
 def test_an_unexpected_array_layout_is_noticed(monkeypatch):
-    assert fastcall.layout_is_as_assumed()
-    monkeypatch.setattr(fastcall, "_DTYPE", fastcall._DTYPE - 8)
-    assert not fastcall.layout_is_as_assumed()
+    assert python.layout_is_as_assumed()
+    monkeypatch.setattr(python, "DTYPE", python.DTYPE - 8)
+    assert not python.layout_is_as_assumed()
 
 
-def test_native_loops_run_without_the_entry(monkeypatch):
-    monkeypatch.setattr(fastcall, "entries", lambda: None)
+@pytest.mark.parametrize("can_walk", [True, False])
+def test_native_loops_run_without_the_entry(monkeypatch, can_walk):
+    monkeypatch.setattr(entry, "is_available", lambda: False)
+    monkeypatch.setattr(adapters, "can_walk", lambda: can_walk)
     x, quant = np.tile(A, (3000, 1))[:, ::2], uk.Quantization([1, 2, 4, 8], axis=1)
     kernel = uk.quantize.configure(x, quant=quant, dtype="int8")
     out = np.empty(x.shape, np.int8, order="F")

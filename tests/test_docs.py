@@ -71,7 +71,7 @@ def test_every_public_name_has_a_docstring(module):
 
 
 def test_help_and_editors_show_the_real_parameters():
-    assert "tanh(x, *, alpha=1.0, beta=1.0, out=None" in pydoc.render_doc(uk.tanh)
+    assert "alpha: float = 1.0, beta: float = 1.0, out=None" in pydoc.render_doc(uk.tanh)
     assert "channels" in inspect.signature(uk.unpack_channels).parameters
     for call in ("uk.tanh(", "uk.tanh.configure("):
         script = jedi.Script(

@@ -9,10 +9,10 @@ import pytest
 import ukernel as uk
 from ukernel.codegen.control import counting
 from ukernel.codegen.jit import Program
-from ukernel.codegen.moves import shuffling
 from ukernel.codegen.routines import routine
 from ukernel.codegen.targets import AVX2, AVX512, AVX512_VBMI, NEON, NEON_FP16, TARGETS
 from ukernel.codegen.values import intrinsic
+from ukernel.native.moves import shuffling
 from ukernel.testing import subjects
 
 pytest.importorskip("llvmlite")

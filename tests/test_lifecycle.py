@@ -145,8 +145,10 @@ def test_run_selects_nothing_and_validate_builds_nothing():
     kernel = uk.exp.configure(X)
     uk.exp(X)
     calls.clear()
-    kernel.run(X), uk.exp(X)
+    kernel.run(X)
     assert not calls
+    uk.exp(X)
+    assert calls == ["when"]  # a predicate is asked at every one-shot call
     uk.clear_cache()
     uk.exp(X)
     assert calls.count("prepare") == 1
@@ -243,21 +245,6 @@ def test_an_operator_with_several_outputs():
             swap(a, b, out=out)
 
 
-def test_only_a_named_axis_of_another_operator_is_split():
-    def normalise(x, weight):
-        return x / np.abs(x).sum(-1, keepdims=True) * weight
-
-    whole = uk.operator("tests.whole")(normalise).configure(X, X[0])
-    by_row = uk.operator("tests.by_row", split_axis=0)(normalise).configure(X, X[0])
-    out = np.empty_like(X)
-    for part in by_row.window(X, X[0]).split(300):
-        by_row.run(X, X[0], out=out, window=part)
-    assert_same(out, normalise(X, X[0]))
-    assert len(whole.window(X, X[0]).split(4)) == 1
-    with pytest.raises(uk.ValidationError, match="axis 1 whole"):
-        by_row.run(X, X[0], out=out, window=uk.Window(((0, 200), (0, 2))))
-
-
 def test_selectors_combine_print_and_give_reasons():
     board = uk.Cpu("aarch64", frozenset({"neon"}))
     problem = uk.exp.problem(X, cpu=board)
@@ -292,10 +279,3 @@ def test_a_windowed_row_counts_axes_as_numpy_does():
     assert [half.bounds for half in halves] == [((0, 2), (0, 2)), ((0, 2), (2, 4))]
     with pytest.raises(uk.BackendError, match=r"cuts axes \(2,\); the output has 2"):
         uk.exp.configure(x, kernel="cuts_2")
-
-
-@pytest.mark.usefixtures("scratch_table")
-def test_a_whole_loop_is_only_for_an_operator_without_inputs():
-    uk.exp.register("whole")(lambda _: uk.Windowed(print, (0,), whole=uk.NativeLoop(1 << 20)))
-    with pytest.raises(uk.BackendError, match="has inputs"):
-        uk.exp.configure(np.ones(3))

@@ -16,7 +16,7 @@ needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @needs_fork
 def test_a_fork_at_any_moment_leaves_a_working_child():
     program = """
-        import os, signal, threading, time
+        import os, signal, sys, threading, time
         import numpy as np, ukernel as uk
 
         x = np.zeros(1 << 22, np.float32)
@@ -32,7 +32,9 @@ def test_a_fork_at_any_moment_leaves_a_working_child():
             signal.alarm(60)
             with uk.use(threads=2):
                 works = uk.sigmoid(x).min() == 0.5 and uk.tanh(x[:9].astype("f2")).max() == 0
-            os._exit(0 if works and threading.active_count() == 2 else 1)
+            if sys.platform == "linux" and len(os.sched_getaffinity(0)) > 1:
+                works &= len(os.listdir("/proc/self/task")) == 2  # it has a worker of its own
+            os._exit(0 if works else 1)
 
         busy = threading.Thread(target=compile_and_run)
         busy.start()

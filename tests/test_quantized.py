@@ -157,7 +157,7 @@ Q = described("int8", 0.1, shape=(4,))
         (lambda: uk.Quantization([1, 2]), "needs axis="),
         (lambda: uk.Quantization([1, 2], [0, 0, 0], axis=0), "one scale per channel"),
         (lambda: described("uint8", 1, -1), "fits uint8"),
-        (lambda: described("int32", 1), "given int32"),
+        (lambda: described("int64", 1), "given int64"),
         (lambda: described("int8", [1, 2], shape=(3,), axis=0), "wanted 3 scales"),
         (lambda: described("int8", [1, 2], shape=(2,), axis=1), "axis 1 is not in"),
         (lambda: uk.add.configure(Q, Q), "need out="),

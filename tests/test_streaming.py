@@ -5,14 +5,14 @@ import pytest
 from helpers import assert_same, kernels, needs_simd
 
 import ukernel as uk
-from ukernel.runtime import execution
+from ukernel.native import elementwise
 
 RANDOM = np.random.default_rng(9)
 
 
 @pytest.fixture
 def everything_is_huge(monkeypatch):
-    monkeypatch.setattr(execution, "_bytes_in", lambda arrays: 1 << 40)
+    monkeypatch.setattr(elementwise, "bytes_touched", lambda *_: 1 << 40)
     with uk.use(threads=1):
         yield
 

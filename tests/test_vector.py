@@ -19,7 +19,7 @@ pytestmark = [needs_simd, pytest.mark.usefixtures("scratch_table")]
 def test_a_body_is_turned_down_for_a_parameter_that_its_dtype_cannot_hold(name, gain, is_vector):
     @uk.operator("test.amplify", elementwise=True)
     def amplify(x, *, gain):
-        return x.astype(np.float64) * gain
+        return (x.astype(np.float64) * gain).astype(x.dtype)
 
     vector.body(amplify, name)(lambda x, gain: x * gain)
     x = np.array([100, 0] if name == "int16" else [0.125, 0], name)

@@ -23,6 +23,9 @@ from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.version import __version__ as __version__
 from ukernel.core.window import Window
+from ukernel.native.launch import Launch, NeedsContiguous
+from ukernel.native.loops import NativeLoop, Planned
+from ukernel.native.strided import Strided
 from ukernel.ops import *  # noqa: F403
 from ukernel.ops.fusion import fuse
 from ukernel.registry.plugins import hookimpl
@@ -34,7 +37,7 @@ from ukernel.runtime.cases import Accuracy, Case
 from ukernel.runtime.define import operator
 from ukernel.runtime.dispatch import Dispatched, dispatch
 from ukernel.runtime.kernel import Kernel
-from ukernel.runtime.loops import NativeLoop, Windowed
+from ukernel.runtime.loops import Windowed
 from ukernel.runtime.oneshot import clear_cache
 from ukernel.runtime.operator import Operator
 from ukernel.selectors.host import host_cpu
@@ -64,14 +67,18 @@ __all__ = [
     "Dispatched",
     "Explanation",
     "Kernel",
+    "Launch",
     "NativeLoop",
+    "NeedsContiguous",
     "Operator",
+    "Planned",
     "Problem",
     "Quantization",
     "RegistrationError",
     "Registry",
     "Report",
     "Status",
+    "Strided",
     "TensorInfo",
     "ValidationError",
     "Window",

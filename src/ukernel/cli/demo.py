@@ -27,7 +27,7 @@ from ukernel.testing.values import disagreement
 
 
 class _Job(NamedTuple):
-    operator: Operator[...]
+    operator: Operator[..., Any]
     dtype: str
     in_numpy: Callable[[Array, Array], Array]  # of the input, and an output that it may use
     source: str

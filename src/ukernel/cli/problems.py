@@ -86,7 +86,7 @@ def _call_from(function: Dispatched[..., Any], args: argparse.Namespace) -> Case
     return Case(*bound.args, **bound.kwargs | extra)
 
 
-def _configuration_from(operator: Operator[...], args: argparse.Namespace) -> Case:
+def _configuration_from(operator: Operator[..., Any], args: argparse.Namespace) -> Case:
     quant_is_a_parameter = "quant" in operator.signature.parameters
     quants = [] if quant_is_a_parameter else args.quants
     dtype, is_quantized = _dtype(args.dtype)
@@ -146,7 +146,7 @@ def _nearest_case(operator: AnyOperator, dtype: str | None, is_quantized: bool) 
     return next((cases[name] for name in (*wanted, "float32", *cases) if name in cases), None)
 
 
-def _plain_case(operator: Operator[...]) -> Case:
+def _plain_case(operator: Operator[..., Any]) -> Case:
     """For an operator that has no cases: float32 inputs, of the lowest rank that it accepts."""
     count = len(operator.signature.inputs)
     cases = [Case(*[TensorInfo([None] * rank, "float32")] * count) for rank in (1, 2, 3, 4)]

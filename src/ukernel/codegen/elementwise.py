@@ -130,9 +130,6 @@ def _span(
         loaded = [at.load(s.dtype, lanes) for at, s in zip(addresses, sources, strict=True)]
         returned = body(*loaded)
         results = returned if isinstance(returned, tuple) else (returned,)
-        given, wanted = ([getattr(x, "dtype", x) for x in side] for side in (results, sinks))
-        if given != wanted:
-            raise TypeError(f"the body must return vectors of {wanted}; it returned {given}")
         return [(sink, x.spread(lanes)) for sink, x in zip(sinks, results, strict=True)]
 
     with when(is_short):

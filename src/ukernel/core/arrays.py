@@ -1,56 +1,43 @@
 """Turning what callers pass into plain NumPy arrays, or refusing it by name."""
 
-import math
-import sys
-from collections.abc import Iterator, Sequence
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ukernel.core import dtypes
-from ukernel.core.dtypes import Array, DType
+from ukernel.core import tensors
+from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
-from ukernel.core.rounding import convert
-from ukernel.core.tensor_info import TensorInfo
+from ukernel.core.lists import leaves
 
-_DTYPES_OF_NUMBERS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
-PYTHON_NUMBERS = frozenset(_DTYPES_OF_NUMBERS)
 _DLPACK_HOST_DEVICES = (1, 3)  # ordinary and page-locked memory
-
-
-def is_untyped(value: Any) -> bool:
-    """Whether this is a Python number, or lists of them, and so has no dtype of its own."""
-    if isinstance(value, (list, tuple)):
-        return all(type(leaf) in PYTHON_NUMBERS for leaf in _leaves(value))
-    return type(value) in PYTHON_NUMBERS
+_ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
+_NO_UNIT = ("None", "", "dimensionless")
 
 
 def as_array(value: Any) -> Array:
     """`value` as a base-class array, without a copy if it has memory to share."""
-    if type(value) is np.ndarray:
-        return value
-    for leaf in _leaves(value):
-        if type(leaf) not in PYTHON_NUMBERS:
-            _refuse_misreadable(leaf)
-    try:
-        if str(getattr(value, "dtype", "")) == "torch.bfloat16" and not value.requires_grad:
-            bits = np.asarray(value.view(sys.modules["torch"].int16))
-            return bits.view(dtypes.resolve("bfloat16"))
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ValidationError(
-            f"cannot read a {type(value).__name__} as an array: {error}"
-        ) from None
-    if array.dtype.kind in "OSU" and not isinstance(value, np.ndarray):
-        kind = type(value).__name__
-        raise ValidationError(f"wanted an array of numbers; given a {kind} of {array.dtype} data")
-    return array
+    kind: Any = type(value)
+    return value if kind is np.ndarray else _reader_for(kind)(value)
+
+
+@functools.lru_cache(256)
+def _reader_for(kind: Any) -> Callable[[Any], Array]:
+    """The function that makes an array of an object of this class."""
+    if kind in (np.ndarray, np.memmap) or issubclass(kind, np.generic):
+        return np.asarray
+    return tensors.as_array if tensors.is_tensor_class(kind) else _read
 
 
 def as_output(value: Any) -> Array:
     """`value` as an array that can be written, and whose writes the caller will see."""
     array = as_array(value)
-    if array is not value and array.size and not np.may_share_memory(array, as_array(value)):
+    kind: Any = type(value)
+    if tensors.is_tensor_class(kind):
+        tensors.require_writable(value)
+    elif array is not value and array.size and not np.may_share_memory(array, as_array(value)):
         raise ValidationError(f"out must be an array; given a {type(value).__name__}")
     if not array.flags.forc and _overlaps_itself(array):
         raise ValidationError(
@@ -62,46 +49,6 @@ def as_output(value: Any) -> Array:
     return array
 
 
-def with_dtype_of(info: TensorInfo, value: Any) -> Array:
-    """A Python number, or lists of them, as data beside the tensor that `info` describes."""
-    if info.quant is not None:
-        raise ValidationError(
-            "a Python scalar or list cannot stand beside quantized data; "
-            "quantize it, and describe it with a TensorInfo"
-        )
-    if type(value) in PYTHON_NUMBERS:
-        return _number(value, info.dtype)
-    numbers = [_number(leaf, info.dtype) for leaf in _leaves(value)]
-    try:
-        return np.array(numbers, info.dtype).reshape(np.shape(value))
-    except ValueError as error:
-        raise ValidationError(f"cannot read a list as an array: {error}") from None
-
-
-def describe(values: Sequence[Any]) -> tuple[TensorInfo, ...]:
-    """Describe an operator's inputs. Python numbers take the dtype of the first array."""
-    typed = [None if is_untyped(value) else describe_one(value) for value in values]
-    if all(typed):
-        return tuple(info for info in typed if info)
-    model = next(filter(None, typed), None)
-    if model is None:  # by their types alone, since a scalar's value is not in the one-shot key
-        kinds = {type(leaf) for leaf in _leaves(list(values))} or {float}
-        model = TensorInfo((), np.result_type(*(_DTYPES_OF_NUMBERS[kind] for kind in kinds)))
-    return tuple(
-        info or TensorInfo.of(with_dtype_of(model, value))
-        for info, value in zip(typed, values, strict=True)
-    )
-
-
-def describe_one(value: Any) -> TensorInfo:
-    """Describe an array, or check a description."""
-    if not isinstance(value, TensorInfo):
-        return TensorInfo.of(as_array(value))
-    if value.device != "cpu":
-        raise ValidationError(f"wanted data on the CPU; given device {value.device!r}")
-    return value
-
-
 def same_elements(a: Array, b: Array) -> bool:
     """Whether two arrays are the same memory, element for element."""
     return a is b or (
@@ -111,68 +58,76 @@ def same_elements(a: Array, b: Array) -> bool:
     )
 
 
-def _number(value: Any, dtype: DType) -> Array:
-    name = dtypes.name_of(dtype)
-    if name in dtypes.INTEGERS or name == "bool":
-        low, high = (0, 1) if name == "bool" else dtypes.limits(name)
-        if not isinstance(value, int) or not low <= value <= high:
-            raise ValidationError(
-                f"beside {name}, wanted an int from {low} to {high}; given {_shown(value)}"
-            )
-        return np.array(value, dtype)
-    if isinstance(value, complex) and name not in dtypes.COMPLEX:
-        raise ValidationError(f"beside {name}, wanted a real number; given {value}")
-    if name != "bfloat16" and abs(value) <= 65504:  # every other float type holds it
-        return np.array(value, dtype)
-    exact = _nearest_float(value, to_odd=name != "float64") if isinstance(value, int) else value
-    rounded = convert(np.array(exact), dtype)
-    if np.isinf(rounded) and (isinstance(value, int) or not np.isinf(value)):
-        raise ValidationError(f"wanted a scalar within the range of {name}; given {_shown(value)}")
-    return rounded
-
-
-def _nearest_float(value: int, to_odd: bool) -> float:
-    spare = max(value.bit_length() - 53, 0) if to_odd else 0
-    kept = value >> spare | (value % (1 << spare) != 0)
+def _read(value: Any) -> Array:
+    for leaf in leaves(value):
+        if not isinstance(leaf, int | float | complex | np.generic):
+            _refuse_misreadable(leaf)
+    kind = type(value).__name__
+    is_dlpack = _has(value, "__dlpack__") and not any(_has(value, p) for p in _ARRAY_PROTOCOLS)
     try:
-        return math.ldexp(kept, spare)
-    except OverflowError:
-        return math.inf
-
-
-def _shown(value: Any) -> str:
-    huge = isinstance(value, int) and value.bit_length() > 128
-    return f"an int of {value.bit_length()} bits" if huge else repr(value)
-
-
-def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
-    if not isinstance(value, list | tuple):
-        yield value
-    elif depth > 64:
-        raise ValidationError("cannot read a list as an array: it is nested too deeply")
-    else:
-        for item in value:
-            yield from _leaves(item, depth + 1)
+        array = np.from_dlpack(value) if is_dlpack else np.asarray(value)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise ValidationError(f"cannot read a {kind} as an array: {error}") from None
+    if array.dtype.kind in "OSU" and not isinstance(value, np.ndarray):
+        raise ValidationError(f"wanted an array of numbers; given a {kind} of {array.dtype} data")
+    return array
 
 
 def _refuse_misreadable(value: Any) -> None:
+    """Refuse what NumPy would convert in silence, to numbers that mean something else."""
     kind = type(value).__name__
-    if isinstance(value, TensorInfo):
-        raise ValidationError("wanted an array; given a TensorInfo, which is for configure")
-    if isinstance(value, np.ma.MaskedArray):
-        raise ValidationError("a masked array would lose its mask; pass .filled(value) or .data")
-    if isinstance(value, np.ndarray | np.generic):
-        return
-    device = getattr(value, "device", "cpu")
-    if hasattr(value, "__cuda_array_interface__"):
-        device = "cuda"
-    elif "cpu" in str(device).lower() and hasattr(value, "__dlpack_device__"):
-        code = value.__dlpack_device__()[0]
-        device = "cpu" if code in _DLPACK_HOST_DEVICES else f"DLPack type {int(code)}"
-    if "cpu" not in str(device).lower():
+    if _has(value, "dims") and _has(value, "data"):  # xarray wraps any of the others
+        return _refuse_misreadable(value.data)
+    if _attribute(value, "mask") is not None:
+        raise ValidationError(
+            f"a masked array would lose its mask; pass the {kind}'s .filled(value) or its data"
+        )
+    for name in ("unit", "units"):
+        if str(unit := _attribute(value, name)) not in _NO_UNIT:
+            raise ValidationError(
+                f"a {kind} would lose its unit, {unit}; convert the operands to one unit and pass "
+                "their plain numbers, as with .to_value(unit) or .m_as(unit)"
+            )
+    if _has_missing_values(value):
+        raise ValidationError(f"a {kind} would lose its missing values; fill or drop them first")
+    if (device := _device(value)) is not None:
         raise ValidationError(
             f"wanted data on the CPU; given a {kind} on a GPU or other device ({device})"
         )
+    return None
+
+
+def _has_missing_values(value: Any) -> bool:
+    """Whether a column of pandas, Polars or Arrow has nulls, which are not the same as NaN."""
+    if _has(value, "null_count"):
+        return bool(np.any(value.null_count() if callable(value.null_count) else value.null_count))
+    if not _has(value, "isna"):
+        return False
+    dtypes = value.dtypes if _has(value, "columns") else [value.dtype]
+    nullable = [not isinstance(dtype, np.dtype) for dtype in dtypes]
+    return any(nullable) and bool((np.asarray(value.isna()) & nullable).any())
+
+
+def _device(value: Any) -> str | None:
+    """Where the data is, if that is not the CPU."""
+    if _has(value, "__cuda_array_interface__"):
+        return "cuda"
+    device = _attribute(value, "device")
+    if device is not None and "cpu" not in str(device).lower():
+        return str(device)
+    code = value.__dlpack_device__()[0] if _has(value, "__dlpack_device__") else 1
+    return None if code in _DLPACK_HOST_DEVICES else f"DLPack type {int(code)}"
+
+
+def _has(value: Any, name: str) -> bool:
+    """A data frame also answers to the names of its columns, which do not count."""
+    is_declared = inspect.getattr_static(value, name, _has) is not _has
+    return is_declared and hasattr(value, name)
+
+
+def _attribute(value: Any, name: str) -> Any:
+    found = getattr(value, name) if _has(value, name) else None
+    return None if inspect.isroutine(found) else found
 
 
 def _overlaps_itself(array: Array) -> bool:

@@ -17,6 +17,7 @@ COMPLEX = ("complex64", "complex128")
 NARROW_INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
 INTEGERS = (*NARROW_INTEGERS, "int64", "uint64")
 QUANTIZED = ("int8", "uint8", "int16")
+CODES = (*QUANTIZED, "uint16", "int32")  # the others can only be converted
 ALL = (*FLOATS, *COMPLEX, *INTEGERS, "bool")
 
 _ABBREVIATIONS = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
@@ -30,6 +31,8 @@ def name_of(dtype: DType) -> str:
 
 def resolve(spec: Any) -> DType:
     """The dtype that `spec` stands for, in native byte order."""
+    if type(spec).__module__ == "torch":
+        spec = str(spec).removeprefix("torch.")
     if isinstance(spec, str) and spec == "bfloat16":
         try:
             import ml_dtypes
@@ -45,6 +48,11 @@ def resolve(spec: Any) -> DType:
     if name_of(dtype) not in ALL:
         raise ValidationError(f"wanted a dtype among {', '.join(ALL)}; given {dtype} data")
     return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def kind_of(dtype: DType) -> str:
+    """`"b"`, `"i"`, `"f"` or `"c"`. Unsigned integers are integers, and bfloat16 is a float."""
+    return "f" if name_of(dtype) in FLOATS else dtype.kind.replace("u", "i")
 
 
 def short_name(name: str) -> str:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ukernel.core.dtypes import QUANTIZED, Array, limits
+from ukernel.core import float_mode
+from ukernel.core.dtypes import CODES, Array, limits
 from ukernel.core.errors import ValidationError
 
 
@@ -24,15 +25,16 @@ class Quantization:
     axis: int | None
 
     def __init__(self, scale: ArrayLike, zero_point: ArrayLike = 0, axis: int | None = None):
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), float_mode.standard():
             scales = _numbers("scale", scale, "fiu", "a number").astype(np.float32)
+            values = scales.astype(np.float64)  # in which none is subnormal, whatever the mode
         zero_points = _numbers("zero_point", zero_point, "iu", "an integer")
-        if not (np.isfinite(scales) & (scales > 0)).all():
+        if not (np.isfinite(values) & (values > 0)).all():
             raise ValidationError(f"scale must be a positive finite float32; given {scale!r}")
         if axis is None:
-            if scales.ndim or zero_points.ndim:
+            if not {scales.shape, zero_points.shape} <= {(), (1,)}:
                 raise ValidationError("a scale or zero point per channel needs axis=")
-            fields = scales.item(), zero_points.item(), None
+            fields = values.item(), zero_points.item(), None
         elif isinstance(axis, bool) or not isinstance(axis, Integral):
             raise ValidationError(f"axis must be an integer; given {axis!r}")
         elif scales.ndim != 1 or zero_points.shape not in ((), scales.shape):
@@ -42,7 +44,7 @@ class Quantization:
             )
         else:
             zero_points = np.broadcast_to(zero_points, scales.shape)
-            fields = tuple(scales.tolist()), tuple(zero_points.tolist()), int(axis)
+            fields = tuple(values.tolist()), tuple(zero_points.tolist()), int(axis)
         for name, value in zip(("scale", "zero_point", "axis"), fields, strict=True):
             object.__setattr__(self, name, value)
 
@@ -51,18 +53,18 @@ class Quantization:
             return f"{len(self.scale)} scales on axis {self.axis}"
         return f"scale {self.scale:g}, zero point {self.zero_point}"
 
-    def arrays(self, ndim: int) -> tuple[Array, Array]:
-        """Scale and zero point as float32, shaped to broadcast against an `ndim`-d tensor."""
+    def arrays(self, ndim: int, zero_dtype: str = "float32") -> tuple[Array, Array]:
+        """The float32 scale and the zero point, shaped to broadcast against an `ndim`-d tensor."""
         shape = () if self.axis is None else (-1,) + (1,) * (ndim - 1 - self.axis % ndim)
         return (
             np.array(self.scale, np.float32).reshape(shape),
-            np.array(self.zero_point, np.float32).reshape(shape),
+            np.array(self.zero_point, zero_dtype).reshape(shape),
         )
 
     def fit(self, shape: tuple[int | None, ...], dtype: str) -> tuple[int | None, ...]:
         """Check that a tensor can be quantized so. Returns its shape, with the channels known."""
-        if dtype not in QUANTIZED:
-            raise ValidationError(f"quantized data is {', '.join(QUANTIZED)}; given {dtype}")
+        if dtype not in CODES:
+            raise ValidationError(f"quantized data is {', '.join(CODES)}; given {dtype}")
         low, high = limits(dtype)
         for zero in self.zero_point if isinstance(self.zero_point, tuple) else [self.zero_point]:
             if not low <= zero <= high:

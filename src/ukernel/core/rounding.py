@@ -11,6 +11,8 @@ def convert(values: Array, dtype: DType) -> Array:
     if source == target:
         return values
     with np.errstate(all="ignore"):
+        if "bool" in (source, target):
+            return np.asarray(values != 0).astype(dtype)
         if target in INTEGERS:
             saturate = _saturate_integers if source in INTEGERS else _saturate_floats
             return np.asarray(saturate(values, dtype))

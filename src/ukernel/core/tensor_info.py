@@ -7,9 +7,11 @@ from numbers import Integral
 from typing import Any, TypeAlias
 
 from ukernel.core import dtypes
-from ukernel.core.dtypes import Array, DType
+from ukernel.core.arrays import as_array
+from ukernel.core.dtypes import DType
 from ukernel.core.errors import ValidationError
 from ukernel.core.quantization import Quantization
+from ukernel.core.sizes import Size
 
 Shape: TypeAlias = tuple[int | None, ...]
 
@@ -20,7 +22,8 @@ _MOST_AXES = 64  # NumPy's limit
 class TensorInfo:
     """Shape, dtype, quantization and layout. A size of `None` means any size.
 
-    `contiguous` is C order. It guides selection only: a kernel runs on any layout.
+    `contiguous` is C order. It guides selection only: a kernel runs on any layout. A `weak` input
+    stands for Python numbers that the dtype of the array beside them could not hold.
     """
 
     shape: Shape
@@ -28,6 +31,7 @@ class TensorInfo:
     quant: Quantization | None
     contiguous: bool
     device: str
+    weak: bool
 
     def __init__(
         self,
@@ -37,6 +41,7 @@ class TensorInfo:
         *,
         contiguous: bool = True,
         device: str = "cpu",
+        weak: bool = False,
     ):
         sizes, dtype = _sizes(shape), dtypes.resolve(dtype)
         if quant is not None:
@@ -49,10 +54,12 @@ class TensorInfo:
         assign(self, "quant", quant)
         assign(self, "contiguous", bool(contiguous))
         assign(self, "device", device)
+        assign(self, "weak", bool(weak))
 
     @classmethod
-    def of(cls, array: Array, quant: Quantization | None = None) -> "TensorInfo":
-        """Describe a NumPy array, optionally as quantized data."""
+    def of(cls, array: Any, quant: Quantization | None = None) -> "TensorInfo":
+        """Describe an array or a tensor, optionally as quantized data."""
+        array = as_array(array)
         return cls(array.shape, array.dtype, quant, contiguous=array.flags.c_contiguous)
 
     @property
@@ -82,32 +89,35 @@ class TensorInfo:
     def __str__(self) -> str:
         sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
         notes = [str(self.quant)] if self.quant else []
-        notes += [] if self.contiguous else ["strided"]
+        notes += ["strided"] * (not self.contiguous) + ["a number"] * self.weak
         return f"{self.dtype_name}[{sizes}]" + (f" ({'; '.join(notes)})" if notes else "")
 
 
 def broadcast_shape(shapes: Iterable[Shape]) -> Shape:
     """NumPy's broadcasting, with unknown sizes."""
-    distinct = list(dict.fromkeys(shapes))
-    if len(distinct) == 1:
-        return distinct[0]
+    first, *others = given = list(shapes) or [()]
+    if all(shape == first for shape in others):
+        return first
     result: list[int | None] = []
-    for axis in range(-max(map(len, distinct), default=0), 0):
-        sizes = {shape[axis] for shape in distinct if len(shape) >= -axis}
-        known = sizes - {1, None}
-        if len(known) > 1:
-            given = " and ".join(map(str, distinct))
-            raise ValidationError(f"wanted shapes that broadcast together; given {given}")
-        result.append(known.pop() if known else None if None in sizes else 1)
+    for axis in range(-max(map(len, given)), 0):
+        sizes = [shape[axis] for shape in given if len(shape) >= -axis]
+        known = [size for size in sizes if size is not None and size != 1]
+        if any(size != known[0] for size in known):
+            shown = " and ".join(map(str, dict.fromkeys(given)))
+            raise ValidationError(f"wanted shapes that broadcast together; given {shown}")
+        result.append(known[0] if known else None if None in sizes else 1)
     return tuple(result)
 
 
 def _sizes(shape: Any) -> Shape:
-    sizes = []
+    sizes: list[Any] = []
     for size in shape if hasattr(shape, "__iter__") else [shape]:
-        if size is not None and not (isinstance(size, (int, Integral)) and int(size) >= 0):
+        if size is None or (type(size) is Size and size >= 0):
+            sizes.append(size)
+        elif isinstance(size, (int, Integral)) and int(size) >= 0:
+            sizes.append(int(size))
+        else:
             raise ValidationError(f"a shape holds sizes from 0 up, or None; given {shape!r}")
-        sizes.append(size if size is None else int(size))
     if len(sizes) > _MOST_AXES:
         raise ValidationError(f"an array has at most {_MOST_AXES} axes; given {len(sizes)}")
     return tuple(sizes)

@@ -47,10 +47,12 @@ class Entry:
         function: Callable[..., Any] = bind(definition, _Binding((on_miss, self._records)), None)
         return function
 
-    def add(self, record: Record) -> None:
-        """Try this record first from now on."""
-        others = [other for other in self._records[0] if other[0] != record[0]]
+    def add(self, record: Record) -> bool:
+        """Try this record first from now on. Returns whether it is new."""
+        known = self._records[0]
+        others = [other for other in known if other[:2] != record[:2]]
         self._records[0] = record, *others[: _RECORDS_KEPT - 1]
+        return len(others) == len(known)
 
 
 @built_once

@@ -15,6 +15,7 @@ from ukernel.core.dtypes import Array, DType
 class Strided:
     """Strides are in bytes. The last `core` axes hold core dimensions; the others are a batch.
 
+    If the array `is_spread`, those axes are all one dimension, which no single stride can walk.
     `source` is the array whose memory this is, or what stands for it while a plan is traced.
     """
 
@@ -23,6 +24,7 @@ class Strided:
     strides: tuple[Any, ...]
     dtype: DType
     core: int = 0
+    is_spread: bool = False
     source: Any = None
 
     @classmethod

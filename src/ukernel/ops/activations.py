@@ -1,5 +1,6 @@
 """The activations. Each is a stable formula on float64, and gives its limit at ±∞."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,7 +9,9 @@ import numpy as np
 from ukernel.core.dtypes import COMPLEX, FLOATS, INTEGERS
 from ukernel.core.errors import ValidationError
 from ukernel.ops import mathematics
+from ukernel.ops.common import real_number, require_choice
 from ukernel.ops.unary import Activation
+from ukernel.selectors import param
 
 
 def _times(factor: Any, x: Any) -> Any:
@@ -21,12 +24,21 @@ def _logistic(x: Any) -> Any:
     return np.where(x < 0, e, 1) / (1 + e)
 
 
-def _fraction_of_input(x: Any, **params: float) -> Any:
+def _fraction_of_input(x: Any, **params: Any) -> Any:
     return 2.0**-22 * np.abs(x)
 
 
-def _ordered(low: float, high: float) -> None:
-    if low > high:
+def _bound(name: str, value: Any) -> float | None:
+    return None if value is None else real_number(name, value)
+
+
+def _approximation(value: Any) -> Any:
+    require_choice("approximate", value, ("none", "tanh"))
+    return value
+
+
+def _ordered(low: float | None, high: float | None) -> None:
+    if low is not None and high is not None and low > high:
         raise ValidationError(f"wanted low <= high; given {low} and {high}")
 
 
@@ -96,9 +108,16 @@ def relu6(x: Any) -> Any:
     return np.clip(x, 0, 6)
 
 
-@Activation(FLOATS + INTEGERS, [{"low": -1, "high": 3}], exact=True, check=_ordered)
-def clamp(x: Any, low: float, high: float) -> Any:
-    """min(max(x, low), high). A bound may be infinite; beside integers it must be whole."""
+@Activation(
+    FLOATS + INTEGERS,
+    examples=[{"low": -1, "high": 3}, {"high": 2}],
+    exact=True,
+    check=_ordered,
+    forms={name: functools.partial(_bound, name) for name in ("low", "high")},
+    new={"no_bound": param(low=None) | param(high=None)},
+)
+def clamp(x: Any, low: float | None = None, high: float | None = None) -> Any:
+    """min(max(x, low), high). A bound may be `None`; beside integers it must be whole."""
     return np.clip(x, low, high)
 
 
@@ -159,7 +178,14 @@ def hard_swish(x: Any) -> Any:
     return np.where(x >= 3, x, _times(np.maximum(x + 3, 0), x) / 6)
 
 
-@Activation(slack=_fraction_of_input)
-def gelu(x: Any) -> Any:
-    """x·erfc(−x / √2) / 2."""
+@Activation(
+    examples=[{}, {"approximate": "tanh"}],
+    slack=_fraction_of_input,
+    forms={"approximate": _approximation},
+    new={"approximate": ~param(approximate="none")},
+)
+def gelu(x: Any, *, approximate: str = "none") -> Any:
+    """x·erfc(−x / √2) / 2; or with `"tanh"`, x·(1 + tanh(√(2/π)·(x + 0.044715·x³))) / 2."""
+    if approximate == "tanh":
+        return _times(_logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)), x)
     return _times(mathematics.erfc(-x / math.sqrt(2)) / 2, x)

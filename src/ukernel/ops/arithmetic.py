@@ -1,12 +1,12 @@
 """The nine operators on two inputs."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from ukernel.core.dtypes import FLOATS, INTEGERS, QUANTIZED, Array
+from ukernel.core.dtypes import FLOATS, INTEGERS, QUANTIZED, Array, bits, limits
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.rounding import convert
@@ -15,7 +15,6 @@ from ukernel.ops.common import (
     EXACT,
     any_length,
     available,
-    builtin,
     exactly,
     quantized_output,
     require_choice,
@@ -25,33 +24,68 @@ from ukernel.ops.common import (
 )
 from ukernel.ops.conversion import scale_and_zero, to_codes, to_real
 from ukernel.runtime.cases import Accuracy, Case
-from ukernel.runtime.define import shared_dtype
-from ukernel.runtime.operator import Definition, Operator, P
+from ukernel.runtime.define import operator, shared_dtype
+from ukernel.runtime.operator import Operator, P
+from ukernel.selectors import Selector
+from ukernel.selectors.base import DTYPE
 
 # The low bits of an integer result, and an estimate of it in float64.
 _OnIntegers = Callable[[Array, Array], tuple[Array, Array]]
 
 _NEAR_A_TIE = 0.02  # of a step
 
+WIDE_NUMBERS = Selector(
+    "a number outside the integers' dtype",
+    lambda problem: any(info.weak for info in problem.inputs),
+    lambda problem: f"given {' and '.join(map(str, problem.inputs))}",
+    DTYPE,
+)
+
 
 def _arithmetic(
-    integers: _OnIntegers | None = None, floats: Accuracy = EXACT
-) -> Callable[[Callable[P, Any]], Operator[P]]:
+    integers: _OnIntegers | None = None, floats: Accuracy = EXACT, widens: bool = False
+) -> Callable[[Callable[P, Any]], Operator[P, Any]]:
     """An operator from its formula in NumPy, whose + − × ÷ round correctly in every float type."""
 
-    def decorate(formula: Callable[P, Any]) -> Operator[P]:
+    def decorate(formula: Callable[P, Any]) -> Operator[P, Any]:
         on_integers = integers or functools.partial(_both_ways, formula)
-        reference = functools.partial(_reference, formula, on_integers)
-        accuracy = functools.partial(_accuracy, formula, floats)
-        return builtin(Definition(_infer, reference, accuracy, _cases, elementwise=True))(formula)
+        return operator(
+            formula.__name__,
+            functools.partial(_infer, widens),
+            elementwise=True,
+            reference=functools.partial(_reference, formula, on_integers),
+            accuracy=functools.partial(_accuracy, formula, floats),
+            cases=functools.partial(_cases, widens),
+            widens=_wider_dtypes if widens else None,
+            new={"wide_numbers": WIDE_NUMBERS} if widens else None,
+        )(formula)
 
     return decorate
 
 
-def _infer(a: TensorInfo, b: TensorInfo, overflow: Any, out: TensorInfo | None) -> TensorInfo:
-    dtype, shape = shared_dtype(a, b), broadcast_shape((a.shape, b.shape))
-    require_dtype(a, FLOATS + INTEGERS)
+def _wider_dtypes(data: TensorInfo, params: Mapping[str, Any]) -> list[str]:
+    """With saturation, any number has a meaning beside integers. Narrow lanes are the quickest."""
+    saturates = isinstance(params["overflow"], str) and params["overflow"] == "saturate"
+    if data.dtype_name not in INTEGERS or data.quant or not saturates:
+        return []
+    size = bits(data.dtype_name)
+    doubled = [f"int{2 * size}"] if size <= 16 else []
+    return [*doubled, "int64", "uint64", "float32" if size <= 16 else "float64"]
+
+
+def _infer(
+    widens: bool, a: TensorInfo, b: TensorInfo, overflow: Any, out: TensorInfo | None
+) -> TensorInfo:
     require_choice("overflow", overflow, ("saturate", "wrap"))
+    shape = broadcast_shape((a.shape, b.shape))
+    if widens and a.weak != b.weak:
+        data, number = (b, a) if a.weak else (a, b)
+        if number.dtype_name in _wider_dtypes(data, {"overflow": overflow}):
+            return TensorInfo(shape, data.dtype)
+    if a.weak or b.weak:
+        raise ValidationError(f"wanted numbers that the arrays' dtype holds; given {a} and {b}")
+    dtype = shared_dtype(a, b)
+    require_dtype(a, FLOATS + INTEGERS)
     if not (a.quant or b.quant):
         return a if shape == a.shape else TensorInfo(shape, dtype)
     if not (a.quant and b.quant):
@@ -67,11 +101,23 @@ def _reference(
     def compute(a: Array, b: Array) -> Array:
         if problem.output.quant:
             return to_codes(np.rint(_steps(formula, problem, a, b)), problem.output)
+        if WIDE_NUMBERS(problem):
+            return _with_a_wide_number(formula, a, b, problem)
         if problem.output.dtype_name in INTEGERS:
             return exactly(*on_integers(a, b), problem.params["overflow"])
         return formula(a, b)
 
     return lambda a, b, out: np.copyto(out, compute(a, b))
+
+
+def _with_a_wide_number(
+    formula: Callable[..., Array], a: Array, b: Array, problem: Problem
+) -> Array:
+    dtype, number = problem.output.dtype, next(info for info in problem.inputs if info.weak)
+    if number.dtype_name in FLOATS:
+        return convert(formula(a.astype(number.dtype), b.astype(number.dtype)), dtype)
+    estimate = formula(a.astype(np.float64), b.astype(np.float64))
+    return exactly(formula(a.astype(dtype), b.astype(dtype)), estimate)
 
 
 def _steps(formula: Callable[..., Array], problem: Problem, a: Array, b: Array) -> Array:
@@ -89,11 +135,14 @@ def _accuracy(formula: Callable[..., Array], floats: Accuracy, problem: Problem)
     return Accuracy(slack=one_step_near_a_tie) if problem.output.quant else floats
 
 
-def _cases() -> Iterator[Case]:
+def _cases(widens: bool) -> Iterator[Case]:
     for dtype in available(FLOATS + INTEGERS):
         yield Case(any_length(dtype), any_length(dtype))
         if dtype in INTEGERS:
             yield Case(any_length(dtype), any_length(dtype), overflow="wrap")
+    for dtype in INTEGERS if widens else ():
+        outside = limits(dtype)[0] - 30 if dtype != "int64" else 2**63 + 30
+        yield from (Case(any_length(dtype), outside), Case(1.5, any_length(dtype)))
     for dtype in QUANTIZED:
         a, b, wide, narrow = (
             any_length(dtype, sample_quantization(dtype, span, offset))
@@ -121,19 +170,19 @@ def _integer_power(a: Array, b: Array) -> tuple[Array, Array]:
     return np.power(base, exponent), np.float_power(base, capped)
 
 
-@_arithmetic()
+@_arithmetic(widens=True)
 def add(a: Any, b: Any, *, overflow: str = "saturate") -> Any:
     """a + b. Integers take the exact result, then `"saturate"` or `"wrap"`."""
     return a + b
 
 
-@_arithmetic()
+@_arithmetic(widens=True)
 def subtract(a: Any, b: Any, *, overflow: str = "saturate") -> Any:
     """a − b. Integers take the exact result, then `"saturate"` or `"wrap"`."""
     return a - b
 
 
-@_arithmetic()
+@_arithmetic(widens=True)
 def multiply(a: Any, b: Any, *, overflow: str = "saturate") -> Any:
     """a·b. Integers take the exact result, then `"saturate"` or `"wrap"`."""
     return a * b

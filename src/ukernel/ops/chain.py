@@ -9,9 +9,9 @@ import numpy as np
 from ukernel.core.dtypes import Array, every_value
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.core.window import Window
 from ukernel.registry.policy import current_policy, under
 from ukernel.registry.rows import REFERENCE
-from ukernel.runtime.execution import crop
 from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.loops import Windowed
 from ukernel.runtime.operator import Operator
@@ -24,7 +24,7 @@ from ukernel.selectors.base import DTYPE, RANK
 class Step:
     """One operator's part in a chain. `operands` are positions among the chain's values."""
 
-    operator: Operator[...]
+    operator: Operator[..., Any]
     problem: Problem
     operands: tuple[int, ...]
 
@@ -97,6 +97,16 @@ class ChainProblem(Problem):
         table = np.empty((1,) * (self.output.ndim - 1) + (256,), self.output.dtype)
         self.stepwise(reference_if_exact)(codes, table)
         return shared_table((table.dtype, table.tobytes()), table.ravel)
+
+
+def crop(array: Array, part: Window, shape: tuple[int, ...]) -> Array:
+    """What a part of an output of `shape` needs of an array that broadcasts against it."""
+    cuts = [
+        cut if size == full else slice(None)
+        for cut, size, full in zip(part.slices[::-1], array.shape[::-1], shape[::-1], strict=False)
+    ]
+    index: Any = ..., *cuts[::-1]
+    return array[index]  # type: ignore[no-any-return]
 
 
 def _is_a_table(problem: Any) -> bool:

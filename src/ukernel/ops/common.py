@@ -1,21 +1,20 @@
 """Checks, cases and exact integer arithmetic that the operator families share."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from ukernel.core import dtypes
-from ukernel.core.arrays import as_array, is_untyped, with_dtype_of
+from ukernel.core.arrays import as_array
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
+from ukernel.core.numbers import is_untyped, with_dtype_of
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import Shape, TensorInfo
-from ukernel.registry.selectable import catalogued
 from ukernel.runtime.cases import Accuracy
-from ukernel.runtime.operator import Definition, Operator, P
 from ukernel.selectors.predicates import is_installed
 
 EXACT = Accuracy(signed_zeros=True)
@@ -24,9 +23,9 @@ EXACT = Accuracy(signed_zeros=True)
 ACTIVATION_BOUNDS = {None: (-math.inf, math.inf), "relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 
 
-def builtin(definition: Definition) -> Callable[[Callable[P, Any]], Operator[P]]:
-    """Make an operator with the decorated function's name, arguments and docstring."""
-    return lambda function: catalogued(Operator(function.__name__, function, definition))
+def as_dtype_name(spec: Any) -> str:
+    """The normal form of a `dtype` parameter."""
+    return dtypes.name_of(dtypes.resolve(spec))
 
 
 def require_dtype(info: TensorInfo, allowed: Collection[str], role: str = "input") -> None:
@@ -73,6 +72,7 @@ def float32_parameter(name: str, value: Any, axes: str) -> Array:
 
 def quantized_output(shape: Shape, model: TensorInfo, out: TensorInfo | None) -> TensorInfo:
     """The output of an operator on quantized data, whose scale only `out` can give."""
+    require_dtype(model, dtypes.QUANTIZED, "quantized input")
     if out is None or out.quant is None:
         raise ValidationError(
             "quantized inputs need out= to be a TensorInfo with the output's Quantization; "

@@ -1,5 +1,6 @@
 """`cast`, `quantize` and `dequantize`."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,29 +17,33 @@ from ukernel.core.tensor_info import TensorInfo
 from ukernel.ops.common import (
     EXACT,
     any_length,
+    as_dtype_name,
     available,
-    builtin,
     require_choice,
     require_dtype,
     sample_per_channel,
     sample_quantization,
 )
 from ukernel.runtime.cases import Case
-from ukernel.runtime.operator import Definition, Infer
+from ukernel.runtime.define import operator
+from ukernel.selectors import dtype as of_dtype
+
+_CASTABLE = (*FLOATS, *INTEGERS, "bool")
+_WRITTEN_CODES = (*QUANTIZED, "uint16")
 
 ROUNDINGS: dict[str, Callable[[Array], Array]] = {"even": np.rint, "away": round_away}
 
 
 def scale_and_zero(info: TensorInfo) -> tuple[Array, Array]:
-    """A quantized tensor's scale and zero point, as float32 that broadcast against it."""
+    """A quantized tensor's scale and zero point, as floats that broadcast against it."""
     assert info.quant is not None
-    return info.quant.arrays(info.ndim)
+    return info.quant.arrays(info.ndim, "float64" if info.dtype_name == "int32" else "float32")
 
 
 def to_real(codes: Array, info: TensorInfo) -> Array:
     """(q − z)·s, in float32."""
     scale, zero = scale_and_zero(info)
-    real: Array = (codes.astype(np.float32) - zero) * scale
+    real: Array = (codes.astype(zero.dtype) - zero).astype(np.float32) * scale
     return real
 
 
@@ -53,34 +58,40 @@ def quantized_input(problem: Problem) -> TensorInfo:
     return TensorInfo(q.shape, q.dtype, problem.params["quant"] or q.quant)
 
 
-def _conversion(
-    infer: Infer, compute: Callable[[Array, Problem], Array], cases: Callable[[], Iterator[Case]]
-) -> Definition:
-    def reference(problem: Problem) -> Callable[[Array, Array], None]:
-        return lambda x, out: np.copyto(out, compute(x, problem))
+def _reference(compute: Callable[[Array, Problem], Array]) -> Callable[[Problem], Any]:
+    return lambda problem: lambda x, out: np.copyto(out, compute(x, problem))
 
-    return Definition(infer, reference, lambda _: EXACT, cases, elementwise=True)
+
+_conversion = functools.partial(
+    operator, elementwise=True, accuracy=EXACT, params={"dtype": as_dtype_name}, inputs=1
+)
 
 
 def _infer_cast(x: TensorInfo, dtype: Any) -> TensorInfo:
     if x.quant:
         raise ValidationError("wanted plain data; given quantized. Convert with uk.dequantize")
     output = TensorInfo(x.shape, dtype)
-    require_dtype(x, FLOATS + INTEGERS)
-    require_dtype(output, FLOATS + INTEGERS, "dtype")
+    require_dtype(x, _CASTABLE)
+    require_dtype(output, _CASTABLE, "dtype")
     return output
 
 
 def _cast_cases() -> Iterator[Case]:
-    for source, target in itertools.product(available(FLOATS + INTEGERS), repeat=2):
+    for source, target in itertools.product(available(_CASTABLE), repeat=2):
         yield Case(any_length(source), dtype=target)
 
 
-@builtin(_conversion(_infer_cast, lambda x, problem: convert(x, problem.output.dtype), _cast_cases))
-def cast(x: Any, *, dtype: Any) -> Any:
+@_conversion(
+    "cast",
+    _infer_cast,
+    reference=_reference(lambda x, problem: convert(x, problem.output.dtype)),
+    cases=_cast_cases,
+    new={"bool": of_dtype("bool") | of_dtype("bool", operand="out")},
+)
+def cast(x: Any, dtype: Any) -> Any:
     """x as another dtype, rounded once to nearest with ties to even.
 
-    Floats overflow to infinity. Integers saturate, and take NaN as 0.
+    Floats overflow to infinity. Integers saturate, and take NaN as 0. Only zero is false.
     """
 
 
@@ -89,7 +100,9 @@ def _infer_quantize(x: TensorInfo, quant: Any, dtype: Any, rounding: Any) -> Ten
     require_choice("rounding", rounding, ROUNDINGS)
     if quant is None:
         raise ValidationError("quant must be a uk.Quantization; given None")
-    return TensorInfo(x.shape, dtype, quant)
+    output = TensorInfo(x.shape, dtype, quant)
+    require_dtype(output, _WRITTEN_CODES, "dtype")
+    return output
 
 
 def _quantize(x: Array, problem: Problem) -> Array:
@@ -98,7 +111,7 @@ def _quantize(x: Array, problem: Problem) -> Array:
 
 
 def _quantize_cases() -> Iterator[Case]:
-    for source, target in itertools.product(available(FLOATS), QUANTIZED):
+    for source, target in itertools.product(available(FLOATS), _WRITTEN_CODES):
         halves = Quantization(0.5, dtypes.limits(target)[0] + 3)  # so that ties are common
         per_channel = TensorInfo((None, 3), source)
         yield Case(any_length(source), quant=sample_quantization(target, 12, 5), dtype=target)
@@ -106,11 +119,18 @@ def _quantize_cases() -> Iterator[Case]:
         yield Case(per_channel, quant=sample_per_channel(target), dtype=target)
 
 
-@builtin(_conversion(_infer_quantize, _quantize, _quantize_cases))
+@_conversion(
+    "quantize",
+    _infer_quantize,
+    reference=_reference(_quantize),
+    cases=_quantize_cases,
+    new={"uint16": of_dtype("uint16", operand="out")},
+)
 def quantize(x: Any, *, quant: Quantization, dtype: Any, rounding: str = "even") -> Any:
     """The codes round(x / scale) + zero_point, saturated. NaN gives the zero point.
 
-    Ties go to `"even"`, as in ONNX, or `"away"` from zero, as in TFLite.
+    Ties go to `"even"`, as in ONNX and LiteRT, or `"away"` from zero, as in LiteRT's reference
+    kernels.
     """
 
 
@@ -130,11 +150,17 @@ def _dequantize(q: Array, problem: Problem) -> Array:
 
 
 def _dequantize_cases() -> Iterator[Case]:
-    for source, target in itertools.product(QUANTIZED, available(("float32", *FLOATS))):
+    for source, target in itertools.product(dtypes.CODES, available(("float32", *FLOATS))):
         yield Case(any_length(source), quant=sample_quantization(source, 12, 5), dtype=target)
         yield Case(TensorInfo((None, 3), source), quant=sample_per_channel(source), dtype=target)
 
 
-@builtin(_conversion(_infer_dequantize, _dequantize, _dequantize_cases))
+@_conversion(
+    "dequantize",
+    _infer_dequantize,
+    reference=_reference(_dequantize),
+    cases=_dequantize_cases,
+    new={"uint16": of_dtype("uint16"), "int32": of_dtype("int32")},
+)
 def dequantize(q: Any, *, quant: Quantization | None = None, dtype: Any = "float32") -> Any:
     """The real values (q − zero_point)·scale, computed in float32."""

@@ -1,5 +1,6 @@
 """`conv2d`."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -12,14 +13,13 @@ from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.ops.common import (
     ACTIVATION_BOUNDS,
-    builtin,
     float32_parameter,
     require_choice,
     require_float32,
 )
 from ukernel.ops.packing import bias_values
 from ukernel.runtime.cases import Accuracy, Case
-from ukernel.runtime.operator import Definition
+from ukernel.runtime.define import operator
 
 #: The largest error that a row may have, over the largest output.
 TOLERANCE = 2e-5
@@ -44,8 +44,8 @@ class Layer(NamedTuple):
         return cls(
             weights,
             bias_values(params["bias"], len(weights)),
-            _pair("stride", params["stride"], least=1),
-            _pair("padding", params["padding"], least=0),
+            params["stride"],
+            params["padding"],
             ACTIVATION_BOUNDS[params["activation"]],
         )
 
@@ -123,7 +123,18 @@ def _cases() -> Iterator[Case]:
         )
 
 
-@builtin(Definition(_infer, _reference, _accuracy, _cases, split_axis=0, inputs=1))
+@operator(
+    "conv2d",
+    _infer,
+    signature="(h,w,c)->(y,x,f)",
+    reference=_reference,
+    accuracy=_accuracy,
+    cases=_cases,
+    params={
+        "stride": functools.partial(_pair, "stride", least=1),
+        "padding": functools.partial(_pair, "padding", least=0),
+    },
+)
 def conv2d(
     x: Any,
     *,

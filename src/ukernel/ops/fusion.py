@@ -14,12 +14,14 @@ from ukernel.ops.tracing import Trace, TracingError
 from ukernel.registry.rows import REFERENCE
 from ukernel.runtime import checks
 from ukernel.runtime.cases import Accuracy
+from ukernel.runtime.cores import Cores
+from ukernel.runtime.definition import Definition
 from ukernel.runtime.loops import Windowed
-from ukernel.runtime.operator import Definition, Operator, P, Symbolic
+from ukernel.runtime.operator import Operator, P, Symbolic
 from ukernel.selectors.host import host_cpu
 
 
-class Fused(Operator[P]):
+class Fused(Operator[P, Any]):
     """An operator made by `uk.fuse`. A row that is added to this class serves them all."""
 
     name = "fuse"
@@ -28,7 +30,7 @@ class Fused(Operator[P]):
         if not hasattr(function, "__qualname__"):
             raise RegistrationError(f"uk.fuse takes a function; given {function!r}")
         infer = functools.partial(_infer, function)
-        definition = Definition(infer, _reference, _accuracy, elementwise=True)  # type: ignore[arg-type]
+        definition = Definition(infer, _accuracy, _reference, cores=Cores())  # type: ignore[arg-type]
         super().__init__(f"{function.__module__}.{function.__qualname__}", function, definition)
 
     def _rebuilding(self) -> Any:
@@ -48,7 +50,7 @@ class Fused(Operator[P]):
         return dataclasses.replace(problem, outputs=checks.reconcile(problem.outputs, out))
 
 
-def fuse(function: Callable[P, Any]) -> Operator[P]:
+def fuse(function: Callable[P, Any]) -> Operator[P, Any]:
     """Turn a function of ukernel's elementwise operators into one operator that makes one pass.
 
     The function is traced at configure. It may use `+ - * /`, Python numbers, constant arrays and

@@ -13,13 +13,12 @@ from ukernel.core.tensor_info import TensorInfo
 from ukernel.ops.common import (
     ACTIVATION_BOUNDS,
     EXACT,
-    builtin,
     float32_parameter,
     require_choice,
     require_float32,
 )
 from ukernel.runtime.cases import Accuracy, Case
-from ukernel.runtime.operator import Definition
+from ukernel.runtime.define import operator
 
 _BLOCKS = (4, 8, 16)
 _SAMPLE_CHANNELS = (19, 1, 3, 4, 13, 16, 48)
@@ -60,7 +59,9 @@ def _pack_cases() -> Iterator[Case]:
         yield Case(TensorInfo((pixels, channels), "float32"), block=block)
 
 
-@builtin(Definition(_infer_pack, _pack_reference, lambda _: EXACT, _pack_cases))
+@operator(
+    "pack_channels", _infer_pack, reference=_pack_reference, accuracy=EXACT, cases=_pack_cases
+)
 def pack_channels(x: Any, *, block: int) -> Any:
     """(P, C) to (⌈C / block⌉, P, block), padded with zeros. `block` is 4, 8 or 16."""
 
@@ -110,7 +111,14 @@ def _unpack_cases() -> Iterator[Case]:
         yield Case(packed, bias, channels=channels)
 
 
-@builtin(Definition(_infer_unpack, _unpack_reference, lambda _: Accuracy(), _unpack_cases))
+@operator(
+    "unpack_channels",
+    _infer_unpack,
+    reference=_unpack_reference,
+    accuracy=Accuracy(),
+    cases=_unpack_cases,
+    numbers="beside",
+)
 def unpack_channels(
     packed: Any, bias: Any = None, *, channels: int, activation: str | None = None
 ) -> Any:

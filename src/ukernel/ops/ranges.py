@@ -15,27 +15,37 @@ from ukernel.core.problem import Problem
 from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.window import Window
-from ukernel.ops.common import EXACT, available, builtin, real_number, require_dtype
+from ukernel.ops.common import EXACT, as_dtype_name, available, real_number, require_dtype
 from ukernel.runtime.cases import Case
 from ukernel.runtime.checks import require_feasible
+from ukernel.runtime.define import operator
 from ukernel.runtime.loops import Windowed
-from ukernel.runtime.operator import Definition
+from ukernel.selectors import Selector
 
 _MOST_COUNTED = 1 << 62
+_ROUNDING_OF_ARGUMENTS = 2.0**-50  # of the larger of |start| and |stop|
 
 
 def start_and_step(params: Mapping[str, Any], dtype: str) -> tuple[Any, Any]:
     """The two as float64; or, for an integer dtype, as int64 that are right modulo 2⁶⁴."""
-    start, step = (real_number(name, params[name]) for name in ("start", "step"))
+    start, step = params["start"], params["step"]
     if dtype in FLOATS:
         return float(start), float(step)
     return (int(start) + 2**63) % 2**64 - 2**63, (int(step) + 2**63) % 2**64 - 2**63
 
 
-def _infer(dtype: Any, **numbers: Any) -> TensorInfo:
+def _normalised(start: Any, stop: Any, step: Any, dtype: Any) -> dict[str, Any]:
+    if stop is None:
+        start, stop = None, start
+    numbers = {"start": 0 if start is None else start, "stop": stop, "step": step}
+    return {name: real_number(name, n) for name, n in numbers.items()} | {
+        "dtype": as_dtype_name(dtype)
+    }
+
+
+def _infer(start: float, stop: float, step: float, dtype: str) -> TensorInfo:
     output = TensorInfo((), dtype)
     require_dtype(output, FLOATS + INTEGERS, "dtype")
-    start, stop, step = (real_number(name, numbers[name]) for name in ("start", "stop", "step"))
     given = f"given start {start}, stop {stop} and step {step}"
     refusals = [
         (not all(map(math.isfinite, (start, stop, step))), "all three numbers must be finite"),
@@ -50,39 +60,54 @@ def _infer(dtype: Any, **numbers: Any) -> TensorInfo:
     for applies, reason in refusals:
         if applies:
             raise ValidationError(f"{reason}; {given}")
-    count = _count_integers if output.dtype_name in INTEGERS else _count_floats
-    return count(start, stop, step, output)
-
-
-def _count_integers(start: float, stop: float, step: float, model: TensorInfo) -> TensorInfo:
-    count = math.ceil((Fraction(stop) - int(start)) / int(step))
-    low, high = dtypes.limits(model.dtype_name)
-    for element in (int(start), int(start) + (count - 1) * int(step)):
-        if not low <= element <= high:
+    count = _count_before(start, stop, step, dtype)
+    count -= _ends_at_stop(start, stop, step, dtype, count)
+    output = TensorInfo((count,), dtype)
+    ends = [_element(start, step, dtype, index) for index in (0, count - 1)]
+    if dtype in INTEGERS:
+        low, high = dtypes.limits(dtype)
+        for element in (n for n in ends if not low <= n <= high):
             raise ValidationError(
-                f"element {element} does not fit {model.dtype_name}, which holds {low} to {high}"
+                f"element {element} does not fit {dtype}, which holds {low} to {high}"
             )
-    return TensorInfo((count,), model.dtype)
+    require_feasible(output)
+    for element in ends if dtype in FLOATS else ():
+        if np.isinf(convert(np.array(element), output.dtype)):
+            raise ValidationError(f"element {element} does not fit {dtype}")
+    return output
 
 
-def _count_floats(start: float, stop: float, step: float, model: TensorInfo) -> TensorInfo:
+def _element(start: float, step: float, dtype: str, index: int) -> float:
+    kind = int if dtype in INTEGERS else float
+    return kind(start) + index * kind(step)
+
+
+def _ends_at_stop(start: float, stop: float, step: float, dtype: str, count: int) -> bool:
+    """Whether the last of `count` values differs from `stop` only as the arguments were rounded."""
+    if count < 2 or all(isinstance(number, int) for number in (start, stop, step)):
+        return False
+    gap = abs(Fraction(stop) - Fraction(_element(start, step, dtype, count - 1)))
+    return gap <= _ROUNDING_OF_ARGUMENTS * max(abs(start), abs(stop))
+
+
+def _drops_a_value(problem: Problem) -> bool:
+    return _ends_at_stop(**problem.params, count=_count_before(**problem.params))
+
+
+def _count_before(start: float, stop: float, step: float, dtype: str) -> int:
+    """How many values lie before `stop`."""
+    if dtype in INTEGERS:
+        return math.ceil((Fraction(stop) - int(start)) / int(step))
+
     # Count the elements themselves: dividing the span by the step is off by one near a boundary.
-    def element(index: int) -> float:
-        return float(start) + index * float(step)
-
     def is_past(index: int) -> bool:
-        return element(index) >= stop if step > 0 else element(index) <= stop
+        element = _element(start, step, dtype, index)
+        return element >= stop if step > 0 else element <= stop
 
     guess = int(min((float(stop) - start) / step, _MOST_COUNTED - 3))
     is_close = not is_past(guess - 2) and is_past(guess + 2)
     low, high = (max(guess - 2, 1), guess + 2) if is_close else (1, _MOST_COUNTED)
-    count = bisect.bisect_left(range(_MOST_COUNTED), True, low, high, key=is_past)
-    output = TensorInfo((count,), model.dtype)
-    require_feasible(output)
-    for value in (element(0), element(count - 1)):
-        if np.isinf(convert(np.array(value), model.dtype)):
-            raise ValidationError(f"element {value} does not fit {model.dtype_name}")
-    return output
+    return bisect.bisect_left(range(_MOST_COUNTED), True, low, high, key=is_past)
 
 
 def _reference(problem: Problem) -> Windowed:
@@ -108,9 +133,25 @@ def _cases() -> Iterator[Case]:
         yield Case(start=high, stop=low - 1, step=-(high // 100), dtype=dtype)
 
 
-@builtin(Definition(_infer, _reference, lambda _: EXACT, _cases, inputs=0))
-def arange(start: float, stop: float, step: float = 1, *, dtype: Any) -> Any:
-    """Every value start + i·step that lies before `stop`.
+_ROUNDED_STOP = Selector(
+    "a last value that counts as stop", _drops_a_value, lambda problem: f"given {problem.output}"
+)
+
+
+@operator(
+    "arange",
+    _infer,
+    reference=_reference,
+    accuracy=EXACT,
+    cases=_cases,
+    params=_normalised,
+    new={"rounded_stop": _ROUNDED_STOP},
+    inputs=0,
+)
+def arange(
+    start: float | None = None, stop: float | None = None, step: float = 1, *, dtype: Any
+) -> Any:
+    """Every value start + i·step that lies before `stop`. With one number, that is `stop`.
 
     Integers are exact. Floats are computed in float64, and rounded once.
     """

@@ -5,13 +5,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ukernel.core.arrays import as_array, describe, describe_one, is_untyped, with_dtype_of
+from ukernel.core.arrays import as_array
 from ukernel.core.cpu import Cpu
 from ukernel.core.dtypes import FLOATS, Array
 from ukernel.core.errors import ValidationError
+from ukernel.core.numbers import is_untyped, with_dtype_of
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.ops import activations, arithmetic, conversion
 from ukernel.ops.chain import ChainProblem, Step
+from ukernel.runtime.checks import described
 from ukernel.runtime.operator import Operator, Symbolic
 
 
@@ -19,11 +21,11 @@ class TracingError(ValidationError, TypeError):
     """A fused function did something to a traced value that a chain cannot hold."""
 
 
-def _forward(operator: Operator[...]) -> Callable[["Traced", Any], Any]:
+def _forward(operator: Operator[..., Any]) -> Callable[["Traced", Any], Any]:
     return lambda self, other: operator(self, other)
 
 
-def _reflected(operator: Operator[...]) -> Callable[["Traced", Any], Any]:
+def _reflected(operator: Operator[..., Any]) -> Callable[["Traced", Any], Any]:
     return lambda self, other: operator(other, self)
 
 
@@ -93,7 +95,7 @@ class Traced(Symbolic):
         """The dtype of the array that this stands for."""
         return self.trace.info(self.position).dtype
 
-    def apply(self, operator: Operator[...], args: Sequence[Any], kw: dict[str, Any]) -> Any:
+    def apply(self, operator: Operator[..., Any], args: Sequence[Any], kw: dict[str, Any]) -> Any:
         return self.trace.record(operator, args, kw)
 
 
@@ -102,7 +104,7 @@ class Trace:
 
     def __init__(self, inputs: Sequence[Any], cpu: Cpu) -> None:
         self._given, self._cpu = inputs, cpu
-        self._infos = [None if is_untyped(value) else describe_one(value) for value in inputs]
+        self._infos = [None if is_untyped(value) else described(value) for value in inputs]
         self._nodes: list[Step | Array] = []
 
     def run(
@@ -134,10 +136,10 @@ class Trace:
         if known is None:
             floats = (info for info in self._infos if info and info.dtype_name in FLOATS)
             model = beside or next(floats, TensorInfo((), "float32"))
-            known = self._infos[position] = describe([model, self._given[position]])[1]
+            known = self._infos[position] = described(with_dtype_of(model, self._given[position]))
         return known
 
-    def record(self, operator: Operator[...], args: Sequence[Any], kw: dict[str, Any]) -> Any:
+    def record(self, operator: Operator[..., Any], args: Sequence[Any], kw: dict[str, Any]) -> Any:
         """Add a step, and return what stands for its result."""
         out, pin = kw.pop("out"), kw.pop("kernel")
         if pin is not None or not isinstance(out, TensorInfo | None):

@@ -1,6 +1,8 @@
 """What turns a formula on float64 into an activation for every dtype."""
 
 import dataclasses
+import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,7 +18,6 @@ from ukernel.core.tensor_info import TensorInfo
 from ukernel.ops.common import (
     any_length,
     available,
-    builtin,
     exactly,
     quantized_output,
     real_number,
@@ -26,13 +27,17 @@ from ukernel.ops.common import (
 from ukernel.ops.conversion import scale_and_zero, to_codes, to_real
 from ukernel.ops.interpolation import entries_for, interpolate, require_symmetric
 from ukernel.runtime.cases import Accuracy, Case
-from ukernel.runtime.operator import Definition, Operator, P
+from ukernel.runtime.define import operator
+from ukernel.runtime.operator import Operator, P
 from ukernel.runtime.tables import shared_table
 from ukernel.selectors import Selector
 from ukernel.selectors.base import DTYPE
 
 #: Every activation, for backends to make their table rows from.
-ACTIVATIONS: dict[Operator[...], "Activation"] = {}
+ACTIVATIONS: dict[Operator[..., Any], "Activation"] = {}
+
+
+_NO_BOUND = {"low": -math.inf, "high": math.inf}
 
 
 def _is_per_tensor(problem: Problem) -> bool:
@@ -55,30 +60,43 @@ class Activation:
     `slack(x, **params)` is an absolute error that float32 rows may have instead of `ulps`;
     in float64 it shrinks as the ULP does.
     An `exact` formula needs no more than one rounding, so 16-bit floats need no table.
-    `check(**params)` replaces the rule that parameters are finite.
+    `check(**params)` replaces the rule that parameters are finite. `forms` normalises those
+    that are not plain numbers, and `new` is as for `uk.operator`.
     """
 
     dtypes: Sequence[str] = FLOATS
-    examples: Sequence[Mapping[str, float]] = ({},)
+    examples: Sequence[Mapping[str, Any]] = ({},)
     ulps: int = 4
     slack: Callable[..., Array] | None = None
     exact: bool = False
     check: Callable[..., None] | None = None
     interpolates_int16: bool = False
+    forms: Mapping[str, Callable[[Any], Any]] | None = None
+    new: Mapping[str, Selector] | None = None
 
-    def __call__(self, formula: Callable[P, Any]) -> Operator[P]:
+    def __call__(self, formula: Callable[P, Any]) -> Operator[P, Any]:
         self._formula: Callable[..., Array] = formula
-        definition = Definition(
-            self._infer, self._reference, self._accuracy, self._cases, elementwise=True, inputs=1
-        )
-        operator = builtin(definition)(formula)
-        ACTIVATIONS[operator] = self
-        return operator
+        _, *names = inspect.signature(formula).parameters
+        forms = {name: functools.partial(real_number, name) for name in names}
+        made = operator(
+            formula.__name__,
+            self._infer,
+            elementwise=True,
+            reference=self._reference,
+            accuracy=self._accuracy,
+            cases=self._cases,
+            params={**forms, **(self.forms or {})},
+            new=self.new,
+            inputs=1,
+        )(formula)
+        ACTIVATIONS[made] = self
+        return made
 
     def table(self, problem: Problem) -> Array:
         """The result for every bit pattern of an 8- or 16-bit input, shared between kernels."""
         (x,), out = problem.inputs, problem.output
-        params = np.array([*rounded_parameters(x, problem.params).values()]).tobytes()
+        rounded = rounded_parameters(x, problem.params).values()
+        params = tuple(np.array(value).tobytes() for value in rounded)
         key = problem.operator, params, x.dtype, x.quant, out.quant
         return shared_table(key, lambda: self._evaluate(problem, dtypes.every_value(x.dtype)))
 
@@ -93,12 +111,14 @@ class Activation:
             require_dtype(x, self.dtypes)
         rounded = rounded_parameters(x, params)
         for name, value in rounded.items():
-            if np.isnan(value) or (np.isinf(value) and not self.check):
+            if not isinstance(value, str) and (
+                np.isnan(value) or (np.isinf(value) and not self.check)
+            ):
                 raise ValidationError(
                     f"{name} must be a finite {value.dtype}; given {params[name]}"
                 )
         if self.check:
-            self.check(**{name: real_number(name, value) for name, value in params.items()})
+            self.check(**params)
         if not x.quant:
             return x
         output = quantized_output(x.shape, x, out)
@@ -124,7 +144,7 @@ class Activation:
     def _in_float64(self, problem: Problem, x: Array) -> Array:
         params = rounded_parameters(problem.inputs[0], problem.params)
         wide = x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
-        return self._formula(wide, **{name: float(value) for name, value in params.items()})
+        return self._formula(wide, **_as_python(params))
 
     def _rounded(self, problem: Problem, x: Array) -> Array:
         return convert(np.asarray(self._in_float64(problem, x)), x.dtype)
@@ -133,7 +153,7 @@ class Activation:
         (x,), slack = problem.inputs, self.slack
         if self.exact or x.quant or x.dtype_name in HALF_FLOATS:
             return Accuracy()
-        params = {k: float(v) for k, v in rounded_parameters(x, problem.params).items()}
+        params = _as_python(rounded_parameters(x, problem.params))
         if slack is None:
             return Accuracy(self.ulps)
         unit = np.finfo(x.dtype).eps / np.finfo(np.float32).eps
@@ -152,15 +172,26 @@ class Activation:
                 yield Case(x, out=out, **params)
 
 
+def _as_python(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value if isinstance(value, str) else float(value) for name, value in params.items()
+    }
+
+
 def rounded_parameters(x: TensorInfo, params: Mapping[str, Any]) -> dict[str, Any]:
-    """Parameters as NumPy scalars: float32, or the input's own type if float64 or an integer."""
-    numbers = {name: real_number(name, value) for name, value in params.items()}
+    """Numbers as NumPy scalars: float32, or the input's own type if float64 or an integer.
+
+    A bound of `None` becomes an infinity. Strings stay as they are.
+    """
+    words = {name: value for name, value in params.items() if isinstance(value, str)}
+    given = {name: value for name, value in params.items() if name not in words}
+    numbers = {name: _NO_BOUND[name] if value is None else value for name, value in given.items()}
     if x.quant or x.dtype_name not in INTEGERS:
         kind = np.float64 if x.dtype_name == "float64" else np.float32
         with np.errstate(over="ignore"):
-            return {name: kind(float(number)) for name, number in numbers.items()}
+            return words | {name: kind(float(number)) for name, number in numbers.items()}
     low, high = dtypes.limits(x.dtype_name)
     for name, number in numbers.items():
         if not math.isinf(number) and number % 1 != 0:
             raise ValidationError(f"beside {x.dtype_name}, {name} must be whole; given {number}")
-    return {name: x.dtype.type(int(min(max(n, low), high))) for name, n in numbers.items()}
+    return words | {name: x.dtype.type(int(min(max(n, low), high))) for name, n in numbers.items()}

@@ -10,15 +10,20 @@ from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.ops.common import builtin, require_float32
+from ukernel.ops.common import require_float32
 from ukernel.runtime.cases import Accuracy, Case
-from ukernel.runtime.operator import Definition
+from ukernel.runtime.define import operator
 
 
-def _along(axis: int) -> Definition:
+def _along(axis: int) -> dict[str, Any]:
     """The definition of the transform that sums over this axis of s."""
-    infer, reference, cases = (functools.partial(f, axis) for f in (_infer, _reference, _cases))
-    return Definition(infer, reference, _accuracy, cases)  # type: ignore[arg-type]
+    parts: dict[str, Any] = {
+        "infer": _infer,
+        "reference": _reference,
+        "accuracy": _accuracy,
+        "cases": _cases,
+    }
+    return {name: functools.partial(part, axis) for name, part in parts.items()}
 
 
 def _infer(axis: int, s: TensorInfo, b: TensorInfo) -> TensorInfo:
@@ -40,10 +45,10 @@ def _reference(axis: int, problem: Problem) -> Callable[[Array, Array, Array], N
     return run
 
 
-def _accuracy(problem: Problem) -> Accuracy:
+def _accuracy(axis: int, problem: Problem) -> Accuracy:
     def rounding_of_a_sum(expected: Array, s: Array, b: Array) -> Array:
         magnitudes = np.empty(expected.shape)
-        _reference(int(problem.operator.endswith("right")), problem)(abs(s), abs(b), magnitudes)
+        _reference(axis, problem)(abs(s), abs(b), magnitudes)
         return magnitudes * len(b) * 2.0**-24
 
     return Accuracy(ulps=4, slack=rounding_of_a_sum)
@@ -56,11 +61,11 @@ def _cases(axis: int) -> Iterator[Case]:
         yield Case(TensorInfo((kept, k, length) if axis else (k, kept, length), "float32"), b)
 
 
-@builtin(_along(0))
+@operator("winograd_left", numbers="beside", **_along(0))
 def winograd_left(s: Any, b: Any) -> Any:
     """out[y, x, :] = Σᵢ b[i, y]·s[i, x, :]. A zero coefficient adds nothing, even against ∞."""
 
 
-@builtin(_along(1))
+@operator("winograd_right", numbers="beside", **_along(1))
 def winograd_right(s: Any, b: Any) -> Any:
     """out[y, x, :] = Σᵢ s[y, i, :]·b[i, x]. A zero coefficient adds nothing, even against ∞."""

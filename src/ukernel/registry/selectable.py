@@ -66,7 +66,7 @@ class Selectable:
             when=always(),
             prepare=reference or (lambda problem: self._prepare_from(function)(problem)),
             takes=frozenset(self.new),
-            any_size=reference is None,
+            any_size=True,
         )
         self._ordered: tuple[object, list[Row]] = None, []
         self._token = os.urandom(16)  # by which a forked process knows its own copy

@@ -8,14 +8,47 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.core.arrays import as_array, as_output, is_untyped, same_elements, with_dtype_of
+from ukernel.core import tensors
+from ukernel.core.arrays import as_array, as_output, same_elements
 from ukernel.core.dtypes import Array, name_of
 from ukernel.core.errors import ValidationError
+from ukernel.core.numbers import Numbers
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import Shape, TensorInfo
 from ukernel.core.window import Window
 
 _ADDRESS_SPACE = min(1 << 47, sys.maxsize)
+
+
+def described(value: Array | TensorInfo) -> TensorInfo:
+    """Describe an array, or check a description."""
+    if not isinstance(value, TensorInfo):
+        return TensorInfo.of(value)
+    if value.device != "cpu":
+        raise ValidationError(f"wanted data on the CPU; given device {value.device!r}")
+    return value
+
+
+def as_data(value: Any) -> Any:
+    """`value`, unless it is only a description."""
+    if isinstance(value, TensorInfo):
+        raise ValidationError(
+            "wanted an array; given a TensorInfo. Pass that to configure, and arrays to the "
+            "kernel's run: quantized tensors have no one-shot form"
+        )
+    return value
+
+
+def writable(value: Any) -> Array:
+    """An `out`, as an array."""
+    return as_output(as_data(value))
+
+
+def as_returned(out: Any) -> Any:
+    """What a call returns once it has written to the caller's `out`."""
+    values = listed_outputs(out)
+    tensors.note_writes(values)
+    return values[0] if len(values) == 1 else out
 
 
 def fit_inputs(problem: Problem, values: Sequence[Any]) -> list[Array]:
@@ -28,7 +61,8 @@ def fit_inputs(problem: Problem, values: Sequence[Any]) -> list[Array]:
     arrays = []
     for position, (info, value) in enumerate(zip(problem.inputs, values, strict=True)):
         if type(value) is not np.ndarray:
-            value = with_dtype_of(info, value) if is_untyped(value) else as_array(value)
+            numbers = Numbers.of(value)
+            value = as_array(as_data(value)) if numbers is None else numbers.array(info)
         if value.dtype is not info.dtype or value.shape != info.shape:
             require(f"input {position}", info, value.dtype, value.shape)
         arrays.append(value)
@@ -37,7 +71,7 @@ def fit_inputs(problem: Problem, values: Sequence[Any]) -> list[Array]:
 
 def fit_outputs(infos: Sequence[TensorInfo], out: Any) -> list[Array]:
     """`out` as writable arrays that match `infos` and share no element."""
-    arrays = [as_output(value) for value in listed_outputs(out, len(infos))]
+    arrays = [writable(value) for value in listed_outputs(out, len(infos))]
     for info, array in zip(infos, arrays, strict=True):
         require("out", info, array.dtype, array.shape)
     if any(np.shares_memory(a, b) for a, b in itertools.combinations(arrays, 2)):

@@ -1,19 +1,23 @@
-"""`uk.operator`, and the catalogue of operators by name."""
+"""`uk.operator`."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from ukernel.core.dtypes import FLOATS, Array
-from ukernel.core.errors import RegistrationError, ValidationError
+from ukernel.core.errors import RegistrationError, ValidationError, unknown
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo, broadcast_shape
-from ukernel.registry.rows import Condition
+from ukernel.registry.rows import Condition, Prepare
 from ukernel.registry.selectable import catalogued
 from ukernel.runtime.cases import Accuracy, Case
-from ukernel.runtime.operator import Definition, Infer, Operator, P, returning
+from ukernel.runtime.cores import Cores, as_axis, as_keepdims
+from ukernel.runtime.definition import Definition, Forms, Infer, Widens
+from ukernel.runtime.operator import Operator, P, R
+from ukernel.runtime.signature import Signature
 
 
 def operator(
@@ -21,31 +25,71 @@ def operator(
     infer: Infer | None = None,
     elementwise: bool = False,
     *,
-    split_axis: int | None = None,
-    accuracy: Accuracy | None = None,
+    signature: str | None = None,
+    accuracy: Accuracy | Callable[[Problem], Accuracy] | None = None,
     cases: Sequence[Case] | Callable[[], Iterable[Case]] | None = None,
+    params: Forms | Callable[..., dict[str, Any]] | None = None,
     new: Mapping[str, Condition] | None = None,
-) -> Callable[[Callable[P, Any]], Operator[P]]:
+    reference: Prepare | None = None,
+    inputs: int | None = None,
+    numbers: Literal["beside", "numpy"] | None = None,
+    widens: Widens | None = None,
+    scalars: bool = False,
+) -> Callable[[Callable[P, R]], Operator[P, R]]:
     """Make the decorated function an operator. It returns the result, or a tuple of results.
 
-    The function is the last row, and the oracle for the others. `infer(*infos, **params)` returns
-    the output's `TensorInfo` (or a tuple) or raises `ValidationError`; by default the output has
-    the inputs' broadcast shape and shared dtype. An `elementwise` operator's inputs are broadcast
-    and its work divided; any other's rows get whole arrays, unless the output has a `split_axis`.
-    `accuracy` and `cases` are for the conformance kit.
+    The function is the last row, and the oracle for the others.
+
+    Args:
+        infer: `infer(*infos, **params)` returns each output's `TensorInfo`, or raises
+            `ValidationError`. With a batch, a dtype is enough. By default, the output has the
+            inputs' shared dtype.
+        elementwise: All axes are a batch, over which inputs are broadcast and work is divided.
+        signature: Core dimensions, such as `"(n),(n)->(n)"`. The axes before them are a batch.
+        accuracy: How close a row must come to the reference, or a function of the problem.
+        cases: Problems for the conformance kit and the command line.
+        params: By name, a function that checks a parameter and returns its normal form; or one
+            function of all the parameters that returns them all.
+        new: By name, a selector for what only rows that say `takes=[name]` are offered.
+        reference: A `prepare` for the last row, where the function alone cannot be one, because it
+            needs the operands' quantization. What it returns must serve any size.
+        inputs: How many leading arguments are inputs, if some parameters are positional too.
+        numbers: Whether Python numbers and lists take the dtype of the array `"beside"` them, or
+            are read as `"numpy"` reads them.
+        widens: `widens(info, params)` gives dtypes to try in turn for a number that the array's
+            own dtype cannot hold. Such an input is `weak`.
+        scalars: A new output with no axes is returned as a NumPy scalar.
     """
     if not isinstance(name, str) or not name:
         raise RegistrationError(f'write @uk.operator("package.name"); given {name!r} as the name')
+    if elementwise and signature is not None:
+        raise RegistrationError(f"{name} cannot both be elementwise and have a signature")
+    if numbers not in (None, "beside", "numpy"):
+        raise RegistrationError(f'numbers must be "beside" or "numpy"; given {numbers!r}')
+    cores = Cores() if elementwise else None if signature is None else Cores.parse(signature)
+    count = len(cores.inputs) if cores and cores.signature else inputs
 
-    def decorate(function: Callable[P, Any]) -> Operator[P]:
+    def decorate(function: Callable[P, R]) -> Operator[P, R]:
+        arguments = inspect.signature(function).parameters
+        forms = dict(params) if isinstance(params, Mapping) else {}
+        for misspelt in forms.keys() - arguments.keys():
+            raise RegistrationError(unknown("parameter", misspelt, arguments))
+        takes_axis = cores is not None and cores.takes_axis
         definition = Definition(
-            infer=infer or shared_dtype_and_shape,
-            reference=functools.partial(returning, function),
+            infer=infer or (shared_dtype_and_shape if cores is None else shared_plain_dtype),
             accuracy=functools.partial(_stated_or_usual, accuracy, elementwise),
+            reference=reference,
             cases=cases if cases is None or callable(cases) else functools.partial(list, cases),
-            elementwise=elementwise,
-            split_axis=split_axis,
+            cores=cores,
+            inputs=count,
+            optional=tuple(Signature(name, function, count).optional),
+            adds_axis=takes_axis and "axis" not in arguments,
+            forms={"axis": as_axis, "keepdims": as_keepdims} | forms if takes_axis else forms,
+            normalise=params if callable(params) else None,
             new=new,
+            numbers=numbers or ("beside" if elementwise or infer is None else "numpy"),
+            widens=widens,
+            scalars=scalars,
         )
         return catalogued(Operator(name, function, definition))
 
@@ -61,16 +105,23 @@ def shared_dtype(*inputs: TensorInfo) -> np.dtype[Any]:
     return inputs[0].dtype
 
 
-def shared_dtype_and_shape(*inputs: TensorInfo, **params: Any) -> TensorInfo:
-    """The default `infer`."""
+def shared_plain_dtype(*inputs: TensorInfo, **params: Any) -> np.dtype[Any]:
+    """The default `infer`, where the shape follows from a signature or from broadcasting."""
     if any(info.quant for info in inputs):
         raise ValidationError("wanted plain data; given quantized. Convert with uk.dequantize")
-    return TensorInfo(broadcast_shape(info.shape for info in inputs), shared_dtype(*inputs))
+    return shared_dtype(*inputs)
 
 
-def _stated_or_usual(stated: Accuracy | None, elementwise: bool, problem: Problem) -> Accuracy:
-    if stated or elementwise or problem.output.dtype_name not in FLOATS:
-        return stated or Accuracy(ulps=4)
+def shared_dtype_and_shape(*inputs: TensorInfo, **params: Any) -> TensorInfo:
+    """The default `infer` of any other operator."""
+    return TensorInfo(broadcast_shape(info.shape for info in inputs), shared_plain_dtype(*inputs))
+
+
+def _stated_or_usual(stated: Any, elementwise: bool, problem: Problem) -> Accuracy:
+    if stated is not None:
+        return stated if isinstance(stated, Accuracy) else stated(problem)
+    if elementwise or problem.output.dtype_name not in FLOATS:
+        return Accuracy(ulps=4)
 
     def slack(expected: Array, *inputs: Array) -> float:
         """Sums in another order differ by a few units of the largest output, not of each."""

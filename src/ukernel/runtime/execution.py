@@ -1,256 +1,256 @@
-"""The Python path of `kernel.run`: every check, then copies where they are needed, then the row."""
+"""A prepared row, run on any arrays that fit its problem: checks, then copies, then the runner.
+
+A call that needs no copy is recorded, and the cheap call takes any like it from then on.
+"""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
+from ukernel.core import float_mode, tensors
 from ukernel.core.arrays import same_elements
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import BackendError, ValidationError, summary
+from ukernel.core.numbers import NUMBER_TYPES, plain_range
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.window import Window
-from ukernel.registry.rows import REFERENCE, Row
-from ukernel.runtime import checks, scheduler
-from ukernel.runtime.loops import NativeLoop, Windowed
-from ukernel.runtime.native import NativeRunner
-from ukernel.selectors.base import ARRAYS
+from ukernel.native import entry
+from ukernel.native.launch import NeedsContiguous
+from ukernel.native.recording import Recording, placeholder
+from ukernel.native.records import MOST_ARRAYS, Record
+from ukernel.native.strided import Strided
+from ukernel.registry.selection import Selection
+from ukernel.runtime import checks
+from ukernel.runtime.adapters import Site, runner_for
+from ukernel.runtime.definition import Definition
+from ukernel.runtime.runners import NotRecordable
 
-if TYPE_CHECKING:
-    from ukernel.runtime.operator import Operator
+Infos: TypeAlias = Sequence[TensorInfo]
 
 
-# A reference makes wide temporaries. Cut into blocks of this many elements, they stay small.
-_REFERENCE_BLOCK = 1 << 16
-_REFERENCE_COST = 8  # at the least, over that of a copy
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """Which calls, besides the one at hand, a record is to cover.
 
+    `any_size` opens the sizes that the problem fixes. `outputs_for(inputs, out)` checks the
+    operands' descriptions. `narrower` has, by input, the integer dtypes whose numbers belong to
+    another kernel. `add_arguments` adds any that follow the inputs.
+    """
 
-def _declined(*inputs: Any, out: Any = None) -> None:
-    """What `attempt` gives for arrays that the cheap call does not know."""
+    outputs_for: Callable[[Infos, Infos], Infos]
+    any_size: bool = False
+    narrower: Mapping[int, Sequence[str]] = dataclasses.field(default_factory=dict)
+    add_arguments: Callable[[Recording], None] = lambda recording: None
 
 
 class Execution:
-    """A prepared row, and what is needed to run it on any arrays that fit its problem."""
+    """`reduced` is how it is pickled: as the arguments from which to select again."""
 
     def __init__(
-        self, operator: "Operator[...]", problem: Problem, row: Row, threads: int, pin: str | None
+        self, definition: Definition, selection: Selection, threads: int, reduced: Any
     ) -> None:
-        self._operator, self._problem, self._row, self._pin = operator, problem, row, pin
-        self._threads = threads
-        self._is_open = any(None in info.shape for info in problem.inputs)
-        self._takes_strides = self._accepts(lambda info: {"contiguous": False})
-
-        prepared = self._prepare()
-        self.assembly: Callable[[], str] | None = getattr(prepared, "assembly", None)
-        self._is_windowed = isinstance(prepared, Windowed)
-        self._axes = self._own_axes(prepared) if self._is_windowed else self._divisible_axes()
-        usual_cost = _REFERENCE_COST if row.name == REFERENCE else 1
-        self._cost = prepared.cost if self._is_windowed else usual_cost
-        self._native = None
-        if isinstance(prepared, NativeLoop):
-            prepared = self._native = NativeRunner(prepared, problem, self._takes_strides)
-        self._cheap = self._native
-        if self._is_windowed and prepared.whole:
-            self._cheap = NativeRunner(prepared.whole, problem, repeats_inputs=False)
-        self._call = prepared.run if self._is_windowed else prepared
-        #: Runs through the cheap call and returns the output, or does nothing and returns None.
-        self.attempt = self._cheap.entry(_declined) if self._cheap else _declined
+        assert selection.row is not None
+        self._definition, self._problem = definition, selection.problem
+        self._threads, self._reduced = threads, reduced
+        self._is_open = any(None in info.shape for info in self._problem.inputs)
+        site = Site(selection.row, selection.problem, definition.cores)
+        self.prepared = _prepare(site, definition.for_rows(selection.problem_for_row))
+        self._runner = runner_for(self.prepared, site)
+        self.assembly = self._runner.terms.assembly
+        # An elementwise row that divides its own work also broadcasts for itself.
+        is_as_given = site.is_elementwise and self._runner.terms.own_axes is not None
+        self._cores = None if is_as_given else definition.cores
+        self._entry = entry.Entry()
 
     def __reduce__(self) -> Any:
-        problem = self._problem
-        return _configure, (
-            self._operator,
-            problem.inputs,
-            problem.outputs,
-            problem.params,
-            self._pin,
-        )
+        return self._reduced
 
     def entry(self) -> Callable[..., Any]:
         """The quickest way in to `run`."""
-        return self._cheap.entry(self.run) if self._cheap else self.run
+        return self._entry.function(self.run)
 
     def window(self, *values: Any) -> Window:
         """The whole of the work for these inputs."""
         if not values and not self._is_open:
-            return self._whole(self._problem.outputs)
-        return self._whole(self._outputs_for(checks.fit_inputs(self._problem, values)))
+            return self._whole(_sized(self._problem.output))
+        return self._whole(_sized(self._outputs_for(checks.fit_inputs(self._problem, values))[0]))
 
     def run(self, *values: Any, out: Any = None, window: Window | None = None) -> Any:
         """Check the arrays and run. See `Kernel`."""
         inputs = checks.fit_inputs(self._problem, values)
-        if window is None and (result := self.attempt(*inputs, out=out)) is not None:
-            return result
-        infos = self._outputs_for(inputs)
-        if out is not None:
-            outputs = checks.fit_outputs(infos, out)
-        elif window is None:
-            outputs = [np.empty(_sized(info), info.dtype) for info in infos]
-        else:
+        given = [] if out is None else checks.fit_outputs(self._problem.outputs, out)
+        self._definition.require_aligned(values, out, self._problem.params)
+        if window is not None and out is None:
             raise ValidationError("window= needs out=, for the other windows to write to as well")
-        whole = self._whole(infos)
-        work = whole if window is None else checks.fit_window(window, whole, inputs, outputs)
-        if work.size or (window is None and any(array.size for array in outputs)):
-            self._execute(inputs, outputs, work, threads=self._threads if window is None else 1)
-        if out is None or (isinstance(out, tuple) and len(out) == 1):
-            return (out or outputs)[0] if len(outputs) == 1 else tuple(outputs)
-        return out
-
-    def _prepare(self) -> Any:
-        row = self._row
         try:
-            prepared = row.prepare(self._problem)
-        except Exception as error:
-            raise BackendError(f"{self._label()} failed in prepare: {summary(error)}") from error
-        if isinstance(prepared, NativeLoop) and not self._operator.elementwise:
-            raise BackendError(
-                f"{self._label()} is a NativeLoop, but the operator is not elementwise"
+            result = None if window is not None else self._run_cheaply(values, inputs, given)
+            if result is None:
+                result = self._run_in_python(inputs, given, window)
+        except (KeyboardInterrupt, BackendError):  # some of the output may have been written
+            tensors.note_writes(checks.listed_outputs(out))
+            raise
+        return result if out is None else checks.as_returned(out)
+
+    def record(self, values: Sequence[Any], given: Sequence[Array], scope: Scope) -> Record | None:
+        """A record of a call that `can_record`, unless it needs Python's help."""
+        recording, problem = Recording(self._threads), self._problem
+        try:
+            inputs = [self._argument(recording, k, x, scope) for k, x in enumerate(values)]
+            scope.add_arguments(recording)
+            outputs = [
+                recording.array(array, _may_vary(info, scope), is_output=True)
+                for array, info in zip(given, problem.outputs, strict=False)
+            ]
+            described = list(map(_as_traced, problem.inputs, inputs, values))
+            out = list(map(_as_traced, problem.outputs, outputs, given))
+            try:
+                infos = scope.outputs_for(described, out)
+            except Exception:  # it passed on real sizes, so it does what only an int allows
+                return None
+            with float_mode.standard():
+                self._trace(recording, inputs, outputs, infos)
+            return recording.finish(self._runner.terms.in_place, self._definition.scalars)
+        except (NotRecordable, NeedsContiguous):
+            return None
+
+    def _run_cheaply(self, values: Sequence[Any], inputs: list[Array], given: list[Array]) -> Any:
+        out, result = tuple(given) or None, None
+        has_numbers = any(type(value) in NUMBER_TYPES for value in values)
+        pairs = zip(values, inputs, strict=True)
+        with_numbers = [value if type(value) in NUMBER_TYPES else array for value, array in pairs]
+        forms = [with_numbers, inputs] if has_numbers else [inputs]
+        for arguments in forms:
+            if (result := self._entry.attempt(*arguments, out=out)) is not None:
+                return result
+        self._outputs_for(inputs, given)  # the errors come from real sizes
+        for arguments in forms if self.can_record(inputs, given) else ():
+            if record := self.record(arguments, given, Scope(self._inferred)):
+                self._entry.add(record)
+                return self._entry.attempt(*arguments, out=out)
+        return None
+
+    def _run_in_python(self, inputs: list[Array], given: list[Array], window: Window | None) -> Any:
+        infos = self._outputs_for(inputs, given)
+        shapes = list(map(_sized, infos))
+        whole = self._whole(shapes[0])
+        work = whole if window is None else checks.fit_window(window, whole, inputs, given)
+        sources = [Strided.of(x.copy() if self._overlaps(x, given) else x) for x in inputs]
+        if not given and all(x.dtype.isnative and x.flags.aligned for x in inputs):
+            stand_ins = [
+                Strided.packed(0, *pair) for pair in zip(shapes, _dtypes(infos), strict=True)
+            ]
+            if arrays := self._for_making(sources, stand_ins):
+                blanks = map(placeholder, shapes, _dtypes(infos))
+                return self._runner.make(*[x.array() for x in arrays[: len(inputs)]], *blanks)
+
+        outputs = given or list(map(np.empty, shapes, _dtypes(infos)))
+        if work.size or (window is None and any(array.size for array in outputs)):
+            arrays = self._arranged(sources, list(map(Strided.of, outputs)))
+            self._runner.run(arrays, work, self._threads if window is None else 1)
+        results = [x[()] if self._definition.scalars and not x.ndim else x for x in outputs]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _trace(
+        self, recording: Recording, inputs: list[Strided], outputs: list[Strided], infos: Infos
+    ) -> None:
+        if not outputs:
+            stand_ins = [Strided.packed(0, _sized(info), info.dtype) for info in infos]
+            if arrays := self._for_making(inputs, stand_ins):
+                return self._runner.record(recording, arrays)
+            outputs = [recording.new_output(x.shape, x.dtype) for x in stand_ins]
+        if any(array.size for array in outputs):
+            recording.window = [(0, size) for size in outputs[0].shape]
+            self._runner.record(recording, self._arranged(inputs, outputs))
+        return None
+
+    def _for_making(self, inputs: list[Strided], stand_ins: list[Strided]) -> list[Strided]:
+        """The arranged arrays, if the row's own results can serve as these outputs; else none."""
+        if not self._runner.can_make_outputs or not all(x.ndim and x.size for x in stand_ins):
+            return []
+        arrays = self._arranged(inputs, stand_ins)
+        are_as_wanted = all(map(Strided.is_like, arrays[len(inputs) :], stand_ins))
+        return arrays if are_as_wanted and self._runner.makes_outputs(arrays, self._threads) else []
+
+    def can_record(self, values: Sequence[Any], given: Sequence[Array]) -> bool:
+        """Whether these inputs and outputs can be used as they are, with no copy."""
+        arrays = [value for value in values if type(value) not in NUMBER_TYPES]
+        operands = [*arrays, *given]
+        return (
+            entry.is_available()
+            and len(self._problem.operands) + 2 <= MOST_ARRAYS
+            and all(
+                type(x) is np.ndarray and x.flags.aligned and x.dtype.isnative for x in operands
             )
-        if isinstance(prepared, Windowed) and prepared.whole and self._problem.inputs:
-            raise BackendError(f"{self._label()} has whole=, but the operator has inputs")
-        if not (callable(prepared) or isinstance(prepared, NativeLoop | Windowed)):
-            raise BackendError(f"{self._label()} must prepare a function; it gave {prepared!r}")
-        return prepared
+            and sum(x.ndim for x in operands) <= 128
+            and not any(self._overlaps(array, given) for array in arrays)
+            and not any(np.may_share_memory(x, y) for k, x in enumerate(given) for y in given[:k])
+        )
 
-    def _label(self) -> str:
-        return f"row {self._row.name!r} of {self._row.operator} (backend {self._row.backend!r})"
+    def _argument(self, recording: Recording, position: int, value: Any, scope: Scope) -> Strided:
+        info = self._problem.inputs[position]
+        if type(value) is np.ndarray:
+            return recording.array(value, _may_vary(info, scope))
+        bounds = plain_range(value, info, scope.narrower.get(position, ()))
+        if bounds is None:
+            raise NotRecordable
+        return recording.number(type(value), info.dtype, *bounds)
 
-    def _accepts(self, change: Callable[[TensorInfo], dict[str, Any]]) -> bool:
-        """Whether the row would also match if any one operand, or all, were changed so."""
-        if not self._row.when.reads & ARRAYS:
-            return True
-        problem, count = self._problem, len(self._problem.inputs)
-        for changed in (None, *range(len(problem.operands))):
-            infos = tuple(
-                dataclasses.replace(info, **change(info)) if changed in (None, k) else info
-                for k, info in enumerate(problem.operands)
-            )
-            variant = dataclasses.replace(problem, inputs=infos[:count], outputs=infos[count:])
-            if not self._row.when(variant):
-                return False
-        return True
+    def _overlaps(self, array: Array, outputs: Sequence[Array]) -> bool:
+        """Whether this input must be copied before these outputs are written."""
+        in_place = self._runner.terms.in_place
+        return any(
+            np.may_share_memory(array, out) and not (in_place and same_elements(array, out))
+            for out in outputs
+        )
 
-    def _own_axes(self, prepared: Windowed) -> tuple[int, ...]:
-        ndim = self._problem.output.ndim
-        if not all(-ndim <= axis < ndim for axis in prepared.axes):
-            raise BackendError(f"{self._label()} cuts axes {prepared.axes}; the output has {ndim}")
-        return tuple(axis % ndim for axis in prepared.axes)
+    def _arranged(self, inputs: list[Strided], outputs: list[Strided]) -> list[Strided]:
+        if self._cores is None:
+            return [*inputs, *outputs]
+        return self._cores.arrange(inputs, outputs, self._problem.params)
 
-    def _divisible_axes(self) -> tuple[int, ...]:
-        """A row whose selector depends on sizes might not take a part, so it gets the whole."""
-        operator, ndim = self._operator, self._problem.output.ndim
-        if operator.elementwise:
-            axes = range(ndim)
-        elif operator.split_axis is not None and -ndim <= operator.split_axis < ndim:
-            axes = range(ndim)[operator.split_axis :][:1]
-        else:
-            return ()
-        fixed = self._problem.fixed_axes()
+    def _whole(self, shape: tuple[int, ...]) -> Window:
+        return Window.whole(shape, self._runner.terms.axes)
 
-        def any_size(axis: int) -> Callable[[TensorInfo], dict[str, Any]]:
-            return lambda info: {
-                "shape": [None if k == axis else n for k, n in enumerate(info.shape, -info.ndim)]
-            }
-
-        return tuple(a for a in axes if a - ndim not in fixed and self._accepts(any_size(a - ndim)))
-
-    def _whole(self, infos: Sequence[TensorInfo]) -> Window:
-        return Window.whole(_sized(infos[0]), self._axes)
-
-    def _outputs_for(self, inputs: Sequence[Array]) -> Sequence[TensorInfo]:
+    def _outputs_for(self, inputs: Sequence[Array], given: Sequence[Array] = ()) -> Infos:
         problem = self._problem
         if not self._is_open:
             return problem.outputs
-        sized = [
-            TensorInfo(array.shape, info.dtype, info.quant)
-            for array, info in zip(inputs, problem.inputs, strict=True)
-        ]
-        return self._operator.infer_outputs(sized, problem.outputs, problem.params)
+        return self._inferred(
+            list(map(_as_traced, problem.inputs, inputs, inputs)),
+            list(map(_as_traced, problem.outputs, given, given)),
+        )
 
-    def _execute(
-        self, inputs: list[Array], outputs: list[Array], work: Window, threads: int
-    ) -> None:
-        in_place = self._operator.elementwise
-        safe = [
-            array.copy()
-            if any(
-                np.may_share_memory(array, out) and not (in_place and same_elements(array, out))
-                for out in outputs
-            )
-            else array
-            for array in inputs
-        ]
-        touched = _bytes_in([*safe, *outputs])
-        parts = scheduler.part_count(touched * self._cost, threads)
-
-        def run(piece: Window) -> None:
-            blocks = piece.size // _REFERENCE_BLOCK if self._row.name == REFERENCE else 0
-            for part in piece.split(blocks) if blocks > 1 else [piece]:
-                self._run_part(safe, outputs, part, touched)
-
-        pieces = work.split(parts) if parts > 1 else [work]
-        if len(pieces) > 1:
-            scheduler.share(run, pieces, threads)
-            return
-        run(work)
-        is_whole = work.shape == outputs[0].shape and threads == self._threads
-        suits = is_whole and (self._native or outputs[0].flags.c_contiguous)  # as `whole` needs
-        if self._cheap and suits and all(map(self._is_usable, (*inputs, *outputs))):
-            self._cheap.admit([*inputs, *outputs], touched)
-
-    def _run_part(
-        self, inputs: list[Array], outputs: list[Array], part: Window, touched: int
-    ) -> None:
-        shape = outputs[0].shape
-        if part.shape != shape and not self._is_windowed:
-            inputs, outputs = ([crop(a, part, shape) for a in side] for side in (inputs, outputs))
-        if self._operator.elementwise and not (self._native or self._is_windowed):
-            outputs = [np.atleast_1d(out) for out in outputs]
-            shape = outputs[0].shape
-            inputs = [a if a.shape == shape else np.broadcast_to(a, shape) for a in inputs]
-        inputs = [a if self._is_usable(a) else a.astype(_native(a), order="C") for a in inputs]
-        targets = [a if self._is_usable(a) else np.empty(a.shape, _native(a)) for a in outputs]
-        if self._native:
-            self._native(*inputs, *targets, touched=touched)
-        else:
-            with np.errstate(all="ignore"):
-                self._call(*inputs, *targets, *([part] if self._is_windowed else []))
-        written: Any = (*part.slices, ...) if self._is_windowed else ...
-        for out, target in zip(outputs, targets, strict=True):
-            if target is not out:
-                out[written] = target[written]
-
-    def _is_usable(self, array: Array) -> bool:
-        """Whether the row may be given this array itself. Plans hide strides from native loops."""
-        flags = array.flags
-        has_layout = flags.c_contiguous or self._takes_strides or self._native is not None
-        return flags.aligned and array.dtype.isnative and has_layout
+    def _inferred(self, inputs: Infos, out: Infos) -> Infos:
+        problem = self._problem
+        if not self._is_open:
+            return problem.outputs
+        return self._definition.outputs(inputs, out or problem.outputs, problem.params)
 
 
-def crop(array: Array, part: Window, shape: tuple[int, ...]) -> Array:
-    """What a part of an output of `shape` needs of an array that broadcasts against it."""
-    cuts = [
-        cut if size == full else slice(None)
-        for cut, size, full in zip(part.slices[::-1], array.shape[::-1], shape[::-1], strict=False)
-    ]
-    index: Any = ..., *cuts[::-1]
-    return array[index]  # type: ignore[no-any-return]
+def _prepare(site: Site, problem: Problem) -> Any:
+    try:
+        return site.row.prepare(problem)
+    except Exception as error:
+        raise BackendError(f"{site.label} failed in prepare: {summary(error)}") from error
 
 
-def _bytes_in(arrays: Sequence[Array]) -> int:
-    return sum(array.nbytes for array in arrays)
+def _may_vary(info: TensorInfo, scope: Scope) -> list[bool]:
+    return [scope.any_size or size is None for size in info.shape]
+
+
+def _as_traced(info: TensorInfo, array: Strided | Array, value: Any) -> TensorInfo:
+    """An operand's description, with the shape of `array` and the layout of `value`."""
+    contiguous = type(value) is not np.ndarray or value.flags.c_contiguous
+    return TensorInfo(array.shape, info.dtype, info.quant, contiguous=contiguous, weak=info.weak)
+
+
+def _dtypes(infos: Infos) -> list[np.dtype[Any]]:
+    return [info.dtype for info in infos]
 
 
 def _sized(info: TensorInfo) -> tuple[int, ...]:
     """A shape that was inferred from arrays, and so has no unknown size."""
     return cast("tuple[int, ...]", info.shape)
-
-
-def _native(array: Array) -> np.dtype[Any]:
-    return array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-
-
-def _configure(operator: "Operator[...]", inputs: Any, out: Any, params: Any, pin: Any) -> Any:
-    return operator.configure(*inputs, out=out, kernel=pin, **params)

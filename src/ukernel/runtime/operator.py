@@ -1,71 +1,49 @@
 """An operator, and its lifecycle: validate, configure, explain, call."""
 
-import array
-import copy
-import dataclasses
+import contextlib
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, ParamSpec, TypeAlias, overload
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import numpy as np
 
-from ukernel.core.arrays import (
-    PYTHON_NUMBERS,
-    as_array,
-    as_output,
-    describe,
-    describe_one,
-    is_untyped,
-)
+from ukernel.core import float_mode, tensors
+from ukernel.core.arrays import as_output
 from ukernel.core.cpu import Cpu
-from ukernel.core.dtypes import Array
-from ukernel.core.errors import BackendError, Status, ValidationError
+from ukernel.core.errors import Status, ValidationError
+from ukernel.core.numbers import NUMBER_TYPES, Numbers
 from ukernel.core.problem import Problem
-from ukernel.core.rounding import convert
+from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.registry.policy import Policy, current_policy
-from ukernel.registry.rows import Condition, Prepare
+from ukernel.registry.rows import Prepare
 from ukernel.registry.selectable import Selectable
 from ukernel.registry.selection import Explanation, Selection
 from ukernel.registry.table import TABLE
 from ukernel.runtime import checks, oneshot
-from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.definition import Definition
 from ukernel.runtime.execution import Execution
 from ukernel.runtime.kernel import Kernel
+from ukernel.runtime.loops import Returning
 from ukernel.runtime.signature import Signature
 
 P = ParamSpec("P")
-Infer: TypeAlias = Callable[..., TensorInfo | tuple[TensorInfo, ...]]
+R = TypeVar("R")
 
 _log = logging.getLogger("ukernel")
-_recent = oneshot.recent
-_USABLE_AS_GIVEN = {np.ndarray, *PYTHON_NUMBERS}
-
-
-@dataclasses.dataclass(frozen=True)
-class Definition:
-    """What an operator means, apart from any row. `uk.operator` documents the fields."""
-
-    infer: Infer
-    reference: Prepare
-    accuracy: Callable[[Problem], Accuracy]
-    cases: Callable[[], Iterable[Case]] | None = None
-    elementwise: bool = False
-    split_axis: int | None = None
-    inputs: int | None = None
-    new: Mapping[str, Condition] | None = None
+_entries, _frozen = oneshot.entries, oneshot.frozen
 
 
 class Symbolic:
     """A stand-in for an array. An operator that is called on one lets it decide the result."""
 
-    def apply(self, operator: "Operator[...]", args: Sequence[Any], kw: dict[str, Any]) -> Any:
+    def apply(self, operator: "Operator[..., Any]", args: Sequence[Any], kw: dict[str, Any]) -> Any:
         raise NotImplementedError
 
 
-class Operator(Selectable, Generic[P]):
+class Operator(Selectable, Generic[P, R]):
     """A function on arrays that has several implementations, and picks among them.
 
     `validate`, `configure` and `explain` take the same arguments: arrays or `TensorInfo`s, the
@@ -73,35 +51,43 @@ class Operator(Selectable, Generic[P]):
     configures, through a cache, and runs.
     """
 
-    def __init__(self, name: str, function: Callable[P, Any], definition: Definition) -> None:
-        super().__init__(name, function, definition.reference, definition.new)
+    def __init__(self, name: str, function: Callable[P, R], definition: Definition) -> None:
         self.definition = definition
-        self.elementwise, self.split_axis = definition.elementwise, definition.split_axis
-        self.signature = Signature(name, function, definition.inputs)
+        self.signature = Signature(name, function, definition.inputs, definition.adds_axis)
+        super().__init__(name, function, definition.reference, definition.new)
+        self.argument_names = (*self.signature.inputs, *self.signature.parameters)
+        self.cores = definition.cores
+        self.elementwise = self.cores is not None and not self.cores.signature
         self.__signature__ = self.signature.public()
-        self.__doc__ = f"{name}{self.__signature__}\n\n{inspect.getdoc(function) or ''}".strip()
-        self._infer_takes_out = "out" in inspect.signature(definition.infer).parameters
+        self.__doc__ = inspect.getdoc(function)
+        self._arity = len(self.signature.inputs)
 
     @overload
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
     @overload
-    def __call__(
-        self, *args: Any, out: Any = None, kernel: str | None = None, **kw: Any
-    ) -> Any: ...
-    def __call__(self, *args: Any, out: Any = None, kernel: Any = None, **kw: Any) -> Any:
+    def __call__(self, *args: Any, out: Any, kernel: str | None = None, **kw: Any) -> R: ...
+    @overload
+    def __call__(self, *args: Any, kernel: str | None, **kw: Any) -> R: ...
+    def __call__(self, *args: Any, out: Any = None, **kw: Any) -> Any:
         """Configure (through a bounded cache) and run."""
-        policy = current_policy()
-        last = None if kw or kernel is not None else _recent.get(self)
-        if last and last[0] is policy and last[1] == TABLE.version:
-            result = last[2](*args, out=out)
+        key: Hashable = self, current_policy(), TABLE.version
+        inputs: Sequence[Any] = args
+        arguments = inputs
+        if kw or len(args) != self._arity:
+            key, inputs, arguments, kw = self._keyed(key, args, kw)
+        entry = _entries.get(key)
+        if entry is not None:
+            result = entry.attempt(*arguments, out=out)
+            if result is None:
+                result = tensors.attempt(entry.attempt, arguments, out)
             if result is not None:
                 return result
-        return self._call(args, out, kernel, kw, policy)
+        return self._call(key, inputs, arguments[len(inputs) :], out, kw)
 
     def validate(self, *args: Any, out: Any = None, kernel: str | None = None, **kw: Any) -> Status:
         """Whether `configure` would succeed, and if not, why. Builds nothing."""
         try:
-            return Status(self._select(args, out, kernel, kw, current_policy()).refusal())
+            return Status(self._select(args, out, kernel, kw).refusal())
         except ValidationError as error:
             return Status(str(error))
 
@@ -109,14 +95,7 @@ class Operator(Selectable, Generic[P]):
         self, *args: Any, out: Any = None, kernel: str | None = None, **kw: Any
     ) -> Kernel:
         """Choose the first row that matches, and build its tables and code."""
-        policy = current_policy()
-        selection = self._select(args, out, kernel, kw, policy, keeps_params=True)
-        problem, row = selection.problem_for_row, selection.row
-        if row is None:
-            raise ValidationError(selection.refusal())
-        _log.debug("%s: chose %s (%s)", problem, row.name, row.backend)
-        execution = Execution(self, problem, row, policy.threads, kernel)
-        return Kernel(row.name, row.backend, problem, execution)
+        return self._choose(args, out, kernel, kw).kernel
 
     def explain(
         self,
@@ -128,31 +107,20 @@ class Operator(Selectable, Generic[P]):
     ) -> Explanation:
         """Every row's verdict and reason, for this machine or for `cpu`."""
         try:
-            selection = self._select(args, out, kernel, kw, current_policy(), cpu)
+            return self._select(args, out, kernel, kw, cpu).explanation()
         except ValidationError as error:
             return Explanation(self.name, None, reason=str(error))
-        return selection.explanation()
 
     def problem(self, *args: Any, out: Any = None, cpu: Cpu | None = None, **kw: Any) -> Problem:
         """The validated problem that these arguments describe."""
         return self._problem(args, out, kw, current_policy().cpu(cpu), keeps_params=True)
 
-    def infer_outputs(
-        self, inputs: Sequence[TensorInfo], out: Sequence[TensorInfo], params: Mapping[str, Any]
-    ) -> tuple[TensorInfo, ...]:
-        """The outputs for these inputs, checked against `out` and given its layout."""
-        extra = {"out": out[0] if out else None} if self._infer_takes_out else {}
-        inferred = self.definition.infer(*inputs, **params, **extra)
-        outputs = inferred if isinstance(inferred, tuple) else (inferred,)
-        if not outputs or not all(isinstance(info, TensorInfo) for info in outputs):
-            raise TypeError(f"{self.name}'s infer must return TensorInfos; it gave {inferred!r}")
-        return checks.reconcile(outputs, out)
-
     def __repr__(self) -> str:
-        return f"<operator {self.name}{self.__signature__}>"
+        bare = [a.replace(annotation=a.empty) for a in self.__signature__.parameters.values()]
+        return f"<operator {self.name}{inspect.Signature(bare)}>"
 
     def _prepare_from(self, function: Callable[..., Any]) -> Prepare:
-        return functools.partial(returning, function)
+        return lambda problem: Returning(functools.partial(function, **problem.params))
 
     def _rebuilding(self) -> Any:
         return Operator, (self.name, self._function, self.definition)
@@ -160,21 +128,30 @@ class Operator(Selectable, Generic[P]):
     def _traced(self, value: Symbolic, args: Sequence[Any], kw: dict[str, Any]) -> Any:
         return value.apply(self, args, kw)
 
+    @contextlib.contextmanager
+    def _named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except ValidationError as error:
+            raise type(error)(f"{self.name}: {error}") from error.__cause__
+
     def _problem(
         self, args: Sequence[Any], out: Any, kw: Mapping[str, Any], cpu: Cpu, keeps_params: bool
     ) -> Problem:
-        try:
-            values, params = self.signature.bind(args, kw)
-            params = {name: _parameter(value, keeps_params) for name, value in params.items()}
-            return self._describe(values, _describe_outputs(out), params, cpu)
-        except ValidationError as error:
-            raise type(error)(f"{self.name}: {error}") from None
+        with self._named_in_errors():
+            values, given = self.signature.bind(args, kw)
+            params = self.definition.normalised(given, keeps_params)
+            problem = self._describe(values, _describe_outputs(out), params, cpu)
+            self.definition.require_aligned(values, out, params)
+            return problem
 
     def _describe(
         self, values: Sequence[Any], out: Sequence[TensorInfo], params: dict[str, Any], cpu: Cpu
     ) -> Problem:
-        inputs = describe(values)
-        return Problem(self.name, inputs, self.infer_outputs(inputs, out, params), params, cpu)
+        definition = self.definition
+        inputs = definition.describe(values, params)
+        outputs = definition.outputs(inputs, out, params)
+        return Problem(self.name, inputs, outputs, params, cpu, forms=definition.forms)
 
     def _select(
         self,
@@ -182,74 +159,119 @@ class Operator(Selectable, Generic[P]):
         out: Any,
         pin: str | None,
         kw: Mapping[str, Any],
-        policy: Policy,
         board: Cpu | None = None,
         keeps_params: bool = False,
     ) -> Selection:
+        policy = current_policy()
         problem = self._problem(args, out, kw, policy.cpu(board), keeps_params)
         return self.select(problem, policy, pin)
 
-    def _call(self, args: Any, out: Any, pin: Any, kw: dict[str, Any], policy: Policy) -> Any:
-        kinds = set(map(type, args))
-        if len(args) != len(self.signature.inputs) or not kinds <= _USABLE_AS_GIVEN:
-            for value in (*args, *kw.values()):
-                if isinstance(value, Symbolic):
-                    return self._traced(value, args, {"out": out, "kernel": pin, **kw})
-            args, kw = self._as_arrays(args, kw)
-        TABLE.load()
-        version = TABLE.version
-        kernel = oneshot.kernel_for(self, args, out, pin, kw, (policy, version))
-        if not kw and pin is None and kinds == {np.ndarray}:
-            oneshot.remember(self, policy, version, kernel)
-        return kernel.run(*args, out=out)
+    def _choose(
+        self, args: Sequence[Any], out: Any, pin: str | None, kw: Mapping[str, Any]
+    ) -> oneshot.Choice:
+        with float_mode.standard():  # the kernel outlives the caller's mode
+            selection = self._select(args, out, pin, kw, keeps_params=True)
+            problem, row = selection.problem, selection.row
+            if row is None:
+                raise ValidationError(selection.refusal())
+            _log.debug("%s: chose %s (%s)", problem, row.name, row.backend)
+            reduced = _configure, (self, problem.inputs, problem.outputs, problem.params, pin)
+            execution = Execution(self.definition, selection, current_policy().threads, reduced)
+        return oneshot.Choice(Kernel(row.name, row.backend, problem, execution), selection)
 
-    def _as_arrays(self, args: Any, kw: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    def _keyed(
+        self, context: Hashable, args: Sequence[Any], kw: dict[str, Any]
+    ) -> tuple[Hashable, Sequence[Any], Sequence[Any], dict[str, Any]]:
+        """A call's key, its inputs, its arguments for the cheap call, and its other keywords."""
         try:
-            values, params = self.signature.bind(args, kw)
-            if any(isinstance(value, TensorInfo) for value in values):
-                raise ValidationError(
-                    "wanted arrays; given a TensorInfo. Pass that to configure, and arrays to "
-                    "the kernel's run: quantized tensors have no one-shot form"
-                )
-            return [value if is_untyped(value) else as_array(value) for value in values], params
+            inputs, kw = self.signature.split(args, kw)
         except ValidationError as error:
             raise ValidationError(f"{self.name}: {error}") from None
+        key, arguments = [context, *kw], inputs
+        for name, value in kw.items():
+            if type(value) is str:
+                key.append(value)
+            elif type(value) is Quantization and name == "quant" and value.axis is None:
+                key.append(Quantization)  # so that a new scale finds the same records
+                arguments = (*inputs, value.scale, value.zero_point)
+            elif type(value) is np.ndarray:  # too large to keep many keys of
+                return None, inputs, inputs, kw
+            else:
+                try:
+                    key.append(_frozen(value))
+                except oneshot.Uncacheable:
+                    return None, inputs, inputs, kw
+        return tuple(key), inputs, arguments, kw
 
+    def _call(
+        self,
+        key: Hashable,
+        values: Sequence[Any],
+        numbers: Sequence[Any],
+        out: Any,
+        kw: dict[str, Any],
+    ) -> Any:
+        """A one-shot call that no record fits as it stands. `numbers` follow the inputs in one."""
+        kw, policy = dict(kw), current_policy()
+        pin = kw.pop("kernel", None)
+        for value in (*values, *kw.values()):
+            if isinstance(value, Symbolic):
+                return self._traced(value, values, {"out": out, "kernel": pin, **kw})
+        with self._named_in_errors():
+            read = self.definition.read(list(map(checks.as_data, values)))
+            outputs = [] if out is None else list(map(checks.writable, checks.listed_outputs(out)))
+            if len(values) + len(outputs) > 1:
+                self.definition.require_aligned(values, out, self.signature.defaults | kw)
+        given = None if out is None else tuple(outputs)
+        # The cheap call takes a number as it is, but a list only through a kernel.
+        plain = [
+            value if type(value) in NUMBER_TYPES and type(x) is Numbers else x
+            for value, x in zip(values, read, strict=True)
+        ]
+        entry = _entries.get(key)
+        if entry is not None:
+            result = entry.attempt(*plain, *numbers, out=given)
+            if result is not None:
+                return result if out is None else checks.as_returned(out)
 
-def returning(function: Callable[..., Any], problem: Problem) -> Callable[..., None]:
-    count = len(problem.inputs)
+        choice = self._cached_choice(read, given, pin, kw, policy)
+        result, execution = choice.kernel.run(*read, out=out), choice.kernel.execution
+        if entry is None and key is not None:
+            oneshot.add_entry(key)
+        elif entry and choice.is_worth_recording() and execution.can_record(plain, outputs):
+            select = functools.partial(self.select, policy=policy, pin=pin)
+            quant = kw["quant"] if numbers else None
+            scope = oneshot.scope_for(choice, self.definition, select, quant)
+            record = execution.record(plain, outputs, scope)
+            choice.defies_recording = record is None or not entry.add(record)
+        choice.was_used = True
+        return result
 
-    def run(*arrays: Array) -> None:
-        returned, outputs = function(*arrays[:count], **problem.params), arrays[count:]
-        results = [np.asarray(r) for r in (returned if isinstance(returned, tuple) else [returned])]
-        given, wanted = ([array.shape for array in side] for side in (results, outputs))
-        if given != wanted or returned is None:
-            shown = "None" if returned is None else f"shapes {given}"
-            raise BackendError(f"{problem.operator} returned {shown}; its infer promised {wanted}")
-        if len(results) > 1:  # one may be an input, which writing an earlier output would change
-            results = [result.copy() for result in results]
-        for out, result in zip(outputs, results, strict=True):
-            out[...] = convert(result, out.dtype)
-
-    return run
+    def _cached_choice(
+        self, read: Sequence[Any], out: Any, pin: Any, kw: dict[str, Any], policy: Policy
+    ) -> oneshot.Choice:
+        choose = functools.partial(self._choose, read, out, pin, kw)
+        try:
+            params = tuple(map(_frozen, (pin, *kw, *kw.values())))
+        except oneshot.Uncacheable:
+            return choose()
+        TABLE.load()
+        layouts = [*map(oneshot.layout, read), None, *map(oneshot.layout, out or ())]
+        if self.definition.widens and Numbers in map(type, read):  # the dtype depends on the value
+            with self._named_in_errors():
+                layouts += self.definition.describe(read, self.signature.defaults | kw)
+        has_arrays = any(type(value) in (np.ndarray, list) for value in kw.values())
+        return oneshot.choice_for(
+            (self, policy, TABLE.version, *params, *layouts), has_arrays, choose
+        )
 
 
 def _describe_outputs(out: Any) -> list[TensorInfo]:
     values = () if out is None else checks.listed_outputs(out)
     if out is not None and not values:
         raise ValidationError("wanted an array as out; given an empty tuple")
-    return [describe_one(v if isinstance(v, TensorInfo) else as_output(v)) for v in values]
+    return [checks.described(v if isinstance(v, TensorInfo) else as_output(v)) for v in values]
 
 
-def _parameter(value: Any, is_kept: bool, depth: int = 0) -> Any:
-    """Anything like an array, as an array. What is kept must not change with the caller's."""
-    if type(value) in (list, tuple) and depth <= 64:  # a list can hold itself
-        return type(value)(_parameter(item, is_kept, depth + 1) for item in value)
-    if isinstance(value, dict):
-        return copy.deepcopy(value) if is_kept else value
-    is_array = hasattr(value, "__array__") and not isinstance(value, np.generic | type)
-    if not (is_array or isinstance(value, memoryview | array.array)):
-        return value
-    values = as_array(value).copy() if is_kept else as_array(value).view()
-    values.flags.writeable = False
-    return values
+def _configure(operator: Operator[..., Any], inputs: Any, out: Any, params: Any, pin: Any) -> Any:
+    return operator.configure(*inputs, out=out, kernel=pin, **params)

@@ -20,7 +20,7 @@ from ukernel.runtime.dispatch import Dispatched
 from ukernel.runtime.operator import Operator
 from ukernel.selectors.predicates import is_installed
 
-AnyOperator: TypeAlias = Operator[...] | Dispatched[..., Any]
+AnyOperator: TypeAlias = Operator[..., Any] | Dispatched[..., Any]
 #: An argument's position, or its keyword.
 Place: TypeAlias = int | str
 

@@ -1,4 +1,4 @@
-"""Runs the parts of a window on a persistent pool of threads."""
+"""Runs the parts of a Python row's window on a persistent pool of Python threads."""
 
 import contextvars
 import threading
@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 
+from ukernel.core import float_mode
 from ukernel.core.lock import at_fork
 from ukernel.core.window import Window
 
@@ -22,8 +23,10 @@ at_fork(after_in_child=_pools.clear)  # the child has none of the threads
 
 def part_count(bytes_touched: int, threads: int) -> int:
     """How many parts to cut some work into; 1 if sharing it would not pay."""
-    if bytes_touched < threads * _BYTES_PER_PART or threads == 1:
-        return max(min(bytes_touched // _BYTES_PER_PART, threads), 1)
+    if threads == 1 or bytes_touched < 2 * _BYTES_PER_PART:
+        return 1
+    if bytes_touched < threads * _BYTES_PER_PART:
+        return bytes_touched // _BYTES_PER_PART
     further = bytes_touched // threads // _BYTES_PER_FURTHER_PART
     return threads * min(1 + further, _MOST_PARTS_PER_THREAD)
 
@@ -33,7 +36,11 @@ def share(run: Callable[[Window], None], parts: list[Window], threads: int) -> N
 
     However this ends, Ctrl-C included, no other thread is still running a part.
     """
-    waiting = deque(parts)
+    if threads == 1 or len(parts) == 1:
+        for part in parts:
+            run(part)
+        return
+    waiting, mode = deque(parts), float_mode.current()
     errors: list[BaseException] = []
 
     def drain() -> None:
@@ -45,7 +52,7 @@ def share(run: Callable[[Window], None], parts: list[Window], threads: int) -> N
             run(part)
 
     def assist(busy: threading.Lock) -> None:
-        with busy:
+        with busy, float_mode.applied(mode):
             try:
                 drain()
             except BaseException as error:

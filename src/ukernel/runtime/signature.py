@@ -7,6 +7,7 @@ from typing import Any
 from ukernel.core.errors import RegistrationError, ValidationError, unknown
 
 _RESERVED = ("out", "kernel", "cpu", "window")
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 
 class Signature:
@@ -16,54 +17,96 @@ class Signature:
     it is given by position, and a parameter if by keyword. All others are parameters.
     """
 
-    def __init__(self, name: str, function: Callable[..., Any], inputs: int | None = None) -> None:
-        """`inputs` is the number of inputs, where required parameters may be positional too."""
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        inputs: int | None = None,
+        adds_axis: bool = False,
+    ) -> None:
+        """Only the first `inputs` arguments can be inputs. `adds_axis` admits `axis=` too."""
         self.python = inspect.signature(function)
         arguments = list(self.python.parameters.values())
         for argument in arguments:
             if argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
                 raise RegistrationError(f"{name} must name each of its arguments; given {argument}")
             if argument.name in _RESERVED:
-                raise RegistrationError(f"{name} cannot have an argument {argument.name!r}")
-        positional = [a for a in arguments if a.kind != a.KEYWORD_ONLY]
-        self._positional = [a.name for a in positional]
-        self._defaults = {a.name: a.default for a in arguments if a.default is not a.empty}
-        self.inputs = [name for name in self._positional if name not in self._defaults][:inputs]
-        self.parameters = [a.name for a in arguments if a.name not in self.inputs]
+                raise RegistrationError(
+                    f"{name} cannot have an argument {argument.name!r}; uk.dispatch allows any"
+                )
+        self._positional = [a.name for a in arguments if a.kind != _KEYWORD]
+        self.defaults = {a.name: a.default for a in arguments if a.default is not a.empty}
+        self.inputs = [name for name in self._positional[:inputs] if name not in self.defaults]
+        self.optional: list[str] = []
+        for later in self._positional[len(self.inputs) : inputs]:
+            if self.defaults[later] is not None:
+                break
+            self.optional.append(later)
+        if inputs is not None and len(self.inputs) + len(self.optional) != inputs:
+            raise RegistrationError(
+                f"{name} needs {inputs} positional arguments for its inputs, each with no "
+                f"default or None; it has {self.python}"
+            )
+        self._promoted = self.optional if inputs is not None else []
+        self._added = ["axis"] if adds_axis else []
+        self.parameters = [a.name for a in arguments if a.name not in self.inputs] + self._added
 
     def bind(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> tuple[list[Any], dict[str, Any]]:
         """The inputs, and every parameter's value."""
-        if len(arguments) > len(self._positional):
-            raise ValidationError(
-                f"wanted at most {len(self._positional)} positional arguments "
-                f"({', '.join(self._positional)}); given {len(arguments)}"
-            )
-        given = dict(zip(self._positional, arguments, strict=False))
-        names = list(self.inputs)
-        for name in self._positional[len(names) : len(arguments)]:
-            if self._defaults.get(name, ...) is not None or given[name] is None:
+        values = self.defaults | self._by_name(arguments, keywords)
+        if missing := [name for name in self.python.parameters if name not in values]:
+            example = ", ".join(f"{name}=..." for name in missing)
+            raise ValidationError(f"wanted a value for {' and '.join(missing)}; give {example}")
+        inputs = [values.pop(name) for name in self.inputs]
+        for name in self.optional[: max(len(arguments) - len(inputs), 0)]:
+            if values[name] is None:
                 break
-            names.append(name)
-        for name, value in keywords.items():
-            if name not in self.python.parameters:
-                raise ValidationError(
-                    unknown("parameter", name, [*self.parameters, "out", "kernel"])
-                )
-            if name in given:
-                raise ValidationError(f"{name} is given twice")
-            given[name] = value
-        values = self._defaults | given
-        if len(values) < len(self.python.parameters):
-            missing = [name for name in self.python.parameters if name not in values]
-            raise ValidationError(f"wanted a value for {' and '.join(missing)}; given none")
-        inputs = [values.pop(name) for name in names]
+            inputs.append(values.pop(name))
         return inputs, {name: values[name] for name in self.parameters if name in values}
+
+    def split(
+        self, arguments: Sequence[Any], keywords: dict[str, Any]
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The inputs and the other keywords of a one-shot call, quickly and with no defaults.
+
+        Optional inputs that are declared as such count as inputs by keyword too.
+        """
+        if len(arguments) == len(self.inputs) and not self._promoted:
+            return arguments, keywords
+        given = self._by_name(arguments, keywords)
+        if not all(map(given.__contains__, self.inputs)):
+            self.bind(arguments, keywords)
+        inputs = [given.pop(name) for name in self.inputs]
+        for name in self._promoted or self.optional[: max(len(arguments) - len(inputs), 0)]:
+            if given.get(name) is None:
+                break
+            inputs.append(given.pop(name))
+        return inputs, given
 
     def public(self) -> inspect.Signature:
         """The signature that users call, with `out` and `kernel`."""
-        bare = [a.replace(annotation=a.empty) for a in self.python.parameters.values()]
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        extra = [inspect.Parameter(name, keyword, default=None) for name in ("out", "kernel")]
-        return inspect.Signature([*bare, *extra])
+        extra = [inspect.Parameter(name, _KEYWORD, default=-1) for name in self._added]
+        extra += [inspect.Parameter(name, _KEYWORD, default=None) for name in ("out", "kernel")]
+        return self.python.replace(parameters=[*self.python.parameters.values(), *extra])
+
+    def _by_name(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        if len(arguments) > len(self._positional):
+            by_keyword = [name for name in self.parameters if name not in self._positional]
+            way_out = (
+                f"; give {by_keyword[0]} by keyword, as {by_keyword[0]}=..." if by_keyword else ""
+            )
+            raise ValidationError(
+                f"wanted at most {len(self._positional)} positional arguments "
+                f"({', '.join(self._positional)}); given {len(arguments)}{way_out}"
+            )
+        given = dict(zip(self._positional, arguments, strict=False))
+        for name, value in keywords.items():
+            if name in given:
+                raise ValidationError(f"{name} is given twice")
+            if name not in self.python.parameters and name not in (*self._added, "kernel"):
+                known = [*self.parameters, "out", "kernel"]
+                raise ValidationError(unknown("parameter", name, known))
+            given[name] = value
+        return given

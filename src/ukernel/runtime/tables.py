@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
+from ukernel.core import float_mode
 from ukernel.core.dtypes import Array
 from ukernel.core.lock import BUILD_LOCK
 
@@ -16,7 +17,7 @@ def shared_table(key: Hashable, build: Callable[[], Array]) -> Array:
     with BUILD_LOCK:
         table = _tables.get(key)
         if table is None:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), float_mode.standard():
                 table = _tables[key] = np.array(build(), order="C")
             table.flags.writeable = False
         return table

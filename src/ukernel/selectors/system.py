@@ -4,8 +4,6 @@ import ctypes
 import importlib
 from collections.abc import Callable
 
-import numpy as np
-
 # NumPy reads CPUID and the register state that the OS saves. It leaves F16C and FMA on when AVX
 # is off, which their prerequisites put right.
 _NUMPY_NAMES = {
@@ -57,8 +55,7 @@ def system_features(system: str, arch: str) -> dict[str, bool]:
 
 def numpy_features() -> dict[str, bool]:
     """NumPy's own table."""
-    core = "core" if np.__version__.startswith("1.") else "_core"
-    return dict(importlib.import_module(f"numpy.{core}._multiarray_umath").__cpu_features__)
+    return dict(importlib.import_module("numpy._core._multiarray_umath").__cpu_features__)
 
 
 def getauxval(key: int) -> int:

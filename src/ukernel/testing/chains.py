@@ -26,13 +26,13 @@ def gamma(codes: Any, *, dtype: str) -> Any:
     return real if dtype == "float32" else quantize(real, quant=Quantization(0.004), dtype=dtype)
 
 
-_SAMPLES: dict[Operator[...], list[Case]] = {
+_SAMPLES: dict[Operator[..., Any], list[Case]] = {
     blend: [Case(*[TensorInfo((None,), name)] * 2) for name in ("float32", "float16")],
     gamma: [Case(TensorInfo((None,), "uint8"), dtype=name) for name in ("uint8", "float32")],
 }
 
 
-def sample_for(row: Row) -> tuple[Operator[...], list[Case]]:
+def sample_for(row: Row) -> tuple[Operator[..., Any], list[Case]]:
     """The first sample chain that the row takes on some machine, and its cases."""
     conditions = [part for part in row.conditions if not part.reads & (HOST | ARRAYS)]
     for chain, cases in _SAMPLES.items():

@@ -29,7 +29,7 @@ from ukernel.testing.values import ordinary
 class OperatorHarness:
     """A row must write what the reference does, and nothing else."""
 
-    def __init__(self, operator: Operator[...]) -> None:
+    def __init__(self, operator: Operator[..., Any]) -> None:
         self._operator = operator
         self._latest: Kernel | None = None  # keeps the row's tables alive for the next trial
 

@@ -13,8 +13,8 @@ from itertools import islice
 from multiprocessing.connection import Connection, wait
 from typing import Any, Literal
 
-from ukernel.codegen import fastcall
 from ukernel.core.errors import summary
+from ukernel.native.entry import Entry
 from ukernel.registry.policy import current_policy, under, use
 from ukernel.registry.rows import Row
 from ukernel.runtime.cases import Case
@@ -130,7 +130,7 @@ class _Child:
     """The process in which one subject is being checked."""
 
     def __init__(self, subject: Subject) -> None:
-        fastcall.entries()  # compiled once here, not in every child
+        Entry()  # compiled once here, not in every child
         can_fork = "fork" in multiprocessing.get_all_start_methods()
         context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
         self._subject, self._progress = subject, context.RawValue("q", -1)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.core.arrays import PYTHON_NUMBERS, as_array, is_untyped, with_dtype_of
+from ukernel.core.arrays import as_array
 from ukernel.core.errors import ValidationError
+from ukernel.core.numbers import NUMBER_TYPES, is_untyped, with_dtype_of
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.registry.rows import Row
@@ -38,7 +39,7 @@ _BATCHES = (((), ()), ((2, 3), (2, 3)), ((4, 1), (3,)), ((), (3,)), ((3,), ()))
 _Shapes = Sequence[tuple[int, ...]]
 
 
-def trials(operator: Operator[...], row: Row, cases: Sequence[Case]) -> Iterator[Trial]:
+def trials(operator: Operator[..., Any], row: Row, cases: Sequence[Case]) -> Iterator[Trial]:
     """Everything to try. Some may not match the row, and are passed over."""
     random = np.random.default_rng(0)
 
@@ -77,7 +78,7 @@ def inputs_for(case: Case, problem: Problem, random: np.random.Generator) -> lis
     def data(value: Any, info: Any) -> Any:
         if isinstance(value, TensorInfo):
             return ordinary(random, info.dtype, info.shape)
-        if type(value) in PYTHON_NUMBERS:
+        if type(value) in NUMBER_TYPES:
             return value
         return (
             with_dtype_of(info, value) if is_untyped(value) else as_array(value).astype(info.dtype)
@@ -122,7 +123,7 @@ def _any_length(
 
     def beside_numbers(arrays: Iterable[Any]) -> Trial:
         pairs = zip(_input_values(case, problem), arrays, strict=True)
-        return _trial(problem, [v if type(v) in PYTHON_NUMBERS else array for v, array in pairs])
+        return _trial(problem, [v if type(v) in NUMBER_TYPES else array for v, array in pairs])
 
     def filled(sizes: _Shapes) -> Trial:
         return beside_numbers(map(ordinary, itertools.repeat(random), types, sizes))
@@ -170,7 +171,7 @@ def _with_awkward_values(trial: Trial) -> Iterator[Trial]:
         yield from (replace(trial, inputs=[x, *rest]) for x in lengths.with_awkward_values(first))
 
 
-def _in_other_batches(operator: Operator[...], case: Case) -> Iterator[Case]:
+def _in_other_batches(operator: Operator[..., Any], case: Case) -> Iterator[Case]:
     """The same core dimensions with no batch, with a deeper one, and with broadcast ones."""
     cores, infos = core_dimensions(operator), described(operator, case)
     if cores is None or case.params.get("axis", -1) != -1:

@@ -16,10 +16,12 @@ from ukernel.codegen.values import Vec
 from ukernel.core.dtypes import Array, bits, name_of
 from ukernel.core.lock import built_once
 from ukernel.core.problem import Problem
-from ukernel.runtime.loops import NativeLoop
+from ukernel.native.loops import NativeLoop
 from ukernel.vector.tracing import naming_the_line
 
 _PROGRAMS_KEPT = 1024
+# A loop has its body twice, and about a dozen of these take as long as moving their data does.
+_MULTIPLY_ADDS_PER_COPY = 24
 
 
 class Formula:
@@ -38,6 +40,13 @@ class Formula:
 
 class Unrolled(Formula):
     """A formula to run on twice the lanes, which hides the latency of a long chain of steps."""
+
+
+class OfQuantization(Formula):
+    """A formula whose only numbers are the float32 scale and zero point of `quant`, in that order.
+
+    A one-shot call with another scale then needs no new kernel.
+    """
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +96,7 @@ class Compiled:
     """A formula's code for one problem, and the data that it is run with."""
 
     def __init__(self, target: Target, formula: Formula, problem: Problem) -> None:
-        self._arguments = Arguments()
+        self._arguments, self._formula = Arguments(), formula
         shape = self._arguments.shape_of(formula)
         inputs = [info.dtype_name for info in problem.inputs]
         inputs += [name_of(array.dtype) for array in self._arguments.streams]
@@ -107,6 +116,8 @@ class Compiled:
             constants=tuple(self._arguments.streams),
             width=self._width,
             two_dimensional=True,
+            data_is_quantization=type(self._formula) is OfQuantization,
+            cost=1 + self.program.ir.count("@llvm.fma") // _MULTIPLY_ADDS_PER_COPY,
             assembly=self.program.assembly,
         )
 
@@ -120,10 +131,25 @@ def _build(
     outputs: Sequence[str],
 ) -> Program:
     def bind(data: Pointer) -> Body:
-        return lambda *vectors: rebuilt(shape, data, vectors[count:])(*vectors[:count])
+        def body(*loaded: Vec) -> tuple[Vec, ...]:
+            vectors = [
+                x != 0 if name == "bool" else x for x, name in zip(loaded, inputs, strict=True)
+            ]
+            returned = rebuilt(shape, data, vectors[count:])(*vectors[:count])
+            results = returned if isinstance(returned, tuple) else (returned,)
+            given = [getattr(result, "dtype", result) for result in results]
+            if given != list(outputs):
+                raise TypeError(
+                    f"the body must return vectors of {list(outputs)}; it returned {given}"
+                )
+            return tuple(x.wrap("uint8") if x.dtype == "bool" else x for x in results)
 
+        return body
+
+    # A mask has a bit for each lane, and a bool in memory a byte.
+    stored = [["uint8" if name == "bool" else name for name in side] for side in (inputs, outputs)]
     with naming_the_line():
-        return Program(elementwise_loop(target, lanes, inputs, outputs, bind))
+        return Program(elementwise_loop(target, lanes, stored[0], stored[1], bind))
 
 
 _program = built_once(_build, _PROGRAMS_KEPT)

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 from ukernel.codegen.elementwise import Body
 from ukernel.codegen.jit import Program, obstacle
 from ukernel.codegen.targets import HALF_ARITHMETIC, TARGETS, Target
-from ukernel.core.arrays import with_dtype_of
 from ukernel.core.dtypes import FLOATS, INTEGERS, short_name
 from ukernel.core.errors import RegistrationError, ValidationError
+from ukernel.core.numbers import with_dtype_of
 from ukernel.core.problem import Problem
+from ukernel.native.loops import NativeLoop
 from ukernel.registry.rows import Named, Registry
 from ukernel.registry.table import TABLE
-from ukernel.runtime.loops import NativeLoop
 from ukernel.selectors import Selector, cpu, dtype, quantized
 from ukernel.selectors.base import HOST
 from ukernel.vector.formula import Compiled, Formula
@@ -70,10 +70,12 @@ def add_rows(
     prefer: Selector | None = None,
     priority: int = 0,
     takes: Collection[str] = (),
+    any_size: bool = False,
 ) -> None:
     """Add the row `<target>_<name>` for each target. `formula(problem)` says what it computes.
 
-    `then` is a further condition, tested only once the CPU is known to suit.
+    `then` is a further condition, tested only once the CPU is known to suit. `any_size` says that
+    the formula does not depend on the problem's sizes, so that one-shot calls can share it.
     """
     for target, can_run in targets(specialties):
         registry.add(
@@ -83,6 +85,7 @@ def add_rows(
             prepare=VectorRow(target, formula),
             prefer=prefer,
             priority=priority,
+            any_size=any_size,
             takes=takes,
         )
 
@@ -119,6 +122,7 @@ def body(
                 formula,
                 specialties=native_half(name),
                 takes=takes,
+                any_size=True,
             )
         return function
 

@@ -45,17 +45,29 @@ _LOOPS: list[tuple[Any, Callable[..., object], Any]] = [
 
 @hookimpl
 def ukernel_register(registry: Registry) -> None:
-    add = functools.partial(registry.add, priority=PRIORITY)
+    add = functools.partial(registry.add, priority=PRIORITY, any_size=True)
     for operator, loop, when in _LOOPS:
         add(operator, f"numpy_{operator.name}", when=when, prepare=functools.partial(_as_is, loop))
     has_a_table = dtype(*HALF_FLOATS) | dtype(*QUANTIZED) & PER_TENSOR
     for operator, activation in ACTIVATIONS.items():
         prepare = functools.partial(_look_up, activation.table)
-        add(operator, f"numpy_{operator.name}_lut", when=has_a_table, prepare=prepare)
+        add(
+            operator,
+            f"numpy_{operator.name}_lut",
+            when=has_a_table,
+            prepare=prepare,
+            takes=operator.new,
+        )
     add(conv2d, "numpy_conv2d_im2col", when=dtype("float32"), prepare=_convolve)
     chain_table = functools.partial(_look_up, lambda problem: problem.table())
     add(Fused, "numpy_fused_lut", when=ONE_BYTE_IN, prepare=chain_table)
-    add(Fused, "stepwise", when=always(), prepare=lambda problem: problem.windowed(lambda _: None))
+    add(
+        Fused,
+        "stepwise",
+        when=always(),
+        prepare=lambda problem: problem.windowed(lambda _: None),
+        any_size=False,
+    )
 
 
 def _as_is(loop: Callable[..., object], problem: Problem) -> Callable[..., object]:

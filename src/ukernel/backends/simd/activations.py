@@ -164,8 +164,8 @@ def hard_swish(x: Vec) -> Vec:
 
 
 @_body(ops.gelu)
-def gelu(x: Vec) -> Vec:
-    return v.gelu(x)
+def gelu(x: Vec, approximate: str) -> Vec:
+    return v.gelu_tanh(x) if approximate == "tanh" else v.gelu(x)
 
 
 # The bodies that have float64's accuracy too.

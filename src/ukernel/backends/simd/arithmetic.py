@@ -75,6 +75,21 @@ def power(a: Vec, b: Vec) -> Vec:
     return v.power(a, b)
 
 
+def with_a_wide_number(a: Vec, b: Vec, operate: Callable[..., Vec], dtype: str, weak: int) -> Vec:
+    """The result in the integers' `dtype`, where input `weak` has another."""
+    number = (a, b)[weak]
+    if number.is_float:
+        return operate(a.to(number.dtype), b.to(number.dtype)).to(dtype)
+    # A number that these clip saturates every result that it would have.
+    if operate is multiply and dtype.startswith("u"):
+        return multiply(a.to(dtype), b.to(dtype), saturate=True)
+    wide = f"int{2 * bits(dtype)}"
+    if operate is multiply:
+        reach = -limits(dtype)[0]
+        return ((a, b)[1 - weak].to(wide) * v.clamp(number.to(wide), -reach, reach)).to(dtype)
+    return operate(a.to(wide), b.to(wide), saturate=True).to(dtype)
+
+
 def requantized(a: Vec, b: Vec, real_a: Any, real_b: Any, operate: Any, to_codes: Any) -> Any:
     return to_codes(operate(real_a(a), real_b(b)))
 
@@ -123,6 +138,11 @@ def _plain(body: Callable[..., Vec], problem: Problem) -> Formula:
     return Formula(body, saturate=is_integer and problem.params["overflow"] == "saturate")
 
 
+def _widened(body: Callable[..., Vec], problem: Problem) -> Formula:
+    weak = [info.weak for info in problem.inputs].index(True)
+    return Formula(with_a_wide_number, operate=body, dtype=problem.output.dtype_name, weak=weak)
+
+
 def _power(problem: Problem) -> Formula:
     # Its steps wait for each other, and two registers of float32 leave the CPU half idle.
     return Formula(power) if problem.output.dtype_name == "float64" else Unrolled(power)
@@ -150,6 +170,10 @@ def register(registry: Registry) -> None:
         for name in FLOATS + integers:
             row, formula = f"{short_name(name)}_{operator.name}", functools.partial(_plain, body)
             add_rows(registry, operator, row, plain(name), formula, specialties=native_half(name))
+        for name in NARROW_INTEGERS if "wide_numbers" in operator.new else ():
+            row, when = f"{short_name(name)}_{operator.name}_wide", dtype(name, operand="out")
+            widened = functools.partial(_widened, body)
+            add_rows(registry, operator, row, when & ops.WIDE_NUMBERS, widened)
         for name in QUANTIZED:
             row, when = f"q{short_name(name)}_{operator.name}", dtype(name) & quantized()
             if operator in _SIGNS and bits(name) == 8:

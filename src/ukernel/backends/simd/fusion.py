@@ -64,8 +64,23 @@ def _tabulated(problem: ChainProblem) -> Formula:
 def register(registry: Registry) -> None:
     real = FLOATS + INTEGERS
     is_a_table = ONE_BYTE_IN & dtype(*real, operand="out")
-    add_rows(registry, Fused, "fused_lut", is_a_table, _tabulated, specialties=[BYTE_TABLES])
+    add_rows(
+        registry,
+        Fused,
+        "fused_lut",
+        is_a_table,
+        _tabulated,
+        specialties=[BYTE_TABLES],
+        any_size=False,
+    )
     specialties = [BYTE_TABLES, HALF_ARITHMETIC]
     add_rows(
-        registry, Fused, "fused", dtype(*real), _joined, specialties=specialties, then=_HAS_BODIES
+        registry,
+        Fused,
+        "fused",
+        dtype(*real),
+        _joined,
+        specialties=specialties,
+        then=_HAS_BODIES,
+        any_size=False,
     )

@@ -18,7 +18,6 @@ from ukernel.core.problem import Problem
 from ukernel.core.window import Window
 from ukernel.ops.ranges import arange, start_and_step
 from ukernel.registry.rows import Registry
-from ukernel.runtime.loops import NativeLoop
 from ukernel.selectors import dtype
 
 _Loop = ctypes.CFUNCTYPE(None, *[ctypes.c_char_p] * 4)
@@ -57,15 +56,11 @@ def _bind(problem: Problem, program: Program) -> Callable[[Array, Window], None]
     return run
 
 
-def _whole(problem: Problem, program: Program) -> NativeLoop:
-    return NativeLoop(program.address(), ctypes.create_string_buffer(_data(problem)(0)), program)
-
-
 def _build(target: Target, problem: Problem) -> list[Program]:
     return [_fill(target, problem.output.dtype_name)]
 
 
 def register(registry: Registry) -> None:
     for name in FLOATS + INTEGERS:
-        row = _build, _bind, (0,), _whole
+        row = _build, _bind, (0,)
         add_routine_rows(registry, arange, f"{short_name(name)}_arange", dtype(name), *row)

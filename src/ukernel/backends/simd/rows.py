@@ -10,13 +10,21 @@ from ukernel.codegen.jit import Program
 from ukernel.codegen.targets import Target
 from ukernel.core.problem import Problem
 from ukernel.registry.rows import Named, Registry
-from ukernel.runtime.loops import NativeLoop, Windowed
+from ukernel.runtime.loops import Windowed
 from ukernel.selectors import Selector, dtype, quantized
 from ukernel.vector.rows import targets
 
 PRIORITY = -100
 
-add_rows = functools.partial(vector.add_rows, priority=PRIORITY)
+
+def add_rows(
+    registry: Registry, operator: Any, *row: Any, any_size: bool = True, **more: Any
+) -> None:
+    """`vector.add_rows`. These rows keep up with their operators, so they take all that is new."""
+    takes = getattr(operator, "new", ())
+    vector.add_rows(
+        registry, operator, *row, priority=PRIORITY, takes=takes, any_size=any_size, **more
+    )
 
 
 @functools.cache
@@ -29,15 +37,13 @@ def plain(name: str) -> Selector:
 class RoutineRow:
     """The `prepare` of a generated row that is not elementwise.
 
-    `build` makes its programs, and `bind` returns the row's `run` around them. `whole` returns
-    the `Windowed` row's loop of that name.
+    `build` makes its programs, and `bind` returns the row's `run` around them.
     """
 
     target: Target
     build: Callable[[Target, Problem], Sequence[Program]]
     bind: Callable[..., Callable[..., None]]
     axes: tuple[int, ...]
-    whole: Callable[..., NativeLoop] | None = None
     cost: int = 1
 
     def __call__(self, problem: Problem) -> Windowed:
@@ -46,8 +52,7 @@ class RoutineRow:
         def assembly() -> str:
             return "\n".join(program.assembly() for program in programs)
 
-        whole = self.whole(problem, *programs) if self.whole else None
-        return Windowed(self.bind(problem, *programs), self.axes, assembly, whole, self.cost)
+        return Windowed(self.bind(problem, *programs), self.axes, assembly, cost=self.cost)
 
     def programs(self, problem: Problem) -> Sequence[Program]:
         """The code for a problem, whether or not this CPU can run it."""
@@ -70,6 +75,7 @@ def add_routine_rows(
             f"{target.name}_{name}",
             when=when & can_run,
             prefer=prefer,
+            takes=getattr(operator, "new", ()),
             prepare=RoutineRow(target, *row, **options),
             priority=PRIORITY,
         )

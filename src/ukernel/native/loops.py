@@ -1,0 +1,79 @@
+"""What `prepare` may return for native code: a loop with a ufunc's signature, or a whole plan."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from ukernel.core.dtypes import Array
+
+
+@dataclass(frozen=True, eq=False)
+class NativeLoop:
+    """A loop in C, Cython or Numba, with the signature of a ufunc's or a gufunc's inner loop:
+
+        void loop(char **args, const intptr_t *dims, const intptr_t *steps, void *data)
+
+    It runs without the GIL, from many threads at once, on aligned arrays. `address` and `data` are
+    ints or ctypes pointers. `keepalive` is held as long as the kernel. `cost` is the time per byte
+    over that of a copy, and decides how soon threads are worth it. `assembly` serves
+    `kernel.assembly()`.
+
+    With core dimensions, `dims` has the batch's length and then each dimension's, and `steps` has
+    each operand's step along the batch and then along each of its core dimensions.
+
+    The rest is for elementwise loops. `args` are the inputs, any `constants`, then the outputs. An
+    output's step is its item size; so is an input's, or 0 if it is broadcast and the row does not
+    select `contiguous()`. An output may be an input. `constants` are arrays to broadcast like
+    inputs, such as scales per channel. Rows shorter than `width` are joined into longer ones. A
+    `two_dimensional` loop does `dims[1]` rows per call, with the rows' steps after the elements'
+    steps; `dims[2]` is the bytes of the whole run, or 0 if it is on buffers. `data_is_quantization`
+    says that `data` holds only the scale and zero point of the parameter `quant`, as float32s 8
+    bytes apart, so that one-shot calls can pass their own.
+    """
+
+    address: Any
+    data: Any = None
+    keepalive: object = None
+    _: KW_ONLY
+    cost: int = 1
+    assembly: Callable[[], str] | None = None
+    constants: tuple[Array, ...] = ()
+    width: int = 32
+    two_dimensional: bool = False
+    data_is_quantization: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "keepalive", (self.keepalive, self.address, self.data))
+        object.__setattr__(self, "address", _address_of("address", self.address))
+        object.__setattr__(self, "data", _address_of("data", self.data))
+        if self.address < 4096:
+            raise ValueError(f"a NativeLoop's address must be a function's; given {self.address}")
+
+    def nanoseconds(self, bytes_touched: Any) -> Any:
+        """About how long the loop takes over this much memory, if that is in cache."""
+        return bytes_touched * self.cost // 100
+
+
+@dataclass(frozen=True, eq=False)
+class Planned:
+    """A row that lays out its own run: `plan(launch, *inputs, *outputs)`. See `Launch`.
+
+    The arrays are `Strided`. For an operator with a signature, their batch axes come first,
+    broadcast to one shape, and windows are cut from that batch. Otherwise they are whole, and a
+    plan with `axes` writes only `launch.window`, which is cut only along those. With `in_place`,
+    an output may be an input.
+    """
+
+    plan: Callable[..., None]
+    axes: tuple[int, ...] | None = None
+    in_place: bool = False
+    assembly: Callable[[], str] | None = None
+
+
+def _address_of(name: str, value: Any) -> int:
+    if value is None or isinstance(value, int):
+        return value or 0
+    if isinstance(value, ctypes.c_void_p | ctypes.Array | ctypes._Pointer | ctypes._CFuncPtr):  # type: ignore[attr-defined]
+        return ctypes.cast(value, ctypes.c_void_p).value or 0
+    raise TypeError(f"a NativeLoop's {name} must be an int or a ctypes pointer; given {value!r}")

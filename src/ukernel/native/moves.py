@@ -1,0 +1,83 @@
+"""Loops that copy between strided memory and a contiguous buffer.
+
+They have a ufunc loop's signature, with a source and a destination.
+"""
+
+from collections.abc import Callable
+
+from ukernel.codegen.control import counting, in_runs
+from ukernel.codegen.instructions import shuffle
+from ukernel.codegen.ir import Function
+from ukernel.codegen.jit import Program
+from ukernel.codegen.memory import Pointer, pointer_parameters
+from ukernel.codegen.operations import at_most
+from ukernel.codegen.targets import Target
+from ukernel.codegen.values import Vec
+from ukernel.core.lock import built_once
+
+
+@built_once
+def copying(target: Target, size: int) -> Program:
+    """Copies `size` bytes at each step."""
+    return _move(target, size, lambda _: lambda piece: piece)
+
+
+@built_once
+def shuffling(target: Target) -> Program:
+    """Copies a register at each step, with its bytes in the order that the data pointer gives."""
+    width = target.intrinsics["shuffle"].width
+
+    def bind(data: Pointer) -> Callable[[Vec], Vec]:
+        pattern = data.load("uint8", width)
+        return lambda piece: shuffle(piece, pattern)
+
+    return _move(target, width, bind)
+
+
+def _move(target: Target, size: int, bind: Callable[[Pointer], Callable[[Vec], Vec]]) -> Program:
+    fn = Function(target, "move", "ptr", "ptr", "ptr", "ptr")
+    arrays, dims, steps, data = pointer_parameters(fn, 4)
+    source, destination = arrays.pointer(0), arrays.pointer(1)
+    read_step, write_step, change = steps.word(0), steps.word(1), bind(data)
+    for start, unrolled in in_runs(dims.word(0), 4):
+        for i in (start + k for k in range(unrolled)):
+            piece = change((source + i * read_step).load("uint8", size))
+            (destination + i * write_step).store(piece)
+    return Program(fn)
+
+
+def tile_side(target: Target, size: int) -> int:
+    """The side of the square of elements that `transposing` turns over in registers."""
+    return min(16, target.width // size)
+
+
+@built_once
+def transposing(target: Target, size: int) -> Program:
+    """Writes `dims[0]` contiguous rows of `dims[1]` elements, from as many contiguous columns.
+
+    The steps are those between the columns, and between the rows. Both dims are a tile or more.
+    """
+    fn = Function(target, "transpose", "ptr", "ptr", "ptr", "ptr")
+    arrays, dims, steps, _ = pointer_parameters(fn, 4)
+    source, destination = arrays.pointer(0), arrays.pointer(1)
+    rows, columns, column_step, row_step = dims.word(0), dims.word(1), steps.word(0), steps.word(1)
+    side = tile_side(target, size)
+    for next_column in counting(columns, step=side):
+        left = at_most(next_column, columns - side)  # the last tile overlaps the one before it
+        for next_row in counting(rows, step=side):
+            top = at_most(next_row, rows - side)
+            corner = source + (left * column_step + top * size)
+            tile = [(corner + column_step * k).load(f"uint{8 * size}", side) for k in range(side)]
+            for k, row in enumerate(_transposed(tile)):
+                (destination + ((top + k) * row_step + left * size)).store(row)
+    return Program(fn)
+
+
+def _transposed(tile: list[Vec]) -> list[Vec]:
+    """Each round interleaves the first half of the vectors with the second."""
+    side = len(tile)
+    order = [lane + side * which for lane in range(side) for which in (0, 1)]
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(tile[: side // 2], tile[side // 2 :], strict=True)
+        tile = [a.pick(half, b) for a, b in pairs for half in (order[:side], order[side:])]
+    return tile

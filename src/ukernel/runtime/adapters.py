@@ -1,0 +1,189 @@
+"""Makes a runner of whatever a row's `prepare` returned."""
+
+import ctypes
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ukernel.codegen.targets import best_target
+from ukernel.core.dtypes import Array
+from ukernel.core.errors import BackendError
+from ukernel.core.problem import Problem
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.native.batches import plan_core_loop
+from ukernel.native.elementwise import plan_elementwise
+from ukernel.native.entry import can_walk
+from ukernel.native.loops import NativeLoop, Planned
+from ukernel.registry.rows import Row
+from ukernel.runtime.cores import Cores, Dimensions
+from ukernel.runtime.loops import Returning, Windowed
+from ukernel.runtime.runners import NativeRunner, PythonRunner, ReturningRunner, Runner, Terms
+from ukernel.selectors.base import LAYOUT, SHAPE, SIZE, Reads
+
+_Loop = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A row, and the problem that it was chosen for."""
+
+    row: Row
+    problem: Problem
+    cores: Cores | None
+
+    @property
+    def label(self) -> str:
+        """The row, for a message."""
+        row = self.row
+        return f"row {row.name!r} of {self.problem.operator} (backend {row.backend!r})"
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether the operator has a batch and nothing else."""
+        return self.cores is not None and not self.cores.signature
+
+    def takes_strides(self) -> bool:
+        """Whether the row may be given arrays that are not contiguous."""
+        return self._accepts(LAYOUT, lambda info: {"contiguous": False})
+
+    def terms(
+        self, prepared: Any, axes: Sequence[int] | None = None, in_place: bool = False
+    ) -> Terms:
+        """The terms for a row that the runtime cuts, or that divides its own work along `axes`."""
+        return Terms(
+            self.label,
+            len(self.problem.inputs),
+            batch=self._batch(getattr(prepared, "constants", ())) if axes is None else {},
+            own_axes=None if axes is None else self._own_axes(axes),
+            in_place=in_place or self.is_elementwise,
+            assembly=getattr(prepared, "assembly", None),
+        )
+
+    def _batch(self, constants: Sequence[Array]) -> dict[int, int]:
+        """A row whose selector depends on sizes might not take a part, so it gets the whole."""
+        if self.cores is None:
+            return {}
+        ndim, fixed = self.problem.output.ndim, self.problem.fixed_axes()
+        fixed |= {axis for x in constants for axis in range(-x.ndim, 0) if x.shape[axis] != 1}
+
+        def takes_parts(axis: int) -> bool:
+            def opened(info: TensorInfo) -> dict[str, Any]:
+                sizes = enumerate(info.shape, -info.ndim)
+                is_cut = (lambda k: k == axis) if self.is_elementwise else (lambda k: True)
+                return {"shape": [None if is_cut(k) else n for k, n in sizes]}
+
+            return axis not in fixed and self._accepts(SIZE | SHAPE, opened)
+
+        axes = enumerate(self.cores.batch_axes(self.problem))
+        return {axis: place for place, axis in axes if takes_parts(axis - ndim)}
+
+    def _own_axes(self, axes: Sequence[int]) -> tuple[int, ...]:
+        output = self.problem.output
+        seen = self.cores.for_rows(self.problem) if self.cores else self.problem
+        ndim = seen.output.ndim
+        if not all(-ndim <= axis < ndim for axis in axes):
+            raise BackendError(f"{self.label} cuts axes {axes}; the output has {ndim}")
+        # Where `axis` or `keepdims` has moved things, the caller's windows are not the row's.
+        was_moved = ndim != output.ndim or seen.params.get("axis") != self.problem.params.get(
+            "axis"
+        )
+        return () if was_moved else tuple(axis % ndim for axis in axes)
+
+    def _accepts(self, facts: Reads, change: Callable[[TensorInfo], dict[str, Any]]) -> bool:
+        """Whether the row would also match if any one operand, or all, were changed so."""
+        if not self.row.when.reads & facts:
+            return True
+        problem, count = self.problem, len(self.problem.inputs)
+        for changed in (None, *range(len(problem.operands))):
+            infos = tuple(
+                dataclasses.replace(info, **change(info)) if changed in (None, k) else info
+                for k, info in enumerate(problem.operands)
+            )
+            variant = dataclasses.replace(problem, inputs=infos[:count], outputs=infos[count:])
+            if not self.row.when(variant):
+                return False
+        return True
+
+
+@functools.singledispatch
+def runner_for(prepared: Any, site: Site) -> Runner:
+    """The runner for what `prepare` returned."""
+    if not callable(prepared):
+        raise BackendError(f"{site.label} must prepare a function; it gave {prepared!r}")
+    return PythonRunner(site.terms(prepared), prepared, site.takes_strides())
+
+
+@runner_for.register
+def _returning(prepared: Returning, site: Site) -> Runner:
+    return ReturningRunner(site.terms(prepared), prepared.compute, site.takes_strides())
+
+
+@runner_for.register
+def _windowed(prepared: Windowed, site: Site) -> Runner:
+    terms = site.terms(prepared, prepared.axes)
+    return PythonRunner(terms, prepared.run, site.takes_strides(), prepared.cost)
+
+
+@runner_for.register
+def _planned(prepared: Planned, site: Site) -> Runner:
+    if not can_walk():
+        raise BackendError(f"{site.label} has a plan, which needs llvmlite")
+    terms = site.terms(prepared, prepared.axes, prepared.in_place)
+    return NativeRunner(terms, prepared.plan, prepared)
+
+
+@runner_for.register
+def _native_loop(loop: NativeLoop, site: Site) -> Runner:
+    if site.cores is None:
+        raise BackendError(
+            f"{site.label} is a NativeLoop, but the operator is not elementwise, "
+            "and has no signature"
+        )
+    problem, terms, takes_strides = site.problem, site.terms(loop), site.takes_strides()
+    inputs, outputs = len(problem.inputs), len(problem.outputs)
+    dimensions = site.cores.dimensions(inputs, outputs)
+    if not can_walk():
+        if site.is_elementwise:
+            return PythonRunner(terms, functools.partial(_iterate, loop, inputs), True, loop.cost)
+        iterate = functools.partial(_iterate_cores, loop, dimensions)
+        return PythonRunner(terms, iterate, takes_strides, loop.cost)
+    if site.is_elementwise:
+        target = best_target(problem.cpu)
+        plan = functools.partial(plan_elementwise, loop, target, outputs, takes_strides)
+    else:
+        plan = functools.partial(plan_core_loop, loop, dimensions, takes_strides)
+    return NativeRunner(terms, plan, loop)
+
+
+def _iterate(loop: NativeLoop, count: int, *arrays: Array) -> None:
+    """Run an elementwise loop through NumPy's buffers, where there is no compiler."""
+    inputs, outputs = [*arrays[:count], *loop.constants], arrays[count:]
+    operands = [array.view(f"V{array.itemsize}") for array in (*inputs, *outputs)]
+    modes: Any = [["readonly", "contig"]] * len(inputs) + [["writeonly", "contig"]] * len(outputs)
+    steps = [array.itemsize for array in operands] + [0] * len(operands)
+    with np.nditer(operands, ["external_loop", "buffered", "grow_inner"], modes) as runs:
+        for _ in runs:
+            _call(loop, runs[:], [len(runs[0]), 1, 0], steps)
+
+
+def _iterate_cores(loop: NativeLoop, dimensions: Sequence[Dimensions], *arrays: Array) -> None:
+    """Run a loop with core dimensions on the last axis of the batch, where there is no compiler."""
+    batch = arrays[-1].shape[: arrays[-1].ndim - len(dimensions[-1])]
+    for index in np.ndindex(batch[:-1]):
+        parts = [array[index] if batch else array[None] for array in arrays]
+        sizes = {
+            name: size
+            for part, names in zip(parts, dimensions, strict=True)
+            for name, size in zip(names, part.shape[1:], strict=True)
+        }
+        steps = [x.strides[0] for x in parts] + [step for x in parts for step in x.strides[1:]]
+        _call(loop, parts, [len(parts[0]), *sizes.values()], steps)
+
+
+def _call(loop: NativeLoop, arrays: Sequence[Array], dims: list[int], steps: list[int]) -> None:
+    lists = [array.ctypes.data for array in arrays], dims, steps
+    _Loop(loop.address)(*[(ctypes.c_ssize_t * len(each))(*each) for each in lists], loop.data)

@@ -1,0 +1,235 @@
+"""Core dimensions: which axes of each operand a row needs whole, and which are a batch."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ukernel.core.errors import RegistrationError, ValidationError
+from ukernel.core.problem import Problem
+from ukernel.core.tensor_info import Shape, TensorInfo, broadcast_shape
+from ukernel.native.strided import Axis, Strided, joined
+
+Dimensions: TypeAlias = tuple[str | int, ...]
+
+_OPERAND = r"\((?:\w+(?:,\w+)*)?\)"
+_SIGNATURE = re.compile(rf"({_OPERAND}(?:,{_OPERAND})*)->({_OPERAND}(?:,{_OPERAND})*)")
+
+
+@dataclass(frozen=True)
+class Cores:
+    """Each operand's core dimensions. With no signature there are none: that is elementwise.
+
+    Where no operand has more than one, the parameter `axis` says where it lies, and may name
+    several axes, or all with `None`. `keepdims` leaves them, of length 1, in outputs without one.
+    """
+
+    signature: str = ""
+    inputs: tuple[Dimensions, ...] = ()
+    outputs: tuple[Dimensions, ...] = ()
+
+    @classmethod
+    def parse(cls, signature: Any) -> "Cores":
+        """From the signature of a generalized ufunc."""
+        match = isinstance(signature, str) and _SIGNATURE.fullmatch("".join(signature.split()))
+        if not match:
+            raise RegistrationError(f'wanted a signature like "(n),(n)->()"; given {signature!r}')
+        inputs, outputs = (
+            tuple(
+                tuple(int(name) if name.isdecimal() else name for name in re.findall(r"\w+", each))
+                for each in re.findall(_OPERAND, side)
+            )
+            for side in match.groups()
+        )
+        return cls(match[0], inputs, outputs)
+
+    @property
+    def takes_axis(self) -> bool:
+        """Whether `axis` and `keepdims` apply."""
+        return any(self.inputs) and all(len(each) <= 1 for each in self.inputs + self.outputs)
+
+    def dimensions(self, inputs: int, outputs: int) -> list[Dimensions]:
+        """Those of each operand, where this many inputs are given."""
+        return [*self.inputs[:inputs], *self.outputs] or [()] * (inputs + outputs)
+
+    def output_shapes(
+        self, inputs: Sequence[TensorInfo], params: Mapping[str, Any], stored: Sequence[Any] = ()
+    ) -> list[Shape]:
+        """Check the inputs' shapes. `stored` are the values of the optional inputs after them."""
+        if not self.signature:
+            return [broadcast_shape(info.shape for info in inputs)]
+        sizes: dict[str | int, Any] = {}
+        cores: dict[str | int, list[Any]] = {}
+        batches = []
+        shapes = [*(x.shape for x in inputs), *(x if x is None else np.shape(x) for x in stored)]
+        for position, (names, shape) in enumerate(zip(self.inputs, shapes, strict=True)):
+            if shape is None:
+                continue
+            axes = self._axes(names, len(shape), params)
+            if axes is None or (position >= len(inputs) and len(shape) != len(names)):
+                raise self._misfit(shapes)
+            core = [shape[axis] for axis in axes]
+            batches.append(tuple(size for axis, size in enumerate(shape) if axis not in axes))
+            for name, size in zip(names, self._sizes(names, core), strict=True):
+                known = sizes.get(name, name if isinstance(name, int) else None)
+                if known is not None and size is not None and known != size:
+                    raise self._misfit(shapes)
+                sizes[name] = size if known is None else known
+                cores.setdefault(name, core)
+        batch = broadcast_shape(batches)
+        return [self._output(names, batch, sizes, cores, params) for names in self.outputs]
+
+    def for_rows(self, problem: Problem) -> Problem:
+        """The problem with its core dimensions last, as rows see it."""
+        if not self.takes_axis:
+            return problem
+        count, params = len(problem.inputs), problem.params
+
+        def moved(position: int, info: TensorInfo, names: Dimensions) -> TensorInfo:
+            batch, core = self._split(names, info.ndim, params, position >= count)
+            shape = [info.shape[axis] for axis in batch]
+            shape += self._sizes(names, [info.shape[axis] for axis in core])
+            quant, order = info.quant, [*batch, *core]
+            if quant and quant.axis is not None:
+                quant = dataclasses.replace(quant, axis=order.index(quant.axis % info.ndim))
+            contiguous = info.contiguous and order == sorted(order)
+            return dataclasses.replace(info, shape=tuple(shape), quant=quant, contiguous=contiguous)
+
+        dimensions = self.dimensions(count, len(problem.outputs))
+        infos = tuple(map(moved, range(len(dimensions)), problem.operands, dimensions))
+        usual = {"axis": -1, "keepdims": False}
+        params = {name: usual.get(name, value) for name, value in params.items()}
+        return dataclasses.replace(
+            problem, inputs=infos[:count], outputs=infos[count:], params=params
+        )
+
+    def batch_axes(self, problem: Problem) -> list[int]:
+        """Those of the first output."""
+        names = self.outputs[0] if self.outputs else ()
+        return self._split(names, problem.output.ndim, problem.params, is_output=True)[0]
+
+    def arrange(
+        self, inputs: Sequence[Strided], outputs: Sequence[Strided], params: Mapping[str, Any]
+    ) -> list[Strided]:
+        """The operands with one batch shape, and then their core dimensions."""
+        if not self.signature:
+            shape = outputs[0].shape or (1,)
+            return [x if x.shape == shape else x.broadcast_to(shape) for x in (*inputs, *outputs)]
+        arranged = []
+        for position, names in enumerate(self.dimensions(len(inputs), len(outputs))):
+            array = [*inputs, *outputs][position]
+            batch, core = self._split(names, array.ndim, params, position >= len(inputs))
+            axes = [Axis(array.shape[axis], (array.strides[axis],)) for axis in core]
+            if len(axes) != len(names):
+                axes = joined([a for a in axes if a.length != 1]) or [Axis(1, (array.itemsize,))]
+            arranged.append((array.with_axes(batch), axes, len(axes) > len(names)))
+        shape = arranged[len(inputs)][0].shape
+        return [_with_core(batch.broadcast_to(shape), *core) for batch, *core in arranged]
+
+    def axis_keys(self, ndims: Sequence[int], params: Mapping[str, Any]) -> list[list[Hashable]]:
+        """For each input, a key per axis, such that axes with one key meet each other."""
+        keys: list[list[Hashable]] = []
+        for names, ndim in zip(self.dimensions(len(ndims), 0), ndims, strict=False):
+            batch, core = self._split(names, ndim, params, is_output=False)
+            found: dict[int, Hashable] = dict(zip(batch, range(-len(batch), 0), strict=True))
+            if len(core) == len(names):
+                found |= {axis: str(name) for axis, name in zip(core, names, strict=True)}
+            keys.append([found.get(axis, (names, axis - ndim)) for axis in range(ndim)])
+        return keys
+
+    def _axes(self, names: Dimensions, ndim: int, params: Mapping[str, Any]) -> list[int] | None:
+        """The axes that hold these dimensions; `None` if the operand has too few."""
+        axis = params.get("axis", -1) if self.takes_axis else -1
+        if not names or axis == -1:
+            return list(range(ndim - len(names), ndim)) if ndim >= len(names) else None
+        if axis is None or (ndim == 1 and isinstance(axis, int) and len(self.inputs) > 1):
+            return list(range(ndim))  # a weight has only its core dimension, wherever x has it
+        named = axis if isinstance(axis, tuple) else (axis,)
+        for each in named:
+            if not -ndim <= each < ndim:
+                raise ValidationError(f"axis {each} is out of range for an array of {ndim} axes")
+        axes = sorted({each % ndim for each in named})
+        if len(axes) < len(named):
+            raise ValidationError(f"wanted each axis once; given axis={axis}")
+        return axes
+
+    def _split(
+        self, names: Dimensions, ndim: int, params: Mapping[str, Any], is_output: bool
+    ) -> tuple[list[int], list[int]]:
+        """An operand's batch axes and core axes. Axes that `keepdims` left are in neither."""
+        is_kept = is_output and not names and self.takes_axis and params.get("keepdims")
+        axes = self._axes(("kept",) if is_kept else names, ndim, params) or []
+        return [axis for axis in range(ndim) if axis not in axes], [] if is_kept else axes
+
+    def _sizes(self, names: Dimensions, core: Sequence[Any]) -> list[Any]:
+        """The dimensions' sizes. One dimension may be spread over any number of axes."""
+        if len(core) == len(names):
+            return list(core)
+        return [None if any(size is None for size in core) else math.prod(core)]
+
+    def _output(
+        self,
+        names: Dimensions,
+        batch: Shape,
+        sizes: Mapping[str | int, Any],
+        cores: Mapping[str | int, list[Any]],
+        params: Mapping[str, Any],
+    ) -> Shape:
+        core = [sizes[name] if name in sizes else _stated(name, params) for name in names]
+        if not self.takes_axis:
+            return (*batch, *core)
+        spread = cores.get(names[0]) if names else next(iter(cores.values()))
+        if not names:
+            core = [1] * len(spread or ()) if params.get("keepdims") else []
+        elif spread is not None and len(spread) != 1:
+            core = spread
+        elif isinstance(params.get("axis"), tuple) and len(params["axis"]) != 1:
+            raise ValidationError(f"wanted one axis; given axis={params['axis']}")
+        if not core:
+            return batch
+        shape = list(batch)
+        axes = self._axes(("placed",), len(batch) + len(core), params)
+        for axis, size in zip(axes or (), core, strict=True):
+            shape.insert(axis, size)
+        return tuple(shape)
+
+    def _misfit(self, shapes: Sequence[Shape | None]) -> ValidationError:
+        given = " and ".join(str(shape) for shape in shapes if shape is not None)
+        return ValidationError(f"wanted shapes that fit {self.signature}; given {given}")
+
+
+def as_axis(value: Any) -> int | tuple[int, ...] | None:
+    """The normal form of `axis`."""
+    axes = value if isinstance(value, tuple | list) else [] if value is None else [value]
+    if not all(isinstance(axis, int | np.integer) and type(axis) is not bool for axis in axes):
+        raise ValidationError(f"axis must be an integer, a tuple of them or None; given {value!r}")
+    if value is None:
+        return None
+    return int(axes[0]) if len(axes) == 1 else tuple(map(int, axes))
+
+
+def as_keepdims(value: Any) -> bool:
+    """The normal form of `keepdims`."""
+    if not isinstance(value, int | np.bool_ | np.integer):
+        raise ValidationError(f"keepdims must be True or False; given {value!r}")
+    return bool(value)
+
+
+def _stated(name: str | int, params: Mapping[str, Any]) -> int | None:
+    """The size of a dimension that no input has: a number, or the parameter of that name."""
+    size = name if isinstance(name, int) else params.get(name)
+    if size is not None and not (isinstance(size, int | np.integer) and size >= 0):
+        raise ValidationError(f"{name} must be an integer from 0 up; given {size!r}")
+    return None if size is None else int(size)
+
+
+def _with_core(batch: Strided, core: Any, is_spread: Any) -> Strided:
+    shape = (*batch.shape, *(axis.length for axis in core))
+    strides = (*batch.strides, *(axis.strides[0] for axis in core))
+    return dataclasses.replace(
+        batch, shape=shape, strides=strides, core=len(core), is_spread=is_spread
+    )

@@ -1,0 +1,165 @@
+"""What an operator means, apart from any row: its arguments, its outputs and how it is tested."""
+
+import array
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from ukernel.core import dtypes
+from ukernel.core.arrays import as_array
+from ukernel.core.errors import ValidationError, summary
+from ukernel.core.labels import is_labelled_class, require_aligned
+from ukernel.core.numbers import Numbers
+from ukernel.core.problem import Problem
+from ukernel.core.tensor_info import Shape, TensorInfo
+from ukernel.registry.rows import Condition, Prepare
+from ukernel.runtime import checks
+from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.cores import Cores
+
+Infer: TypeAlias = Callable[..., Any]
+Forms: TypeAlias = Mapping[str, Callable[[Any], Any]]
+Widens: TypeAlias = Callable[[TensorInfo, Mapping[str, Any]], Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Definition:
+    """`uk.operator` documents the fields. With no `cores`, rows get whole arrays as they are.
+
+    `optional` names the inputs that may be left out, or given as parameters. With `adds_axis`,
+    callers may give an `axis` that the function itself does not take.
+    """
+
+    infer: Infer
+    accuracy: Callable[[Problem], Accuracy]
+    reference: Prepare | None = None
+    cases: Callable[[], Iterable[Case]] | None = None
+    cores: Cores | None = None
+    inputs: int | None = None
+    optional: tuple[str, ...] = ()
+    adds_axis: bool = False
+    forms: Forms = field(default_factory=dict)
+    normalise: Callable[..., dict[str, Any]] | None = None
+    new: Mapping[str, Condition] | None = None
+    numbers: Literal["beside", "numpy"] = "beside"
+    widens: Widens | None = None
+    scalars: bool = False
+
+    def normalised(self, params: Mapping[str, Any], are_kept: bool) -> dict[str, Any]:
+        """Parameters in the one form that selectors, rows and caches read."""
+        params = {name: _parameter(value, are_kept) for name, value in params.items()}
+        params |= {name: form(params[name]) for name, form in self.forms.items() if name in params}
+        return self.normalise(**params) if self.normalise else params
+
+    def read(self, values: Sequence[Any]) -> list[Any]:
+        """Each input as an array, a description, or `Numbers` that await a dtype."""
+        read = []
+        for value in values:
+            if type(value) not in (np.ndarray, TensorInfo):
+                numbers = Numbers.of(value) if self.numbers == "beside" else None
+                value = as_array(value) if numbers is None else numbers
+            read.append(value)
+        return read
+
+    def describe(self, values: Sequence[Any], params: Mapping[str, Any]) -> tuple[TensorInfo, ...]:
+        """The inputs' descriptions. Python numbers take the dtype of the first array."""
+        read = [x if isinstance(x, Numbers) else checks.described(x) for x in self.read(values)]
+        model = next((x for x in read if isinstance(x, TensorInfo)), None)
+        wider = self.widens(model, params) if model and self.widens else ()
+        if model is None:  # by their types alone, since a number's value is no part of a problem
+            kinds = {kind for x in read if isinstance(x, Numbers) for kind in x.kinds}
+            model = TensorInfo((), np.result_type(*kinds or ["float64"]))
+        return tuple(x.beside(model, wider) if isinstance(x, Numbers) else x for x in read)
+
+    def require_aligned(self, values: Sequence[Any], out: Any, params: Mapping[str, Any]) -> None:
+        """Refuse labelled arrays that their own library would pair in another way."""
+        if self.cores is None:
+            return
+        outputs = [] if self.cores.signature else checks.listed_outputs(out)
+        operands = [*values, *outputs]
+        if sum(is_labelled_class(type(value)) for value in operands) > 1:  # type: ignore[arg-type]
+            ndims = [getattr(value, "ndim", 0) for value in operands]
+            require_aligned(zip(operands, self.cores.axis_keys(ndims, params), strict=True))
+
+    def outputs(
+        self, inputs: Sequence[TensorInfo], out: Sequence[TensorInfo], params: Mapping[str, Any]
+    ) -> tuple[TensorInfo, ...]:
+        """The outputs for these inputs, checked against `out` and given its layout."""
+        shapes: Sequence[Shape] = ()
+        if self.cores and self.cores.signature:
+            stored = [params[name] for name in self.optional if name in params]
+            shapes = self.cores.output_shapes(inputs, params, stored)
+        inferred = self._inferred(inputs, out, params)
+        if self.cores and not shapes and not all(isinstance(x, TensorInfo) for x in inferred):
+            shapes = self.cores.output_shapes(inputs, params) * len(inferred)
+        if len(inferred) == 1:
+            inferred *= max(len(shapes), 1)
+        if shapes and len(shapes) == len(inferred):
+            inferred = list(map(_with_shape, inferred, shapes))
+        if not inferred or not all(isinstance(info, TensorInfo) for info in inferred):
+            raise TypeError(f"infer must return a TensorInfo for each output; it gave {inferred}")
+        outputs = checks.reconcile(inferred, out)
+        if any(x.size is None for x in outputs) and all(x.size is not None for x in inputs):
+            raise ValidationError(
+                f"the inputs do not settle the size of {' and '.join(map(str, outputs))}; give "
+                "out=, or use uk.dispatch for a result whose size depends on the data"
+            )
+        return outputs
+
+    def for_rows(self, problem: Problem) -> Problem:
+        """The problem as `prepare` is given it."""
+        if self.cores is None or not self.cores.takes_axis:
+            return problem
+        problem = self.cores.for_rows(problem)
+        return replace(problem, params=self._declared(problem.params))
+
+    def _declared(self, params: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {k: v for k, v in params.items() if k != "axis"} if self.adds_axis else params
+
+    def _inferred(
+        self, inputs: Sequence[TensorInfo], out: Sequence[TensorInfo], params: Mapping[str, Any]
+    ) -> list[Any]:
+        extra = {"out": out[0] if out else None} if "out" in self._infer_arguments else {}
+        try:
+            inferred = self.infer(*inputs, **self._declared(params), **extra)
+        except ValidationError:
+            raise
+        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+            given = ", ".join(map(str, inputs))
+            raise ValidationError(f"infer refused {given}, with {summary(error)}") from error
+        return list(inferred) if isinstance(inferred, tuple) else [inferred]
+
+    @functools.cached_property
+    def _infer_arguments(self) -> Sequence[str]:
+        return list(inspect.signature(self.infer).parameters)
+
+
+def _with_shape(inferred: Any, shape: Shape) -> TensorInfo:
+    """An output, from what `infer` said of it and the shape that the signature gives it."""
+    if not isinstance(inferred, TensorInfo):
+        if inferred is None:
+            raise TypeError("infer must return a TensorInfo or a dtype; it gave None")
+        return TensorInfo(shape, dtypes.resolve(inferred))
+    if not inferred.admits(shape):
+        raise ValidationError(f"infer gives {inferred}, where the signature gives {shape}")
+    sizes = [b if a is None else a for a, b in zip(inferred.shape, shape, strict=True)]
+    return TensorInfo(sizes, inferred.dtype, inferred.quant)
+
+
+def _parameter(value: Any, is_kept: bool, depth: int = 0) -> Any:
+    """Anything like an array, as an array. What is kept must not change with the caller's."""
+    if type(value) in (list, tuple) and depth <= 64:  # a list can hold itself
+        return type(value)(_parameter(item, is_kept, depth + 1) for item in value)
+    if isinstance(value, dict):
+        return copy.deepcopy(value) if is_kept else value
+    is_array = hasattr(value, "__array__") and not isinstance(value, np.generic | type)
+    if not (is_array or isinstance(value, memoryview | array.array)):
+        return value
+    values = as_array(value).copy() if is_kept else as_array(value).view()
+    values.flags.writeable = False
+    return values

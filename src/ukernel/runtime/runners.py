@@ -1,0 +1,297 @@
+"""Runners: the one form in which the runtime knows a row, whatever `prepare` returned."""
+
+import abc
+import functools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ukernel.core import dtypes, float_mode
+from ukernel.core.dtypes import Array
+from ukernel.core.errors import BackendError
+from ukernel.core.rounding import convert
+from ukernel.core.window import Window
+from ukernel.native.launch import FixedPlan, NeedsContiguous
+from ukernel.native.recording import Recording
+from ukernel.native.strided import Strided
+from ukernel.runtime import scheduler
+
+_PLANS_KEPT = 16
+# A function like the reference makes wide temporaries. In blocks of this size, they stay small.
+_ELEMENTS_PER_BLOCK = 1 << 16
+
+
+class NotRecordable(Exception):
+    """This call needs Python's help, so the cheap call cannot take it."""
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How the runtime must treat a row.
+
+    `batch` are the output's axes that the runtime may cut, each with its place among the arranged
+    arrays' axes. A row with `own_axes` divides the work itself. With `in_place`, an output may be
+    an input.
+    """
+
+    label: str
+    inputs: int
+    batch: dict[int, int]
+    own_axes: tuple[int, ...] | None
+    in_place: bool
+    assembly: Callable[[], str] | None
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """Those along which a window may be cut."""
+        return tuple(self.batch) if self.own_axes is None else self.own_axes
+
+
+class Runner(abc.ABC):
+    """Runs a row on arranged arrays, inputs first, in which no output overlaps an input."""
+
+    can_make_outputs = False
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+
+    @abc.abstractmethod
+    def record(self, recording: Recording, arrays: Sequence[Strided]) -> None:
+        """Trace the run. Raises `NeedsContiguous` or `NotRecordable` if Python must take part."""
+
+    def run(self, arrays: Sequence[Strided], window: Window, threads: int) -> None:
+        """Do the work in `window`."""
+        self._run_part(arrays, window, threads)
+
+    def makes_outputs(self, arrays: Sequence[Strided], threads: int) -> bool:
+        """Whether `make` can serve in place of `run`, where the caller gives no outputs."""
+        return False
+
+    def make(self, *arrays: Array) -> Any:
+        """The outputs, from the inputs and placeholders for the outputs."""
+        raise NotImplementedError
+
+    @abc.abstractmethod
+    def _run_as_is(self, arrays: Sequence[Strided], window: Window, threads: int) -> None:
+        """Raises `NeedsContiguous`, before any write, for a layout that the row cannot take."""
+
+    def _run_part(self, arrays: Sequence[Strided], window: Window, threads: int) -> None:
+        for axis, place in self.terms.batch.items() if self.terms.own_axes is None else ():
+            start, stop = window.bounds[axis]
+            if stop - start != arrays[-1].shape[place]:
+                arrays = [array.sliced(place, start, stop - start) for array in arrays]
+        try:
+            self._run_on_copies(arrays, window, threads, _is_plain)
+        except NeedsContiguous:
+            self._run_on_copies(arrays, window, threads, _is_packed)
+
+    def _run_on_copies(
+        self,
+        arrays: Sequence[Strided],
+        window: Window,
+        threads: int,
+        will_do: Callable[[Strided], bool],
+    ) -> None:
+        count = self.terms.inputs
+        copies = [x if will_do(x) else _copy(x, k < count) for k, x in enumerate(arrays)]
+        self._run_as_is(copies, window, threads)
+        for out, copy in zip(arrays[count:], copies[count:], strict=True):
+            if copy is not out:
+                written: Any = (*window.slices, ...) if self.terms.own_axes else ...
+                out.array()[written] = copy.array().reshape(out.shape)[written]
+
+
+class NativeRunner(Runner):
+    """Runs a plan."""
+
+    def __init__(self, terms: Terms, plan: Callable[..., None], keepalive: object) -> None:
+        super().__init__(terms)
+        self._plan, self._keepalive = plan, keepalive
+        self._plans: dict[object, FixedPlan] = {}
+
+    def record(self, recording: Recording, arrays: Sequence[Strided]) -> None:
+        recording.keep(self._keepalive)
+        self._plan(recording, *arrays)
+
+    def _run_as_is(self, arrays: Sequence[Strided], window: Window, threads: int) -> None:
+        layout = window.bounds, threads, *[(x.shape, x.strides) for x in arrays]
+        plan = self._plans.get(layout)
+        if plan is None:
+            if len(self._plans) >= _PLANS_KEPT:
+                self._plans.clear()
+            with float_mode.standard():
+                plan = self._plans[layout] = FixedPlan(self._plan, arrays, window.bounds, threads)
+        plan.run(arrays)
+
+
+class PythonRunner(Runner):
+    """Runs `write(*inputs, *outputs)`, with the window last if the row divides its own work."""
+
+    def __init__(
+        self,
+        terms: Terms,
+        write: Callable[..., object],
+        takes_strides: bool,
+        cost: int = 1,
+    ) -> None:
+        super().__init__(terms)
+        self._takes_strides, self._cost = takes_strides, cost
+        self._call = np.errstate(all="ignore")(_checked(write, terms))
+
+    def record(self, recording: Recording, arrays: Sequence[Strided]) -> None:
+        if self._part_count(arrays, recording.threads) > 1 or any(
+            map(recording.is_a_number, arrays)
+        ):
+            raise NotRecordable
+        self._require_layout(arrays)
+        if arrays[-1].source is None:
+            recording.call_python(self.make, arrays)
+        elif self.terms.own_axes is None:
+            recording.call_python(self._call, arrays)
+        else:
+            recording.call_python(self._call_on_the_whole, arrays)
+
+    def run(self, arrays: Sequence[Strided], window: Window, threads: int) -> None:
+        count = self._part_count(arrays, threads)
+        parts = window.split(count) if count > 1 else [window]
+        sharing = min(threads, scheduler.part_count(_bytes_in(arrays) * self._cost, threads))
+        scheduler.share(functools.partial(self._run_part, arrays, threads=1), parts, sharing)
+
+    def _part_count(self, arrays: Sequence[Strided], threads: int) -> int:
+        return (
+            scheduler.part_count(_bytes_in(arrays) * self._cost, threads) if self.terms.axes else 1
+        )
+
+    def _call_on_the_whole(self, *arrays: Array) -> None:
+        self._call(*arrays, Window.whole(arrays[self.terms.inputs].shape, self.terms.own_axes))
+
+    def _run_as_is(self, arrays: Sequence[Strided], window: Window, threads: int) -> None:
+        self._require_layout(arrays)
+        extra = () if self.terms.own_axes is None else (window,)
+        self._call(*[array.array() for array in arrays], *extra)
+
+    def _require_layout(self, arrays: Sequence[Strided]) -> None:
+        if any(x.is_spread for x in arrays):
+            raise NeedsContiguous
+        if not (self._takes_strides or all(x.is_contiguous for x in arrays)):
+            raise NeedsContiguous
+
+
+class ReturningRunner(PythonRunner):
+    """Runs `compute(*inputs)`. Its results become the outputs, where nothing else has them."""
+
+    can_make_outputs = True
+
+    def __init__(self, terms: Terms, compute: Callable[..., Any], takes_strides: bool) -> None:
+        super().__init__(terms, self._write, takes_strides, cost=8)
+        self._compute = compute
+
+    def makes_outputs(self, arrays: Sequence[Strided], threads: int) -> bool:
+        try:
+            self._require_layout(arrays)
+        except NeedsContiguous:
+            return False
+        return self._part_count(arrays, threads) == 1
+
+    @np.errstate(all="ignore")
+    def make(self, *arrays: Array) -> Any:
+        count = self.terms.inputs
+        results = self._results(arrays[:count], arrays[count:])
+        for k, unshared in enumerate([[object()]] * len(results)):
+            flags = results[k].flags
+            is_ours = sys.getrefcount(results[k]) <= sys.getrefcount(unshared[0]) + 1  # `flags`
+            if not (is_ours and flags.owndata and flags.carray):
+                results[k] = results[k].copy()
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _part_count(self, arrays: Sequence[Strided], threads: int) -> int:
+        largest = max(array.size for array in arrays)
+        is_large = self.terms.axes and largest >= 2 * _ELEMENTS_PER_BLOCK
+        blocks = int(largest) // _ELEMENTS_PER_BLOCK if is_large else 1
+        return max(super()._part_count(arrays, threads), blocks)
+
+    def _write(self, *arrays: Array) -> None:
+        count = self.terms.inputs
+        results = self._results(arrays[:count], arrays[count:])
+        if len(results) > 1:  # one may be an input, which writing an earlier output would change
+            results = [result.copy() for result in results]
+        for out, result in zip(arrays[count:], results, strict=True):
+            out[...] = result
+
+    def _results(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[Array]:
+        returned = self._compute(*inputs)
+        results = list(returned) if isinstance(returned, tuple) else [returned]
+        if len(results) != len(outputs):
+            raise BackendError(
+                f"{self.terms.label} returned {len(results)} results; "
+                f"its infer promised {len(outputs)}"
+            )
+        for k, out in enumerate(outputs):
+            result = results[k]
+            if type(result) is not np.ndarray or (result.dtype, result.shape) != (
+                out.dtype,
+                out.shape,
+            ):
+                results[k] = _as_promised(result, out, self.terms.label)
+        return results
+
+
+def _as_promised(returned: Any, out: Array, label: str) -> Array:
+    result = np.asarray(returned)
+    if result.shape != out.shape or result.dtype.hasobject:
+        shown = repr(returned) if result.dtype.hasobject else f"shape {result.shape}"
+        raise BackendError(f"{label} returned {shown}; its infer promised shape {out.shape}")
+    if dtypes.kind_of(result.dtype) != dtypes.kind_of(out.dtype):
+        raise BackendError(
+            f"{label} returned {result.dtype} for an output of {out.dtype}; give the operator an "
+            "infer that says the output's dtype, or convert the result in the function"
+        )
+    return convert(result, out.dtype)
+
+
+def _checked(write: Callable[..., object], terms: Terms) -> Callable[..., None]:
+    def call(*arguments: Any) -> None:
+        returned = write(*arguments)
+        if returned is not None and returned is not arguments[-1]:
+            _refuse_a_result(returned, arguments[terms.inputs :], terms.label)
+
+    return call
+
+
+def _refuse_a_result(returned: object, outputs: Sequence[Any], label: str) -> None:
+    arrays = [out for out in outputs if isinstance(out, np.ndarray)]
+    for value in returned if isinstance(returned, tuple) else [returned]:
+        is_apart = isinstance(value, np.ndarray) and not any(
+            value is out or np.may_share_memory(value, out) for out in arrays
+        )
+        if is_apart or value is NotImplemented:
+            raise BackendError(
+                f"{label} returned {'a new array' if is_apart else value}, but must write to its "
+                "outputs; add a function that returns its result with @operator.implementation, "
+                "and say what it can do with when="
+            )
+
+
+def _bytes_in(arrays: Sequence[Strided]) -> Any:
+    return sum(array.size * array.itemsize for array in arrays)
+
+
+def _is_plain(array: Strided) -> bool:
+    return bool(array.dtype.isnative and array.source.flags.aligned)
+
+
+def _is_packed(array: Strided) -> bool:
+    return _is_plain(array) and array.is_contiguous and not array.is_spread
+
+
+def _copy(array: Strided, is_input: bool) -> Strided:
+    """A contiguous array of the same shape, but with one axis for each core dimension."""
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    copy = array.array().astype(dtype, order="C") if is_input else np.empty(array.shape, dtype)
+    if array.is_spread:
+        copy = copy.reshape(*array.shape[: -array.core], math.prod(array.shape[-array.core :]))
+    return replace(Strided.of(copy), core=1 if array.is_spread else array.core)
