@@ -11,7 +11,16 @@ from pathlib import Path
 import ukernel as uk
 from benchmarks import chart, machine
 
-SUITES = ("operators", "families", "layouts", "overheads", "threads", "chains", "conv")
+SUITES = (
+    "operators",
+    "families",
+    "layouts",
+    "overheads",
+    "threads",
+    "chains",
+    "conv",
+    "reductions",
+)
 
 
 def parse() -> argparse.Namespace:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import ukernel as uk
 from ukernel.codegen.targets import TARGETS
-from ukernel.core.dtypes import short_name
+from ukernel.core.dtypes import ALL, short_name
 
 ROOT = Path(__file__).parents[1]
 STUB = ROOT / "src" / "ukernel" / "ops" / "__init__.pyi"
@@ -81,6 +81,16 @@ def listed(labels):
     return ", ".join(sorted([*names, *labels], key=lambda n: ORDER.index(first.get(n, n)))) or "–"
 
 
+def cases(op):
+    """An operator's cases. One with a signature has few, so its first is tried in every dtype."""
+    first, *_ = own = list(op.definition.cases())
+    for name in ALL if op.definition.cores and op.definition.cores.signature else ():
+        inputs = [uk.TensorInfo(x.shape, name) for x in first.inputs]
+        if op.validate(*inputs, **first.keywords):
+            own.append(uk.Case(*inputs, **first.keywords))
+    return own
+
+
 def table():
     """For each operator, the input dtypes that each kind of row takes."""
     everything = {t.arch: frozenset(f for u in TARGETS for f in u.features) for t in TARGETS}
@@ -90,7 +100,7 @@ def table():
     lines.append(["---"] * len(lines[0]))
     for op in operators():
         takes = {kind: set() for kind in ("reference", "portable", *general, *special)}
-        for case in op.definition.cases():
+        for case in cases(op):
             for arch, features in everything.items():
                 problem = op.problem(*case.inputs, cpu=uk.Cpu(arch, features), **case.keywords)
                 first = problem.operands[0]

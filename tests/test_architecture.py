@@ -17,11 +17,12 @@ ORDER = [
     "runtime",
     "vector",
     "ops",
-    "backends",
+    "toolkit",
     "reporting",
     "testing",
     "cli",
     "__init__",
+    "backends",
     "__main__",
     "_pyinstaller",
 ]

@@ -66,6 +66,8 @@ class Call(NamedTuple):
 
     def difference(self, given, expected):
         """A description of how two results differ; empty if they do not."""
+        if isinstance(given, tuple):
+            return "".join(map(self.difference, given, expected))
         assert (given.dtype, given.shape) == (expected.dtype, expected.shape)
         differs = given.view(f"u{given.itemsize}") != expected.view(f"u{given.itemsize}")
         if given.dtype.name in FLOATS:
@@ -89,12 +91,20 @@ def inputs_for(operator, problem):
             )
             for t, pairs in zip(dtypes, combined_extremes(rng, dtypes), strict=True)
         ]
+    elif operator.definition.cores:  # a row with an extreme says little about the order of a sum
+        pools = [ordinary(rng, t, (11_003,)) for t in dtypes]
     else:  # sums spread a NaN far, so extremes are rare
         pools = [rng.permutation(np.append(ordinary(rng, t, (2000,)), extremes(t))) for t in dtypes]
     return [
         np.resize(pool, [len(pool) if size is None else size for size in info.shape])
         for pool, info in zip(pools, problem.inputs, strict=True)
     ]
+
+
+def along_the_leading_axis(case):
+    for shape in ((21, 70), (1100, 5)):
+        inputs = [uk.TensorInfo(shape, info.dtype) for info in case.inputs]
+        yield uk.Case(*inputs, **case.params | {"axis": 0})
 
 
 @functools.cache
@@ -108,8 +118,10 @@ def calls_by_row(operator):
     """For each row, a call for each of its programs: the largest case that uses it."""
     found = []
     for subject in (s for s in baseline_rows() if s.operator is operator):
-        row, chosen = subject.row, {}
-        problems = [(operator.problem(*c.inputs, **c.keywords), c) for c in subject.cases]
+        row, chosen, cases = subject.row, {}, subject.cases
+        if operator.definition.cores and operator.definition.cores.takes_axis:
+            cases = [*cases, *along_the_leading_axis(cases[0])]
+        problems = [(operator.problem(*c.inputs, **c.keywords), c) for c in cases]
         for problem, case in sorted(problems, key=lambda pair: pair[0].size or 0):
             if row.when(problem):
                 chosen[*row.prepare.programs(problem)] = problem, case

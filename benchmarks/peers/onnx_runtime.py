@@ -48,15 +48,7 @@ def bound(
     graph.initializer.extend(
         numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()
     )
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    try:
-        session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
-    except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented as error:
-        raise Unsupported(str(error).rpartition(" : ")[2]) from error
-
+    session = session_for(model)
     binding = session.io_binding()
     for name, array in named.items():
         binding.bind_input(name, "cpu", 0, _element_type(array), array.shape, array.ctypes.data)
@@ -64,6 +56,18 @@ def bound(
     run = functools.partial(session.run_with_iobinding, binding)
     run.arrays = inputs, out  # the binding holds only their addresses
     return run
+
+
+def session_for(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+    """A session on one thread."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    try:
+        return onnxruntime.InferenceSession(
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+    except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented as error:
+        raise Unsupported(str(error).rpartition(" : ")[2]) from error
 
 
 def _element_type(array: np.ndarray) -> int:

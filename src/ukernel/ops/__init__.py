@@ -1,11 +1,32 @@
 """The built-in operators: what each means, what it accepts, and its reference."""
 
-from ukernel.ops import activations, arithmetic, conversion, convolution, packing, ranges, winograd
+from ukernel.ops import (
+    activations,
+    arithmetic,
+    conversion,
+    convolution,
+    norms,
+    packing,
+    ranges,
+    reductions,
+    winograd,
+)
 from ukernel.runtime.operator import Operator
 
+_FAMILIES = (
+    arithmetic,
+    activations,
+    conversion,
+    ranges,
+    reductions,
+    norms,
+    packing,
+    winograd,
+    convolution,
+)
 _OPERATORS = {
     name: value
-    for family in (arithmetic, activations, conversion, ranges, packing, winograd, convolution)
+    for family in _FAMILIES
     for name, value in vars(family).items()
     if isinstance(value, Operator)
 }

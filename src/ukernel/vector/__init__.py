@@ -1,7 +1,9 @@
 """The kernel language: write a kernel once, in Python, and get it for every target.
 
-A `body` is an elementwise function of vectors. A `routine` has its own loops over arrays, and is
-called by a plan. The built-in `simd` backend is written with what is here.
+A `body` is an elementwise function of vectors, and a `kernel` one of whole rows. A `routine` has
+its own loops over arrays, and is called by a plan.
+
+The built-in `simd` backend is written with what is here.
 """
 
 from ukernel.codegen.control import Variable, usually, when
@@ -49,8 +51,11 @@ from ukernel.vector.functions.logarithm import log, log1p, log2, log10
 from ukernel.vector.functions.powers import power
 from ukernel.vector.functions.trigonometry import cos, sin
 from ukernel.vector.planner import Planner, run_plan
+from ukernel.vector.plans import add_plans
 from ukernel.vector.routines import routine
 from ukernel.vector.rows import add_rows, body, targets
+from ukernel.vector.rowwise.reductions import first, kept, length, max, mean, min, position, sum
+from ukernel.vector.rowwise.rows import RowPlan, kernel
 from ukernel.vector.statements import (
     Tile,
     as_long_as,
@@ -66,6 +71,7 @@ __all__ = [
     "Formula",
     "Lookup",
     "Planner",
+    "RowPlan",
     "Span",
     "Strided",
     "Target",
@@ -73,6 +79,7 @@ __all__ = [
     "Variable",
     "Vec",
     "View",
+    "add_plans",
     "add_rows",
     "any_lane",
     "as_long_as",
@@ -87,6 +94,7 @@ __all__ = [
     "erf",
     "exp",
     "expm1",
+    "first",
     "floor",
     "fma",
     "fold",
@@ -95,9 +103,12 @@ __all__ = [
     "instruction",
     "isnan",
     "join",
+    "kept",
+    "kernel",
     "lane",
     "lane_numbers",
     "least",
+    "length",
     "log",
     "log1p",
     "log2",
@@ -105,13 +116,17 @@ __all__ = [
     "loop",
     "lowest_bit",
     "mask_bits",
+    "max",
     "maximum",
+    "mean",
+    "min",
     "minimum",
     "most",
     "nearest",
     "normal_tail",
     "over",
     "polynomial",
+    "position",
     "power",
     "reinterpret",
     "rint",
@@ -126,6 +141,7 @@ __all__ = [
     "split",
     "sqrt",
     "stack",
+    "sum",
     "tanh",
     "targets",
     "transpose",

@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ukernel.codegen.jit import Program
 from ukernel.codegen.targets import Target, best_target
 from ukernel.core import dtypes
 from ukernel.core.sizes import Int
+from ukernel.native.batches import each_place
 from ukernel.native.launch import Launch, run_once
-from ukernel.native.strided import Strided
+from ukernel.native.strided import Strided, merged_axes
 from ukernel.selectors.host import host_cpu
 from ukernel.vector.formula import Arguments
+
+_PARTS_PER_THREAD = 4  # so that a slow thread holds nobody up for long
 
 
 class Planner:
@@ -37,6 +41,33 @@ class Planner:
     def blocks(self, total: Int, size: Int, shared: bool = False) -> Iterator[tuple[Any, Any]]:
         """The same, giving (first, count) for each block of up to `size` among `total` items."""
         return self._launch.blocks(total, size, shared)
+
+    def parts(self, axis: int, nanoseconds: Int) -> Iterator[tuple[Any, Any]]:
+        """(first, count) for the window along an axis: in parts for threads, if it is worth it."""
+        start, stop = self.window[axis]
+        if not self.is_worth_sharing(nanoseconds):
+            yield start, stop - start
+            return
+        size = (stop - start) // (_PARTS_PER_THREAD * self.threads) + 1
+        for first, count in self.blocks(stop - start, size, shared=True):
+            yield start + first, count
+
+    def batches(self, *arrays: Strided, nanoseconds: Int = 0) -> Iterator[list[Strided]]:
+        """Go through a batch of any axes. The arrays come back as (rows, core axes...).
+
+        Threads share the rows if the whole work, of about so many `nanoseconds`, is long enough.
+        """
+        axes = merged_axes(arrays)
+        for addresses, (rows,) in each_place(self._launch, arrays, axes, 1, nanoseconds):
+            yield [
+                replace(
+                    x,
+                    address=address,
+                    shape=(rows.length, *x.shape[x.ndim - x.core :]),
+                    strides=(stride, *x.strides[x.ndim - x.core :]),
+                )
+                for x, address, stride in zip(arrays, addresses, rows.strides, strict=True)
+            ]
 
     def is_worth_sharing(self, nanoseconds: Int) -> bool:
         """Whether work that takes about this long gains from threads."""

@@ -1,5 +1,6 @@
 """Vector kernels, written in Python and compiled for each target."""
 
+import ukernel as uk
 from ukernel.backends.simd import (
     activations,
     arithmetic,
@@ -8,14 +9,26 @@ from ukernel.backends.simd import (
     fusion,
     packing,
     ranges,
+    reductions,
+    top_k,
     winograd,
 )
-from ukernel.registry.plugins import hookimpl
-from ukernel.registry.rows import Registry
+
+_FAMILIES = (
+    arithmetic,
+    activations,
+    conversion,
+    ranges,
+    reductions,
+    top_k,
+    packing,
+    winograd,
+    convolution,
+    fusion,
+)
 
 
-@hookimpl
-def ukernel_register(registry: Registry) -> None:
-    families = arithmetic, activations, conversion, ranges, packing, winograd, convolution, fusion
-    for family in families:
+@uk.hookimpl
+def ukernel_register(registry: uk.Registry) -> None:
+    for family in _FAMILIES:
         family.register(registry)

@@ -2,24 +2,29 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from ukernel import vector as v
 from ukernel.backends.buffers import dense, unit_stride
 from ukernel.backends.im2col import convolve, repair, rounding_error
 from ukernel.backends.simd import tiles
-from ukernel.backends.simd.packing import REGROUP, regroup
 from ukernel.backends.simd.products import aligned, by_numpy, by_panels, panel_product
-from ukernel.backends.simd.rows import add_routine_rows
+from ukernel.backends.simd.rows import PRIORITY
+from ukernel.codegen.control import counting, in_runs
 from ukernel.codegen.jit import Program
-from ukernel.codegen.routines import caller
+from ukernel.codegen.routines import caller, routine
 from ukernel.codegen.targets import Target
 from ukernel.core.dtypes import Array
+from ukernel.core.lock import built_once
 from ukernel.core.problem import Problem
 from ukernel.core.window import Window
 from ukernel.ops.convolution import Layer, conv2d
-from ukernel.registry.rows import Registry
+from ukernel.registry.rows import Named, Registry
+from ukernel.runtime.loops import Windowed
 from ukernel.selectors import Selector, cpu, dtype
 from ukernel.selectors.base import SETTINGS, SHAPE
 
@@ -28,15 +33,75 @@ _Run = Callable[[Array, Array, Window], None]
 # Of transformed inputs and products: cached, yet worth a trip through Python.
 _BLOCK_BYTES = 2 << 20
 _ERROR_PER_PRODUCT = 1.6e-6  # of the largest; on random data, at most 1e-6 was measured
+_FINISHING = "PqqPdd"
 _TIMED_THERE = cpu(arch="x86_64")  # elsewhere, BLAS has been tuned and our product has not
 
 
+@dataclass(frozen=True)
+class RoutineRow:
+    """The `prepare` of a generated row that is not elementwise.
+
+    `build` makes its programs, and `bind` returns the row's `run` around them.
+    """
+
+    target: Target
+    build: Callable[[Target, Problem], Sequence[Program]]
+    bind: Callable[..., Callable[..., None]]
+    axes: tuple[int, ...]
+    cost: int = 1
+
+    def __call__(self, problem: Problem) -> Windowed:
+        programs = self.programs(problem)
+
+        def assembly() -> str:
+            return "\n".join(program.assembly() for program in programs)
+
+        return Windowed(self.bind(problem, *programs), self.axes, assembly, cost=self.cost)
+
+    def programs(self, problem: Problem) -> Sequence[Program]:
+        """The code for a problem, whether or not this CPU can run it."""
+        return self.build(self.target, problem)
+
+
+def add_routine_rows(
+    registry: Registry,
+    operator: Named,
+    name: str,
+    when: Selector,
+    *row: Any,
+    prefer: Selector | None = None,
+    **options: Any,
+) -> None:
+    """Add a `RoutineRow(target, *row, **options)` for each target."""
+    for target, can_run in v.targets():
+        registry.add(
+            operator,
+            f"{target.name}_{name}",
+            when=when & can_run,
+            prefer=prefer,
+            takes=getattr(operator, "new", ()),
+            prepare=RoutineRow(target, *row, **options),
+            priority=PRIORITY,
+        )
+
+
+@built_once
+def _finishing(target: Target) -> Program:
+    """Adds the bias to a block of (pixels, channels), and holds it within two bounds."""
+    fn, (block, pixels, channels, biases, low, high) = routine(target, _FINISHING)
+    for pixel in counting(pixels):
+        for channel, lanes in in_runs(channels, 16, 4):
+            place = block + (pixel * channels + channel) * 4
+            total = place.load("float32", lanes) + (biases + channel * 4).load("float32", lanes)
+            place.store(v.clamp(total, low.to("float32"), high.to("float32")))
+    return Program(fn)
+
+
 def _im2col(problem: Problem, program: Program) -> _Run:
-    layer, finish = Layer.of(problem.params), caller(program, REGROUP)
+    layer, finish = Layer.of(problem.params), caller(program, _FINISHING)
 
     def add_bias(block: Array) -> None:
-        side = block, 0, block.strides[0]
-        finish(*side, *side, *block.shape, 1, block.shape[1], layer.bias, *layer.bounds)
+        finish(block, *block.shape, layer.bias, *layer.bounds)
 
     run = convolve(layer, add_bias)
     return lambda x, out, window: run(x[window.slices[0]], out[window.slices[0]])
@@ -146,5 +211,5 @@ def register(registry: Registry) -> None:
         row = functools.partial(_programs, size, packs), functools.partial(_winograd, size), (0,)
         name = f"f32_conv2d_winograd{size}x{size}{'_packed' * packs}"
         add_routine_rows(registry, conv2d, name, is_3x3, *row, prefer=prefer, cost=16)
-    general = lambda target, _: [regroup(target, True)], _im2col, (0,)
+    general = lambda target, _: [_finishing(target)], _im2col, (0,)
     add_routine_rows(registry, conv2d, "f32_conv2d_im2col", dtype("float32"), *general)

@@ -1,99 +1,67 @@
 """Vector kernels for `pack_channels` and `unpack_channels`."""
 
-from collections.abc import Callable
-from typing import Any
+import operator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
+import ukernel as uk
 from ukernel import vector as v
-from ukernel.backends.buffers import dense, unit_stride
-from ukernel.backends.simd.rows import add_routine_rows
-from ukernel.codegen.control import counting, in_runs
-from ukernel.codegen.jit import Program
-from ukernel.codegen.routines import caller, routine
-from ukernel.codegen.targets import Target
-from ukernel.core.dtypes import Array
-from ukernel.core.lock import built_once
-from ukernel.core.problem import Problem
-from ukernel.core.window import Window
-from ukernel.ops.common import ACTIVATION_BOUNDS
-from ukernel.ops.packing import bias_values, pack_channels, unpack_channels
-from ukernel.registry.rows import Registry
+from ukernel.backends.simd.rows import add_plans
 from ukernel.selectors import dtype
+from ukernel.toolkit import ACTIVATION_BOUNDS
+from ukernel.vector import Planner, Span, Strided, Target, Vec, View
 
-# Each side's address, step between groups and step between pixels; pixels, channels, groups and
-# block; the bias and the bounds.
-REGROUP = "Pqq" "Pqq" "qqqq" "Pdd"  # fmt: skip
 _PIXELS_AT_ONCE = 32  # few enough that their rows stay in cache from one group to the next
 
 
-@built_once
-def regroup(target: Target, finishes: bool) -> Program:
-    """Copies groups of channels to another layout, with a bias and bounds if it `finishes`."""
-    fn, arguments = routine(target, REGROUP)
-    source, source_group, source_pixel, out, out_group, out_pixel = arguments[:6]
-    pixels, channels, groups, block, biases, low, high = arguments[6:]
-    for first in counting(pixels, step=_PIXELS_AT_ONCE):
-        last = v.at_most(first + _PIXELS_AT_ONCE, pixels)
-        for group in counting(groups):
-            start = group * block
-            for offset, lanes in in_runs(v.at_most(channels - start, block), 16, 8, 4):
-                read = source + group * source_group + offset * 4
-                write = out + group * out_group + offset * 4
-                bias = (biases + (start + offset) * 4).load("float32", lanes) if finishes else None
-                for pixel in counting(last, start=first):
-                    x = (read + pixel * source_pixel).load("float32", lanes)
-                    if bias is not None:
-                        x = v.clamp(x + bias, low.to("float32"), high.to("float32"))
-                    (write + pixel * out_pixel).store(x)
-    return Program(fn)
+def _places(flat: View, block: int) -> Iterator[tuple[Vec, Span, Vec]]:
+    """(pixel, channels, group) for each block of a (P, C) array."""
+    pixels, channels = flat.shape
+    for first in v.loop(0, pixels, _PIXELS_AT_ONCE):
+        for span in v.over(channels, block):
+            for pixel in v.loop(first, v.at_most(first + _PIXELS_AT_ONCE, pixels)):
+                yield pixel, span, span.start // block  # type: ignore[misc]
 
 
-def _pack(problem: Problem, program: Program) -> Callable[..., None]:
-    copy = caller(program, REGROUP)
-
-    def run(x: Array, whole: Array, window: Window) -> None:
-        x, block = unit_stride(x[window.slices[1]]), whole.shape[2]
-        with dense(whole[window.slices], last_axis_only=True) as out:
-            copy(
-                x,
-                4 * block,
-                x.strides[0],
-                out,
-                *out.strides[:2],
-                *x.shape,
-                len(out),
-                block,
-                0,
-                0,
-                0,
-            )
-            out[-1, :, (x.shape[1] - 1) % block + 1 :] = 0
-
-    return run
+@v.routine
+def pack(x: View, out: View, *, block: int) -> None:
+    for pixel, channels, group in _places(x, block):
+        out[group, pixel, Span(0, block)] = x[pixel, channels]  # missing channels load as 0
 
 
-def _unpack(problem: Problem, program: Program) -> Callable[..., None]:
-    copy, bounds = caller(program, REGROUP), ACTIVATION_BOUNDS[problem.params["activation"]]
-    stored = bias_values(problem.params.get("bias"), problem.params["channels"])
-
-    def run(packed: Array, *rest: Any) -> None:
-        *given, whole, window = rest
-        bias = np.ascontiguousarray(given[0]) if given else stored
-        packed, block = unit_stride(packed[:, window.slices[0]]), packed.shape[2]
-        with dense(whole[window.slices], last_axis_only=True) as out:
-            sides = packed, *packed.strides[:2], out, 4 * block, out.strides[0]
-            copy(*sides, *out.shape, len(packed), block, bias, *bounds)
-
-    return run
+@v.routine
+def unpack(packed: View, bias: View | None, out: View, low: Vec, high: Vec, *, block: int) -> None:
+    out = out.storing(lambda x: v.clamp(x, low, high))
+    out = out if bias is None else out.storing(operator.add, bias)
+    for pixel, channels, group in _places(out, block):
+        out[pixel, channels] = packed[group, pixel, Span(0, block)]
 
 
-def _build(target: Target, problem: Problem) -> list[Program]:
-    return [regroup(target, problem.operator == unpack_channels.name)]
+def _plan_pack(planner: Planner, x: Strided, out: Strided) -> None:
+    for part in planner.parts(1, nanoseconds=out.size // 8):
+        pack(planner, x=x.sliced(0, *part), out=out.sliced(1, *part), block=out.shape[2])
 
 
-def register(registry: Registry) -> None:
-    for operator, bind, axis in ((pack_channels, _pack, 1), (unpack_channels, _unpack, 0)):
-        add_routine_rows(
-            registry, operator, f"f32_{operator.name}", dtype("float32"), _build, bind, (axis,)
-        )
+def _prepare_unpack(problem: uk.Problem, target: Target) -> Callable[..., None]:
+    low, high = np.array(ACTIVATION_BOUNDS[problem.params["activation"]], np.float32)
+    stored = problem.params.get("bias")
+
+    def plan(planner: Planner, packed: Strided, *rest: Strided) -> None:
+        *given, out = rest
+        bias = given[0] if given else None
+        if stored is not None:
+            bias = planner.keep(np.array(stored, np.float32))
+        for part in planner.parts(0, nanoseconds=out.size // 8):
+            sides = {"packed": packed.sliced(1, *part), "out": out.sliced(0, *part)}
+            unpack(planner, **sides, bias=bias, low=low, high=high, block=packed.shape[2])
+
+    return plan
+
+
+def register(registry: uk.Registry) -> None:
+    when = dtype("float32")
+    add_plans(
+        registry, uk.pack_channels, "f32_pack_channels", when, lambda *_: _plan_pack, axes=(1,)
+    )
+    add_plans(registry, uk.unpack_channels, "f32_unpack_channels", when, _prepare_unpack, axes=(0,))

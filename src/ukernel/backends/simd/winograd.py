@@ -1,61 +1,44 @@
 """The vector kernel for `winograd_left` and `winograd_right`."""
 
-import functools
-from collections.abc import Callable
-
+import ukernel as uk
 from ukernel import vector as v
-from ukernel.backends.buffers import dense, unit_stride
-from ukernel.backends.simd.rows import add_routine_rows
-from ukernel.codegen.control import Variable, counting, in_runs, when
-from ukernel.codegen.jit import Program
-from ukernel.codegen.routines import caller, routine
-from ukernel.codegen.targets import Target
-from ukernel.codegen.values import constant
-from ukernel.core.dtypes import Array
-from ukernel.core.lock import built_once
-from ukernel.core.problem import Problem
-from ukernel.core.window import Window
-from ukernel.ops.winograd import winograd_left, winograd_right
-from ukernel.registry.rows import Registry
+from ukernel.backends.simd.rows import add_plans
 from ukernel.selectors import dtype
-
-# s, b and out, each with its first two strides; then K, and the output's shape.
-_KINDS = "Pqq" "Pqq" "Pqq" "qqqq"  # fmt: skip
+from ukernel.vector import Planner, Strided, Target, View
 
 
-@built_once
-def _combine(target: Target) -> Program:
+@v.routine
+def combine(s: View, b: View, out: View, *, target: Target) -> None:
     """out[y, x, :] = Σᵢ b[i, y]·s[i, x, :], summed in float64 so that terms can cancel."""
-    fn, arguments = routine(target, _KINDS)
-    s, s_i, s_x, b, b_i, b_y, out, out_y, out_x, terms, height, width, length = arguments
-    for x in counting(width):
-        for offset, lanes in in_runs(length, target.width // 4, 4):
-            for top, count in in_runs(height, 4):  # which share the widening of each term
-                totals = [Variable(constant(fn, 0, "float64", lanes)) for _ in range(count)]
-                for i in counting(terms):
-                    term = (s + i * s_i + x * s_x + offset * 4).load("float32", lanes).to("float64")
-                    for y, total in enumerate(totals):
-                        coefficient = (b + i * b_i + (top + y) * b_y).load("float32")
-                        with when(coefficient != 0):
-                            total.value = v.fma(coefficient.to("float64"), term, total.value)
+    height, width, length = out.shape
+    for x in v.loop(width):
+        for span in v.over(length, target.lanes("float32")):
+            for top, count in v.runs(height, 4, 1):  # which share the widening of each term
+                totals = v.Tile(count, v.constant(0, "float64", span.lanes))
+                for i in v.loop(b.shape[0]):
+                    term = s[i, x, span].to("float64")
+                    for y in range(count):
+                        coefficient = b[i, top + y]
+                        with v.when(coefficient != 0):
+                            totals[y] = v.fma(coefficient.to("float64"), term, totals[y])
                 for y, total in enumerate(totals):
-                    place = out + (top + y) * out_y + x * out_x + offset * 4
-                    place.store(total.value.to("float32"))
-    return Program(fn)
+                    out[top + y, x, span] = total
 
 
-def _bind(axis: int, problem: Problem, program: Program) -> Callable[..., None]:
-    combine = caller(program, _KINDS)
-
-    def run(s: Array, b: Array, whole: Array, window: Window) -> None:
-        s = unit_stride(s.swapaxes(0, axis)[:, window.slices[1 - axis]])
-        with dense(whole[window.slices].swapaxes(0, axis), last_axis_only=True) as out:
-            combine(s, *s.strides[:2], b, *b.strides, out, *out.strides[:2], len(b), *out.shape)
-
-    return run
+def _plan_left(planner: Planner, s: Strided, b: Strided, out: Strided, axis: int = 1) -> None:
+    for part in planner.parts(axis, nanoseconds=out.size * b.shape[0] // 16):
+        combine(planner, s=s.sliced(1, *part), b=b, out=out.sliced(1, *part))
 
 
-def register(registry: Registry) -> None:
-    for axis, operator in enumerate((winograd_left, winograd_right)):
-        row = lambda target, _: [_combine(target)], functools.partial(_bind, axis), (1 - axis,)
-        add_routine_rows(registry, operator, f"f32_{operator.name}", dtype("float32"), *row)
+def _plan_right(planner: Planner, s: Strided, b: Strided, out: Strided) -> None:
+    _plan_left(planner, s.with_axes([1, 0, 2]), b, out.with_axes([1, 0, 2]), axis=0)
+
+
+def register(registry: uk.Registry) -> None:
+    when = dtype("float32")
+    add_plans(
+        registry, uk.winograd_left, "f32_winograd_left", when, lambda *_: _plan_left, axes=(1,)
+    )
+    add_plans(
+        registry, uk.winograd_right, "f32_winograd_right", when, lambda *_: _plan_right, axes=(0,)
+    )

@@ -1,0 +1,91 @@
+"""Row-wise bodies for the reductions and the norms. 16-bit floats arrive as float32."""
+
+from typing import Any
+
+import ukernel as uk
+from ukernel import vector as v
+from ukernel.backends.simd.rows import PRIORITY
+from ukernel.selectors import dtype as has_dtype
+from ukernel.toolkit import FLOATS, HALF_FLOATS, INTEGERS
+from ukernel.vector import Vec
+
+
+def _as(dtype: str | None, x: Vec) -> Vec:
+    is_wide_integer = x.dtype in ("int64", "uint64")  # whose sum might not fit 64 bits
+    x = x.to("float64") if is_wide_integer else x
+    return x if dtype is None else x.to(dtype)
+
+
+def sum(x: Vec, dtype: str | None) -> Vec:
+    if x.is_float or dtype in FLOATS:
+        return v.sum(_as(dtype, x))
+    return v.sum(x) if dtype is None else v.sum(x).wrap(dtype)
+
+
+def mean(x: Vec, dtype: str | None) -> Vec:
+    return v.mean(_as(dtype, x))
+
+
+def max(x: Vec) -> Vec:
+    return v.max(x)
+
+
+def min(x: Vec) -> Vec:
+    return v.min(x)
+
+
+def argmax(x: Vec) -> Vec:
+    return v.first((x == v.max(x)) | v.isnan(x))
+
+
+def argmin(x: Vec) -> Vec:
+    return v.first((x == v.min(x)) | v.isnan(x))
+
+
+def vecdot(a: Vec, b: Vec) -> Vec:
+    if a.is_float:
+        return v.sum(a * b)
+    product = "int16" if a.is_signed or b.is_signed else "uint16"
+    return v.sum(a.wrap(product) * b.wrap(product)).wrap("int32")
+
+
+def softmax(x: Vec) -> Vec:
+    power = v.kept(v.exp(x - v.max(x, keep_nan=False)))  # a NaN reaches the sum
+    return power * (1 / v.sum(power))
+
+
+def log_softmax(x: Vec) -> Vec:
+    shifted = x - v.max(x, keep_nan=False)
+    return shifted - v.log(v.sum(v.exp(shifted)))
+
+
+def layer_norm(x: Vec, weight: Vec | None, bias: Vec | None, eps: Vec) -> Vec:
+    residual = x - v.mean(x)
+    correction = v.mean(residual)
+    variance = v.at_least(v.mean(residual * residual) - correction * correction, 0)
+    y = (residual - correction) * (1 / v.sqrt(variance + eps))
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+def rms_norm(x: Vec, weight: Vec | None, eps: Vec) -> Vec:
+    y = x * (1 / v.sqrt(v.mean(x * x) + eps))
+    return y if weight is None else y * weight
+
+
+# Bodies, each named as its operator is, and the dtypes that they take.
+_FAMILIES: list[tuple[Any, tuple[str, ...]]] = [
+    ((sum, mean, max, min, argmax, argmin), (*FLOATS, *INTEGERS, "bool")),
+    ((vecdot,), (*FLOATS, "int8", "uint8")),
+    ((softmax, log_softmax, layer_norm, rms_norm), (*HALF_FLOATS, "float32")),
+]
+
+
+def register(registry: uk.Registry) -> None:
+    to_float = has_dtype(*FLOATS, operand="out")
+    to_integer = has_dtype(*INTEGERS, "bool") & has_dtype(*INTEGERS, operand="out")
+    conditions = {"sum": to_float | to_integer, "mean": to_float}
+    for bodies, dtypes in _FAMILIES:
+        for body in bodies:
+            operator, when = getattr(uk, body.__name__), conditions.get(body.__name__)
+            v.kernel(operator, *dtypes, when=when, registry=registry, priority=PRIORITY)(body)

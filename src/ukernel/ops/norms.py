@@ -1,0 +1,165 @@
+"""Softmax and the norms. Each reference works on the last axis, in float64.
+
+The bounds follow from the vector rows' order of operations, as docs/operators.md shows.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ukernel.core.arrays import as_array
+from ukernel.core.dtypes import FLOATS, HALF_FLOATS, Array
+from ukernel.core.errors import ValidationError
+from ukernel.core.numbers import is_untyped
+from ukernel.core.problem import Problem
+from ukernel.core.rounding import convert
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.ops.common import float32_parameter, real_number, require_dtype
+from ukernel.ops.reductions import Axes, row_cases
+from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.define import operator, shared_plain_dtype
+
+_DTYPES = ("float32", "float16")  # of the cases
+_TINY = 2.0**-126  # below this, float32 underflows
+
+
+def _infer(x: TensorInfo, *others: TensorInfo, **params: Any) -> Any:
+    require_dtype(x, FLOATS)
+    stored = [TensorInfo.of(value) for value in params.values() if isinstance(value, np.ndarray)]
+    for info in (*others, *stored):
+        require_dtype(info, dict.fromkeys([x.dtype_name, "float32"]), "weight or bias")
+        shared_plain_dtype(info)
+    return shared_plain_dtype(x)
+
+
+def _unit(problem: Problem) -> float:
+    return 2.0**-53 if problem.output.dtype_name == "float64" else 2.0**-24
+
+
+def _shifted(x: Array, axis: Any = -1) -> Array:
+    wide = x.astype(np.float64)
+    wide -= wide.max(axis, keepdims=True)
+    return wide
+
+
+def _softmax_accuracy(problem: Problem) -> Accuracy:
+    def slack(expected: Array, x: Array) -> Array:
+        relative = (64 - _shifted(x, problem.params["axis"])) * _unit(problem)
+        return np.asarray(np.fmax(relative * expected.astype(np.float64), _TINY))
+
+    return Accuracy(int(problem.output.dtype_name in HALF_FLOATS), slack)
+
+
+def _log_softmax_accuracy(problem: Problem) -> Accuracy:
+    def slack(expected: Array, x: Array) -> Array:
+        length = x.size / np.sum(x, problem.params["axis"]).size
+        units = 28 + math.log(length) + 9 * np.abs(expected.astype(np.float64))
+        return np.asarray(units * _unit(problem))
+
+    return Accuracy(1, slack)
+
+
+_SOFTMAX: dict[str, Any] = {"signature": "(n)->(n)", "cases": functools.partial(row_cases, _DTYPES)}
+
+
+@operator("softmax", _infer, accuracy=_softmax_accuracy, **_SOFTMAX)
+def softmax(x: Any, axis: Axes = -1) -> Any:
+    """e^(x − max), over its sum. −∞ gives 0; a row of only −∞, or with +∞ or NaN, gives NaN."""
+    powers = _shifted(x)
+    np.exp(powers, out=powers)
+    powers /= powers.sum(-1, keepdims=True)
+    return convert(powers, x.dtype)
+
+
+@operator("log_softmax", _infer, accuracy=_log_softmax_accuracy, **_SOFTMAX)
+def log_softmax(x: Any, axis: Axes = -1) -> Any:
+    """x − max − ln Σ e^(x − max)."""
+    shifted = _shifted(x)
+    shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return convert(shifted, x.dtype)
+
+
+def _coefficients(name: str, value: Any) -> Array | None:
+    if value is None:
+        return None
+    return float32_parameter(name, value, "n") if is_untyped(value) else as_array(value)
+
+
+def _epsilon(value: Any) -> float:
+    if not 0 <= (eps := float(real_number("eps", value))) <= float(np.finfo(np.float32).max):
+        raise ValidationError(f"eps must be a finite float32 from 0 up; given {value}")
+    return eps
+
+
+def _forms(*arrays: str) -> dict[str, Any]:
+    return {name: functools.partial(_coefficients, name) for name in arrays} | {"eps": _epsilon}
+
+
+def _norm_cases(inputs: int) -> Iterator[Case]:
+    yield from row_cases(_DTYPES, inputs)
+    weight = np.linspace(-2, 3, 70, dtype=np.float32)
+    yield Case(TensorInfo((20, 70), "float32"), weight=weight, eps=0.5)
+
+
+def _layer_norm_accuracy(problem: Problem) -> Accuracy:
+    def slack(expected: Array, x: Array, *given: Array) -> Any:
+        weight = given[0] if given else problem.params["weight"]
+        axis, wide = problem.params.get("axis", -1), x.astype(np.float64)
+        scale = np.sqrt(wide.var(axis, keepdims=True) + problem.params["eps"])
+        normal = np.abs(wide - wide.mean(axis, keepdims=True)) / scale
+        offset = 1 + 25 * _unit(problem) * np.abs(wide).mean(axis, keepdims=True) / scale
+        gain = 1 if weight is None else np.abs(weight.astype(np.float64))
+        return (32 + 48 * normal) * offset**2 * gain * _unit(problem)
+
+    return Accuracy(1, slack)
+
+
+def _rms_norm_accuracy(problem: Problem) -> Accuracy:
+    def slack(expected: Array, *_: Array) -> Array:
+        return np.asarray(np.maximum(18 * _unit(problem) * np.abs(expected.astype(float)), _TINY))
+
+    return Accuracy(1, slack)
+
+
+def _normalised(wide: Array, weight: Any, eps: float) -> Array:
+    """Rows over their root mean square, in place, and then times the weight."""
+    wide /= np.sqrt(np.square(wide).mean(-1, keepdims=True) + eps)
+    return wide if weight is None else np.multiply(wide, weight, out=wide)
+
+
+@operator(
+    "layer_norm",
+    _infer,
+    signature="(n),(n),(n)->(n)",
+    accuracy=_layer_norm_accuracy,
+    cases=functools.partial(_norm_cases, 3),
+    params=_forms("weight", "bias"),
+    numbers="beside",
+)
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    """(x − mean) / √(variance + eps) · weight + bias, over the last axis.
+
+    A large offset does no harm, and a constant row gives the bias.
+    """
+    wide = x.astype(np.float64)
+    for _ in range(2):  # the second time takes off the first mean's rounding
+        wide -= wide.mean(-1, keepdims=True)
+    wide = _normalised(wide, weight, eps)
+    return convert(wide if bias is None else np.add(wide, bias, out=wide), x.dtype)
+
+
+@operator(
+    "rms_norm",
+    _infer,
+    signature="(n),(n)->(n)",
+    accuracy=_rms_norm_accuracy,
+    cases=functools.partial(_norm_cases, 2),
+    params=_forms("weight"),
+    numbers="beside",
+)
+def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
+    """x / √(mean(x²) + eps) · weight, over the last axis."""
+    return convert(_normalised(x.astype(np.float64), weight, eps), x.dtype)

@@ -1,0 +1,281 @@
+"""The reductions, with NumPy's meaning. Each reference works on the last axis, in float64."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ukernel.core import dtypes
+from ukernel.core.dtypes import FLOATS, HALF_FLOATS, INTEGERS, Array, name_of
+from ukernel.core.errors import ValidationError
+from ukernel.core.problem import Problem
+from ukernel.core.rounding import convert
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.ops.common import as_dtype_name, available, require_dtype
+from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.define import operator, shared_plain_dtype
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+_ORDERED = (*FLOATS, *INTEGERS, "bool")
+_BYTES = ("int8", "uint8")
+
+
+def row_cases(names: Sequence[str], inputs: int = 1, **params: Any) -> Iterator[Case]:
+    """Few, since each layout of each compiles: every way through a row, in the first dtype."""
+    first, *others = available(names)
+    for shape, name in [
+        ((3, None), first),
+        ((37, 3), first),
+        ((5, 2200), first),
+        *(((2, 70), name) for name in others),
+    ]:
+        yield Case(*[TensorInfo(shape, name)] * inputs, **params)
+
+
+def _cases(several_axes: bool = True) -> Iterator[Case]:
+    yield from row_cases(["float32", "float16", "int8"], axis=-1)
+    yield Case(TensorInfo((4, 5, 21), "float32"), axis=(0, 2) if several_axes else None)
+
+
+def _optional_dtype(value: Any) -> str | None:
+    return None if value is None else as_dtype_name(value)
+
+
+def _length(x: TensorInfo, axis: Axes) -> Any:
+    """How many elements are reduced to one; `None` if that is unknown."""
+    axes = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
+    sizes: list[Any] = [x.shape[k] for k in axes if -x.ndim <= k < x.ndim]
+    return None if any(size is None for size in sizes) else math.prod(sizes)
+
+
+def _sum_dtype(name: str) -> str:
+    return name if name not in (*INTEGERS, "bool") else "uint64" if name[0] == "u" else "int64"
+
+
+def _mean_dtype(name: str) -> str:
+    return "float64" if name in (*INTEGERS, "bool") else name
+
+
+def _infer_sum(usual: Callable[[str], str], x: TensorInfo, dtype: str | None, **_: Any) -> Any:
+    if shared_plain_dtype(x).kind == "c" and dtype is not None:
+        require_dtype(TensorInfo((), dtype), dtypes.COMPLEX, "the dtype of a complex sum")
+    return dtypes.resolve(dtype or usual(x.dtype_name))
+
+
+def _sum_accuracy(problem: Problem) -> Accuracy:
+    """(32 + log₂ n)·u·Σ|terms|, and the output's own rounding."""
+    if problem.output.dtype_name in (*INTEGERS, "bool"):
+        return Accuracy()
+    axis, name = problem.params.get("axis", -1), problem.output.dtype_name
+    unit = 2.0**-53 if name in ("float64", "complex128") else 2.0**-24
+
+    def slack(expected: Array, *inputs: Array) -> Array:
+        terms = math.prod(np.abs(x.astype(np.result_type(x, np.float64))) for x in inputs)
+        sums = np.sum(terms, axis).reshape(np.shape(expected))
+        length = np.size(terms) / (sums.size or 1) or 1
+        bound = (32 + math.log2(length)) * unit * sums
+        return np.asarray(bound / length if problem.operator == "mean" else bound)
+
+    return Accuracy(1, slack)
+
+
+def _total(x: Array, dtype: str) -> Array:
+    """The sum of x as `dtype`: in float64, complex128, or else that dtype."""
+    if dtype in (*INTEGERS, "bool"):
+        return np.asarray(x.sum(-1, dtype))
+    if dtype not in FLOATS or name_of(x.dtype) in FLOATS or dtype != "float64":
+        x = convert(x, dtypes.resolve(dtype)) if dtype in FLOATS else x.astype(dtype, copy=False)
+    wide = np.float64 if dtype in FLOATS else np.complex128
+    # NumPy adds in pairs only along the axis that is closest in memory.
+    while x.dtype == wide and x.shape[-1] > 32 and abs(x.strides[-1]) > x.itemsize:
+        half = x.shape[-1] // 2
+        x, odd = x[..., :half] + x[..., half : 2 * half], x[..., 2 * half :]
+        x[..., : odd.shape[-1]] += odd
+    return np.asarray(x.sum(-1, wide))
+
+
+def _rounded(values: Array, dtype: str) -> Array:
+    kind = dtypes.resolve(dtype)
+    return convert(np.asarray(values), kind) if dtype in FLOATS else np.asarray(values).astype(kind)
+
+
+_SUMMING: dict[str, Any] = {
+    "signature": "(n)->()",
+    "accuracy": _sum_accuracy,
+    "cases": _cases,
+    "params": {"dtype": _optional_dtype},
+    "scalars": True,
+}
+
+
+@operator("sum", functools.partial(_infer_sum, _sum_dtype), **_SUMMING)
+def sum(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """The sum over these axes, or all. Integers give 64 bits, and 16-bit floats add in float32."""
+    name = dtype or _sum_dtype(name_of(x.dtype))
+    return _rounded(_total(x, name), name)
+
+
+@operator("mean", functools.partial(_infer_sum, _mean_dtype), **_SUMMING)
+def mean(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+    """The sum over the number of its terms. Integers give float64, and no terms give NaN."""
+    name = dtype or _mean_dtype(name_of(x.dtype))
+    is_exact = dtype is None and x.dtype.kind in "iub" and x.itemsize < 8
+    return _rounded(_total(x, "int64" if is_exact else name) / x.shape[-1], name)
+
+
+def _infer_extreme(x: TensorInfo, axis: Axes, **_: Any) -> Any:
+    require_dtype(x, _ORDERED)
+    if _length(x, axis) == 0:
+        raise ValidationError(f"no elements have no extreme; given {x} and axis={axis}")
+    return shared_plain_dtype(x)
+
+
+def _infer_position(x: TensorInfo, axis: Axes, **_: Any) -> Any:
+    if isinstance(axis, tuple):
+        raise ValidationError(f"wanted one axis, or None for all; given axis={axis}")
+    _infer_extreme(x, axis)
+    return np.dtype(np.intp)
+
+
+def _comparable(x: Array) -> Array:
+    """NumPy compares 16-bit floats slowly, and ml_dtypes loses a NaN."""
+    return x.astype(np.float32) if name_of(x.dtype) in HALF_FLOATS else x
+
+
+_CHOOSING: dict[str, Any] = {"signature": "(n)->()", "accuracy": Accuracy(), "scalars": True}
+
+
+@operator("max", _infer_extreme, cases=_cases, **_CHOOSING)
+def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+    """The highest value over these axes, or all; NaN if there is one."""
+    return _comparable(x).max(-1).astype(x.dtype)
+
+
+@operator("min", _infer_extreme, cases=_cases, **_CHOOSING)
+def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+    """The lowest value over these axes, or all; NaN if there is one."""
+    return _comparable(x).min(-1).astype(x.dtype)
+
+
+@operator("argmax", _infer_position, cases=functools.partial(_cases, False), **_CHOOSING)
+def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
+    """The first position of the highest value, or of a NaN. With no axis, it counts in C order."""
+    return _comparable(x).argmax(-1)
+
+
+@operator("argmin", _infer_position, cases=functools.partial(_cases, False), **_CHOOSING)
+def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
+    """The first position of the lowest value, or of a NaN. With no axis, it counts in C order."""
+    return _comparable(x).argmin(-1)
+
+
+def _infer_vecdot(a: TensorInfo, b: TensorInfo, dtype: str | None, axis: Axes = -1) -> Any:
+    for x in (a, b):
+        require_dtype(x, (*FLOATS, *_BYTES))
+        shared_plain_dtype(x)
+    if {a.dtype_name, b.dtype_name} <= set(_BYTES):
+        choices, length = ["int32"], _length(a, axis if a.ndim > 1 else None)
+        largest = math.prod(128 if x.dtype_name == "int8" else 255 for x in (a, b))
+        if length is not None and length > (longest := (2**31 - 1) // largest):
+            raise ValidationError(
+                f"a sum of over {longest:,} such products could overflow int32; given {length:,}. "
+                "Add up the results of shorter pieces"
+            )
+    else:
+        name = name_of(shared_plain_dtype(a, b))
+        choices = [name, "float32"] if name in HALF_FLOATS else [name]
+    if dtype not in (None, *choices):
+        raise ValidationError(f"dtype must be {' or '.join(choices)}; given {dtype}")
+    return dtypes.resolve(dtype or choices[0])
+
+
+@operator(
+    "vecdot",
+    _infer_vecdot,
+    signature="(n),(n)->()",
+    accuracy=_sum_accuracy,
+    cases=functools.partial(row_cases, ["float32", "float16", "int8", "uint8"], inputs=2),
+    params={"dtype": _optional_dtype},
+    numbers="beside",
+    scalars=True,
+)
+def vecdot(a: Any, b: Any, dtype: Any = None) -> Any:
+    """Σ a·b over the last axis. 8-bit integers, in any mix, give the exact int32.
+
+    `dtype="float32"` keeps the sum of 16-bit floats unrounded.
+    """
+    name = name_of(a.dtype)
+    if name in _BYTES:
+        return np.einsum("...n,...n", a, b, dtype=np.int32)
+    if name == "float64":
+        return _total(a * b, name)
+    return _rounded(
+        np.einsum("...n,...n", _comparable(a), _comparable(b), dtype=float), dtype or name
+    )
+
+
+def _infer_top_k(x: TensorInfo, k: int, axis: Axes, largest: bool) -> Any:
+    require_dtype(x, (*FLOATS, *INTEGERS))
+    if not isinstance(axis, int):
+        raise ValidationError(f"wanted one axis; given axis={axis}")
+    if (length := _length(x, axis)) is not None and k > length:
+        raise ValidationError(f"k must be at most the axis's length, {length}; given {k}")
+    return shared_plain_dtype(x), np.dtype(np.int64)
+
+
+def _count(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 0:
+        raise ValidationError(f"k must be an integer from 0 up; given {value!r}")
+    return int(value)
+
+
+def _flag(value: Any) -> bool:
+    if not isinstance(value, int | np.bool_):
+        raise ValidationError(f"largest must be True or False; given {value!r}")
+    return bool(value)
+
+
+def _top_k_cases() -> Iterator[Case]:
+    yield Case(TensorInfo((3, None), "float32"), k=1)
+    yield Case(TensorInfo((37, 9), "float32"), k=3)
+    yield Case(TensorInfo((2, 700), "float32"), k=40, largest=False)
+    yield Case(TensorInfo((2, 300), "int8"), k=300)
+    yield Case(TensorInfo((2, 70), "float64"), k=5)
+
+
+@operator(
+    "top_k",
+    _infer_top_k,
+    signature="(n)->(k),(k)",
+    accuracy=Accuracy(signed_zeros=True),
+    cases=_top_k_cases,
+    params={"k": _count, "largest": _flag},
+)
+def top_k(x: Any, k: int, axis: int = -1, largest: bool = True) -> Any:
+    """(values, indices) of the k largest or smallest along an axis, in order.
+
+    Among equals the lower index is first, and NaN counts as the largest.
+    """
+    values = _comparable(x)
+    # Selecting the k-th first leaves little to sort.
+    place = x.shape[-1] - k if largest else k - 1
+    bound = np.partition(values, place)[..., place, None]
+    is_nan, bound_is_nan = values != values, bound != bound
+    beats = (
+        (values > bound) | is_nan & ~bound_is_nan
+        if largest
+        else (values < bound) | ~is_nan & bound_is_nan
+    )
+    ties = (values == bound) | is_nan & bound_is_nan
+    wanted = k - np.count_nonzero(beats, axis=-1, keepdims=True)
+    if (np.count_nonzero(ties, axis=-1, keepdims=True) > wanted).any():
+        ties &= ties.cumsum(-1) <= wanted
+    indices = (np.flatnonzero(beats | ties) % x.shape[-1]).reshape(*x.shape[:-1], k)
+    step = -1 if largest else 1  # a stable sort of the reverse, reversed, keeps equals in order
+    indices = indices[..., ::step]
+    order = np.take_along_axis(values, indices, -1).argsort(kind="stable")[..., ::step]
+    indices = np.take_along_axis(indices, order, -1)
+    return np.take_along_axis(x, indices, -1), indices

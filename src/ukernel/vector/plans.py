@@ -1,0 +1,82 @@
+"""Rows that are plans of routines: one for each target."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from ukernel.codegen.jit import Program
+from ukernel.codegen.targets import Target
+from ukernel.core.problem import Problem
+from ukernel.native.launch import Launch
+from ukernel.native.loops import Planned
+from ukernel.native.strided import Strided
+from ukernel.registry.rows import Registry
+from ukernel.runtime.cores import Cores
+from ukernel.selectors import Selector
+from ukernel.vector.planner import Planner
+from ukernel.vector.rows import targets
+
+Plan = Callable[..., None]
+
+_SAMPLE_SIZE = 100  # stands for an unknown size where only the code is wanted
+
+
+@dataclass(frozen=True)
+class PlannedRow:
+    """The `prepare` of such a row."""
+
+    target: Target
+    prepare: Callable[[Any, Target], Plan]
+    cores: Cores | None
+    axes: tuple[int, ...] | None
+
+    def __call__(self, problem: Problem) -> Planned:
+        plan = self.prepare(problem, self.target)
+        used: dict[Program, None] = {}
+
+        def traced(launch: Launch, *arrays: Strided) -> None:
+            planner = Planner(launch, self.target)
+            plan(planner, *arrays)
+            used.update(dict.fromkeys(planner.programs))
+
+        def assembly() -> str:
+            return "\n".join(program.assembly() for program in [*used] or self.programs(problem))
+
+        return Planned(traced, self.axes, assembly=assembly)
+
+    def programs(self, problem: Problem) -> list[Program]:
+        """The code for a problem in C order, whether or not this CPU can run it."""
+        arrays = [
+            Strided.packed(0, [_SAMPLE_SIZE if n is None else n for n in info.shape], info.dtype)
+            for info in problem.operands
+        ]
+        launch, count = Launch(), len(problem.inputs)
+        launch.window = [(0, size) for size in arrays[count].shape]
+        if self.cores is not None:
+            arrays = self.cores.arrange(arrays[:count], arrays[count:], problem.params)
+            problem = self.cores.for_rows(problem)
+        planner = Planner(launch, self.target, links=False)
+        self.prepare(problem, self.target)(planner, *arrays)
+        return list(dict.fromkeys(planner.programs))
+
+
+def add_plans(
+    registry: Registry,
+    operator: Any,
+    name: str,
+    when: Selector,
+    prepare: Callable[[Any, Target], Plan],
+    *,
+    capabilities: Collection[str] = (),
+    axes: tuple[int, ...] | None = None,
+    **options: Any,
+) -> None:
+    """Add the row `<target>_<name>` for each target. `prepare(problem, target)` returns its plan.
+
+    Targets that extend another get the row if it uses all their `capabilities`. An operator with
+    no signature is cut into windows only along `axes`. `options` go to `registry.add`.
+    """
+    cores = getattr(getattr(operator, "definition", None), "cores", None)
+    for target, can_run in targets(capabilities):
+        row = PlannedRow(target, prepare, cores, axes)
+        registry.add(operator, f"{target.name}_{name}", when=when & can_run, prepare=row, **options)

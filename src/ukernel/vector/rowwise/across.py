@@ -1,0 +1,239 @@
+"""Routines whose lanes run across the batch. Operands are (core axes..., rows), or (rows,)."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from ukernel.codegen.control import Variable
+from ukernel.codegen.lanes import join, split
+from ukernel.codegen.operations import at_most
+from ukernel.codegen.spans import Span
+from ukernel.codegen.values import Vec
+from ukernel.codegen.views import View
+from ukernel.vector.routines import routine
+from ukernel.vector.rowwise.along import prefetch_ahead, unravelled
+from ukernel.vector.rowwise.order import BLOCK, GROUP, LANES, Reduction, Total
+from ukernel.vector.rowwise.passes import Passes, Reader
+from ukernel.vector.rowwise.reductions import Trace
+from ukernel.vector.statements import constant, loop, over
+
+_QUARTER = LANES // 4
+
+
+@routine
+def short_rows(
+    operands: Sequence[View],
+    data: View,
+    rows: Vec,
+    *,
+    passes: Passes,
+    length: int,
+    lanes: int,
+    prefetches: bool,
+) -> None:
+    """Every pass over rows of at most `LANES` elements, which stay in registers.
+
+    An operand whose rows follow each other with no gap is given as one flat axis.
+    """
+    body = passes.body
+    inputs, outputs = operands[: len(body.inputs)], operands[len(body.inputs) :]
+    for span in over(rows, lanes):
+        reader = Reader(passes, data.start, constant(length, "int64"))
+        per_row = {k: x[span] for k, x in enumerate(inputs) if not body.inputs[k].is_row}
+        columns = {
+            k: _columns(x, span, length, prefetches)
+            for k, x in enumerate(inputs)
+            if k not in per_row
+        }
+        elements = [per_row | {k: x[i] for k, x in columns.items()} for i in range(length)]
+        for reducing in passes.reducing:
+            traces = _traces(reader, elements)
+            for k in reducing.finds:
+                reduction = passes.reductions[k]
+                total = reduction.by_halves([trace.term(k) for trace in traces])
+                total = reduction.combine(reduction.nothing(lanes), total)  # a sum is never −0
+                reader.found[k] = reduction.finished(total, reader.length)
+        traces = _traces(reader, elements) if passes.writes_rows else []
+        for k, out in enumerate(outputs):
+            if body.outputs[k].is_row:
+                _store_columns(out, span, [trace.outputs[k] for trace in traces])
+        for k, value in reader.per_row(per_row).items():
+            outputs[k][span] = value
+
+
+def _traces(reader: Reader, elements: Sequence[dict[int, Vec]]) -> list[Trace]:
+    return [reader.trace(values, constant(i, "int64")) for i, values in enumerate(elements)]
+
+
+def _columns(x: View, span: Span, length: int, prefetches: bool) -> list[Vec]:
+    if x.ndim == 2:
+        return [x[i, span] for i in range(length)]
+    if prefetches:
+        prefetch_ahead(x, Span(span.start * length, span.lanes * length))
+    flat = join(*(x[part] for part in _flat_parts(span, length)))
+    return [flat.pick(range(i, span.lanes * length, length)) for i in range(length)]
+
+
+def _store_columns(out: View, span: Span, columns: Sequence[Vec]) -> None:
+    lanes, length = span.lanes, len(columns)
+    if out.ndim == 2:
+        for i, column in enumerate(columns):
+            out[i, span] = column
+        return
+    by_column = join(*(column.to(out.dtype).spread(lanes) for column in columns))
+    flat = by_column.pick([i * lanes + row for row in range(lanes) for i in range(length)])
+    for part, value in zip(_flat_parts(span, length), split(flat, lanes), strict=True):
+        out[part] = value
+
+
+def _flat_parts(span: Span, length: int) -> list[Span]:
+    count = None if span.count is None else span.count * length
+    return Span(span.start * length, span.lanes * length, count).parts(span.lanes)
+
+
+@routine
+def reduce_block(
+    operands: Sequence[View],
+    data: View,
+    length: Vec,
+    first: Vec,
+    found: Sequence[View | None],
+    running: Sequence[View],
+    results: Sequence[View],
+    *,
+    passes: Passes,
+    number: int,
+    lanes: int,
+    has_groups: bool,
+    is_whole: bool,
+) -> None:
+    """One pass over one block of a strip of rows. If it `is_whole`, the `results` are finished.
+
+    Each of the order's lanes is a row of `running`, which is padded to whole spans. They are worked
+    on a few at a time, so that memory is read in a few long streams.
+    """
+    strip = _Strip(Reader(passes, data.start, length), operands, found, number)
+    reductions = [passes.reductions[k] for k in passes[number].finds]
+    stop = at_most(first + BLOCK, length)
+    grouped = stop - (stop - first) % (GROUP * LANES) if has_groups else first
+    if has_groups:
+        _take_groups(strip, reductions, running, first, grouped, lanes)
+    for j in loop(_QUARTER):
+        for span in over(strip.rows, lanes):
+            padded, quarters = Span(span.start, lanes), []
+            for lane in (j + k for k in range(0, LANES, _QUARTER)):
+                totals = [
+                    Variable(held[lane, padded] if has_groups else reduction.nothing(lanes))
+                    for reduction, held in zip(reductions, running, strict=True)
+                ]
+                for i in loop(grouped + lane, stop, LANES):
+                    terms = strip.terms(i, span)
+                    for reduction, total, term in zip(reductions, totals, terms, strict=True):
+                        total.value = reduction.combine(total.value, term)
+                quarters.append([total.value for total in totals])
+            for reduction, held, *four in zip(reductions, running, *quarters, strict=True):
+                held[j, padded] = reduction.by_halves(four)
+    for reduction, held, result in zip(reductions, running, results, strict=True):
+        for start in loop(0, strip.rows, LANES):
+            span = Span(start, LANES)
+            block = reduction.by_halves([held[j, span] for j in range(_QUARTER)])
+            result[span] = reduction.finished(block, length) if is_whole else block
+
+
+def _take_groups(
+    strip: "_Strip",
+    reductions: Sequence[Reduction],
+    running: Sequence[View],
+    first: Vec,
+    stop: Vec,
+    lanes: int,
+) -> None:
+    for reduction, held in zip(reductions, running, strict=True):
+        for j in loop(LANES):
+            for start in loop(0, strip.rows, lanes):
+                held[j, Span(start, lanes)] = reduction.nothing(lanes)
+    for group in loop(first, stop, GROUP * LANES):
+        for j in loop(LANES):
+            for span in over(strip.rows, lanes):
+                padded = Span(span.start, lanes)
+                each = [strip.terms(group + j + i * LANES, span) for i in range(GROUP)]
+                for reduction, held, *terms in zip(reductions, running, *each, strict=True):
+                    held[j, padded] = reduction.combine(held[j, padded], reduction.pairwise(terms))
+
+
+@routine
+def combine_blocks(
+    partials: View, results: View, length: Vec, *, reduction: Reduction, lanes: int
+) -> None:
+    """Finished results from those of the blocks, which are (blocks, rows)."""
+    for first in loop(0, results.shape[0], lanes):
+        span, total = Span(first, lanes), Total(reduction, lanes)
+        for block in loop(partials.shape[0]):
+            total.add(partials[block, span])
+        results[span] = reduction.finished(total.value, length)
+
+
+@routine
+def write_strip(
+    operands: Sequence[View],
+    data: View,
+    length: Vec,
+    start: Vec,
+    stop: Vec,
+    found: Sequence[View | None],
+    *,
+    passes: Passes,
+    lanes: int,
+    writes_rows: bool,
+) -> None:
+    """The last pass over some elements of a strip; or else the outputs that are not rows."""
+    strip = _Strip(Reader(passes, data.start, length), operands, found, len(passes.reducing))
+    outputs = operands[len(passes.body.inputs) :]
+    if not writes_rows:
+        for span in over(strip.rows, lanes):
+            for k, value in strip.reader.per_row(strip.per_row(span)).items():
+                outputs[k][span] = value
+        return
+    for i in loop(start, stop):
+        for span in over(strip.rows, lanes):
+            for out, value in zip(outputs, strip.trace(i, span).outputs, strict=True):
+                if out.ndim > 1:
+                    _element(out, i)[span] = value
+
+
+class _Strip:
+    """Some rows of every operand, during one pass."""
+
+    def __init__(
+        self, reader: Reader, operands: Sequence[View], found: Sequence[View | None], number: int
+    ) -> None:
+        self.reader, self.rows = reader, operands[0].shape[-1]
+        self._operands, self._found, self._number = operands, found, number
+        self._reads = sorted(reader.passes[number].reads)
+
+    def per_row(self, span: Span) -> dict[int, Vec]:
+        """The inputs that are not rows. The reader is given these rows' results too."""
+        self.reader.found = {k: x[span] for k, x in enumerate(self._found) if x is not None}
+        return {k: self._operands[k][span] for k in self._reads if self._operands[k].ndim == 1}
+
+    def terms(self, i: Vec, span: Span) -> list[Vec]:
+        """What element i of some rows adds to each of this pass's reductions."""
+        trace = self.trace(i, span)
+        return [trace.term(k) for k in self.reader.passes[self._number].finds]
+
+    def trace(self, i: Vec, span: Span) -> Trace:
+        """The body on element i of some rows."""
+        passes, values = self.reader.passes, self.per_row(span)
+        values |= {k: _element(self._operands[k], i)[span] for k in self._reads if k not in values}
+        if passes.kept is None or self._number < passes.kept[0]:
+            return self.reader.trace(values, i)
+        holder = _element(self._operands[len(passes.body.inputs) + passes.kept[1]], i)
+        if self._number > passes.kept[0]:
+            return self.reader.trace(values, i, recalled=holder[span])
+        trace = self.reader.trace(values, i)
+        holder[span] = cast(Vec, trace.kept)
+        return trace
+
+
+def _element(x: View, i: Vec) -> View:
+    element: View = x[unravelled(i, x.shape[:-1])]
+    return element

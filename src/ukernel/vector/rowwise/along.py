@@ -1,0 +1,261 @@
+"""Routines whose lanes run along a row. Operands are (rows, core axes...), or (rows,)."""
+
+from collections.abc import Iterator, Sequence
+
+from ukernel.codegen.control import Variable, when
+from ukernel.codegen.lanes import any_lane, lane, lowest_bit, mask_bits, split
+from ukernel.codegen.memory import Index
+from ukernel.codegen.operations import at_most
+from ukernel.codegen.spans import Span
+from ukernel.codegen.targets import Target
+from ukernel.codegen.values import Vec, where
+from ukernel.codegen.views import View
+from ukernel.core.dtypes import FLOATS, bits
+from ukernel.vector.routines import routine
+from ukernel.vector.rowwise.order import BLOCK, GROUP, LANES, NOWHERE, Running, Search, Total
+from ukernel.vector.rowwise.passes import Passes, Reader
+from ukernel.vector.rowwise.reductions import Trace
+from ukernel.vector.statements import as_long_as, constant, lane_numbers, loop, over
+
+_CACHE_LINE, _PAGE = 64, 4096
+
+#: An operand, and for one whose rows are not contiguous, a buffer of `BLOCK` elements.
+Buffered = tuple[View, View | None]
+
+
+@routine
+def whole_rows(
+    operands: Sequence[Buffered],
+    data: View,
+    length: Vec,
+    *,
+    passes: Passes,
+    longest: int | None,
+    prefetches: bool,
+    target: Target,
+) -> None:
+    """Every pass over each row in turn. `longest` is a bound on the length, if there is one."""
+    for index in loop(operands[0][0].shape[0]):
+        row = _Row(Reader(passes, data.start, length), operands, index, longest, prefetches, target)
+        for number in range(len(passes.reducing)):
+            for k, total in row.totals(number).items():
+                row.reader.found[k] = passes.reductions[k].finished(total, length)
+        if passes.writes_rows:
+            for first, count in row.blocks(0, length):
+                row.write(first, count)
+        row.write_per_row()
+
+
+@routine
+def part_of_a_row(
+    operands: Sequence[Buffered],
+    data: View,
+    length: Vec,
+    start: Vec,
+    stop: Vec,
+    found: Sequence[View | None],
+    partials: Sequence[View],
+    *,
+    passes: Passes,
+    number: int,
+    prefetches: bool,
+    target: Target,
+) -> None:
+    """One pass over some blocks of the first row. Each block's results go to `partials`."""
+    row = _Row(Reader(passes, data.start, length), operands, 0, None, prefetches, target)
+    row.reader.found = {k: result[0] for k, result in enumerate(found) if result is not None}
+    is_last = number == len(passes.reducing)
+    if passes.writes_rows or not is_last:
+        for first, count in row.blocks(start, stop):
+            if is_last:
+                row.write(first, count)
+                continue
+            results = row.reduce(number, first, count).values()
+            for partial, result in zip(partials, results, strict=True):
+                partial[first // BLOCK, 0] = result
+    if is_last:
+        with when(start == 0):
+            row.write_per_row()
+
+
+class _Row:
+    """One row of every operand, and what has been found about it."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        operands: Sequence[Buffered],
+        index: Index,
+        longest: int | None,
+        prefetches: bool,
+        target: Target,
+    ) -> None:
+        self.reader, self._passes, self._target = reader, reader.passes, target
+        self._operands, self._index = operands, index
+        self._inputs = len(reader.passes.body.inputs)
+        self._longest, self._prefetches = longest or NOWHERE, prefetches
+        self._at_once = 4 * target.lanes("float32")  # which hides the latency of a long body
+        self._per_row = {
+            k: x[index] for k, (x, _) in enumerate(operands[: self._inputs]) if x.ndim == 1
+        }
+        # A short row's stores would not have landed by the time that they were read back.
+        self._kept = self._passes.kept if self._longest >= GROUP * LANES else None
+        if self._kept and operands[self._inputs + self._kept[1]][1] is not None:
+            self._kept = None
+
+    def blocks(self, start: Index, stop: Vec) -> Iterator[tuple[Index, Vec]]:
+        """(first, count) for each block."""
+        if self._longest <= BLOCK:
+            yield start, stop
+            return
+        for first in loop(start, stop, BLOCK):
+            yield first, at_most(stop - first, BLOCK)
+
+    def totals(self, number: int) -> dict[int, Vec]:
+        """The totals of a pass over the whole row."""
+        if self._longest <= BLOCK:
+            return self.reduce(number, 0, self.reader.length)
+        totals = {k: Total(self._passes.reductions[k], None) for k in self._passes[number].finds}
+        for first, count in self.blocks(0, self.reader.length):
+            if self._is_a_search(number):
+                (total,) = totals.values()
+                count = where(total.value == NOWHERE, count, 0)
+            for k, result in self.reduce(number, first, count).items():
+                totals[k].add(result)
+        return {k: total.value for k, total in totals.items()}
+
+    def reduce(self, number: int, first: Index, count: Vec) -> dict[int, Vec]:
+        """The results of a pass over one block."""
+        block, lanes = self._block(number, first, count), self._lanes(number)
+        reductions = {k: self._passes.reductions[k] for k in self._passes[number].finds}
+        if self._is_a_search(number):
+            return {k: self._search(number, block, first, count) for k in reductions}
+        running = {k: Running(reduction, lanes) for k, reduction in reductions.items()}
+        for span in self._spans(count, GROUP * lanes, lanes):
+            terms: dict[int, list[Vec]] = {k: [] for k in reductions}
+            for part in span.parts(min(span.lanes, max(lanes, self._at_once))):
+                trace = self._trace(number, block, first, part)
+                for k, reduction in reductions.items():
+                    terms[k] += split(part.filled(trace.term(k), reduction.identity), lanes)
+            for k in reductions:
+                running[k].add(terms[k])
+        return {k: running[k].value for k in reductions}
+
+    def write(self, first: Index, count: Vec) -> None:
+        """The last pass over one block."""
+        number = len(self._passes.reducing)
+        block = self._block(number, first, count)
+        outputs = {
+            k: (x[self._index], buffer)
+            for k, (x, buffer) in enumerate(self._operands[self._inputs :])
+            if x.ndim > 1
+        }
+        for span in self._spans(count, self._at_once, LANES):
+            results = self._trace(number, block, first, span).outputs
+            for k, (row, buffer) in outputs.items():
+                (row[first:] if buffer is None else buffer)[span] = results[k]
+        for row, buffer in outputs.values():
+            if buffer is not None:
+                for in_row, in_buffer in _pieces(row, buffer, first, count):
+                    _copy(in_buffer, in_row, self._target)
+
+    def write_per_row(self) -> None:
+        """The outputs that are not rows."""
+        for k, value in self.reader.per_row(self._per_row).items():
+            self._operands[self._inputs + k][0][self._index] = lane(value, 0)
+
+    def _is_a_search(self, number: int) -> bool:
+        """Whether the pass may stop at its first hit."""
+        finds, keeps = self._passes[number].finds, self._kept and self._kept[0] == number
+        return len(finds) == 1 and type(self._passes.reductions[finds[0]]) is Search and not keeps
+
+    def _search(self, number: int, block: dict[int, View], first: Index, count: Vec) -> Vec:
+        (k,) = self._passes[number].finds
+        done = Variable(constant(0, "int64"))
+
+        def look(span: Span) -> Vec:
+            return span.filled(self._trace(number, block, first, span).operands[k], False)
+
+        lanes = self._target.width
+        if lanes < self._longest:
+            searched = Variable(count - 1 & -lanes)
+            with as_long_as(lambda: done.value < searched.value):
+                with when(any_lane(look(Span(done.value, lanes))), rarely=True):
+                    searched.value = done.value = done.value - lanes
+                done.value += lanes
+        hits = mask_bits(look(Span(done.value, lanes, at_most(count - done.value, lanes))))
+        return where(hits != 0, first + done.value + lowest_bit(hits), NOWHERE)
+
+    def _spans(self, count: Vec, widest: int, lanes: int) -> Iterator[Span]:
+        return over(count, lanes) if self._longest < widest else over(count, widest, lanes)
+
+    def _lanes(self, number: int) -> int:
+        """Integers are exact in any order, so they may fill the registers."""
+        dtypes = [self._passes.reductions[k].working for k in self._passes[number].finds]
+        if set(dtypes) & set(FLOATS):
+            return LANES
+        return max(LANES, min(map(self._target.lanes, dtypes)))
+
+    def _block(self, number: int, first: Index, count: Vec) -> dict[int, View]:
+        """A contiguous view of one block of each row that a pass reads."""
+        views = {}
+        for k in sorted(self._passes[number].reads - self._per_row.keys()):
+            x, buffer = self._operands[k]
+            views[k] = x[self._index, first:] if buffer is None else buffer
+            if buffer is not None:
+                for in_row, in_buffer in _pieces(x[self._index], buffer, first, count):
+                    _copy(in_row, in_buffer, self._target)
+        return views
+
+    def _trace(self, number: int, block: dict[int, View], first: Index, span: Span) -> Trace:
+        for k, view in block.items() if self._prefetches and number == 0 else ():
+            if self._operands[k][1] is None:
+                prefetch_ahead(view, span)
+        values = self._per_row | {k: view[span] for k, view in block.items()}
+        position = lane_numbers("int64", span.lanes) + (span.start + first)
+        if self._kept is None or number < self._kept[0]:
+            return self.reader.trace(values, position)
+        holder = self._operands[self._inputs + self._kept[1]][0][self._index, first:]
+        if number > self._kept[0]:
+            return self.reader.trace(values, position, recalled=holder[span])
+        trace = self.reader.trace(values, position)
+        holder[span] = trace.kept
+        return trace
+
+
+def _pieces(row: View, buffer: View, first: Index, count: Vec) -> Iterator[tuple[View, View]]:
+    """The stretches of a row's last axis that make up a block, each with its place in a buffer."""
+    if row.ndim == 1:
+        yield row[first : first + count], buffer[:count]
+        return
+    run = row.shape[-1]
+    zero = constant(0, "int64")
+    done, number, offset = map(Variable, (zero, (zero + first) // run, (zero + first) % run))
+    with as_long_as(lambda: done.value < count):
+        size = at_most(count - done.value, run - offset.value)
+        stretch = row[unravelled(number.value, row.shape[:-1])]
+        yield stretch[offset.value : offset.value + size], buffer[done.value : done.value + size]
+        done.value, number.value, offset.value = done.value + size, number.value + 1, zero
+
+
+def _copy(source: View, sink: View, target: Target) -> None:
+    is_contiguous = source.is_contiguous and sink.is_contiguous
+    lanes = target.lanes(source.dtype)
+    for span in over(source.shape[0], *([4 * lanes, lanes] if is_contiguous else [8, 1])):
+        sink[span] = source[span]
+
+
+def prefetch_ahead(x: View, span: Span) -> None:
+    """Ask for what is a page beyond a span: the CPU's own prefetcher stops at the end of each."""
+    size = bits(x.dtype) // 8
+    for offset in range(_PAGE, _PAGE + span.lanes * size, _CACHE_LINE) if x.is_contiguous else ():
+        x.prefetch(span.start + offset // size)
+
+
+def unravelled(number: Vec, shape: Sequence[Index]) -> tuple[Vec, ...]:
+    """The index of the element with this number, in C order."""
+    index = []
+    for size in reversed(shape[1:]):
+        index.append(number % size)
+        number //= size
+    return number, *reversed(index)

@@ -1,0 +1,221 @@
+"""The reductions, and the one order in which every layout and target combines a row's terms.
+
+1. The row is cut into blocks of `BLOCK` terms.
+2. A block is dealt out to `LANES` running values. Each whole group of `GROUP`·`LANES` terms gives
+   every lane four, which it takes as (a + b) + (c + d). Any later terms are taken one at a time.
+3. The high half of the lanes is combined with the low half, until one is left.
+4. The blocks' results are combined from first to last, floats being added with more digits.
+
+So a term passes through at most 24 roundings. Integers are exact in any order.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from ukernel.codegen.control import Variable
+from ukernel.codegen.lanes import any_lane, fold
+from ukernel.codegen.operations import at_least, at_most, isnan
+from ukernel.codegen.values import Vec, intrinsic, where
+from ukernel.core.dtypes import FLOATS, HALF_FLOATS, bits, limits
+from ukernel.vector.statements import constant
+
+BLOCK, LANES, GROUP = 1024, 16, 4
+NOWHERE = limits("int64")[1]
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A way to make one value from a row of the dtype `given`."""
+
+    given: str
+
+    @property
+    def working(self) -> str:
+        """The dtype of terms, and of a block's result."""
+        return {"bool": "uint8"}.get(self.given, widened(self.given))
+
+    @property
+    def running(self) -> str:
+        """The dtype in which blocks are combined."""
+        return self.working
+
+    @property
+    def result(self) -> str:
+        return self.given
+
+    @property
+    def identity(self) -> float:
+        raise NotImplementedError
+
+    def term(self, x: Vec, position: Vec) -> Vec:
+        return x.to(self.working)
+
+    def combine(self, a: Vec, b: Vec) -> Vec:
+        raise NotImplementedError
+
+    def finished(self, total: Vec, length: Vec) -> Vec:
+        """The result, from a total in the working or the running dtype."""
+        return total != 0 if self.result == "bool" else total.to(self.result)
+
+    def nothing(self, lanes: int | None) -> Vec:
+        """The result of a block with no terms."""
+        return constant(self.identity, self.working, lanes)
+
+    def pairwise(self, terms: Sequence[Vec]) -> Vec:
+        """Step 2's (a + b) + (c + d)."""
+        return _pairwise(self.combine, terms)
+
+    def by_halves(self, lanes: Sequence[Vec]) -> Vec:
+        """Step 3, on lanes that are held apart. Those that have no term may be left out."""
+        left = list(lanes)
+        while len(left) > 1:
+            half = 1 << (len(left) - 1).bit_length() - 1
+            left = [*map(self.combine, left, left[half:]), *left[len(left) - half : half]]
+        return left[0]
+
+
+@dataclass(frozen=True)
+class Sum(Reduction):
+    @property
+    def working(self) -> str:
+        if self.given in FLOATS:
+            return widened(self.given)
+        return "int32" if bits(self.given) <= 16 else self.running
+
+    @property
+    def running(self) -> str:
+        if self.given in FLOATS:
+            return "float64"
+        return "uint64" if self.given.startswith("uint") else "int64"
+
+    @property
+    def result(self) -> str:
+        return self.working if self.given in FLOATS else self.running
+
+    @property
+    def identity(self) -> float:
+        return 0
+
+    def combine(self, a: Vec, b: Vec) -> Vec:
+        return a + b
+
+
+@dataclass(frozen=True)
+class Mean(Sum):
+    @property
+    def result(self) -> str:
+        return self.working if self.given in FLOATS else "float64"
+
+    def finished(self, total: Vec, length: Vec) -> Vec:
+        # One block's float32 quotient is what the float64 quotient would round to.
+        total = total if total.is_float else total.to("float64")
+        return (total / length.to(total.dtype)).to(self.result)
+
+
+@dataclass(frozen=True)
+class Extreme(Reduction):
+    is_highest: bool
+    keeps_nan: bool
+
+    @property
+    def identity(self) -> float:
+        low, high = (-math.inf, math.inf) if self.given in FLOATS else limits(self.working)
+        return low if self.is_highest else high
+
+    def combine(self, a: Vec, b: Vec) -> Vec:
+        better = (at_least if self.is_highest else at_most)(a, b)
+        if not (a.is_float and self.keeps_nan):
+            return better
+        # Without the fence, LLVM merges the two choices and gives up the max instruction.
+        return where(isnan(b), b, intrinsic("arithmetic.fence", better))
+
+
+@dataclass(frozen=True)
+class Search(Reduction):
+    """The first position at which a mask holds."""
+
+    @property
+    def working(self) -> str:
+        return "int64"
+
+    @property
+    def result(self) -> str:
+        return "int64"
+
+    @property
+    def identity(self) -> float:
+        return NOWHERE
+
+    def term(self, x: Vec, position: Vec) -> Vec:
+        return where(x, position, NOWHERE)
+
+    def combine(self, a: Vec, b: Vec) -> Vec:
+        return at_most(a, b)
+
+    def finished(self, total: Vec, length: Vec) -> Vec:
+        return at_most(total, length)
+
+
+class Running:
+    """Steps 2 and 3, on lanes that are side by side in a vector."""
+
+    def __init__(self, reduction: Reduction, lanes: int) -> None:
+        self._lanes, self._has_nan = Variable(reduction.nothing(lanes)), None
+        if isinstance(reduction, Extreme) and reduction.keeps_nan and reduction.given in FLOATS:
+            # Looking for a NaN apart is several times as quick as carrying it along.
+            reduction = replace(reduction, keeps_nan=False)
+            self._has_nan = Variable(constant(0, "bool", lanes))
+        self._reduction = reduction
+
+    def add(self, terms: Sequence[Vec]) -> None:
+        """Take a group of terms for each lane, or one."""
+        reduction = self._reduction
+        self._lanes.value = reduction.combine(self._lanes.value, reduction.pairwise(terms))
+        if self._has_nan is not None:
+            self._has_nan.value |= _pairwise(operator.or_, [isnan(term) for term in terms])
+
+    @property
+    def value(self) -> Vec:
+        result = fold(self._lanes.value, self._reduction.combine)
+        if self._has_nan is None:
+            return result
+        return where(any_lane(self._has_nan.value), math.nan, result)
+
+
+class Total:
+    """Step 4. float64 has no wider type, so the rounding errors of its sum are added up apart."""
+
+    def __init__(self, reduction: Reduction, lanes: int | None) -> None:
+        self._reduction = reduction
+        start = constant(reduction.identity, reduction.running, lanes)
+        self._total = Variable(start)
+        is_compensated = isinstance(reduction, Sum) and reduction.working == "float64"
+        self._lost = Variable(start) if is_compensated else None
+
+    def add(self, block: Vec) -> None:
+        before, block = self._total.value, block.to(self._reduction.running)
+        self._total.value = after = self._reduction.combine(before, block)
+        if self._lost is not None:  # Knuth's two-sum
+            taken = after - before
+            self._lost.value += (before - (after - taken)) + (block - taken)
+
+    @property
+    def value(self) -> Vec:
+        total = self._total.value
+        if self._lost is None:
+            return total
+        return where(isnan(self._lost.value), total, total + self._lost.value)
+
+
+def _pairwise(combine: Callable[[Vec, Vec], Vec], terms: Sequence[Vec]) -> Vec:
+    if len(terms) == 1:
+        return terms[0]
+    half = len(terms) // 2
+    return combine(_pairwise(combine, terms[:half]), _pairwise(combine, terms[half:]))
+
+
+def widened(dtype: str) -> str:
+    """float32 for a 16-bit float, and any other dtype as it is."""
+    return "float32" if dtype in HALF_FLOATS else dtype

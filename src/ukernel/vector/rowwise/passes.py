@@ -1,0 +1,162 @@
+"""The passes that a row-wise body needs, worked out from what each of its values depends on."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ukernel.codegen.ir import Function, names_in
+from ukernel.codegen.memory import Pointer, pointer_parameters
+from ukernel.codegen.targets import Target
+from ukernel.codegen.values import Vec
+from ukernel.core.lock import built_once
+from ukernel.vector.formula import rebuilt
+from ukernel.vector.rowwise.order import LANES, Reduction
+from ukernel.vector.rowwise.reductions import Trace
+from ukernel.vector.statements import constant
+from ukernel.vector.tracing import naming_the_line, writing
+
+_BODIES_KEPT = 1024
+
+
+class Operand(NamedTuple):
+    """An input or an output. One that is not a row has a single value for each row."""
+
+    dtype: str
+    is_row: bool
+
+
+class Body(NamedTuple):
+    """A formula's shape and its operands. Its `arrays` constants are the last of the inputs."""
+
+    shape: Hashable
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    arrays: int
+
+    def run(self, trace: Trace, data: Pointer, values: Sequence[Vec]) -> Trace:
+        given = len(values) - self.arrays
+        with trace.running():
+            returned = rebuilt(self.shape, data, values[given:])(*values[:given])
+        trace.outputs = returned if isinstance(returned, tuple) else (returned,)
+        return trace
+
+
+class Pass(NamedTuple):
+    """One walk along a row: the inputs that it reads, and the reductions that it finds."""
+
+    reads: frozenset[int]
+    finds: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Passes:
+    """A body, the `reducing` passes that find its reductions, and the `last`, which writes rows.
+
+    `kept` is the pass that stores the value which the body wants kept, and the output that holds
+    it. `steps` counts the body's instructions.
+    """
+
+    body: Body
+    reductions: tuple[Reduction, ...]
+    reducing: tuple[Pass, ...]
+    last: Pass
+    kept: tuple[int, int] | None
+    steps: int
+
+    @property
+    def writes_rows(self) -> bool:
+        return any(output.is_row for output in self.body.outputs)
+
+    def __getitem__(self, number: int) -> Pass:
+        return (*self.reducing, self.last)[number]
+
+
+class Reader:
+    """Traces a body inside a routine. `found` has the results of the passes so far."""
+
+    def __init__(self, passes: Passes, data: Pointer, length: Vec) -> None:
+        self.passes, self.length, self._data = passes, length, data
+        self.found: dict[int, Vec] = {}
+
+    def trace(self, values: Mapping[int, Vec], position: Vec, recalled: Vec | None = None) -> Trace:
+        """The body on these inputs, by number. Zeros stand in for the others."""
+
+        def result_of(number: int, reduction: Reduction) -> Vec:
+            return self.found.get(number, constant(0, reduction.result))
+
+        body = self.passes.body
+        given = [values.get(k, constant(0, x.dtype)) for k, x in enumerate(body.inputs)]
+        return body.run(Trace(position, self.length, result_of, recalled), self._data, given)
+
+    def per_row(self, values: Mapping[int, Vec]) -> dict[int, Vec]:
+        """The outputs that are not rows, by number, from the inputs that are not."""
+        outputs = self.passes.body.outputs
+        if all(output.is_row for output in outputs):
+            return {}
+        results = self.trace(values, constant(0, "int64")).outputs
+        return {k: results[k] for k, output in enumerate(outputs) if not output.is_row}
+
+
+def _derive(target: Target, body: Body) -> Passes:
+    fn = Function(target, "probe", "ptr")
+    (nowhere,) = pointer_parameters(fn, 1)
+    inputs = [nowhere.load(x.dtype, LANES) for x in body.inputs]
+    position, length, results = nowhere.load("int64", LANES), nowhere.load("int64"), []
+
+    def result_of(number: int, reduction: Reduction) -> Vec:
+        results.append(nowhere.load(reduction.result))
+        return results[-1]
+
+    with writing(fn), naming_the_line():
+        trace = body.run(Trace(position, length, result_of), nowhere, inputs)
+    _check_returned(trace.outputs, body.outputs)
+    sources = _sources(fn, [*inputs, position, *results])
+
+    def inputs_of(*values: Vec) -> frozenset[int]:
+        return frozenset(
+            k for k, x in enumerate(inputs) if any(x.ref in sources(v) for v in values)
+        )
+
+    numbers: list[int] = []  # the pass of each reduction
+
+    def pass_of(value: Vec) -> int:
+        earlier = (n for n, x in zip(numbers, results, strict=False) if x.ref in sources(value))
+        return max(earlier, default=-1) + 1
+
+    for operand in trace.operands:
+        numbers.append(pass_of(operand))
+    rows = {x.ref for x, given in zip(inputs, body.inputs, strict=True) if given.is_row}
+    for k, (value, output) in enumerate(zip(trace.outputs, body.outputs, strict=True)):
+        if not output.is_row and sources(value) & {*rows, position.ref}:
+            raise TypeError(f"output {k} has one value for each row, but the body returns a row")
+
+    reducing = []
+    for number in range(max(numbers, default=-1) + 1):
+        finds = tuple(k for k, own in enumerate(numbers) if own == number)
+        reducing.append(Pass(inputs_of(*(trace.operands[k] for k in finds)), finds))
+    kept = None
+    if trace.kept is not None and (holder := Operand(trace.kept.dtype, True)) in body.outputs:
+        number = pass_of(trace.kept)
+        if number < len(reducing) and inputs_of(trace.kept) <= reducing[number].reads:
+            kept = number, body.outputs.index(holder)
+    last = Pass(inputs_of(*trace.outputs), ())
+    return Passes(body, tuple(trace.reductions), tuple(reducing), last, kept, len(fn.lines()))
+
+
+derive = built_once(_derive, _BODIES_KEPT)
+
+
+def _check_returned(returned: Sequence[object], outputs: Sequence[Operand]) -> None:
+    if len(returned) != len(outputs) or not all(isinstance(x, Vec) for x in returned):
+        given = ", ".join("a vector" if isinstance(x, Vec) else repr(x) for x in returned)
+        raise TypeError(f"the body must return {len(outputs)} vector(s); it returned {given}")
+
+
+def _sources(fn: Function, roots: Sequence[Vec]) -> Callable[[Vec], frozenset[str]]:
+    """A function that gives the names of the roots from which a value is computed."""
+    found = {root.ref: frozenset([root.ref]) for root in roots}
+    for line in fn.lines():
+        if names := names_in(line):
+            changed = names[-1] if line.startswith("store") else names[0]
+            found[changed] = frozenset().union(*(found.get(name, ()) for name in names))
+    return lambda value: found.get(value.ref, frozenset())

@@ -1,0 +1,257 @@
+"""Which way to go through a layout: the plan of a row-wise kernel."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ukernel.core.dtypes import Array, name_of
+from ukernel.core.sizes import least, most
+from ukernel.native.strided import Axis, Strided, merged_axes
+from ukernel.vector.planner import Planner
+from ukernel.vector.rowwise import across, along
+from ukernel.vector.rowwise.order import BLOCK, GROUP, LANES
+from ukernel.vector.rowwise.passes import Passes
+
+_LARGE = 4 << 20  # bytes, from which the data is unlikely to be in a near cache
+_LONGEST = (GROUP * LANES - 1, BLOCK)  # rows within each of these bounds have code of their own
+_TURN = 16 * BLOCK  # elements that a thread takes at a time
+_STRIP = 2048  # rows, at most; a strip's running values should stay in the cache
+_CACHED = 1 << 17  # elements that a later pass should still find in the cache
+
+
+def plan_rows(passes: Passes, data: Array, planner: Planner, *arrays: Strided) -> None:
+    """The arrays have their batch axes first, and `data` has the numbers of the body's formula."""
+    work = _Work(passes, planner.keep(data), planner, arrays)
+    lead = work.operands[work.lead]
+    row_stride, *_, element_stride = map(abs, lead.strides)
+    is_contiguous = element_stride == lead.itemsize and (lead.ndim == 2 or lead.shape[-1] >= LANES)
+    if lead.ndim == 2 and 0 < work.length <= LANES and work.rows >= LANES and work.is_flat:
+        work.short_rows()
+    elif not is_contiguous and work.rows > 1 and row_stride < max(map(abs, lead.strides[1:])):
+        work.across()
+    elif work.is_shared and work.rows * work.places < 2 * planner.threads:
+        work.along_in_parts()
+    else:
+        work.along()
+
+
+class _Work:
+    """The operands as (rows, core axes...), which repeat at each place along the `outer` axes."""
+
+    def __init__(
+        self, passes: Passes, data: Strided, planner: Planner, arrays: Sequence[Strided]
+    ) -> None:
+        self.passes, self.data, self.planner = passes, data, planner
+        self.lead = _lead(arrays)
+        lead = arrays[self.lead]
+        self.length = math.prod(lead.shape[lead.ndim - lead.core :])
+        axes = [Axis(length, steps[:-1]) for length, steps in merged_axes([*arrays, lead])]
+        inner = axes.pop(self._inner(axes))
+        self.rows, self.outer = inner.length, axes
+        self.places = math.prod(axis.length for axis in axes)
+        self.operands = [
+            replace(
+                x,
+                shape=(inner.length, *x.shape[x.ndim - x.core :]),
+                strides=(stride, *x.strides[x.ndim - x.core :]),
+            )
+            for x, stride in zip(arrays, inner.strides, strict=True)
+        ]
+        self.is_flat = all(x.core <= 1 for x in arrays)
+        picoseconds = 5 * lead.itemsize * (len(passes.reducing) + passes.writes_rows) + passes.steps
+        time = self.places * self.rows * (self.length + LANES) * picoseconds // 1000
+        self.is_large = self.places * self.rows * self.length * lead.itemsize >= _LARGE
+        self.is_shared = planner.is_worth_sharing(time)
+
+    def _inner(self, axes: Sequence[Axis]) -> int:
+        """The batch axis for the routines to loop over: the closest in memory, unless tiny."""
+        if len(axes) == 1 or axes[-1].length >= LANES or axes[-1].length * self.length >= BLOCK:
+            return -1
+        return max(range(len(axes)), key=lambda k: axes[k].length)
+
+    def turns(self, rows: Any, shared: bool) -> Iterator[list[Strided]]:
+        """The operands, up to this many rows at a time."""
+        per_place = (self.rows + rows - 1) // rows
+        for turn in self.planner.repeat(self.places * per_place, shared):
+            place, first = (
+                (turn // per_place, turn % per_place * rows) if self.outer else (0, turn * rows)
+            )
+            operands = [x.sliced(0, first, least(rows, self.rows - first)) for x in self.operands]
+            for length, strides in reversed(self.outer):
+                place, index = divmod(place, length)
+                operands = [
+                    replace(x, address=x.address + index * stride)
+                    for x, stride in zip(operands, strides, strict=True)
+                ]
+            yield operands
+
+    def _whole_rows(self) -> Iterator[list[Strided]]:
+        if not self.is_shared and not self.outer:
+            return iter([self.operands])
+        rows = _TURN // (self.length + 1) + 1 if self.is_shared else self.rows
+        return self.turns(rows if self.length > LANES else _padded(rows), self.is_shared)
+
+    def short_rows(self) -> None:
+        length, lanes = int(self.length), self.planner.target.lanes("float32")
+
+        def arranged(x: Strided) -> Strided:
+            if x.core and x.strides == (length * x.itemsize, x.itemsize):
+                return replace(x, shape=(x.shape[0] * length,), strides=x.strides[1:])
+            return _rows_last(x)
+
+        for operands in self._whole_rows():
+            across.short_rows(
+                self.planner,
+                operands=tuple(map(arranged, operands)),
+                data=self.data,
+                rows=operands[0].shape[0],
+                passes=self.passes,
+                length=length,
+                prefetches=self.is_large,
+                lanes=lanes,
+            )
+
+    def along(self) -> None:
+        longest = next((bound for bound in _LONGEST if self.length <= bound), None)
+        for operands in self._whole_rows():
+            along.whole_rows(
+                self.planner,
+                operands=self._buffered(operands),
+                data=self.data,
+                length=self.length,
+                passes=self.passes,
+                longest=longest,
+                prefetches=self.is_large,
+            )
+
+    def along_in_parts(self) -> None:
+        """Threads share each pass over each row."""
+        for operands in self.turns(1, shared=False):
+            found = [None] * len(self.passes.reductions)
+            for number in range(len(self.passes.reducing) + 1):
+                partials = self._partials(number, width=1)
+                walks = number < len(self.passes.reducing) or self.passes.writes_rows
+                for first, count in self.planner.blocks(self.length if walks else 1, _TURN, walks):
+                    along.part_of_a_row(
+                        self.planner,
+                        operands=self._buffered(operands),
+                        data=self.data,
+                        length=self.length,
+                        start=first,
+                        stop=first + count,
+                        found=tuple(found),
+                        partials=partials,
+                        passes=self.passes,
+                        number=number,
+                        prefetches=self.is_large,
+                    )
+                self._combine(number, partials, found, width=1, lanes=1)
+
+    def across(self) -> None:
+        """Strips of rows. Threads share the strips, or if those are few, each pass over each."""
+        planner, passes = self.planner, self.passes
+        register = planner.target.lanes("float32")
+        lanes = next((n for n in (4 * register, register) if self.rows >= n), register)
+        width = _STRIP
+        if len(passes.reducing) + passes.writes_rows > 1:
+            width = least(width, most(_CACHED // (self.length + 1), 256))
+        by_blocks = self.is_shared and self.places * self.rows < 128 * planner.threads
+        by_blocks = by_blocks and self.length > BLOCK
+        if self.is_shared and not by_blocks:
+            width = least(width, self.places * self.rows // planner.threads + 1)
+        strips = (self.rows + width - 1) // width
+        width = _padded((self.rows + strips - 1) // strips)
+        for strip in self.turns(width, shared=self.is_shared and not by_blocks):
+            found: list[Any] = [None] * len(passes.reductions)
+            common = {
+                "operands": tuple(map(_rows_last, strip)),
+                "data": self.data,
+                "length": self.length,
+                "passes": passes,
+                "lanes": lanes,
+            }
+            for number in range(len(passes.reducing)):
+                self._reduce_strip(number, found, width, by_blocks, common)
+            if passes.writes_rows:
+                for first, count in planner.blocks(self.length, BLOCK, by_blocks):
+                    part = {"start": first, "stop": first + count, "writes_rows": True}
+                    across.write_strip(planner, found=tuple(found), **part, **common)
+            if not all(output.is_row for output in passes.body.outputs):
+                part = {"start": 0, "stop": 0, "writes_rows": False}
+                across.write_strip(planner, found=tuple(found), **part, **common)
+
+    def _reduce_strip(
+        self, number: int, found: list[Any], width: Any, shared: bool, common: dict[str, Any]
+    ) -> None:
+        is_whole = self.length <= BLOCK
+        results = (
+            self._each(number, "result", 1, width) if is_whole else self._partials(number, width)
+        )
+        for block in self.planner.repeat(1 if is_whole else self._blocks, shared):
+            across.reduce_block(
+                self.planner,
+                first=block * BLOCK,
+                found=tuple(found),
+                running=self._each(number, "working", LANES, width + LANES),
+                results=tuple(x.at(0, block) for x in results),
+                number=number,
+                has_groups=self.length >= GROUP * LANES,
+                is_whole=is_whole,
+                **common,
+            )
+        if not is_whole:
+            self._combine(number, results, found, width, LANES)
+            return
+        for k, result in zip(self.passes[number].finds, results, strict=True):
+            found[k] = result.at(0, 0)
+
+    @property
+    def _blocks(self) -> Any:
+        return (self.length + BLOCK - 1) // BLOCK
+
+    def _partials(self, number: int, width: Any) -> tuple[Any, ...]:
+        return self._each(number, "working", self._blocks, width)
+
+    def _each(self, number: int, dtype: str, *shape: Any) -> tuple[Any, ...]:
+        """Workspace for each reduction that a pass finds, in the dtype with this role."""
+        reductions = [self.passes.reductions[k] for k in self.passes[number].finds]
+        return tuple(self.planner.workspace(getattr(each, dtype), *shape) for each in reductions)
+
+    def _combine(
+        self, number: int, partials: Sequence[Strided], found: list[Any], width: Any, lanes: int
+    ) -> None:
+        for k, blocks in zip(self.passes[number].finds, partials, strict=True):
+            reduction = self.passes.reductions[k]
+            found[k] = self.planner.workspace(reduction.result, width)
+            across.combine_blocks(
+                self.planner, blocks, found[k], self.length, reduction=reduction, lanes=lanes
+            )
+
+    def _buffered(self, operands: Sequence[Strided]) -> tuple[tuple[Strided, Strided | None], ...]:
+        def buffer(x: Strided) -> Strided | None:
+            is_direct = x.core == 0 or (x.core == 1 and x.strides[-1] in (x.itemsize, 0))
+            return None if is_direct else self.planner.workspace(name_of(x.dtype), BLOCK)
+
+        return tuple((x, buffer(x)) for x in operands)
+
+
+def _lead(arrays: Sequence[Strided]) -> int:
+    """The operand whose layout is followed: the first row that is not broadcast, if any is."""
+    rows = [k for k, x in enumerate(arrays) if x.core]
+
+    def is_whole(x: Strided) -> bool:
+        return all(
+            stride != 0 or size == 1 for size, stride in zip(x.shape, x.strides, strict=True)
+        )
+
+    return rows[0] if len(rows) == 1 else next((k for k in rows if is_whole(arrays[k])), rows[0])
+
+
+def _rows_last(x: Strided) -> Strided:
+    return x.with_axes([*range(1, x.ndim), 0])
+
+
+def _padded(rows: Any) -> Any:
+    """Rounded up to whole spans of the widest kind."""
+    return (rows + 63) // 64 * 64

@@ -1,0 +1,107 @@
+"""What a row-wise body can say beyond elementwise steps.
+
+A body is traced once for each stretch of each pass, on the vectors of that stretch. A reduction
+notes its operand, and returns its result if an earlier pass has found it. If not, it returns a
+placeholder, and whatever is computed from that is dead code.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from ukernel.codegen.values import Vec
+from ukernel.vector.rowwise.order import Extreme, Mean, Reduction, Search, Sum
+
+
+@dataclass
+class Trace:
+    """One trace of a body. `result_of(number, reduction)` answers for each reduction in turn."""
+
+    position: Vec
+    length: Vec
+    result_of: Callable[[int, Reduction], Vec]
+    recalled: Vec | None = None
+    reductions: list[Reduction] = field(default_factory=list)
+    operands: list[Vec] = field(default_factory=list)
+    kept: Vec | None = None
+    outputs: tuple[Vec, ...] = ()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        token = _TRACE.set(self)
+        try:
+            yield
+        finally:
+            _TRACE.reset(token)
+
+    def term(self, number: int) -> Vec:
+        """What this stretch adds to a reduction."""
+        return self.reductions[number].term(self.operands[number], self.position)
+
+
+_TRACE: ContextVar[Trace] = ContextVar("trace")
+
+
+def sum(x: Vec) -> Vec:
+    """The sum along the row: float32 of 16-bit floats, and 64 bits of integers or a mask."""
+    return _reduced(Sum, x)
+
+
+def mean(x: Vec) -> Vec:
+    """The sum over the length: float32 of 16-bit floats, and float64 of integers or a mask."""
+    return _reduced(Mean, x)
+
+
+def max(x: Vec, keep_nan: bool = True) -> Vec:
+    """The highest value in the row; NaN if any is. Without `keep_nan`, a NaN gives any result."""
+    return _reduced(Extreme, x, True, keep_nan)
+
+
+def min(x: Vec, keep_nan: bool = True) -> Vec:
+    """The lowest value in the row, likewise."""
+    return _reduced(Extreme, x, False, keep_nan)
+
+
+def first(mask: Vec) -> Vec:
+    """The first position in the row at which a mask holds, or else the length, as an int64."""
+    if getattr(mask, "dtype", None) != "bool":
+        raise TypeError(f"first needs a mask, such as x > 0; given {getattr(mask, 'dtype', mask)}")
+    return _reduced(Search, mask)
+
+
+def position() -> Vec:
+    """Each element's place in its row, as an int64."""
+    return _trace().position
+
+
+def length() -> Vec:
+    """The number of elements in a row, as an int64."""
+    return _trace().length
+
+
+def kept(x: Vec) -> Vec:
+    """x, with a hint that it costs more to compute again in a later pass than to store.
+
+    One value can be kept, in the memory of an output that has its dtype. No result changes.
+    """
+    trace = _trace()
+    if trace.kept is not None:
+        return x
+    trace.kept = x
+    return x if trace.recalled is None else trace.recalled
+
+
+def _reduced(kind: Callable[..., Reduction], x: Vec, *options: bool) -> Vec:
+    trace = _trace()
+    if not isinstance(x, Vec):
+        raise TypeError(f"a reduction needs a vector; given {x!r}")
+    trace.reductions.append(kind(x.dtype, *options))
+    trace.operands.append(x)
+    return trace.result_of(len(trace.operands) - 1, trace.reductions[-1])
+
+
+def _trace() -> Trace:
+    if (trace := _TRACE.get(None)) is None:
+        raise TypeError("this is about a whole row, so it can be used only in a vector.kernel")
+    return trace
