@@ -1,9 +1,11 @@
 import ast
+import re
 from pathlib import Path
 
 import pytest
 
 import ukernel
+import ukernel.toolkit
 
 PACKAGE = Path(ukernel.__file__).parent
 
@@ -55,6 +57,44 @@ def test_a_folder_imports_only_from_those_above_it(name):
 
 def test_every_folder_has_a_place_in_the_order():
     assert {layer(path) for path in PACKAGE.rglob("*.py")} == set(ORDER)
+
+
+PUBLIC = {
+    module.__name__: module
+    for module in (ukernel, ukernel.selectors, ukernel.vector, ukernel.toolkit)
+}
+# Convolution and fusion are not yet written in the public language.
+EXEMPT = {"convolution.py", "tiles.py", "products.py", "im2col.py", "fusion.py"}
+
+
+def names_from_the_library(path):
+    """What a file imports from outside `backends/`, or takes from a module that it imports."""
+    tree, modules = ast.parse(path.read_text("utf-8")), {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            modules |= {alias.asname or alias.name: prefix + alias.name for alias in node.names}
+    names = set(modules.values())
+    for node in ast.walk(tree):
+        owner = modules.get(getattr(getattr(node, "value", None), "id", None))
+        if isinstance(node, ast.Attribute) and owner in PUBLIC:
+            names.add(f"{owner}.{node.attr}")
+    return {name for name in names if re.match(r"ukernel\.(?!backends\.)", name)} - set(PUBLIC)
+
+
+def test_backends_use_only_public_names():
+    public = {f"{name}.{each}" for name, module in PUBLIC.items() for each in module.__all__}
+    files = [path for path in PACKAGE.glob("backends/**/*.py") if path.name not in EXEMPT]
+    used = {(path.name, name) for path in files for name in names_from_the_library(path)}
+    assert ("reductions.py", "ukernel.vector.kernel") in used
+    assert {(file, name) for file, name in used if name not in public} == set()
+
+
+@pytest.mark.parametrize("module", [ukernel.vector, ukernel.toolkit], ids=lambda m: m.__name__)
+def test_the_manual_has_every_name_of_the_language(module):
+    page = (Path(__file__).parents[1] / "docs" / "kernels.md").read_text("utf-8")
+    mentioned = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page))))
+    assert set(module.__all__) - mentioned == set()
 
 
 def test_one_module_imports_llvmlite():

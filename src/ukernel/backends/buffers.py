@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.core.dtypes import Array
+from ukernel.toolkit import Array
 
 
 def unit_stride(array: Array) -> Array:

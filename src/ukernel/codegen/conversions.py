@@ -76,3 +76,6 @@ def _saturate(x: Vec, dtype: str) -> Vec:
     x = at_least(x, low) if low > lowest else x
     x = at_most(x, high) if high < highest else x
     return x.wrap(dtype)
+
+
+Vec._convert = convert

@@ -8,7 +8,7 @@ import functools
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, ClassVar, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -77,6 +77,8 @@ class Vec:
     lanes: int | None
     ref: str
 
+    _convert: ClassVar[Callable[["Vec", str], "Vec"]]  # set by conversions.py, which needs Vec
+
     __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
     __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
     __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
@@ -134,9 +136,7 @@ class Vec:
 
     def to(self, dtype: str) -> "Vec":
         """Convert as `uk.cast` does: round once to nearest, and saturate integers."""
-        from ukernel.codegen.conversions import convert  # which is written with Vec
-
-        return convert(self, dtype)
+        return Vec._convert(self, dtype)
 
     def wrap(self, dtype: str) -> "Vec":
         """Convert integers or masks to an integer dtype, keeping the low bits."""

@@ -17,7 +17,7 @@ from ukernel.ops.common import as_dtype_name, available, require_dtype
 from ukernel.runtime.cases import Accuracy, Case
 from ukernel.runtime.define import operator, shared_plain_dtype
 
-Axes: TypeAlias = int | Sequence[int] | None
+Axes: TypeAlias = int | tuple[int, ...] | None
 
 _ORDERED = (*FLOATS, *INTEGERS, "bool")
 _BYTES = ("int8", "uint8")

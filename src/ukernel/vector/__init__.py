@@ -7,7 +7,7 @@ The built-in `simd` backend is written with what is here.
 """
 
 from ukernel.codegen.control import Variable, usually, when
-from ukernel.codegen.instructions import nearest
+from ukernel.codegen.instructions import ROUNDER, nearest, scale_by_any_power_of_two
 from ukernel.codegen.lanes import (
     any_lane,
     fold,
@@ -39,13 +39,21 @@ from ukernel.codegen.operations import (
     widen,
 )
 from ukernel.codegen.spans import Span
-from ukernel.codegen.targets import Target
+from ukernel.codegen.targets import BYTE_TABLES, HALF_ARITHMETIC, Target
 from ukernel.codegen.values import Vec, where
 from ukernel.codegen.views import View
 from ukernel.core.sizes import least, most
 from ukernel.native.strided import Strided
-from ukernel.vector.formula import Formula, Lookup
-from ukernel.vector.functions.exponential import coarse_tanh, exp, expm1, sigmoid, softplus, tanh
+from ukernel.vector.formula import Formula, Lookup, OfQuantization, Unrolled
+from ukernel.vector.functions.exponential import (
+    coarse_tanh,
+    exp,
+    expm1,
+    sigmoid,
+    softplus,
+    tanh,
+    whole_part,
+)
 from ukernel.vector.functions.gaussian import erf, gelu, gelu_tanh, normal_tail
 from ukernel.vector.functions.logarithm import log, log1p, log2, log10
 from ukernel.vector.functions.powers import power
@@ -53,7 +61,7 @@ from ukernel.vector.functions.trigonometry import cos, sin
 from ukernel.vector.planner import Planner, run_plan
 from ukernel.vector.plans import add_plans
 from ukernel.vector.routines import routine
-from ukernel.vector.rows import add_rows, body, targets
+from ukernel.vector.rows import Rows, add_rows, body, plain, targets
 from ukernel.vector.rowwise.reductions import first, kept, length, max, mean, min, position, sum
 from ukernel.vector.rowwise.rows import RowPlan, kernel
 from ukernel.vector.statements import (
@@ -68,14 +76,20 @@ from ukernel.vector.statements import (
 )
 
 __all__ = [
+    "BYTE_TABLES",
+    "HALF_ARITHMETIC",
+    "ROUNDER",
     "Formula",
     "Lookup",
+    "OfQuantization",
     "Planner",
     "RowPlan",
+    "Rows",
     "Span",
     "Strided",
     "Target",
     "Tile",
+    "Unrolled",
     "Variable",
     "Vec",
     "View",
@@ -125,6 +139,7 @@ __all__ = [
     "nearest",
     "normal_tail",
     "over",
+    "plain",
     "polynomial",
     "position",
     "power",
@@ -135,6 +150,7 @@ __all__ = [
     "runs",
     "saturating_add",
     "saturating_subtract",
+    "scale_by_any_power_of_two",
     "sigmoid",
     "sin",
     "softplus",
@@ -149,5 +165,6 @@ __all__ = [
     "usually",
     "when",
     "where",
+    "whole_part",
     "widen",
 ]

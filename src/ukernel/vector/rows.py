@@ -1,7 +1,7 @@
 """Rows made from one vector body: one for each target."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeVar
@@ -38,16 +38,11 @@ class VectorRow:
         return [Compiled(self.target, self.formula(problem), problem).program]
 
 
-def targets(specialties: Collection[str] = ()) -> Iterator[tuple[Target, Selector]]:
+def targets(capabilities: Collection[str] = ()) -> Iterator[tuple[Target, Selector]]:
     """The targets that a kernel should have rows for, best first, with their selectors."""
     for target in TARGETS:
-        if target.capabilities.issubset(specialties):
+        if target.capabilities.issubset(capabilities):
             yield target, _can_run(target)
-
-
-def native_half(name: str) -> list[str]:
-    """The specialties that serve plain arithmetic in this dtype."""
-    return [HALF_ARITHMETIC] if name == "float16" else []
 
 
 @functools.cache
@@ -65,7 +60,7 @@ def add_rows(
     when: Selector,
     formula: Callable[[Any], Formula],
     *,
-    specialties: Collection[str] = (),
+    capabilities: Collection[str] = (),
     then: Selector | None = None,
     prefer: Selector | None = None,
     priority: int = 0,
@@ -77,7 +72,7 @@ def add_rows(
     `then` is a further condition, tested only once the CPU is known to suit. `any_size` says that
     the formula does not depend on the problem's sizes, so that one-shot calls can share it.
     """
-    for target, can_run in targets(specialties):
+    for target, can_run in targets(capabilities):
         registry.add(
             operator,
             f"{target.name}_{name}",
@@ -95,12 +90,16 @@ def body(
     *dtypes: str,
     when: Selector | None = None,
     registry: Registry | None = None,
-    takes: Collection[str] = (),
+    name: str | None = None,
+    arguments: Callable[[Problem], Mapping[str, Any]] | None = None,
+    **options: Any,
 ) -> Callable[[_Body], _Body]:
     """Make the decorated function of vectors a row of an elementwise operator, on every target.
 
     It takes the inputs, then the parameters by name. Numbers arrive as vectors of the inputs'
-    dtype, and strings as they are. A backend passes its `registry`.
+    dtype, and strings as they are; or `arguments(problem)` gives them, as for a `Formula`. The
+    rows have the function's name, or `name`. A backend passes its `registry`. `options` go to
+    `add_rows`.
     """
     if not getattr(operator, "elementwise", False):
         raise RegistrationError(f"a vector body needs an elementwise operator; given {operator!r}")
@@ -109,24 +108,49 @@ def body(
 
     def decorate(function: _Body) -> _Body:
         def formula(problem: Problem) -> Formula:
-            params = {name: _argument(value, problem) for name, value in problem.params.items()}
-            return Formula(function, **params)
+            return Formula(function, **(arguments or _arguments)(problem))
 
-        for name in dtypes:
-            plain = dtype(name) & ~quantized() & _PARAMETERS_FIT
+        for each in dtypes:
+            suits = plain(each) if arguments else plain(each) & _PARAMETERS_FIT
             add_rows(
                 registry or TABLE.local,
                 operator,
-                f"{short_name(name)}_{function.__name__}",
-                plain if when is None else plain & when,
+                f"{short_name(each)}_{name or function.__name__}",
+                suits if when is None else suits & when,
                 formula,
-                specialties=native_half(name),
-                takes=takes,
+                capabilities=[HALF_ARITHMETIC] if each == "float16" else [],
                 any_size=True,
+                **options,
             )
         return function
 
     return decorate
+
+
+class Rows(Registry):
+    """A `registry=` for decorators that run on import, before a backend's hook has the real one."""
+
+    def __init__(self) -> None:
+        self._added: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+
+    def add(self, *row: Any, **options: Any) -> None:
+        """Keep a row for later."""
+        self._added.append((row, options))
+
+    def add_to(self, registry: Registry) -> None:
+        """Add the rows that were kept."""
+        for row, options in self._added:
+            registry.add(*row, **options)
+
+
+@functools.cache
+def plain(name: str) -> Selector:
+    """A selector for inputs of this dtype that are not quantized."""
+    return dtype(name) & ~quantized() if name in INTEGERS else dtype(name)
+
+
+def _arguments(problem: Problem) -> dict[str, Any]:
+    return {name: _argument(value, problem) for name, value in problem.params.items()}
 
 
 def _argument(value: Any, problem: Problem) -> Any:

@@ -7,25 +7,22 @@ from typing import Any
 
 import numpy as np
 
+import ukernel as uk
 from ukernel import vector as v
 from ukernel.backends.simd.conversion import dequantizing, quantizing
-from ukernel.backends.simd.rows import add_rows, plain
-from ukernel.core.dtypes import (
+from ukernel.backends.simd.rows import add_rows, native_half
+from ukernel.selectors import Selector, dtype, quantized
+from ukernel.toolkit import (
     FLOATS,
     INTEGERS,
     NARROW_INTEGERS,
     QUANTIZED,
+    WIDE_NUMBERS,
     bits,
     limits,
     short_name,
 )
-from ukernel.core.problem import Problem
-from ukernel.ops import arithmetic as ops
-from ukernel.registry.rows import Registry
-from ukernel.selectors import Selector, dtype, quantized
-from ukernel.vector import Formula, Vec
-from ukernel.vector.formula import Unrolled
-from ukernel.vector.rows import native_half
+from ukernel.vector import Formula, Unrolled, Vec, plain
 
 
 def add(a: Vec, b: Vec, saturate: bool = False) -> Vec:
@@ -101,26 +98,26 @@ def folded_sum(a: Vec, b: Vec, gain_a: Vec, gain_b: Vec, offset: Vec, zero: Vec)
 
 # Each body, and the integers that it takes. Products of 64 bits would need 128.
 _BODIES: dict[Any, tuple[Callable[..., Vec], tuple[str, ...]]] = {
-    ops.add: (add, INTEGERS),
-    ops.subtract: (subtract, INTEGERS),
-    ops.multiply: (multiply, NARROW_INTEGERS),
-    ops.divide: (divide, NARROW_INTEGERS),
-    ops.minimum: (minimum, INTEGERS),
-    ops.maximum: (maximum, INTEGERS),
-    ops.squared_difference: (squared_difference, INTEGERS),
-    ops.prelu: (prelu, NARROW_INTEGERS),
+    uk.add: (add, INTEGERS),
+    uk.subtract: (subtract, INTEGERS),
+    uk.multiply: (multiply, NARROW_INTEGERS),
+    uk.divide: (divide, NARROW_INTEGERS),
+    uk.minimum: (minimum, INTEGERS),
+    uk.maximum: (maximum, INTEGERS),
+    uk.squared_difference: (squared_difference, INTEGERS),
+    uk.prelu: (prelu, NARROW_INTEGERS),
 }
-_SIGNS = {ops.add: 1, ops.subtract: -1}
+_SIGNS = {uk.add: 1, uk.subtract: -1}
 
 # Up to this gain, float32's rounding stays under 0.02 of a step, folded or not.
 _MOST_GAIN = 128
 
 
-def _scales(problem: Problem) -> list[Any]:
+def _scales(problem: uk.Problem) -> list[Any]:
     return [info.quant.scale if info.quant else None for info in problem.operands]
 
 
-def _can_fold(problem: Problem) -> bool:
+def _can_fold(problem: uk.Problem) -> bool:
     a, b, out = scales = _scales(problem)
     ordinary = all(isinstance(scale, float) and 1e-30 < scale < 1e30 for scale in scales)
     return ordinary and bool(a + b <= _MOST_GAIN * out)
@@ -133,28 +130,28 @@ _FOLDABLE = Selector(
 )
 
 
-def _plain(body: Callable[..., Vec], problem: Problem) -> Formula:
+def _plain(body: Callable[..., Vec], problem: uk.Problem) -> Formula:
     is_integer = problem.output.dtype_name in INTEGERS
     return Formula(body, saturate=is_integer and problem.params["overflow"] == "saturate")
 
 
-def _widened(body: Callable[..., Vec], problem: Problem) -> Formula:
+def _widened(body: Callable[..., Vec], problem: uk.Problem) -> Formula:
     weak = [info.weak for info in problem.inputs].index(True)
     return Formula(with_a_wide_number, operate=body, dtype=problem.output.dtype_name, weak=weak)
 
 
-def _power(problem: Problem) -> Formula:
+def _power(problem: uk.Problem) -> Formula:
     # Its steps wait for each other, and two registers of float32 leave the CPU half idle.
     return Formula(power) if problem.output.dtype_name == "float64" else Unrolled(power)
 
 
-def _requantized(body: Callable[..., Vec], problem: Problem) -> Formula:
+def _requantized(body: Callable[..., Vec], problem: uk.Problem) -> Formula:
     real_a, real_b = map(dequantizing, problem.inputs)
     to_codes = quantizing(problem.output)
     return Formula(requantized, real_a=real_a, real_b=real_b, operate=body, to_codes=to_codes)
 
 
-def _folded(sign: int, problem: Problem) -> Formula:
+def _folded(sign: int, problem: uk.Problem) -> Formula:
     quants: list[Any] = [info.quant for info in problem.operands]
     a, b, out = quants
     gain_a, gain_b = np.float32(a.scale / out.scale), np.float32(sign * b.scale / out.scale)
@@ -163,17 +160,17 @@ def _folded(sign: int, problem: Problem) -> Formula:
     return Formula(folded_sum, gain_a=gain_a, gain_b=gain_b, offset=offset, zero=zero)
 
 
-def register(registry: Registry) -> None:
+def register(registry: uk.Registry) -> None:
     for name in FLOATS:
-        add_rows(registry, ops.power, f"{short_name(name)}_power", plain(name), _power)
+        add_rows(registry, uk.power, f"{short_name(name)}_power", plain(name), _power)
     for operator, (body, integers) in _BODIES.items():
         for name in FLOATS + integers:
             row, formula = f"{short_name(name)}_{operator.name}", functools.partial(_plain, body)
-            add_rows(registry, operator, row, plain(name), formula, specialties=native_half(name))
+            add_rows(registry, operator, row, plain(name), formula, capabilities=native_half(name))
         for name in NARROW_INTEGERS if "wide_numbers" in operator.new else ():
             row, when = f"{short_name(name)}_{operator.name}_wide", dtype(name, operand="out")
             widened = functools.partial(_widened, body)
-            add_rows(registry, operator, row, when & ops.WIDE_NUMBERS, widened)
+            add_rows(registry, operator, row, when & WIDE_NUMBERS, widened)
         for name in QUANTIZED:
             row, when = f"q{short_name(name)}_{operator.name}", dtype(name) & quantized()
             if operator in _SIGNS and bits(name) == 8:

@@ -1,20 +1,25 @@
 """Vector bodies for `cast`, `quantize` and `dequantize`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+import ukernel as uk
 from ukernel import vector as v
 from ukernel.backends.simd.rows import add_rows
-from ukernel.codegen.instructions import ROUNDER
-from ukernel.core.dtypes import CODES, FLOATS, NARROW_INTEGERS, QUANTIZED, bits, short_name
-from ukernel.core.problem import Problem
-from ukernel.core.tensor_info import TensorInfo
-from ukernel.ops import conversion as ops
-from ukernel.registry.rows import Named, Registry
 from ukernel.selectors import dtype
-from ukernel.vector import Formula, Vec
-from ukernel.vector.formula import OfQuantization
+from ukernel.toolkit import (
+    CODES,
+    FLOATS,
+    NARROW_INTEGERS,
+    QUANTIZED,
+    bits,
+    quantized_input,
+    scale_and_zero,
+    short_name,
+)
+from ukernel.vector import ROUNDER, Formula, OfQuantization, Vec
 
 _CASTABLE = (*FLOATS, *NARROW_INTEGERS, "bool")
 _JUST_UNDER_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
@@ -52,16 +57,16 @@ def quantize_by_product(x: Vec, scale: Vec, zero: Vec, dtype: str, rounding: str
     return v.usually(high - low, codes, lambda: quantize(x, scale, zero, dtype, rounding))
 
 
-def dequantizing(info: TensorInfo, dtype: str = "float32") -> Formula:
+def dequantizing(info: uk.TensorInfo, dtype: str = "float32") -> Formula:
     """From this tensor's codes to real values."""
-    scale, zero = ops.scale_and_zero(info)
+    scale, zero = scale_and_zero(info)
     kind = OfQuantization if scale.size == 1 and zero.dtype == np.float32 else Formula
     return kind(dequantize, scale=scale, zero=zero, dtype=dtype)
 
 
-def quantizing(info: TensorInfo, rounding: str = "even") -> Formula:
+def quantizing(info: uk.TensorInfo, rounding: str = "even") -> Formula:
     """From real values to this tensor's codes."""
-    scale, zero = ops.scale_and_zero(info)
+    scale, zero = scale_and_zero(info)
     options = {"dtype": info.dtype_name, "rounding": rounding}
     if scale.size != 1:  # a product would need three more loads
         wide_zero = zero.astype(f"i{2 * info.dtype.itemsize}")
@@ -71,27 +76,29 @@ def quantizing(info: TensorInfo, rounding: str = "even") -> Formula:
     return OfQuantization(body, scale=scale, zero=zero, **options)
 
 
-def _cast(problem: Problem) -> Formula:
+def _cast(problem: uk.Problem) -> Formula:
     return Formula(cast, dtype=problem.output.dtype_name)
 
 
-def _quantize(problem: Problem) -> Formula:
+def _quantize(problem: uk.Problem) -> Formula:
     return quantizing(problem.output, problem.params["rounding"])
 
 
-def _dequantize(problem: Problem) -> Formula:
-    return dequantizing(ops.quantized_input(problem), problem.output.dtype_name)
+def _dequantize(problem: uk.Problem) -> Formula:
+    return dequantizing(quantized_input(problem), problem.output.dtype_name)
 
 
 # Each operator, its input and output dtypes, and its formula.
-_CONVERSIONS: list[tuple[Named, tuple[str, ...], tuple[str, ...], Callable[[Problem], Formula]]] = [
-    (ops.cast, _CASTABLE, _CASTABLE, _cast),
-    (ops.quantize, FLOATS, (*QUANTIZED, "uint16"), _quantize),
-    (ops.dequantize, CODES, FLOATS, _dequantize),
+_CONVERSIONS: list[
+    tuple[Any, tuple[str, ...], tuple[str, ...], Callable[[uk.Problem], Formula]]
+] = [
+    (uk.cast, _CASTABLE, _CASTABLE, _cast),
+    (uk.quantize, FLOATS, (*QUANTIZED, "uint16"), _quantize),
+    (uk.dequantize, CODES, FLOATS, _dequantize),
 ]
 
 
-def register(registry: Registry) -> None:
+def register(registry: uk.Registry) -> None:
     for operator, sources, outputs, formula in _CONVERSIONS:
         for name in sources:
             when = dtype(name) & dtype(*outputs, operand="out")

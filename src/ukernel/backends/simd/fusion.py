@@ -70,17 +70,17 @@ def register(registry: Registry) -> None:
         "fused_lut",
         is_a_table,
         _tabulated,
-        specialties=[BYTE_TABLES],
+        capabilities=[BYTE_TABLES],
         any_size=False,
     )
-    specialties = [BYTE_TABLES, HALF_ARITHMETIC]
+    capabilities = [BYTE_TABLES, HALF_ARITHMETIC]
     add_rows(
         registry,
         Fused,
         "fused",
         dtype(*real),
         _joined,
-        specialties=specialties,
+        capabilities=capabilities,
         then=_HAS_BODIES,
         any_size=False,
     )

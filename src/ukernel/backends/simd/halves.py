@@ -8,9 +8,7 @@ rightly. The tests try them all: any change to the arithmetic here needs a new s
 import math
 
 from ukernel import vector as v
-from ukernel.codegen.instructions import scale_by_any_power_of_two
-from ukernel.vector import Vec
-from ukernel.vector.functions.exponential import whole_part
+from ukernel.vector import Vec, scale_by_any_power_of_two, whole_part
 
 _EXP = (1, 0.9999987, 0.49999627, 0.16669855, 0.041904468, 0.008302013)
 _EXP_OF_MINUS = (1, -1.0000002, 0.49999818, -0.16668338, 0.04187927, -0.008190507)

@@ -1,11 +1,9 @@
 """How this backend adds its rows."""
 
-import functools
 from typing import Any
 
 import ukernel as uk
 from ukernel import vector
-from ukernel.selectors import Selector, dtype, quantized
 
 PRIORITY = -100
 
@@ -26,7 +24,6 @@ def add_plans(registry: uk.Registry, operator: Any, *row: Any, **more: Any) -> N
     vector.add_plans(registry, operator, *row, priority=PRIORITY, **more)
 
 
-@functools.cache
-def plain(name: str) -> Selector:
-    """Inputs of this dtype that are not quantized."""
-    return dtype(name) & ~quantized() if "int" in name else dtype(name)
+def native_half(name: str) -> list[str]:
+    """The capabilities that serve plain arithmetic in this dtype."""
+    return [vector.HALF_ARITHMETIC] if name == "float16" else []
