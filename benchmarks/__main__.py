@@ -16,6 +16,7 @@ SUITES = (
     "families",
     "layouts",
     "overheads",
+    "calls",
     "threads",
     "chains",
     "conv",

@@ -2,16 +2,24 @@
 
 import numba
 import numpy as np
+from numba.types import CPointer, float32, float64, intp, void
+
+LOOP = void(CPointer(CPointer(float32)), CPointer(intp), CPointer(intp), CPointer(float64))
 
 
-@numba.njit(nogil=True, error_model="numpy")
-def rmsnorm_rows(x, weight, eps, out):
-    """`x` and `out` are flat, and hold whole rows as long as `weight`."""
-    width = len(weight)
-    for start in range(0, len(x), width):
+@numba.cfunc(LOOP, error_model="numpy")
+def rmsnorm_loop(args, dims, steps, data):
+    """The inner loop of a generalized ufunc `(n),(n)->(n)`. `data` points to `eps`.
+
+    `dims` has the number of rows, then n. `steps` starts with each array's bytes from row to row.
+    """
+    x, weight, out = args[0], args[1], args[2]
+    rows, n, eps = dims[0], dims[1], data[0]
+    for row in range(rows):
+        x_at, weight_at, out_at = row * steps[0] // 4, row * steps[1] // 4, row * steps[2] // 4
         squares = 0.0
-        for k in range(width):
-            squares += np.float64(x[start + k]) ** 2
-        scale = 1 / np.sqrt(squares / width + eps)
-        for k in range(width):
-            out[start + k] = x[start + k] * scale * weight[k]
+        for k in range(n):
+            squares += np.float64(x[x_at + k]) ** 2
+        scale = 1 / np.sqrt(squares / n + eps)
+        for k in range(n):
+            out[out_at + k] = x[x_at + k] * scale * weight[weight_at + k]

@@ -1,0 +1,161 @@
+"""What a call costs beside NumPy's cheapest, and uses in which a library could fall off a cliff."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from timeit import Timer
+
+import numba
+import numpy as np
+import torch
+from numba import types
+
+import ukernel as uk
+from benchmarks import timing
+from benchmarks.arrays import empty, random
+from benchmarks.tables import Table
+from ukernel.selectors import contiguous, dtype, param, size
+
+BASELINE = "np.add(a, b, out=out)"
+# More sizes and scales than any cache holds, in tensors so small that only the call counts.
+SHAPES = list(itertools.product(range(1, 9), range(1, 9), range(1, 4), (1, 2), (1, 2), (1, 2)))
+SCALES = np.linspace(0.01, 0.02, 2000)
+
+_SIZES = types.CPointer(types.intp)
+
+
+@uk.dispatch
+def idle(x, scale=1.0):
+    raise AssertionError("the row was to be chosen")
+
+
+@idle.implementation(when=dtype("float32") & contiguous() & ~param(scale=0.0), prefer=size(min=1))
+def returns_at_once(x, scale=1.0):
+    pass
+
+
+@uk.dispatch
+def plain_idle(x, axis=None):
+    raise AssertionError("the row was to be chosen")
+
+
+@plain_idle.implementation(when=dtype("float32") & param(axis=0))
+def also_returns_at_once(x, axis=None):
+    pass
+
+
+@uk.operator("benchmarks.dot", signature="(n),(n)->()")
+def dot(a, b):
+    return np.sum(a * b, axis=-1)
+
+
+@numba.cfunc(
+    types.void(types.CPointer(types.CPointer(types.float32)), _SIZES, _SIZES, types.voidptr)
+)
+def dot_loop(args, dims, steps, data):
+    for row in range(dims[0]):
+        total = np.float32(0)
+        for k in range(dims[1]):
+            total += args[0][row * steps[0] // 4 + k] * args[1][row * steps[1] // 4 + k]
+        args[2][row * steps[2] // 4] = total
+
+
+@dot.register("native", when=dtype("float32") & contiguous())
+def prepare_native(problem):
+    return uk.NativeLoop(dot_loop.address, keepalive=dot_loop)
+
+
+@dot.register("python", priority=-1)
+def prepare_python(problem):
+    return lambda a, b, out: None  # the call is what is timed
+
+
+def small_calls() -> dict[str, tuple[Timer, int]]:
+    """Each case's timer, and the number of calls in one turn of it."""
+    a, b, out, total = random(16), random(16), empty(16, "float32"), np.empty((), "float32")
+    vectors = [(random(n), random(n), empty(n, "float32"), 1 + n / 7) for n in range(1, 301)]
+    any_length = uk.TensorInfo((None,), "float32")
+    names = {
+        **globals(),
+        **{"a": a, "b": b, "out": out, "total": total, "vectors": vectors},
+        "native": dot.configure(a, b, kernel="native"),
+        "python": dot.configure(a, b, kernel="python"),
+        "open_add": uk.add.configure(any_length, any_length),
+        "tensors": [np.ones(shape, "float32") for shape in SHAPES if np.prod(shape) <= 64],
+        "quantizations": [uk.Quantization(scale) for scale in SCALES],
+        "ta": torch.from_numpy(a),
+        "tb": torch.from_numpy(b),
+    }
+    np.testing.assert_allclose(names["native"].run(a, b), np.dot(a, b), 1e-4)
+    np.testing.assert_array_equal(uk.add(names["ta"], names["tb"]), a + b)
+
+    def each(statement: str, item: str = "", items: str = "") -> tuple[Timer, int]:
+        if not items:
+            return Timer(statement, globals=names), 1
+        return Timer(f"for {item} in {items}: {statement}", globals=names), len(names[items])
+
+    return {
+        f"`{BASELINE}`": each(BASELINE),
+        "A dispatched function that does nothing": each("plain_idle(a, 0)"),
+        "The same, with a new size and float each time": each(
+            "idle(x, scale)", "x, _, _, scale", "vectors"
+        ),
+        "`kernel.run`, a native loop with core dimensions": each("native.run(a, b, out=total)"),
+        "`kernel.run`, a Python row with a signature": each("python.run(a, b, out=total)"),
+        "A kernel for open sizes, with a new size each time": each(
+            "open_add.run(x, y, out=z)", "x, y, z, _", "vectors"
+        ),
+        "`uk.add`, with a new shape each time": each("uk.add(x, x)", "x", "tensors"),
+        "`uk.quantize`, with a new scale each time": each(
+            "uk.quantize(a, quant=quant, dtype='int8')", "quant", "quantizations"
+        ),
+        "`uk.multiply(x, 2.0)`": each("uk.multiply(a, 2.0)"),
+        "`uk.add` on PyTorch tensors": each("uk.add(ta, tb)"),
+    }
+
+
+def costs() -> Table:
+    cases = small_calls()
+    turns = timing.race({label: timer for label, (timer, _) in cases.items()})
+    seconds = {label: turns[label] / count for label, (_, count) in cases.items()}
+    rows = [
+        {"call": label, "ns": time * 1e9, "over NumPy's": time / seconds[f"`{BASELINE}`"]}
+        for label, time in seconds.items()
+    ]
+    note = "On 16 floats. New sizes are from 1 to 300, and new shapes have up to 64 elements."
+    return Table("The cost of a call", rows, [note])
+
+
+def cliffs() -> Table:
+    f, g = (np.asfortranarray(random(2048 * 2048).reshape(2048, 2048)) for _ in range(2))
+    few, many, large = random(16), random(100_000), random(1 << 22)
+    few_listed, many_listed = few.tolist(), many.tolist()
+    double = uk.operator("benchmarks.double")(lambda x: x + x)
+    pairs = {
+        "Adding Fortran-ordered 2048² arrays, to C order": (
+            lambda: uk.add(f, g),
+            lambda: np.add(f, g, order="C"),
+        ),
+        "Adding a list of 16 floats": (
+            lambda: uk.add(few, few_listed),
+            lambda: np.add(few, few_listed, dtype="float32"),
+        ),
+        "Adding a list of 100,000 floats": (
+            lambda: uk.add(many, many_listed),
+            lambda: np.add(many, many_listed, dtype="float32"),
+        ),
+        "An operator's reference on 4M floats, with no `out`": (
+            lambda: double(large),
+            lambda: large + large,
+        ),
+    }
+    rows = []
+    for label, (ours, numpys) in pairs.items():
+        np.testing.assert_array_equal(ours(), numpys())
+        seconds = timing.race({"ukernel": ours, "NumPy": numpys})
+        micros = {f"{name}, µs": time * 1e6 for name, time in seconds.items()}
+        rows.append({"case": label, **micros, "speed": seconds["NumPy"] / seconds["ukernel"]})
+    return Table("Cliffs", rows)
+
+
+def run(wanted: Callable[[str], bool]) -> Iterator[Table]:
+    yield from (part() for part in (costs, cliffs) if wanted(part.__name__))
