@@ -1,0 +1,128 @@
+"""The kit and the command line, on operators with a signature and no cases."""
+
+import json
+import os
+import textwrap
+
+import numpy as np
+import pytest
+
+import ukernel as uk
+from ukernel.cli import main, timing
+from ukernel.selectors import dtype, param, size
+from ukernel.testing import ConformanceError, check
+
+pytestmark = [
+    pytest.mark.usefixtures("scratch_table"),
+    pytest.mark.skipif(not hasattr(os, "fork"), reason="rows made in a test need fork"),
+]
+
+F64 = dtype("float64")
+
+
+def total(x, *, axis=-1, keepdims=False):
+    return x.sum(-1)
+
+
+def bounds(x):
+    return x.min(-1, initial=np.inf), x.max(-1, initial=-np.inf)
+
+
+def weigh(x, weight=None):
+    return x * (1 if weight is None else weight)
+
+
+def distances(x, y):
+    return np.abs(x[..., :, None, :] - y[..., None, :, :]).sum(-1)
+
+
+OPTIONS = {
+    total: {"signature": "(n)->()", "scalars": True},
+    bounds: {"signature": "(n)->(),()"},
+    weigh: {"signature": "(n),(n)->(n)"},
+    distances: {"signature": "(n,d),(m,d)->(n,m)"},
+}
+
+
+def with_a_row(reference, row, when=F64, **options):
+    operator = uk.operator(f"cores.{reference.__name__}", **OPTIONS[reference], **options)(reference)
+    operator.implementation("row", when=when)(row)
+    return operator
+
+
+@pytest.mark.parametrize("reference", OPTIONS, ids=lambda function: function.__name__)
+def test_a_sound_row_passes_in_a_few_hundred_trials(reference):
+    (result,) = check(with_a_row(reference, reference))
+    assert result.status == "passed" and 132 < result.trials < 500
+
+
+def wrong_where(is_wrong, reference):
+    return lambda *arrays, **params: reference(*arrays, **params) + is_wrong(*arrays)
+
+
+@pytest.mark.parametrize(
+    ("reference", "row", "when"),
+    [
+        (total, wrong_where(lambda x: x.shape[-1] == 77, total), F64),
+        (total, wrong_where(lambda x: x.shape[-1] > 50_000, total), F64),
+        (total, wrong_where(lambda x: x.ndim == 1, total), F64 & param(axis=-1)),
+        (total, wrong_where(lambda x: x.shape[0] == 33, total), F64 & param(axis=0)),
+        (total, wrong_where(lambda x: True, total), F64 & param(axis=(0, 2))),
+        (total, wrong_where(lambda x: True, total), F64 & param(keepdims=True)),
+        (total, wrong_where(lambda x: x.shape[-1] % 16 == 9, total), F64 & size(min=9000)),
+        (bounds, lambda x: (bounds(x)[0], np.fmax.reduce(x, -1, initial=-np.inf)), F64),
+        (weigh, lambda x, weight=None: weigh(x), F64),
+        (distances, wrong_where(lambda x, y: x.shape[-2] == 41 != y.shape[-2], distances), F64),
+        (distances, wrong_where(lambda x, y: y.shape[-2] == 42 != x.shape[-2], distances), F64),
+        (distances, wrong_where(lambda x, y: x.shape[-1] == 43 != x.shape[-2], distances), F64),
+        (distances, lambda x, y: distances(x, y[(0,) * (y.ndim - 2)]), F64),
+    ],
+)
+def test_a_faulty_row_is_caught_and_the_fault_repeats(reference, row, when):
+    with pytest.raises(ConformanceError, match="elements wrong") as caught:
+        check(with_a_row(reference, row, when))
+    with pytest.raises(ConformanceError, match="elements wrong"):
+        exec(textwrap.dedent(str(caught.value).partition("\n")[2]), {"np": np, "uk": uk})
+
+
+def test_the_accuracy_can_depend_on_the_axis():
+    def accuracy(problem):
+        axis = problem.params["axis"]
+        return uk.Accuracy(slack=lambda expected, x: 1e-12 * np.abs(x).sum(axis, keepdims=False))
+
+    def backwards(x, **params):
+        return np.cumsum(np.insert(x[..., ::-1], 0, 0, -1), -1)[..., -1]
+
+    when = F64 & param(keepdims=False)
+    assert check(with_a_row(total, backwards, when, accuracy=accuracy))[0].status == "passed"
+    with pytest.raises(ConformanceError):
+        check(with_a_row(total, backwards, when, accuracy=uk.Accuracy()))
+
+
+def test_a_python_number_in_a_case_stays_one():
+    def wraps(a, b, **params):
+        return (a.astype(int) + b).astype("uint8")
+
+    uk.add.implementation(when=dtype("uint8", operand=0), takes=uk.add.new)(wraps)
+    with pytest.raises(ConformanceError, match=r"where the reference has 0.*\n.*, -30\]"):
+        check(uk.add, "wraps", [uk.Case(uk.TensorInfo((None,), "uint8"), -30)])
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        ("distances", "(float32[256, 256], float32[256, 256]) -> float32[256, 256]"),
+        ("distances --shape 9,3 --shape 4,3", "(float32[9, 3], float32[4, 3]) -> float32[9, 4]"),
+        ("weigh --shape 6,50", "(float32[6, 50], float32[50], "),
+        ("total --dtype f64 --shape 6,50 --param axis=0", "-> float64[50]"),
+        ("total --dtype f64 --size 9", "-> float64[]"),
+        ("bounds", "-> float32[256], float32[256]"),
+    ],
+)
+def test_bench_and_the_report_take_sizes_from_the_signature(line, problem, capsys, monkeypatch):
+    monkeypatch.setattr(timing, "_ROUNDS", 1)
+    reference = globals()[line.split()[0]]
+    name = with_a_row(reference, reference).name
+    assert main(["bench", *f"cores.{line}".split(), "--json"]) == 0
+    assert problem in json.loads(capsys.readouterr().out)["problem"]
+    assert uk.report().as_dict()["operators"][name]["float64"]["kernel"] == "row"
