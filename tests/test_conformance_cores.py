@@ -45,7 +45,9 @@ OPTIONS = {
 
 
 def with_a_row(reference, row, when=F64, **options):
-    operator = uk.operator(f"cores.{reference.__name__}", **OPTIONS[reference], **options)(reference)
+    operator = uk.operator(f"cores.{reference.__name__}", **OPTIONS[reference], **options)(
+        reference
+    )
     operator.implementation("row", when=when)(row)
     return operator
 

@@ -27,7 +27,7 @@ def test_the_row_depends_on_dtype_layout_and_size(x, row):
 
 
 def test_a_weight_of_the_wrong_length_is_refused():
-    with pytest.raises(uk.ValidationError, match=r"given float64\[4, 8\] and float64\[7\]"):
+    with pytest.raises(uk.ValidationError, match=r"given \(4, 8\) and \(7,\)"):
         rmsnorm(np.ones((4, 8)), np.ones(7))
 
 

@@ -24,6 +24,7 @@ class Argument(TensorInfo):
 
     name: str
     kind: type
+    quant, device, weak = None, "cpu", False
 
     def __init__(self, name: str, kind: type, shape: Any, dtype: Any, contiguous: bool) -> None:
         assign = object.__setattr__
@@ -32,8 +33,6 @@ class Argument(TensorInfo):
         assign(self, "shape", shape)
         assign(self, "dtype", dtype)
         assign(self, "contiguous", contiguous)
-        assign(self, "quant", None)
-        assign(self, "device", "cpu")
 
     @classmethod
     def reading(cls, name: str, value: Any) -> "Argument | None":

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ukernel.core.dtypes import Array
+import numpy as np
+
+from ukernel.core.dtypes import FLOATS, Array, name_of
 
 
 class Case:
@@ -30,3 +32,27 @@ class Accuracy:
     ulps: int = 0
     slack: Callable[..., Array | float] | None = None
     signed_zeros: bool = False
+
+
+def slack_for_sums(expected: Array, *inputs: Array) -> float:
+    """What summing in another order may cost, where nothing more is known of the function.
+
+    That is a few units of the largest result, not of each. Where an input is larger than the
+    result, its terms may also cancel, so a few units of their summed magnitudes are added.
+    """
+    if not expected.size or not _is_inexact(expected):
+        return 0.0
+    largest = _finite_magnitudes(expected).max(initial=0)
+    reduced = [x for x in inputs if x.size > expected.size and _is_inexact(x)]
+    summed = max((_finite_magnitudes(x).sum(dtype=np.float64) for x in reduced), default=0)
+    unit = np.finfo(np.float64 if largest.itemsize >= 8 else np.float32).eps  # of an accumulator
+    return 16 * float(np.spacing(largest)) + 4 * float(unit) * float(summed) / expected.size
+
+
+def _is_inexact(array: Array) -> bool:
+    return array.dtype.kind == "c" or name_of(array.dtype) in FLOATS
+
+
+def _finite_magnitudes(array: Array) -> Array:
+    magnitudes: Array = np.abs(array[np.isfinite(array)])
+    return magnitudes

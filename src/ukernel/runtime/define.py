@@ -7,13 +7,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ukernel.core.dtypes import FLOATS, Array
 from ukernel.core.errors import RegistrationError, ValidationError, unknown
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo, broadcast_shape
 from ukernel.registry.rows import Condition, Prepare
 from ukernel.registry.selectable import catalogued
-from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.cases import Accuracy, Case, slack_for_sums
 from ukernel.runtime.cores import Cores, as_axis, as_keepdims
 from ukernel.runtime.definition import Definition, Forms, Infer, Widens
 from ukernel.runtime.operator import Operator, P, R
@@ -120,12 +119,4 @@ def shared_dtype_and_shape(*inputs: TensorInfo, **params: Any) -> TensorInfo:
 def _stated_or_usual(stated: Any, elementwise: bool, problem: Problem) -> Accuracy:
     if stated is not None:
         return stated if isinstance(stated, Accuracy) else stated(problem)
-    if elementwise or problem.output.dtype_name not in FLOATS:
-        return Accuracy(ulps=4)
-
-    def slack(expected: Array, *inputs: Array) -> float:
-        """Sums in another order differ by a few units of the largest output, not of each."""
-        finite = np.abs(expected[np.isfinite(expected)])
-        return 16 * float(np.spacing(finite.max())) if finite.size else 0.0
-
-    return Accuracy(ulps=4, slack=slack)
+    return Accuracy(ulps=4, slack=None if elementwise else slack_for_sums)

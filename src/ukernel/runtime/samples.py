@@ -16,6 +16,7 @@ from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.registry.policy import current_policy
 from ukernel.runtime.cases import Case
+from ukernel.runtime.cores import Cores, Dimensions
 from ukernel.runtime.dispatch import Dispatched
 from ukernel.runtime.operator import Operator
 from ukernel.selectors.predicates import is_installed
@@ -26,13 +27,16 @@ Place: TypeAlias = int | str
 
 TYPICAL_SIZE = 65_536
 
-_AXES_TRIED: list[tuple[int, dict[str, Any]]] = [  # on how many axes, and with what
+# Each is tried on inputs of this many axes.
+_AXES_TRIED: list[tuple[int, dict[str, Any]]] = [
     (2, {"axis": -1}),
     (2, {"axis": 0}),
     (2, {"axis": None}),
     (3, {"axis": 1, "keepdims": True}),
     (3, {"axis": (0, 2)}),
 ]
+
+_Shapes: TypeAlias = list[list[int | None]]
 
 
 def cases_of(operator: AnyOperator, given: Iterable[Any] | None = None) -> list[Case]:
@@ -70,9 +74,17 @@ def is_valid(operator: AnyOperator, case: Case) -> bool:
     return True
 
 
-def core_dimensions(operator: AnyOperator) -> list[tuple[str, ...]] | None:
-    """The names of each input's core dimensions, if the operator has a signature."""
-    return None
+def core_dimensions(operator: AnyOperator) -> tuple[Dimensions, ...] | None:
+    """Each input's core dimensions, if the operator has a signature."""
+    cores = None if isinstance(operator, Dispatched) else operator.cores
+    return cores.inputs if cores and cores.signature else None
+
+
+def axis_of(operator: Operator[..., Any], case: Case) -> Any:
+    """Where the case has its core dimension."""
+    if not (operator.cores and operator.cores.takes_axis):
+        return -1
+    return operator.signature.bind(case.inputs, case.params)[1]["axis"]
 
 
 def described(operator: AnyOperator, case: Case) -> dict[Place, TensorInfo]:
@@ -91,7 +103,7 @@ def replaced(case: Case, values: Mapping[Place, Any]) -> Case:
 
 def reshaped(info: TensorInfo, shape: Iterable[int | None]) -> TensorInfo:
     """The same kind of data, in another shape."""
-    return TensorInfo(shape, info.dtype, info.quant)
+    return TensorInfo(shape, info.dtype, info.quant, weak=info.weak)
 
 
 def open_dimensions(operator: AnyOperator, case: Case) -> list[str]:
@@ -140,16 +152,16 @@ def of_size(operator: AnyOperator, case: Case, elements: int = TYPICAL_SIZE) -> 
 def _dimension_names(operator: AnyOperator, case: Case) -> dict[Place, list[str]]:
     """For each axis of each description, a name. Axes of one name must have one length."""
     infos, cores = described(operator, case), core_dimensions(operator)
-    if cores is None:
+    if cores is None or isinstance(operator, Dispatched):
         are_open = [info for info in infos.values() if None in info.shape]
         is_free = isinstance(operator, Dispatched) and len(are_open) == 1
         return {
             place: [f"axis {axis}" if is_free else "any axis" for axis in range(info.ndim)]
             for place, info in infos.items()
         }
-    axis, names = case.params.get("axis", -1), {}
+    axis, names = axis_of(operator, case), {}
     for place, info in infos.items():
-        core = cores[int(place)][: info.ndim] if int(place) < len(cores) else ()
+        core = [str(name) for name in cores[int(place)][: info.ndim]]
         batch = [f"batch axis {k}" for k in range(len(core) - info.ndim, 0)]
         at = axis % info.ndim if isinstance(axis, int) and len(core) == 1 else len(batch)
         names[place] = [*batch[:at], *core, *batch[at:]]
@@ -178,31 +190,43 @@ def _guesses(operator: AnyOperator) -> Iterator[Case]:
     """Inputs that are all of one dtype, for each dtype."""
     names = [name for name in dtypes.ALL if name != "bfloat16" or is_installed("ml_dtypes")]
     forms = list(_forms(operator))
-    for name, (ranks, params) in itertools.product(dict.fromkeys(["float32", *names]), forms):
-        yield Case(*[TensorInfo([None] * rank, name) for rank in ranks], **params)
+    for name, (shapes, params) in itertools.product(dict.fromkeys(["float32", *names]), forms):
+        yield Case(*[TensorInfo(shape, name) for shape in shapes], **params)
 
 
-def _forms(operator: AnyOperator) -> Iterator[tuple[list[int], dict[str, Any]]]:
-    """Ranks of the inputs to try, each with parameters."""
+def _forms(operator: AnyOperator) -> Iterator[tuple[_Shapes, dict[str, Any]]]:
+    """Shapes of the inputs to try, each with parameters."""
+    settings = _settings_of_rows(operator)
     if isinstance(operator, Dispatched):
-        count = _required_positions(operator.python_signature)
-        for params, rank in itertools.product(_settings_of_rows(operator), (1, 2)):
-            if "self" not in operator.python_signature.parameters:
-                yield [rank] * count, params
+        if "self" not in operator.python_signature.parameters:
+            count = _required_positions(operator.python_signature)
+            for params, rank in itertools.product(settings, (1, 2)):
+                yield _open_shapes(count, rank), params
     elif operator.elementwise:
-        ranks = [1] * len(operator.signature.inputs)
-        yield from ((ranks, params) for params in _settings_of_rows(operator))
-    elif (cores := core_dimensions(operator)) is not None:
-        ranks = [len(core) for core in cores[: len(operator.signature.inputs)]]
-        first = [ranks[0] + 1, *ranks[1:]] if max(ranks, default=0) == 1 else ranks
-        parameters = operator.signature.parameters
-        if "axis" not in parameters:
-            yield from ((first, params) for params in _settings_of_rows(operator))
-            return
-        for rank, params in _AXES_TRIED:
-            yield [rank] * len(ranks), {key: params[key] for key in params if key in parameters}
-        for params in _settings_of_rows(operator)[1:]:
-            yield [2] * len(ranks), params
+        yield from ((_open_shapes(len(operator.signature.inputs), 1), p) for p in settings)
+    elif operator.cores is not None:
+        yield from _forms_with_cores(operator, operator.cores, settings)
+
+
+def _forms_with_cores(
+    operator: Operator[..., Any], cores: Cores, settings: list[dict[str, Any]]
+) -> Iterator[tuple[_Shapes, dict[str, Any]]]:
+    required, parameters = len(operator.signature.inputs), operator.signature.parameters
+    shapes: _Shapes = [[n if isinstance(n, int) else None for n in names] for names in cores.inputs]
+    if all(len(shape) <= 1 for shape in shapes):  # a matrix is work enough with no batch
+        shapes[0].insert(0, None)
+    axes = _AXES_TRIED if "axis" in operator.signature.python.parameters else _AXES_TRIED[1:2]
+    forms: list[tuple[_Shapes, dict[str, Any]]] = [(shapes, {}), (shapes[:required], {})]
+    for rank, params in axes if cores.takes_axis else ():
+        own = {name: value for name, value in params.items() if name in parameters}
+        forms.append(([[None] * (rank - (not names)) for names in cores.inputs[:required]], own))
+    forms += [(shapes, params) for params in settings[1:]]
+    defaults = operator.signature.defaults
+    yield from {repr((each, defaults | params)): (each, params) for each, params in forms}.values()
+
+
+def _open_shapes(count: int, rank: int) -> _Shapes:
+    return [[None] * rank for _ in range(count)]
 
 
 def _settings_of_rows(operator: AnyOperator) -> list[dict[str, Any]]:

@@ -49,6 +49,7 @@ class Signature:
             )
         self._promoted = self.optional if inputs is not None else []
         self._added = ["axis"] if adds_axis else []
+        self.defaults |= dict.fromkeys(self._added, -1)
         self.parameters = [a.name for a in arguments if a.name not in self.inputs] + self._added
 
     def bind(

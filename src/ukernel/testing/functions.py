@@ -13,7 +13,7 @@ from ukernel.core.errors import ValidationError, summary
 from ukernel.core.problem import Problem
 from ukernel.registry.policy import current_policy
 from ukernel.registry.rows import REFERENCE, Row
-from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.cases import Accuracy, Case, slack_for_sums
 from ukernel.runtime.dispatch import Dispatched
 from ukernel.runtime.samples import described, problem_of, replaced, sized
 from ukernel.testing import lengths
@@ -139,7 +139,7 @@ class FunctionHarness:
             raise Fault(f"raised {summary(run.error)}", trial)
         before = _Run(trial, is_guarded=False).arguments()
         inputs = [value for value in before.values() if isinstance(value, np.ndarray)]
-        accuracy = self._function.accuracy or Accuracy(ulps=4, slack=_usual_slack)
+        accuracy = self._function.accuracy or Accuracy(ulps=4, slack=slack_for_sums)
         accuracy = accuracy(problem) if callable(accuracy) else accuracy
         if wrong := difference(run.result, expected.result, accuracy, inputs):
             raise Fault(f"gave {wrong}", trial)
@@ -158,16 +158,3 @@ class FunctionHarness:
 
 def _trial(data: Case) -> Trial:
     return Trial(data.inputs, data.keywords)
-
-
-def _usual_slack(expected: Any, *inputs: Any) -> float:
-    """Sums in another order differ by a few units of the largest result, or of what is summed."""
-    if expected.dtype.kind not in "fc":
-        return 0.0
-
-    def magnitudes(array: Any) -> Any:
-        return np.abs(array[np.isfinite(array)]).astype(np.float64)
-
-    summed = [x for x in inputs if x.dtype.kind in "fc" and x.size > expected.size]
-    scales = [magnitudes(expected).max(initial=0), *(np.linalg.norm(magnitudes(x)) for x in summed)]
-    return 16 * float(np.finfo(expected.dtype).eps) * float(max(scales))

@@ -39,13 +39,12 @@ class OperatorHarness:
     def examine(self, row: Row, trial: Trial) -> bool:
         """A fault is shown on one element alone, if that is enough."""
         try:
-            self._examine(row, trial)
+            return self._examine(row, trial)
         except Fault as fault:
             if fault.index and self._operator.elementwise:
                 with contextlib.suppress(NotForThisRow):
                     self._examine(row, _one_element(trial, fault.index))
             raise
-        return True
 
     def workload(self, case: Case) -> Callable[[Row], Callable[[], object]]:
         operator, problem = self._operator, problem_of(self._operator, case)
@@ -74,7 +73,7 @@ class OperatorHarness:
 
         return call_of
 
-    def _examine(self, row: Row, trial: Trial) -> None:
+    def _examine(self, row: Row, trial: Trial) -> bool:
         operator = self._operator
         inputs = {
             place: Guarded(x.shape, x.dtype, trial.layout)
@@ -106,8 +105,15 @@ class OperatorHarness:
         except Exception as error:
             raise Fault(f"raised {summary(error)}", trial) from None
 
-        with _blaming_the_row(trial, "takes a problem on which the reference raises"):
+        try:
             expected = _listed(reference.run(*trial.inputs))
+        except Exception as error:
+            try:
+                kernel.run(*values, out=out)
+            except Exception:
+                return False
+            what = f"takes a problem on which the reference raises {summary(error)}"
+            raise Fault(f"{what}; have infer refuse it", trial) from None
         with _blaming_the_row(trial):
             if trial.windows:
                 _run_in_windows(kernel, values, out, trial)
@@ -120,6 +126,7 @@ class OperatorHarness:
                 raise Fault(f"changed input {place}", trial)
         if any(guarded.was_written_around() for guarded in (*inputs.values(), *outputs)):
             raise Fault("wrote outside its arrays", trial)
+        return True
 
     def _compare(
         self, out: Sequence[Array], expected: Sequence[Array], problem: Problem, trial: Trial
@@ -133,13 +140,13 @@ class OperatorHarness:
 
 
 @contextlib.contextmanager
-def _blaming_the_row(trial: Trial, how: str = "raised") -> Iterator[None]:
+def _blaming_the_row(trial: Trial) -> Iterator[None]:
     try:
         yield
     except Fault:
         raise
     except Exception as error:
-        raise Fault(f"{how} {summary(error)}", trial) from None
+        raise Fault(f"raised {summary(error)}", trial) from None
 
 
 def _listed(result: Any) -> list[Array]:

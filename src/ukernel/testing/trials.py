@@ -16,6 +16,7 @@ from ukernel.registry.rows import Row
 from ukernel.runtime.cases import Case
 from ukernel.runtime.operator import Operator
 from ukernel.runtime.samples import (
+    axis_of,
     core_dimensions,
     described,
     is_valid,
@@ -52,7 +53,8 @@ def trials(operator: Operator[..., Any], row: Row, cases: Sequence[Case]) -> Ite
         problem = problem_of(operator, case)
         if not lengths.could_match(row, problem):
             continue
-        kind = [(info.dtype, bool(info.quant)) for info in problem.inputs]
+        # Along another axis, a row is likely to use another loop.
+        kind = [(x.dtype, bool(x.quant)) for x in problem.inputs], axis_of(operator, case) == 0
         is_open = any(None in info.shape for info in problem.inputs)
         if not (is_open and operator.elementwise):
             usual = lengths.usual_lengths(operator, row, case)
@@ -62,7 +64,7 @@ def trials(operator: Operator[..., Any], row: Row, cases: Sequence[Case]) -> Ite
             as_given = sized(operator, case, usual.__getitem__)
             if is_valid(operator, as_given):
                 yield (trial := trial_of(as_given))
-                if reached.count(kind) < _CASES_IN_EVERY_LAYOUT or "axis" in case.params:
+                if reached.count(kind) < _CASES_IN_EVERY_LAYOUT:
                     yield from _variations(trial)
                     yield from _with_awkward_values(trial)
                     yield from map(trial_of, _in_other_batches(operator, as_given))
@@ -174,7 +176,7 @@ def _with_awkward_values(trial: Trial) -> Iterator[Trial]:
 def _in_other_batches(operator: Operator[..., Any], case: Case) -> Iterator[Case]:
     """The same core dimensions with no batch, with a deeper one, and with broadcast ones."""
     cores, infos = core_dimensions(operator), described(operator, case)
-    if cores is None or case.params.get("axis", -1) != -1:
+    if cores is None or axis_of(operator, case) != -1:
         return
     for first, others in _BATCHES[: None if len(infos) > 1 else 2]:
         changed = {}
