@@ -110,3 +110,81 @@ def test_nothing_that_grows_is_allocated(other):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 100_000
+
+
+def numbered(make, count=3):
+    return [make(n) for n in range(40, 40 + count)]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda n: (uk.add, (np.ones(n, "f4"), np.ones(n, "f4")), {}),
+        lambda n: (uk.subtract, (np.ones((n, 3), "f4"), np.ones(3, "f4")), {}),
+        lambda n: (uk.relu, (np.ones((n, 2 * n), "f4").T,), {}),
+        lambda n: (uk.multiply, (A, n / 7), {}),
+        lambda n: (uk.add, (np.ones(n, "u1"), -n), {}),
+        lambda n: (uk.quantize, (A,), {"quant": uk.Quantization(1 / n, n), "dtype": "int8"}),
+        lambda n: (uk.dequantize, (np.ones(n, "i1"),), {"quant": uk.Quantization(1 / n, n)}),
+    ],
+)
+def test_a_new_size_number_or_scale_is_not_selected_for(call):
+    uk.clear_cache()
+    *warm_up, (op, inputs, params) = numbered(call, 4)
+    for _, earlier, its_params in warm_up:
+        op(*earlier, **its_params)
+    assert "_call" not in python_calls(lambda: op(*inputs, **params))
+    assert_same(op(*inputs, **params), op.configure(*inputs, kernel="reference", **params).run(*inputs))
+
+
+def test_a_scale_that_a_selector_reads_is_selected_for(scratch_table):
+    special = uk.Quantization(0.5)
+    uk.dequantize.register("special", when=uk.selectors.param(quant=special))(
+        lambda problem: lambda q, out: out.fill(-1)
+    )
+    scales = [1, 2, 3, 0.5, 4, 0.5, 0.5, 0.5, 1]
+    results = [uk.dequantize(np.int8([1]), quant=uk.Quantization(s))[0] for s in scales]
+    assert results == [-1 if scale == 0.5 else scale for scale in scales]
+
+
+def test_a_size_on_the_other_side_of_a_selector_is_selected_for(scratch_table):
+    uk.relu.implementation("large", when=uk.selectors.size(min=100))(lambda x: x * 0 - 1)
+    lengths = [5, 6, 7, 99, 100, 101, 500, 98, 100]
+    assert [uk.relu(np.ones(n))[0] for n in lengths] == [1 if n < 100 else -1 for n in lengths]
+
+
+def test_a_kernel_for_open_sizes_runs_no_python_for_a_new_one():
+    info = uk.TensorInfo((None, 3), "float32")
+    kernel, (first, second) = uk.exp.configure(info), numbered(lambda n: np.zeros((n, 3), "f4"), 2)
+    kernel.run(first)
+    assert not python_calls(lambda: kernel.run(second))
+    assert_same(kernel.run(second), second + 1)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("dtype", ["int8", "float32", "float64"])
+def test_records_are_never_replayed_on_a_layout_that_they_do_not_fit(dtype, threads):
+    random = np.random.default_rng(threads)
+
+    def view(shape):
+        steps = random.choice([1, 1, 1, 1, 1, 2, -1], len(shape))
+        order = random.permutation(len(shape)) if random.random() < 0.3 else np.arange(len(shape))
+        padded = [(shape[k] + random.choice([0, 0, 3])) * abs(steps[k]) for k in order]
+        whole = random.integers(0, 60, padded).astype(dtype)
+        strided = whole.transpose(np.argsort(order))[tuple(slice(None, None, s) for s in steps)]
+        return whole, strided[tuple(map(slice, shape))]
+
+    with uk.use(threads=threads):
+        for _ in range(400):
+            shape = random.choice([0, 1, 1, 2, 3, 5, 17, 40, 70, 300, 700], random.integers(1, 4))
+            if shape.prod() > 500_000:
+                continue
+            (_, a), (whole, out) = view(shape), view(shape)
+            _, b = view([n if random.random() < 0.8 else 1 for n in shape])
+            a = out if random.random() < 0.2 else a
+            expected, around = a - b, whole.copy()
+            assert_same(uk.subtract(a, b), expected)
+            before = out.copy()
+            assert_same(uk.subtract(a, b, out=out), expected)
+            out[...] = before
+            assert_same(whole, around)

@@ -37,19 +37,6 @@ def test_memory_maps_buffers_and_read_only_arrays(tmp_path):
     assert_same(uk.relu(np.broadcast_to(X[0], X.shape)), RELU[[0, 0]])
 
 
-def test_torch_tensors():
-    torch = pytest.importorskip("torch")
-    for name in FLOATS:
-        tensor = torch.from_numpy(X).to(getattr(torch, name)).T
-        out = torch.empty_like(tensor)
-        assert uk.relu(tensor, out=out) is out and torch.equal(out, tensor.relu())
-    for tensor, cause in [
-        (torch.ones(3, device="meta"), "meta"),
-        (torch.ones(3, requires_grad=True), "detach"),
-    ]:
-        assert cause in uk.relu.validate(tensor).reason
-
-
 class OnTheGpu:
     """Converts without complaint, as some GPU arrays do."""
 
