@@ -37,7 +37,11 @@ FORMULAS = {
     "softplus": lambda m, x: m.log1p(m.exp(x)),
     "swish": lambda m, x, alpha=1: x / (1 + m.exp(-alpha * x)),
     "hard_swish": lambda m, x: x * min(max(x + 3, 0), 6) / 6,
-    "gelu": lambda m, x: x * m.erfc(max(min(-x / m.sqrt(2), 100), -100)) / 2,
+    "gelu": lambda m, x, approximate="none": (
+        x / (1 + m.exp(max(min(-m.sqrt(8 / m.pi) * (x + 0.044715 * x**3), 800), -800)))
+        if approximate == "tanh"
+        else x * m.erfc(max(min(-x / m.sqrt(2), 100), -100)) / 2
+    ),
 }
 
 CASES = [
@@ -47,6 +51,7 @@ CASES = [
     ("tanh", {"alpha": -3001, "beta": 1e-4}),
     ("linear", {"alpha": -1.3, "beta": 0.7}),
     ("elu", {"alpha": 1.97}),
+    ("gelu", {"approximate": "tanh"}),
     ("swish", {"alpha": -1.702}),
 ]
 cases = pytest.mark.parametrize(("name", "params"), CASES, ids=str)
@@ -54,7 +59,7 @@ cases = pytest.mark.parametrize(("name", "params"), CASES, ids=str)
 
 def real_values(name, params, x, module=math):
     """In float64, or in mpmath where that would overflow on the way."""
-    params = {key: float(np.float32(value)) for key, value in params.items()}
+    params = {k: v if isinstance(v, str) else float(np.float32(v)) for k, v in params.items()}
     formula = functools.partial(FORMULAS[name], **params)
 
     def value(number):
@@ -190,3 +195,12 @@ def test_parameters_are_float32_except_beside_float64():
 def test_refusals(op, dtype, params, cause):
     with pytest.raises(uk.ValidationError, match=cause):
         op(np.ones(3, dtype), **params)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64", "int64", "uint8"])
+def test_clamp_with_one_bound_or_none(dtype):
+    x = extremes(np.dtype(dtype))
+    for bounds in ({"low": 2}, {"low": None, "high": 2}, {}):
+        expected = np.clip(x, bounds.get("low"), bounds.get("high")) if bounds else x
+        for kernel in kernels(uk.clamp, x, **bounds):
+            assert_same(kernel.run(x), expected, kernel.name, signed_zeros=False)

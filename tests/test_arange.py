@@ -39,6 +39,32 @@ def test_the_count_is_of_values_before_stop():
     assert uk.arange(start=0, stop=2.5, dtype="int8").tolist() == [0, 1, 2]
 
 
+@pytest.mark.parametrize(
+    ("numbers", "count"),
+    [
+        ((0, 0.9, 0.3), 3),
+        ((0, 60e-6, 1e-6), 60),
+        ((0, 1, 1 / 3), 3),
+        ((0, -60e-6, -1e-6), 60),
+        ((1, 1 + 2**-52, 1), 1),  # the first value always counts
+        ((0, 2**60 + 1, 2**59), 3),  # with no float, nothing was rounded
+        ((0, 1 + 1e-12, 0.25), 5),
+        ((5,), 5),
+    ],
+)
+def test_a_last_value_that_is_stop_but_for_rounding_is_left_out(numbers, count):
+    for kernel in kernels(uk.arange, *numbers, dtype="float32"):
+        assert len(kernel.run()) == count
+
+
+def test_every_count_of_a_decimal_step():
+    for step, count in itertools.product((1e-6, 0.1, 0.3, 0.007), range(1, 200)):
+        assert uk.arange.problem(0, round(count * step, 9), step, dtype="f8").output.size == count
+    assert (
+        uk.arange(stop=3, dtype="int8").tolist() == uk.arange(3, dtype="int8").tolist() == [0, 1, 2]
+    )
+
+
 def test_a_window_writes_only_its_own_part():
     for kernel in kernels(uk.arange, 10, 110, dtype="int16"):
         out = np.zeros(200, "int16")[::2]

@@ -63,3 +63,13 @@ def test_to_every_dtype(source):
 def test_refusals(dtype, cause):
     with pytest.raises(uk.ValidationError, match=cause):
         uk.cast(np.ones(3), dtype=dtype)
+
+
+@pytest.mark.parametrize("name", [*FLOATS, *INTEGERS])
+def test_to_and_from_bool_with_the_dtype_by_position(name):
+    x = np.resize(extremes(resolve(name)), 200)
+    mask, is_vector = np.array([value != 0 for value in wide(x)]), "int64" not in name
+    for kernel in kernels(uk.cast, x, bool, vector=is_vector):
+        assert_same(kernel.run(x), mask, kernel.name)
+    for kernel in kernels(uk.cast, mask, name, vector=is_vector):
+        assert_same(kernel.run(mask), np.where(mask, 1, 0).astype(x.dtype), kernel.name)

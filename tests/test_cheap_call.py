@@ -134,7 +134,9 @@ def test_a_new_size_number_or_scale_is_not_selected_for(call):
     for _, earlier, its_params in warm_up:
         op(*earlier, **its_params)
     assert "_call" not in python_calls(lambda: op(*inputs, **params))
-    assert_same(op(*inputs, **params), op.configure(*inputs, kernel="reference", **params).run(*inputs))
+    assert_same(
+        op(*inputs, **params), op.configure(*inputs, kernel="reference", **params).run(*inputs)
+    )
 
 
 def test_a_scale_that_a_selector_reads_is_selected_for(scratch_table):
@@ -188,3 +190,24 @@ def test_records_are_never_replayed_on_a_layout_that_they_do_not_fit(dtype, thre
             assert_same(uk.subtract(a, b, out=out), expected)
             out[...] = before
             assert_same(whole, around)
+
+
+def test_a_python_row_gets_numbers_and_broadcasts_as_arrays_that_it_may_keep(scratch_table):
+    kept = []
+
+    def run(a, b, out):
+        kept.append(b)
+        np.add(a, b, out=out)
+
+    uk.add.register("keeps")(lambda problem: run)
+    kernel, others = uk.add.configure(A, 1.0), [1.5, 2.5, np.float32(3), np.float32(4), 5, 6]
+    for other in others:
+        assert_same(kernel.run(A, other), A + other)
+    assert python_calls(lambda: kernel.run(A, 7))[-1] == "run" and len(kept) == 7
+    for array, other in zip(kept, others, strict=False):
+        assert_same(array, np.full(A.shape, other, np.float32))
+    number, dtype = 2.5e10, A.dtype
+    before = sys.getrefcount(number), sys.getrefcount(dtype), sys.getrefcount(A)
+    for _ in range(100):
+        kernel.run(A, number), kept.pop()
+    assert (sys.getrefcount(number), sys.getrefcount(dtype), sys.getrefcount(A)) == before

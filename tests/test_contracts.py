@@ -41,7 +41,9 @@ def test_numbers_are_read_as_numpy_does_where_infer_is_the_operators_own():
         assert find(np.float16([0, 1, 2]), 1.0001) == 2
 
 
-@pytest.mark.parametrize("returned", [lambda x: x + 1, lambda x: (x + 1,), lambda x: NotImplemented])
+@pytest.mark.parametrize(
+    "returned", [lambda x: x + 1, lambda x: (x + 1,), lambda x: NotImplemented]
+)
 def test_a_row_that_returns_its_result_points_to_implementation(returned):
     uk.exp.register("returns")(lambda problem: lambda x, out: returned(x))
     for _ in range(3):
@@ -60,7 +62,9 @@ def test_validate_foresees_what_cannot_run():
     assert "uk.dispatch" in unique.validate(X).reason and unique.validate(X, out=X.copy())
 
     def infer(x, axis):
-        return uk.TensorInfo(np.delete(x.shape, np.lib.array_utils.normalize_axis_index(axis, 1)), "f4")
+        return uk.TensorInfo(
+            np.delete(x.shape, np.lib.array_utils.normalize_axis_index(axis, 1)), "f4"
+        )
 
     total = uk.operator("tests.total", infer)(lambda x, *, axis: x.sum(axis))
     assert "AxisError: axis 3 is out of bounds" in total.validate(X, axis=3).reason
@@ -107,7 +111,9 @@ def test_the_references_result_is_not_copied():
 KEPT = np.zeros(6, np.float32)
 
 
-@pytest.mark.parametrize("function", [lambda x: x, lambda x: KEPT, lambda x: x[::-1], lambda x: KEPT[:]])
+@pytest.mark.parametrize(
+    "function", [lambda x: x, lambda x: KEPT, lambda x: x[::-1], lambda x: KEPT[:]]
+)
 def test_a_result_that_someone_else_has_is_copied(function):
     op = uk.operator("tests.shares")(function)
     for _ in range(3):

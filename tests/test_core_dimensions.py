@@ -117,7 +117,9 @@ def test_a_row_may_declare_tiles_of_a_core_dimension():
 
 
 def test_optional_inputs_several_outputs_and_a_size_from_a_parameter():
-    @uk.operator("tests.least", lambda x, *_, **__: (x.dtype, "int64"), signature="(n),(n)->(k),(k)")
+    @uk.operator(
+        "tests.least", lambda x, *_, **__: (x.dtype, "int64"), signature="(n),(n)->(k),(k)"
+    )
     def least(x, weight=None, *, k):
         x = x if weight is None else x * weight
         return np.sort(x)[..., :k], np.argsort(x, kind="stable")[..., :k]

@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from helpers import assert_same
 
+import ukernel as uk
 from ukernel.core import float_mode
 from ukernel.core.cpu import interpreter_architecture
 from ukernel.core.lock import built_once
@@ -84,3 +86,29 @@ def test_exception_flags_are_no_part_of_the_mode():
 def test_what_is_built_once_is_built_in_the_standard_mode(unusual):
     with unusual() as expected:
         assert (built_once(behaviour)(), behaviour()) == (IEEE, expected)
+
+
+@pytest.mark.parametrize("backend", ["simd", "portable"])
+def test_workers_take_the_callers_mode_for_each_job(backend):
+    x = np.full(1 << 23, 1e-39, np.float32)
+    with uk.use(backends=[backend, "reference"], threads=2):
+        kernel = uk.add.configure(x, x)
+    for _ in range(2):
+        with flushing():
+            flushed = kernel.run(x, x)
+        assert not flushed.view(np.uint32).any()
+        assert (kernel.run(x, x) == x + x).all()
+
+
+@unusual_modes
+@pytest.mark.parametrize("backend", ["simd", "portable"])
+def test_no_table_or_parameter_depends_on_the_mode_that_it_was_made_in(unusual, backend):
+    x = np.arange(1 << 16, dtype=np.uint16).view(pytest.importorskip("ml_dtypes").bfloat16)
+    tiny = np.float32([1e-39, 3e-39])
+    expected = uk.leaky_relu(x, alpha=0.123, kernel="reference")
+    with unusual(), uk.use(backends=[backend, "reference"]):
+        table = uk.leaky_relu.configure(x, alpha=0.123)
+        quantize = uk.quantize.configure(tiny, quant=uk.Quantization(1e-39), dtype="int8")
+    assert table.name.endswith("_lut")
+    assert_same(table.run(x), expected)
+    assert quantize.run(tiny).tolist() == [1, 3]

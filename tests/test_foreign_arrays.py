@@ -96,7 +96,10 @@ def test_tensors_and_their_dtypes(torch, name):
 
 def test_a_write_to_a_saved_tensor_is_noticed_by_autograd(torch):
     kernel = uk.relu.configure(X)
-    for call in [uk.relu] * 4 + [kernel.run, lambda x, out: kernel.run(x, out=out, window=kernel.window())]:
+    for call in [uk.relu] * 4 + [
+        kernel.run,
+        lambda x, out: kernel.run(x, out=out, window=kernel.window()),
+    ]:
         w, x = torch.ones(2, 3, requires_grad=True), torch.tensor(X)
         y = (w * x).sum()
         call(x, out=x)

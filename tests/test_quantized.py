@@ -190,3 +190,21 @@ def test_quantize_by_product_equals_the_division(scale, dtype, zero_point, round
     quant = uk.Quantization(scale, zero_point)
     for kernel in kernels(uk.quantize, x, quant=quant, dtype=dtype, rounding=rounding):
         assert_same(kernel.run(x), expected, kernel.name)
+
+
+def test_one_scale_in_an_array_is_per_tensor():
+    assert uk.Quantization(np.float32([0.5]), np.int8([3])) == uk.Quantization(0.5, 3)
+
+
+def test_uint16_and_int32_codes_can_be_converted_and_no_more():
+    x, quant = np.linspace(-500, 500, 4001, dtype=F32), uk.Quantization(0.01, 40_000)
+    expected = codes(x / F32(0.01), 40_000, "uint16", "even")
+    for kernel in kernels(uk.quantize, x, quant=quant, dtype="uint16"):
+        assert_same(kernel.run(x), expected, kernel.name)
+    sums = np.int32([-(2**31), -1, 2**24 + 1, 2**31 - 1] * 20)
+    for q, zero in [(expected, 40_000), (sums, 0), (sums, 2**24 + 3)]:
+        for kernel in kernels(uk.dequantize, q, quant=uk.Quantization(0.01, zero)):
+            assert_same(kernel.run(q), (q.astype(np.int64) - zero).astype(F32) * F32(0.01))
+    assert "given int32" in uk.quantize.validate(x, quant=quant, dtype="int32").reason
+    wide_codes = described("uint16", 1)
+    assert "given uint16" in uk.relu.validate(wide_codes, out=wide_codes).reason

@@ -1,10 +1,11 @@
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import assert_same, kernels, python
+from helpers import assert_same, kernels, needs_simd, python
 
 import ukernel as uk
 from ukernel.ops.unary import Activation
@@ -116,3 +117,35 @@ def test_ctrl_c_leaves_no_worker_writing():
                 print(0 < written == np.count_nonzero(out) < out.size, again.min())
     """
     assert python(program) == "True 1.0"
+
+
+@needs_simd
+def test_many_callers_and_more_threads_than_cores_get_the_right_result():
+    x = LARGE[:200_000]
+    with uk.use(threads=1):
+        expected = uk.tanh(x)
+    with uk.use(threads=40):
+        kernel = uk.tanh.configure(x)
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(lambda _: (kernel.run(x) == expected).all(), range(200)))
+
+
+@needs_simd
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_native_workers_share_the_work_and_then_sleep():
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two CPUs")
+    program = """
+        import os, pathlib, time
+        import numpy as np, ukernel as uk
+
+        x, before = np.ones(1 << 20, np.float32), set(os.listdir("/proc/self/task"))
+        with uk.use(threads=2):
+            uk.exp(x)
+        (worker,) = set(os.listdir("/proc/self/task")) - before
+        stat, deadline = pathlib.Path(f"/proc/self/task/{worker}/stat"), time.monotonic() + 60
+        while stat.read_text().rpartition(") ")[2][0] != "S" and time.monotonic() < deadline:
+            time.sleep(0.01)
+        print(stat.read_text().rpartition(") ")[2][0])
+    """
+    assert python(program) == "S"

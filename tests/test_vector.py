@@ -96,3 +96,21 @@ def test_usually_takes_parameters_and_masks(doubt):
 def test_a_mistake_in_a_body_is_named(body, cause):
     with pytest.raises(uk.BackendError, match=cause):
         offset_by(body).configure(np.ones(3, np.float32))
+
+
+def test_a_constant_of_minus_zero_has_its_own_code():
+    @uk.operator("test.times", elementwise=True)
+    def times(x, *, factor):
+        return x * factor
+
+    def body(x, factor):
+        return x * factor
+
+    vector.add_rows(
+        TABLE.local, times, "f32", dtype("float32"), lambda p: vector.Formula(body, **p.params)
+    )
+    x = np.ones(3, np.float32)
+    for factor in (0.0, -0.0):
+        kernel = times.configure(x, factor=factor)
+        assert kernel.name.endswith("_f32")
+        assert_same(kernel.run(x), x * factor)

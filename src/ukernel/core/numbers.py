@@ -20,6 +20,8 @@ NUMBER_TYPES: dict[type, str] = {
     **dict.fromkeys((float, np.float64), "float64"),
     complex: "complex128",
 }
+#: Those, and the NumPy scalars that have a dtype of their own: what the cheap call can read.
+SCALAR_TYPES = frozenset({*NUMBER_TYPES, *(np.dtype(code).type for code in "bBhHiIlLQef")})
 _EXACT_IN_A_FLOAT = 2**53 - 1
 _LARGEST = {name: float(np.finfo(name).max) for name in ("float16", "float32", "float64")}
 
@@ -44,14 +46,12 @@ class Numbers:
 
     def beside(self, model: TensorInfo, wider: Sequence[str] = ()) -> TensorInfo:
         """Describe these with the model's dtype, or else the first of `wider` that holds them."""
-        candidates = [TensorInfo(self.shape, name, weak=True) for name in wider]
-        *others, last = TensorInfo(self.shape, model.dtype), *candidates
         _refuse_beside_codes(model)
-        for info in others:
-            if self._fit(info.dtype_name):
-                return info
-        self.array(last)
-        return last
+        names = [model.dtype_name, *wider]
+        place = next((k for k, name in enumerate(names[:-1]) if self._fit(name)), len(wider))
+        info = TensorInfo(self.shape, names[place] if place else model.dtype, weak=place > 0)
+        self.array(info)  # which refuses what does not fit
+        return info
 
     def array(self, info: TensorInfo) -> Array:
         """These as data of the dtype that `info` has."""
@@ -103,6 +103,8 @@ class Numbers:
             if not all(isinstance(n, int) or math.isfinite(n) for n in self._values):
                 raise ValidationError("beside integers, wanted a finite number; given inf or nan")
             return convert(np.clip(exact, -_LARGEST[name], _LARGEST[name]), info.dtype)
+        if name in _LARGEST and np.abs(exact).max(initial=0) <= _LARGEST[name]:
+            return exact.astype(info.dtype)
         rounded = convert(exact, info.dtype)
         for value in (self._values[k] for k in np.flatnonzero(np.isinf(rounded))):
             if isinstance(value, int) or not np.isinf(value):
@@ -130,7 +132,8 @@ def plain_range(value: Any, info: TensorInfo, taken: Sequence[str] = ()) -> tupl
 
     It leaves out what the integer dtypes in `taken` hold.
     """
-    kind, name = NUMBER_TYPES[type(value)], info.dtype_name
+    usual = "int64" if isinstance(value, np.integer) else "float64"
+    kind, name = NUMBER_TYPES.get(type(value), usual), info.dtype_name
     low: float
     high: float
     if name in _LARGEST and kind in ("int64", "float64"):

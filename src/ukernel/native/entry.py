@@ -272,11 +272,14 @@ def _make(call: _Call, cursor: Variable[Pointer]) -> Pointer:
         (sizes + k * 8).store(operand(call.frame, operands.word(k)))
     in_the_call = call.objects.pointer(where(made.base < 0, 0, made.base))
     base = choose(made.base < 0, _item(call.record, 2), in_the_call)
-    array, is_view = Variable(base), made.base != ALLOCATED
-    with when(made.dtype == 0):
-        _owned(base)
-    with when(made.dtype != 0):
-        flags = (base + python.FLAGS).load("int32") & python.WRITEABLE
+    array, is_view = Variable(_owned(base)), made.base != ALLOCATED
+    with when(~_has_type(base, np.ndarray)):
+        options = "i32 0", "i32 0", f"i32 {python.FORCE_CAST}", null
+        dtype = _owned(_pointer(made.dtype))
+        array.value = python.call(fn, "PyArray_FromAny", base, dtype, *options)
+        fn.call("void", "Py_DecRef", base)
+    owner = array.value
+    with when((made.dtype != 0) & (owner.number() != 0)):
         array.value = python.call(
             fn,
             "PyArray_NewFromDescr",
@@ -285,15 +288,16 @@ def _make(call: _Call, cursor: Variable[Pointer]) -> Pointer:
             made.ndim.wrap("int32"),
             sizes,
             choose(is_view, sizes + made.ndim * 8, null),
-            choose(is_view, (base + python.DATA).pointer(), null),
-            flags,
+            choose(is_view, (owner + python.DATA).pointer(), null),
+            (owner + python.FLAGS).load("int32") & python.WRITEABLE,
             null,
         )
         with when(array.value.number() != 0):
             with when(is_view):
-                fn.call("i32", "PyArray_SetBaseObject", array.value, _owned(base))
+                fn.call("i32", "PyArray_SetBaseObject", array.value, _owned(owner))
             with when(~is_view):
                 (call.frame + made.slot * 8).store((array.value + python.DATA).word())
+        fn.call("void", "Py_DecRef", owner)
     return array.value
 
 

@@ -20,10 +20,12 @@ TYPE = _OBJECT - 8
 DATA, NDIM, SHAPE, STRIDES, _, DTYPE, FLAGS = range(_OBJECT, _OBJECT + 56, 8)
 SCALAR_TYPE, BYTE_ORDER, ITEM_SIZE = _OBJECT, _OBJECT + 10, _OBJECT + 24  # within a dtype
 CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400
+FORCE_CAST = 0x10
 
 # Places in NumPy's table of C functions, which are part of its ABI.
 _NUMPY_FUNCTIONS = {
     "PyArray_Pack": 65,
+    "PyArray_FromAny": 69,
     "PyArray_Return": 76,
     "PyArray_NewFromDescr": 94,
     "PyArray_SetBaseObject": 282,

@@ -92,16 +92,10 @@ class Recording(Launch):
         for array in arrays:
             if array.source is None:
                 self._make(Made(ON_THE_TEMPLATE), replace(array, strides=(0,) * array.ndim))
-            elif array.is_like(self._arrays[array.source]):
+            elif array.ndim and array.is_like(self._arrays[array.source]):  # so not a number
                 self._made.append([*Made(array.source)])
             else:
                 self._make(Made(array.source), array)
-
-    def is_a_number(self, array: Strided) -> bool:
-        """Whether this is a view of a number, whose memory lasts only for the call."""
-        return (
-            array.source in range(len(self._expected)) and self._expected[array.source].dtype != 0
-        )
 
     def finish(self, in_place: bool, returns_scalars: bool) -> Record:
         """The record. With `in_place`, an output may be an input that is laid out like it."""

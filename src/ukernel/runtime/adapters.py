@@ -21,7 +21,14 @@ from ukernel.native.loops import NativeLoop, Planned
 from ukernel.registry.rows import Row
 from ukernel.runtime.cores import Cores, Dimensions
 from ukernel.runtime.loops import Returning, Windowed
-from ukernel.runtime.runners import NativeRunner, PythonRunner, ReturningRunner, Runner, Terms
+from ukernel.runtime.runners import (
+    NativeRunner,
+    PythonRunner,
+    ReturningRunner,
+    Runner,
+    Terms,
+    checked,
+)
 from ukernel.selectors.base import LAYOUT, SHAPE, SIZE, Reads
 
 _Loop = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
@@ -114,7 +121,8 @@ def runner_for(prepared: Any, site: Site) -> Runner:
     """The runner for what `prepare` returned."""
     if not callable(prepared):
         raise BackendError(f"{site.label} must prepare a function; it gave {prepared!r}")
-    return PythonRunner(site.terms(prepared), prepared, site.takes_strides())
+    terms = site.terms(prepared)
+    return PythonRunner(terms, checked(prepared, terms), site.takes_strides())
 
 
 @runner_for.register
@@ -125,7 +133,7 @@ def _returning(prepared: Returning, site: Site) -> Runner:
 @runner_for.register
 def _windowed(prepared: Windowed, site: Site) -> Runner:
     terms = site.terms(prepared, prepared.axes)
-    return PythonRunner(terms, prepared.run, site.takes_strides(), prepared.cost)
+    return PythonRunner(terms, checked(prepared.run, terms), site.takes_strides(), prepared.cost)
 
 
 @runner_for.register

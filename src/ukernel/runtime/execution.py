@@ -13,7 +13,7 @@ from ukernel.core import float_mode, tensors
 from ukernel.core.arrays import same_elements
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import BackendError, ValidationError, summary
-from ukernel.core.numbers import NUMBER_TYPES, plain_range
+from ukernel.core.numbers import SCALAR_TYPES, plain_range
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.window import Window
@@ -118,9 +118,9 @@ class Execution:
 
     def _run_cheaply(self, values: Sequence[Any], inputs: list[Array], given: list[Array]) -> Any:
         out, result = tuple(given) or None, None
-        has_numbers = any(type(value) in NUMBER_TYPES for value in values)
+        has_numbers = any(type(value) in SCALAR_TYPES for value in values)
         pairs = zip(values, inputs, strict=True)
-        with_numbers = [value if type(value) in NUMBER_TYPES else array for value, array in pairs]
+        with_numbers = [value if type(value) in SCALAR_TYPES else array for value, array in pairs]
         forms = [with_numbers, inputs] if has_numbers else [inputs]
         for arguments in forms:
             if (result := self._entry.attempt(*arguments, out=out)) is not None:
@@ -176,7 +176,7 @@ class Execution:
 
     def can_record(self, values: Sequence[Any], given: Sequence[Array]) -> bool:
         """Whether these inputs and outputs can be used as they are, with no copy."""
-        arrays = [value for value in values if type(value) not in NUMBER_TYPES]
+        arrays = [value for value in values if type(value) not in SCALAR_TYPES]
         operands = [*arrays, *given]
         return (
             entry.is_available()

@@ -28,6 +28,8 @@ _PLAIN = frozenset({str, int, bool, type(None), Quantization})
 
 #: By operator, policy, the table's version and parameters.
 entries: dict[Hashable, Entry] = {}
+#: For each operator, the policy and version under which it was last called, and its plain entry.
+recent: dict[object, tuple[object, int, Callable[..., Any]]] = {}
 
 
 class Uncacheable(Exception):
@@ -60,6 +62,7 @@ def clear_cache() -> None:
     _slot.cache_clear()
     _slot_with_arrays.cache_clear()
     entries.clear()
+    recent.clear()
 
 
 def add_entry(key: Hashable) -> None:
@@ -67,6 +70,7 @@ def add_entry(key: Hashable) -> None:
     if len(entries) >= _KEPT:
         with contextlib.suppress(RuntimeError, StopIteration):  # another thread is at it too
             entries.pop(next(iter(entries)), None)
+        recent.clear()
     entries[key] = Entry()
 
 

@@ -13,7 +13,7 @@ from ukernel.core import float_mode, tensors
 from ukernel.core.arrays import as_output
 from ukernel.core.cpu import Cpu
 from ukernel.core.errors import Status, ValidationError
-from ukernel.core.numbers import NUMBER_TYPES, Numbers
+from ukernel.core.numbers import SCALAR_TYPES, Numbers
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
@@ -33,7 +33,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _log = logging.getLogger("ukernel")
-_entries, _frozen = oneshot.entries, oneshot.frozen
+# Every call reads these, so they are spared a lookup in their modules.
+_entries, _recent, _frozen = oneshot.entries, oneshot.recent, oneshot.frozen
+_with_tensors = tensors.attempt
 
 
 class Symbolic:
@@ -60,7 +62,6 @@ class Operator(Selectable, Generic[P, R]):
         self.elementwise = self.cores is not None and not self.cores.signature
         self.__signature__ = self.signature.public()
         self.__doc__ = inspect.getdoc(function)
-        self._arity = len(self.signature.inputs)
 
     @overload
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
@@ -70,17 +71,20 @@ class Operator(Selectable, Generic[P, R]):
     def __call__(self, *args: Any, kernel: str | None, **kw: Any) -> R: ...
     def __call__(self, *args: Any, out: Any = None, **kw: Any) -> Any:
         """Configure (through a bounded cache) and run."""
-        key: Hashable = self, current_policy(), TABLE.version
-        inputs: Sequence[Any] = args
-        arguments = inputs
-        if kw or len(args) != self._arity:
-            key, inputs, arguments, kw = self._keyed(key, args, kw)
-        entry = _entries.get(key)
-        if entry is not None:
-            result = entry.attempt(*arguments, out=out)
-            if result is None:
-                result = tensors.attempt(entry.attempt, arguments, out)
-            if result is not None:
+        policy = current_policy()
+        last = None if kw else _recent.get(self)
+        if last and last[0] is policy and last[1] == TABLE.version:
+            result = last[2](*args, out=out)
+            if result is not None or (result := _with_tensors(last[2], args, out)) is not None:
+                return result
+
+        key, inputs, arguments, kw = self._keyed(policy, args, kw)
+        if entry := _entries.get(key):
+            if not kw:
+                _recent[self] = policy, TABLE.version, entry.attempt
+            run = entry.attempt
+            result = run(*arguments, out=out)
+            if result is not None or (result := _with_tensors(run, arguments, out)) is not None:
                 return result
         return self._call(key, inputs, arguments[len(inputs) :], out, kw)
 
@@ -180,14 +184,16 @@ class Operator(Selectable, Generic[P, R]):
         return oneshot.Choice(Kernel(row.name, row.backend, problem, execution), selection)
 
     def _keyed(
-        self, context: Hashable, args: Sequence[Any], kw: dict[str, Any]
+        self, policy: Policy, args: Sequence[Any], kw: dict[str, Any]
     ) -> tuple[Hashable, Sequence[Any], Sequence[Any], dict[str, Any]]:
         """A call's key, its inputs, its arguments for the cheap call, and its other keywords."""
-        try:
-            inputs, kw = self.signature.split(args, kw)
-        except ValidationError as error:
-            raise ValidationError(f"{self.name}: {error}") from None
-        key, arguments = [context, *kw], inputs
+        inputs = args
+        if len(args) != self.signature.plain_count:
+            try:
+                inputs, kw = self.signature.split(args, kw)
+            except ValidationError as error:
+                raise ValidationError(f"{self.name}: {error}") from None
+        key, arguments = [self, policy, TABLE.version, *kw], inputs
         for name, value in kw.items():
             if type(value) is str:
                 key.append(value)
@@ -225,7 +231,7 @@ class Operator(Selectable, Generic[P, R]):
         given = None if out is None else tuple(outputs)
         # The cheap call takes a number as it is, but a list only through a kernel.
         plain = [
-            value if type(value) in NUMBER_TYPES and type(x) is Numbers else x
+            value if type(value) in SCALAR_TYPES else x
             for value, x in zip(values, read, strict=True)
         ]
         entry = _entries.get(key)

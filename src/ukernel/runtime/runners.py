@@ -140,12 +140,10 @@ class PythonRunner(Runner):
     ) -> None:
         super().__init__(terms)
         self._takes_strides, self._cost = takes_strides, cost
-        self._call = np.errstate(all="ignore")(_checked(write, terms))
+        self._call = np.errstate(all="ignore")(write)
 
     def record(self, recording: Recording, arrays: Sequence[Strided]) -> None:
-        if self._part_count(arrays, recording.threads) > 1 or any(
-            map(recording.is_a_number, arrays)
-        ):
+        if self._part_count(arrays, recording.threads) > 1:
             raise NotRecordable
         self._require_layout(arrays)
         if arrays[-1].source is None:
@@ -200,11 +198,10 @@ class ReturningRunner(PythonRunner):
     @np.errstate(all="ignore")
     def make(self, *arrays: Array) -> Any:
         count = self.terms.inputs
-        results = self._results(arrays[:count], arrays[count:])
-        for k, unshared in enumerate([[object()]] * len(results)):
-            flags = results[k].flags
-            is_ours = sys.getrefcount(results[k]) <= sys.getrefcount(unshared[0]) + 1  # `flags`
-            if not (is_ours and flags.owndata and flags.carray):
+        results, unshared = self._as_promised(self._compute(*arrays[:count]), arrays), [object()]
+        for k in range(len(results)):
+            is_ours = sys.getrefcount(results[k]) <= sys.getrefcount(unshared[0])
+            if not (is_ours and (flags := results[k].flags).owndata and flags.carray):
                 results[k] = results[k].copy()
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -215,32 +212,33 @@ class ReturningRunner(PythonRunner):
         return max(super()._part_count(arrays, threads), blocks)
 
     def _write(self, *arrays: Array) -> None:
-        count = self.terms.inputs
-        results = self._results(arrays[:count], arrays[count:])
+        count, out = self.terms.inputs, arrays[-1]
+        returned = self._compute(*arrays[:count])
+        is_usual = type(returned) is np.ndarray and len(arrays) == count + 1
+        if is_usual and returned.dtype is out.dtype and returned.shape == out.shape:
+            out[...] = returned
+            return
+        results = self._as_promised(returned, arrays)
         if len(results) > 1:  # one may be an input, which writing an earlier output would change
             results = [result.copy() for result in results]
         for out, result in zip(arrays[count:], results, strict=True):
             out[...] = result
 
-    def _results(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[Array]:
-        returned = self._compute(*inputs)
+    def _as_promised(self, returned: Any, arrays: Sequence[Array]) -> list[Array]:
         results = list(returned) if isinstance(returned, tuple) else [returned]
+        outputs, label = arrays[self.terms.inputs :], self.terms.label
         if len(results) != len(outputs):
             raise BackendError(
-                f"{self.terms.label} returned {len(results)} results; "
-                f"its infer promised {len(outputs)}"
+                f"{label} returned {len(results)} results; its infer promised {len(outputs)}"
             )
         for k, out in enumerate(outputs):
-            result = results[k]
-            if type(result) is not np.ndarray or (result.dtype, result.shape) != (
-                out.dtype,
-                out.shape,
-            ):
-                results[k] = _as_promised(result, out, self.terms.label)
+            is_usual = type(results[k]) is np.ndarray and results[k].dtype is out.dtype
+            if not (is_usual and results[k].shape == out.shape):
+                results[k] = _converted(results[k], out, label)
         return results
 
 
-def _as_promised(returned: Any, out: Array, label: str) -> Array:
+def _converted(returned: Any, out: Array, label: str) -> Array:
     result = np.asarray(returned)
     if result.shape != out.shape or result.dtype.hasobject:
         shown = repr(returned) if result.dtype.hasobject else f"shape {result.shape}"
@@ -253,7 +251,9 @@ def _as_promised(returned: Any, out: Array, label: str) -> Array:
     return convert(result, out.dtype)
 
 
-def _checked(write: Callable[..., object], terms: Terms) -> Callable[..., None]:
+def checked(write: Callable[..., object], terms: Terms) -> Callable[..., None]:
+    """A row's own function, which must not return its result in place of writing it."""
+
     def call(*arguments: Any) -> None:
         returned = write(*arguments)
         if returned is not None and returned is not arguments[-1]:

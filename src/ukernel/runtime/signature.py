@@ -48,6 +48,8 @@ class Signature:
                 f"default or None; it has {self.python}"
             )
         self._promoted = self.optional if inputs is not None else []
+        #: With this many positional arguments, a one-shot call needs no `split`.
+        self.plain_count = None if self._promoted else len(self.inputs)
         self._added = ["axis"] if adds_axis else []
         self.defaults |= dict.fromkeys(self._added, -1)
         self.parameters = [a.name for a in arguments if a.name not in self.inputs] + self._added
@@ -70,12 +72,10 @@ class Signature:
     def split(
         self, arguments: Sequence[Any], keywords: dict[str, Any]
     ) -> tuple[Sequence[Any], dict[str, Any]]:
-        """The inputs and the other keywords of a one-shot call, quickly and with no defaults.
+        """The inputs and the other keywords of a one-shot call, with no defaults.
 
         Optional inputs that are declared as such count as inputs by keyword too.
         """
-        if len(arguments) == len(self.inputs) and not self._promoted:
-            return arguments, keywords
         given = self._by_name(arguments, keywords)
         if not all(map(given.__contains__, self.inputs)):
             self.bind(arguments, keywords)

@@ -81,7 +81,7 @@ class Arguments:
             word = self._add_word(np.uint64(table.ctypes.data))
             return "table", name_of(table.dtype), table.size, word
         if not isinstance(value, np.ndarray | np.generic):
-            return "fixed", type(value), value
+            return "fixed", type(value), repr(value), value  # -0.0 equals 0.0, but prints apart
         if value.size == 1:
             return "uniform", name_of(value.dtype), self._add_word(value)
         self.streams.append(np.array(value, value.dtype.newbyteorder("="), order="C"))
