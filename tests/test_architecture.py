@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -57,6 +58,22 @@ def test_a_folder_imports_only_from_those_above_it(name):
 
 def test_every_folder_has_a_place_in_the_order():
     assert {layer(path) for path in PACKAGE.rglob("*.py")} == set(ORDER)
+
+
+def test_no_modules_import_each_other():
+    def name_of(path):
+        return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        )
+
+    modules = {name_of(path): path for path in PACKAGE.rglob("*.py")}
+    needs = {
+        name: {m if m in modules else m.rpartition(".")[0] for m in imports(path)}
+        & set(modules) - {name}
+        for name, path in modules.items()
+    }
+    assert "ukernel.core.dtypes" in needs["ukernel.core.tensor_info"]
+    graphlib.TopologicalSorter(needs).prepare()  # which raises with the circle
 
 
 PUBLIC = {
