@@ -36,7 +36,12 @@ def distances(x, y):
     return np.abs(x[..., :, None, :] - y[..., None, :, :]).sum(-1)
 
 
+def cross(a, b):
+    return np.cross(a, b)
+
+
 OPTIONS = {
+    cross: {"signature": "(3),(3)->(3)"},
     total: {"signature": "(n)->()", "scalars": True},
     bounds: {"signature": "(n)->(),()"},
     weigh: {"signature": "(n),(n)->(n)"},
@@ -85,6 +90,24 @@ def test_a_faulty_row_is_caught_and_the_fault_repeats(reference, row, when):
         check(with_a_row(reference, row, when))
     with pytest.raises(ConformanceError, match="elements wrong"):
         exec(textwrap.dedent(str(caught.value).partition("\n")[2]), {"np": np, "uk": uk})
+
+
+def test_a_problem_that_the_reference_refuses_must_not_get_an_answer():
+    largest = uk.operator("cores.largest", signature="(n)->()")(lambda x: x.max(-1))
+    largest.implementation("alike", when=F64)(lambda x: -np.min(-x, -1))
+    largest.implementation("lenient", when=F64)(lambda x: x.max(-1, initial=-np.inf))
+    assert check(largest, "alike")[0].status == "passed"
+    with pytest.raises(ConformanceError, match=r"reference raises ValueError.*have infer refuse"):
+        check(largest, "lenient")
+
+
+def test_by_default_a_sum_may_be_taken_in_order_but_not_drop_a_term():
+    def in_order(x, **params):
+        return np.cumsum(np.insert(x, 0, 0, -1), -1)[..., -1]
+
+    assert check(with_a_row(total, in_order, dtype("float32")))[0].status == "passed"
+    with pytest.raises(ConformanceError, match="elements wrong"):
+        check(with_a_row(total, lambda x, **_: x[..., :4098].sum(-1), dtype("float32")))
 
 
 def test_the_accuracy_can_depend_on_the_axis():

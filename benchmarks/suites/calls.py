@@ -17,7 +17,7 @@ from ukernel.selectors import contiguous, dtype, param, size
 
 BASELINE = "np.add(a, b, out=out)"
 # More sizes and scales than any cache holds, in tensors so small that only the call counts.
-SHAPES = list(itertools.product(range(1, 9), range(1, 9), range(1, 4), (1, 2), (1, 2), (1, 2)))
+SHAPES = list(itertools.product(range(1, 9), repeat=3))
 SCALES = np.linspace(0.01, 0.02, 2000)
 
 _SIZES = types.CPointer(types.intp)
@@ -80,7 +80,7 @@ def small_calls() -> dict[str, tuple[Timer, int]]:
         "native": dot.configure(a, b, kernel="native"),
         "python": dot.configure(a, b, kernel="python"),
         "open_add": uk.add.configure(any_length, any_length),
-        "tensors": [np.ones(shape, "float32") for shape in SHAPES if np.prod(shape) <= 64],
+        "tensors": [np.ones(shape, "float32") for shape in SHAPES],
         "quantizations": [uk.Quantization(scale) for scale in SCALES],
         "ta": torch.from_numpy(a),
         "tb": torch.from_numpy(b),
@@ -121,7 +121,7 @@ def costs() -> Table:
         {"call": label, "ns": time * 1e9, "over NumPy's": time / seconds[f"`{BASELINE}`"]}
         for label, time in seconds.items()
     ]
-    note = "On 16 floats. New sizes are from 1 to 300, and new shapes have up to 64 elements."
+    note = "On 16 floats. New sizes are from 1 to 300, and new shapes from 1×1×1 to 8×8×8."
     return Table("The cost of a call", rows, [note])
 
 
@@ -129,6 +129,7 @@ def cliffs() -> Table:
     f, g = (np.asfortranarray(random(2048 * 2048).reshape(2048, 2048)) for _ in range(2))
     few, many, large = random(16), random(100_000), random(1 << 22)
     few_listed, many_listed = few.tolist(), many.tolist()
+    assorted = [np.ones(shape, "float32") for shape in itertools.product((1, 2), repeat=6)]
     double = uk.operator("benchmarks.double")(lambda x: x + x)
     pairs = {
         "Adding Fortran-ordered 2048² arrays, to C order": (
@@ -142,6 +143,10 @@ def cliffs() -> Table:
         "Adding a list of 100,000 floats": (
             lambda: uk.add(many, many_listed),
             lambda: np.add(many, many_listed, dtype="float32"),
+        ),
+        "Adding 64 small arrays that differ in which axes have length 1": (
+            lambda: sum(uk.add(x, x).sum() for x in assorted),
+            lambda: sum(np.add(x, x).sum() for x in assorted),
         ),
         "An operator's reference on 4M floats, with no `out`": (
             lambda: double(large),

@@ -171,8 +171,9 @@ def _dimension_names(operator: AnyOperator, case: Case) -> dict[Place, list[str]
 def _known_sizes(
     infos: Mapping[Place, TensorInfo], names: Mapping[Place, list[str]]
 ) -> dict[str, int]:
-    """The core dimensions whose size one of the inputs states."""
-    return {
+    """The core dimensions whose size the signature or one of the inputs states."""
+    fixed = {name: int(name) for each in names.values() for name in each if name.isdecimal()}
+    return fixed | {
         name: size
         for place, info in infos.items()
         for name, size in zip(names[place], info.shape, strict=True)
@@ -217,7 +218,8 @@ def _forms_with_cores(
         shapes[0].insert(0, None)
     axes = _AXES_TRIED if "axis" in operator.signature.python.parameters else _AXES_TRIED[1:2]
     forms: list[tuple[_Shapes, dict[str, Any]]] = [(shapes, {}), (shapes[:required], {})]
-    for rank, params in axes if cores.takes_axis else ():
+    is_fixed = any(size is not None for shape in shapes for size in shape)
+    for rank, params in axes if cores.takes_axis and not is_fixed else ():
         own = {name: value for name, value in params.items() if name in parameters}
         forms.append(([[None] * (rank - (not names)) for names in cores.inputs[:required]], own))
     forms += [(shapes, params) for params in settings[1:]]

@@ -18,6 +18,7 @@ from ukernel.runtime.dispatch import Dispatched
 from ukernel.runtime.samples import described, problem_of, replaced, sized
 from ukernel.testing import lengths
 from ukernel.testing.harness import Fault, NotForThisRow, Trial
+from ukernel.testing.lengths import Effort
 from ukernel.testing.memory import LAYOUTS, Guarded
 from ukernel.testing.results import difference
 
@@ -80,7 +81,7 @@ class FunctionHarness:
             if not lengths.could_match(row, problem_of(function, case)):
                 continue
             usual = lengths.usual_lengths(function, row, case)
-            for each in lengths.in_many_sizes(function, case, usual, thorough=True):
+            for each, _ in lengths.in_many_sizes(function, case, usual, Effort.EVERY_LENGTH):
                 yield _trial(lengths.filled(function, each, random))
             data = lengths.filled(function, sized(function, case, usual.__getitem__), random)
             yield from (replace(_trial(data), layout=layout) for layout in LAYOUTS)

@@ -15,8 +15,9 @@ class Trial:
     """One run of a row: its inputs, what it is configured with, and how the arrays are laid out.
 
     `in_place` is the position of the input that is also the output. `windows` is how many parts
-    the work is done in, or 0 to do it at once. For a dispatched function, `inputs` and `keywords`
-    are simply the arguments, and its arrays may be `read_only`.
+    the work is done in, or 0 to do it at once. With `any_size`, the kernel is configured for
+    unknown sizes. For a dispatched function, `inputs` and `keywords` are simply the arguments, and
+    its arrays may be `read_only`.
     """
 
     inputs: Sequence[Any]
@@ -25,6 +26,7 @@ class Trial:
     layout: str = CONTIGUOUS
     in_place: int | None = None
     windows: int = 0
+    any_size: bool = False
     read_only: bool = False
 
 

@@ -1,6 +1,7 @@
 """The sizes at which a case is tried or timed, and data to fill it with."""
 
 import copy
+import enum
 import tracemalloc
 import warnings
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import numpy as np
 
 from ukernel.core import dtypes
 from ukernel.core.dtypes import Array
+from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.registry.policy import current_policy, under
 from ukernel.registry.rows import REFERENCE, Row
@@ -32,7 +34,7 @@ SHORT_LENGTHS = range(132)  # two of the widest vectors, and every tail
 LONG_LENGTHS = (255, 256, 257, 1025, 4099, 70_001)  # where rows tend to change method
 THRESHOLDS = [2**power + more for power in range(7, 23) for more in (0, 1)]
 
-_SOME_LENGTHS = (0, 1, 2, 8, 17, 33, 64, 131)
+_SOME_LENGTHS = (0, 1, 2, 7, 8, 16, 17, 33, 63, 64, 131, 257)
 _A_FEW_LENGTHS = (0, 1, 67)
 _USUAL_LENGTHS = (19, 5, 3, 7, 2)  # unlike, so that two axes cannot be mixed up unnoticed
 _MOST_ELEMENTS = 1 << 19
@@ -60,24 +62,35 @@ def usual_lengths(operator: AnyOperator, row: Row, case: Case) -> dict[str, int]
     return usual
 
 
+class Effort(enum.Enum):
+    """How many lengths each open dimension takes."""
+
+    EVERY_LENGTH = enum.auto()  # for core dimensions, or else the first; the others take some
+    SOME = enum.auto()
+    A_FEW = enum.auto()
+
+
 def in_many_sizes(
-    operator: AnyOperator, case: Case, usual: dict[str, int], thorough: bool
-) -> Iterator[Case]:
+    operator: AnyOperator, case: Case, usual: dict[str, int], effort: Effort
+) -> Iterator[tuple[Case, Problem]]:
     """The case with each of its open dimensions varied in turn, the others staying as is usual."""
     least = problem_of(operator, sized(operator, case, usual.__getitem__)).size or 0
     for place, name in enumerate(usual):
-        lengths: list[int] = list(_SOME_LENGTHS if thorough else _A_FEW_LENGTHS)
-        if thorough and (place == 0 or name.isidentifier()):
+        lengths: list[int] = list(_A_FEW_LENGTHS if effort is Effort.A_FEW else _SOME_LENGTHS)
+        if effort is Effort.EVERY_LENGTH and (place == 0 or name.isidentifier()):
             is_short = is_hungry(operator, case)
             lengths = [*SHORT_LENGTHS, *(n for n in LONG_LENGTHS if n < 1000 or not is_short)]
         if usual[name] > max(_USUAL_LENGTHS):  # the row takes nothing short, so try its tails here
-            lengths = [usual[name] + n for n in (SHORT_LENGTHS if least < 1 << 15 else (1, 19))]
+            extras = [n for n in lengths if n in SHORT_LENGTHS] if least < 1 << 15 else [1, 19]
+            lengths = [usual[name] + extra for extra in extras]
         for length in lengths:
             candidate = sized(operator, case, (usual | {name: length}).__getitem__)
-            if is_valid(operator, candidate):
-                size = problem_of(operator, candidate).size or 0
-                if length in SHORT_LENGTHS or size <= max(_MOST_ELEMENTS, 2 * least):
-                    yield candidate
+            try:
+                problem = problem_of(operator, candidate)
+            except ValidationError:
+                continue
+            if length in SHORT_LENGTHS or (problem.size or 0) <= max(_MOST_ELEMENTS, 2 * least):
+                yield candidate, problem
 
 
 def for_timing(operator: AnyOperator, case: Case) -> Case:

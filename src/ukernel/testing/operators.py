@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,7 +19,8 @@ from ukernel.registry.rows import REFERENCE, Row
 from ukernel.runtime.cases import Case
 from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.operator import Operator
-from ukernel.runtime.samples import problem_of
+from ukernel.runtime.samples import problem_of, reshaped
+from ukernel.selectors.values import same_value
 from ukernel.testing.harness import Fault, NotForThisRow, Trial
 from ukernel.testing.memory import Guarded
 from ukernel.testing.results import first_wrong_element
@@ -31,7 +33,8 @@ class OperatorHarness:
 
     def __init__(self, operator: Operator[..., Any]) -> None:
         self._operator = operator
-        self._latest: Kernel | None = None  # keeps the row's tables alive for the next trial
+        # Each row's latest kernel, which also keeps its tables alive for the next trial.
+        self._latest: dict[Row, tuple[list[Any], Kernel]] = {}
 
     def trials(self, row: Row, cases: Sequence[Case]) -> Iterator[Trial]:
         return trials(self._operator, row, cases)
@@ -39,7 +42,8 @@ class OperatorHarness:
     def examine(self, row: Row, trial: Trial) -> bool:
         """A fault is shown on one element alone, if that is enough."""
         try:
-            return self._examine(row, trial)
+            with warnings.catch_warnings(action="ignore"):  # such as for an empty mean
+                return self._examine(row, trial)
         except Fault as fault:
             if fault.index and self._operator.elementwise:
                 with contextlib.suppress(NotForThisRow):
@@ -89,21 +93,16 @@ class OperatorHarness:
             for x, quant in itertools.zip_longest(values, trial.quants)
         ]
         try:
-            reference = operator.configure(*infos, kernel=REFERENCE, **trial.keywords)
+            problem = operator.problem(*infos, **trial.keywords)
         except ValidationError as error:
             raise NotForThisRow(str(error)) from None
-        outputs = _outputs(trial, inputs, reference.outputs)
+        outputs = _outputs(trial, inputs, problem.outputs)
         out = tuple(guarded.array for guarded in outputs)
-        described = tuple(map(TensorInfo.of, out, (info.quant for info in reference.outputs)))
-        keywords = {**trial.keywords, "out": described}
-        try:
-            self._latest = kernel = operator.configure(*infos, kernel=row.name, **keywords)
-        except ValidationError:
-            problem = operator.problem(*infos, **keywords)
-            selection = operator.select(problem, current_policy(), row.name)
-            raise NotForThisRow(selection.verdict(row).reason) from None
-        except Exception as error:
-            raise Fault(f"raised {summary(error)}", trial) from None
+        described = list(map(TensorInfo.of, out, (info.quant for info in problem.outputs)))
+        if trial.any_size:
+            infos, described = list(map(_of_any_size, infos)), list(map(_of_any_size, described))
+        reference = self._kernel(operator.rows()[-1], infos, None, trial)
+        kernel = self._kernel(row, infos, tuple(described), trial)
 
         try:
             expected = _listed(reference.run(*trial.inputs))
@@ -120,13 +119,30 @@ class OperatorHarness:
             else:
                 kernel.run(*values, out=out)
 
-        self._compare(out, expected, reference.problem, trial)
+        self._compare(out, expected, problem, trial)
         for place in inputs.keys() - {trial.in_place}:
             if values[place].tobytes() != trial.inputs[place].tobytes():
                 raise Fault(f"changed input {place}", trial)
         if any(guarded.was_written_around() for guarded in (*inputs.values(), *outputs)):
             raise Fault("wrote outside its arrays", trial)
         return True
+
+    def _kernel(self, row: Row, infos: list[Any], out: Any, trial: Trial) -> Kernel:
+        operator = self._operator
+        keywords = {**trial.keywords, "out": out} if out else trial.keywords
+        request = [infos, list(keywords.items())]
+        if trial.any_size and row in self._latest and _is_same(self._latest[row][0], request):
+            return self._latest[row][1]
+        try:
+            kernel = operator.configure(*infos, kernel=row.name, **keywords)
+        except ValidationError:
+            problem = operator.problem(*infos, **keywords)
+            selection = operator.select(problem, current_policy(), row.name)
+            raise NotForThisRow(selection.verdict(row).reason) from None
+        except Exception as error:
+            raise Fault(f"raised {summary(error)}", trial) from None
+        self._latest[row] = request, kernel
+        return kernel
 
     def _compare(
         self, out: Sequence[Array], expected: Sequence[Array], problem: Problem, trial: Trial
@@ -147,6 +163,16 @@ def _blaming_the_row(trial: Trial) -> Iterator[None]:
         raise
     except Exception as error:
         raise Fault(f"raised {summary(error)}", trial) from None
+
+
+def _of_any_size(info: Any) -> Any:
+    return reshaped(info, [None] * info.ndim) if isinstance(info, TensorInfo) else info
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_is_same, a, b))
+    return type(a) is type(b) and (a == b if isinstance(a, TensorInfo) else same_value(a, b))
 
 
 def _listed(result: Any) -> list[Array]:

@@ -27,7 +27,7 @@ from ukernel.runtime.samples import (
 )
 from ukernel.testing import lengths
 from ukernel.testing.harness import Trial
-from ukernel.testing.lengths import LONG_LENGTHS, SHORT_LENGTHS, THRESHOLDS
+from ukernel.testing.lengths import LONG_LENGTHS, SHORT_LENGTHS, THRESHOLDS, Effort
 from ukernel.testing.memory import LAYOUTS
 from ukernel.testing.values import combined_extremes, ordinary
 
@@ -53,18 +53,22 @@ def trials(operator: Operator[..., Any], row: Row, cases: Sequence[Case]) -> Ite
         problem = problem_of(operator, case)
         if not lengths.could_match(row, problem):
             continue
-        # Along another axis, a row is likely to use another loop.
-        kind = [(x.dtype, bool(x.quant)) for x in problem.inputs], axis_of(operator, case) == 0
+        kind = [(info.dtype, bool(info.quant)) for info in problem.inputs]
+        is_by_columns = axis_of(operator, case) == 0  # for which a row has another loop, as a rule
         is_open = any(None in info.shape for info in problem.inputs)
         if not (is_open and operator.elementwise):
             usual = lengths.usual_lengths(operator, row, case)
-            yield from map(
-                trial_of, lengths.in_many_sizes(operator, case, usual, kind not in reached)
-            )
+            effort = Effort.SOME if is_by_columns else Effort.A_FEW
+            effort = effort if kind in reached else Effort.EVERY_LENGTH
+            # Where one kernel may serve all the lengths, that is how users get it, and quicker.
+            any_size = row.any_size and _is_wholly_open(problem) and operator.offers(row, problem)
+            for each, its_problem in lengths.in_many_sizes(operator, case, usual, effort):
+                trial = _trial(its_problem, inputs_for(each, its_problem, random))
+                yield replace(trial, any_size=any_size)
             as_given = sized(operator, case, usual.__getitem__)
             if is_valid(operator, as_given):
                 yield (trial := trial_of(as_given))
-                if reached.count(kind) < _CASES_IN_EVERY_LAYOUT:
+                if reached.count(kind) < _CASES_IN_EVERY_LAYOUT or is_by_columns:
                     yield from _variations(trial)
                     yield from _with_awkward_values(trial)
                     yield from map(trial_of, _in_other_batches(operator, as_given))
@@ -87,6 +91,10 @@ def inputs_for(case: Case, problem: Problem, random: np.random.Generator) -> lis
         )
 
     return list(map(data, _input_values(case, problem), problem.inputs))
+
+
+def _is_wholly_open(problem: Problem) -> bool:
+    return all(size is None for info in problem.inputs for size in info.shape)
 
 
 def _input_values(case: Case, problem: Problem) -> list[Any]:
