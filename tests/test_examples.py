@@ -1,5 +1,6 @@
 """Each example checks its own result, so a wrong one shows here as a failed process."""
 
+import ctypes
 import re
 import subprocess
 import sys
@@ -25,6 +26,10 @@ def test_example_is_right_and_prints_its_time_beside_numpy(name, timings):
     assert len(re.findall(BESIDE_NUMPY, output_of(name))) == timings
 
 
+@pytest.mark.skipif(
+    sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version"),
+    reason="under Wine, Dask never finishes calibrating its clock",
+)
 def test_dask_workers_choose_their_own_rows_and_are_right():
     pytest.importorskip("distributed")
     here = uk.exp.configure(uk.TensorInfo((None,), "float16"))

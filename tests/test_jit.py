@@ -76,7 +76,15 @@ def test_a_dropped_program_leaves_little_behind():
     assert (heap_after(count) - before) / count < 2500
 
 
-def test_ctrl_c_waits_for_the_end_of_a_compilation():
+@pytest.fixture
+def ctrl_c():
+    """Python's usual handler, which a job in the background starts without."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_waits_for_the_end_of_a_compilation(ctrl_c):
     from llvmlite.binding import ffi
 
     calls, program = [], echo()
@@ -97,7 +105,7 @@ def test_ctrl_c_waits_for_the_end_of_a_compilation():
     assert call(program, 3) == 3
 
 
-def test_every_deferred_signal_is_delivered_though_a_handler_raises():
+def test_every_deferred_signal_is_delivered_though_a_handler_raises(ctrl_c):
     seen = []
     before = signal.signal(signal.SIGTERM, lambda number, frame: seen.append(number))
     try:

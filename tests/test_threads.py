@@ -97,6 +97,8 @@ def test_ctrl_c_leaves_no_worker_writing():
         import signal, threading, time
         import numpy as np, ukernel as uk
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+
         def slow(x, out):
             if threading.current_thread() is not threading.main_thread():
                 for _ in range(2):  # the second arrives while the caller waits for this thread
