@@ -23,7 +23,8 @@ from ukernel.native.records import ALLOCATED, MOST_ARRAYS, Expected, Header, Mad
 from ukernel.native.walker import fields, operand
 from ukernel.selectors.host import host_cpu
 
-_RECORDS_KEPT = 24
+_RECORDS_KEPT = 64
+_MISSES_PER_REPLACEMENT = 32
 _WORTH_RELEASING_THE_GIL = 500  # elements, as in NumPy
 _METH_FASTCALL, _METH_KEYWORDS = 0x80, 0x02
 _OUT = sys.intern("out")
@@ -36,6 +37,7 @@ class Entry:
     def __init__(self) -> None:
         # A tuple in a list, so that generated code takes them all with one safe read.
         self._records: list[tuple[Record, ...]] = [()]
+        self._misses = 0
         #: `attempt(*inputs, out=None)` runs and returns the output, or returns None.
         self.attempt = self.function(None)
 
@@ -46,6 +48,12 @@ class Entry:
         bind, definition = _compiled()
         function: Callable[..., Any] = bind(definition, _Binding((on_miss, self._records)), None)
         return function
+
+    def has_room(self) -> bool:
+        """Whether a call that missed should be recorded. Once there are too many, few should."""
+        self._misses += 1
+        is_full = len(self._records[0]) == _RECORDS_KEPT
+        return not is_full or self._misses % _MISSES_PER_REPLACEMENT == 0
 
     def add(self, record: Record) -> bool:
         """Try this record first from now on. Returns whether it is new."""

@@ -6,7 +6,8 @@ microseconds, so that the next layer of a model finds it awake, and then sleeps 
 One job has the pool at a time; a caller that finds it taken works alone. Each thread starts on its
 own range of turns, which keeps its data in its own cache from call to call, and then takes what
 is left of the others'. The caller withdraws an offer that no worker has taken up, so a worker that
-is slow to wake, or has no core, costs next to nothing.
+is slow to wake, or has no core, costs next to nothing. One that loses its core in the middle of
+a turn does hold the caller up, and the pool is then left alone for a while.
 """
 
 import ctypes
@@ -26,13 +27,16 @@ from ukernel.native import python
 from ukernel.native.walker import MOST_SLOTS, Share, fields
 
 MOST_THREADS = 256
-_SPINS = 4000  # each takes 10 to 40 ns, by CPU
+_SPINS = 2048  # each takes 10 to 40 ns, by CPU
+_SPINS_PER_YIELD = 64
+_REST_PER_DELAY = 16  # so that on a busy machine, such delays take a small share of the time
 _SEAT_BYTES = 256
 
 # Offsets in a thread's seat. Its turns have a cache line to themselves.
 _STATE, _LOCK, _NUMBER, _POOL, _NEXT_TURN, _END_OF_TURNS = 0, 8, 16, 24, 128, 136
 # Offsets in the pool, whose seats follow. Seat 0 is the caller's.
-_TAKEN, _WORKERS, _STEP, _FRAME, _WALK, _MODE, _THREADS = 0, 8, 64, 72, 80, 88, 96
+_TAKEN, _WORKERS, _RESTS_UNTIL = 0, 8, 16
+_STEP, _FRAME, _WALK, _MODE, _THREADS = 64, 72, 80, 88, 96
 
 
 class _State(enum.IntEnum):
@@ -40,8 +44,9 @@ class _State(enum.IntEnum):
 
 
 class _Machine(NamedTuple):
-    """An architecture's way to wait politely, and to read and write its floating-point mode."""
+    """An architecture's clock, and its ways to wait and to keep a floating-point mode."""
 
+    clock: str
     pause: Callable[[Function], object]
     save_mode: Callable[[Pointer], object]
     load_mode: Callable[[Pointer], object]
@@ -49,11 +54,13 @@ class _Machine(NamedTuple):
 
 _MACHINES = {
     "x86_64": _Machine(
+        "llvm.readcyclecounter",
         lambda fn: fn.call("void", "llvm.x86.sse2.pause"),
         lambda at: at.fn.call("void", "llvm.x86.sse.stmxcsr", at),
         lambda at: at.fn.call("void", "llvm.x86.sse.ldmxcsr", at),
     ),
     "aarch64": _Machine(
+        "llvm.readsteadycounter",
         lambda fn: fn.call("void", "llvm.aarch64.isb", "i32 15"),
         lambda at: at.store(_word(at.fn, at.fn.call("i64", "llvm.aarch64.get.fpcr"))),
         lambda at: at.fn.call("void", "llvm.aarch64.set.fpcr", at.word()),
@@ -79,8 +86,8 @@ def _share(target: Target) -> Function:
     step, _, frame, walk = pointer_parameters(fn, 4)
     count, loop = _word(fn, "%p1"), fields(Share, step)
     pool = step.pointer(Share._fields.index("pool"))
-    has_pool = Variable((count > 1) & (loop.helpers > 0))
-    with when(has_pool.value):
+    has_pool = Variable(word(fn, 0) != 0)
+    with when((count > 1) & (loop.helpers > 0) & (_now(fn) >= (pool + _RESTS_UNTIL).word())):
         has_pool.value = _replace(pool + _TAKEN, 0, 1)
 
     with when(~has_pool.value):
@@ -101,9 +108,14 @@ def _share(target: Target) -> Function:
             seat = _seat(pool, number)
             with when(_atomic("xchg", seat + _STATE, _State.OFFERED) == _State.ASLEEP):
                 fn.call("void", "PyThread_release_lock", (seat + _LOCK).pointer())
+        started = _now(fn)
         fn.call("void", "take_turns", _seat(pool, 0), pool)
+        finished = _now(fn)
         for number in counting(threads, start=1):
             _wait_for(_seat(pool, number), (_seat(pool, 0) + _LOCK).pointer())
+        delay = _now(fn) - finished
+        with when(delay > (finished - started) * threads):  # longer than working alone
+            (pool + _RESTS_UNTIL).store(finished + delay * _REST_PER_DELAY)
         _atomic("xchg", pool + _TAKEN, 0)
     return fn
 
@@ -133,7 +145,7 @@ def _start_workers(pool: Pointer, wanted: Vec) -> None:
 def _wait_for(seat: Pointer, lock: Pointer) -> None:
     """Return once this worker has nothing more to do with the job."""
     with when(~_replace(seat + _STATE, _State.OFFERED, _State.IDLE)):
-        _spin_while(seat + _STATE, _State.WORKING)
+        _spin_while(seat + _STATE, _State.WORKING, yields=False)
         with when(_replace(seat + _STATE, _State.WORKING, _State.AWAITED)):
             seat.fn.call("i32", "PyThread_acquire_lock", lock, "i32 1")  # it may need this core
 
@@ -143,7 +155,7 @@ def _worker(target: Target) -> Function:
     (seat,) = pointer_parameters(fn, 1)
     pool, state = (seat + _POOL).pointer(), seat + _STATE
     with as_long_as(fn, lambda: word(fn, 1) == 1):
-        _spin_while(state, _State.IDLE)
+        _spin_while(state, _State.IDLE, yields=True)
         with when(_replace(state, _State.IDLE, _State.ASLEEP)):
             fn.call("i32", "PyThread_acquire_lock", (seat + _LOCK).pointer(), "i32 1")
         with when(_replace(state, _State.OFFERED, _State.WORKING)):
@@ -178,7 +190,8 @@ def _run_turn(walk: Pointer, step: Pointer, frame: Pointer, turn: Vec) -> None:
     walk.fn.call("i64", walk.ref, step + 8 * len(Share._fields), step + loop.bytes, frame)
 
 
-def _spin_while(state: Pointer, value: int) -> None:
+def _spin_while(state: Pointer, value: int, yields: bool) -> None:
+    """A thread with nothing to do `yields` its core to any that has, such as the next caller."""
     fn, spins = state.fn, Variable(word(state.fn, 0))
 
     def goes_on() -> Vec:
@@ -188,6 +201,13 @@ def _spin_while(state: Pointer, value: int) -> None:
     with as_long_as(fn, goes_on):
         _MACHINES[fn.target.arch].pause(fn)
         spins.value += 1
+        if yields:
+            with when(spins.value & _SPINS_PER_YIELD - 1 == 0):
+                fn.call("i32", python.YIELD)
+
+
+def _now(fn: Function) -> Vec:
+    return _word(fn, fn.call("i64", _MACHINES[fn.target.arch].clock))
 
 
 def _seat(pool: Pointer, number: Index) -> Pointer:

@@ -5,6 +5,7 @@ This is the only module that knows how an ndarray lies in memory, and it verifie
 
 import ctypes
 import importlib
+import sys
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,11 @@ DATA, NDIM, SHAPE, STRIDES, _, DTYPE, FLAGS = range(_OBJECT, _OBJECT + 56, 8)
 SCALAR_TYPE, BYTE_ORDER, ITEM_SIZE = _OBJECT, _OBJECT + 10, _OBJECT + 24  # within a dtype
 CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400
 FORCE_CAST = 0x10
+
+#: The system's function by which a thread offers its core to others, and where it is.
+YIELD, _SYSTEM = (
+    ("SwitchToThread", "kernel32") if sys.platform == "win32" else ("sched_yield", None)
+)
 
 # Places in NumPy's table of C functions, which are part of its ABI.
 _NUMPY_FUNCTIONS = {
@@ -39,7 +45,8 @@ def baseline() -> Target:
 
 def program(*functions: Function) -> Program:
     """These functions, linked with what they call, and never freed."""
-    names = {name for fn in functions for name in fn.declarations if name.startswith("Py")}
+    called = {name for fn in functions for name in fn.declarations}
+    names = {name for name in called if name.startswith("Py") or name == YIELD}
     linked = Program(*functions, imports={name: _address_of(name) for name in names})
     keep_for_ever(linked)
     return linked
@@ -83,7 +90,8 @@ def layout_is_as_assumed() -> bool:
 
 def _address_of(name: str) -> int:
     if name not in _NUMPY_FUNCTIONS:
-        return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
+        library = ctypes.CDLL(_SYSTEM) if name == YIELD else ctypes.pythonapi
+        return ctypes.cast(library[name], ctypes.c_void_p).value or 0
     capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
     unwrap = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
     table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)

@@ -126,7 +126,7 @@ class Execution:
             if (result := self._entry.attempt(*arguments, out=out)) is not None:
                 return result
         self._outputs_for(inputs, given)  # the errors come from real sizes
-        for arguments in forms if self.can_record(inputs, given) else ():
+        for arguments in forms if self.can_record(inputs, given) and self._entry.has_room() else ():
             if record := self.record(arguments, given, Scope(self._inferred)):
                 self._entry.add(record)
                 return self._entry.attempt(*arguments, out=out)

@@ -45,11 +45,12 @@ class Choice:
     was_used: bool = False
     defies_recording: bool = False
 
-    def is_worth_recording(self) -> bool:
+    def is_worth_recording(self, inputs: Sequence[Any], outputs: Sequence[Array]) -> bool:
         """A record that serves only one shape is made when that shape comes again."""
         row, is_volatile = self.selection.row, self.selection.recheck is not None
         may_recur = self.was_used or (row is not None and row.any_size)
-        return may_recur and not (is_volatile or self.defies_recording)
+        is_hopeless = is_volatile or self.defies_recording
+        return may_recur and not is_hopeless and self.kernel.execution.can_record(inputs, outputs)
 
     def stands(self) -> bool:
         """Whether selecting again would give the same row."""

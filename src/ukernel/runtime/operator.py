@@ -244,7 +244,7 @@ class Operator(Selectable, Generic[P, R]):
         result, execution = choice.kernel.run(*read, out=out), choice.kernel.execution
         if entry is None and key is not None:
             oneshot.add_entry(key)
-        elif entry and choice.is_worth_recording() and execution.can_record(plain, outputs):
+        elif entry and choice.is_worth_recording(plain, outputs) and entry.has_room():
             select = functools.partial(self.select, policy=policy, pin=pin)
             quant = kw["quant"] if numbers else None
             scope = oneshot.scope_for(choice, self.definition, select, quant)
