@@ -45,8 +45,7 @@ def argmin(x: Vec) -> Vec:
 def vecdot(a: Vec, b: Vec) -> Vec:
     if a.is_float:
         return v.sum(a * b)
-    product = "int16" if a.is_signed or b.is_signed else "uint16"
-    return v.sum(a.wrap(product) * b.wrap(product)).wrap("int32")
+    return v.sum(a.wrap("int32") * b.wrap("int32"), wrap=True)
 
 
 def softmax(x: Vec) -> Vec:

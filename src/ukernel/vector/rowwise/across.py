@@ -16,7 +16,7 @@ from ukernel.vector.rowwise.passes import Passes, Reader
 from ukernel.vector.rowwise.reductions import Trace
 from ukernel.vector.statements import constant, loop, over
 
-_QUARTER = LANES // 4
+QUARTER = LANES // 4
 
 
 @routine
@@ -104,23 +104,27 @@ def reduce_block(
     number: int,
     lanes: int,
     has_groups: bool,
+    is_packed: bool,
     is_whole: bool,
 ) -> None:
     """One pass over one block of a strip of rows. If it `is_whole`, the `results` are finished.
 
-    Each of the order's lanes is a row of `running`, which is padded to whole spans. They are worked
-    on a few at a time, so that memory is read in a few long streams.
+    `running` has a line for each of the order's lanes and `QUARTER` more, padded to whole spans.
+    Lanes are worked on a few at a time, so that memory is read in a few long streams.
     """
     strip = _Strip(Reader(passes, data.start, length), operands, found, number)
     reductions = [passes.reductions[k] for k in passes[number].finds]
     stop = at_most(first + BLOCK, length)
     grouped = stop - (stop - first) % (GROUP * LANES) if has_groups else first
+    halved = [held[LANES:] for held in running]
+    if is_packed:
+        running = [held.reshaped(LANES, strip.rows) for held in running]
     if has_groups:
-        _take_groups(strip, reductions, running, first, grouped, lanes)
-    for j in loop(_QUARTER):
+        _take_groups(strip, reductions, running, first, grouped, lanes, is_packed)
+    for j in loop(QUARTER):
         for span in over(strip.rows, lanes):
             padded, quarters = Span(span.start, lanes), []
-            for lane in (j + k for k in range(0, LANES, _QUARTER)):
+            for lane in (j + k for k in range(0, LANES, QUARTER)):
                 totals = [
                     Variable(held[lane, padded] if has_groups else reduction.nothing(lanes))
                     for reduction, held in zip(reductions, running, strict=True)
@@ -130,12 +134,12 @@ def reduce_block(
                     for reduction, total, term in zip(reductions, totals, terms, strict=True):
                         total.value = reduction.combine(total.value, term)
                 quarters.append([total.value for total in totals])
-            for reduction, held, *four in zip(reductions, running, *quarters, strict=True):
+            for reduction, held, *four in zip(reductions, halved, *quarters, strict=True):
                 held[j, padded] = reduction.by_halves(four)
-    for reduction, held, result in zip(reductions, running, results, strict=True):
+    for reduction, held, result in zip(reductions, halved, results, strict=True):
         for start in loop(0, strip.rows, LANES):
             span = Span(start, LANES)
-            block = reduction.by_halves([held[j, span] for j in range(_QUARTER)])
+            block = reduction.by_halves([held[j, span] for j in range(QUARTER)])
             result[span] = reduction.finished(block, length) if is_whole else block
 
 
@@ -146,15 +150,18 @@ def _take_groups(
     first: Vec,
     stop: Vec,
     lanes: int,
+    is_packed: bool,
 ) -> None:
+    # With no gap between a packed strip's elements, a vector may run on from one lane to the next.
+    together, widths = (LANES, (GROUP * LANES, LANES)) if is_packed else (1, (lanes,))
     for reduction, held in zip(reductions, running, strict=True):
-        for j in loop(LANES):
-            for start in loop(0, strip.rows, lanes):
-                held[j, Span(start, lanes)] = reduction.nothing(lanes)
+        for j in loop(0, LANES, together):
+            for start in loop(0, together * strip.rows, widths[-1]):
+                held[j, Span(start, widths[-1])] = reduction.nothing(widths[-1])
     for group in loop(first, stop, GROUP * LANES):
-        for j in loop(LANES):
-            for span in over(strip.rows, lanes):
-                padded = Span(span.start, lanes)
+        for j in loop(0, LANES, together):
+            for span in over(together * strip.rows, *widths):
+                padded = Span(span.start, span.lanes)
                 each = [strip.terms(group + j + i * LANES, span) for i in range(GROUP)]
                 for reduction, held, *terms in zip(reductions, running, *each, strict=True):
                     held[j, padded] = reduction.combine(held[j, padded], reduction.pairwise(terms))

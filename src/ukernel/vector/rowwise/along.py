@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ukernel.codegen.control import Variable, when
-from ukernel.codegen.lanes import any_lane, lane, lowest_bit, mask_bits, split
+from ukernel.codegen.lanes import any_lane, lane, lowest_bit, mask_bits
 from ukernel.codegen.memory import Index
 from ukernel.codegen.operations import at_most
 from ukernel.codegen.spans import Span
@@ -136,7 +136,9 @@ class _Row:
             for part in span.parts(min(span.lanes, max(lanes, self._at_once))):
                 trace = self._trace(number, block, first, part)
                 for k, reduction in reductions.items():
-                    terms[k] += split(part.filled(trace.term(k), reduction.identity), lanes)
+                    terms[k] += reduction.dealt(
+                        part.filled(trace.term(k), reduction.identity), lanes
+                    )
             for k in reductions:
                 running[k].add(terms[k])
         return {k: running[k].value for k in reductions}

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ukernel.codegen.control import Variable
-from ukernel.codegen.lanes import any_lane, fold
+from ukernel.codegen.lanes import any_lane, fold, split
 from ukernel.codegen.operations import at_least, at_most, isnan
 from ukernel.codegen.values import Vec, intrinsic, where
 from ukernel.core.dtypes import FLOATS, HALF_FLOATS, bits, limits
@@ -63,6 +63,10 @@ class Reduction:
         """The result of a block with no terms."""
         return constant(self.identity, self.working, lanes)
 
+    def dealt(self, terms: Vec, lanes: int) -> list[Vec]:
+        """Consecutive terms, as vectors of one for each lane."""
+        return split(terms, lanes)
+
     def pairwise(self, terms: Sequence[Vec]) -> Vec:
         """Step 2's (a + b) + (c + d)."""
         return _pairwise(self.combine, terms)
@@ -100,6 +104,26 @@ class Sum(Reduction):
 
     def combine(self, a: Vec, b: Vec) -> Vec:
         return a + b
+
+
+@dataclass(frozen=True)
+class WrappingSum(Sum):
+    """Of integers, in their own dtype."""
+
+    @property
+    def working(self) -> str:
+        return self.given
+
+    @property
+    def running(self) -> str:
+        return self.given
+
+    def dealt(self, terms: Vec, lanes: int) -> list[Vec]:
+        # Adding neighbours first lets LLVM find a widening dot product, where there is one.
+        count = terms.lanes or 1
+        if count > lanes:
+            terms = terms.pick(range(0, count, 2)) + terms.pick(range(1, count, 2))
+        return split(terms, lanes)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec
 from ukernel.core.lock import built_once
 from ukernel.vector.formula import rebuilt
-from ukernel.vector.rowwise.order import LANES, Reduction
+from ukernel.vector.rowwise.order import LANES, Reduction, Search
 from ukernel.vector.rowwise.reductions import Trace
 from ukernel.vector.statements import constant
 from ukernel.vector.tracing import naming_the_line, writing
@@ -42,10 +42,14 @@ class Body(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """One walk along a row: the inputs that it reads, and the reductions that it finds."""
+    """One walk along a row: the inputs that it reads, and the reductions that it finds.
+
+    If it `is_plain`, its terms depend on nothing but the rows' elements.
+    """
 
     reads: frozenset[int]
     finds: tuple[int, ...]
+    is_plain: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,7 +137,10 @@ def _derive(target: Target, body: Body) -> Passes:
     reducing = []
     for number in range(max(numbers, default=-1) + 1):
         finds = tuple(k for k, own in enumerate(numbers) if own == number)
-        reducing.append(Pass(inputs_of(*(trace.operands[k] for k in finds)), finds))
+        terms = [trace.operands[k] for k in finds]
+        searches = any(isinstance(trace.reductions[k], Search) for k in finds)
+        is_plain = not searches and all(sources(term) <= rows for term in terms)
+        reducing.append(Pass(inputs_of(*terms), finds, is_plain))
     kept = None
     if trace.kept is not None and (holder := Operand(trace.kept.dtype, True)) in body.outputs:
         number = pass_of(trace.kept)

@@ -184,7 +184,7 @@ class _Work:
     def _reduce_strip(
         self, number: int, found: list[Any], width: Any, shared: bool, common: dict[str, Any]
     ) -> None:
-        is_whole = self.length <= BLOCK
+        is_whole, has_groups = self.length <= BLOCK, self.length >= GROUP * LANES
         results = (
             self._each(number, "result", 1, width) if is_whole else self._partials(number, width)
         )
@@ -193,10 +193,11 @@ class _Work:
                 self.planner,
                 first=block * BLOCK,
                 found=tuple(found),
-                running=self._each(number, "working", LANES, width + LANES),
+                running=self._each(number, "working", LANES + across.QUARTER, width + LANES),
                 results=tuple(x.at(0, block) for x in results),
                 number=number,
-                has_groups=self.length >= GROUP * LANES,
+                has_groups=has_groups,
+                is_packed=has_groups and self._is_packed(number, width),
                 is_whole=is_whole,
                 **common,
             )
@@ -205,6 +206,14 @@ class _Work:
             return
         for k, result in zip(self.passes[number].finds, results, strict=True):
             found[k] = result.at(0, 0)
+
+    def _is_packed(self, number: int, width: Any) -> bool:
+        """Whether a pass can take a strip as one run of memory, as in a sum down (N, 3)."""
+        reading = self.passes[number]
+        if not reading.is_plain or self.rows > width or (self.passes.kept or (None,))[0] == number:
+            return False
+        inputs = [self.operands[k] for k in reading.reads]
+        return all(x.strides == (x.itemsize, self.rows * x.itemsize) for x in inputs)
 
     @property
     def _blocks(self) -> Any:

@@ -11,7 +11,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from ukernel.codegen.values import Vec
-from ukernel.vector.rowwise.order import Extreme, Mean, Reduction, Search, Sum
+from ukernel.core.dtypes import INTEGERS
+from ukernel.vector.rowwise.order import Extreme, Mean, Reduction, Search, Sum, WrappingSum
 
 
 @dataclass
@@ -43,9 +44,12 @@ class Trace:
 _TRACE: ContextVar[Trace] = ContextVar("trace")
 
 
-def sum(x: Vec) -> Vec:
-    """The sum along the row: float32 of 16-bit floats, and 64 bits of integers or a mask."""
-    return _reduced(Sum, x)
+def sum(x: Vec, wrap: bool = False) -> Vec:
+    """The sum along the row: float32 of 16-bit floats, and 64 bits of integers or a mask.
+
+    With `wrap`, integers are added in their own dtype, which is quicker.
+    """
+    return _reduced(WrappingSum if wrap and x.dtype in INTEGERS else Sum, x)
 
 
 def mean(x: Vec) -> Vec:
