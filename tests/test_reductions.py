@@ -209,8 +209,8 @@ def test_a_weight_or_bias_may_be_stored_or_absent_or_float32(name):
 @needs_simd
 @each([uk.sum, uk.max, uk.argmax, uk.softmax, uk.layer_norm])
 def test_a_row_has_the_same_bits_in_any_layout_batch_or_number_of_threads(op):
-    for n in (7, 40, 333, 2200, 150_000):
-        x = normal(70 if n < 3000 else 2, n)
+    for n in (7, 21, 40, 333, 2200, 150_000):
+        x = normal({333: 2100, 150_000: 2}.get(n, 70), n)
         x[1] = np.copysign(0, x[1])
         expected = best(op, x, axis=1)
         for threads in (1, 3):

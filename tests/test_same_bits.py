@@ -102,7 +102,7 @@ def inputs_for(operator, problem):
 
 
 def along_the_leading_axis(case):
-    for shape in ((21, 70), (1100, 5)):
+    for shape in ((21, 70), (40, 70), (1100, 5)):
         inputs = [uk.TensorInfo(shape, info.dtype) for info in case.inputs]
         yield uk.Case(*inputs, **case.params | {"axis": 0})
 

@@ -1,5 +1,6 @@
 """Routines whose lanes run across the batch. Operands are (core axes..., rows), or (rows,)."""
 
+import functools
 from collections.abc import Sequence
 from typing import cast
 
@@ -30,7 +31,7 @@ def short_rows(
     lanes: int,
     prefetches: bool,
 ) -> None:
-    """Every pass over rows of at most `LANES` elements, which stay in registers.
+    """Every pass over rows that are shorter than a group, with all their elements at hand.
 
     An operand whose rows follow each other with no gap is given as one flat axis.
     """
@@ -49,7 +50,9 @@ def short_rows(
             traces = _traces(reader, elements)
             for k in reducing.finds:
                 reduction = passes.reductions[k]
-                total = reduction.by_halves([trace.term(k) for trace in traces])
+                terms = [trace.term(k) for trace in traces]
+                dealt = [terms[j::LANES] for j in range(min(length, LANES))]
+                total = reduction.by_halves([functools.reduce(reduction.combine, x) for x in dealt])
                 total = reduction.combine(reduction.nothing(lanes), total)  # a sum is never −0
                 reader.found[k] = reduction.finished(total, reader.length)
         traces = _traces(reader, elements) if passes.writes_rows else []

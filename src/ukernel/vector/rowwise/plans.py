@@ -15,6 +15,7 @@ from ukernel.vector.rowwise.passes import Passes
 
 _LARGE = 4 << 20  # bytes, from which the data is unlikely to be in a near cache
 _LONGEST = (GROUP * LANES - 1, BLOCK)  # rows within each of these bounds have code of their own
+_STREAMS = 24  # places in memory that can be read at once without evicting each other
 _TURN = 16 * BLOCK  # elements that a thread takes at a time
 _STRIP = 2048  # rows, at most; a strip's running values should stay in the cache
 _CACHED = 1 << 17  # elements that a later pass should still find in the cache
@@ -26,7 +27,8 @@ def plan_rows(passes: Passes, data: Array, planner: Planner, *arrays: Strided) -
     lead = work.operands[work.lead]
     row_stride, *_, element_stride = map(abs, lead.strides)
     is_contiguous = element_stride == lead.itemsize and (lead.ndim == 2 or lead.shape[-1] >= LANES)
-    if lead.ndim == 2 and 0 < work.length <= LANES and work.rows >= LANES and work.is_flat:
+    short = LANES if is_contiguous else _STREAMS
+    if lead.ndim == 2 and 0 < work.length <= short and work.rows >= LANES and work.is_flat:
         work.short_rows()
     elif not is_contiguous and work.rows > 1 and row_stride < max(map(abs, lead.strides[1:])):
         work.across()
