@@ -1,4 +1,4 @@
-"""Fits the polynomials of `ukernel.vector.functions`, and prints their coefficients.
+"""Fits polynomials for `ukernel.vector.functions`, and prints their coefficients.
 
     python scripts/fit.py [NAME ...]
 

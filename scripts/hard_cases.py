@@ -16,8 +16,6 @@ from vector_functions import log2, log10, vector_kernel
 
 import ukernel as uk
 
-BOUND = 4  # ULP
-
 
 def anywhere(rng, count, dtype="float64"):
     """Positive numbers, with every exponent as likely as any other."""
@@ -163,7 +161,7 @@ def main():
         for kernel in vector_kernel(operator, *inputs, **params), reference:
             found = errors(operator, inputs, kernel.run(*inputs), reals)
             at = ", ".join(str(x[found.argmax()]) for x in inputs)
-            broken |= found.max() > BOUND
+            broken |= found.max() > (1 if operator is uk.exp else 4)
             print(f"{name}: {found.max():.3f} at {at} (row {kernel.name})", flush=True)
     return int(broken)
 

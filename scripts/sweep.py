@@ -37,11 +37,12 @@ FUNCTIONS = {
     "linear": (uk.linear, {"alpha": -1.3, "beta": 0.7}, 4),
     "swish": (uk.swish, {}, 4),
     "gelu": (uk.gelu, {}, 4),
+    "gelu_tanh": (uk.gelu, {"approximate": "tanh"}, 4),
     "sqrt": (uk.sqrt, {}, 0.5),
     "square": (uk.square, {}, 0.5),
 }
 # For these, an error counts in ULP or in units of 2⁻²⁴·|x|, whichever is less.
-RELATIVE_TO_INPUT = {"swish", "gelu"}
+RELATIVE_TO_INPUT = {"swish", "gelu", "gelu_tanh"}
 
 CODES = uk.Quantization(0.047, -5)
 
@@ -91,7 +92,8 @@ def errors(name, x, y, real):
 def worst_in_part(name, every, part):
     """(the worst error, its input, the row that ran)."""
     op, params, _ = FUNCTIONS[name]
-    rounded = {key: float(np.float32(value)) for key, value in params.items()}
+    numbers = {key: value for key, value in params.items() if not isinstance(value, str)}
+    rounded = params | {key: float(np.float32(value)) for key, value in numbers.items()}
     if op is uk.leaky_relu:
         rounded["alpha"] = float(np.float32(0.01))
     kernel = vector_kernel(op, uk.TensorInfo((None,), "float32"), **params)

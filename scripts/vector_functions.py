@@ -24,5 +24,6 @@ def vector_kernel(operator, *inputs, **params):
     """The kernel that runs by default, which must not be one that stands in for a vector row."""
     with uk.use(threads=1):
         kernel = operator.configure(*inputs, **params)
-    kernel.assembly()  # raises unless it is generated code
+    if kernel.name == "reference" or kernel.backend == "portable":
+        raise SystemExit(f"{operator.name} has no vector row on this CPU; it runs {kernel.name}")
     return kernel
