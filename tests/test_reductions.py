@@ -239,11 +239,11 @@ def test_several_axes_are_one_row_in_c_order(op):
 @pytest.mark.parametrize("axis", [0, 1])
 def test_memory_does_not_grow_with_the_batch(axis):
     x = np.ones((100_000, 40) if axis else (40, 100_000), np.float32)
-    kernel, out = uk.softmax.configure(x, axis=axis), np.empty_like(x)
+    kernel = uk.softmax.configure(x, axis=axis)
     with uk.use(threads=2):
-        kernel.run(x, out=out)
+        kernel.run(x, out=x)
         tracemalloc.start()
-        kernel.run(x, out=out)
+        kernel.run(x, out=x)
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert peak < x.nbytes / 20

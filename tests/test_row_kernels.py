@@ -54,6 +54,24 @@ def test_inputs_and_outputs_of_both_kinds_in_every_layout():
                 assert_same(result, wanted, shape)
 
 
+@pytest.mark.parametrize("rereads", [False, True])
+def test_in_place_with_a_kept_value(rereads):
+    @uk.operator("test.lift", signature="(n)->(n)")
+    def lift(x):
+        return 2 * x + 2 * x.max(-1, keepdims=True) + x * rereads
+
+    @v.kernel(lift, "float32")
+    def body(x):
+        twice = v.kept(2 * x)
+        return twice + v.max(twice) + x if rereads else twice + v.max(twice)
+
+    for shape in SHAPES:
+        for x in layouts(np.random.default_rng(0).integers(0, 50, shape).astype(np.float32)):
+            expected, x = lift(x, kernel="reference"), x.copy("K")
+            with uk.use(threads=2):
+                assert_same(vector_kernel(lift, x).run(x, out=x), expected, shape)
+
+
 def spread_by(body):
     @uk.operator("test.spread", signature="(n)->()")
     def spread(x, *, gain=1.0):

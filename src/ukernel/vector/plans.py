@@ -29,6 +29,7 @@ class PlannedRow:
     prepare: Callable[[Any, Target], Plan]
     cores: Cores | None
     axes: tuple[int, ...] | None
+    in_place: bool
 
     def __call__(self, problem: Problem) -> Planned:
         plan = self.prepare(problem, self.target)
@@ -42,7 +43,7 @@ class PlannedRow:
         def assembly() -> str:
             return "\n".join(program.assembly() for program in [*used] or self.programs(problem))
 
-        return Planned(traced, self.axes, assembly=assembly)
+        return Planned(traced, self.axes, self.in_place, assembly)
 
     def programs(self, problem: Problem) -> list[Program]:
         """The code for a problem in C order, whether or not this CPU can run it."""
@@ -69,14 +70,16 @@ def add_plans(
     *,
     capabilities: Collection[str] = (),
     axes: tuple[int, ...] | None = None,
+    in_place: bool = False,
     **options: Any,
 ) -> None:
     """Add the row `<target>_<name>` for each target. `prepare(problem, target)` returns its plan.
 
     Targets that extend another get the row if it uses all their `capabilities`. An operator with
-    no signature is cut into windows only along `axes`. `options` go to `registry.add`.
+    no signature is cut into windows only along `axes`. With `in_place`, an output may be an input.
+    `options` go to `registry.add`.
     """
     cores = getattr(getattr(operator, "definition", None), "cores", None)
     for target, can_run in targets(capabilities):
-        row = PlannedRow(target, prepare, cores, axes)
+        row = PlannedRow(target, prepare, cores, axes, in_place)
         registry.add(operator, f"{target.name}_{name}", when=when & can_run, prepare=row, **options)

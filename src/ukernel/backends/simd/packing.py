@@ -46,12 +46,11 @@ def _plan_pack(planner: Planner, x: Strided, out: Strided) -> None:
 def _prepare_unpack(problem: uk.Problem, target: Target) -> Callable[..., None]:
     low, high = np.array(ACTIVATION_BOUNDS[problem.params["activation"]], np.float32)
     stored = problem.params.get("bias")
+    stored = None if stored is None else np.array(stored, np.float32)
 
     def plan(planner: Planner, packed: Strided, *rest: Strided) -> None:
         *given, out = rest
-        bias = given[0] if given else None
-        if stored is not None:
-            bias = planner.keep(np.array(stored, np.float32))
+        bias = given[0] if given else None if stored is None else planner.keep(stored)
         for part in planner.parts(0, nanoseconds=out.size // 8):
             sides = {"packed": packed.sliced(1, *part), "out": out.sliced(0, *part)}
             unpack(planner, **sides, bias=bias, low=low, high=high, block=packed.shape[2])

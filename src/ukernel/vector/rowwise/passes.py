@@ -144,7 +144,11 @@ def _derive(target: Target, body: Body) -> Passes:
     kept = None
     if trace.kept is not None and (holder := Operand(trace.kept.dtype, True)) in body.outputs:
         number = pass_of(trace.kept)
-        if number < len(reducing) and inputs_of(trace.kept) <= reducing[number].reads:
+        # The output may be an input, which later passes then must not need.
+        besides = _sources(fn, [*inputs, *results, trace.kept])
+        later = [x for x, own in zip(trace.operands, numbers, strict=True) if own > number]
+        is_enough = not any(besides(x) & rows for x in (*later, *trace.outputs))
+        if is_enough and number < len(reducing) and inputs_of(trace.kept) <= reducing[number].reads:
             kept = number, body.outputs.index(holder)
     last = Pass(inputs_of(*trace.outputs), ())
     return Passes(body, tuple(trace.reductions), tuple(reducing), last, kept, len(fn.lines()))
@@ -162,8 +166,10 @@ def _check_returned(returned: Sequence[object], outputs: Sequence[Operand]) -> N
 def _sources(fn: Function, roots: Sequence[Vec]) -> Callable[[Vec], frozenset[str]]:
     """A function that gives the names of the roots from which a value is computed."""
     found = {root.ref: frozenset([root.ref]) for root in roots}
+    given = set(found)
     for line in fn.lines():
-        if names := names_in(line):
-            changed = names[-1] if line.startswith("store") else names[0]
-            found[changed] = frozenset().union(*(found.get(name, ()) for name in names))
+        names = names_in(line)
+        changed = names[-1:] if line.startswith("store") else names[:1] if line[0] == "%" else []
+        for name in set(changed) - given:
+            found[name] = frozenset().union(*(found.get(each, ()) for each in names))
     return lambda value: found.get(value.ref, frozenset())

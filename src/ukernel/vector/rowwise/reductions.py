@@ -8,8 +8,9 @@ placeholder, and whatever is computed from that is dead code.
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from ukernel.codegen.ir import typed
 from ukernel.codegen.values import Vec
 from ukernel.core.dtypes import INTEGERS
 from ukernel.vector.rowwise.order import Extreme, Mean, Reduction, Search, Sum, WrappingSum
@@ -87,13 +88,14 @@ def length() -> Vec:
 def kept(x: Vec) -> Vec:
     """x, with a hint that it costs more to compute again in a later pass than to store.
 
-    One value can be kept, in the memory of an output that has its dtype. No result changes.
+    One value can be kept, in an output of its dtype, if later passes need nothing else of the rows.
     """
     trace = _trace()
     if trace.kept is not None:
         return x
-    trace.kept = x
-    return x if trace.recalled is None else trace.recalled
+    # A name of its own tells what is computed from the kept value, and what from x itself.
+    trace.kept = replace(x, ref=x.fn.emit(f"bitcast {typed(x)} to {x.type}"))
+    return trace.kept if trace.recalled is None else trace.recalled
 
 
 def _reduced(kind: Callable[..., Reduction], x: Vec, *options: bool) -> Vec:

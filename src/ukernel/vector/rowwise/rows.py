@@ -32,6 +32,7 @@ class RowPlan:
 
     An operand with core axes is a row, and any other has one value for each row. The body gets
     the inputs in their own dtypes. An array in the formula is a row that the whole batch shares.
+    If all outputs are rows, one may be an input.
     """
 
     def __init__(self, formula: Formula, outputs: int = 1) -> None:
@@ -115,6 +116,7 @@ def kernel(
             function.__name__,
             plain if when is None else plain & when,
             prepare,
+            in_place=all(cores.outputs),
             any_size=True,
             **options,
         )
