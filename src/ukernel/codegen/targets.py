@@ -73,6 +73,9 @@ AVX2 = Target(
     16,
     {
         "nearest": Intrinsic("llvm.x86.avx.cvt.ps2dq.256", 32),
+        "pack to int16": Intrinsic("llvm.x86.avx2.packssdw", 32),
+        "pack to int8": Intrinsic("llvm.x86.avx2.packsswb", 32),
+        "pack to uint8": Intrinsic("llvm.x86.avx2.packuswb", 32),
         "lookup16": Intrinsic("llvm.x86.avx2.pshuf.b", 32),
         "shuffle": Intrinsic("llvm.x86.ssse3.pshuf.b.128", 16),
         "stream fence": Intrinsic("llvm.x86.sse.sfence", 0),

@@ -91,9 +91,9 @@ def requantized(a: Vec, b: Vec, real_a: Any, real_b: Any, operate: Any, to_codes
     return to_codes(operate(real_a(a), real_b(b)))
 
 
-def folded_sum(a: Vec, b: Vec, gain_a: Vec, gain_b: Vec, offset: Vec, zero: Vec) -> Vec:
+def folded_sum(a: Vec, b: Vec, gain_a: Vec, gain_b: Vec, offset: Vec) -> Vec:
     steps = v.fma(a.to("float32"), gain_a, v.fma(b.to("float32"), gain_b, offset))
-    return v.saturating_add(v.nearest(steps).to("int16"), zero).to(a.dtype)
+    return v.nearest(steps).to(a.dtype)
 
 
 # Each body, and the integers that it takes. Products of 64 bits would need 128.
@@ -155,9 +155,8 @@ def _folded(sign: int, problem: uk.Problem) -> Formula:
     quants: list[Any] = [info.quant for info in problem.operands]
     a, b, out = quants
     gain_a, gain_b = np.float32(a.scale / out.scale), np.float32(sign * b.scale / out.scale)
-    offset = np.float32(-a.zero_point * float(gain_a) - b.zero_point * float(gain_b))
-    zero = np.int16(out.zero_point)
-    return Formula(folded_sum, gain_a=gain_a, gain_b=gain_b, offset=offset, zero=zero)
+    offset = np.float32(out.zero_point - a.zero_point * float(gain_a) - b.zero_point * float(gain_b))
+    return Formula(folded_sum, gain_a=gain_a, gain_b=gain_b, offset=offset)
 
 
 def register(registry: uk.Registry) -> None:

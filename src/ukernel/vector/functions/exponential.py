@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from ukernel.codegen.instructions import FLOAT_LAYOUTS, scale_by_power_of_two
 from ukernel.codegen.operations import at_least, clamp, copysign, fma, polynomial
-from ukernel.codegen.values import Vec, in_float32, where
+from ukernel.codegen.values import Vec, alike, in_float32, where
 from ukernel.vector.functions.polynomials import estrin
 
 LOG2_E = math.log2(math.e)
@@ -128,14 +128,22 @@ def expm1_in_parts(x: Vec) -> tuple[Vec, Vec, Vec]:
 
 
 def _exp_within_range(x: Vec) -> Vec:
-    r, n, _ = _reduced(x)
-    return scale_by_power_of_two(_series(r, _EXP), n)
+    if f"scale {x.dtype}" in x.fn.target.intrinsics:
+        r, n, _ = _reduced(x)
+        return scale_by_power_of_two(_series(r, _EXP), n)
+    # 2ⁿ may not be a normal number. With x's sign known, a fixed factor can take up the excess.
+    _, bias, unsigned = FLOAT_LAYOUTS[x.dtype]
+    r, _, shifted_power = _reduced(x, shift=bias)
+    factor = 2.0 ** (bias // 2)
+    outer = where(x.view(unsigned.removeprefix("u")) < 0, 1 / factor, alike(x, factor)[1])
+    inner = (shifted_power.view(unsigned) - outer.view(unsigned)).view(x.dtype)
+    return _series(r, _EXP) * inner * outer
 
 
-def _reduced(x: Vec) -> tuple[Vec, Vec, Vec]:
-    """(r, n, 2ⁿ) such that x = r + n·ln 2."""
+def _reduced(x: Vec, shift: int = 0) -> tuple[Vec, Vec, Vec]:
+    """(r, n, 2^(n + shift)) such that x = r + n·ln 2."""
     ln2_high, ln2_low = LN2[x.dtype]
-    n, power = whole_part(x, LOG2_E)
+    n, power = whole_part(x, LOG2_E, shift)
     return fma(n, -ln2_low, fma(n, -ln2_high, x)), n, power
 
 
