@@ -72,6 +72,8 @@ def _round_to_integer(x: Vec, dtype: str) -> Vec:
 def _saturate(x: Vec, dtype: str) -> Vec:
     if (packed := narrow(x, dtype)) is not None:
         return packed
+    if x.dtype == "int32" and bits(dtype) == 8:  # NEON saturates only to half the width
+        x = _saturate(x, "int16")
     (low, high), (lowest, highest) = limits(dtype), limits(x.dtype)
     x = at_least(x, low) if low > lowest else x
     x = at_most(x, high) if high < highest else x

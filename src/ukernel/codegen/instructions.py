@@ -18,12 +18,17 @@ FLOAT_LAYOUTS = {"float32": (23, 127, "uint32"), "float64": (52, 1023, "uint64")
 
 
 def nearest(x: Vec) -> Vec:
-    """float32 to the nearest int32, ties to even. x must be within that range."""
+    """float32 to the nearest int32, ties to even.
+
+    By target, what is out of range saturates or gives the lowest int32, and NaN gives that or 0.
+    """
     if x.dtype != "float32":
         raise TypeError(f"nearest takes float32; given {x.dtype}")
     if x.lanes and "nearest" in x.fn.target.intrinsics:
         return by_register("nearest", "int32", x)
-    return rint(x).cast("fptosi", "int32")
+    shape = "" if x.lanes is None else f"v{x.lanes}"
+    kind, name = llvm_type("int32", x.lanes), f"llvm.fptosi.sat.{shape}i32.{shape}f32"
+    return Vec(x.fn, "int32", x.lanes, x.fn.call(kind, name, rint(x), pure=True))
 
 
 def scale_by_power_of_two(x: Vec, n: Vec) -> Vec:

@@ -7,7 +7,7 @@ The built-in `simd` backend is written with what is here.
 """
 
 from ukernel.codegen.control import Variable, usually, when
-from ukernel.codegen.instructions import ROUNDER, nearest, scale_by_any_power_of_two
+from ukernel.codegen.instructions import nearest, scale_by_any_power_of_two
 from ukernel.codegen.lanes import (
     any_lane,
     fold,
@@ -78,7 +78,6 @@ from ukernel.vector.statements import (
 __all__ = [
     "BYTE_TABLES",
     "HALF_ARITHMETIC",
-    "ROUNDER",
     "Formula",
     "Lookup",
     "OfQuantization",

@@ -17,7 +17,7 @@ from ukernel.core.dtypes import Array, bits, name_of
 from ukernel.core.lock import built_once
 from ukernel.core.problem import Problem
 from ukernel.native.loops import NativeLoop
-from ukernel.vector.tracing import naming_the_line
+from ukernel.vector.tracing import naming_the_line, writing
 
 _PROGRAMS_KEPT = 1024
 # A loop has its body twice, and about a dozen of these take as long as moving their data does.
@@ -135,7 +135,8 @@ def _build(
             vectors = [
                 x != 0 if name == "bool" else x for x, name in zip(loaded, inputs, strict=True)
             ]
-            returned = rebuilt(shape, data, vectors[count:])(*vectors[:count])
+            with writing(data.fn):
+                returned = rebuilt(shape, data, vectors[count:])(*vectors[:count])
             results = returned if isinstance(returned, tuple) else (returned,)
             given = [getattr(result, "dtype", result) for result in results]
             if given != list(outputs):

@@ -26,7 +26,7 @@ def writing(fn: Function) -> Iterator[None]:
 def current() -> Function:
     """The function that is being written."""
     if (fn := _FUNCTION.get(None)) is None:
-        raise TypeError("this makes generated code, so it can be used only inside a routine")
+        raise TypeError("this makes generated code, so it can be used only inside a kernel")
     return fn
 
 

@@ -155,7 +155,9 @@ def _folded(sign: int, problem: uk.Problem) -> Formula:
     quants: list[Any] = [info.quant for info in problem.operands]
     a, b, out = quants
     gain_a, gain_b = np.float32(a.scale / out.scale), np.float32(sign * b.scale / out.scale)
-    offset = np.float32(out.zero_point - a.zero_point * float(gain_a) - b.zero_point * float(gain_b))
+    offset = np.float32(
+        out.zero_point - a.zero_point * float(gain_a) - b.zero_point * float(gain_b)
+    )
     return Formula(folded_sum, gain_a=gain_a, gain_b=gain_b, offset=offset)
 
 

@@ -19,13 +19,13 @@ from ukernel.toolkit import (
     scale_and_zero,
     short_name,
 )
-from ukernel.vector import ROUNDER, Formula, OfQuantization, Vec
+from ukernel.vector import Formula, OfQuantization, Vec
 
 _CASTABLE = (*FLOATS, *NARROW_INTEGERS, "bool")
 _JUST_UNDER_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
-_ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
-# Twice a quotient's own rounding error, and then one more step outward.
-_MARGINS = (-(2.0**-23), -1), (2.0**-23, 1)
+_STEP = 1 << 16  # in the fixed point of `quantize_by_product`
+# Within 256 steps, the quotient's rounding, the gain's and the product's come to under 3 units.
+_MARGIN = 4
 
 
 def cast(x: Vec, dtype: str) -> Vec:
@@ -47,14 +47,17 @@ def quantize(x: Vec, scale: Vec, zero: Vec, dtype: str, rounding: str) -> Vec:
 
 
 def quantize_by_product(x: Vec, scale: Vec, zero: Vec, dtype: str, rounding: str) -> Vec:
-    """Division is slow. Where products just under and over the quotient round alike, so does it."""
-    factors = [
-        (((1 + margin) / scale.to("float64")).to("float32").view("int32") + step).view("float32")
-        for margin, step in _MARGINS
-    ]
-    low, high = (v.fma(x.to("float32"), factor, zero + ROUNDER) for factor in factors)
-    codes = (low.view("int32") - _ROUNDER_BITS).to(dtype)
-    return v.usually(high - low, codes, lambda: quantize(x, scale, zero, dtype, rounding))
+    """Division is slow, and a product rounds as the quotient does unless it is near a tie."""
+    if x.lanes is None:
+        return quantize(x, scale, zero, dtype, rounding)
+    gain = _STEP / scale
+    gain = gain + (gain - gain)  # NaN if it overflowed, which makes every lane doubtful
+    fixed = v.nearest(v.fma(x.to("float32"), gain, (zero + 0.5) * _STEP + _MARGIN))
+    # Only a fraction under twice the margin leaves a bit set. So does NaN, as 0 or the lowest int.
+    limit = v.reinterpret(v.constant(2 * _MARGIN, "int32", x.lanes), "uint16")
+    doubt = v.reinterpret(v.saturating_subtract(limit, v.reinterpret(fixed, "uint16")), "int32")
+    codes = (fixed >> 16).to(dtype)
+    return v.usually(doubt, codes, lambda: quantize(x, scale, zero, dtype, rounding))
 
 
 def dequantizing(info: uk.TensorInfo, dtype: str = "float32") -> Formula:
