@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ukernel.core.cpu import Cpu
+from ukernel.core.dtypes import Array
+from ukernel.core.parameters import Parameters, outlined
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
 
@@ -49,17 +51,30 @@ class Problem:
             return self.inputs or self.outputs
         return self.outputs if isinstance(operand, str) else self.inputs[operand:][:1]
 
+    def take_over(self, name: str, give_back: Callable[[], Array]) -> None:
+        """In `prepare`, say that the row has an array parameter in a form of its own.
+
+        The kernel then drops its copy, and calls `give_back()` if the parameter is read or pickled.
+        From then on, `infer` is shown zeros of the array's shape and dtype.
+        """
+        if isinstance(self.params, Parameters):
+            self.params.release(name, give_back)
+
     def fixed_axes(self) -> set[int]:
         """Axes, counted from the end, along which parameters vary, so that rows need them whole."""
-        stated = [value for value in self.params.values() if isinstance(value, Quantization)]
+        # The axes of `weights_quant` are the weights', not the output's.
+        params = (x for name, x in outlined(self.params).items() if name != "weights_quant")
+        stated = [value for value in params if isinstance(value, Quantization)]
         quantized = [(info.quant, info.ndim) for info in self.operands if info.quant]
         quantized += [(quant, self.output.ndim) for quant in stated]
+        if any(quant.block for quant, _ in quantized):
+            return set(range(-self.output.ndim, 0))
         return {
             quant.axis % ndim - ndim for quant, ndim in quantized if ndim and quant.axis is not None
         }
 
     def __str__(self) -> str:
-        params = (f"{name}={shown(value)}" for name, value in self.params.items())
+        params = (f"{name}={shown(value)}" for name, value in outlined(self.params).items())
         arguments = ", ".join([*map(str, self.inputs), *params])
         return f"{self.operator}({arguments}) -> {', '.join(map(str, self.outputs))}"
 

@@ -90,6 +90,8 @@ class Definition:
         self, inputs: Sequence[TensorInfo], out: Sequence[TensorInfo], params: Mapping[str, Any]
     ) -> tuple[TensorInfo, ...]:
         """The outputs for these inputs, checked against `out` and given its layout."""
+        if "block" not in (self.new or ()):
+            _refuse_blocks([*inputs, *out])
         shapes: Sequence[Shape] = ()
         if self.cores and self.cores.signature:
             stored = [params[name] for name in self.optional if name in params]
@@ -137,6 +139,15 @@ class Definition:
     @functools.cached_property
     def _infer_arguments(self) -> Sequence[str]:
         return list(inspect.signature(self.infer).parameters)
+
+
+def _refuse_blocks(operands: Sequence[TensorInfo]) -> None:
+    for info in operands:
+        if info.quant and info.quant.block:
+            raise ValidationError(
+                f"wanted a scale per tensor or per channel; given {info.quant}. Convert with "
+                "uk.dequantize"
+            )
 
 
 def _with_shape(inferred: Any, shape: Shape) -> TensorInfo:

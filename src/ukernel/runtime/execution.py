@@ -14,6 +14,7 @@ from ukernel.core.arrays import same_elements
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import BackendError, ValidationError, summary
 from ukernel.core.numbers import SCALAR_TYPES, plain_range
+from ukernel.core.parameters import outlined
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.window import Window
@@ -227,7 +228,7 @@ class Execution:
         problem = self._problem
         if not self._is_open:
             return problem.outputs
-        return self._definition.outputs(inputs, out or problem.outputs, problem.params)
+        return self._definition.outputs(inputs, out or problem.outputs, outlined(problem.params))
 
 
 def _prepare(site: Site, problem: Problem) -> Any:

@@ -14,6 +14,7 @@ from ukernel.core.arrays import as_output
 from ukernel.core.cpu import Cpu
 from ukernel.core.errors import Status, ValidationError
 from ukernel.core.numbers import SCALAR_TYPES, Numbers
+from ukernel.core.parameters import Parameters
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
@@ -155,7 +156,9 @@ class Operator(Selectable, Generic[P, R]):
         definition = self.definition
         inputs = definition.describe(values, params)
         outputs = definition.outputs(inputs, out, params)
-        return Problem(self.name, inputs, outputs, params, cpu, forms=definition.forms)
+        has_arrays = any(type(value) is np.ndarray for value in params.values())
+        held = Parameters(params) if has_arrays else params
+        return Problem(self.name, inputs, outputs, held, cpu, forms=definition.forms)
 
     def _select(
         self,
