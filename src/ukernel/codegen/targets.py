@@ -58,6 +58,8 @@ class Target:
 
 HALF_ARITHMETIC = "half arithmetic"
 BYTE_TABLES = "byte tables"
+BYTE_DOT_PRODUCTS = "byte dot products"
+BYTE_MATRICES = "byte matrices"
 
 _UNMASKED = ("i16 -1", "i32 4")  # all lanes, and the current rounding mode
 _ALL_FLOAT32 = ("<16 x float> zeroinitializer", *_UNMASKED)
@@ -77,6 +79,7 @@ AVX2 = Target(
         "pack to int8": Intrinsic("llvm.x86.avx2.packsswb", 32),
         "pack to uint8": Intrinsic("llvm.x86.avx2.packuswb", 32),
         "lookup16": Intrinsic("llvm.x86.avx2.pshuf.b", 32),
+        "dot pairs": Intrinsic("llvm.x86.avx2.pmadd.wd", 32),
         "shuffle": Intrinsic("llvm.x86.ssse3.pshuf.b.128", 16),
         "stream fence": Intrinsic("llvm.x86.sse.sfence", 0),
     },
@@ -107,6 +110,8 @@ AVX512 = Target(
         "pack to int8": Intrinsic("llvm.x86.avx512.packsswb.512", 64),
         "pack to uint8": Intrinsic("llvm.x86.avx512.packuswb.512", 64),
         "lookup16": Intrinsic("llvm.x86.avx512.pshuf.b.512", 64),
+        "lookup16 floats": Intrinsic("llvm.x86.avx512.permvar.sf.512", 64),
+        "dot pairs": Intrinsic("llvm.x86.avx512.pmaddw.d.512", 64),
         "lookup64 words": Intrinsic("llvm.x86.avx512.vpermi2var.hi.512", 64),
         "stream fence": AVX2.intrinsics["stream fence"],
         "shuffle": AVX2.intrinsics["shuffle"],
@@ -121,6 +126,13 @@ AVX512_VBMI = AVX512.extended(
     BYTE_TABLES,
     lookup128=Intrinsic("llvm.x86.avx512.vpermi2var.qi.512", 64),
     shuffle=Intrinsic("llvm.x86.avx512.permvar.qi.512", 64),
+)
+
+AVX512_VNNI = AVX512.extended(
+    "avx512vnni",
+    "avx512vnni",
+    BYTE_DOT_PRODUCTS,
+    dot_uint8=Intrinsic("llvm.x86.avx512.vpdpbusd.512", 64),
 )
 
 NEON = Target(
@@ -140,8 +152,25 @@ NEON = Target(
 
 NEON_FP16 = NEON.extended("neonfp16", "fp16", HALF_ARITHMETIC)
 
+NEON_DOT = NEON.extended(
+    "neondot",
+    "dotprod",
+    BYTE_DOT_PRODUCTS,
+    dot_int8=Intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", 16),
+)
+
+NEON_I8MM = replace(
+    NEON.extended(
+        "neoni8mm",
+        "i8mm",
+        BYTE_MATRICES,
+        matrix_int8=Intrinsic("llvm.aarch64.neon.smmla.v4i32.v16i8", 16),
+    ),
+    tiles={**NEON.tiles, "int32": (8, 2)},
+)
+
 # Best first.
-TARGETS = (AVX512_VBMI, AVX512, AVX2, NEON_FP16, NEON)
+TARGETS = (AVX512_VBMI, AVX512_VNNI, AVX512, AVX2, NEON_FP16, NEON_I8MM, NEON_DOT, NEON)
 
 # For the code around kernels, which has to run on any CPU of its architecture.
 BASELINES = {arch: Target(arch, arch, (), 16, 16) for arch in ("x86_64", "aarch64")}

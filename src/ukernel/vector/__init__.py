@@ -39,7 +39,13 @@ from ukernel.codegen.operations import (
     widen,
 )
 from ukernel.codegen.spans import Span
-from ukernel.codegen.targets import BYTE_TABLES, HALF_ARITHMETIC, Target
+from ukernel.codegen.targets import (
+    BYTE_DOT_PRODUCTS,
+    BYTE_MATRICES,
+    BYTE_TABLES,
+    HALF_ARITHMETIC,
+    Target,
+)
 from ukernel.codegen.values import Vec, where
 from ukernel.codegen.views import View
 from ukernel.core.sizes import least, most
@@ -61,7 +67,7 @@ from ukernel.vector.functions.trigonometry import cos, sin
 from ukernel.vector.planner import Planner, run_plan
 from ukernel.vector.plans import add_plans
 from ukernel.vector.routines import routine
-from ukernel.vector.rows import Rows, add_rows, body, plain, targets
+from ukernel.vector.rows import Rows, add_rows, body, formula_of, plain, targets
 from ukernel.vector.rowwise.reductions import first, kept, length, max, mean, min, position, sum
 from ukernel.vector.rowwise.rows import RowPlan, kernel
 from ukernel.vector.statements import (
@@ -76,6 +82,8 @@ from ukernel.vector.statements import (
 )
 
 __all__ = [
+    "BYTE_DOT_PRODUCTS",
+    "BYTE_MATRICES",
     "BYTE_TABLES",
     "HALF_ARITHMETIC",
     "Formula",
@@ -111,6 +119,7 @@ __all__ = [
     "floor",
     "fma",
     "fold",
+    "formula_of",
     "gelu",
     "gelu_tanh",
     "instruction",

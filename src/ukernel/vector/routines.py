@@ -67,7 +67,7 @@ def routine(body: Callable[..., None]) -> Routine:
     - An int or a size becomes an int64 `Vec`, and a float a float64 one.
     - A NumPy scalar becomes a `Vec` of its dtype.
     - A `Formula` or a `Lookup` becomes a function of vectors, whose numbers are read at run time.
-    - A tuple is taken item by item, and anything else, such as `None`, is passed as it is.
+    - A tuple or a named tuple is taken item by item. Anything else is passed as it is.
 
     After the `*`, ints and floats stay Python numbers. A parameter named `target` is filled in.
 
@@ -93,7 +93,7 @@ class _Block:
         if isinstance(value, Strided):
             return self._view(value)
         if isinstance(value, tuple):
-            return "several", *map(self.varying, value)
+            return "several", getattr(type(value), "_make", tuple), *map(self.varying, value)
         if isinstance(value, int) and not isinstance(value, bool):
             return self._integer(value)
         return self.static(np.float64(value) if isinstance(value, float) else value)
@@ -134,6 +134,6 @@ def _argument(shape: Any, addresses: Pointer, integers: Pointer, data: Pointer) 
             return View(addresses.pointer(index), dtype, each(sizes), each(strides))
         case "integer", index:
             return integers.word(index)
-        case "several", *items:
-            return each(items)
+        case "several", make, *items:
+            return make(each(items))
     return rebuilt(shape, data)

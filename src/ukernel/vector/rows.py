@@ -15,6 +15,7 @@ from ukernel.core.numbers import with_dtype_of
 from ukernel.core.problem import Problem
 from ukernel.native.loops import NativeLoop
 from ukernel.registry.rows import Named, Registry
+from ukernel.registry.selection import problem_for
 from ukernel.registry.table import TABLE
 from ukernel.selectors import Selector, cpu, dtype, quantized
 from ukernel.selectors.base import HOST
@@ -36,6 +37,17 @@ class VectorRow:
     def programs(self, problem: Problem) -> list[Program]:
         """The code for a problem, whether or not this CPU can run it."""
         return [Compiled(self.target, self.formula(problem), problem).program]
+
+
+def formula_of(operator: Any, problem: Problem) -> Formula | None:
+    """An elementwise operator's vector body for a problem, to be made part of another kernel.
+
+    It is `None` if no row has one. The built-in rows are asked first, so as to give their bits.
+    """
+    for row in operator.rows(backends=("simd",)):
+        if isinstance(row.prepare, VectorRow) and operator.offers(row, problem):
+            return row.prepare.formula(problem_for(row, problem, operator.new))
+    return None
 
 
 def targets(capabilities: Collection[str] = ()) -> Iterator[tuple[Target, Selector]]:

@@ -1,6 +1,6 @@
 """Rows for every fused operator: the steps' own vector bodies, joined into one loop."""
 
-from typing import Any, cast
+from typing import Any
 
 from ukernel.backends.simd.activations import look_up
 from ukernel.backends.simd.rows import add_rows
@@ -8,11 +8,9 @@ from ukernel.codegen.targets import BYTE_TABLES, HALF_ARITHMETIC
 from ukernel.core.dtypes import FLOATS, INTEGERS
 from ukernel.ops.chain import ONE_BYTE_IN, ChainProblem, Step
 from ukernel.ops.fusion import Fused
-from ukernel.registry.rows import Registry, Row
-from ukernel.registry.selection import problem_for
+from ukernel.registry.rows import Registry
 from ukernel.selectors import Selector, dtype
-from ukernel.vector import Formula, Lookup, Vec
-from ukernel.vector.rows import VectorRow
+from ukernel.vector import Formula, Lookup, Vec, formula_of
 
 
 def chain(*inputs: Vec, nodes: Any, results: tuple[int, ...]) -> tuple[Vec, ...]:
@@ -23,19 +21,11 @@ def chain(*inputs: Vec, nodes: Any, results: tuple[int, ...]) -> tuple[Vec, ...]
     return tuple(values[position] for position in results)
 
 
-def _vector_row(step: Step) -> Row | None:
-    """The row that lends a step its body. This backend's go first, to give their bits."""
-    for row in step.operator.rows(backends=("simd",)):
-        if isinstance(row.prepare, VectorRow) and step.operator.offers(row, step.problem):
-            return row
-    return None
-
-
 def _steps_without_a_body(problem: Any) -> str:
     return "; ".join(
         f"step {number}, {step.operator.name} on {step.problem.inputs[0].dtype_name}, has none"
         for number, step in enumerate(problem.steps, 1)
-        if _vector_row(step) is None
+        if formula_of(step.operator, step.problem) is None
     )
 
 
@@ -48,11 +38,9 @@ _HAS_BODIES = Selector(
 
 def _joined(problem: ChainProblem) -> Formula:
     def lowered(node: Any) -> Any:
-        row = _vector_row(node) if isinstance(node, Step) else None
-        if row is None:
+        if not isinstance(node, Step):
             return node, ()
-        lender = cast(VectorRow, row.prepare)
-        return lender.formula(problem_for(row, node.problem, node.operator.new)), node.operands
+        return formula_of(node.operator, node.problem), node.operands
 
     return Formula(chain, nodes=tuple(map(lowered, problem.nodes)), results=problem.results)
 
