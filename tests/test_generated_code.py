@@ -154,7 +154,7 @@ def test_a_kernel_shows_its_assembly(target):
     operator, name = subject.operator, subject.row.name
     case = next(c for c in subject.cases if operator.validate(*c.inputs, kernel=name, **c.keywords))
     text = operator.configure(*case.inputs, kernel=name, **case.keywords).assembly()
-    assert text in map(assembly, programs_by_row(target)[name])
+    assert any(assembly(program) in text for program in programs_by_row(target)[name])
 
 
 def test_a_kernel_that_is_not_generated_has_no_assembly():

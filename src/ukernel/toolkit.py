@@ -14,14 +14,18 @@ from ukernel.core.dtypes import (
 )
 from ukernel.ops.arithmetic import WIDE_NUMBERS
 from ukernel.ops.common import ACTIVATION_BOUNDS
-from ukernel.ops.conversion import quantized_input, scale_and_zero
+from ukernel.ops.conversion import BY_BLOCK, quantized_input, scale_and_zero
+from ukernel.ops.linear import FLOAT_RUN
+from ukernel.ops.products import dense_in_numpy
 from ukernel.ops.unary import ACTIVATIONS, PER_TENSOR, Activation, rounded_parameters
 
 __all__ = [
     "ACTIVATIONS",
     "ACTIVATION_BOUNDS",
+    "BY_BLOCK",
     "CODES",
     "FLOATS",
+    "FLOAT_RUN",
     "HALF_FLOATS",
     "INTEGERS",
     "NARROW_INTEGERS",
@@ -31,6 +35,7 @@ __all__ = [
     "Activation",
     "Array",
     "bits",
+    "dense_in_numpy",
     "limits",
     "quantized_input",
     "rounded_parameters",

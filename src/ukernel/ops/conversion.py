@@ -26,7 +26,9 @@ from ukernel.ops.common import (
 )
 from ukernel.runtime.cases import Case
 from ukernel.runtime.define import operator
+from ukernel.selectors import Selector
 from ukernel.selectors import dtype as of_dtype
+from ukernel.selectors.base import DTYPE
 
 _CASTABLE = (*FLOATS, *INTEGERS, "bool")
 _WRITTEN_CODES = (*QUANTIZED, "uint16")
@@ -37,7 +39,7 @@ ROUNDINGS: dict[str, Callable[[Array], Array]] = {"even": np.rint, "away": round
 def scale_and_zero(info: TensorInfo) -> tuple[Array, Array]:
     """A quantized tensor's scale and zero point, as floats that broadcast against it."""
     assert info.quant is not None
-    return info.quant.arrays(info.ndim, "float64" if info.dtype_name == "int32" else "float32")
+    return info.quant.spread(info.shape, "float64" if info.dtype_name == "int32" else "float32")  # type: ignore[arg-type]
 
 
 def to_real(codes: Array, info: TensorInfo) -> Array:
@@ -56,6 +58,33 @@ def quantized_input(problem: Problem) -> TensorInfo:
     """What `dequantize` is given, whichever way its quantization was stated."""
     (q,) = problem.inputs
     return TensorInfo(q.shape, q.dtype, problem.params["quant"] or q.quant)
+
+
+def _is_by_block(problem: Problem) -> bool:
+    quants = problem.params.get("quant"), *(info.quant for info in problem.operands)
+    return any(quant and quant.block for quant in quants)
+
+
+#: The `Quantization` has a `block`.
+BY_BLOCK = Selector(
+    "scales by block",
+    _is_by_block,
+    lambda problem: f"given {'' if _is_by_block(problem) else 'no '}blocks",
+    DTYPE,
+)
+
+
+def _sized(info: TensorInfo, array: Array) -> TensorInfo:
+    """Blocks are laid out for the shape at hand. Other scales broadcast."""
+    is_by_block = info.quant and info.quant.block
+    return TensorInfo(array.shape, info.dtype, info.quant) if is_by_block else info
+
+
+def _block_cases(dtype: str) -> Iterator[tuple[tuple[int, ...], Quantization]]:
+    random = np.random.default_rng(0)
+    for shape, blocks, axis, block in [((3, 70), (3, 3), -1, 32), ((7, 19), (4, 19), 0, 2)]:
+        zeros = sum(dtypes.limits(dtype)) // 2 + random.integers(-9, 9, blocks)
+        yield shape, Quantization(random.uniform(0.01, 0.5, blocks), zeros, axis, block)
 
 
 def _reference(compute: Callable[[Array, Problem], Array]) -> Callable[[Problem], Any]:
@@ -106,8 +135,9 @@ def _infer_quantize(x: TensorInfo, quant: Any, dtype: Any, rounding: Any) -> Ten
 
 
 def _quantize(x: Array, problem: Problem) -> Array:
-    steps = convert(x, np.dtype(np.float32)) / scale_and_zero(problem.output)[0]
-    return to_codes(ROUNDINGS[problem.params["rounding"]](steps), problem.output)
+    codes = _sized(problem.output, x)
+    steps = convert(x, np.dtype(np.float32)) / scale_and_zero(codes)[0]
+    return to_codes(ROUNDINGS[problem.params["rounding"]](steps), codes)
 
 
 def _quantize_cases() -> Iterator[Case]:
@@ -117,6 +147,8 @@ def _quantize_cases() -> Iterator[Case]:
         yield Case(any_length(source), quant=sample_quantization(target, 12, 5), dtype=target)
         yield Case(any_length(source), quant=halves, dtype=target, rounding="away")
         yield Case(per_channel, quant=sample_per_channel(target), dtype=target)
+    for shape, quant in _block_cases("int8"):
+        yield Case(TensorInfo(shape, "float32"), quant=quant, dtype="int8")
 
 
 @_conversion(
@@ -124,7 +156,7 @@ def _quantize_cases() -> Iterator[Case]:
     _infer_quantize,
     reference=_reference(_quantize),
     cases=_quantize_cases,
-    new={"uint16": of_dtype("uint16", operand="out")},
+    new={"uint16": of_dtype("uint16", operand="out"), "block": BY_BLOCK},
 )
 def quantize(x: Any, *, quant: Quantization, dtype: Any, rounding: str = "even") -> Any:
     """The codes round(x / scale) + zero_point, saturated. NaN gives the zero point.
@@ -146,13 +178,15 @@ def _infer_dequantize(q: TensorInfo, quant: Any, dtype: Any) -> TensorInfo:
 
 
 def _dequantize(q: Array, problem: Problem) -> Array:
-    return convert(to_real(q, quantized_input(problem)), problem.output.dtype)
+    return convert(to_real(q, _sized(quantized_input(problem), q)), problem.output.dtype)
 
 
 def _dequantize_cases() -> Iterator[Case]:
     for source, target in itertools.product(dtypes.CODES, available(("float32", *FLOATS))):
         yield Case(any_length(source), quant=sample_quantization(source, 12, 5), dtype=target)
         yield Case(TensorInfo((None, 3), source), quant=sample_per_channel(source), dtype=target)
+    for shape, quant in _block_cases("uint8"):
+        yield Case(TensorInfo(shape, "uint8"), quant=quant)
 
 
 @_conversion(
@@ -160,7 +194,7 @@ def _dequantize_cases() -> Iterator[Case]:
     _infer_dequantize,
     reference=_reference(_dequantize),
     cases=_dequantize_cases,
-    new={"uint16": of_dtype("uint16"), "int32": of_dtype("int32")},
+    new={"uint16": of_dtype("uint16"), "int32": of_dtype("int32"), "block": BY_BLOCK},
 )
 def dequantize(q: Any, *, quant: Quantization | None = None, dtype: Any = "float32") -> Any:
     """The real values (q − zero_point)·scale, computed in float32."""

@@ -16,6 +16,7 @@ from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
 from ukernel.native.entry import Entry
 from ukernel.native.recording import Recording
+from ukernel.registry.selectable import Selectable
 from ukernel.registry.selection import Selection
 from ukernel.runtime.definition import Definition
 from ukernel.runtime.execution import Infos, Scope
@@ -87,7 +88,7 @@ def choice_for(key: Hashable, has_arrays: bool, choose: Callable[[], Choice]) ->
 def frozen(value: Any) -> object:
     """A key that is equal only for parameters that no operator could tell apart."""
     kind = type(value)
-    if kind is str or value is None:
+    if kind is str or value is None or isinstance(value, Selectable):
         return value
     if kind in _PLAIN or isinstance(value, type | np.dtype) or kind.__module__ == "torch":
         if hasattr(kind, "shape") and not isinstance(value, np.dtype):

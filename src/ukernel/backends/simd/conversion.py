@@ -10,6 +10,7 @@ from ukernel import vector as v
 from ukernel.backends.simd.rows import add_rows
 from ukernel.selectors import dtype
 from ukernel.toolkit import (
+    BY_BLOCK,
     CODES,
     FLOATS,
     NARROW_INTEGERS,
@@ -105,4 +106,5 @@ def register(registry: uk.Registry) -> None:
     for operator, sources, outputs, formula in _CONVERSIONS:
         for name in sources:
             when = dtype(name) & dtype(*outputs, operand="out")
+            when = when if operator is uk.cast else when & ~BY_BLOCK
             add_rows(registry, operator, f"{short_name(name)}_{operator.name}", when, formula)

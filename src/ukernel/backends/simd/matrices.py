@@ -1,0 +1,101 @@
+"""Rows for `matmul` and `dense`."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import ukernel as uk
+from ukernel import toolkit
+from ukernel.backends.simd.product import HAS_A_BODY, INTEGER_CAPABILITIES, Product
+from ukernel.backends.simd.rows import add_plans
+from ukernel.selectors import dtype, param
+from ukernel.vector import Planner, Strided, Target
+
+_FLOATS = ("float32", *toolkit.HALF_FLOATS)
+_BYTES = ("int8", "uint8")
+
+
+def _matmul(problem: uk.Problem, target: Target) -> Callable[..., None]:
+    product = functools.partial(Product, target, out=problem.output)
+    as_given, swapped = map(product, problem.inputs)
+
+    def plan(planner: Planner, a: Strided, b: Strided, out: Strided) -> None:
+        for left, right, result in planner.batches(*_as_matrices(a, b, out)):
+            right = _transposed(right)
+            if right.strides[0] == 0 and _has_even_rows(left) and _has_even_rows(result):
+                left, result = _as_one_matrix(left), _as_one_matrix(result)
+            # Vectors run along the columns. The transposed product has the same sums.
+            if result.shape[2] == 1 and result.shape[1] > 1:
+                swapped.plan(planner, right.sliced(0, 0, left.shape[0]), left, _transposed(result))
+            else:
+                as_given.plan(planner, left, right, result)
+
+    return plan
+
+
+def _as_matrices(a: Strided, b: Strided, out: Strided) -> list[Strided]:
+    """The operands with one batch shape and two more axes, a vector being a row or a column."""
+    axes: list[int | None] = list(range(out.ndim))
+    if b.ndim == 1:
+        b, axes = b.with_axes([0, None]), [*axes, None]
+    if a.ndim == 1:
+        a, axes = a.with_axes([None, 0]), [*axes[:-1], None, axes[-1]]
+    out = out.with_axes(axes)
+    return [replace(x.broadcast_to((*out.shape[:-2], *x.shape[-2:])), core=2) for x in (a, b, out)]
+
+
+def _transposed(matrices: Strided) -> Strided:
+    return matrices.with_axes([0, 2, 1])
+
+
+def _has_even_rows(matrices: Strided) -> bool:
+    """Whether the rows of all the matrices are one stride apart."""
+    rows = matrices.shape[1]
+    return bool(rows == 1 or matrices.strides[0] == rows * matrices.strides[1])
+
+
+def _as_one_matrix(matrices: Strided) -> Strided:
+    batch, rows, columns = matrices.shape
+    strides = 0, matrices.strides[0 if rows == 1 else 1], matrices.strides[2]
+    return replace(matrices, shape=(1, batch * rows, columns), strides=strides)
+
+
+def _dense(problem: uk.Problem, target: Target) -> Callable[..., None]:
+    params = problem.params
+    product = Product(
+        target,
+        problem.inputs[0],
+        problem.output,
+        weights_quant=params["weights_quant"],
+        activation=params["activation"],
+        quantize_input=params["quantize_input"],
+    )
+    stored_bias, packed = params.get("bias"), None
+    if "weights" in params:
+        packed = panels = product.pack(params["weights"][None])
+        problem.take_over("weights", lambda: panels.unpack()[0])
+
+    def plan(planner: Planner, *arrays: Strided) -> None:
+        for x, *given, out in planner.batches(*arrays):
+            # What is given has been repeated for each row.
+            weights, bias = [*(array.sliced(0, 0, 1) for array in given), None, None][:2]
+            if stored_bias is not None:
+                bias = planner.keep(stored_bias[None])
+            right: Any = packed or weights
+            product.plan(
+                planner, x.with_axes([None, 0, 1]), right, out.with_axes([None, 0, 1]), bias
+            )
+
+    return plan
+
+
+def register(registry: uk.Registry) -> None:
+    is_float, is_byte = dtype(*_FLOATS, operand=0), dtype(*_BYTES, operand=0)
+    integers = {"capabilities": INTEGER_CAPABILITIES}
+    add_plans(registry, uk.matmul, "float_matmul", is_float, _matmul)
+    add_plans(registry, uk.matmul, "int8_matmul", is_byte, _matmul, **integers)
+    in_floats = is_float & param(quantize_input=False)
+    in_integers = is_byte | is_float & param(quantize_input=True)
+    add_plans(registry, uk.dense, "float_dense", in_floats & HAS_A_BODY, _dense)
+    add_plans(registry, uk.dense, "int8_dense", in_integers & HAS_A_BODY, _dense, **integers)

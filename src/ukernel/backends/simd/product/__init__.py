@@ -1,0 +1,13 @@
+"""The one matrix product under `matmul`, `dense` and convolution.
+
+`formats` has the ways to load weights and to multiply them, and `tiles` the loops around those.
+`weights` and `rows` bring the two operands into a format, `finish` turns sums into outputs, and
+`plan` divides the work.
+"""
+
+from ukernel.backends.simd.product.finish import HAS_A_BODY
+from ukernel.backends.simd.product.formats import INTEGER_CAPABILITIES
+from ukernel.backends.simd.product.plan import Gathered, Product
+from ukernel.backends.simd.product.weights import Packed
+
+__all__ = ["HAS_A_BODY", "INTEGER_CAPABILITIES", "Gathered", "Packed", "Product"]

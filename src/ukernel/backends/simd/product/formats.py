@@ -1,0 +1,163 @@
+"""How a product loads its weights, and how it multiplies them.
+
+Weights lie in panels, each a few registers wide. A panel has a line for each step along the depth,
+and a line has, column by column, the `group` consecutive weights that one instruction takes.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ukernel import vector as v
+from ukernel.toolkit import FLOAT_RUN
+from ukernel.vector import Span, Target, Tile, Vec, View
+
+#: Those of the targets that have integer rows of their own.
+INTEGER_CAPABILITIES = (v.BYTE_DOT_PRODUCTS, v.BYTE_MATRICES)
+
+_HEIGHT_OF_NARROW_TILES = 8  # more would need more addresses than x86 has registers for
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """A way to multiply. `add(tile, rows, step, line)` takes one step along the depth.
+
+    The left operand is read as `left`, and weights that were not packed ahead are copied as
+    `right`. An instruction takes `rows` rows at once. The depth is done a `run` at a time.
+    """
+
+    add: Callable[[Tile, Sequence[View], Vec, Vec], None]
+    left: str
+    right: str = "int8"
+    sums: str = "int32"
+    group: int = 1
+    rows: int = 1
+    run: int = 1024
+
+    @property
+    def is_integer(self) -> bool:
+        return self.sums == "int32"
+
+
+@dataclass(frozen=True)
+class Format:
+    """An arithmetic, and the tile that it works on. With `nibbles`, a weight takes 4 bits."""
+
+    arithmetic: Arithmetic
+    height: int
+    registers: int
+    lanes: int
+    nibbles: bool = False
+
+    @classmethod
+    def choose(
+        cls, target: Target, arithmetic: Arithmetic, columns: Any, nibbles: bool = False
+    ) -> "Format":
+        """The target's tile, or a narrower one if too much of that would be padding."""
+        height, registers = target.tiles.get(arithmetic.sums, target.tiles["float32"])
+        lanes = target.lanes(arithmetic.sums)
+        needed = (columns + (lanes - 1)) // lanes
+        if registers > 2 and (-needed % registers) // 2 * 16 > needed:
+            height, registers = _HEIGHT_OF_NARROW_TILES, 2
+        if needed <= 1 and not nibbles:
+            height, registers = _HEIGHT_OF_NARROW_TILES, 1
+        return cls(arithmetic, height, registers, lanes, nibbles)
+
+    @property
+    def width(self) -> int:
+        """The columns of a panel."""
+        return self.registers * self.lanes
+
+    @property
+    def line(self) -> int:
+        """The elements of a line. Nibbles share an element, one for each register."""
+        return self.lanes if self.nibbles else self.width * self.arithmetic.group
+
+    @property
+    def heights(self) -> list[int]:
+        """Those that there is code for. A lower tile repeats its last row."""
+        return [height for height in (1, 2, 4, self.height) if height >= self.arithmetic.rows]
+
+    def load(self, line: View, target: Target) -> Vec:
+        """A line of weights, as the arithmetic takes it."""
+        stored: Vec = line[Span(0, self.line)]
+        if self.nibbles:
+            words = stored.wrap("int32")
+            return v.join(*(_nibble(words, place, target) for place in range(self.registers)))
+        return stored if self.arithmetic.is_integer else stored.to("float32")
+
+
+def _nibble(words: Vec, place: int, target: Target) -> Vec:
+    """One signed nibble of each word, as a float."""
+    if "lookup16 floats" not in target.intrinsics:
+        return (words << 28 - 4 * place >> 28).to("float32")
+    values = (v.lane_numbers("int32", 16) << 28 >> 28).to("float32")
+    return v.instruction("lookup16 floats", "float32", values, words >> 4 * place)
+
+
+def _fused(tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
+    for r, row in enumerate(rows):
+        tile[r] = v.fma(row[step], line, tile[r])
+
+
+def _widening(tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
+    for r, row in enumerate(rows):
+        tile[r] += row[step].spread(line.lanes).wrap("int32") * line.wrap("int32")
+
+
+def _pairs(tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
+    """x86's product of bytes saturates at 16 bits, so they are widened first."""
+    for r, row in enumerate(rows):
+        tile[r] += v.instruction("dot pairs", "int32", _repeated(row, step, line), v.widen(line))
+
+
+def _quads(tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
+    name = f"dot_{rows[0].dtype}"
+    for r, row in enumerate(rows):
+        tile[r] = v.instruction(name, "int32", tile[r], _repeated(row, step, line), line)
+
+
+def _matrices(tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
+    """Each instruction gives 2×2 sums, so a pair of rows is held as `in_rows` describes."""
+    for r in range(0, len(rows), 2):
+        pair = v.join(*(row[Span(8 * step, 8)] for row in rows[r : r + 2]))
+        pairs = v.join(*[pair] * ((line.lanes or 0) // 16))
+        sums = v.instruction("matrix_int8", "int32", v.join(tile[r], tile[r + 1]), pairs, line)
+        tile[r], tile[r + 1] = v.split(sums, (sums.lanes or 0) // 2)
+
+
+def in_rows(tile: Tile, arithmetic: Arithmetic) -> list[Vec]:
+    """A tile's sums, row by row. Two rows that were done at once take turns, two columns each."""
+    held = list(tile)
+    if arithmetic.rows == 1:
+        return held
+    columns = range(held[0].lanes or 0)
+    return [
+        first.pick([column // 2 * 4 + 2 * row + column % 2 for column in columns], second)
+        for first, second in zip(held[::2], held[1::2], strict=True)
+        for row in range(2)
+    ]
+
+
+def _repeated(row: View, step: Vec, line: Vec) -> Vec:
+    """A step's 32 bits of a row, once for each column."""
+    word = row.reshaped(row.shape[0], dtype="int32")[step]
+    group = 2 if row.dtype == "int16" else 4
+    return v.reinterpret(word.spread((line.lanes or 0) // group), row.dtype)
+
+
+FLOATS = Arithmetic(_fused, left="float32", right="float32", sums="float32", run=FLOAT_RUN)
+
+# By the instruction that each needs, best first.
+_INTEGERS = {
+    "matrix_int8": Arithmetic(_matrices, left="int8", group=8, rows=2),
+    "dot_int8": Arithmetic(_quads, left="int8", group=4),
+    "dot_uint8": Arithmetic(_quads, left="uint8", group=4),
+    "dot pairs": Arithmetic(_pairs, left="int16", group=2),
+}
+_ANY_INTEGERS = Arithmetic(_widening, left="int16")
+
+
+def integers_on(target: Target) -> Arithmetic:
+    """The target's best way to multiply bytes. Each is exact."""
+    return next((a for name, a in _INTEGERS.items() if name in target.intrinsics), _ANY_INTEGERS)

@@ -1,0 +1,147 @@
+"""The right operand of a product: packed once in NumPy, or copied in passing by generated code."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ukernel import toolkit
+from ukernel import vector as v
+from ukernel.backends.simd.product.formats import Format
+from ukernel.toolkit import Array
+from ukernel.vector import Span, Vec, View
+
+_CACHE_LINE = 64
+
+
+class Weights(NamedTuple):
+    """What the product reads. Its arrays start with the batch; all but `values` may be `None`.
+
+    Packed `values` are (batch, panels, lines). Others are (batch, depth, columns), or the reverse
+    if they lie `along_depth`. `scales` and `zeros` are (batch, panels, blocks, width), for blocks
+    of `block` along the depth. `offsets`, (batch, panels, width), are the sums of a row of the
+    left operand's zero point.
+    """
+
+    values: Any
+    depth: Any
+    block: Any
+    scales: Any = None
+    zeros: Any = None
+    offsets: Any = None
+    along_depth: bool = False
+
+    def of_panel(self, batch: Vec, panel: Vec) -> "Weights":
+        """With the scales, zeros and offsets of one panel."""
+        arrays = {name: getattr(self, name) for name in ("scales", "zeros", "offsets")}
+        return self._replace(**{k: x[batch, panel] for k, x in arrays.items() if x is not None})
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """Weights of shape (batch, columns, depth), in panels. See `Weights` for the arrays."""
+
+    shape: tuple[int, int, int]
+    form: Format
+    values: Array
+    scales: Array | None
+    zeros: Array | None
+    offsets: Array | None
+
+    def unpack(self) -> Array:
+        """The weights as they were given."""
+        (batch, columns, depth), form = self.shape, self.form
+        group, panels = form.arithmetic.group, self.values.shape[1]
+        steps = -(-depth // group)
+        values = _from_nibbles(self.values, form) if form.nibbles else self.values
+        lines = values.reshape(batch, panels, steps, form.width, group)
+        whole = lines.swapaxes(2, 3).reshape(batch, panels * form.width, steps * group)
+        return whole[:, :columns, :depth].copy()
+
+
+def in_panels(array: Array, width: int, group: int = 1) -> Array:
+    """(batch, columns, depth) as (batch, panels, steps, width·group), padded with zeros."""
+    batch, columns, depth = array.shape
+    panels, steps = -(-columns // width), -(-depth // group)
+    if columns % width or depth % group:
+        array = np.pad(array, [(0, 0), (0, -columns % width), (0, -depth % group)])
+    packed = _aligned((batch, panels, steps, width * group), array.dtype.newbyteorder("="))
+    # NumPy moves unsigned integers much faster than short runs, or a dtype that is not its own.
+    word = f"u{array.itemsize * group}"
+    words = np.ascontiguousarray(array, packed.dtype).view(word)
+    packed.view(word)[...] = words.reshape(batch, panels, width, steps).swapaxes(2, 3)
+    return packed
+
+
+def as_nibbles(panels: Array, form: Format) -> Array:
+    """Codes from −8 to 7, with those of a line's registers side by side in one element."""
+    codes = panels.view(np.uint8).reshape(*panels.shape[:3], form.registers, form.lanes)
+    words = _aligned((*panels.shape[:3], form.lanes), np.dtype(f"u{form.registers // 2}"))
+    words[...] = 0
+    for place in range(form.registers):
+        words |= (codes[..., place, :] & 15).astype(words.dtype) << 4 * place
+    return words
+
+
+def _from_nibbles(values: Array, form: Format) -> Array:
+    words = values.reshape(-1, form.lanes)
+    nibbles = [(words >> 4 * place).astype(np.int8) << 4 >> 4 for place in range(form.registers)]
+    return np.stack(nibbles, axis=1)
+
+
+def _aligned(shape: tuple[int, ...], dtype: Any) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % _CACHE_LINE)
+
+
+def copy_run(
+    weights: Weights,
+    batch: Vec,
+    left_edge: Vec,
+    width: Vec,
+    start: Vec,
+    length: Vec,
+    lines: View,
+    form: Format,
+) -> None:
+    """In a routine, pack one run of one panel. Columns beyond `width` get any value."""
+    matrix = weights.values[batch]
+    if weights.along_depth:
+        _copy_columns(matrix[left_edge:, start:], width, length, lines, form)
+    else:
+        _copy_lines(matrix[start:, left_edge:], width, length, lines, form)
+
+
+def _copy_lines(source: View, width: Vec, length: Vec, lines: View, form: Format) -> None:
+    group = form.arithmetic.group
+    by_column = [row * form.width + column for column in range(form.width) for row in range(group)]
+    for span in v.over(width, form.width):
+        for step in v.loop(lines.shape[0]):
+            rows = []
+            for index in (step * group + row for row in range(group)):
+                values = _converted(source[v.at_most(index, length - 1), span], lines.dtype)
+                rows.append(values if group == 1 else v.where(index < length, values, 0))
+            lines[step, Span(0, form.line)] = v.join(*rows).pick(by_column)
+
+
+def _copy_columns(source: View, width: Vec, length: Vec, lines: View, form: Format) -> None:
+    """A square of groups at a time is transposed in registers."""
+    group, side = form.arithmetic.group, form.lanes
+    word = f"uint{toolkit.bits(lines.dtype) * group}"
+    for first in v.loop(0, form.width, side):
+        columns = [source[v.at_most(first + column, width - 1)] for column in range(side)]
+        for span in v.over(length, side * group):
+            square = [_converted(column[span], lines.dtype) for column in columns]
+            if source.dtype == "uint8":  # whose zeros of padding have become −128
+                square = [span.filled(values, 0) for values in square]
+            turned = v.transpose([v.reinterpret(values, word) for values in square])
+            for step, words in enumerate(turned):
+                place = Span(first * group, side * group)
+                lines[span.start // group + step, place] = v.reinterpret(words, lines.dtype)
+
+
+def _converted(values: Vec, dtype: str) -> Vec:
+    """Unsigned codes are stored less 128."""
+    return (values ^ 128).view(dtype) if values.dtype == "uint8" else values.to(dtype)

@@ -1,0 +1,236 @@
+"""What a layer with weights means: its dtypes, its quantization, its activation and its error."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ukernel.core import dtypes
+from ukernel.core.arrays import as_array
+from ukernel.core.dtypes import FLOATS, HALF_FLOATS, Array
+from ukernel.core.errors import ValidationError
+from ukernel.core.numbers import is_untyped, with_dtype_of
+from ukernel.core.problem import Problem
+from ukernel.core.quantization import Quantization
+from ukernel.core.rounding import convert
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.ops.common import ACTIVATION_BOUNDS, require_dtype
+from ukernel.ops.conversion import to_codes
+from ukernel.registry.policy import current_policy, under
+from ukernel.registry.rows import REFERENCE
+from ukernel.runtime.operator import Operator
+
+BYTES = ("int8", "uint8")
+
+#: Floats are summed in runs of at most this many terms. The bound on the error rests on that.
+FLOAT_RUN = 256
+
+_NARROW_FLOATS = ("float32", *HALF_FLOATS)
+_UNIT = 2.0**-24
+_ANY_FLOAT32 = TensorInfo([None], "float32")
+
+
+def error_per_magnitude(depth: int, block: int | None = None) -> float:
+    """The bound on a float32 sum's error, over the sum of its terms' magnitudes."""
+    block = min(block or depth, depth) or 1
+    runs = math.ceil(depth / block) * math.ceil(block / FLOAT_RUN)
+    return (min(depth, FLOAT_RUN) + runs + 3) * _UNIT
+
+
+def array_parameter(value: Any) -> Array | None:
+    """The normal form of weights or a bias. A list of numbers is float32."""
+    if value is None:
+        return None
+    array = with_dtype_of(_ANY_FLOAT32, value) if is_untyped(value) else as_array(value)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def as_flag(value: Any) -> bool:
+    """The normal form of `quantize_input`."""
+    if not isinstance(value, bool | np.bool_):
+        raise ValidationError(f"quantize_input must be True or False; given {value!r}")
+    return bool(value)
+
+
+def as_activation(value: Any) -> Any:
+    """Check the parameter `activation`."""
+    if value is None or (isinstance(value, str) and value in ACTIVATION_BOUNDS):
+        return value
+    if not (isinstance(value, Operator) and value.elementwise):
+        raise ValidationError(
+            "activation must be None, 'relu', 'relu6' or an elementwise operator, such as uk.gelu "
+            f"or one from uk.fuse; given {value!r}"
+        )
+    wanted = "an activation takes one float32 array and gives one like it"
+    try:
+        outputs = value.problem(_ANY_FLOAT32).outputs
+    except ValidationError as error:
+        raise ValidationError(
+            f"{wanted}; wrap it with uk.fuse to fix its arguments. {error}"
+        ) from None
+    if outputs != (_ANY_FLOAT32,):
+        raise ValidationError(f"{wanted}; {value.name} gives {', '.join(map(str, outputs))}")
+    return value
+
+
+def require_exact_depth(depth: int | None, a: TensorInfo, b: TensorInfo) -> None:
+    """Refuse a sum of so many products of codes, less their zero points, that it could overflow."""
+
+    def largest(info: TensorInfo) -> int:
+        low, high = dtypes.limits(info.dtype_name)
+        zeros = np.asarray(info.quant.zero_point if info.quant else 0)
+        return max(high - int(zeros.min(initial=high)), int(zeros.max(initial=low)) - low, 1)
+
+    deepest = (2**31 - 1) // (largest(a) * largest(b))
+    if depth is not None and depth > deepest:
+        raise ValidationError(
+            f"a sum of {depth} products of these integers could overflow int32; "
+            f"split the depth into parts of at most {deepest}"
+        )
+
+
+def infer_linear(
+    x: TensorInfo,
+    weights: TensorInfo,
+    bias: TensorInfo | None,
+    out: TensorInfo | None,
+    weights_quant: Any,
+    quantize_input: bool = False,
+) -> TensorInfo:
+    """Check a layer whose weights are (out, depth). Returns its output's dtype and quantization."""
+    if weights.quant or (bias and bias.quant):
+        raise ValidationError("give the weights' Quantization as weights_quant=; a bias has none")
+    if x.dtype_name in BYTES and not x.quant:
+        raise ValidationError(
+            f"{x.dtype_name} x needs a TensorInfo with its Quantization; for plain integers, use "
+            "uk.matmul"
+        )
+    require_dtype(x, BYTES if x.quant else FLOATS, "x")
+    is_integer = bool(x.quant or quantize_input)
+    if x.quant and quantize_input:
+        raise ValidationError("quantize_input is for float x; this x is quantized already")
+    floats = FLOATS if x.dtype_name == "float64" else _NARROW_FLOATS
+    require_dtype(weights, (*floats, "int8"), "weights")
+    if is_integer or weights_quant is not None or weights.dtype_name == "int8":
+        _require_codes(weights, weights_quant, is_integer)
+    if bias is not None:
+        require_dtype(bias, (*floats, "int32") if x.quant else floats, "bias")
+    if is_integer:
+        codes = x if x.quant else TensorInfo((), "int8")
+        require_exact_depth(weights.shape[1], codes, replace(weights, quant=weights_quant))
+    if not x.quant:
+        return TensorInfo((), x.dtype)
+
+    if any(info and info.quant and info.quant.axis is not None for info in (x, out)):
+        raise ValidationError("x and out must be quantized per tensor; given a scale per channel")
+    if out is None or out.quant is None:
+        if out is not None and out.dtype_name in BYTES:
+            raise ValidationError("integer out= must be a TensorInfo with its Quantization")
+        return TensorInfo((), "float32")
+    require_dtype(out, BYTES, "quantized out")
+    return TensorInfo((), out.dtype, out.quant)
+
+
+def _require_codes(weights: TensorInfo, quant: Any, is_integer: bool) -> None:
+    if weights.dtype_name != "int8" or not isinstance(quant, Quantization):
+        raise ValidationError(
+            "wanted int8 weights with a uk.Quantization as weights_quant; given "
+            f"{weights.dtype_name} and {quant}. Convert floats with uk.quantize"
+        )
+    quant.fit(weights.shape, "int8")
+    if quant.axis is not None and quant.axis % 2 != (1 if quant.block else 0):
+        raise ValidationError(
+            "weights are quantized per tensor, per output (axis=0), or per block of the depth "
+            f"(axis=1 with block=); given {quant}"
+        )
+    if quant.block and is_integer:
+        raise ValidationError(
+            "weights that are quantized by block need float x, and quantize_input=False"
+        )
+
+
+class Linear:
+    """A layer in NumPy, for x of (..., depth) and weights of (out, depth).
+
+    It sums in float64, unless it is given a function that will `multiply` float32 matrices.
+    """
+
+    def __init__(self, problem: Problem, multiply: Callable[[Array, Array], Array] | None = None):
+        params, self._output = problem.params, problem.output
+        self._x_quant, self._quant = problem.inputs[0].quant, params["weights_quant"]
+        self._quantizes_input = params.get("quantize_input", False)
+        self._is_integer = bool(self._x_quant or self._quantizes_input)
+        is_double = self._output.dtype_name == "float64"
+        self._real = np.dtype(np.float64 if is_double else np.float32)
+        self._precision = np.float32 if multiply else np.float64
+        self._multiply = multiply or np.matmul
+        self._activation = activation = params["activation"]
+        if isinstance(activation, Operator):
+            pin = None if multiply else REFERENCE
+            with under(current_policy().with_reference()):
+                self._activation = activation.configure(TensorInfo([None], self._real), kernel=pin)
+
+    def __call__(self, x: Array, weights: Array, bias: Array | None) -> Array:
+        y = self._activated(self._sums(x, weights, bias))
+        if self._output.quant is None:
+            return convert(y, self._output.dtype)
+        steps = y.astype(np.float32) / self._output.quant.arrays(0)[0]
+        return to_codes(np.rint(steps), self._output)
+
+    def slack(self, expected: Array, x: Array, weights: Array, bias: Array | None) -> Any:
+        """How far a row's output may be from the `expected` one."""
+        if self._output.quant:
+            return 1
+        if self._is_integer:  # the sum is exact, and then meets a few roundings
+            sums = self._sums(x, weights, None)
+            bound = 6 * _UNIT * (np.abs(sums) + np.abs(self._sums(x, weights, bias) - sums))
+        else:
+            magnitude = np.abs(x.astype(np.float64)) @ np.abs(self._weights(weights)).T
+            magnitude += 0 if bias is None else np.abs(bias.astype(np.float64))
+            bound = error_per_magnitude(x.shape[-1], self._quant and self._quant.block) * magnitude
+        if self._activation is not None and not isinstance(self._activation, str):
+            y = self._sums(x, weights, bias)
+            low, middle, high = (self._activated(y + side * bound) for side in (-1, 0, 1))
+            own_error = 2.0**-20 * np.maximum(np.abs(middle), 1)
+            bound = np.maximum(np.abs(low - middle), np.abs(high - middle)) + own_error
+        return bound + np.spacing(np.abs(expected)).astype(np.float64)
+
+    def _weights(self, weights: Array) -> Array:
+        """Their real values; or for an integer product, their codes less the zero point."""
+        values = weights.astype(self._precision, copy=False)
+        if self._quant is None:
+            return values
+        scale, zero = self._quant.spread(weights.shape)
+        real: Array = values - zero if self._is_integer else (values - zero) * scale
+        return real
+
+    def _sums(self, x: Array, weights: Array, bias: Array | None) -> Array:
+        """With the bias. Integer sums fit int32, so float64 holds them exactly."""
+        scale: Any = 1
+        if self._x_quant:
+            scale, zero = self._x_quant.arrays(0, "float64")
+            x = x - zero
+        elif self._quantizes_input:
+            x = convert(x, np.dtype(np.float32))
+            largest = np.abs(x).max(axis=-1, keepdims=True, initial=0)
+            scale = np.where(np.isfinite(largest), largest / np.float32(127), np.float32("nan"))
+            x = convert(x / scale, np.dtype(np.int8))
+        sums: Array = self._multiply(
+            x.astype(self._precision, copy=False), self._weights(weights).T
+        )
+        if self._is_integer:
+            scale = scale.astype(np.float64) * self._quant.arrays(1)[0]
+            sums = sums * scale
+        if bias is not None:
+            sums += bias.astype(self._precision) * (scale if bias.dtype.kind == "i" else 1)
+        return sums
+
+    def _activated(self, y: Array) -> Array:
+        if self._activation is None:
+            return y
+        if isinstance(self._activation, str):
+            return np.clip(y, *ACTIVATION_BOUNDS[self._activation])
+        result: Array = self._activation.run(y.astype(self._real).ravel())
+        return result.reshape(y.shape)

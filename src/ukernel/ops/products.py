@@ -1,0 +1,211 @@
+"""`matmul` and `dense`."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ukernel.core import dtypes
+from ukernel.core.dtypes import FLOATS, HALF_FLOATS, Array
+from ukernel.core.errors import ValidationError
+from ukernel.core.problem import Problem
+from ukernel.core.quantization import Quantization
+from ukernel.core.rounding import convert
+from ukernel.core.tensor_info import TensorInfo, broadcast_shape
+from ukernel.ops import activations
+from ukernel.ops.common import EXACT, as_dtype_name, available, require_dtype, sample_quantization
+from ukernel.ops.linear import (
+    BYTES,
+    Linear,
+    array_parameter,
+    as_activation,
+    as_flag,
+    error_per_magnitude,
+    infer_linear,
+    require_exact_depth,
+)
+from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.define import operator
+
+
+def _infer_matmul(a: TensorInfo, b: TensorInfo, dtype: str | None) -> TensorInfo:
+    if a.quant or b.quant:
+        raise ValidationError("wanted plain data; given quantized. Use uk.dense, or uk.dequantize")
+    if not (a.ndim and b.ndim):
+        raise ValidationError(f"wanted at least one axis each; given {a.shape} and {b.shape}")
+    depths = [size for size in (a.shape[-1], b.shape[-min(b.ndim, 2)]) if size is not None]
+    if depths and depths[0] != depths[-1]:
+        raise ValidationError(
+            f"wanted shapes (..., m, k) and (..., k, n); given {a.shape} and {b.shape}"
+        )
+    batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
+    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
+
+    require_dtype(a, (*FLOATS, *BYTES))
+    if a.dtype_name in BYTES and b.dtype_name in BYTES:
+        require_exact_depth(depths[0] if depths else None, a, b)
+        results = ["int32"]
+    elif a.dtype_name == b.dtype_name:
+        results = [a.dtype_name, *["float32"] * (a.dtype_name in HALF_FLOATS)]
+    else:
+        raise ValidationError(
+            f"wanted floats of one dtype, or 8-bit integers; given {a.dtype_name} and "
+            f"{b.dtype_name}. Convert with uk.cast"
+        )
+    if dtype not in (None, *results):
+        raise ValidationError(
+            f"for {a.dtype_name}, dtype must be {' or '.join(results)}; given {dtype}"
+        )
+    return TensorInfo(shape, dtype or results[0])
+
+
+def _matmul(a: Array, b: Array, out: Array) -> None:
+    """Integer sums fit int32, so float64 holds them exactly."""
+    out[...] = convert(np.asarray(a.astype(np.float64) @ b.astype(np.float64)), out.dtype)
+
+
+def _matmul_accuracy(problem: Problem) -> Accuracy:
+    if problem.output.dtype_name == "int32":
+        return EXACT
+
+    def slack(expected: Array, a: Array, b: Array) -> Any:
+        magnitude = np.abs(a.astype(np.float64)) @ np.abs(b.astype(np.float64))
+        if a.dtype == np.float64:  # in any order, for the row and for the reference
+            return 2 * a.shape[-1] * 2.0**-53 * magnitude
+        bound = error_per_magnitude(a.shape[-1]) * magnitude
+        return bound + np.spacing(np.abs(expected)).astype(np.float64)
+
+    return Accuracy(ulps=1, slack=slack)
+
+
+def _samples(random: np.random.Generator, dtype: str, *shape: int) -> Array:
+    if dtype in FLOATS:
+        return convert(random.normal(size=shape), dtypes.resolve(dtype))
+    low, high = dtypes.limits(dtype)
+    return random.integers(low, high, shape, endpoint=True).astype(dtype)
+
+
+def _matmul_cases() -> Iterator[Case]:
+    random = np.random.default_rng(0)
+    for names in [("float32",) * 2, ("int8",) * 2]:
+        a, b = (_samples(random, name, 2, 61, 300) for name in names)
+        yield Case(a[:, :23].copy(), b[0].T.copy())
+    for names in [*((name, name) for name in available(HALF_FLOATS)), ("uint8", "uint8")]:
+        yield Case(_samples(random, names[0], 3, 5, 37), _samples(random, names[1], 3, 37, 9))
+
+
+@operator(
+    "matmul",
+    _infer_matmul,
+    reference=lambda problem: _matmul,
+    accuracy=_matmul_accuracy,
+    cases=_matmul_cases,
+    params={"dtype": lambda spec: None if spec is None else as_dtype_name(spec)},
+    inputs=2,
+    scalars=True,
+)
+def matmul(a: Any, b: Any, dtype: Any = None) -> Any:
+    """The matrix product, with NumPy's shapes and broadcasting.
+
+    16-bit floats are summed in float32, which `dtype="float32"` keeps. int8 and uint8, in any mix,
+    give the exact int32.
+    """
+
+
+def _infer_dense(x: TensorInfo, *given: TensorInfo, out: TensorInfo | None, **params: Any) -> Any:
+    stored = [params[name] for name in ("weights", "bias") if name in params]
+    operands = [*given, *(None if array is None else TensorInfo.of(array) for array in stored)]
+    weights, bias = operands
+    if weights is None:
+        raise ValidationError("wanted weights of shape (out, in); give weights=")
+    if weights.ndim != 2 or (bias is not None and bias.ndim != 1):
+        shapes = " and ".join(str(info.shape) for info in (weights, bias) if info is not None)
+        raise ValidationError(f"wanted weights of (out, in) and a bias of (out,); given {shapes}")
+    result = infer_linear(x, weights, bias, out, params["weights_quant"], params["quantize_input"])
+    return TensorInfo((*x.shape[:-1], weights.shape[0]), result.dtype, result.quant)
+
+
+def _weights_and_bias(given: Sequence[Array], params: Mapping[str, Any]) -> list[Any]:
+    """Those that are inputs may have been repeated for each row."""
+    once = [array[(0,) * (array.ndim - ndim)] for array, ndim in zip(given, (2, 1), strict=False)]
+    return [*once, *(params[name] for name in ("weights", "bias") if name in params)]
+
+
+def dense_in_numpy(problem: Problem, multiply: Any = None) -> Callable[..., None]:
+    """A `prepare` for `dense`. It sums in float64, or else in float32 by `multiply(a, b)`."""
+    linear, params = Linear(problem, multiply), problem.params
+
+    def run(x: Array, *arrays: Array) -> None:
+        *given, out = arrays
+        out[...] = linear(x, *_weights_and_bias(given, params))
+
+    return run
+
+
+def _dense_accuracy(problem: Problem) -> Accuracy:
+    def slack(expected: Array, x: Array, *given: Array) -> Any:
+        return Linear(problem).slack(expected, x, *_weights_and_bias(given, problem.params))
+
+    return Accuracy(ulps=1, slack=slack)
+
+
+def _dense_cases() -> Iterator[Case]:
+    random, (outputs, depth) = np.random.default_rng(0), (61, 300)
+
+    def samples(dtype: str, *shape: int) -> Array:
+        return _samples(random, dtype, *shape)
+
+    x, bias = samples("float32", 13, depth), samples("float32", outputs)
+    codes = samples("int8", outputs, depth)
+    per_output = Quantization(random.uniform(1e-4, 1e-3, outputs), axis=0)
+    scales = random.uniform(0.01, 0.1, (outputs, math.ceil(depth / 32)))
+    per_block = Quantization(scales, random.integers(-3, 3, scales.shape), axis=1, block=32)
+    yield Case(
+        x, weights=samples("float32", outputs, depth), bias=bias, activation=activations.gelu
+    )
+    yield Case(x, samples("float32", outputs, depth), bias, activation="relu")
+    for name in available(HALF_FLOATS):
+        yield Case(samples(name, 2, 3, 37), weights=samples(name, 9, 37))
+    yield Case(x, weights=codes, weights_quant=per_output)
+    yield Case(x, weights=codes >> 4, weights_quant=per_block, bias=bias)
+    yield Case(x, weights=codes, weights_quant=per_output, bias=bias, quantize_input=True)
+    for name, is_stored in zip(BYTES, itertools.cycle([True, False])):
+        q = TensorInfo(x.shape, name, sample_quantization(name, 8, 5))
+        out = TensorInfo((len(x), outputs), name, sample_quantization(name, 12, -20))
+        arrays = {"weights": codes, "bias": samples("int16", outputs).astype(np.int32)}
+        inputs, stored = ((), arrays) if is_stored else (arrays.values(), {})
+        yield Case(q, *inputs, weights_quant=per_output, out=out, **stored)
+
+
+@operator(
+    "dense",
+    _infer_dense,
+    signature="(k),(n,k),(n)->(n)",
+    reference=dense_in_numpy,
+    accuracy=_dense_accuracy,
+    cases=_dense_cases,
+    params={
+        "weights": array_parameter,
+        "bias": array_parameter,
+        "activation": as_activation,
+        "quantize_input": as_flag,
+    },
+    numbers="beside",
+)
+def dense(
+    x: Any,
+    weights: Any = None,
+    bias: Any = None,
+    *,
+    activation: Any = None,
+    weights_quant: Quantization | None = None,
+    quantize_input: bool = False,
+) -> Any:
+    """activation(x · weightsᵀ + bias), over x's last axis. Weights are (out, in).
+
+    Weights that `configure` is given by keyword are packed once. They are floats, or int8 codes
+    with `weights_quant`. `activation` is `"relu"`, `"relu6"` or an elementwise operator. With
+    `quantize_input`, each row of x is quantized to int8 on the way.
+    """

@@ -1,0 +1,291 @@
+"""`matmul` and `dense` on floats, against exact sums and against their stated order."""
+
+import copy
+import gc
+import itertools
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+from helpers import HALF_FLOATS, assert_same, kernels, needs_simd, rounded
+
+import ukernel as uk
+from ukernel.codegen.jit import Program
+
+U = 2.0**-24
+
+
+def normal(*shape, dtype="float32", seed=0):
+    return rounded(np.random.default_rng([seed, *shape]).normal(size=shape), dtype)
+
+
+def assert_within_bound(given, a, b, bias=0.0, label=""):
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    exact, depth = a @ b + bias, a.shape[-1]
+    bound = (min(depth, 256) + depth / 256 + 4) * U * (np.abs(a) @ np.abs(b) + np.abs(bias))
+    bound += np.spacing(np.abs(given)).astype(np.float64)
+    assert given.shape == exact.shape, label
+    assert (np.abs(given.astype(np.float64) - exact) <= bound).all(), label
+
+
+def fma(a, b, c):
+    """On float32s. The float64 sum is rounded to odd, so that rounding it again is right."""
+    product = a.astype(np.float64) * b
+    total = product + c
+    part = total - product
+    lost = (product - (total - part)) + (c - part)
+    is_even = total.view(np.int64) & 1 == 0
+    odd = np.where((lost != 0) & is_even, np.nextafter(total, np.copysign(np.inf, lost)), total)
+    return odd.astype(np.float32)
+
+
+def in_the_stated_order(a, b, block=None, scales=None):
+    """a·b in float32: runs of 256 fused multiply-adds within each block, added one by one."""
+    a, b, block = a.astype(np.float32), b.astype(np.float32), block or len(b)
+    total = np.zeros((len(a), b.shape[1]), np.float32)
+    for first in range(0, len(b), block):
+        stop = min(first + block, len(b))
+        for start in range(first, stop, 256):
+            run = np.zeros_like(total)
+            for k in range(start, min(start + 256, stop)):
+                run = fma(a[:, k, None], b[k], run)
+            total = total + run if scales is None else fma(run, scales[first // block], total)
+    return total
+
+
+def vector_kernels(op, *args, **kw):
+    return [kernel for kernel in kernels(op, *args, **kw) if kernel.backend == "simd"]
+
+
+def any_shape(*shape, dtype="float32"):
+    return uk.TensorInfo(shape, dtype)
+
+
+def test_matmul_is_within_its_bound_for_every_small_size():
+    a, b = normal(18, 20), normal(20, 70)
+    sizes = [
+        *itertools.product(range(18), [0, 1, 2, 17], [1, 2, 16, 33, 64]),
+        *itertools.product([1, 7], range(20), [3]),
+        *itertools.product([1, 7], [3], range(70)),
+    ]
+    for kernel in kernels(uk.matmul, any_shape(None, None), any_shape(None, None)):
+        for (m, k, n), right in itertools.product(sizes, [b, b.T.copy().T]):
+            operands = a[:m, :k], right[:k, :n]
+            assert_within_bound(kernel.run(*operands), *operands, label=(kernel.name, m, k, n))
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((5,), (5,)),
+        ((5,), (5, 3)),
+        ((4, 5), (5,)),
+        ((5,), (2, 5, 3)),
+        ((2, 4, 5), (5,)),
+        ((2, 3, 4, 5), (5, 3)),
+        ((4, 5), (2, 3, 5, 1)),
+        ((2, 1, 4, 5), (3, 5, 2)),
+        ((3, 1, 5), (1, 5, 2)),
+        ((0, 4, 5), (5, 3)),
+        ((0,), (0,)),
+    ],
+)
+def test_matmul_has_numpys_shapes(left, right):
+    a, b = normal(*left), normal(*right, seed=1)
+    for kernel in kernels(uk.matmul, a, b):
+        result = kernel.run(a, b)
+        assert type(result) is type(a @ b)
+        assert_within_bound(result, a, b, label=kernel.name)
+
+
+@needs_simd
+def test_every_target_layout_and_thread_count_gives_the_bits_of_the_stated_order():
+    a, b = normal(253, 530), normal(530, 125)
+    expected = in_the_stated_order(a, b)
+
+    def layouts(x):
+        return x, x.T.copy().T, np.repeat(x, 2, axis=1)[::-1].copy()[::-1, ::2]
+
+    for threads in (1, 3):
+        with uk.use(threads=threads):
+            for kernel in vector_kernels(uk.matmul, any_shape(None, None), any_shape(None, None)):
+                for left, right in itertools.product(layouts(a), layouts(b)):
+                    assert_same(kernel.run(left, right), expected, kernel.name)
+                for rows, columns in [(1, 125), (2, 125), (3, 125), (253, 1), (1, 1), (9, 20)]:
+                    for right in layouts(b)[:2]:
+                        result = kernel.run(a[:rows], right[:, :columns])
+                        assert_same(result, expected[:rows, :columns], kernel.name)
+                out = np.empty((125, 253), np.float32).T
+                assert_same(kernel.run(a, b, out=out), expected, kernel.name)
+            for kernel in vector_kernels(uk.dense, any_shape(None, 530), weights=b.T):
+                for rows in (253, 5, 2, 1):
+                    assert_same(kernel.run(a[:rows]), expected[:rows], kernel.name)
+            assert_same(uk.dense(a, b.T), expected)
+            assert_same(uk.dense(a[7], weights=b.T.copy()), expected[7])
+
+
+@needs_simd
+@pytest.mark.parametrize("threads", [1, 2])
+def test_attention_reads_its_heads_where_they_lie(threads):
+    q, k = (normal(2, 45, 6, 32, seed=seed).transpose(0, 2, 1, 3) for seed in (0, 1))
+    with uk.use(threads=threads):
+        for kernel in vector_kernels(uk.matmul, q, k.swapaxes(2, 3)):
+            scores = kernel.run(q, k.swapaxes(2, 3))
+            for head in [(0, 0), (1, 5), (0, 3)]:
+                assert_same(scores[head], in_the_stated_order(q[head], k[head].T))
+            assert_within_bound(scores, q, k.swapaxes(2, 3))
+
+
+@pytest.mark.parametrize("name", HALF_FLOATS)
+def test_16_bit_floats_are_summed_in_float32_and_rounded_once(name):
+    a, b, bias = normal(9, 300, dtype=name), normal(300, 13, dtype=name), normal(13, dtype=name)
+    sums = in_the_stated_order(a, b)
+    for op, arguments, options, expected in [
+        (uk.matmul, (a, b), {}, rounded(sums, name)),
+        (uk.matmul, (a, b.T.copy().T), {"dtype": "float32"}, sums),
+        (uk.dense, (a,), {"weights": b.T, "bias": bias}, rounded(sums + bias.astype("f4"), name)),
+        (uk.dense, (a.astype(np.float32),), {"weights": b.T}, sums),
+    ]:
+        for kernel in kernels(op, *arguments, **options):
+            result = kernel.run(*arguments)
+            assert_within_bound(result, a, b, options.get("bias", np.zeros(1)).astype(np.float64))
+            if kernel.backend == "simd":
+                assert_same(result, expected, kernel.name)
+
+
+def test_nan_and_infinity_reach_only_their_own_rows_and_columns():
+    a, b = np.ones((7, 19), np.float32), np.ones((19, 35), np.float32)
+    a[1, 18], a[6, 0], b[3, 34] = np.nan, np.inf, -np.inf
+    with np.errstate(invalid="ignore"):
+        expected = (a[:, :, None] * b).sum(axis=1)
+    for kernel in kernels(uk.matmul, a, b):
+        assert_same(kernel.run(a, b), expected, kernel.name)
+    for kernel in kernels(uk.dense, a, weights=b.T, activation="relu"):
+        assert_same(kernel.run(a), np.maximum(expected, 0), kernel.name)
+
+
+def test_float64_runs_on_the_reference():
+    a, b = normal(3, 5, dtype="float64"), normal(5, 2, dtype="float64")
+    assert uk.matmul.configure(a, b).name == uk.dense.configure(a, b.T).name == "reference"
+    np.testing.assert_allclose(uk.matmul(a, b), a @ b, rtol=1e-14)
+    np.testing.assert_allclose(uk.dense(a, b.T, activation=uk.tanh), np.tanh(a @ b), rtol=1e-14)
+
+
+@uk.fuse
+def squared_relu(x):
+    return uk.square(uk.relu(x)) * 0.5
+
+
+@pytest.mark.parametrize("activation", ["relu", "relu6", uk.gelu, squared_relu])
+def test_an_activation_gives_what_it_would_afterwards(activation):
+    x, weights, bias = normal(2, 4, 30), normal(70, 30), normal(70)
+    afterwards = {"relu": uk.relu, "relu6": lambda y: np.clip(y, 0, 6)}.get(activation, activation)
+    for kernel in kernels(uk.dense, x, weights=weights, bias=bias, activation=activation):
+        plain = uk.dense(x, weights, bias, kernel=kernel.name)
+        assert_within_bound(plain, x, weights.T, bias)
+        tolerance = 0 if kernel.backend == "simd" else 1e-5
+        np.testing.assert_allclose(kernel.run(x), afterwards(plain), tolerance, tolerance)
+
+
+@needs_simd
+def test_an_activation_without_a_vector_body_is_left_to_numpy(scratch_table):
+    cube = uk.operator("test_products.cube", elementwise=True)(lambda x: x**3)
+    x, weights = normal(2, 3), normal(4, 3)
+    assert "has none for float32" in str(uk.dense.explain(x, weights, activation=cube))
+    assert uk.dense.configure(x, weights, activation=cube).backend == "portable"
+    np.testing.assert_allclose(uk.dense(x, weights, activation=cube), (x @ weights.T) ** 3, 1e-5)
+
+
+def test_a_layer_of_no_depth_gives_its_bias():
+    x, weights, bias = normal(3, 0), normal(5, 0), normal(5)
+    for kernel in kernels(uk.dense, x, weights=weights, bias=bias):
+        assert_same(kernel.run(x), np.tile(bias, (3, 1)))
+    assert uk.dense.configure(normal(3, 4), weights=normal(0, 4)).run(normal(3, 4)).shape == (3, 0)
+
+
+def test_one_shot_calls_read_the_weights_as_they_now_are():
+    x, weights = normal(3, 8), normal(5, 8)
+    for _ in range(4):
+        weights += 1
+        assert_within_bound(
+            uk.dense(x, weights=weights, bias=[1, 2, 3, 4, 5]), x, weights.T, np.arange(1, 6)
+        )
+
+
+@needs_simd
+@pytest.mark.parametrize(
+    ("dtype", "limit", "bits"),
+    [("float32", 0, 32), ("float16", 0, 16), ("int8", 99, 8), ("int8", 7, 4)],
+)
+def test_a_kernel_holds_its_weights_once_and_gives_them_back(dtype, limit, bits):
+    x, weights = normal(2, 1001), (normal(1021, 1001) * 9).astype(dtype)
+    options = {"weights_quant": uk.Quantization(0.5)} if limit else {}
+    weights = weights.clip(-limit - 1, limit) if limit else weights
+    expected = uk.dense.configure(x, weights=weights, **options).run(x)  # compiles
+
+    tracemalloc.start()
+    kernel = uk.dense.configure(x, weights=weights, **options)
+    kernel.run(x)
+    gc.collect()
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert 1 <= held / (weights.size * bits / 8) < 1.15
+
+    assert_same(kernel.problem.params["weights"], weights)
+    for travelled in (pickle.loads(pickle.dumps(kernel)), copy.deepcopy(kernel)):
+        assert_same(travelled.run(x), expected)
+    with uk.use(backends=["reference"]):
+        elsewhere = pickle.loads(pickle.dumps(kernel))
+    assert elsewhere.name == "reference"
+    np.testing.assert_allclose(elsewhere.run(x), expected, atol=0.01)
+
+
+@needs_simd
+def test_a_new_shape_compiles_nothing(monkeypatch):
+    def multiply(m, k, n):
+        x, weights = normal(m, k), normal(n, k)
+        uk.dense.configure(x, weights=weights).run(x)
+        uk.matmul(x, weights.T)
+
+    for shape in [(9, 9, 64), (9, 9, 64), (1, 9, 64)]:
+        multiply(*shape)
+    monkeypatch.setattr(Program, "_link", lambda self: pytest.fail("it compiled"))
+    for shape in [(1, 700, 128), (300, 5, 1000), (17, 384, 384)]:
+        multiply(*shape)
+
+
+X, W, CODES = normal(2, 3), normal(4, 3), np.ones((4, 3), np.int8)
+Q = uk.Quantization(0.1)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: uk.matmul(X, W), r"\(\.\.\., m, k\) and \(\.\.\., k, n\)"),
+        (lambda: uk.matmul(X, np.float32(2)), "at least one axis"),
+        (lambda: uk.matmul(normal(2, 2, 3), normal(3, 3, 2)), "broadcast"),
+        (lambda: uk.matmul(X, W.T.astype("f2")), "floats of one dtype"),
+        (lambda: uk.matmul(X.astype("i4"), W.T.astype("i4")), "given int32"),
+        (lambda: uk.matmul(X, W.T, dtype="float16"), "dtype must be float32"),
+        (lambda: uk.matmul.configure(uk.TensorInfo.of(CODES, Q), CODES.T), "uk.dense"),
+        (lambda: uk.dense(X), "give weights="),
+        (lambda: uk.dense(X, W.T), "shapes that fit"),
+        (lambda: uk.dense(X, np.stack([W, W])), r"\(out, in\)"),
+        (lambda: uk.dense(X, W, normal(3)), "shapes that fit"),
+        (lambda: uk.dense(X, W.astype("f8")), "as weights; given float64"),
+        (lambda: uk.dense(X, W, np.ones(4, "i4")), "as bias; given int32"),
+        (lambda: uk.dense(X, CODES), "weights_quant"),
+        (lambda: uk.dense(X, W, weights_quant=Q), "int8 weights"),
+        (lambda: uk.dense(X, W, quantize_input=True), "int8 weights"),
+        (lambda: uk.dense(X, W, quantize_input="yes"), "True or False"),
+        (lambda: uk.dense(CODES, CODES, weights_quant=Q), "needs a TensorInfo"),
+        (lambda: uk.dense(X, CODES, weights_quant=uk.Quantization([1, 2, 3], axis=1)), "axis=0"),
+        (lambda: uk.dense(X, W, activation="gelu"), "such as uk.gelu"),
+        (lambda: uk.dense(X, W, activation=uk.softmax), "elementwise"),
+        (lambda: uk.dense(X, W, activation=uk.add), "one float32 array"),
+    ],
+)
+def test_what_is_refused(call, message):
+    with pytest.raises(uk.ValidationError, match=message):
+        call()
