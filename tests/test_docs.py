@@ -15,7 +15,7 @@ from helpers import FLOATS, needs_simd
 import ukernel as uk
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
 
 def python_blocks(page):
@@ -37,13 +37,19 @@ def test_code_blocks(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links():
     links = [
-        page.parent / target
-        for page in PAGES
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+        (page.parent / (path or page.name), anchor)
+        for page in [*PAGES, *ROOT.glob("examples/*/README.md")]
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8"))
     ]
-    assert links and [link for link in links if not link.exists()] == []
+    assert links and [path for path, _ in links if not path.exists()] == []
+    assert [(path, anchor) for path, anchor in links if anchor and anchor not in anchors(path)] == []
 
 
 @needs_simd
