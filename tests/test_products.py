@@ -11,6 +11,8 @@ import pytest
 from helpers import HALF_FLOATS, assert_same, kernels, needs_simd, rounded
 
 import ukernel as uk
+from ukernel import vector
+from ukernel.backends.simd.product import Gathered, Product
 from ukernel.codegen.jit import Program
 
 U = 2.0**-24
@@ -289,3 +291,30 @@ Q = uk.Quantization(0.1)
 def test_what_is_refused(call, message):
     with pytest.raises(uk.ValidationError, match=message):
         call()
+
+
+@needs_simd
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_plan_multiplies_gathered_rows_in_blocks_of_its_own(threads):
+    a, b, bias = normal(3, 61, 40), normal(3, 50, 40), normal(3, 50)
+
+    @vector.routine
+    def doubled(x, out):
+        for batch in vector.loop(out.shape[0]):
+            for row in vector.loop(out.shape[1]):
+                for i in vector.over(out.shape[2], 8):
+                    out[batch, row, i] = x[batch, row, i] * 2
+
+    def plan(planner, a, bias, out):
+        product = Product(planner.target, any_shape(), any_shape())
+        for first, count in planner.blocks(61, 25, shared=True):
+
+            def fill(block, batch, row, first=first):
+                doubled(planner, a.sliced(0, batch, 0).sliced(1, first + row, 0), block)
+
+            left, part = Gathered((3, count, 40), fill), out.sliced(1, first, count)
+            product.plan(planner, left, product.pack(b), part, bias, longest=(3, 25))
+
+    out = np.zeros((3, 61, 50), np.float32)
+    vector.run_plan(plan, a, bias, out, threads=threads)
+    assert_same(out, np.stack(list(map(in_the_stated_order, 2 * a, b.mT))) + bias[:, None])

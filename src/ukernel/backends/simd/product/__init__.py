@@ -2,7 +2,7 @@
 
 `formats` has the ways to load weights and to multiply them, and `tiles` the loops around those.
 `weights` and `rows` bring the two operands into a format, `finish` turns sums into outputs, and
-`plan` divides the work.
+`parts` divides the work. `plan` puts them together.
 """
 
 from ukernel.backends.simd.product.finish import HAS_A_BODY

@@ -1,8 +1,8 @@
-"""`Product`: the choice of a format, and the division of the work into blocks and among threads."""
+"""`Product`: what a plan multiplies matrices with."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,17 +12,13 @@ from ukernel.backends.simd.conversion import quantizing
 from ukernel.backends.simd.product import tiles
 from ukernel.backends.simd.product.finish import Finish, activation_formula
 from ukernel.backends.simd.product.formats import FLOATS, Format, integers_on
+from ukernel.backends.simd.product.parts import Part, parts
 from ukernel.backends.simd.product.rows import Rows, copy_rows, shift_between
 from ukernel.backends.simd.product.weights import Packed, Weights, as_nibbles, in_panels
 from ukernel.toolkit import Array
 from ukernel.vector import Planner, Strided, Target, least, most
 
-_MOST_ROWS = 240  # of a block, which reads all its weights once
-_BLOCK_BYTES = 400_000  # of a block's rows, which each panel reads again from the second cache
-_FEWEST_ROWS = 48  # however deep they are
-_PARTS_PER_THREAD = 4
 _SLACK = 64  # elements after a copied row, for its last vector
-_BYTES_PER_NANOSECOND = 64  # of weights, from cache
 
 
 @dataclass(frozen=True)
@@ -35,14 +31,6 @@ class Gathered:
 
     shape: tuple[Any, Any, Any]
     fill: Callable[[Strided, Any, Any], None]
-
-
-class _Part(NamedTuple):
-    """Some places along an axis, and the most that any part has."""
-
-    first: Any
-    length: Any
-    longest: Any
 
 
 class Product:
@@ -94,14 +82,17 @@ class Product:
         right: Strided | Packed,
         out: Strided,
         bias: Strided | None = None,
+        *,
+        longest: tuple[Any, Any] | None = None,
     ) -> None:
         """Add a product to a plan. Threads share it if that pays, unless it is in a shared loop.
 
         `left` is (batch, rows, depth), `right` (batch, columns, depth), `out` (batch, rows,
         columns) and `bias` (batch, columns), with any strides. `right` and `bias` may have a batch
-        of 1. The sizes must be comparable, which those of a part of a shared loop are not.
+        of 1. Where the batch or the rows change from turn to turn of a loop, `longest` has the
+        most that they can be.
         """
-        (batch, rows, columns), depth = out.shape, left.shape[2]
+        columns, depth = out.shape[2], left.shape[2]
         if isinstance(right, Packed):
             form = right.form
             arrays = right.values, right.scales, right.zeros, right.offsets
@@ -112,7 +103,7 @@ class Product:
             weights = self._in_place(planner, right, form)
         out, bias = _plain_if_single(out), bias and _plain_if_single(bias)
 
-        for batches, tops, panels in self._parts(planner, form, batch, rows, columns, depth):
+        for batches, tops, panels in parts(planner, form, out.shape, depth, longest):
             first = panels.first * form.width
             count = least(panels.length * form.width, columns - first)
             own: dict[str, Any] = {
@@ -176,8 +167,8 @@ class Product:
         self,
         planner: Planner,
         left: Strided | Gathered,
-        batches: _Part,
-        tops: _Part,
+        batches: Part,
+        tops: Part,
         with_sums: bool,
     ) -> Rows:
         """A block of the left operand, where it lies if the arithmetic can read it there."""
@@ -210,54 +201,12 @@ class Product:
             rows = rows._replace(scales=scale.broadcast_to((batches.length, tops.length)))
         return rows
 
-    def _parts(
-        self, planner: Planner, form: Format, batch: Any, rows: Any, columns: Any, depth: Any
-    ) -> Iterator[tuple[_Part, _Part, _Part]]:
-        """Parts of the batch, the rows and the panels. A part has whole tiles."""
-        tile_count, panels = _ceiling(rows, form.height), _ceiling(columns, form.width)
-        row_bytes = (depth + _SLACK) * toolkit.bits(form.arithmetic.left) // 8
-        rows_that_fit = most(_BLOCK_BYTES // row_bytes, _FEWEST_ROWS)
-        row_parts = _ceiling(tile_count, least(rows_that_fit, _MOST_ROWS) // form.height)
-        batch_parts = _ceiling(batch, most(rows_that_fit // rows, 1))
-        panel_parts = 1
 
-        # A core does about 8 vectors of products in a nanosecond, unless it waits for weights.
-        weights = batch * panels * form.width * (depth + 8)
-        per_nanosecond = 8 * form.lanes * form.arithmetic.group
-        nanoseconds = most(weights * rows // per_nanosecond, weights // _BYTES_PER_NANOSECOND * 2)
-        is_shared = planner.is_worth_sharing(nanoseconds)
-        if is_shared:  # by columns before rows, so that each thread reads only its own weights
-            wanted = planner.threads * _PARTS_PER_THREAD
-            batch_parts = most(batch_parts, least(batch, wanted))
-            panel_parts = least(panels, _ceiling(wanted, batch_parts * row_parts))
-            more = least(tile_count, _ceiling(wanted, batch_parts * panel_parts))
-            row_parts = most(row_parts, more)
-
-        for index in planner.repeat(batch_parts * panel_parts * row_parts, is_shared):
-            tiles_ = _part(index % row_parts, row_parts, tile_count)
-            top = tiles_.first * form.height
-            height = least(tiles_.length * form.height, rows - top)
-            yield (
-                _part(index // (row_parts * panel_parts), batch_parts, batch),
-                _Part(top, height, tiles_.longest * form.height),
-                _part(index // row_parts % panel_parts, panel_parts, panels),
-            )
-
-
-def _ceiling(total: Any, size: Any) -> Any:
-    return (total + (size - 1)) // size
-
-
-def _part(index: Any, parts: Any, total: Any) -> _Part:
-    first = index * total // parts
-    return _Part(first, (index + 1) * total // parts - first, _ceiling(total, parts))
-
-
-def _cut(array: Strided, axis: int, part: _Part) -> Strided:
+def _cut(array: Strided, axis: int, part: Part) -> Strided:
     return array.sliced(axis, part.first, part.length)
 
 
-def _cut_batch(array: Strided, batches: _Part) -> Strided:
+def _cut_batch(array: Strided, batches: Part) -> Strided:
     if array.shape[0] == 1:
         array = replace(array, strides=(0, *array.strides[1:]))
     return _cut(array, 0, batches)
