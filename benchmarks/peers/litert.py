@@ -25,11 +25,19 @@ def litert(operator: str, options: str = "", quant: Quantization | None = None) 
 
 
 def loaded(
-    operator: str, options: str, operands: Sequence[TensorInfo], inputs: Sequence[np.ndarray]
+    operator: str,
+    options: str,
+    operands: Sequence[TensorInfo],
+    inputs: Sequence[np.ndarray],
+    constants: Sequence[np.ndarray] = (),
 ) -> Entry:
-    """An interpreter with the inputs already in its tensors, so that only `invoke` is timed."""
+    """An interpreter with the inputs already in its tensors, so that only `invoke` is timed.
+
+    `operands` describe the inputs, the constants and the output, in that order.
+    """
     try:
-        interpreter = Interpreter(model_content=_model(operator, options, operands), num_threads=1)
+        model = _model(operator, options, operands, constants)
+        interpreter = Interpreter(model_content=model, num_threads=1)
         interpreter.allocate_tensors()
         for index, array in enumerate(inputs):
             interpreter.set_tensor(index, array)
@@ -38,10 +46,12 @@ def loaded(
         raise Unsupported(" ".join(str(error).partition("Node number")[0].split())) from error
     is_delegated = any(op["op_name"] == "DELEGATE" for op in interpreter._get_ops_details())
     form = "XNNPACK" if is_delegated else "built-in"
-    return Entry(interpreter.invoke, lambda: interpreter.get_tensor(len(inputs)), form)
+    return Entry(interpreter.invoke, lambda: interpreter.get_tensor(len(operands) - 1), form)
 
 
-def _model(name: str, options: str, operands: Sequence[TensorInfo]) -> bytes:
+def _model(
+    name: str, options: str, operands: Sequence[TensorInfo], constants: Sequence[np.ndarray]
+) -> bytes:
     *inputs, output = range(len(operands))
     number = getattr(schema.BuiltinOperator, name)
     code = schema.OperatorCodeT(builtinCode=number, deprecatedBuiltinCode=min(number, 127))
@@ -49,12 +59,13 @@ def _model(name: str, options: str, operands: Sequence[TensorInfo]) -> bytes:
     if options:
         operator.builtinOptionsType = getattr(schema.BuiltinOptions, options)
         operator.builtinOptions = getattr(schema, f"{options}T")()
-    graph = schema.SubGraphT(
-        tensors=list(map(_tensor, operands)), inputs=inputs, outputs=[output], operators=[operator]
-    )
-    model = schema.ModelT(
-        version=3, operatorCodes=[code], subgraphs=[graph], buffers=[schema.BufferT()]
-    )
+    tensors, buffers = list(map(_tensor, operands)), [schema.BufferT()]
+    given = inputs[: len(inputs) - len(constants)]
+    for tensor, array in zip(tensors[len(given) : output], constants, strict=True):
+        tensor.buffer = len(buffers)
+        buffers.append(schema.BufferT(data=array.ravel().view(np.uint8)))
+    graph = schema.SubGraphT(tensors=tensors, inputs=given, outputs=[output], operators=[operator])
+    model = schema.ModelT(version=3, operatorCodes=[code], subgraphs=[graph], buffers=buffers)
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
     return bytes(builder.Output())
