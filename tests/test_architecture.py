@@ -80,8 +80,8 @@ PUBLIC = {
     module.__name__: module
     for module in (ukernel, ukernel.selectors, ukernel.vector, ukernel.toolkit)
 }
-# Convolution and fusion are not yet written in the public language.
-EXEMPT = {"convolution.py", "tiles.py", "products.py", "im2col.py", "fusion.py"}
+# Fusion is not yet written in the public language.
+EXEMPT = {"fusion.py"}
 
 
 def names_from_the_library(path):

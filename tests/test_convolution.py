@@ -1,177 +1,216 @@
-import itertools
+import pickle
 
 import numpy as np
 import pytest
-from helpers import assert_same, kernels, needs_simd, wide
+from helpers import HALF_FLOATS, HAS_SIMD, assert_same, needs_simd, rounded, wide
+from images import any_padding, convolved, laid_out
 
 import ukernel as uk
-from ukernel.codegen.targets import AVX2, NEON
+from ukernel.codegen.targets import AVX2, AVX512, NEON
 
 RANDOM = np.random.default_rng(5)
+U = 2.0**-24
+ONE_PIXEL = ((1, 1), (1, 1))
 
 
-def noise(*shape):
-    return RANDOM.normal(0, 3, shape).astype(np.float32)
+def noise(*shape, random=RANDOM):
+    return random.normal(0, 3, shape).astype(np.float32)
 
 
-@pytest.mark.parametrize("channels", [1, 7, 16, 37])
-@pytest.mark.parametrize("block", [4, 8, 16])
-def test_packing_there_and_back(block, channels):
-    x, bias = noise(45, channels), noise(channels)
-    packed = np.zeros((-(-channels // block), 50, block), np.float32)[:, :45]  # padded planes
-    for c in range(channels):
-        packed[c // block, :, c % block] = x[:, c]
-    for kernel in kernels(uk.pack_channels, x, block=block):
-        assert_same(kernel.run(x, out=np.ones(packed.shape, np.float32)), packed, kernel.name)
-    for kernel in kernels(uk.unpack_channels, packed, channels=channels):
-        assert_same(kernel.run(packed), x, kernel.name)
-    for kernel in kernels(
-        uk.unpack_channels, packed, bias=bias, channels=channels, activation="relu6"
-    ):
-        rows = np.full((45, channels + 3), 9, np.float32)
-        kernel.run(packed, out=rows[:, :channels])
-        assert_same(rows[:, :channels], np.clip(x + bias, 0, 6), kernel.name)
-        assert (rows[:, channels:] == 9).all()
-    for kernel in kernels(uk.unpack_channels, packed, bias, channels=channels, activation="relu"):
-        assert_same(kernel.run(packed, -bias), np.maximum(x - bias, 0), kernel.name)
+def rows(x, first, **params):
+    """Every row that can do a problem, for the best target alone. `first` is part of its name."""
+    verdicts = uk.conv2d.explain(x, **params).verdicts
+    able = [v for v in verdicts if v.status not in ("rejected", "excluded")]
+    chosen = uk.conv2d.explain(x, **params).chosen
+    assert not HAS_SIMD or first in chosen
+    algorithms = {}
+    for verdict in able:
+        algorithms.setdefault((verdict.backend, verdict.name.partition("_")[2]), verdict.name)
+    for name in algorithms.values():
+        kernel = uk.conv2d.configure(x, kernel=name, **params)
+        assert kernel.name == name
+        yield kernel
+
+
+def any_layer(random, kind):
+    """The shapes of x and of the weights, and the other parameters."""
+    size, stride, dilation = (tuple(random.integers(1, n, 2).tolist()) for n in (5, 4, 3))
+    groups, channels, filters = random.integers(1, 4), random.choice([2, 5, 40]), 21
+    if kind == "depthwise":
+        groups, channels, filters = random.choice([5, 37]), 1, 1
+    elif kind == "narrow":
+        (groups, filters), channels = [(1, 1), (3, 1), (2, 2)][random.integers(3)], 1
+        stride = stride[0], 1
+    elif kind == "winograd":
+        size, stride, dilation, groups, channels = (3, 3), (1, 1), (1, 1), 1, 19
+    elif random.random() < 0.25:
+        size, stride = (1, 1), (1, 1)
+    width = random.integers(7, 200 if kind == "narrow" else 24)
+    image = random.integers(1, 3), random.integers(7, 13), width, groups * channels
+    window = {"stride": stride, "dilation": dilation, "padding": any_padding(random, (4, 4))}
+    return image, (groups * filters, *size, channels), {"groups": int(groups), **window}
+
+
+def check_floats(kind, name, seed):
+    random = np.random.default_rng(seed)
+    image, shape, window = any_layer(random, kind)
+    x, weights = (rounded(noise(*each, random=random), name) for each in (image, shape))
+    bias, x = noise(shape[0], random=random), laid_out(random, x)
+    expected = np.maximum(convolved(x, weights, **window) + bias, 0)
+    magnitude = convolved(abs(x), abs(weights), **window) + abs(bias)
+    depth = weights[0].size
+    bound = (min(depth, 256) + depth / 256 + 4) * U * magnitude
+    bound += wide(np.spacing(rounded(expected, name)))
+    for kernel in rows(x, kind, weights=weights, bias=bias, activation="relu", **window):
+        out = laid_out(random, np.full(expected.shape, np.nan, x.dtype))
+        kernel.run(x, out=out)
+        # Winograd's own bound is far wider than its usual error, and would hide a fault.
+        allowed = 1e-5 * expected.max() if "winograd" in kernel.name else bound
+        assert (abs(wide(out) - expected) <= allowed).all(), (kernel.name, seed)
+
+
+def check_codes(kind, name, seed):
+    random = np.random.default_rng(seed)
+    image, shape, window = any_layer(random, kind)
+    x = laid_out(random, random.integers(0, 256, image, np.uint8).view(name))
+    weights = random.integers(-128, 128, shape, np.int8)
+    quant = uk.Quantization(2.0**-5, int(x.flat[0]))
+    scales, zeros = 2.0 ** random.integers(-9, -6, shape[0]), random.integers(-9, 9, shape[0])
+    zeros *= seed % 2
+    bias = random.integers(-9999, 9999, shape[0], np.int32)
+    real = wide(x) - quant.zero_point, wide(weights) - zeros[:, None, None, None]
+    # The scales are powers of two, so nothing is rounded before the output is.
+    expected = (convolved(*real, **window) + bias) * scales * quant.scale
+    params = {"weights": weights, "weights_quant": uk.Quantization(scales, zeros, axis=0)}
+    if seed % 4 < 2:
+        params["out"] = uk.TensorInfo(expected.shape, "int8", uk.Quantization(0.25, -3))
+        expected = np.clip(np.rint(expected * 4) - 3, -128, 127)
+    for kernel in rows(uk.TensorInfo(image, name, quant), kind, bias=bias, **params, **window):
+        assert (kernel.run(x) == expected).all(), (kernel.name, seed)
+
+
+KINDS = ["float_conv2d", "depthwise", "narrow", "winograd"]
+INTEGER_KINDS = ["int8_conv2d", "depthwise", "narrow"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_float32_agrees_with_the_oracle(kind):
+    for seed in range(20 if kind == "float_conv2d" else 5):
+        check_floats(kind, "float32", seed)
+
+
+@pytest.mark.parametrize("name", HALF_FLOATS)
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_16_bit_floats_agree_with_the_oracle(kind, name):
+    check_floats(kind, name, seed=7)
+
+
+@pytest.mark.parametrize("kind", INTEGER_KINDS)
+def test_codes_are_summed_exactly(kind):
+    for seed in range(4):
+        check_codes(kind, ["int8", "uint8"][seed // 2], seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(100, 200))
+def test_many_more_layers(seed):
+    for kind in KINDS:
+        check_floats(kind, "float32", seed)
+    for kind in INTEGER_KINDS:
+        check_codes(kind, ["int8", "uint8"][seed % 3 % 2], seed)
 
 
 @pytest.mark.parametrize(
-    ("op", "indices"), [(uk.winograd_left, "ixl,iy->yxl"), (uk.winograd_right, "yil,ix->yxl")]
-)
-def test_winograd_parts(op, indices):
-    s = noise(4, 5, 77)
-    b = noise(s.shape[op is uk.winograd_right], 3)
-    b[1] = 0
-    expected = np.einsum(indices, wide(s), wide(b))
-    s[(1,) if op is uk.winograd_left else (slice(None), 1)] = np.inf  # met only by zeros
-    for kernel in kernels(op, s, b):
-        np.testing.assert_allclose(kernel.run(s, b), expected, rtol=2**-23, err_msg=kernel.name)
-
-
-def direct(x, weights, stride=(1, 1), padding=(0, 0)):
-    x = np.pad(wide(x), [(0, 0), padding[:1] * 2, padding[1:] * 2, (0, 0)])
-    _, kh, kw, _ = weights.shape
-    tops, lefts = range(0, x.shape[1] - kh + 1, stride[0]), range(0, x.shape[2] - kw + 1, stride[1])
-    out = np.empty((len(x), len(tops), len(lefts), len(weights)))
-    for (i, top), (j, left) in itertools.product(enumerate(tops), enumerate(lefts)):
-        out[:, i, j] = np.einsum("nhwc,ohwc->no", x[:, top : top + kh, left : left + kw], weights)
-    return out
-
-
-@pytest.mark.parametrize(
-    ("image", "filters", "kernel", "stride", "padding"),
+    ("image", "shape", "groups", "first"),
     [
-        ((1, 56, 56, 64), 64, (3, 3), (1, 1), (1, 1)),
-        ((1, 7, 7, 512), 96, (3, 3), (1, 1), (1, 1)),
-        ((3, 13, 6, 19), 35, (3, 3), (1, 1), (0, 4)),
-        ((1, 1, 1, 1), 1, (3, 3), (1, 1), (1, 1)),
-        ((2, 17, 20, 3), 10, (7, 4), (2, 3), (3, 1)),
-        ((1, 9, 9, 20), 6, (1, 1), (2, 2), (0, 0)),
-        ((1, 4, 4, 0), 2, (3, 3), (1, 1), (1, 1)),
+        ((1, 1, 1, 1), (1, 3, 3, 1), 1, "narrow"),
+        ((2, 2, 1, 16), (16, 3, 3, 1), 16, "depthwise"),
+        ((1, 4, 4, 0), (2, 3, 3, 0), 1, "float_conv2d"),
+        ((1, 0, 4, 8), (8, 1, 1, 8), 1, "float_conv2d"),
+        ((1, 4, 5, 8), (8, 3, 3, 1), 8, "depthwise"),
+        ((1, 4, 5, 8), (16, 3, 3, 1), 8, "float_conv2d"),
+        ((1, 5, 5, 600), (8, 3, 3, 600), 1, "winograd2x2"),
     ],
     ids=str,
 )
-def test_conv2d_is_within_its_bound(image, filters, kernel, stride, padding):
-    x, weights, bias = np.abs(noise(*image)), noise(filters, *kernel, image[3]), noise(filters)
-    expected = np.maximum(direct(x, weights, stride, padding) + bias, 0)
-    params = {"weights": weights, "bias": bias, "stride": stride, "padding": padding}
-    for row in kernels(uk.conv2d, x, activation="relu", **params):
-        assert np.abs(row.run(x) - expected).max() <= 2e-5 * expected.max(), row.name
+def test_odd_shapes(image, shape, groups, first):
+    x, weights, bias = noise(*image), noise(*shape), noise(shape[0])
+    expected = convolved(x, weights, groups, padding=ONE_PIXEL) + bias
+    for kernel in rows(x, first, weights=weights, bias=bias, groups=groups, padding=1):
+        assert abs(kernel.run(x) - expected).max() <= 1e-5 * abs(expected).max(), kernel.name
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf, 3e38])
-def test_conv2d_keeps_a_bad_value_to_its_neighbours(value):
-    x, weights = noise(1, 12, 12, 16), noise(16, 3, 3, 16) / 100
-    x[0, 5, 6, 2] = value
-    with np.errstate(invalid="ignore"):
-        expected = np.isfinite(direct(x, weights))
-    for kernel in kernels(uk.conv2d, x, weights=weights):
-        assert (np.isfinite(kernel.run(x)) == expected).all(), kernel.name
-
-
-def test_conv2d_copies_its_weights_and_takes_any_size():
-    weights, x = noise(8, 3, 3, 8), noise(2, 9, 5, 8)
-    expected = direct(x, weights)
-    rows = list(
-        kernels(uk.conv2d, uk.TensorInfo((None, None, None, 8), "float32"), weights=weights)
-    )
-    weights[...] = 0
-    for kernel in rows:
-        np.testing.assert_allclose(kernel.run(x), expected, atol=1e-3)
-        with pytest.raises(uk.ValidationError, match="no smaller than the 3×3 kernel"):
-            kernel.run(x[:, :2])
-    assert not uk.conv2d(x, weights=weights).any()
+LAYERS = {
+    "winograd4x4": ((3, 30, 30, 32), (32, 3, 3, 32), 1),
+    "winograd2x2": ((3, 7, 7, 192), (192, 3, 3, 192), 1),
+    "float_conv2d": ((3, 30, 30, 16), (32, 5, 5, 16), 1),
+    "depthwise": ((3, 30, 30, 128), (128, 3, 3, 1), 128),
+    "narrow": ((3, 300, 300, 1), (1, 3, 3, 1), 1),
+}
 
 
 @needs_simd
-@pytest.mark.parametrize(
-    ("image", "stride", "on_x86", "on_arm"),
-    [
-        ((1, 56, 56, 64), 1, "winograd4x4_packed", "winograd4x4"),
-        ((1, 7, 7, 512), 1, "winograd2x2_packed", "winograd2x2"),
-        ((1, 56, 56, 64), 2, "im2col", "im2col"),
-        ((1, 224, 224, 3), 1, "winograd4x4_packed", "im2col"),
-    ],
-)
-def test_conv2d_selects_by_shape(image, stride, on_x86, on_arm):
-    x, weights = uk.TensorInfo(image, "float32"), np.empty((image[3], 3, 3, image[3]), np.float32)
-    for target, row in ((AVX2, on_x86), (NEON, on_arm)):
-        board = uk.Cpu(target.arch, frozenset(target.features))
-        why = uk.conv2d.explain(x, weights=weights, stride=stride, padding=1, cpu=board)
-        assert why.chosen == f"{target.name}_f32_conv2d_{row}"
+@pytest.mark.parametrize("kind", LAYERS)
+def test_the_bits_depend_on_neither_the_batch_nor_the_threads(kind):
+    image, shape, groups = LAYERS[kind]
+    x, params = noise(*image), {"weights": noise(*shape), "groups": groups, "padding": 1}
+    params |= {"bias": noise(shape[0]), "activation": "relu"}
+    x[1, 3, 3, 0] = np.nan
+    expected = uk.conv2d(x, **params)
+    for threads in (1, 2, 5):
+        for batch in (np.s_[:], np.s_[1:2], np.s_[2:]):
+            with uk.use(threads=threads):
+                kernel = uk.conv2d.configure(x[batch], **params)
+                assert kind in kernel.name
+                assert_same(kernel.run(x[batch]), expected[batch])
 
 
-X, W = noise(1, 5, 5, 2), noise(4, 3, 3, 2)
+@pytest.mark.parametrize("value", [np.nan, -np.inf, 3e38])
+def test_a_bad_value_reaches_only_the_windows_that_hold_it(value):
+    x, weights, bias = noise(2, 13, 13, 19), noise(21, 3, 3, 19) / 100, noise(21)
+    x[0, 5, 6, 2] = x[1, 12, 0, 18] = value
+    with np.errstate(invalid="ignore"):
+        expected = convolved(x, weights, padding=ONE_PIXEL) + bias
+    for kernel in rows(x, "winograd4x4", weights=weights, bias=bias, padding=1):
+        np.testing.assert_allclose(kernel.run(x), expected, 1e-5, 1e-4, err_msg=kernel.name)
 
 
-@pytest.mark.parametrize(
-    ("attempt", "cause"),
-    [
-        (lambda: uk.conv2d(X[0], weights=W), r"\(N, H, W, C\)"),
-        (lambda: uk.conv2d(X, weights=W[..., :1]), "1 channels"),
-        (lambda: uk.conv2d(X, weights=wide(W)), "float32 as weights; given float64"),
-        (lambda: uk.conv2d(X, weights=W, bias=noise(3)), r"bias of shape \(4,\)"),
-        (lambda: uk.conv2d(X, weights=W, stride=0), "stride must be"),
-        (lambda: uk.conv2d(X, weights=W, padding="same"), "padding must be"),
-        (lambda: uk.conv2d(X, weights=W, activation="gelu"), "activation must be"),
-        (lambda: uk.pack_channels(noise(3, 3), block=5), "4 or 8 or 16"),
-        (lambda: uk.unpack_channels(noise(2, 3, 4), channels=9), "wanted 3 planes"),
-        (lambda: uk.unpack_channels(noise(2, 3, 4), noise(7), channels=8), "bias of shape"),
-        (lambda: uk.winograd_left(noise(2, 3, 4), noise(3, 3)), "2 rows"),
-    ],
-)
-def test_refusals(attempt, cause):
-    with pytest.raises(uk.ValidationError, match=cause):
-        attempt()
+def test_an_infinite_weight_spoils_only_its_filter():
+    x, weights = abs(noise(1, 13, 13, 19)), noise(21, 3, 3, 19)
+    weights[4, 0, 1, 2] = np.inf
+    expected = convolved(x, weights)
+    for kernel in rows(x, "winograd4x4", weights=weights):
+        np.testing.assert_allclose(kernel.run(x), expected, 1e-5, 1e-3, err_msg=kernel.name)
 
 
-def balanced(weights):
-    return weights - weights.mean(axis=(1, 2), keepdims=True)
+@pytest.mark.parametrize("groups", [1, 16])
+def test_an_operator_as_the_activation_and_codes_as_the_weights(groups):
+    x, codes = noise(1, 12, 12, 16), RANDOM.integers(-128, 128, (16, 3, 3, 16 // groups), np.int8)
+    weights = codes.astype(np.float32) / 1024
+    expected = np.tanh(convolved(x, weights, groups))
+    forms = {"weights": weights}, {"weights": codes, "weights_quant": uk.Quantization(1 / 1024)}
+    for form in forms:
+        for kernel in rows(x, "conv2d", groups=groups, activation=uk.tanh, **form):
+            np.testing.assert_allclose(kernel.run(x), expected, atol=3e-5, err_msg=kernel.name)
 
 
-@pytest.mark.parametrize(
-    ("x", "weights", "activation"),
-    [
-        (np.full((1, 14, 14, 2048), 0.1, "f4"), np.full((32, 3, 3, 2048), 0.1, "f4"), None),
-        (noise(1, 28, 28, 512), noise(32, 3, 3, 512), "relu6"),
-        (noise(1, 30, 30, 1) + 1000, balanced(noise(4, 3, 3, 1)), None),
-        (noise(1, 14, 14, 64) + 10000, balanced(noise(16, 3, 3, 64)), None),
-    ],
-    ids=["a long sum", "clipped", "an offset", "an offset in many channels"],
-)
-def test_conv2d_keeps_its_bound_where_float32_would_not(x, weights, activation):
-    expected = np.clip(direct(x, weights), *((0, 6) if activation else (-np.inf, np.inf)))
-    for row in kernels(uk.conv2d, x, weights=weights, activation=activation):
-        assert np.abs(row.run(x) - expected).max() <= 2e-5 * np.abs(expected).max(), row.name
+def test_float64_runs_on_the_reference():
+    x, weights = wide(noise(1, 5, 5, 4)), wide(noise(6, 2, 2, 2))
+    np.testing.assert_allclose(uk.conv2d(x, weights=weights, groups=2), convolved(x, weights, 2))
 
 
-def test_a_nan_in_one_image_leaves_the_bits_of_the_others():
-    x, weights = noise(3, 12, 12, 16), noise(16, 3, 3, 16)
-    spoilt = x.copy()
-    spoilt[1, 0, 0, 0] = np.nan
-    for row in kernels(uk.conv2d, x, weights=weights):
-        assert_same(row.run(spoilt)[::2], row.run(x)[::2], row.name)
+def test_conv2d_copies_its_weights_and_takes_any_size():
+    weights, given = noise(8, 3, 3, 8), uk.TensorInfo((None, None, None, 8), "float32")
+    kept = weights.copy()
+    configured = list(rows(given, "winograd4x4", weights=weights, padding=((1, 0), (0, 0))))
+    weights[...] = 0
+    for kernel in configured:
+        for x in (noise(2, 9, 5, 8), noise(1, 4, 11, 8), noise(3, 20, 3, 8)):
+            expected = convolved(x, kept, padding=((1, 0), (0, 0)))
+            np.testing.assert_allclose(kernel.run(x), expected, atol=1e-3)
+        assert_same(pickle.loads(pickle.dumps(kernel)).run(x), kernel.run(x))
+        with pytest.raises(uk.ValidationError, match="no smaller than the 3×3 kernel"):
+            kernel.run(x[:, :1])
 
 
 @pytest.mark.parametrize("wrapped", [memoryview, lambda bias: (bias[0, ...], bias[1, ...])])
@@ -180,3 +219,80 @@ def test_a_bias_of_any_kind_is_copied(wrapped):
     kernel = uk.conv2d.configure(x, weights=noise(2, 1, 1, 1), bias=wrapped(bias))
     bias[0] = 9
     assert kernel.run(x).ravel().tolist() == list(kernel.problem.params["bias"]) == [1, 2]
+
+
+@needs_simd
+@pytest.mark.parametrize(
+    ("side", "shape", "params", "row"),
+    [
+        (56, (64, 3, 3, 64), {}, "f32_conv2d_winograd4x4"),
+        (7, (512, 3, 3, 512), {}, "f32_conv2d_winograd2x2"),
+        (56, (64, 3, 3, 64), {"stride": 2}, "float_conv2d"),
+        (224, (32, 3, 3, 3), {}, "float_conv2d"),
+        (56, (64, 5, 5, 1), {"groups": 64}, "conv2d_depthwise"),
+        (224, (1, 3, 3, 1), {}, "conv2d_narrow"),
+    ],
+)
+def test_the_algorithm_depends_on_neither_the_cpu_nor_the_batch(side, shape, params, row):
+    params = params | {"weights": np.empty(shape, np.float32), "padding": 1}
+    for target, batch in ((AVX2, 1), (AVX512, 64), (NEON, None)):
+        x = uk.TensorInfo((batch, side, side, shape[3] * params.get("groups", 1)), "float32")
+        board = uk.Cpu(target.arch, frozenset(target.features))
+        assert uk.conv2d.explain(x, cpu=board, **params).chosen == f"{target.name}_{row}"
+
+
+X, W = noise(1, 5, 6, 2), noise(4, 3, 3, 2)
+CODES = {"weights": W.astype(np.int8), "weights_quant": uk.Quantization(0.1)}
+
+
+def test_a_row_is_offered_new_forms_only_if_it_takes_them():
+    added = []
+    registry = uk.Registry("earlier", lambda operator, row: added.append(row))
+    registry.add(uk.conv2d, "earlier", prepare=print)
+
+    def is_offered(x=X, **params):
+        return uk.conv2d.offers(added[0], uk.conv2d.problem(x, **{"weights": W} | params))
+
+    assert is_offered(stride=2, padding=(1, 2), activation="relu6", bias=[1, 2, 3, 4])
+    assert is_offered(padding="valid") and is_offered(padding=((1, 1), (2, 2)))
+    assert uk.conv2d.problem(X, weights=W, padding=((1, 1), (2, 2))).params["padding"] == (1, 2)
+    for new in [
+        {"padding": "same"},
+        {"padding": ((0, 1), (0, 1))},
+        {"dilation": 2},
+        {"groups": 2, "weights": W[..., :1]},
+        {"activation": uk.gelu},
+        {"x": X.astype(np.float16)},
+        {"weights": W.astype(np.float16)},
+        {"bias": np.ones(4, np.float16)},
+        CODES,
+    ]:
+        assert not is_offered(**new), new
+
+
+@pytest.mark.parametrize(
+    ("x", "params", "cause"),
+    [
+        (X[0], {}, r"\(N, H, W, C\)"),
+        (X, {"weights": W[..., :1]}, "1 channels"),
+        (X.transpose(0, 3, 1, 2), {}, "looks like NCHW"),
+        (X, {"weights": W.transpose(0, 3, 1, 2)}, r"look like \(out, in, kh, kw\)"),
+        (X.transpose(0, 3, 1, 2), {"weights": W.transpose(0, 3, 1, 2)}, "NCHW.*out, in, kh, kw"),
+        (X, {"weights": W[0]}, "wanted weights of shape"),
+        (X, {"weights": None}, "wanted weights of shape"),
+        (X, {"weights": wide(W)}, "as weights; given float64"),
+        (X, {"bias": noise(3)}, r"bias of shape \(4,\)"),
+        (X, {"stride": 0}, "stride must be"),
+        (X, {"dilation": 3}, "no smaller than the 7×7"),
+        (X, {"groups": 3}, "equal groups"),
+        (X, {"groups": 0}, "groups must be"),
+        (X, {"padding": "full"}, "padding must be"),
+        (X, {"padding": (1, 1, 1, 1)}, "padding must be"),
+        (X, {"activation": "gelu"}, "activation must be"),
+        (X, CODES | {"weights_quant": uk.Quantization([1, 2], axis=3)}, "per output"),
+        (X.astype(np.int8), CODES, "Quantization"),
+    ],
+)
+def test_refusals(x, params, cause):
+    with pytest.raises(uk.ValidationError, match=cause):
+        uk.conv2d(x, **{"weights": W} | params)

@@ -49,7 +49,9 @@ def test_links():
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8"))
     ]
     assert links and [path for path, _ in links if not path.exists()] == []
-    assert [(path, anchor) for path, anchor in links if anchor and anchor not in anchors(path)] == []
+    assert [
+        (path, anchor) for path, anchor in links if anchor and anchor not in anchors(path)
+    ] == []
 
 
 @needs_simd

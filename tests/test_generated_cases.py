@@ -97,6 +97,8 @@ class Draws:
         """Shapes that mostly suit the operator."""
         ranks = {
             "conv2d": 4,
+            "max_pool2d": 4,
+            "avg_pool2d": 4,
             "pack_channels": 2,
             "unpack_channels": 3,
             "winograd_left": 3,

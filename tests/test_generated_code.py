@@ -8,8 +8,9 @@ import pytest
 
 import ukernel as uk
 from ukernel.codegen.control import counting
+from ukernel.codegen.ir import Function
 from ukernel.codegen.jit import Program
-from ukernel.codegen.routines import routine
+from ukernel.codegen.memory import pointer_parameters
 from ukernel.codegen.targets import AVX2, AVX512, AVX512_VBMI, NEON, NEON_FP16, TARGETS
 from ukernel.codegen.values import intrinsic
 from ukernel.native.moves import shuffling
@@ -95,8 +96,9 @@ def test_every_row_compiles_to_a_vector_loop_with_no_calls(target):
 
 @pytest.mark.parametrize("target", [AVX2, NEON], ids=lambda target: target.name)
 def test_a_helper_and_a_scalar_loop_would_be_noticed(target):
-    fn, (x, count) = routine(target, "Pq")
-    for i in counting(count):
+    fn = Function(target, "sines", "ptr", "ptr")
+    x, sizes = pointer_parameters(fn, 2)
+    for i in counting(sizes.word()):
         (x + i * 4).store(intrinsic("sin", (x + i * 4).load("float32")))
     text = Program(fn).assembly()
     assert "sinf" in CALL.search(text)[0]

@@ -1,7 +1,6 @@
 """Every vector row gives the same bits on every target.
 
-conv2d is left out, because BLAS does some rows' sums. The conformance kit compares rows with the
-reference; these tests compare them with each other.
+The conformance kit compares rows with the reference; these tests compare them with each other.
 """
 
 import functools
@@ -31,7 +30,7 @@ if not HOST_TARGETS:
 # AVX-512's width with none of its instructions, so that any AVX2 machine runs that shape of code.
 WIDE = Target("wide", AVX2.arch, AVX2.features, 64, 32)
 
-ZERO_SIGN_UNSPECIFIED = {"minimum", "maximum", "relu", "relu6", "clamp"}
+ZERO_SIGN_UNSPECIFIED = {"minimum", "maximum", "relu", "relu6", "clamp", "max_pool2d"}
 
 ON_THE_EMULATOR = """
 import pickle, sys
@@ -110,7 +109,7 @@ def along_the_leading_axis(case):
 @functools.cache
 def baseline_rows():
     found = subjects(backend="simd")
-    return [s for s in found if s.row.prepare.target is BASELINE and s.operator is not uk.conv2d]
+    return [s for s in found if s.row.prepare.target is BASELINE]
 
 
 @functools.cache

@@ -15,8 +15,10 @@ from ukernel.core.dtypes import (
 from ukernel.ops.arithmetic import WIDE_NUMBERS
 from ukernel.ops.common import ACTIVATION_BOUNDS
 from ukernel.ops.conversion import BY_BLOCK, quantized_input, scale_and_zero
+from ukernel.ops.convolution import SUITS_WINOGRAD, conv2d_in_numpy, enough_tiles, of_weights
 from ukernel.ops.linear import FLOAT_RUN
 from ukernel.ops.products import dense_in_numpy
+from ukernel.ops.sliding import Slide, slides
 from ukernel.ops.unary import ACTIVATIONS, PER_TENSOR, Activation, rounded_parameters
 
 __all__ = [
@@ -31,14 +33,20 @@ __all__ = [
     "NARROW_INTEGERS",
     "PER_TENSOR",
     "QUANTIZED",
+    "SUITS_WINOGRAD",
     "WIDE_NUMBERS",
     "Activation",
     "Array",
+    "Slide",
     "bits",
+    "conv2d_in_numpy",
     "dense_in_numpy",
+    "enough_tiles",
     "limits",
+    "of_weights",
     "quantized_input",
     "rounded_parameters",
     "scale_and_zero",
     "short_name",
+    "slides",
 ]

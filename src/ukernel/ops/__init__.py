@@ -7,6 +7,7 @@ from ukernel.ops import (
     convolution,
     norms,
     packing,
+    pooling,
     products,
     ranges,
     reductions,
@@ -25,6 +26,7 @@ _FAMILIES = (
     packing,
     winograd,
     convolution,
+    pooling,
 )
 _OPERATORS = {
     name: value

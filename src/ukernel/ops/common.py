@@ -13,6 +13,7 @@ from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
 from ukernel.core.numbers import is_untyped, with_dtype_of
 from ukernel.core.quantization import Quantization
+from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import Shape, TensorInfo
 from ukernel.runtime.cases import Accuracy
 from ukernel.selectors.predicates import is_installed
@@ -98,6 +99,14 @@ def available(names: Iterable[str]) -> list[str]:
 def any_length(dtype: str, quant: Quantization | None = None) -> TensorInfo:
     """A case's operand: one axis of any size, or three channels if `quant` has an axis."""
     return TensorInfo((None, 3) if quant and quant.axis is not None else (None,), dtype, quant)
+
+
+def samples(random: np.random.Generator, dtype: str, *shape: int) -> Array:
+    """A case's array: normal floats, or integers from the whole range."""
+    if dtype in dtypes.FLOATS:
+        return convert(random.normal(size=shape), dtypes.resolve(dtype))
+    low, high = dtypes.limits(dtype)
+    return random.integers(low, high, shape, endpoint=True).astype(dtype)
 
 
 def sample_quantization(dtype: str, span: float, offset: int = 0) -> Quantization:

@@ -1,138 +1,268 @@
 """`conv2d`."""
 
 import functools
-import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from ukernel.core.dtypes import Array
+from ukernel.core.dtypes import HALF_FLOATS, Array
 from ukernel.core.errors import ValidationError
+from ukernel.core.parameters import outlined
 from ukernel.core.problem import Problem
+from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.ops.common import (
-    ACTIVATION_BOUNDS,
-    float32_parameter,
-    require_choice,
-    require_float32,
+from ukernel.ops import activations
+from ukernel.ops.common import available, sample_quantization, samples
+from ukernel.ops.linear import (
+    BYTES,
+    Linear,
+    array_parameter,
+    as_activation,
+    error_per_magnitude,
+    infer_linear,
 )
-from ukernel.ops.packing import bias_values
+from ukernel.ops.sliding import (
+    Slide,
+    as_padding,
+    as_pair,
+    output_sizes,
+    patches,
+    require_images,
+    slides,
+)
 from ukernel.runtime.cases import Accuracy, Case
 from ukernel.runtime.define import operator
+from ukernel.selectors import Selector, dtype, param, quantized
+from ukernel.selectors.base import SETTINGS, SHAPE
 
-#: The largest error that a row may have, over the largest output.
-TOLERANCE = 2e-5
+_PATCH_ELEMENTS = 1 << 20  # copied at a time, so that memory does not grow with the image
 
-
-class Layer(NamedTuple):
-    """A convolution's parameters, checked and in one form. Pairs are (vertical, horizontal)."""
-
-    weights: Array
-    bias: Array
-    stride: tuple[int, int]
-    padding: tuple[int, int]
-    bounds: tuple[float, float]
-
-    @classmethod
-    def of(cls, params: Mapping[str, Any]) -> "Layer":
-        """From `conv2d`'s parameters."""
-        weights = float32_parameter("weights", params["weights"], "out, kh, kw, in")
-        if 0 in weights.shape[1:3]:
-            raise ValidationError(f"wanted a kernel of at least 1×1; given weights {weights.shape}")
-        require_choice("activation", params["activation"], ACTIVATION_BOUNDS)
-        return cls(
-            weights,
-            bias_values(params["bias"], len(weights)),
-            params["stride"],
-            params["padding"],
-            ACTIVATION_BOUNDS[params["activation"]],
-        )
-
-    def patches(self, x: Array) -> Array:
-        """A view of the padded input, of shape (N, H out, W out, kh, kw, in)."""
-        (top, left), (down, across) = self.padding, self.stride
-        if top or left:
-            x = np.pad(x, ((0, 0), (top, top), (left, left), (0, 0)))
-        windows = np.lib.stride_tricks.sliding_window_view(x, self.weights.shape[1:3], (1, 2))
-        return np.moveaxis(windows[:, ::down, ::across], 3, 5)
+# Winograd's largest tile, 4×4: how its transforms magnify errors, and how many roundings they add.
+_WINOGRAD_GAIN, _WINOGRAD_ROUNDINGS = 176, 12
+_AROUND_A_TILE = 3  # pixels beyond a window that may share its tile
 
 
-def _pair(name: str, value: Any, least: int) -> tuple[int, int]:
-    pair = value if isinstance(value, tuple | list) else (value, value)
-    if len(pair) != 2 or not all(
-        isinstance(n, int | np.integer) and least <= n < 2**31 for n in pair
-    ):
-        raise ValidationError(f"{name} must be an integer from {least} up, or two; given {value!r}")
-    return int(pair[0]), int(pair[1])
+def _as_groups(value: Any) -> int:
+    if not isinstance(value, int | np.integer) or value < 1:
+        raise ValidationError(f"groups must be an integer from 1 up; given {value!r}")
+    return int(value)
 
 
-def _infer(x: TensorInfo, **params: Any) -> TensorInfo:
-    require_float32(x, "x", "N, H, W, C")
-    layer = Layer.of(params)
-    filters, *kernel, channels = layer.weights.shape
-    if x.shape[3] not in (None, channels):
-        raise ValidationError(f"wanted x with the weights' {channels} channels; given {x.shape}")
-    sizes = [
-        None if size is None else (size + 2 * padding - reach) // stride + 1
-        for size, padding, reach, stride in zip(
-            x.shape[1:3], layer.padding, kernel, layer.stride, strict=True
-        )
-    ]
-    if any(size is not None and size < 1 for size in sizes):
+def _infer(x: TensorInfo, *, out: TensorInfo | None, **params: Any) -> TensorInfo:
+    require_images(x)
+    weights, bias, quant = params["weights"], params["bias"], params["weights_quant"]
+    if np.ndim(weights) != 4 or 0 in weights.shape[1:3]:
         raise ValidationError(
-            f"wanted a padded input no smaller than the {kernel[0]}×{kernel[1]} kernel; "
-            f"given {x.shape} with padding {layer.padding}"
+            "wanted weights of shape (out, kh, kw, in / groups), with a kernel of at least 1×1; "
+            f"given {None if weights is None else weights.shape}"
         )
-    return TensorInfo((x.shape[0], *sizes, filters), x.dtype)
+    filters = len(weights)
+    if filters % params["groups"]:
+        raise ValidationError(f"{filters} filters do not make {params['groups']} equal groups")
+    _require_channels(x, weights, params["groups"])
+    if bias is not None and bias.shape != (filters,):
+        raise ValidationError(f"wanted a bias of shape ({filters},); given {bias.shape}")
+    if isinstance(quant, Quantization) and (quant.block or quant.axis not in (None, 0)):
+        raise ValidationError(
+            f"weights are quantized per tensor or per output (axis=0); given {quant}"
+        )
+    matrix = TensorInfo((filters, math.prod(weights.shape[1:])), weights.dtype)
+    result = infer_linear(x, matrix, None if bias is None else TensorInfo.of(bias), out, quant)
+    return TensorInfo((x.shape[0], *output_sizes(x, params), filters), result.dtype, result.quant)
 
 
-def _reference(problem: Problem) -> Callable[[Array, Array], None]:
-    layer = Layer.of(problem.params)
+def _require_channels(x: TensorInfo, weights: Array, groups: int) -> None:
+    channels, if_second = weights.shape[3] * groups, weights.shape[1] * groups
+    if x.shape[3] in (None, channels):
+        return
+    image = "x looks like NCHW, and must be NHWC: pass x.transpose(0, 2, 3, 1)"
+    kernel = "the weights look like (out, in, kh, kw): pass weights.transpose(0, 2, 3, 1)"
+    if x.shape[1] == channels:
+        advice = f"; {image}"
+    elif x.shape[3] == if_second:
+        advice = f"; {kernel}"
+    else:
+        advice = f"; {image}; and {kernel}" if x.shape[1] == if_second else ""
+    raise ValidationError(
+        f"wanted x with the weights' {channels} channels last; given {x.shape}{advice}"
+    )
+
+
+def _as_rows(windows: Array, groups: int) -> Array:
+    """(..., kh, kw, C) as a matrix. A row has one group's patch after another."""
+    *places, height, width, channels = windows.shape
+    by_group = windows.reshape(*places, height, width, groups, channels // groups)
+    return np.moveaxis(by_group, -2, -4).reshape(math.prod(places), height * width * channels)
+
+
+def _patches_and_matrix(problem: Problem, x: Array) -> tuple[Array, Array]:
+    weights, quant = problem.params["weights"], problem.inputs[0].quant
+    matrix = weights.reshape(len(weights), math.prod(weights.shape[1:]))
+    return patches(x, slides(problem.params), quant.zero_point if quant else 0), matrix
+
+
+def conv2d_in_numpy(problem: Problem, multiply: Any = None) -> Callable[[Array, Array], None]:
+    """A `prepare` for `conv2d`. It sums in float64, or else in float32 by `multiply(a, b)`."""
+    linear, params = Linear(problem, multiply), problem.params
 
     def run(x: Array, out: Array) -> None:
-        patches, weights = layer.patches(x.astype(np.float64)), layer.weights.astype(np.float64)
-        taps = np.ndindex(weights.shape[1:3])
-        total = sum(patches[..., i, j, :] @ weights[:, i, j].T for i, j in taps)
-        out[...] = np.clip(total + layer.bias, *layer.bounds)
+        windows, matrix = _patches_and_matrix(problem, x)
+        lines = max(_PATCH_ELEMENTS // max(math.prod(windows.shape[2:]), 1), 1)
+        images = max(lines // out.shape[1], 1)
+        for first in range(0, len(out), images):
+            for top in range(0, out.shape[1], lines):
+                part = np.s_[first : first + images, top : top + lines]
+                rows = _as_rows(windows[part], params["groups"])
+                out[part] = linear(rows, matrix, params["bias"]).reshape(out[part].shape)
 
     return run
 
 
 def _accuracy(problem: Problem) -> Accuracy:
-    return Accuracy(slack=lambda out, x: TOLERANCE * np.abs(out[np.isfinite(out)]).max(initial=0))
+    params = problem.params
+
+    def slack(expected: Array, x: Array) -> Any:
+        windows, matrix = _patches_and_matrix(problem, x)
+        rows = _as_rows(windows, params["groups"])
+        shape = len(rows), len(matrix)
+        more = _winograd_error(x, params).reshape(shape) if SUITS_WINOGRAD(problem) else 0
+        bound = Linear(problem).slack(expected.reshape(shape), rows, matrix, params["bias"], more)
+        return np.broadcast_to(bound, shape).reshape(expected.shape)
+
+    return Accuracy(ulps=1, slack=slack)
+
+
+def _winograd_error(x: Array, params: Mapping[str, Any]) -> Array:
+    """The bound for whichever tile each output is in."""
+    magnitudes = np.nan_to_num(np.abs(x.astype(np.float64)), posinf=0)
+    around = [
+        Slide(3 + 2 * _AROUND_A_TILE, 1, 1, (before + _AROUND_A_TILE, after + _AROUND_A_TILE))
+        for before, after in map(Slide.margins, slides(params), x.shape[1:3])
+    ]
+    largest = patches(magnitudes.max(3, keepdims=True, initial=0), around, 0).max((3, 4))
+    error = error_per_magnitude(x.shape[3]) + _WINOGRAD_ROUNDINGS * 2.0**-24
+    sums = np.abs(params["weights"]).sum((1, 2, 3), np.float64)
+    return np.asarray(_WINOGRAD_GAIN * error * largest * sums)
+
+
+def _weights(problem: Problem) -> Array:
+    """For their shape and dtype only."""
+    weights: Array = outlined(problem.params)["weights"]
+    return weights
+
+
+def of_weights(description: str, test: Callable[[tuple[int, ...], int], bool]) -> Selector:
+    """A selector for `conv2d`, from `test(the weights' shape, groups)`."""
+    return Selector(
+        description,
+        lambda p: test(_weights(p).shape, p.params["groups"]),
+        lambda p: f"given weights of {_weights(p).shape} and groups={p.params['groups']}",
+    )
+
+
+def enough_tiles(side: int, least: int) -> Selector:
+    """An output image takes at least so many square tiles to cover, whatever the batch."""
+
+    def count(problem: Problem) -> int | None:
+        _, height, width, _ = problem.output.shape
+        return None if height is None or width is None else -(-height // side) * -(-width // side)
+
+    return Selector(
+        f"at least {least} tiles of {side}×{side} in an image",
+        lambda problem: None if (found := count(problem)) is None else found >= least,
+        lambda problem: f"given {count(problem)}",
+        SHAPE | SETTINGS,
+    )
+
+
+_FLOAT32_WEIGHTS = Selector(
+    "float32 weights",
+    lambda problem: _weights(problem).dtype == np.float32,
+    lambda problem: f"given {_weights(problem).dtype}",
+)
+
+#: What Winograd's algorithm, and so its wider bound, may be used for.
+SUITS_WINOGRAD = (
+    dtype("float32")
+    & _FLOAT32_WEIGHTS
+    & of_weights("a 3×3 kernel", lambda shape, groups: shape[1:3] == (3, 3))
+    & param(stride=1, dilation=1, groups=1)
+)
+
+_UNEVEN_PADDING = Selector(
+    "padding that is 'same' or differs between sides",
+    lambda problem: not isinstance(problem.params["padding"][0], int),
+    lambda problem: f"given padding={problem.params['padding']}",
+)
+_OPERATOR_ACTIVATION = Selector(
+    "an operator as the activation",
+    lambda problem: not isinstance(problem.params["activation"], str | None),
+    lambda problem: f"given activation={problem.params['activation']}",
+)
+_OTHER_FLOATS = Selector(
+    "floats other than float32",
+    lambda problem: any(
+        array is not None and array.dtype.name in ("float64", *HALF_FLOATS)
+        for array in (problem.inputs[0], _weights(problem), problem.params["bias"])
+    ),
+    lambda problem: "given only float32",
+)
 
 
 def _cases() -> Iterator[Case]:
-    random, activations = np.random.default_rng(0), itertools.cycle(ACTIVATION_BOUNDS)
-    for image, filters, kernel, stride, padding in [
-        ((1, 28, 28, 32), 32, (3, 3), 1, 1),
-        ((2, 9, 14, 19), 21, (3, 3), 1, (0, 2)),
-        ((1, 3, 3, 1), 5, (3, 3), 1, 0),
-        ((1, 15, 12, 3), 18, (7, 5), 2, 3),
-        ((2, 6, 5, 8), 3, (1, 1), (1, 2), 0),
-    ]:
-        weights = random.normal(0, 0.05, (filters, *kernel, image[3])).astype(np.float32)
-        yield Case(
-            random.normal(size=image).astype(np.float32),
-            weights=weights,
-            bias=random.normal(size=filters).astype(np.float32),
-            stride=stride,
-            padding=padding,
-            activation=next(activations),
-        )
+    random = np.random.default_rng(0)
+
+    def case(image: Any, kernel: Any, name: str = "float32", **params: Any) -> Case:
+        x: Any = samples(random, name, *image)
+        params["bias"] = samples(random, "float32", kernel[0])
+        if name not in BYTES:
+            return Case(x, weights=samples(random, name, *kernel), **params)
+        x = TensorInfo(image, name, sample_quantization(name, 8, 5))
+        params["weights"] = samples(random, "int8", *kernel)
+        params["weights_quant"] = Quantization(random.uniform(1e-3, 3e-3, kernel[0]), axis=0)
+        quant = sample_quantization(name, 20, -20)
+        out = replace(conv2d.problem(x, **params).output, dtype=x.dtype, quant=quant)
+        return Case(x, out=out, **params)
+
+    yield case((1, 14, 14, 32), (32, 3, 3, 32), padding=1)
+    yield case((2, 9, 14, 19), (21, 3, 3, 19), padding=(0, 2), activation="relu")
+    yield case((1, 15, 12, 3), (18, 7, 5, 3), stride=2, padding=3, activation="relu6")
+    yield case((2, 6, 5, 8), (3, 1, 1, 8), activation=activations.hard_swish)
+    yield case((1, 9, 8, 12), (10, 2, 3, 6), groups=2, dilation=2, padding=((1, 0), (0, 2)))
+    yield case((2, 8, 90, 1), (2, 3, 3, 1), padding="same")
+    yield case((2, 9, 17, 19), (19, 3, 3, 1), groups=19, stride=2, padding="same")
+    for name in available(HALF_FLOATS):
+        yield case((1, 5, 6, 7), (9, 2, 2, 7), name)
+    yield case((1, 9, 8, 19), (21, 3, 3, 19), "int8", stride=2, padding=1)
+    yield case((1, 6, 9, 19), (19, 3, 3, 1), "uint8", groups=19, padding=1, activation="relu")
 
 
 @operator(
     "conv2d",
     _infer,
     signature="(h,w,c)->(y,x,f)",
-    reference=_reference,
+    reference=conv2d_in_numpy,
     accuracy=_accuracy,
     cases=_cases,
     params={
-        "stride": functools.partial(_pair, "stride", least=1),
-        "padding": functools.partial(_pair, "padding", least=0),
+        "weights": array_parameter,
+        "bias": array_parameter,
+        "stride": functools.partial(as_pair, "stride"),
+        "padding": as_padding,
+        "dilation": functools.partial(as_pair, "dilation"),
+        "groups": _as_groups,
+        "activation": as_activation,
+    },
+    new={
+        "dilation": ~param(dilation=1),
+        "groups": ~param(groups=1),
+        "weights_quant": quantized() | ~param(weights_quant=None),
+        "uneven_padding": _UNEVEN_PADDING,
+        "operator_activation": _OPERATOR_ACTIVATION,
+        "other_floats": _OTHER_FLOATS,
     },
 )
 def conv2d(
@@ -141,10 +271,15 @@ def conv2d(
     weights: Any,
     bias: Any = None,
     stride: int | tuple[int, int] = 1,
-    padding: int | tuple[int, int] = 0,
-    activation: str | None = None,
+    padding: Any = 0,
+    dilation: int | tuple[int, int] = 1,
+    groups: int = 1,
+    activation: Any = None,
+    weights_quant: Quantization | None = None,
 ) -> Any:
-    """Convolve float32 NHWC images with weights of shape (out, kh, kw, in).
+    """Convolve NHWC images with weights of shape (out, kh, kw, in / groups).
 
-    The weights are transformed once, at configure. `activation` is `"relu"` or `"relu6"`.
+    The weights are packed once, at configure. `padding` is `"valid"`, `"same"`, an integer,
+    (vertical, horizontal) or ((top, bottom), (left, right)). The dtypes, `weights_quant` and
+    `activation` are as `dense` takes them.
     """

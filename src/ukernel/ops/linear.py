@@ -154,7 +154,8 @@ def _require_codes(weights: TensorInfo, quant: Any, is_integer: bool) -> None:
 class Linear:
     """A layer in NumPy, for x of (..., depth) and weights of (out, depth).
 
-    It sums in float64, unless it is given a function that will `multiply` float32 matrices.
+    It sums in float64, unless it is given a function that will `multiply` float32 matrices. With
+    `groups`, x has that many depths side by side, each for its share of the outputs.
     """
 
     def __init__(self, problem: Problem, multiply: Callable[[Array, Array], Array] | None = None):
@@ -165,7 +166,7 @@ class Linear:
         is_double = self._output.dtype_name == "float64"
         self._real = np.dtype(np.float64 if is_double else np.float32)
         self._precision = np.float32 if multiply else np.float64
-        self._multiply = multiply or np.matmul
+        self._multiply, self._groups = multiply or np.matmul, params.get("groups", 1)
         self._activation = activation = params["activation"]
         if isinstance(activation, Operator):
             pin = None if multiply else REFERENCE
@@ -179,17 +180,20 @@ class Linear:
         steps = y.astype(np.float32) / self._output.quant.arrays(0)[0]
         return to_codes(np.rint(steps), self._output)
 
-    def slack(self, expected: Array, x: Array, weights: Array, bias: Array | None) -> Any:
-        """How far a row's output may be from the `expected` one."""
+    def slack(
+        self, expected: Array, x: Array, weights: Array, bias: Array | None, more: Any = 0
+    ) -> Any:
+        """How far an output may be from the `expected` one, if its sum may be off by `more` too."""
         if self._output.quant:
             return 1
         if self._is_integer:  # the sum is exact, and then meets a few roundings
             sums = self._sums(x, weights, None)
             bound = 6 * _UNIT * (np.abs(sums) + np.abs(self._sums(x, weights, bias) - sums))
         else:
-            magnitude = np.abs(x.astype(np.float64)) @ np.abs(self._weights(weights)).T
+            magnitude = self._product(np.abs(x.astype(np.float64)), np.abs(self._weights(weights)))
             magnitude += 0 if bias is None else np.abs(bias.astype(np.float64))
-            bound = error_per_magnitude(x.shape[-1], self._quant and self._quant.block) * magnitude
+            block = self._quant and self._quant.block
+            bound = error_per_magnitude(weights.shape[1], block) * magnitude + more
         if self._activation is not None and not isinstance(self._activation, str):
             y = self._sums(x, weights, bias)
             low, middle, high = (self._activated(y + side * bound) for side in (-1, 0, 1))
@@ -206,6 +210,14 @@ class Linear:
         real: Array = values - zero if self._is_integer else (values - zero) * scale
         return real
 
+    def _product(self, x: Array, weights: Array) -> Array:
+        if self._groups == 1:
+            return self._multiply(x, weights.T)
+        groups, (outputs, depth) = self._groups, weights.shape
+        left = x.reshape(len(x), groups, depth).swapaxes(0, 1)
+        right = weights.reshape(groups, outputs // groups, depth).swapaxes(1, 2)
+        return self._multiply(left, right).swapaxes(0, 1).reshape(len(x), outputs)
+
     def _sums(self, x: Array, weights: Array, bias: Array | None) -> Array:
         """With the bias. Integer sums fit int32, so float64 holds them exactly."""
         scale: Any = 1
@@ -217,9 +229,7 @@ class Linear:
             largest = np.abs(x).max(axis=-1, keepdims=True, initial=0)
             scale = np.where(np.isfinite(largest), largest / np.float32(127), np.float32("nan"))
             x = convert(x / scale, np.dtype(np.int8))
-        sums: Array = self._multiply(
-            x.astype(self._precision, copy=False), self._weights(weights).T
-        )
+        sums = self._product(x.astype(self._precision, copy=False), self._weights(weights))
         if self._is_integer:
             scale = scale.astype(np.float64) * self._quant.arrays(1)[0]
             sums = sums * scale

@@ -1,5 +1,6 @@
 """`matmul` and `dense`."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.core import dtypes
 from ukernel.core.dtypes import FLOATS, HALF_FLOATS, Array
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
@@ -15,7 +15,14 @@ from ukernel.core.quantization import Quantization
 from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo, broadcast_shape
 from ukernel.ops import activations
-from ukernel.ops.common import EXACT, as_dtype_name, available, require_dtype, sample_quantization
+from ukernel.ops.common import (
+    EXACT,
+    as_dtype_name,
+    available,
+    require_dtype,
+    sample_quantization,
+    samples,
+)
 from ukernel.ops.linear import (
     BYTES,
     Linear,
@@ -80,20 +87,13 @@ def _matmul_accuracy(problem: Problem) -> Accuracy:
     return Accuracy(ulps=1, slack=slack)
 
 
-def _samples(random: np.random.Generator, dtype: str, *shape: int) -> Array:
-    if dtype in FLOATS:
-        return convert(random.normal(size=shape), dtypes.resolve(dtype))
-    low, high = dtypes.limits(dtype)
-    return random.integers(low, high, shape, endpoint=True).astype(dtype)
-
-
 def _matmul_cases() -> Iterator[Case]:
     random = np.random.default_rng(0)
     for names in [("float32",) * 2, ("int8",) * 2]:
-        a, b = (_samples(random, name, 2, 61, 300) for name in names)
+        a, b = (samples(random, name, 2, 61, 300) for name in names)
         yield Case(a[:, :23].copy(), b[0].T.copy())
     for names in [*((name, name) for name in available(HALF_FLOATS)), ("uint8", "uint8")]:
-        yield Case(_samples(random, names[0], 3, 5, 37), _samples(random, names[1], 3, 37, 9))
+        yield Case(samples(random, names[0], 3, 5, 37), samples(random, names[1], 3, 37, 9))
 
 
 @operator(
@@ -154,27 +154,24 @@ def _dense_accuracy(problem: Problem) -> Accuracy:
 def _dense_cases() -> Iterator[Case]:
     random, (outputs, depth) = np.random.default_rng(0), (61, 300)
 
-    def samples(dtype: str, *shape: int) -> Array:
-        return _samples(random, dtype, *shape)
+    draw = functools.partial(samples, random)
 
-    x, bias = samples("float32", 13, depth), samples("float32", outputs)
-    codes = samples("int8", outputs, depth)
+    x, bias = draw("float32", 13, depth), draw("float32", outputs)
+    codes = draw("int8", outputs, depth)
     per_output = Quantization(random.uniform(1e-4, 1e-3, outputs), axis=0)
     scales = random.uniform(0.01, 0.1, (outputs, math.ceil(depth / 32)))
     per_block = Quantization(scales, random.integers(-3, 3, scales.shape), axis=1, block=32)
-    yield Case(
-        x, weights=samples("float32", outputs, depth), bias=bias, activation=activations.gelu
-    )
-    yield Case(x, samples("float32", outputs, depth), bias, activation="relu")
+    yield Case(x, weights=draw("float32", outputs, depth), bias=bias, activation=activations.gelu)
+    yield Case(x, draw("float32", outputs, depth), bias, activation="relu")
     for name in available(HALF_FLOATS):
-        yield Case(samples(name, 2, 3, 37), weights=samples(name, 9, 37))
+        yield Case(draw(name, 2, 3, 37), weights=draw(name, 9, 37))
     yield Case(x, weights=codes, weights_quant=per_output)
     yield Case(x, weights=codes >> 4, weights_quant=per_block, bias=bias)
     yield Case(x, weights=codes, weights_quant=per_output, bias=bias, quantize_input=True)
     for name, is_stored in zip(BYTES, itertools.cycle([True, False])):
         q = TensorInfo(x.shape, name, sample_quantization(name, 8, 5))
         out = TensorInfo((len(x), outputs), name, sample_quantization(name, 12, -20))
-        arrays = {"weights": codes, "bias": samples("int16", outputs).astype(np.int32)}
+        arrays = {"weights": codes, "bias": draw("int16", outputs).astype(np.int32)}
         inputs, stored = ((), arrays) if is_stored else (arrays.values(), {})
         yield Case(q, *inputs, weights_quant=per_output, out=out, **stored)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import ukernel as uk
-from ukernel.backends.portable import convolution, fusion, products, reductions, tables
+from ukernel.backends.portable import fusion, products, reductions, tables
 from ukernel.selectors import dtype, param, quantized
 from ukernel.toolkit import FLOATS, INTEGERS
 
@@ -39,7 +39,7 @@ def ukernel_register(registry: uk.Registry) -> None:
     add = functools.partial(registry.add, priority=PRIORITY, any_size=True)
     for operator, loop, when in _LOOPS:
         add(operator, f"numpy_{operator.name}", when=when, prepare=functools.partial(_as_is, loop))
-    for family in (tables, reductions, products, convolution, fusion):
+    for family in (tables, reductions, products, fusion):
         family.register(add)
 
 

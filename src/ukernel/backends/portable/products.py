@@ -6,7 +6,7 @@ import numpy as np
 
 import ukernel as uk
 from ukernel.selectors import dtype, param
-from ukernel.toolkit import FLOAT_RUN, HALF_FLOATS, Array, dense_in_numpy
+from ukernel.toolkit import FLOAT_RUN, HALF_FLOATS, Array, conv2d_in_numpy, dense_in_numpy
 
 
 def _in_runs(a: Array, b: Array) -> Array:
@@ -35,4 +35,11 @@ def register(add: Callable[..., None]) -> None:
         "numpy_dense",
         when=floats & param(quantize_input=False),
         prepare=lambda problem: dense_in_numpy(problem, _in_runs),
+    )
+    add(
+        uk.conv2d,
+        "numpy_conv2d_im2col",
+        when=floats,
+        prepare=lambda problem: conv2d_in_numpy(problem, _in_runs),
+        takes=uk.conv2d.new,
     )

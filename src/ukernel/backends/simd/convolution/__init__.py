@@ -1,0 +1,36 @@
+"""Rows for `conv2d` and pooling.
+
+`general` and `winograd` are built on the matrix product. `depthwise`, `narrow` and `pooling` have
+loops of their own. `images` has what they share. Which of them runs never depends on the CPU or the
+batch, so neither do the bits.
+"""
+
+import functools
+
+import ukernel as uk
+from ukernel import toolkit
+from ukernel.backends.simd.convolution import depthwise, general, narrow, pooling, winograd
+from ukernel.backends.simd.product import HAS_A_BODY, INTEGER_CAPABILITIES
+from ukernel.backends.simd.rows import add_plans
+from ukernel.selectors import dtype
+
+_FLOATS, _BYTES = dtype("float32", *toolkit.HALF_FLOATS), dtype("int8", "uint8")
+
+
+def register(registry: uk.Registry) -> None:
+    add = functools.partial(add_plans, registry, uk.conv2d)
+    add("conv2d_narrow", (_FLOATS | _BYTES) & narrow.SUITS & HAS_A_BODY, narrow.prepare)
+    add("conv2d_depthwise", (_FLOATS | _BYTES) & depthwise.SUITS & HAS_A_BODY, depthwise.prepare)
+    for side, prefer in winograd.PREFERRED.items():
+        name, prepare = (
+            f"f32_conv2d_winograd{side}x{side}",
+            functools.partial(winograd.prepare, side),
+        )
+        add(name, winograd.SUITS & HAS_A_BODY, prepare, prefer=prefer)
+    add("float_conv2d", _FLOATS & HAS_A_BODY, general.prepare)
+    add("int8_conv2d", _BYTES & HAS_A_BODY, general.prepare, capabilities=INTEGER_CAPABILITIES)
+
+    add_plans(
+        registry, uk.max_pool2d, "max_pool2d", dtype(*toolkit.FLOATS) | _BYTES, pooling.maxima
+    )
+    add_plans(registry, uk.avg_pool2d, "avg_pool2d", dtype(*toolkit.FLOATS), pooling.averages)

@@ -1,0 +1,114 @@
+"""Convolution with one filter for each channel. Lanes run along the channels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+import ukernel as uk
+from ukernel import toolkit
+from ukernel import vector as v
+from ukernel.backends.simd.convolution.filters import Filters
+from ukernel.backends.simd.convolution.images import (
+    Lines,
+    Taps,
+    is_outside,
+    lanes_within,
+    overlapping,
+    shared_lines,
+    taps_on,
+    with_dense,
+)
+from ukernel.vector import Planner, Strided, Target, Vec, View
+
+_WIDEST_KERNEL = 15  # its taps are unrolled
+_PIXELS = (7, 4, 1)  # at once; most networks' widths are multiples of 7
+
+SUITS = toolkit.of_weights(
+    f"one filter for each channel, at most {_WIDEST_KERNEL}×{_WIDEST_KERNEL}",
+    lambda shape, groups: shape[::3] == (groups, 1) and max(shape[1:3]) <= _WIDEST_KERNEL,
+)
+
+
+@dataclass(frozen=True)
+class Strip:
+    """`pixels` neighbouring outputs, which share what they load, for a window's movement across."""
+
+    pixels: int
+    lanes: int
+    across: toolkit.Slide
+
+    def uses(self) -> dict[int, list[tuple[int, int]]]:
+        """For each column that is read, counted from the first, its (pixel, tap)s."""
+        found: dict[int, list[tuple[int, int]]] = {}
+        for pixel in range(self.pixels):
+            for tap in range(self.across.size):
+                column = pixel * self.across.stride + tap * self.across.dilation
+                found.setdefault(column, []).append((pixel, tap))
+        return dict(sorted(found.items()))
+
+    def may_be_padding(self, column: int) -> bool:
+        """A strip lies within the output, so only its outer columns can be."""
+        before, after = self.across.padding or (self.across.reach // 2,) * 2
+        return not before <= column <= max(self.uses()) - after
+
+
+@v.routine
+def depthwise(
+    x: View,
+    padding: View,
+    filters: Filters,
+    out: View,
+    lines: Lines,
+    down: Taps,
+    margin: Vec,
+    *,
+    strip: Strip,
+) -> None:
+    """`padding` is a pixel of zeros. The last strip of a line overlaps the one before it."""
+    _, height, width, channels = x.shape
+    for image, line in lines.each(out):
+        for place in (span.start for span in overlapping(out.shape[2], strip.pixels)):
+            left = place * strip.across.stride - margin
+            for span in overlapping(channels, strip.lanes):
+                sums = v.Tile(strip.pixels, filters.start(span))
+                for ky in v.loop(down.size):
+                    y = down.pixel(line, ky)
+                    is_padding = is_outside(y, height)
+                    source = x[image, y, left].unless(is_padding, padding)
+                    pitch = v.where(is_padding, 0, channels)
+                    weights = [filters.weights[ky, kx, span] for kx in range(strip.across.size)]
+                    for column, uses in strip.uses().items():
+                        pixel = source[column * pitch :]
+                        if strip.may_be_padding(column):
+                            pixel = pixel.unless(is_outside(left + column, width), padding)
+                        value = pixel[span].to("float32")
+                        for at, tap in uses:
+                            sums[at] = v.fma(value, weights[tap], sums[at])
+                for at, result in enumerate(filters.outputs(list(sums), span)):
+                    out[image, line, place + at, span] = result
+
+
+def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
+    filters, window, (info,) = Filters.of(problem), toolkit.slides(problem.params), problem.inputs
+    channels = problem.params["groups"]
+    padding = np.full(channels, info.quant.zero_point if info.quant else 0, info.dtype)
+    lanes = lanes_within(channels, target)
+
+    def plan(planner: Planner, x: Strided, out: Strided) -> None:
+        down, across = taps_on(x, window)
+        pixels = next(count for count in _PIXELS if out.shape[2] >= count)
+        for lines in shared_lines(planner, out, out.size * down.size * across.size // (4 * lanes)):
+            depthwise(
+                planner,
+                x=with_dense(x, 2),
+                padding=planner.keep(padding),
+                filters=filters.kept(planner),
+                out=with_dense(out, 1),
+                lines=lines,
+                down=down,
+                margin=across.margin,
+                strip=Strip(pixels, lanes, window[1]),
+            )
+
+    return plan

@@ -1,0 +1,116 @@
+"""`max_pool2d` and `avg_pool2d`."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ukernel.core import dtypes
+from ukernel.core.dtypes import FLOATS, Array
+from ukernel.core.errors import ValidationError
+from ukernel.core.problem import Problem
+from ukernel.core.rounding import convert
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.ops.common import available, require_dtype
+from ukernel.ops.linear import BYTES
+from ukernel.ops.sliding import (
+    Slide,
+    as_padding,
+    as_pair,
+    output_sizes,
+    patches,
+    require_images,
+    slides,
+)
+from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.define import operator
+
+
+def _infer(allowed: Sequence[str], x: TensorInfo, **params: Any) -> TensorInfo:
+    require_dtype(x, allowed, "x")
+    require_images(x)
+    if x.quant and x.quant.axis is not None:
+        raise ValidationError("x must be quantized per tensor; given a scale per channel")
+    too_wide = any(max(axis.padding or [0]) >= axis.size for axis in slides(params))
+    if too_wide or any(length == 0 for length in x.shape[1:3]):
+        raise ValidationError(
+            "every window must hold a pixel, so wanted an image that is not empty and padding "
+            f"under the size {params['size']}; given {x.shape} with padding {params['padding']}"
+        )
+    return TensorInfo((x.shape[0], *output_sizes(x, params), x.shape[3]), x.dtype, x.quant)
+
+
+def _cases(names: Sequence[str]) -> Iterator[Case]:
+    for name in available(names):
+        yield Case(TensorInfo((2, 9, 11, 37), name), size=3, stride=2, padding=1)
+    yield Case(TensorInfo((1, 7, 6, 70), "float32"), size=(2, 5), stride=1, padding="same")
+    yield Case(TensorInfo((3, 8, 9, 3), "float32"), size=2)
+
+
+def _pooling(allowed: Sequence[str]) -> dict[str, Any]:
+    """What the two definitions share."""
+    return {
+        "infer": functools.partial(_infer, allowed),
+        "signature": "(h,w,c)->(y,x,c)",
+        "cases": functools.partial(_cases, allowed),
+        "params": {
+            "size": functools.partial(as_pair, "size"),
+            "stride": lambda value: None if value is None else as_pair("stride", value),
+            "padding": as_padding,
+        },
+    }
+
+
+def _maxima(problem: Problem) -> Callable[[Array, Array], None]:
+    window, name = slides(problem.params), problem.output.dtype_name
+    lowest = -np.inf if name in FLOATS else dtypes.limits(name)[0]
+
+    def run(x: Array, out: Array) -> None:
+        out[...] = patches(x, window, lowest).max(axis=(3, 4))
+
+    return run
+
+
+def _means(x: Array, window: Sequence[Slide]) -> Array:
+    inside = np.ones((1, *x.shape[1:3], 1))
+    sums, counts = (patches(each, window, 0).sum((3, 4), np.float64) for each in (x, inside))
+    return np.asarray(sums / counts)
+
+
+def _averages(problem: Problem) -> Callable[[Array, Array], None]:
+    window = slides(problem.params)
+
+    def run(x: Array, out: Array) -> None:
+        out[...] = convert(_means(x, window), out.dtype)
+
+    return run
+
+
+def _accuracy_of_averages(problem: Problem) -> Accuracy:
+    down, across = window = slides(problem.params)
+    error = (down.size + across.size) * 2.0**-24
+    if problem.output.dtype_name == "float64":  # in any order, for the row and for the reference
+        error = 2 * down.size * across.size * 2.0**-53
+
+    def slack(expected: Array, x: Array) -> Any:
+        rounding = np.spacing(np.abs(expected)).astype(np.float64)
+        return error * _means(np.abs(x), window) + rounding
+
+    return Accuracy(ulps=1, slack=slack)
+
+
+@operator("max_pool2d", reference=_maxima, accuracy=Accuracy(), **_pooling((*FLOATS, *BYTES)))
+def max_pool2d(x: Any, *, size: Any, stride: Any = None, padding: Any = 0) -> Any:
+    """The largest value in each window of NHWC images. Padding never wins.
+
+    The stride defaults to the size. `padding` is as `conv2d` takes it.
+    """
+
+
+@operator("avg_pool2d", reference=_averages, accuracy=_accuracy_of_averages, **_pooling(FLOATS))
+def avg_pool2d(x: Any, *, size: Any, stride: Any = None, padding: Any = 0) -> Any:
+    """The mean of each window of NHWC images. Padding does not count.
+
+    The stride defaults to the size. `padding` is as `conv2d` takes it.
+    """

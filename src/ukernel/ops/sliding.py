@@ -1,0 +1,105 @@
+"""A window that slides over NHWC images, as convolution and pooling both have."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ukernel.core.dtypes import Array
+from ukernel.core.errors import ValidationError
+from ukernel.core.sizes import most
+from ukernel.core.tensor_info import TensorInfo
+
+
+class Slide(NamedTuple):
+    """The window's movement along one axis. `padding` is (before, after), or `None` for "same"."""
+
+    size: int
+    stride: int
+    dilation: int
+    padding: tuple[int, int] | None
+
+    @property
+    def reach(self) -> int:
+        """The pixels from the window's first tap to its last."""
+        return (self.size - 1) * self.dilation + 1
+
+    def count(self, length: Any) -> Any:
+        """The window's places along so many pixels."""
+        return (length + sum(self.margins(length)) - self.reach) // self.stride + 1
+
+    def margins(self, length: Any) -> tuple[Any, Any]:
+        """The padding before and after so many pixels."""
+        if self.padding is not None:
+            return self.padding
+        total = most((length - 1) // self.stride * self.stride + self.reach - length, 0)
+        return total // 2, total - total // 2
+
+
+def slides(params: Mapping[str, Any]) -> tuple[Slide, Slide]:
+    """Down and across, from the parameters of `conv2d` or of a pooling operator."""
+    sizes = params["size"] if "size" in params else params["weights"].shape[1:3]
+    sides = [None] * 2 if params["padding"] == "same" else params["padding"]
+    paddings = [(side, side) if isinstance(side, int) else side for side in sides]
+    strides, dilations = params["stride"] or sizes, params.get("dilation", (1, 1))
+    down, across = map(Slide, sizes, strides, dilations, paddings)
+    return down, across
+
+
+def _is_count(value: Any, least: int) -> bool:
+    return isinstance(value, int | np.integer) and least <= int(value) < 2**31
+
+
+def _twice(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, tuple | list) else (value, value)
+
+
+def as_pair(name: str, value: Any) -> tuple[int, int]:
+    """The normal form of a size, stride or dilation: (vertical, horizontal)."""
+    pair = _twice(value)
+    if len(pair) != 2 or not all(_is_count(each, 1) for each in pair):
+        raise ValidationError(f"{name} must be an integer from 1 up, or two; given {value!r}")
+    return int(pair[0]), int(pair[1])
+
+
+def as_padding(value: Any) -> Any:
+    """`"same"`; or (vertical, horizontal); or, only if sides differ, two (before, after)."""
+    if isinstance(value, str) and value in ("same", "valid"):
+        return "same" if value == "same" else (0, 0)
+    axes = [_twice(axis) for axis in _twice(value)]
+    if [len(axis) for axis in axes] != [2, 2] or not all(_is_count(n, 0) for a in axes for n in a):
+        raise ValidationError(
+            "padding must be 'valid', 'same', an integer from 0 up, two of them, or "
+            f"((top, bottom), (left, right)); given {value!r}"
+        )
+    (top, bottom), (left, right) = (map(int, axis) for axis in axes)
+    return (top, left) if (top, left) == (bottom, right) else ((top, bottom), (left, right))
+
+
+def require_images(x: TensorInfo) -> None:
+    """Refuse any other number of axes."""
+    if x.ndim != 4:
+        raise ValidationError(f"wanted x of shape (N, H, W, C); given {x.shape}")
+
+
+def output_sizes(x: TensorInfo, params: Mapping[str, Any]) -> list[int | None]:
+    """The output's height and width."""
+    down, across = window = slides(params)
+    lengths = x.shape[1:3]
+    sizes = [None if n is None else axis.count(n) for axis, n in zip(window, lengths, strict=True)]
+    if any(size is not None and size < 1 for size in sizes):
+        raise ValidationError(
+            f"wanted a padded input no smaller than the {down.reach}×{across.reach} kernel; "
+            f"given {x.shape} with padding {params['padding']}"
+        )
+    return sizes
+
+
+def patches(x: Array, window: Sequence[Slide], filler: Any) -> Array:
+    """A view of the padded images, of shape (N, H out, W out, kh, kw, C)."""
+    down, across = window
+    margins = (0, 0), down.margins(x.shape[1]), across.margins(x.shape[2]), (0, 0)
+    padded = np.pad(x, margins, constant_values=np.array(filler, x.dtype))
+    whole = np.lib.stride_tricks.sliding_window_view(padded, (down.reach, across.reach), (1, 2))
+    taken = whole[:, :: down.stride, :: across.stride, :, :: down.dilation, :: across.dilation]
+    return np.moveaxis(taken, 3, 5)
