@@ -22,6 +22,8 @@ pytest.importorskip("llvmlite")
 LOOP = re.compile(r"^(\.?LBB\w+):.*\n((?:(?:\t.*|\.?LBB\w+:.*)\n)*?\t[jbct].*\s\1\n)", re.MULTILINE)
 # A call, or a jump to anything but a label of the same function.
 CALL = re.compile(r"^\t(?:call\w*|bl|blr|br|(?:jmp\w*|b)(?=\s+(?!\.?LBB)))\s.*", re.MULTILINE)
+# The one call that is allowed, which Windows needs for a frame over 4 KB.
+STACK_PROBE = re.compile(r"\$__chkstk, %r11\n\tcallq\t\*%r11|\tbl\t__chkstk")
 # NEON names the lanes of a whole register, or the register as q. The second is what loads do.
 FULL_REGISTER = {16: r"\bv\d+\.(16b|8h|4s|2d)\b|\bq\d+\b", 32: r"%ymm", 64: r"%zmm"}
 HALF_ARITHMETIC = re.compile(r"\tf(?!cvt|mov)\w+\t(v\d+\.[48]h|h\d+)\b")
@@ -86,7 +88,8 @@ def test_every_row_compiles_to_a_vector_loop_with_no_calls(target):
     for name, programs in programs_by_row(target).items():
         assert programs or "bf16" in name, f"no case reaches {name}"  # ml_dtypes is optional
         for text in map(assembly, programs):
-            faults += [f"{name} calls a helper: {call}" for call in CALL.findall(text)]
+            calls = CALL.findall(STACK_PROBE.sub("", text))
+            faults += [f"{name} calls a helper: {call}" for call in calls]
             # Tables of wide entries are read lane by lane, into the lanes of a register.
             register = FULL_REGISTER[target.width] + (r"|%xmm" if name.endswith("_lut") else "")
             if not any(re.search(register, loop) for loop in innermost_loops(text)):
