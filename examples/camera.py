@@ -12,7 +12,7 @@ CODES = uk.Quantization(scale=0.02, zero_point=-5)
 
 
 def normalised(frame, mean, std):
-    return (uk.cast(frame, dtype="float32") - mean) / std
+    return (frame - mean) / std
 
 
 @uk.fuse
@@ -22,7 +22,7 @@ def to_int8(frame, mean, std):
 
 @uk.fuse
 def to_float16(frame, mean, std):
-    return uk.cast(normalised(frame, mean, std), dtype="float16")
+    return normalised(frame, mean, std).astype(np.float16)
 
 
 def to_int8_in_numpy(frame):

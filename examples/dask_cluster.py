@@ -16,7 +16,7 @@ BLOCKS, BLOCK = 4, 1 << 20
 
 @uk.fuse
 def softsign(x):
-    return x / (uk.abs(x) + 1)
+    return x / (abs(x) + 1)
 
 
 def start_cluster():

@@ -1,6 +1,6 @@
 import pytest
 
-from ukernel.ops.fusion import Fused
+from ukernel.fusion.operators import Fused
 from ukernel.registry import selectable
 from ukernel.registry.table import TABLE
 

@@ -20,6 +20,7 @@ ORDER = [
     "runtime",
     "vector",
     "ops",
+    "fusion",
     "toolkit",
     "reporting",
     "testing",
@@ -80,8 +81,6 @@ PUBLIC = {
     module.__name__: module
     for module in (ukernel, ukernel.selectors, ukernel.vector, ukernel.toolkit)
 }
-# Fusion is not yet written in the public language.
-EXEMPT = {"fusion.py"}
 
 
 def names_from_the_library(path):
@@ -101,7 +100,7 @@ def names_from_the_library(path):
 
 def test_backends_use_only_public_names():
     public = {f"{name}.{each}" for name, module in PUBLIC.items() for each in module.__all__}
-    files = [path for path in PACKAGE.glob("backends/**/*.py") if path.name not in EXEMPT]
+    files = PACKAGE.glob("backends/**/*.py")
     used = {(path.name, name) for path in files for name in names_from_the_library(path)}
     assert ("reductions.py", "ukernel.vector.kernel") in used
     assert {(file, name) for file, name in used if name not in public} == set()

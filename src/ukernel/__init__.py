@@ -23,11 +23,11 @@ from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.version import __version__ as __version__
 from ukernel.core.window import Window
+from ukernel.fusion.function import fuse
 from ukernel.native.launch import Launch, NeedsContiguous
 from ukernel.native.loops import NativeLoop, Planned
 from ukernel.native.strided import Strided
 from ukernel.ops import *  # noqa: F403
-from ukernel.ops.fusion import fuse
 from ukernel.registry.plugins import hookimpl
 from ukernel.registry.policy import use
 from ukernel.registry.rows import Registry

@@ -12,6 +12,9 @@ from ukernel.core.dtypes import (
     limits,
     short_name,
 )
+from ukernel.fusion.loops import chain_formula, chain_plan
+from ukernel.fusion.operators import Fused, chain_table, stepwise
+from ukernel.fusion.problem import ELEMENTWISE, HAS_BODIES, ONE_BYTE_IN, WORTH_A_TABLE
 from ukernel.ops.arithmetic import WIDE_NUMBERS
 from ukernel.ops.common import ACTIVATION_BOUNDS
 from ukernel.ops.conversion import BY_BLOCK, quantized_input, scale_and_zero
@@ -26,19 +29,27 @@ __all__ = [
     "ACTIVATION_BOUNDS",
     "BY_BLOCK",
     "CODES",
+    "ELEMENTWISE",
     "FLOATS",
     "FLOAT_RUN",
     "HALF_FLOATS",
+    "HAS_BODIES",
     "INTEGERS",
     "NARROW_INTEGERS",
+    "ONE_BYTE_IN",
     "PER_TENSOR",
     "QUANTIZED",
     "SUITS_WINOGRAD",
     "WIDE_NUMBERS",
+    "WORTH_A_TABLE",
     "Activation",
     "Array",
+    "Fused",
     "Slide",
     "bits",
+    "chain_formula",
+    "chain_plan",
+    "chain_table",
     "conv2d_in_numpy",
     "dense_in_numpy",
     "enough_tiles",
@@ -49,4 +60,5 @@ __all__ = [
     "scale_and_zero",
     "short_name",
     "slides",
+    "stepwise",
 ]

@@ -1,5 +1,6 @@
 """Turning what callers pass into plain NumPy arrays, or refusing it by name."""
 
+import array as array_module
 import functools
 import inspect
 from collections.abc import Callable
@@ -29,6 +30,13 @@ def _reader_for(kind: Any) -> Callable[[Any], Array]:
     if kind in (np.ndarray, np.memmap) or issubclass(kind, np.generic):
         return np.asarray
     return tensors.as_array if tensors.is_tensor_class(kind) else _read
+
+
+@functools.lru_cache(256)
+def is_array_class(kind: Any) -> bool:
+    """Whether this class's objects are some library's arrays."""
+    has_a_protocol = any(hasattr(kind, name) for name in (*_ARRAY_PROTOCOLS, "__dlpack__"))
+    return has_a_protocol or issubclass(kind, memoryview | array_module.array)
 
 
 def as_output(value: Any) -> Array:

@@ -42,7 +42,11 @@ _with_tensors = tensors.attempt
 class Symbolic:
     """A stand-in for an array. An operator that is called on one lets it decide the result."""
 
-    def apply(self, operator: "Operator[..., Any]", args: Sequence[Any], kw: dict[str, Any]) -> Any:
+    __slots__ = ()
+
+    def apply(
+        self, operator: "Operator[..., Any]", args: Sequence[Any], out: Any, kw: dict[str, Any]
+    ) -> Any:
         raise NotImplementedError
 
 
@@ -76,8 +80,14 @@ class Operator(Selectable, Generic[P, R]):
         last = None if kw else _recent.get(self)
         if last and last[0] is policy and last[1] == TABLE.version:
             result = last[2](*args, out=out)
-            if result is not None or (result := _with_tensors(last[2], args, out)) is not None:
+            if result is not None:
                 return result
+        else:
+            last = None
+        if args and isinstance(args[0], Symbolic):
+            return args[0].apply(self, args, out, kw)
+        if last and (result := _with_tensors(last[2], args, out)) is not None:
+            return result
 
         key, inputs, arguments, kw = self._keyed(policy, args, kw)
         if entry := _entries.get(key):
@@ -130,8 +140,8 @@ class Operator(Selectable, Generic[P, R]):
     def _rebuilding(self) -> Any:
         return Operator, (self.name, self._function, self.definition)
 
-    def _traced(self, value: Symbolic, args: Sequence[Any], kw: dict[str, Any]) -> Any:
-        return value.apply(self, args, kw)
+    def _definition_for(self, problem: Problem) -> Definition:
+        return self.definition
 
     @contextlib.contextmanager
     def _named_in_errors(self) -> Iterator[None]:
@@ -183,7 +193,8 @@ class Operator(Selectable, Generic[P, R]):
                 raise ValidationError(selection.refusal())
             _log.debug("%s: chose %s (%s)", problem, row.name, row.backend)
             reduced = _configure, (self, problem.inputs, problem.outputs, problem.params, pin)
-            execution = Execution(self.definition, selection, current_policy().threads, reduced)
+            definition, threads = self._definition_for(problem), current_policy().threads
+            execution = Execution(definition, selection, threads, reduced)
         return oneshot.Choice(Kernel(row.name, row.backend, problem, execution), selection)
 
     def _keyed(
@@ -225,7 +236,7 @@ class Operator(Selectable, Generic[P, R]):
         pin = kw.pop("kernel", None)
         for value in (*values, *kw.values()):
             if isinstance(value, Symbolic):
-                return self._traced(value, values, {"out": out, "kernel": pin, **kw})
+                return value.apply(self, values, out, {"kernel": pin, **kw})
         with self._named_in_errors():
             read = self.definition.read(list(map(checks.as_data, values)))
             outputs = [] if out is None else list(map(checks.writable, checks.listed_outputs(out)))

@@ -4,9 +4,9 @@ from typing import Any
 
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.fusion.function import fuse
 from ukernel.ops.activations import relu6, sqrt
 from ukernel.ops.conversion import cast, dequantize, quantize
-from ukernel.ops.fusion import fuse
 from ukernel.registry.rows import Row
 from ukernel.runtime.cases import Case
 from ukernel.runtime.operator import Operator
@@ -26,9 +26,16 @@ def gamma(codes: Any, *, dtype: str) -> Any:
     return real if dtype == "float32" else quantize(real, quant=Quantization(0.004), dtype=dtype)
 
 
+@fuse
+def centred(x: Any) -> Any:
+    """A reduction between elementwise steps."""
+    return (x - x.max(-1, keepdims=True)) * 0.5
+
+
 _SAMPLES: dict[Operator[..., Any], list[Case]] = {
     blend: [Case(*[TensorInfo((None,), name)] * 2) for name in ("float32", "float16")],
     gamma: [Case(TensorInfo((None,), "uint8"), dtype=name) for name in ("uint8", "float32")],
+    centred: [Case(TensorInfo(shape, "float32")) for shape in ((3, 70), (37, 3), (2, 2200))],
 }
 
 

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ukernel.core.errors import ValidationError, unknown
-from ukernel.ops.fusion import Fused
+from ukernel.fusion.operators import Fused
 from ukernel.registry.plugins import backend_names
 from ukernel.registry.rows import REFERENCE, Row
 from ukernel.registry.selectable import operators

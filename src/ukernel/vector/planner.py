@@ -8,12 +8,15 @@ from typing import Any
 from ukernel.codegen.jit import Program
 from ukernel.codegen.targets import Target, best_target
 from ukernel.core import dtypes
+from ukernel.core.problem import Problem
 from ukernel.core.sizes import Int
+from ukernel.core.tensor_info import TensorInfo
 from ukernel.native.batches import each_place
+from ukernel.native.elementwise import plan_elementwise
 from ukernel.native.launch import Launch, run_once
 from ukernel.native.strided import Strided, merged_axes
 from ukernel.selectors.host import host_cpu
-from ukernel.vector.formula import Arguments
+from ukernel.vector.formula import Arguments, Compiled, Formula
 
 _PARTS_PER_THREAD = 4  # so that a slow thread holds nobody up for long
 
@@ -83,6 +86,18 @@ class Planner:
         """A constant array, such as packed weights, for a routine to read. It is not copied."""
         kept: Strided = self._launch.keep(array)
         return kept
+
+    def elementwise(
+        self, formula: Formula, inputs: Sequence[Strided], outputs: Sequence[Strided]
+    ) -> None:
+        """Run an elementwise formula over arrays of one shape, in any layout."""
+        read, written = ([TensorInfo([None], x.dtype) for x in side] for side in (inputs, outputs))
+        problem = Problem("", tuple(read), tuple(written), {}, host_cpu())
+        compiled = Compiled(self.target, formula, problem)
+        self.programs.append(compiled.program)
+        if self._links:
+            loop = self._launch.keep(compiled.loop())
+            plan_elementwise(loop, self.target, len(outputs), True, self._launch, *inputs, *outputs)
 
     def _call(
         self, program: Program, addresses: Sequence[Int], sizes: Sequence[Int], rest: Arguments

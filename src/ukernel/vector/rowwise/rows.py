@@ -36,7 +36,7 @@ class RowPlan:
     """
 
     def __init__(self, formula: Formula, outputs: int = 1) -> None:
-        self._arguments, self._outputs = Arguments(), outputs
+        self.formula, self._arguments, self._outputs = formula, Arguments(), outputs
         self._shape = self._arguments.shape_of(formula)
 
     def __call__(self, planner: Planner, *arrays: Strided) -> None:

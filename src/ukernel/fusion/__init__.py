@@ -1,0 +1,1 @@
+"""`uk.fuse`: from a function of arrays to a chain of steps, and the ways in which a chain runs."""

@@ -1,0 +1,258 @@
+"""NumPy's functions on vectors. Operands arrive in the dtypes of the loop that NumPy would use."""
+
+import math
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ukernel import vector as v
+from ukernel.codegen.control import as_long_as
+from ukernel.codegen.values import in_float32
+from ukernel.core.dtypes import HALF_FLOATS, INTEGERS, bits
+from ukernel.fusion import primitives
+from ukernel.vector import Vec
+
+_QUOTIENT_STEP = 2.0**20  # a quotient under this is off by at most one, in float32 too
+
+
+class Body(NamedTuple):
+    """`kinds` are those of the dtypes that it takes: b, i and f. An exact one has NumPy's bits."""
+
+    function: Callable[..., Vec]
+    kinds: str
+    is_exact: bool = True
+
+
+def _same(x: Vec) -> Vec:
+    return x
+
+
+def _truth(x: Vec) -> Vec:
+    return x if x.dtype == "bool" else x != 0
+
+
+def _add(a: Vec, b: Vec) -> Vec:
+    return a | b if a.dtype == "bool" else a + b
+
+
+def _multiply(a: Vec, b: Vec) -> Vec:
+    return a & b if a.dtype == "bool" else a * b
+
+
+def _absolute(x: Vec) -> Vec:
+    return abs(x) if x.is_float or x.is_signed else x
+
+
+def _sign(x: Vec) -> Vec:
+    zero_or_nan = x if x.dtype == "bfloat16" else _absolute(x)
+    return v.where(x > 0, 1, v.where(x < 0, -1, zero_or_nan))
+
+
+def _extreme(beats: Callable[[Vec, Vec], Vec]) -> Callable[[Vec, Vec], Vec]:
+    """Of two zeros it takes the one that NumPy does on x86."""
+
+    def chosen(a: Vec, b: Vec) -> Vec:
+        if a.dtype == "float16":
+            a, b = b, a
+        return v.where(v.isnan(a), a, v.where(beats(a, b), a, b))
+
+    return chosen
+
+
+def _on_floats(function: Callable[[Vec], Vec]) -> Callable[[Vec], Vec]:
+    return lambda x: function(x) if x.is_float else x
+
+
+def _ceil(x: Vec) -> Vec:
+    return -v.floor(-x)
+
+
+def _is_infinite(x: Vec) -> Vec:
+    return abs(x) == math.inf if x.is_float else x != x
+
+
+def _is_finite(x: Vec) -> Vec:
+    return abs(x) < math.inf if x.is_float else x == x
+
+
+def _clip(x: Vec, low: Vec, high: Vec) -> Vec:
+    return v.minimum(v.maximum(x, low), high)
+
+
+def _shift_left(a: Vec, b: Vec) -> Vec:
+    size = bits(a.dtype)
+    return v.where(b.view(f"uint{size}") < size, a << (b & size - 1), 0)
+
+
+def _shift_right(a: Vec, b: Vec) -> Vec:
+    size = bits(a.dtype)
+    return v.where(b.view(f"uint{size}") < size, a >> (b & size - 1), a >> size - 1 >> 1)
+
+
+@in_float32
+def _fmod(a: Vec, b: Vec) -> Vec:
+    """C's fmod, which is exact: each turn takes some twenty bits off the quotient."""
+    is_defined = (abs(a) < math.inf) & (abs(b) > 0)
+    divisor, rest = v.where(is_defined, abs(b), 1), v.Variable(v.where(is_defined, abs(a), 0))
+    with as_long_as(a.fn, lambda: v.any_lane(rest.value >= divisor)):
+        left, unit = rest.value, v.Variable(divisor)
+        with as_long_as(a.fn, lambda: v.any_lane(unit.value * _QUOTIENT_STEP <= left)):
+            larger = unit.value * _QUOTIENT_STEP
+            unit.value = v.where(larger <= left, larger, unit.value)
+        less = v.fma(-v.trunc(left / unit.value), unit.value, left)
+        rest.value = v.where(left < divisor, left, v.where(less < 0, less + unit.value, less))
+    return v.where(is_defined, v.copysign(rest.value, a), math.nan)
+
+
+def _floors_lower(rest: Vec, divisor: Vec) -> Vec:
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
+
+
+@in_float32
+def _float_remainder(a: Vec, b: Vec) -> Vec:
+    rest = _fmod(a, b)
+    return v.where(_floors_lower(rest, b), rest + b, v.where(rest == 0, v.copysign(0, b), rest))
+
+
+@in_float32
+def _float_floor_divide(a: Vec, b: Vec) -> Vec:
+    rest = _fmod(a, b)
+    near = v.where(_floors_lower(rest, b), (a - rest) / b - 1, (a - rest) / b)
+    whole = v.where(near - v.floor(near) > 0.5, v.floor(near) + 1, v.floor(near))
+    return v.where(b == 0, a / b, v.where(near == 0, v.copysign(0, a / b), whole))
+
+
+def _floor_divide(a: Vec, b: Vec) -> Vec:
+    if a.is_float:
+        return _float_floor_divide(a, b)
+    if bits(a.dtype) == 64:
+        return a // b
+    # No target divides integers. A float with twice the digits never rounds across a whole number.
+    exact = "float32" if bits(a.dtype) <= 16 else "float64"
+    floored = v.floor(a.to(exact) / b.to(exact)).to(a.dtype)
+    return v.where(b == 0, 0, v.where(b == -1, -a, floored) if a.is_signed else floored)
+
+
+def _remainder(a: Vec, b: Vec) -> Vec:
+    if a.is_float:
+        return _float_remainder(a, b)
+    return v.where(b == 0, 0, a - _floor_divide(a, b) * b)
+
+
+def _power(a: Vec, b: Vec) -> Vec:
+    if a.is_float:
+        return v.power(a, b)
+    # An exponent is rarely large, and the loop ends with the longest in the vector.
+    base, exponent, result = v.Variable(a), v.Variable(b), v.Variable(a * 0 + 1)
+    with as_long_as(a.fn, lambda: v.any_lane(exponent.value > 0)):
+        result.value = v.where(exponent.value & 1 != 0, result.value * base.value, result.value)
+        base.value, exponent.value = base.value * base.value, exponent.value >> 1
+    return result.value
+
+
+def _raised(x: Vec, exponent: int) -> Vec:
+    if x.dtype in HALF_FLOATS:
+        return _raised(x.to("float32"), exponent).to(x.dtype)
+    return x * x * (x if exponent == 3 else x * x)
+
+
+def _times_ratio(above: float, below: float) -> Callable[[Vec], Vec]:
+    @in_float32
+    def scaled(x: Vec) -> Vec:
+        kind = np.dtype(x.dtype).type
+        return x * float(kind(above) / kind(below))
+
+    return scaled
+
+
+def _converted(x: Vec, dtype: str) -> Vec:
+    if dtype == "bool":
+        return _truth(x)
+    if dtype in INTEGERS:
+        return v.trunc(x).to(dtype) if x.is_float else x.wrap(dtype)
+    # Only float64 to float16 is rounded once.
+    is_direct = dtype not in HALF_FLOATS or (x.dtype, dtype) == ("float64", "float16")
+    return x.to(dtype) if is_direct else x.to("float32").to(dtype)
+
+
+_BODIES: dict[Any, Body] = {
+    np.add: Body(_add, "bif"),
+    np.subtract: Body(operator.sub, "if"),
+    np.multiply: Body(_multiply, "bif"),
+    np.divide: Body(operator.truediv, "f"),
+    np.floor_divide: Body(_floor_divide, "if"),
+    np.remainder: Body(_remainder, "if"),
+    np.fmod: Body(_fmod, "f"),
+    np.negative: Body(operator.neg, "if"),
+    np.positive: Body(_same, "if"),
+    np.absolute: Body(_absolute, "bif"),
+    np.fabs: Body(_absolute, "f"),
+    np.sign: Body(_sign, "if"),
+    np.copysign: Body(v.copysign, "f"),
+    np.square: Body(lambda x: x * x, "if"),
+    np.reciprocal: Body(lambda x: 1 / x, "f"),
+    np.sqrt: Body(v.sqrt, "f"),
+    np.radians: Body(_times_ratio(math.pi, 180), "f"),
+    np.deg2rad: Body(_times_ratio(math.pi, 180), "f"),
+    np.degrees: Body(_times_ratio(180, math.pi), "f"),
+    np.rad2deg: Body(_times_ratio(180, math.pi), "f"),
+    np.equal: Body(operator.eq, "bif"),
+    np.not_equal: Body(operator.ne, "bif"),
+    np.less: Body(operator.lt, "bif"),
+    np.less_equal: Body(operator.le, "bif"),
+    np.greater: Body(operator.gt, "bif"),
+    np.greater_equal: Body(operator.ge, "bif"),
+    np.bitwise_and: Body(operator.and_, "bi"),
+    np.bitwise_or: Body(operator.or_, "bi"),
+    np.bitwise_xor: Body(operator.xor, "bi"),
+    np.invert: Body(operator.invert, "bi"),
+    np.left_shift: Body(_shift_left, "i"),
+    np.right_shift: Body(_shift_right, "i"),
+    np.logical_and: Body(lambda a, b: _truth(a) & _truth(b), "bif"),
+    np.logical_or: Body(lambda a, b: _truth(a) | _truth(b), "bif"),
+    np.logical_xor: Body(lambda a, b: _truth(a) ^ _truth(b), "bif"),
+    np.logical_not: Body(lambda x: ~_truth(x), "bif"),
+    np.minimum: Body(_extreme(operator.lt), "bif"),
+    np.maximum: Body(_extreme(operator.gt), "bif"),
+    np.fmin: Body(lambda a, b: v.where(v.isnan(a), b, v.at_most(a, b)), "bif"),
+    np.fmax: Body(lambda a, b: v.where(v.isnan(a), b, v.at_least(a, b)), "bif"),
+    np.clip: Body(_clip, "bif"),
+    np.where: Body(v.where, "bif"),
+    np.floor: Body(_on_floats(v.floor), "bif"),
+    np.ceil: Body(_on_floats(_ceil), "bif"),
+    np.trunc: Body(_on_floats(v.trunc), "bif"),
+    np.rint: Body(v.rint, "f"),
+    np.isnan: Body(v.isnan, "bif"),
+    np.isinf: Body(_is_infinite, "bif"),
+    np.isfinite: Body(_is_finite, "bif"),
+    np.signbit: Body(lambda x: x.view(f"int{bits(x.dtype)}") < 0, "f"),
+    np.exp: Body(v.exp, "f", is_exact=False),
+    np.expm1: Body(v.expm1, "f", is_exact=False),
+    np.log: Body(v.log, "f", is_exact=False),
+    np.log2: Body(v.log2, "f", is_exact=False),
+    np.log10: Body(v.log10, "f", is_exact=False),
+    np.log1p: Body(v.log1p, "f", is_exact=False),
+    np.sin: Body(v.sin, "f", is_exact=False),
+    np.cos: Body(v.cos, "f", is_exact=False),
+    np.tanh: Body(v.tanh, "f", is_exact=False),
+    np.power: Body(_power, "f", is_exact=False),  # NumPy refuses a negative integer exponent
+    primitives.natural_power: Body(_power, "i"),
+    primitives.raised: Body(_raised, "f", is_exact=False),
+    primitives.converted: Body(_converted, "bif"),
+    primitives.filled: Body(lambda like, value: value, "bif"),
+    primitives.total: Body(lambda x, dtype: _converted(v.sum(x), dtype), "bif", is_exact=False),
+    primitives.highest: Body(v.max, "bif"),
+    primitives.lowest: Body(v.min, "bif"),
+    primitives.count: Body(lambda x: v.length(), "bif"),
+}
+_IN_SCIPY = {"erf": Body(v.erf, "f", is_exact=False), "expit": Body(v.sigmoid, "f", is_exact=False)}
+
+
+def body_of(function: Any) -> Body | None:
+    """The body of one of NumPy's or SciPy's functions, if it has one."""
+    name = function.__name__
+    is_scipys = getattr(sys.modules.get("scipy.special"), name, None) is function
+    return _BODIES.get(function) or (_IN_SCIPY.get(name) if is_scipys else None)

@@ -1,0 +1,125 @@
+"""The values of a function while it is traced, and how they become a chain.
+
+Nodes hold no data, so every call that takes the same steps finds the same nodes.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ukernel.core.dtypes import Array, DType
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.fusion.actions import Action
+from ukernel.fusion.chain import Chain, Step
+from ukernel.fusion.errors import Line
+
+_serials = itertools.count()
+
+
+class Node:
+    """An array of a known dtype and rank. NumPy would give one that `is_scalar` as a scalar."""
+
+    def __init__(self, info: TensorInfo, is_scalar: bool = False) -> None:
+        self.info, self.dtype, self.ndim = info, info.dtype, info.ndim
+        self.is_scalar, self.serial = is_scalar, next(_serials)
+
+    @property
+    def sample(self) -> Any:
+        """A small value of this kind, on which NumPy can be asked what a call gives."""
+        ones = np.ones((1,) * self.ndim, self.dtype)
+        return ones[()] if self.is_scalar else ones
+
+
+class ArrayLeaf(Node):
+    """The call's array with this index."""
+
+    def __init__(self, info: TensorInfo, index: int) -> None:
+        super().__init__(info)
+        self.index = index
+
+
+class NumberLeaf(Node):
+    """The call's number with this index, which `convert` makes data of."""
+
+    def __init__(self, info: TensorInfo, index: int, convert: Callable[[Any], Array]) -> None:
+        super().__init__(info)
+        self.index, self.convert = index, convert
+
+
+class Constant(Node):
+    """A number that belongs to the meaning of a step."""
+
+    def __init__(self, value: Array) -> None:
+        super().__init__(TensorInfo((), value.dtype))
+        self.value = value
+
+
+class Computed(Node):
+    """The result of a step."""
+
+    def __init__(
+        self, action: Action, operands: Sequence[Node], info: TensorInfo, is_scalar: bool
+    ) -> None:
+        super().__init__(info, is_scalar and not info.ndim)
+        self.action, self.operands, self.line = action, operands, Line.current()
+
+
+@dataclass(frozen=True, eq=False)
+class Number:
+    """A number that has yet to meet a dtype: the call's with this index, or else `sample` itself.
+
+    Every number that finds this one is treated by NumPy as the sample is.
+    """
+
+    sample: Any
+    index: int | None = None
+
+    def typed(self, info: TensorInfo, convert: Callable[[Any], Array]) -> Node:
+        """As data of one dtype."""
+        value = convert(self.sample)
+        return Constant(value) if self.index is None else NumberLeaf(info, self.index, convert)
+
+    def as_dtype(self, dtype: DType, convert: Callable[[DType, Any], Array] | None = None) -> Node:
+        """The same, by NumPy's usual conversion unless there is another."""
+        return self.typed(TensorInfo((), dtype), functools.partial(convert or _as_numpy, dtype))
+
+
+Operand: TypeAlias = Node | Number
+
+
+def _as_numpy(dtype: DType, number: Any) -> Array:
+    if dtype.kind == "f" and not -65504 <= number <= 65504:  # it may overflow, with a warning
+        with np.errstate(over="ignore"):
+            return np.array(number, dtype)
+    return np.array(number, dtype)
+
+
+def ancestors(results: Iterable[Node]) -> list[Node]:
+    """These and all that they are computed from, in the order in which they were made."""
+    found, waiting = set(), list(results)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += node.operands if isinstance(node, Computed) else ()
+    return sorted(found, key=lambda node: node.serial)
+
+
+def as_chain(
+    results: Sequence[Node], inputs: Sequence[Sequence[Node]], values: Mapping[Node, Array]
+) -> Chain:
+    """Each input stands for the leaves that are listed for it. The other leaves have `values`."""
+    nodes = ancestors(results)
+    places = {leaf: place for place, leaves in enumerate(inputs) for leaf in leaves}
+    constants = [x for x in nodes if x not in places and not isinstance(x, Computed)]
+    steps = [x for x in nodes if isinstance(x, Computed)]
+    places |= {node: place for place, node in enumerate([*constants, *steps], len(inputs))}
+    return Chain(
+        tuple(leaves[0].info for leaves in inputs),
+        tuple(x.value if isinstance(x, Constant) else values[x] for x in constants),
+        tuple(Step(x.action, tuple(places[y] for y in x.operands), x.info, x.line) for x in steps),
+        tuple(places[node] for node in results),
+    )

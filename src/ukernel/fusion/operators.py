@@ -1,0 +1,168 @@
+"""A chain as an operator, and the rows that run it in Python or from a table."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ukernel.core import dtypes
+from ukernel.core.cpu import Cpu
+from ukernel.core.dtypes import Array
+from ukernel.core.errors import ValidationError
+from ukernel.core.problem import Problem
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.fusion.blocks import Blockwise, Piece, Program
+from ukernel.fusion.chain import Chain
+from ukernel.fusion.problem import ChainProblem
+from ukernel.fusion.stages import Use, part
+from ukernel.registry.policy import Policy, current_policy, under
+from ukernel.registry.rows import REFERENCE
+from ukernel.runtime.cases import Accuracy, slack_for_sums
+from ukernel.runtime.cores import Cores
+from ukernel.runtime.definition import Definition
+from ukernel.runtime.kernel import Kernel
+from ukernel.runtime.loops import Windowed
+from ukernel.runtime.operator import Operator, P
+from ukernel.runtime.tables import shared_table
+from ukernel.vector import Formula
+
+_NOT_ONE_LOOP = ("stepwise", REFERENCE, "*_fused_lut")
+_COST = 8  # of a chain in Python, over that of a copy
+
+
+class Fused(Operator[P, Any]):
+    """An operator made by `uk.fuse`. A row that is added to this class serves them all."""
+
+    name = "fuse"
+
+
+class Chained(Fused[...]):
+    """A chain, as an operator on its inputs. It holds nothing of the function that made it."""
+
+    def __init__(self, name: str, chain: Chain, scalars: bool = False) -> None:
+        def function(*inputs: Any) -> None:
+            """The chain of a fused function."""
+
+        names = (f"x{k}" for k in range(len(chain.inputs)))
+        arguments = [inspect.Parameter(x, inspect.Parameter.POSITIONAL_ONLY) for x in names]
+        function.__signature__ = inspect.Signature(arguments)  # type: ignore[attr-defined]
+        self.chain = chain
+        super().__init__(
+            name, function, definition_of(chain.outputs, chain.is_elementwise, scalars)
+        )
+
+    def __reduce__(self) -> Any:
+        return Chained, (self.name, self.chain, self.definition.scalars)
+
+    def _describe(
+        self, values: Sequence[Any], out: Sequence[TensorInfo], params: dict[str, Any], cpu: Cpu
+    ) -> Problem:
+        problem = super()._describe(values, out, params, cpu)
+        return ChainProblem(self.name, problem.inputs, problem.outputs, params, cpu, self.chain)
+
+
+def definition_of(infer: Callable[..., Any], is_elementwise: bool, scalars: bool) -> Definition:
+    """What the runtime needs to know of a chain."""
+    cores = Cores() if is_elementwise else None
+    return Definition(infer, _accuracy, _reference, cores=cores, scalars=scalars)  # type: ignore[arg-type]
+
+
+def stepwise(problem: ChainProblem) -> Windowed:
+    """A row for any chain: fused runs, and between them the steps that have no vector body."""
+    return _in_blocks(problem, functools.partial(_pieces, problem.operator, current_policy()))
+
+
+def chain_table(problem: ChainProblem) -> Array:
+    """The result for each of the 256 values of a chain's one input."""
+    chain, (x,) = problem.chain, problem.chain.inputs
+    is_exact = all(step.action.is_exact for step in chain.steps)  # so nothing need be compiled
+    policy = current_policy()
+    pieces = _references(policy, chain) if is_exact else _pieces(problem.operator, policy, chain)
+    codes = dtypes.every_value(x.dtype).reshape((1,) * (x.ndim - 1) + (256,))
+    table = np.empty((1,) * (problem.output.ndim - 1) + (256,), problem.output.dtype)
+    with np.errstate(all="ignore"):
+        Program(chain, pieces).run([codes], [table])
+    return shared_table((table.dtype, table.tobytes()), table.ravel)
+
+
+def runs(name: str, chain: Chain) -> Iterator[tuple[range, Kernel | None]]:
+    """The positions of each run of steps that is one kernel, and of each step that is in none."""
+    inputs = chain.inputs
+    problem = ChainProblem(name, inputs, chain.outputs(*inputs), {}, current_policy().cpu(), chain)
+    start = chain.leaves
+    for has_bodies, steps in itertools.groupby(problem.formulas, lambda x: isinstance(x, Formula)):
+        positions = range(start, start := start + len(list(steps)))
+        yield from _fused(name, chain, positions) if has_bodies else _singly(positions)
+
+
+def _fused(name: str, chain: Chain, positions: range) -> Iterator[tuple[range, Kernel | None]]:
+    run, _ = part(chain, [*map(Use, positions)], [*map(Use, _results_of(chain, positions))])
+    operator, policy = Chained(name, run), current_policy()
+    with under(policy._replace(excluded=policy.excluded + _NOT_ONE_LOOP)):
+        try:
+            kernel = operator.configure(*run.inputs)
+        except ValidationError:
+            kernel = None
+    if kernel is not None:
+        yield positions, kernel
+    elif len(run.inputs) + len(run.results) > 32 and len(positions) > 1:  # too many for one loop?
+        yield from _fused(name, chain, positions[: len(positions) // 2])
+        yield from _fused(name, chain, positions[len(positions) // 2 :])
+    else:
+        yield from _singly(positions)
+
+
+def _singly(positions: range) -> Iterator[tuple[range, None]]:
+    return ((range(k, k + 1), None) for k in positions)
+
+
+def _results_of(chain: Chain, positions: range) -> list[int]:
+    later = chain.steps[positions.stop - chain.leaves :]
+    needed = {*chain.results, *(k for step in later for k in step.operands)}
+    return [k for k in positions if k in needed]
+
+
+def _pieces(name: str, policy: Policy, chain: Chain) -> list[Piece]:
+    def piece(positions: range, kernel: Kernel | None) -> Piece:
+        if kernel is None:
+            step = chain.step(positions.start)
+            return Piece(step.action.alone(None), step.operands, positions)
+        results = _results_of(chain, positions)
+        _, inputs = part(chain, [*map(Use, positions)], [*map(Use, results)])
+        return Piece(kernel.run, [use.value for use in inputs], results)
+
+    with under(policy._replace(threads=1)):  # the threads share the blocks
+        return list(itertools.starmap(piece, runs(name, chain)))
+
+
+def _references(policy: Policy, chain: Chain) -> list[Piece]:
+    with under(policy._replace(threads=1)):
+        return [
+            Piece(step.action.alone(REFERENCE), step.operands, [position])
+            for position, step in enumerate(chain.steps, chain.leaves)
+        ]
+
+
+def _reference(problem: ChainProblem) -> Windowed:
+    return _in_blocks(problem, functools.partial(_references, current_policy()))
+
+
+def _in_blocks(problem: ChainProblem, divide: Callable[[Chain], list[Piece]]) -> Windowed:
+    ndim, fixed = problem.output.ndim, problem.fixed_axes()
+    axes = [k for k in range(ndim) if problem.chain.is_elementwise and k - ndim not in fixed]
+    return Windowed(Blockwise(problem.chain, divide).run, tuple(axes), cost=_COST)
+
+
+def _accuracy(problem: ChainProblem) -> Accuracy:
+    """A step's error can grow without bound in later ones, so this is only a rule of thumb."""
+    count = len(problem.chain.steps)
+    if all(step.action.is_exact for step in problem.chain.steps):
+        return Accuracy()
+    if problem.output.dtype.kind in "iu":
+        return Accuracy(slack=lambda *_: 1)
+    if problem.chain.has_rows:
+        return Accuracy(4 * count, slack_for_sums)
+    return Accuracy(4 * count, lambda *_: 2.0**-20 * count)

@@ -1,0 +1,203 @@
+"""A fused function as it is at configure, for a kernel that never runs it again."""
+
+import functools
+import traceback
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ukernel.core.dtypes import FLOATS, Array
+from ukernel.core.errors import ValidationError, summary
+from ukernel.core.numbers import Numbers
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.fusion.actions import of_any_size, with_shape
+from ukernel.fusion.arguments import Argument, Tape, settled
+from ukernel.fusion.chain import Chain
+from ukernel.fusion.errors import Line, TracingError
+from ukernel.fusion.nodes import ArrayLeaf, Node, Number, NumberLeaf, ancestors, as_chain
+from ukernel.fusion.results import as_steps
+from ukernel.fusion.tracing import NUMBERS, Trace, Traced, kind_of, read
+from ukernel.runtime import checks
+from ukernel.runtime.kernel import Kernel
+
+Feed = tuple[int, Callable[[Any], Any] | None]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """`arguments` describe the function's inputs, and `fed` the chain's.
+
+    Each of the `feeds` is a position on the `tape`, and the function that makes data of that value.
+    """
+
+    chain: Chain
+    scalars: bool
+    arguments: tuple[TensorInfo, ...]
+    fed: tuple[TensorInfo, ...]
+    tape: Tape
+    feeds: tuple[Feed, ...]
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the chain's inputs are simply the arguments."""
+        positions = [position for position, _ in self.feeds]
+        return not self.tape.guards and positions == list(range(len(self.arguments)))
+
+    def outputs(self, *arguments: TensorInfo, **params: Any) -> tuple[TensorInfo, ...]:
+        """The function's `infer`, for arrays of other sizes."""
+        pairs = zip(self.feeds, self.fed, strict=True)
+        return self.chain.outputs(*(info if make else arguments[k] for (k, make), info in pairs))
+
+
+def snapshot(
+    function: Callable[..., Any], values: Sequence[Any], params: Mapping[str, Any]
+) -> Snapshot:
+    """Trace a function on arrays or their descriptions, numbers and lists."""
+    known: dict[Hashable, Any] = {}
+    tape, trace, plain = Tape(len(values)), Trace(known), Trace(known)
+    is_data = [type(x) in NUMBERS or Numbers.of(x) is not None for x in values]
+    stand_ins = [Argument(tape, k, x) if is_data[k] else x for k, x in enumerate(values)]
+    try:
+        results = _traced(function, trace, stand_ins, params)
+    except Exception:
+        if not any(is_data):
+            raise
+        results = []
+    if any(is_data):  # stand-ins for numbers can be told from them, so the real ones have a say
+        plain.origins = trace.origins
+        expected = _traced(function, plain, values, params)
+        if results != expected or repr(trace.numbers) != repr(plain.numbers):
+            guards = [(k, values[k], Line("", 0)) for k in range(len(values)) if is_data[k]]
+            tape, trace, results, plain.origins = Tape(len(values), [], guards), plain, expected, {}
+    arrays = [k for k in range(len(values)) if not is_data[k]]
+    return _frozen(trace, tape, values, dict(enumerate(arrays)), results)
+
+
+def _traced(
+    function: Callable[..., Any], trace: Trace, values: Sequence[Any], params: Mapping[str, Any]
+) -> list[Node]:
+    def stand_in(value: Any) -> Any:
+        if type(value) in (Argument, *NUMBERS) or Numbers.of(value) is not None:
+            return value
+        info = checks.described(value if isinstance(value, TensorInfo) else read(value))
+        return trace.stand_in(trace.described(info))
+
+    given = list(map(stand_in, values))
+    try:
+        returned = function(*given, **params)
+    except (TypeError, ValueError, ArithmeticError) as error:
+        if isinstance(error, ValidationError):
+            raise
+        line = Line.first_among(reversed(list(traceback.walk_tb(error.__traceback__))))
+        raise TracingError(f"the function raises {summary(error)}{line.quoted()}") from error
+    items = (
+        returned if type(returned) is not Argument and isinstance(returned, tuple) else [returned]
+    )
+    if not items or not all(isinstance(x, np.ndarray | np.generic) for x in items):
+        raise TracingError(f"a kernel returns an array or a tuple of arrays; given {returned!r}")
+    operands = [trace.operand(item) for item in items]
+    typed = [x.as_dtype(x.sample.dtype) if isinstance(x, Number) else x for x in operands]
+    return [trace.known.setdefault((Traced, x), y) for x, y in zip(operands, typed, strict=True)]
+
+
+def _frozen(
+    trace: Trace, tape: Tape, values: Sequence[Any], arrays: Mapping[int, int], results: list[Node]
+) -> Snapshot:
+    """`arrays` has, for each array of the trace that is an argument, its position."""
+    results = as_steps(results)
+    leaves = [x for x in ancestors(results) if isinstance(x, ArrayLeaf | NumberLeaf)]
+    inputs: dict[tuple[int, str], list[Any]] = {
+        (position, ""): [trace.known[of_any_size(trace.arrays[index]), index]]
+        for index, position in arrays.items()
+    }
+    constants: dict[Node, Array] = {}
+    for leaf in leaves:
+        if origin := trace.origins.get((type(leaf), leaf.index)):
+            inputs.setdefault((origin.position, str(leaf.info)), []).append(leaf)
+        elif isinstance(leaf, NumberLeaf):
+            constants[leaf] = leaf.convert(trace.numbers[leaf.index])
+        elif leaf.index not in arrays:
+            constants[leaf] = np.array(trace.arrays[leaf.index], leaf.dtype, order="C")
+    used = {(type(leaf), leaf.index) for leaf in leaves}
+    for key, origin in trace.origins.items():
+        if key not in used:  # its range may have settled a step, as in uint8 < 300
+            settled(origin.noting(_range_of, origin))
+
+    def described(leaf: Any) -> TensorInfo:
+        given = trace.arrays[leaf.index] if isinstance(leaf, ArrayLeaf) else leaf.info
+        if isinstance(given, TensorInfo):
+            return given
+        return with_shape(leaf.info, given.shape)
+
+    def unfed(value: Any) -> TensorInfo:
+        """A number that meets no array itself is described as if it had met the first float."""
+        floats = (x.dtype for x in fed.values() if x.dtype_name in FLOATS)
+        return TensorInfo(np.shape(value), next(floats, np.asarray(value).dtype))
+
+    def feed(position: int, leaf: Any) -> Feed:
+        if position in arrays.values():
+            return position, None
+        return position, functools.partial(_as_data, leaf.info, getattr(leaf, "convert", None))
+
+    ordered = sorted(inputs.items(), key=lambda item: item[0])
+    fed = {position: described(group[0]) for (position, _), group in reversed(ordered)}
+    return Snapshot(
+        as_chain(results, [group for _, group in ordered], constants),
+        any(x.is_scalar for x in results),
+        tuple(fed.get(k) or unfed(x) for k, x in enumerate(values)),
+        tuple(described(group[0]) for _, group in ordered),
+        tape,
+        tuple(feed(position, group[0]) for (position, _), group in ordered),
+    )
+
+
+def _range_of(number: Any) -> Any:
+    return kind_of(number) if type(number) is int else None
+
+
+def _as_data(info: TensorInfo, convert: Callable[[Any], Array] | None, value: Any) -> Any:
+    """The kernel itself checks what needs no conversion of NumPy's, or cannot have one."""
+    if convert is None or type(value) not in NUMBERS or info.dtype.kind in "iub":
+        return value
+    return convert(value)
+
+
+class Feeding:
+    """Takes the place of a kernel's `Execution`, to compute its inputs from the arguments."""
+
+    def __init__(self, kernel: Kernel, tape: Tape, feeds: Sequence[Feed]) -> None:
+        self._kernel, self._tape, self._feeds = kernel, tape, feeds
+        self.assembly = kernel.execution.assembly
+
+    def entry(self) -> Callable[..., Any]:
+        return self
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._kernel.run(*self._inputs(arguments), **options)
+
+    def window(self, *arguments: Any) -> Any:
+        return self._kernel.window(*(self._inputs(arguments) if arguments else ()))
+
+    def __reduce__(self) -> Any:
+        return Feeding, (self._kernel, self._tape, self._feeds)
+
+    def _inputs(self, arguments: Sequence[Any]) -> list[Any]:
+        if len(arguments) != self._tape.count:
+            raise ValidationError(f"wanted {self._tape.count} inputs; given {len(arguments)}")
+        values = self._tape.replayed(arguments)
+        return [make(values[k]) if make else values[k] for k, make in self._feeds]
+
+
+class FedKernel(Kernel):
+    """A chain's kernel that takes the function's arguments."""
+
+    def __reduce__(self) -> Any:
+        return fed_kernel, self.execution.__reduce__()[1]
+
+
+def fed_kernel(kernel: Kernel, tape: Tape, feeds: Sequence[Feed]) -> Kernel:
+    """`kernel`, with its inputs computed from the arguments."""
+    feeding: Any = Feeding(kernel, tape, feeds)
+    return FedKernel(kernel.name, kernel.backend, kernel.problem, feeding)
