@@ -174,7 +174,7 @@ class FusedFunction(Fused[P]):
     def _rebuilding(self) -> Any:
         return FusedFunction, (self._function,)
 
-    def _definition_for(self, problem: Any) -> Definition:
+    def definition_for(self, problem: Any) -> Definition:
         taken: Snapshot = problem.snapshot
         return definition_of(taken.outputs, taken.chain.is_elementwise, taken.scalars)
 

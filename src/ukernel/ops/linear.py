@@ -65,12 +65,14 @@ def as_activation(value: Any) -> Any:
         )
     wanted = "an activation takes one float32 array and gives one like it"
     try:
-        outputs = value.problem(_ANY_FLOAT32).outputs
+        problem = value.problem(_ANY_FLOAT32)
     except ValidationError as error:
         raise ValidationError(
             f"{wanted}; wrap it with uk.fuse to fix its arguments. {error}"
         ) from None
-    if outputs != (_ANY_FLOAT32,):
+    if value.definition_for(problem).cores is None:
+        raise ValidationError(f"an activation is elementwise; {value.name} reduces")
+    if (outputs := problem.outputs) != (_ANY_FLOAT32,):
         raise ValidationError(f"{wanted}; {value.name} gives {', '.join(map(str, outputs))}")
     return value
 

@@ -130,6 +130,10 @@ class Operator(Selectable, Generic[P, R]):
         """The validated problem that these arguments describe."""
         return self._problem(args, out, kw, current_policy().cpu(cpu), keeps_params=True)
 
+    def definition_for(self, problem: Problem) -> Definition:
+        """The definition under which a problem is run. A fused function's depends on its steps."""
+        return self.definition
+
     def __repr__(self) -> str:
         bare = [a.replace(annotation=a.empty) for a in self.__signature__.parameters.values()]
         return f"<operator {self.name}{inspect.Signature(bare)}>"
@@ -139,9 +143,6 @@ class Operator(Selectable, Generic[P, R]):
 
     def _rebuilding(self) -> Any:
         return Operator, (self.name, self._function, self.definition)
-
-    def _definition_for(self, problem: Problem) -> Definition:
-        return self.definition
 
     @contextlib.contextmanager
     def _named_in_errors(self) -> Iterator[None]:
@@ -193,7 +194,7 @@ class Operator(Selectable, Generic[P, R]):
                 raise ValidationError(selection.refusal())
             _log.debug("%s: chose %s (%s)", problem, row.name, row.backend)
             reduced = _configure, (self, problem.inputs, problem.outputs, problem.params, pin)
-            definition, threads = self._definition_for(problem), current_policy().threads
+            definition, threads = self.definition_for(problem), current_policy().threads
             execution = Execution(definition, selection, threads, reduced)
         return oneshot.Choice(Kernel(row.name, row.backend, problem, execution), selection)
 
