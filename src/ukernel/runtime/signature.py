@@ -94,14 +94,7 @@ class Signature:
 
     def _by_name(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
         if len(arguments) > len(self._positional):
-            by_keyword = [name for name in self.parameters if name not in self._positional]
-            way_out = (
-                f"; give {by_keyword[0]} by keyword, as {by_keyword[0]}=..." if by_keyword else ""
-            )
-            raise ValidationError(
-                f"wanted at most {len(self._positional)} positional arguments "
-                f"({', '.join(self._positional)}); given {len(arguments)}{way_out}"
-            )
+            raise ValidationError(self._too_many(arguments, keywords))
         given = dict(zip(self._positional, arguments, strict=False))
         for name, value in keywords.items():
             if name in given:
@@ -111,3 +104,21 @@ class Signature:
                 raise ValidationError(unknown("parameter", name, known))
             given[name] = value
         return given
+
+    def _too_many(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> str:
+        """Names the keywords that the surplus arguments need, and any others that are required."""
+        most = len(self._positional)
+        free = [name for name in self.parameters if name not in (*self._positional, *keywords)]
+        required = [name for name in free if name not in self.defaults]
+        surplus = list(arguments[most:])
+        is_out = getattr(surplus[-1], "ndim", 0) > 0 and len(surplus) > len(required)
+        # NumPy takes `out` by position. But a default of None may well stand for an array.
+        meant = free[: len(surplus)]
+        if is_out and (len(meant) < len(surplus) or self.defaults.get(meant[-1]) is not None):
+            meant = [*free[: len(surplus) - 1], "out"]
+        wanted = f"wanted at most {most} positional argument{'s' * (most != 1)}"
+        message = f"{wanted} ({', '.join(self._positional)}); given {len(arguments)}"
+        if not (names := list(dict.fromkeys(meant + required))):
+            return message
+        example = ", ".join(f"{name}=..." for name in names)
+        return f"{message}; give {' and '.join(names)} by keyword, as {example}"
