@@ -1,8 +1,15 @@
+import os
+import tempfile
+
 import pytest
 
 from ukernel.fusion.operators import Fused
-from ukernel.registry import selectable
+from ukernel.registry import profile, selectable
 from ukernel.registry.table import TABLE
+
+# Tests, and the Pythons that they start, must not meet the developer's own profile.
+_EMPTY_FOLDER = tempfile.TemporaryDirectory()
+os.environ["UKERNEL_PROFILE"] = os.path.join(_EMPTY_FOLDER.name, "profile.json")  # noqa: PTH118
 
 
 @pytest.fixture
@@ -16,3 +23,13 @@ def scratch_table():
         TABLE.discard(holder, lambda row: row not in rows)
     selectable._catalogue.clear()
     selectable._catalogue.update(catalogue)
+
+
+@pytest.fixture
+def profile_file(tmp_path, monkeypatch):
+    """The path of a profile for this test alone. It is read at the next selection."""
+    path = tmp_path / "config" / "profile.json"
+    monkeypatch.setenv("UKERNEL_PROFILE", str(path))
+    profile.adopt(None)
+    yield path
+    profile.adopt(None)

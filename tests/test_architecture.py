@@ -24,6 +24,7 @@ ORDER = [
     "toolkit",
     "reporting",
     "testing",
+    "tuning",
     "cli",
     "__init__",
     "backends",

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import ukernel as uk
-from ukernel.cli import main, timing
+from ukernel.cli import main
 from ukernel.selectors import cpu, dtype
 from ukernel.selectors.predicates import is_installed
+from ukernel.tuning import timing
 
 PI = {"arch_string_raw": "aarch64", "brand_raw": "Cortex-A72", "flags": ["fp", "asimd"]}
 
@@ -162,7 +163,7 @@ def test_bad_input_is_one_line(cli, line, cause):
     assert cause in err
 
 
-@pytest.mark.parametrize("command", ["report", "list", "explain", "check", "bench", "demo"])
+@pytest.mark.parametrize("command", ["report", "list", "explain", "check", "bench", "tune", "demo"])
 def test_help_has_examples(cli, command):
     status, out, _ = cli(f"{command} --help")
     assert status == 0 and f"examples:\n  ukernel {command}" in out

@@ -24,8 +24,9 @@ def python_blocks(page):
 
 @needs_simd
 @pytest.mark.parametrize("page", sorted(filter(python_blocks, PAGES)), ids=lambda page: page.name)
-def test_code_blocks(page, tmp_path):
+def test_code_blocks(page, tmp_path, monkeypatch):
     """A block that starts with a file's path is an excerpt of it. The rest run as one script."""
+    monkeypatch.setenv("UKERNEL_PROFILE", str(tmp_path / "profile.json"))
     script = []
     for block in python_blocks(page):
         if excerpt := re.match(r"# (\S+\.py)\n", block):

@@ -14,6 +14,7 @@ from ukernel.core.cpu import Cpu
 from ukernel.core.errors import (
     BackendError,
     BackendWarning,
+    ProfileWarning,
     RegistrationError,
     Status,
     ValidationError,
@@ -45,6 +46,7 @@ from ukernel.selectors.host import host_cpu
 if TYPE_CHECKING:
     from ukernel import testing
     from ukernel.reporting import Report, report
+    from ukernel.tuning import Tuning, tune
 else:
     # These bring in multiprocessing and more, which a program that only computes can do without.
     def __getattr__(name: str) -> object:
@@ -52,6 +54,8 @@ else:
             return _import_module("ukernel.testing")
         if name in ("Report", "report"):
             return getattr(_import_module("ukernel.reporting"), name)
+        if name in ("Tuning", "tune"):
+            return getattr(_import_module("ukernel.tuning"), name)
         raise AttributeError(f"module 'ukernel' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
@@ -73,6 +77,7 @@ __all__ = [
     "Operator",
     "Planned",
     "Problem",
+    "ProfileWarning",
     "Quantization",
     "RegistrationError",
     "Registry",
@@ -80,6 +85,7 @@ __all__ = [
     "Status",
     "Strided",
     "TensorInfo",
+    "Tuning",
     "ValidationError",
     "Window",
     "Windowed",
@@ -93,6 +99,7 @@ __all__ = [
     "report",
     "selectors",
     "testing",
+    "tune",
     "use",
     "vector",
 ]

@@ -1,4 +1,4 @@
-"""`uk.report`: the CPU, the backends, the policy, and the row chosen for each dtype."""
+"""`uk.report`: the CPU, backends, policy and profile, and the row chosen for each dtype."""
 
 import copy
 import json
@@ -14,8 +14,10 @@ from ukernel.core.cpu import FEATURES, Cpu
 from ukernel.core.dtypes import short_name
 from ukernel.core.errors import summary
 from ukernel.core.version import __version__
+from ukernel.registry.likeness import outline_of_cpu
 from ukernel.registry.plugins import Backend
 from ukernel.registry.policy import Policy, current_policy
+from ukernel.registry.profile import current_profile
 from ukernel.registry.rows import REFERENCE
 from ukernel.registry.selectable import operators
 from ukernel.registry.table import TABLE
@@ -44,6 +46,7 @@ class Report:
             [f"ukernel {facts['version']}", *machine_lines(facts)],
             _backend_lines(facts["backends"]),
             _policy_lines(facts["policy"]),
+            _profile_lines(facts["profile"]),
             _row_lines(facts["operators"], facts["unreported"]),
         ]
         return "\n\n".join("\n".join(lines) for lines in sections)
@@ -72,6 +75,7 @@ def report(cpu: Cpu | None = None) -> Report:
                 "disabled_features": sorted(policy.disabled_features),
                 "threads": policy.threads,
             },
+            "profile": _profile_facts(policy.cpu(cpu)),
             "operators": chosen,
             "unreported": unreported,
         }
@@ -149,9 +153,34 @@ def _choices(operator: AnyOperator, policy: Policy, cpu: Cpu | None) -> dict[str
     found = {}
     for dtype, case in typical_cases(operator).items():
         problem = problem_of(operator, of_size(operator, case), cpu)
-        row = operator.select(problem, policy).row
+        selection = operator.select(problem, policy)
+        row = selection.row
         found[dtype] = {"kernel": row and row.name, "backend": row and row.backend}
+        if selection.figures:
+            found[dtype]["measured"] = selection.figures
     return found
+
+
+def _profile_facts(cpu: Cpu) -> dict[str, Any]:
+    profile, known = current_profile(), operators()
+    here = [each for each in profile.measurements if each.cpu == outline_of_cpu(cpu)]
+    listed = [each for each in here if each.operator in known]
+    used = [each for each in listed if each in known[each.operator].measurements()]
+    return {
+        "path": str(profile.path),
+        "fault": profile.fault or None,
+        "entries": {
+            "in use": len(used),
+            "for another CPU": len(profile.measurements) - len(here),
+            "for another version of a row": len(listed) - len(used),
+            "for fused chains or operators not imported": len(here) - len(listed),
+        },
+        "wins": [
+            {"problem": str(each), "threads": each.threads, "sizes": each.wins()}
+            for each in used
+            if each.wins()
+        ],
+    }
 
 
 def _backend_lines(backends: Sequence[Mapping[str, Any]]) -> Iterator[str]:
@@ -174,6 +203,21 @@ def _policy_lines(policy: Mapping[str, Any]) -> list[str]:
     return ["Policy", *aligned(settings, "  ")]
 
 
+def _profile_lines(profile: Mapping[str, Any]) -> Iterator[str]:
+    yield "Profile"
+    yield f"  {profile['path']}"
+    if profile["fault"]:
+        yield from wrapped("  ", f"The file {profile['fault']}")
+    counts = [f"{count} {state}" for state, count in profile["entries"].items() if count]
+    none = "none, so the first match wins; 'ukernel tune' adds some"
+    yield from wrapped("  entries: ", ", ".join(counts) or none)
+    for win in profile["wins"]:
+        threads = f", threads: {win['threads']}" if win["threads"] else ""
+        yield from wrapped("  ", win["problem"] + threads)
+        for line in win["sizes"]:
+            yield from wrapped("    ", line)
+
+
 def _row_lines(chosen: Mapping[str, Any], unreported: Mapping[str, str]) -> Iterator[str]:
     yield f"Rows chosen, by input dtype (q: quantized; about {TYPICAL_SIZE:,} elements)"
     for name, choices in chosen.items():
@@ -184,6 +228,11 @@ def _row_lines(chosen: Mapping[str, Any], unreported: Mapping[str, str]) -> Iter
         # A name such as avx2_f32_exp says which dtype it serves, and can share a line.
         plain = [row for row, (first, *more) in served.items() if not more and f"_{first}_" in row]
         others = [f"{row} for {' '.join(served[row])}" for row in served if row not in plain]
+        others += [
+            f"{dtype} by measurement: {choice['measured']}"
+            for dtype, choice in choices.items()
+            if "measured" in choice
+        ]
         label = f"  {name:12} "
         if len(label) > 15:
             yield label.rstrip()

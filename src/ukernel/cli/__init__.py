@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn, TextIO
 
-from ukernel.cli import bench, check, demo, explain, listing, report
+from ukernel.cli import bench, check, demo, explain, listing, report, tune
 from ukernel.core.errors import BackendError, ValidationError, summary
 from ukernel.core.version import __version__
 
@@ -21,6 +21,7 @@ _COMMANDS = {
     "explain": explain,
     "check": check,
     "bench": bench,
+    "tune": tune,
     "demo": demo,
 }
 _BAD_INPUT, _IO_FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 74, 130, 141
@@ -71,7 +72,7 @@ def _run(argv: Sequence[str] | None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="ukernel",
-        description="See, explain, check and time the kernels that ukernel chooses.",
+        description="See, explain, check, time and tune the kernels that ukernel chooses.",
         epilog="Start with 'ukernel demo'. Each command's --help has examples.",
     )
     parser.add_argument("--version", action="version", version=__version__)

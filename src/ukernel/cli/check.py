@@ -15,12 +15,13 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from ukernel.cli.console import positive, print_json, with_progress
+from ukernel.cli.console import positive, print_json
 from ukernel.core.errors import ValidationError
 from ukernel.registry.policy import current_policy
 from ukernel.registry.table import TABLE
 from ukernel.testing import Result, check_each, subjects
 from ukernel.testing.lookup import find_operator
+from ukernel.tuning.progress import with_progress
 
 _MOST_PASSES_LISTED = 40
 

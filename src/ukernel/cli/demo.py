@@ -16,7 +16,7 @@ import numpy as np
 
 from ukernel.cli.console import print_json
 from ukernel.cli.explain import abridged
-from ukernel.cli.timing import HEADINGS, best_times, figures
+from ukernel.cli.figures import HEADINGS, figures
 from ukernel.core.dtypes import Array
 from ukernel.ops.activations import exp, sigmoid
 from ukernel.registry.policy import use
@@ -24,6 +24,7 @@ from ukernel.reporting import aligned, machine_facts, machine_lines, wrapped
 from ukernel.runtime.operator import Operator
 from ukernel.runtime.samples import TYPICAL_SIZE
 from ukernel.testing.values import disagreement
+from ukernel.tuning.timing import timed
 
 
 class _Job(NamedTuple):
@@ -63,9 +64,10 @@ def _perform(job: _Job) -> tuple[dict[str, Any], str]:
     exact = job.in_numpy(wide, np.empty_like(wide)).astype(job.dtype)
     accuracy = job.operator.definition.accuracy(kernel.problem)
     wrong = int(disagreement(out, exact, accuracy, x).sum())
-    seconds = best_times(
+    measured = timed(
         {kernel.name: lambda: kernel.run(x, out=out), job.source: lambda: job.in_numpy(x, out)}
     )
+    seconds = {name: timing.best for name, timing in measured.items()}
 
     timings = [(name, *figures(s, x.size, seconds[job.source])) for name, s in seconds.items()]
     closeness = f"within {accuracy.ulps} ULP of" if accuracy.ulps else "equal to"

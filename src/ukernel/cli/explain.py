@@ -14,7 +14,7 @@ import argparse
 import dataclasses
 
 from ukernel.cli.console import add_cpu_option, print_json, read_cpu
-from ukernel.cli.problems import add_problem_options, case_from
+from ukernel.cli.problems import add_operator, add_problem_options, case_from
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.registry.policy import current_policy
@@ -27,6 +27,7 @@ from ukernel.testing.lookup import find_operator
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_operator(parser)
     add_problem_options(parser)
     add_cpu_option(parser)
     parser.add_argument("--all", action="store_true", help="show simd rows for other dtypes too")

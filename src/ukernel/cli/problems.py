@@ -19,14 +19,20 @@ from ukernel.runtime.cases import Case
 from ukernel.runtime.dispatch import Dispatched
 from ukernel.runtime.operator import Operator
 from ukernel.runtime.samples import AnyOperator, is_valid, typical_cases
+from ukernel.tuning.problems import steps
 
 _LONG_NAMES = {dtypes.short_name(name): name for name in dtypes.ALL}
 
 
+def add_operator(parser: argparse.ArgumentParser) -> None:
+    """Add the operator's name, and `--kernel`."""
+    parser.add_argument("operator", metavar="OPERATOR", help="a name from 'ukernel list'")
+    parser.add_argument("--kernel", metavar="NAME", help="pin this row")
+
+
 def add_problem_options(parser: argparse.ArgumentParser) -> None:
-    """Add the operator, and the options that `case_from` reads."""
+    """Add the options that `case_from` reads."""
     add = parser.add_argument
-    add("operator", metavar="OPERATOR", help="a name from 'ukernel list'")
     add("--dtype", help="the inputs' dtype, such as float16 or f16; qint8 is quantized int8")
     each = functools.partial(add, action="append", default=[])
     each("--shape", dest="shapes", metavar="N,N", type=_shape, help="of each input in turn")
@@ -46,7 +52,18 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
         help="the quantization of each input in turn, or that which quantize applies",
     )
     add("--out-quant", metavar="SCALE[,ZERO]", type=_quantization, help="that of the output")
-    add("--kernel", metavar="NAME", help="pin this row")
+
+
+def add_sizes_option(parser: argparse.ArgumentParser) -> None:
+    """Add `--sizes`, which gives a list of numbers of elements."""
+    parser.add_argument(
+        "--sizes", metavar="MIN:MAX", type=_sizes, help="numbers of elements, in steps of 4 times"
+    )
+
+
+def is_stated(args: argparse.Namespace) -> bool:
+    """Whether any option that `case_from` reads was given."""
+    return bool(args.dtype or args.shapes or args.params or args.quants or args.out_quant)
 
 
 def case_from(operator: AnyOperator, args: argparse.Namespace) -> Case:
@@ -176,6 +193,13 @@ def _size(text: str) -> tuple[int, ...]:
     if not re.fullmatch("[0-9]+([,_][0-9]{3})*", text):
         raise argparse.ArgumentTypeError(f"wanted a number of elements; given {text!r}")
     return (int(text.replace(",", "")),)
+
+
+def _sizes(text: str) -> list[int]:
+    ends = [_size(end)[0] for end in text.split(":")]
+    if len(ends) != 2 or not 0 < ends[0] <= ends[1]:
+        raise argparse.ArgumentTypeError(f"wanted a range such as 16:1000000; given {text!r}")
+    return steps(*ends)
 
 
 def _parameter(text: str) -> tuple[str, Any]:

@@ -1,7 +1,7 @@
 """A row of the table, and the object through which backends add theirs."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeAlias
 
 from ukernel.core.errors import RegistrationError, unknown
@@ -29,6 +29,8 @@ class Row:
     priority: int = 0
     takes: frozenset[str] = frozenset()
     any_size: bool = False
+    #: An operator's rows that have the same label give the same bits.
+    bits: str = ""
 
     @property
     def conditions(self) -> tuple[Selector, ...]:
@@ -64,6 +66,13 @@ class Registry:
     def __init__(self, backend: str, accept: Callable[[Named, Row], None]) -> None:
         self.backend = backend
         self._accept = accept
+
+    def with_same_bits(self) -> "Registry":
+        """A registry for rows that give the same bits as each other wherever several match."""
+        return Registry(
+            self.backend,
+            lambda operator, row: self._accept(operator, replace(row, bits=row.backend)),
+        )
 
     def add(
         self,

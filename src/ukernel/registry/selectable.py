@@ -12,7 +12,9 @@ from typing import Any, Self, TypeVar, overload
 from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.lock import BUILD_LOCK
 from ukernel.core.problem import Problem
+from ukernel.registry.measurements import Evidence, Measurement
 from ukernel.registry.policy import Policy
+from ukernel.registry.profile import current_profile
 from ukernel.registry.rows import REFERENCE, Condition, Prepare, Row, checked
 from ukernel.registry.selection import Selection, in_order
 from ukernel.registry.table import TABLE
@@ -37,6 +39,7 @@ class Selectable:
     #: The names that `param` and `operand=` may use; `None` admits any.
     argument_names: Collection[str] | None = None
     operand_names: Collection[str] | None = ("out",)
+    elementwise = False
     own_rows: dict[str, Row]
     __name__: str
     __qualname__: str
@@ -69,6 +72,7 @@ class Selectable:
             any_size=True,
         )
         self._ordered: tuple[object, list[Row]] = None, []
+        self._measured: tuple[object, tuple[Measurement, ...]] = None, ()
         self._token = os.urandom(16)  # by which a forked process knows its own copy
         _alive[self._token] = self
 
@@ -84,11 +88,26 @@ class Selectable:
             self._ordered = current, rows
         return rows
 
+    def measurements(self) -> tuple[Measurement, ...]:
+        """What the profile has on the present rows."""
+        version, measured = self._measured
+        if version != (current := TABLE.version):
+            profile = current_profile()
+            measured = (
+                profile.about(self.name, self.__module__, self.rows())
+                if profile.measurements
+                else ()
+            )
+            self._measured = current, measured
+        return measured
+
     def select(self, problem: Problem, policy: Policy, pin: str | None = None) -> Selection:
         """Choose a row for a problem, or try only the one named by `pin`."""
         if not (pin is None or isinstance(pin, str)):
             raise ValidationError(f"{self.name}: kernel must be a row's name; given {pin!r}")
-        return Selection(problem, self.rows(policy.backends), policy, pin, self.new)
+        rows = self.rows(policy.backends)
+        evidence = Evidence.among(self.measurements(), problem, self.elementwise, policy.threads)
+        return Selection(problem, rows, policy, pin, self.new, evidence)
 
     def offers(self, row: Row, problem: Problem) -> bool:
         """Whether the row may be given this problem, whatever the policy."""

@@ -1,4 +1,4 @@
-"""First match: the one pure function behind `validate`, `configure` and `explain`."""
+"""Choosing a row: the one pure function behind `validate`, `configure` and `explain`."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,6 +8,8 @@ from typing import Any, Literal
 from ukernel.core.errors import unknown
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
+from ukernel.registry.measurements import Evidence
+from ukernel.registry.plugins import BUILT_IN
 from ukernel.registry.policy import Policy
 from ukernel.registry.rows import LOCAL, REFERENCE, Row
 from ukernel.selectors.base import SCALE, STATE, Reads, Selector
@@ -36,6 +38,11 @@ def in_order(rows: Iterable[Row], backends: tuple[str, ...] | None) -> list[Row]
     return sorted(rows, key=rank)
 
 
+def is_built_in(row: Row) -> bool:
+    """Whether this is a reference, or one of ukernel's own rows."""
+    return row.backend == REFERENCE or row.backend in BUILT_IN
+
+
 def problem_for(row: Row, problem: Problem, new: Mapping[str, Selector]) -> Problem:
     """The problem as the row's author knew it: without the new parameters that it does not take."""
     hidden = (new.keys() - row.takes) & problem.params.keys()
@@ -48,7 +55,8 @@ def problem_for(row: Row, problem: Problem, new: Mapping[str, Selector]) -> Prob
 class Selection:
     """The row chosen for a problem. Reasons are worked out only if they are asked for.
 
-    `new` is the operator's: what only those rows are offered that say they take it.
+    `new` is the operator's: what only those rows are offered that say they take it. The
+    `first_match` is chosen, unless the profile's `evidence` is that another row is faster.
     """
 
     def __init__(
@@ -58,22 +66,46 @@ class Selection:
         policy: Policy,
         pinned: str | None,
         new: Mapping[str, Selector],
+        evidence: Evidence | None = None,
     ) -> None:
         self.problem, self._rows, self._policy, self._pinned = problem, rows, policy, pinned
-        self._new = new
+        self._new, self._evidence = new, evidence
         self._answers: list[tuple[_Question, object]] = []  # those that may change
         self._novelties = {
             name for name, is_new in new.items() if self._ask(is_new.test, is_new) is not False
         }
         self._tried: list[Row] = []
-        self.row: Row | None = None
-        for row in rows if pinned is None else [row for row in rows if row.name == pinned]:
-            self._tried.append(row)
-            if self._can_run(row):
-                if row.prefer is None or self._ask(row.is_preferred, row.prefer):
-                    self.row = row
-                    break
-                self.row = self.row or row
+        offered = rows if pinned is None else [row for row in rows if row.name == pinned]
+        self.row = self.first_match = first = self._first_match(offered)
+        if evidence and first and pinned is None:
+            faster = [row for row in rows if evidence.ever_beats(row, first)]
+            if policy.backends is not None:  # the policy's order stands
+                faster = [row for row in faster if row.backend == first.backend]
+            self.row = evidence.winner(first, self.contenders(faster))
+
+    def contenders(self, rows: Iterable[Row]) -> list[Row]:
+        """Those of these rows that a measurement may choose.
+
+        They match, and the policy allows them. A built-in one gives the bits of the first built-in
+        match, so that a profile cannot change what ukernel itself computes.
+        """
+        matching = list(filter(self._can_run, rows))
+        if not any(map(is_built_in, matching)):
+            return matching
+        usual = self._first_match(filter(is_built_in, self._rows))
+        assert usual is not None
+        return [
+            row
+            for row in matching
+            if row is usual or not is_built_in(row) or (row.bits and row.bits == usual.bits)
+        ]
+
+    @property
+    def figures(self) -> str:
+        """The times that decided the choice; empty if it is the first match."""
+        if self._evidence and self.row and self.first_match and self.row is not self.first_match:
+            return self._evidence.figures(self.row, self.first_match)
+        return ""
 
     @property
     def problem_for_row(self) -> Problem:
@@ -128,9 +160,8 @@ class Selection:
     def explanation(self) -> "Explanation":
         """What `explain` returns."""
         chosen = self.row.name if self.row else None
-        return Explanation(
-            str(self.problem), chosen, tuple(map(self.verdict, self._rows)), self.refusal()
-        )
+        verdicts = tuple(map(self.verdict, self._rows))
+        return Explanation(str(self.problem), chosen, verdicts, self.refusal(), self.figures)
 
     def refusal(self) -> str:
         """Why nothing was chosen; empty if something was."""
@@ -148,7 +179,16 @@ class Selection:
             self._answers.append((question, answer))
         return answer
 
+    def _first_match(self, rows: Iterable[Row]) -> Row | None:
+        fallback = None
+        for row in filter(self._can_run, rows):
+            if row.prefer is None or self._ask(row.is_preferred, row.prefer):
+                return row
+            fallback = fallback or row
+        return fallback
+
     def _can_run(self, row: Row) -> bool:
+        self._tried.append(row)
         if not self._novelties <= row.takes:
             return False
         if not row.when.reads >= STATE:
@@ -158,6 +198,10 @@ class Selection:
         return not self._policy.objection(row) and all(self._ask(c, c) for c in conditions)
 
     def _judge(self, row: Row) -> tuple[Any, str]:
+        if row is self.row and self.figures:
+            return "chosen", f"by measurement, {self.figures}"
+        if row is self.first_match and self.figures:
+            return "outranked", "the first match, but it lost when measured"
         if row is self.row:
             note = "" if row.prefer is None else f"; preferred for {row.prefer}"
             if not row.is_preferred(self.problem):
@@ -181,13 +225,15 @@ class Selection:
 class Explanation:
     """Every row's verdict on one problem. Print it.
 
-    `chosen` is a row's name, or `None` with the cause in `reason`.
+    `chosen` is a row's name, or `None` with the cause in `reason`. If the profile decided,
+    `measured` has the figures.
     """
 
     problem: str
     chosen: str | None
     verdicts: tuple[Verdict, ...] = ()
     reason: str = ""
+    measured: str = ""
 
     def __str__(self) -> str:
         if not self.verdicts:

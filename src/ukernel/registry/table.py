@@ -32,7 +32,7 @@ class _VersionAfterLoading:
 class Table:
     """Every change to any operator's rows goes through here. The operators hold the rows.
 
-    `version` changes whenever the rows do, so that caches of selections can tell.
+    `version` changes whenever the rows or the profile do, so that caches of selections can tell.
     """
 
     version: Any = _VersionAfterLoading()
@@ -59,7 +59,7 @@ class Table:
         with BUILD_LOCK:
             for row in list(filter(unwanted, operator.own_rows.values())):
                 del operator.own_rows[row.name]
-                self._note_a_change()
+                self.note_a_change()
 
     def load(self) -> None:
         """Load the installed backends, once.
@@ -96,7 +96,7 @@ class Table:
                 self._backends[row] = Backend(LOCAL, error=summary(_clash(first)))
                 settled.append(self._backends[row])
         self._awaited, self._is_loaded = imports if self._queue else [], not self._queue
-        self._note_a_change()
+        self.note_a_change()
         return [backend for backend in settled if backend.error]
 
     def _try(self, entry: "EntryPoint", may_wait: bool) -> bool:
@@ -137,9 +137,10 @@ class Table:
             operator.own_rows[row.name] = row
             if self._is_loading:
                 self._added.append((operator, row))
-            self._note_a_change()
+            self.note_a_change()
 
-    def _note_a_change(self) -> None:
+    def note_a_change(self) -> None:
+        """Outdate every remembered selection."""
         self.version = self._changes = self._changes + 1
         if self._awaited:
             del self.version

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
@@ -14,6 +14,7 @@ from ukernel.core.cpu import Cpu
 from ukernel.core.errors import BackendError, RegistrationError, Status, ValidationError, summary
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.registry.measurements import Measurement
 from ukernel.registry.policy import current_policy
 from ukernel.registry.rows import Condition, Prepare, Row
 from ukernel.registry.selectable import Selectable, catalogued
@@ -220,14 +221,17 @@ class Dispatched(Selectable, Generic[P, R]):
         return call(*args, **kwargs)
 
     def _caller(self, pin: str | None) -> Function:
-        """A function that chooses among the present rows. It retires itself when they change."""
-        rows = set(self.rows())
+        """A function that chooses among the present rows. It retires itself when they change.
+
+        So it does when the profile changes, since that too decides what its keys must hold.
+        """
+        rows, measured = set(self.rows()), self.measurements()
 
         def choose(arguments: Arguments) -> Choice:
             policy = current_policy()
             problem = self._problem(self._spread(arguments), policy.cpu())
             selection = self.select(problem, policy, pin)
-            if rows == set(self.rows(policy.backends)):
+            if rows == set(self.rows(policy.backends)) and measured == self.measurements():
                 return self._choice(selection, problem)
             self._prepared, self._pins = {}, {}
             self._use(self._first_call)
@@ -236,7 +240,7 @@ class Dispatched(Selectable, Generic[P, R]):
         return remembering(
             self.__name__,
             self.python_signature,
-            self._keys(rows),
+            self._keys(rows, measured if pin is None else ()),
             choose,
             follows_policy=True,
             pinned=self.pinned if pin is None and self._is_free("kernel") else None,
@@ -251,12 +255,12 @@ class Dispatched(Selectable, Generic[P, R]):
         cpu = problem.cpu
         return Choice(function, lambda given: recheck(self._problem(self._spread(given), cpu)))
 
-    def _keys(self, rows: Iterable[Row]) -> Keys:
+    def _keys(self, rows: Iterable[Row], measured: Sequence[Measurement] = ()) -> Keys:
         selectors, also = list(self.new.values()), NOTHING
         for row in rows:
             selectors += [row.when] if row.prefer is None else [row.when, row.prefer]
             also |= NOTHING if row.any_size else RANK  # which its `prepare` is told
-        return Keys(selectors, also)
+        return Keys(selectors, also, measured)
 
     def _function_of(self, row: Row, problem: Call) -> Function:
         """What the row's `prepare` returns. That serves many calls, so it sees what they share."""

@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ukernel.core.calls import PLAIN_ARRAYS, Argument
+from ukernel.registry.likeness import Outlined
+from ukernel.registry.measurements import Measurement
 from ukernel.registry.policy import current_policy
 from ukernel.registry.table import TABLE
 from ukernel.selectors.base import LAYOUT, RANK, Reads, Selector, reads_of
@@ -41,15 +43,24 @@ class Choice(NamedTuple):
 
 
 class Keys:
-    """What must be equal in two calls for these selectors to give the same answers."""
+    """What must be equal in two calls for these selectors and measurements to answer alike."""
 
-    def __init__(self, selectors: Sequence[Selector], also: Reads) -> None:
+    def __init__(
+        self, selectors: Sequence[Selector], also: Reads, measured: Sequence[Measurement]
+    ) -> None:
         self._reads = reads_of(selectors) | also
-        self._sizes = sorted({count for selector in selectors for count in selector.sizes})
+        sizes = {count for selector in selectors for count in selector.sizes}
         self._wanted: dict[str, list[Any]] = defaultdict(list)
         for selector in selectors:
             for name, value in selector.values:
                 self._wanted[name].append(comparable(value))
+        for measurement in measured:
+            self._reads |= RANK | LAYOUT
+            sizes |= {end for span in measurement.spans for end in (span.start, span.stop) if end}
+            for name, outline in measurement.problem["params"].items():
+                is_plain = type(outline) in _HASHED_BY_VALUE
+                self._wanted[name].append(outline if is_plain else Outlined(outline))
+        self._sizes = sorted(sizes)
 
     def of(self, value: Any, name: str = "") -> tuple[Any, ...]:
         """The key of any argument."""
@@ -65,6 +76,9 @@ class Keys:
     def source(self, argument: Parameter) -> str:
         """An expression that is as telling as `of`, but calls nothing for the usual values."""
         name = argument.name
+        if any(wanted.startswith(f"{name}[") for wanted in self._wanted):
+            key = f"_uk_key_of(_uk_item, '{name}[%d]' % _uk_k)"
+            return f"(*[{key} for _uk_k, _uk_item in _uk_enumerate({name})],)"
         if argument.kind is Parameter.VAR_POSITIONAL:
             return f"(*[_uk_key_of(_uk_item) for _uk_item in {name}],)"
         if argument.kind is Parameter.VAR_KEYWORD:
@@ -92,6 +106,7 @@ class Keys:
         return places | {
             "key_of": self.of,
             "type": type,
+            "enumerate": enumerate,
             "ndarray": np.ndarray,
             "bisect": bisect_right,
             "sizes": self._sizes,

@@ -103,7 +103,7 @@ def replaced(case: Case, values: Mapping[Place, Any]) -> Case:
 
 def reshaped(info: TensorInfo, shape: Iterable[int | None]) -> TensorInfo:
     """The same kind of data, in another shape."""
-    return TensorInfo(shape, info.dtype, info.quant, weak=info.weak)
+    return TensorInfo(shape, info.dtype, info.quant, contiguous=info.contiguous, weak=info.weak)
 
 
 def open_dimensions(operator: AnyOperator, case: Case) -> list[str]:

@@ -19,7 +19,7 @@ from ukernel.runtime.samples import described, problem_of, replaced, sized
 from ukernel.testing import lengths
 from ukernel.testing.harness import Fault, NotForThisRow, Trial
 from ukernel.testing.lengths import Effort
-from ukernel.testing.memory import LAYOUTS, Guarded
+from ukernel.testing.memory import LAYOUTS, Guarded, spaced_out
 from ukernel.testing.results import difference
 
 
@@ -66,6 +66,8 @@ class _Run:
             guarded.array[...] = value
             self._copies[id(value)] = view = guarded.array.view()
             view.flags.writeable = self._is_writable
+        elif is_plain and not value.flags.c_contiguous and id(value) not in self._copies:
+            self._copies[id(value)] = spaced_out(value.copy("K"))
         return copy.deepcopy(value, self._copies)
 
 
@@ -120,7 +122,7 @@ class FunctionHarness:
 
             def on_fresh_copies() -> object:  # a sort in place must not be timed on sorted data
                 fresh = replaced(
-                    Case(*run.args, **run.kwargs), {k: copy.deepcopy(before[k]) for k in changed}
+                    Case(*run.args, **run.kwargs), {k: _fresh(before[k]) for k in changed}
                 )
                 return function(*fresh.inputs, **fresh.keywords)
 
@@ -155,6 +157,11 @@ class FunctionHarness:
                     raise Fault(f"changed argument {place!r}", trial)
             elif wrong := difference(given, wanted, accuracy, inputs):
                 raise Fault(f"left argument {place!r} with {wrong}", trial)
+
+
+def _fresh(value: Any) -> Any:
+    is_strided = type(value) is np.ndarray and not value.flags.c_contiguous
+    return spaced_out(copy.deepcopy(value)) if is_strided else copy.deepcopy(value)
 
 
 def _trial(data: Case) -> Trial:

@@ -28,6 +28,7 @@ from ukernel.runtime.samples import (
     sized,
 )
 from ukernel.selectors.base import ARRAYS
+from ukernel.testing.memory import spaced_out
 from ukernel.testing.values import extremes, ordinary
 
 SHORT_LENGTHS = range(132)  # two of the widest vectors, and every tail
@@ -129,7 +130,8 @@ def is_hungry(operator: AnyOperator, case: Case) -> bool:
 def filled(operator: AnyOperator, case: Case, random: np.random.Generator) -> Case:
     """A case of known sizes, with ordinary data in place of its descriptions."""
     infos: dict[Any, Any] = described(operator, case)
-    return replaced(case, {k: ordinary(random, x.dtype, x.shape) for k, x in infos.items()})
+    data = {place: ordinary(random, info.dtype, info.shape) for place, info in infos.items()}
+    return replaced(case, {k: x if infos[k].contiguous else spaced_out(x) for k, x in data.items()})
 
 
 def with_awkward_values(array: Array) -> Iterator[Array]:

@@ -66,3 +66,10 @@ def _forbid(address: int, size: int) -> None:
 
 
 _libc = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None)
+
+
+def spaced_out(array: Array) -> Array:
+    """The array if it is not in C order; otherwise a copy with a gap after each element."""
+    if not (array.ndim and array.flags.c_contiguous):
+        return array
+    return np.repeat(array, 2, axis=-1)[..., ::2]

@@ -22,7 +22,7 @@ from ukernel.runtime.operator import Operator
 from ukernel.runtime.samples import problem_of, reshaped
 from ukernel.selectors.values import same_value
 from ukernel.testing.harness import Fault, NotForThisRow, Trial
-from ukernel.testing.memory import Guarded
+from ukernel.testing.memory import Guarded, spaced_out
 from ukernel.testing.results import first_wrong_element
 from ukernel.testing.trials import inputs_for, trials
 from ukernel.testing.values import ordinary
@@ -52,7 +52,8 @@ class OperatorHarness:
 
     def workload(self, case: Case) -> Callable[[Row], Callable[[], object]]:
         operator, problem = self._operator, problem_of(self._operator, case)
-        trial = Trial(inputs_for(case, problem, np.random.default_rng(0)))
+        data = inputs_for(case, problem, np.random.default_rng(0))
+        trial = Trial(list(map(_laid_out, data, problem.inputs)))
 
         def run_of(name: str) -> Callable[..., Any]:
             kernel = operator.configure(*case.inputs, kernel=name, **case.keywords)
@@ -62,7 +63,7 @@ class OperatorHarness:
             expected = _listed(run_of(REFERENCE)())
         except Exception as error:
             raise ValidationError(f"the reference raised {summary(error)}") from error
-        outputs = tuple(map(np.empty_like, expected))
+        outputs = tuple(map(_laid_out, map(np.empty_like, expected), problem.outputs))
 
         def call_of(row: Row) -> Callable[[], object]:
             for array in outputs:
@@ -163,6 +164,10 @@ def _blaming_the_row(trial: Trial) -> Iterator[None]:
         raise
     except Exception as error:
         raise Fault(f"raised {summary(error)}", trial) from None
+
+
+def _laid_out(array: Any, info: TensorInfo) -> Any:
+    return array if info.contiguous else spaced_out(array)
 
 
 def _of_any_size(info: Any) -> Any:

@@ -31,8 +31,22 @@ _FAMILIES = (
     fusion,
 )
 
+# In these, neither the target nor the method changes a result, so tuning may choose any row.
+_SAME_BITS = {
+    arithmetic,
+    activations,
+    conversion,
+    ranges,
+    reductions,
+    top_k,
+    blocks,
+    matrices,
+    packing,
+    winograd,
+}
+
 
 @uk.hookimpl
 def ukernel_register(registry: uk.Registry) -> None:
     for family in _FAMILIES:
-        family.register(registry)
+        family.register(registry.with_same_bits() if family in _SAME_BITS else registry)

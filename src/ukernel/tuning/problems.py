@@ -1,0 +1,158 @@
+"""Which problems are worth timing, and at what sizes."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from ukernel.core.errors import ValidationError
+from ukernel.core.problem import Problem
+from ukernel.registry.likeness import outline_of_problem
+from ukernel.registry.measurements import Evidence
+from ukernel.registry.policy import current_policy
+from ukernel.registry.rows import Row
+from ukernel.registry.selection import Selection, is_built_in
+from ukernel.runtime.cases import Case
+from ukernel.runtime.samples import (
+    AnyOperator,
+    Place,
+    cases_of,
+    described,
+    is_valid,
+    of_size,
+    open_dimensions,
+    problem_of,
+    replaced,
+    reshaped,
+)
+from ukernel.testing.lengths import could_match, is_hungry
+
+SMALLEST, LARGEST = 16, 1 << 22
+_LARGEST_IF_HUNGRY = 1 << 12
+_FURTHEST_THRESHOLD = 1 << 24
+_STEP = 4
+
+
+def selection_by(operator: AnyOperator, problem: Problem, evidence: Evidence | None) -> Selection:
+    """The selection with this evidence in place of the profile's."""
+    policy = current_policy()
+    return Selection(problem, operator.rows(policy.backends), policy, None, operator.new, evidence)
+
+
+def contenders(operator: AnyOperator, problem: Problem) -> list[Row]:
+    """The rows between which a measurement may choose."""
+    return selection_by(operator, problem, None).contenders(
+        operator.rows(current_policy().backends)
+    )
+
+
+def thresholds(operator: AnyOperator, case: Case) -> list[int]:
+    """The sizes at which a row starts or stops matching, or being preferred."""
+    problem = problem_of(operator, case)
+    rows = [row for row in operator.rows() if could_match(row, problem)]
+    selectors = [each for row in rows for each in (row.when, row.prefer) if each is not None]
+    return sorted({size for selector in selectors for size in selector.sizes if size})
+
+
+def steps(smallest: int, largest: int) -> list[int]:
+    """Sizes from one to the other, each a few times the last."""
+    growing = (smallest * _STEP**power for power in itertools.count())
+    return [*itertools.takewhile(lambda size: size < largest, growing), largest]
+
+
+def usual_sizes(operator: AnyOperator, case: Case) -> list[int]:
+    """From a few elements to more than the caches hold, and both sides of each threshold."""
+    is_limited = bool(open_dimensions(operator, case)) and is_hungry(operator, case)
+    largest = _LARGEST_IF_HUNGRY if is_limited else LARGEST
+    edges = _edges(operator, case, largest if is_limited else _FURTHEST_THRESHOLD)
+    return sorted({*steps(SMALLEST, largest), *edges})
+
+
+def at_sizes(operator: AnyOperator, case: Case, sizes: Iterable[int]) -> dict[int, Case]:
+    """The case at about each size, by its true size. One that leaves nothing open has just one."""
+    found = {}
+    for size in sizes:
+        if is_valid(operator, sized := of_size(operator, case, size)):
+            found[problem_of(operator, sized).size or 0] = sized
+    return dict(sorted(found.items()))
+
+
+def given_cases(operator: AnyOperator, given: Iterable[Any]) -> list[Case]:
+    """The user's cases. Each must be one that a profile can describe."""
+    if not isinstance(given, Iterable) or hasattr(given, "shape"):
+        raise ValidationError("cases takes a list, such as [uk.Case(x)]")
+    cases = cases_of(operator, given)
+    for case in cases:
+        if reason := problem_of(operator, case).not_plain:
+            raise ValidationError(f"{operator.name}: only plain arrays can be tuned for; {reason}")
+    return cases
+
+
+def has_a_choice(operator: AnyOperator, case: Case) -> bool:
+    """Whether two rows contend for the case at some size."""
+    return any(len(rows) > 1 for rows in _fields(operator, case))
+
+
+def own_cases(operator: AnyOperator, every_dtype: bool) -> list[Case]:
+    """One case of each kind for which a backend's or a program's row contends.
+
+    Built-in rows seldom upset their own order, and have thousands of cases. So where they are
+    alone, one case stands for each dtype, or only for float32.
+    """
+    outsiders = [row for row in operator.rows() if not is_built_in(row)]
+    chosen: dict[object, Case] = {}
+    cases = _open_ones_first(operator, cases_of(operator))
+    if outsiders and operator.elementwise:
+        cases += [each for case in cases for each in _broadcasting(operator, case)]
+    for case in cases:
+        problem = problem_of(operator, case)
+        if problem.not_plain:
+            continue
+        outline = outline_of_problem(problem, operator.elementwise)
+        dtype = problem.operands[0].dtype_name, bool(problem.operands[0].quant)
+        kind: object = dtype
+        if any(could_match(row, problem) for row in outsiders):
+            whole = json.dumps(outline, sort_keys=True)
+            kind = whole if problem.size is None or whole in chosen else (whole, problem.size)
+        elif not every_dtype and dtype != ("float32", False):
+            continue
+        if kind not in chosen and has_a_choice(operator, case):
+            chosen[kind] = case
+    return list(chosen.values())
+
+
+def _fields(operator: AnyOperator, case: Case) -> Iterator[list[Row]]:
+    sizes = [SMALLEST, LARGEST, *_edges(operator, case, _FURTHEST_THRESHOLD)]
+    for sized in at_sizes(operator, case, sizes).values():
+        yield contenders(operator, problem_of(operator, sized))
+
+
+def _edges(operator: AnyOperator, case: Case, largest: int) -> list[int]:
+    within = [size for size in thresholds(operator, case) if 1 < size <= largest]
+    return [size - below for size in within for below in (1, 0)]
+
+
+def _broadcasting(operator: AnyOperator, case: Case) -> Iterator[Case]:
+    """An elementwise case of two inputs, with a scalar and with one row as the second."""
+    infos = described(operator, case)
+    if infos.keys() == {0, 1} and case.out is None:
+        for first, second in ([None], []), ([None, None], [None]):
+            shapes: dict[Place, Any] = {0: reshaped(infos[0], first), 1: reshaped(infos[1], second)}
+            if is_valid(operator, candidate := replaced(case, shapes)):
+                yield candidate
+
+
+def _open_ones_first(operator: AnyOperator, cases: Sequence[Case]) -> list[Case]:
+    """A case's sizes were picked for testing, so they are opened where the operator allows."""
+
+    def opened(case: Case) -> Case:
+        if open_dimensions(operator, case) or not (
+            operator.elementwise or getattr(operator, "cores", None)
+        ):
+            return case
+        infos = described(operator, case)
+        wider = replaced(case, {k: reshaped(x, [None] * x.ndim) for k, x in infos.items()})
+        is_allowed = is_valid(operator, wider) and len(at_sizes(operator, wider, [4096, 65536])) > 1
+        return wider if is_allowed else case
+
+    return sorted(map(opened, cases), key=lambda case: not open_dimensions(operator, case))

@@ -1,0 +1,104 @@
+"""Adding measurements to the profile's file, so that nothing in it is lost."""
+
+import contextlib
+import errno
+import itertools
+import json
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from boltons.fileutils import atomic_save
+from filelock import FileLock
+
+from ukernel.core.errors import ProfileWarning, ValidationError
+from ukernel.registry.measurements import Measurement
+from ukernel.registry.profile_format import (
+    FORMAT,
+    Damaged,
+    TooNew,
+    document_from,
+    entry_for,
+    measurement_from,
+)
+
+_PATIENCE = 60  # seconds; another process holds the lock only while it writes
+_WAY_OUT = "set UKERNEL_PROFILE to another file"
+_IDENTITY = "operator", "problem", "cpu", "threads", "rows"
+
+
+def require_writable(path: Path) -> None:
+    """Raise now what `save` would raise after minutes of timing."""
+    with _locked(path) as target, contextlib.suppress(Damaged):
+        _document_at(target)
+
+
+def save(path: Path, measurements: Sequence[Measurement]) -> None:
+    """Put measurements at the head of the file as it is now, and drop those that they repeat."""
+    with _locked(path) as target:
+        try:
+            document = _document_at(target)
+        except Damaged as error:
+            message = f"{path} was damaged ({error}), and is kept as {_kept_aside(target)}"
+            warnings.warn(message, ProfileWarning, stacklevel=2)
+            document = _empty()
+        for measurement in measurements:
+            others = [old for old in document["entries"] if not _repeats(measurement, old)]
+            document["entries"] = [entry_for(measurement), *others]
+        with atomic_save(str(target), overwrite_part=True) as file:
+            file.write(json.dumps(document, indent=1).encode() + b"\n")
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[Path]:
+    """The file behind any links, which stay as they are."""
+    target = Path(os.path.realpath(path))
+    try:
+        if target.exists() and not target.is_file():
+            raise ValidationError(f"the profile {path} is not a regular file; {_WAY_OUT}")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if not all(os.access(each, os.W_OK) for each in (target, target.parent) if each.exists()):
+            raise PermissionError(errno.EACCES, "it is read-only")
+        with FileLock(f"{target}.lock", timeout=_PATIENCE):
+            yield target
+    except OSError as error:
+        cause = error.strerror or error
+        raise OSError(f"cannot write the profile {path}: {cause}; {_WAY_OUT}") from error
+
+
+def _empty() -> dict[str, Any]:
+    return {"format": FORMAT, "entries": []}
+
+
+def _document_at(path: Path) -> dict[str, Any]:
+    try:
+        return document_from(path.read_bytes()) if path.exists() else _empty()
+    except TooNew as error:
+        way_out = f"upgrade ukernel, or {_WAY_OUT}"
+        raise ValidationError(f"cannot add to the profile {path}: {error}; {way_out}") from None
+
+
+def _kept_aside(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.damaged-{number}") for number in itertools.count(1))
+    copy = next(name for name in names if not name.exists())
+    with atomic_save(str(copy), overwrite_part=True) as file:
+        file.write(path.read_bytes())
+    return copy
+
+
+def _repeats(new: Measurement, entry: Any) -> bool:
+    """Whether `new` says all that an entry does. It cannot, if that has keys unknown here."""
+    try:
+        old = measurement_from(entry)
+    except Damaged:
+        return False
+    last = None if old.spans[-1].stop is None else old.spans[-1].stop - 1
+    reaches_the_end = new.spans[-1].stop is None if last is None else new.covers(last)
+    return (
+        all(getattr(new, name) == getattr(old, name) for name in _IDENTITY)
+        and new.covers(old.spans[0].start)
+        and reaches_the_end
+        and entry == entry_for(old)
+    )

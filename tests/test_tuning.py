@@ -1,0 +1,340 @@
+"""Rows here do their work at once, and advance a made-up clock by what they are said to cost."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+from helpers import needs_simd
+from test_cli import as_json, cli  # noqa: F401
+
+import ukernel as uk
+from ukernel.registry import profile as profiles
+from ukernel.registry.selectable import Selectable
+from ukernel.runtime.samples import of_size, problem_of, typical_cases
+from ukernel.selectors import dtype, size
+from ukernel.tuning import problems, timing
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="rows made in a test need fork")
+
+VECTOR = uk.TensorInfo((None,), "float32")
+CASES = [uk.Case(VECTOR)]
+
+
+def ones(*shape, dtype="float32"):
+    return np.ones(shape, dtype)
+
+
+class Clock:
+    """Each reading is a millisecond on, which is all that a row costs unless it `spend`s more."""
+
+    def __init__(self):
+        self.now, self.last = 0.0, None
+
+    def __call__(self):
+        self.now += 1e-3
+        return self.now
+
+    def spend(self, name, milliseconds):
+        self.now += milliseconds * 1e-3
+        self.last = name
+
+
+@pytest.fixture
+def kit():
+    """Asks for the real conformance kit, which takes a second for each row."""
+
+
+@pytest.fixture
+def clock(request, profile_file, scratch_table, monkeypatch):
+    if "kit" not in request.fixturenames:
+        passed = uk.testing.Result("", "", "", "passed")
+        monkeypatch.setattr(uk.testing.Subject, "check", lambda subject: passed)
+    monkeypatch.setattr(timing, "perf_counter", clock := Clock())
+    monkeypatch.setattr(timing, "_ROUNDS", 3)
+    monkeypatch.setattr(problems, "LARGEST", 16384)
+    return clock
+
+
+@pytest.fixture(params=["operator", "function"])
+def make(request, clock):
+    """Makes a function that doubles, with a row for each cost in milliseconds by size."""
+
+    def make(reference=lambda n: 90, options=None, **costs):
+        def doubling(name, cost):
+            def twice(x, mode="a"):
+                clock.spend(name, cost(np.size(x)))
+                return x + x + (name == "wrong" and np.size(x) == 77)
+
+            return twice
+
+        cases = {"cases": lambda: CASES}
+        if request.param == "operator":
+            twice = uk.operator("t.twice", elementwise=True, **cases)(
+                doubling("reference", reference)
+            )
+        else:
+            twice = uk.dispatch("t.twice", **cases)(doubling("reference", reference))
+        for name, cost in costs.items():
+            twice.implementation(name, **(options or {}).get(name, {}))(doubling(name, cost))
+        return twice
+
+    return make
+
+
+@pytest.fixture
+def ran(clock):
+    def ran(function, *args, **kwargs):
+        """The row that a call runs, however often it is made. `explain` must agree."""
+        names = set()
+        for _ in range(3):
+            function(*args, **kwargs)
+            names.add(clock.last)
+        assert names == {function.explain(*args, **kwargs).chosen}
+        return clock.last
+
+    return ran
+
+
+def test_a_slow_first_match_loses_at_once(make, ran):
+    twice = make(slow=lambda n: 23, quick=lambda n: 1)
+    assert ran(twice, ones(1024)) == "slow"
+    assert "any size: quick, 2 ms against 24 ms for slow" in str(uk.tune(twice))
+    assert [ran(twice, ones(n)) for n in (1, 1024, 100_000)] == ["quick"] * 3
+    assert twice.configure(VECTOR).name == "quick"
+
+    why, figures = twice.explain(ones(1024)), "2 ms against 24 ms for slow at 1,024 elements"
+    assert why.measured == figures and f"by measurement, {figures}" in str(why)
+    assert "the first match, but it lost" in str(why)
+    report = uk.report()
+    assert "2 ms against 24 ms" in report.as_dict()["operators"]["t.twice"]["float32"]["measured"]
+    assert "any size: quick, 2 ms against 24 ms" in str(report)
+
+
+def test_a_wrong_threshold_is_put_right_on_both_sides(make, ran):
+    options = {"light": {"prefer": size(min=1000)}}
+    twice = make(light=lambda n: n / 200, heavy=lambda n: 5, options=options)
+    sizes = [10, 200, 5000, 30_000] * 2
+    assert [ran(twice, ones(n)) for n in sizes] == ["heavy", "heavy", "light", "light"] * 2
+    uk.tune(twice)
+    assert [ran(twice, ones(n)) for n in sizes] == ["light", "light", "heavy", "heavy"] * 2
+    assert [ran(twice, ones(n)) for n in (700, 1400)] == ["light", "heavy"]
+    assert twice.configure(VECTOR).name == "light"  # neither is better at every size
+
+
+def test_calls_do_not_select_again_for_new_sizes(make, ran, monkeypatch):
+    twice = make(light=lambda n: n / 200, heavy=lambda n: 5)
+    uk.tune(twice)
+    for n in range(2, 20_000, 23):
+        twice(ones(n))
+    monkeypatch.delattr(Selectable, "select")
+    for n in (3, 77, 500, 3001, 19_999, 4):
+        assert twice(ones(n)).tolist() == [2] * n
+
+
+def test_a_row_is_timed_on_its_side_of_its_own_threshold(make, ran, kit):
+    options = {"slow": {"when": size(1100, 1200)}}
+    twice = make(slow=lambda n: 20, reference=lambda n: 1, options=options)
+    uk.tune(twice)
+    assert {ran(twice, ones(n)) for n in (1099, 1100, 1150, 1200, 1201)} == {"reference"}
+
+
+@pytest.mark.parametrize("costs", [[9.3], [1, 30, 30]], ids=["within the margin", "erratic"])
+def test_a_win_within_the_noise_does_not_count(make, ran, costs):
+    calls = iter(costs * 100_000)
+    twice = make(first=lambda n: 10, second=lambda n: next(calls))
+    assert "the first match stands" in str(uk.tune(twice))
+    assert ran(twice, ones(1024)) == "first"
+
+
+def test_a_row_that_fails_the_kit_cannot_win(make, ran, kit):
+    twice = make(slow=lambda n: 20, wrong=lambda n: 0, reference=lambda n: 5)
+    assert list(uk.tune(twice).faults["t.twice"]) == ["wrong"]
+    assert ran(twice, ones(1024)) == "reference"
+
+
+def test_a_first_match_that_fails_the_kit_gives_way(make, ran, kit):
+    twice = make(wrong=lambda n: 0)
+    uk.tune(twice)
+    assert ran(twice, ones(1024)) == "reference"
+    assert twice.explain(ones(5)).measured == "since wrong failed the conformance kit"
+
+
+def test_a_row_that_crashes_is_never_run_here(make, kit):
+    twice = make(crashes=lambda n: os._exit(3))
+    assert "crashed" in uk.tune(twice).faults["t.twice"]["crashes"]
+
+
+def test_a_pin_and_the_policy_come_first(make, ran):
+    twice = make(slow=lambda n: 20, quick=lambda n: 1, reference=lambda n: 5)
+    uk.tune(twice)
+    assert ran(twice, ones(9), kernel="slow") == "slow"
+    with uk.use(exclude=["quick"]):
+        assert ran(twice, ones(9)) == "reference"
+    with uk.use(exclude=["quick"], backends=["local", "reference"]):
+        assert ran(twice, ones(9)) == "slow"
+
+
+def test_only_like_problems_are_decided(make, ran):
+    twice = make(slow=lambda n: 20, quick=lambda n: 1)
+    uk.tune(twice)
+    assert ran(twice, ones(64)) == "quick"
+    assert ran(twice, ones(64, dtype="float64")) == "slow"
+    assert ran(twice, ones(128)[::2]) == "slow"
+    assert ran(twice, ones(64), mode="b") == "slow"
+    assert ran(twice, ones(8, 8)) == ("quick" if twice.elementwise else "slow")
+    other = uk.Cpu(uk.host_cpu().arch, uk.host_cpu().features, "another")
+    assert twice.explain(ones(64), cpu=other).chosen == "slow"
+    twice.implementation("newer", priority=1)(lambda x, mode="a": x + x)
+    assert twice.explain(ones(64)).chosen == "newer"
+
+
+@pytest.mark.parametrize("mode", ["b", (1, 2), float("inf"), np.sum], ids=str)
+def test_a_users_problem_speaks_for_sizes_near_it(make, ran, mode):
+    twice = make(slow=lambda n: 20, quick=lambda n: 1)
+    uk.tune(twice, [uk.Case(ones(2000)[::2], mode=mode)])
+    chosen = [ran(twice, ones(2 * n)[::2], mode=mode) for n in (499, 500, 2000, 2001)]
+    assert chosen == ["slow", "quick", "quick", "slow"]
+    assert ran(twice, ones(2000)[::2], mode=(1, 3)) == ran(twice, ones(1000), mode=mode) == "slow"
+
+
+def test_a_strided_problem_is_timed_on_strided_data(clock, make):
+    twice = make(first=lambda n: 5)
+
+    @twice.implementation
+    def fussy(x, mode="a"):
+        clock.spend("fussy", 1 if x.flags.c_contiguous else 50)
+        return x + x
+
+    strided = uk.TensorInfo((None,), "float32", contiguous=False)
+    tuning = uk.tune(twice, [VECTOR, strided, ones(60)[::2]])
+    assert [bool(each.wins()) for each in tuning.measurements] == [True, False, False]
+
+
+def test_on_other_threads_a_win_must_be_more_than_they_could_explain(make):
+    twice = make(slow=lambda n: 9, quick=lambda n: 1)
+    with uk.use(threads=2):
+        uk.tune(twice)
+    chosen = []
+    for threads in (1, 2, 8, 16):
+        with uk.use(threads=threads):
+            chosen.append(twice.explain(ones(999)).chosen)
+    assert chosen == ["quick"] * 3 + ["slow" if twice.elementwise else "quick"]
+
+
+def test_another_version_is_kept_but_not_used(make, ran, profile_file, monkeypatch):
+    twice = make(slow=lambda n: 20, quick=lambda n: 1)
+    uk.tune(twice)
+    monkeypatch.setitem(globals(), "__version__", "2.0")
+    profiles.adopt(None)
+    assert ran(twice, ones(9)) == "slow"
+    assert uk.report().as_dict()["profile"]["entries"]["for another version of a row"] == 1
+    for _ in range(2):
+        uk.tune(twice)
+    entries = json.loads(profile_file.read_text())["entries"]
+    assert [entry["rows"]["quick"]["version"] for entry in entries] == ["2.0", ""]
+
+
+def test_ctrl_c_leaves_the_profile_as_it_was(make, ran, profile_file):
+    tuner = os.getpid()
+    twice = make(slow=lambda n: 20, quick=lambda n: 1)
+    uk.tune(twice)
+    before = profile_file.read_bytes()
+
+    @twice.implementation(priority=-1)
+    def interrupted(x, mode="a"):
+        if os.getpid() == tuner and x.size > 1000:
+            raise KeyboardInterrupt
+        return x + x
+
+    with pytest.raises(KeyboardInterrupt):
+        uk.tune(twice)
+    assert profile_file.read_bytes() == before and ran(twice, ones(9)) == "quick"
+
+
+@needs_simd
+def test_a_backend_loses_to_the_usual_built_in_row_only(clock, profile_file):
+    @uk.relu6.implementation(when=dtype("float32"))
+    def slow(x):
+        clock.spend("slow", 12)
+        return np.clip(x, 0, 6)
+
+    with uk.use(exclude=["slow"]):
+        usual = uk.relu6.configure(ones(64)).name
+    uk.tune(uk.relu6, CASES, sizes=[64])
+    assert uk.relu6.configure(ones(8, 8)).name == usual
+
+    document = json.loads(profile_file.read_text())
+    (entry,) = document["entries"]
+    assert "reference" not in entry["rows"]
+    entry["rows"]["reference"] = {"backend": "reference", "version": uk.__version__}
+    entry["sizes"][0]["seconds"]["reference"] = {"best": 1e-9, "median": 1e-9}
+    profile_file.write_text(json.dumps(document))
+    profiles.adopt(None)
+    assert uk.relu6.configure(ones(64)).name == usual
+
+
+@needs_simd
+def test_built_in_contenders_give_the_same_bits():
+    random, compared = np.random.default_rng(0), set()
+    for operator in filter(lambda each: "." not in each.name, uk.operators().values()):
+        for name, case in typical_cases(operator).items():
+            case = of_size(operator, case, 300)
+            problem = problem_of(operator, case)
+            rows = problems.contenders(operator, problem)
+            assert len({row.backend for row in rows}) == 1
+            # tests/test_same_bits.py compares targets. These rows differ in method too.
+            if len({row.name.partition("_")[2] for row in rows}) > 1:
+                data = uk.testing.trials.inputs_for(case, problem, random)
+                pinned = (
+                    operator.configure(*case.inputs, kernel=r.name, **case.keywords) for r in rows
+                )
+                assert len({np.asarray(kernel.run(*data)).tobytes() for kernel in pinned}) == 1
+                compared.add((operator.name, name))
+    assert ("tanh", "float16") in compared
+
+
+def test_bench_shows_where_rows_cross_and_that_the_choice_is_slow(make, cli):  # noqa: F811
+    make(light=lambda n: n / 200, heavy=lambda n: 5)
+    line = "bench t.twice --sizes 16:16384"
+    crossing = {"between": [1024, 4096], "below": "light", "above": "heavy"}
+    assert as_json(cli, line)["crossings"] == [crossing]
+    text = " ".join(cli(line)[1].split())
+    assert "heavy overtakes light between 1,024 and 4,096 elements" in text
+    assert "not the fastest at 2 of 6 sizes: heavy is 13.8x as fast as light at 16,384" in text
+    assert "ukernel tune t.twice" in cli("bench t.twice --size 9000")[1]
+
+    assert len(as_json(cli, "tune t.twice")["entries"]) == 1
+    assert "not the fastest" not in cli(line)[1]
+    assert "by measurement" in cli("explain t.twice --size 9000")[1]
+
+
+def test_the_command_fails_if_a_row_does(make, cli, kit):  # noqa: F811
+    make(wrong=lambda n: 0)
+    status, out, _ = cli("tune t.twice --size 100")
+    assert status == 1 and "t.twice: wrong FAILED: gave" in out
+
+
+def test_with_no_operator_every_one_is_tuned(make, ran):
+    twice = make(slow=lambda n: 20, quick=lambda n: 1)
+    with uk.use(backends=["local"]):
+        uk.tune()
+    assert ran(twice, ones(9)) == "quick"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"operator": "epx"}, "did you mean 'exp'"),
+        ({"operator": np.exp}, "wanted an operator"),
+        ({"cases": CASES}, "needs the operator"),
+        ({"operator": uk.exp, "cases": ones(3)}, "takes a list"),
+        ({"operator": uk.exp, "cases": [ones(3, dtype="int8")]}, "given int8"),
+        ({"sizes": [0]}, "numbers of elements"),
+        ({"sizes": 100}, "numbers of elements"),
+    ],
+)
+def test_bad_arguments_write_nothing(profile_file, arguments, cause):
+    with pytest.raises(uk.ValidationError, match=cause):
+        uk.tune(**arguments)
+    assert not profile_file.parent.exists()
