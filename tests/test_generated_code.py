@@ -104,7 +104,7 @@ def test_a_helper_and_a_scalar_loop_would_be_noticed(target):
     for i in counting(sizes.word()):
         (x + i * 4).store(intrinsic("sin", (x + i * 4).load("float32")))
     text = Program(fn).assembly()
-    assert "sinf" in CALL.search(text)[0]
+    assert "sinf" in text and CALL.search(text)  # Windows calls through a register
     (loop,) = innermost_loops(text)
     assert not re.search(FULL_REGISTER[target.width], loop)
 
