@@ -273,6 +273,10 @@ def test_top_k_is_sorted_with_nan_largest_and_equals_in_order(name):
         assert_same(best(uk.top_k, x.T.copy(), k=k, axis=0, largest=largest)[1], order.T)
 
 
+def test_top_k_keeps_the_first_of_equals_that_share_a_vector():
+    assert best(uk.top_k, np.float32([0, 5, 5, 1, 5]), k=1)[1].tolist() == [1]
+
+
 def test_threads_share_top_k_of_one_long_row():
     x = normal(400_001).round()
     with uk.use(threads=3):
