@@ -310,3 +310,28 @@ X = np.ones((2, 3), np.float32)
 def test_bad_input_is_refused(call, cause):
     with pytest.raises(uk.ValidationError, match=cause):
         call()
+
+
+@pytest.mark.slow
+def test_one_shot_calls_on_random_shapes_layouts_and_axes():
+    """Plans are replayed for other sizes, so a guard that is missing shows here."""
+    random = np.random.default_rng(0)
+    for _ in range(3000):
+        shape = random.choice(
+            [1, 2, 3, 5, 16, 17, 21, 30, 64, 70, 130, 1100, 2100], random.integers(1, 4)
+        )
+        if math.prod(shape) > 400_000:
+            continue
+        x = random.integers(-4, 5, shape).astype(np.float32)
+        x = x[tuple(slice(None, None, random.choice([1, 1, 1, 2, -1])) for _ in shape)]
+        x = x.transpose(random.permutation(x.ndim)) if random.random() < 0.3 else x
+        axis = int(random.integers(x.ndim))
+        axes = tuple(k for k in range(x.ndim) if k == axis or random.random() < 0.3)
+        k, label = min(x.shape[axis], random.choice([1, 3, 40])), (x.shape, x.strides, axes)
+        with uk.use(threads=int(random.choice([1, 3]))):
+            assert_same(uk.sum(x, axes), x.sum(axes), label)
+            assert_same(uk.argmax(x, axis), x.argmax(axis), label)
+            order = np.argsort(-x, axis, kind="stable").take(range(k), axis)
+            assert_same(uk.top_k(x, k, axis)[1], order, label)
+            exact = np.exp(wide(x)) / np.exp(wide(x)).sum(axes, keepdims=True)
+            assert np.allclose(uk.softmax(x, axes), exact, 72 * U, 0), label

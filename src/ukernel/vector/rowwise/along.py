@@ -1,6 +1,6 @@
 """Routines whose lanes run along a row. Operands are (rows, core axes...), or (rows,)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ukernel.codegen.control import Variable, when
 from ukernel.codegen.lanes import any_lane, lane, lowest_bit, mask_bits
@@ -17,6 +17,7 @@ from ukernel.vector.rowwise.passes import Passes, Reader
 from ukernel.vector.rowwise.reductions import Trace
 from ukernel.vector.statements import as_long_as, constant, lane_numbers, loop, over
 
+CACHED = 1 << 17  # elements that a later pass should still find in the cache
 _CACHE_LINE, _PAGE = 64, 4096
 
 #: An operand, and for one whose rows are not contiguous, a buffer of `BLOCK` elements.
@@ -210,9 +211,8 @@ class _Row:
         return views
 
     def _trace(self, number: int, block: dict[int, View], first: Index, span: Span) -> Trace:
-        for k, view in block.items() if self._prefetches and number == 0 else ():
-            if self._operands[k][1] is None:
-                prefetch_ahead(view, span)
+        if self._prefetches:
+            self._prefetch(number, block, span + first)
         values = self._per_row | {k: view[span] for k, view in block.items()}
         position = lane_numbers("int64", span.lanes) + (span.start + first)
         if self._kept is None or number < self._kept[0]:
@@ -223,6 +223,15 @@ class _Row:
         trace = self.reader.trace(values, position)
         holder[span] = trace.kept
         return trace
+
+    def _prefetch(self, number: int, inputs: Iterable[int], span: Span) -> None:
+        """The first pass looks ahead. The second, with memory idle, fetches the next row."""
+        for x, buffer in (self._operands[k] for k in inputs):
+            if buffer is None and number == 0:
+                prefetch(x[self._index], span)
+            elif buffer is None and number == 1:
+                fits_the_cache = self.reader.length <= CACHED
+                prefetch(x[fits_the_cache.wrap("int64") + self._index], span, ahead=0)
 
 
 def _pieces(row: View, buffer: View, first: Index, count: Vec) -> Iterator[tuple[View, View]]:
@@ -247,10 +256,10 @@ def _copy(source: View, sink: View, target: Target) -> None:
         sink[span] = source[span]
 
 
-def prefetch_ahead(x: View, span: Span) -> None:
-    """Ask for what is a page beyond a span: the CPU's own prefetcher stops at the end of each."""
+def prefetch(x: View, span: Span, ahead: int = _PAGE) -> None:
+    """Ask for a span, some bytes on. The CPU's own prefetcher stops at the end of each page."""
     size = bits(x.dtype) // 8
-    for offset in range(_PAGE, _PAGE + span.lanes * size, _CACHE_LINE) if x.is_contiguous else ():
+    for offset in range(ahead, ahead + span.lanes * size, _CACHE_LINE) if x.is_contiguous else ():
         x.prefetch(span.start + offset // size)
 
 

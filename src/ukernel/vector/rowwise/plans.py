@@ -18,7 +18,6 @@ _LONGEST = (GROUP * LANES - 1, BLOCK)  # rows within each of these bounds have c
 _STREAMS = 24  # places in memory that can be read at once without evicting each other
 _TURN = 16 * BLOCK  # elements that a thread takes at a time
 _STRIP = 2048  # rows, at most; a strip's running values should stay in the cache
-_CACHED = 1 << 17  # elements that a later pass should still find in the cache
 
 
 def plan_rows(passes: Passes, data: Array, planner: Planner, *arrays: Strided) -> None:
@@ -157,7 +156,7 @@ class _Work:
         lanes = next((n for n in (4 * register, register) if self.rows >= n), register)
         width = _STRIP
         if len(passes.reducing) + passes.writes_rows > 1:
-            width = least(width, most(_CACHED // (self.length + 1), 256))
+            width = least(width, most(along.CACHED // (self.length + 1), 256))
         by_blocks = self.is_shared and self.places * self.rows < 128 * planner.threads
         by_blocks = by_blocks and self.length > BLOCK
         if self.is_shared and not by_blocks:
