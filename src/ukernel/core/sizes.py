@@ -78,8 +78,11 @@ class Tape:
 
 def word(value: Int) -> int:
     """An operand: twice a constant, or one more than twice a slot's number."""
-    value = _settled(value)
-    return 2 * value.slot + 1 if isinstance(value, Size) else 2 * int(value)
+    return _word(_settled(value))
+
+
+def _word(settled: Any) -> int:
+    return 2 * settled.slot + 1 if type(settled) is Size else 2 * int(settled)
 
 
 def least(a: Int, b: Int) -> Any:
@@ -219,16 +222,22 @@ def _settled(value: Any) -> Any:
 def _recordable(a: Any, b: Any) -> tuple[Any, Any, Section | None]:
     """The operands, and where their instruction belongs; nowhere if both are now plain."""
     a, b = _settled(a), _settled(b)
-    sizes = [x for x in (a, b) if type(x) is Size]
-    if not sizes:
+    if type(a) is Size and type(b) is Size:
+        section: Section | None = a.section if a.section.depth >= b.section.depth else b.section
+        is_open = a.section.is_open and b.section.is_open
+    elif type(a) is Size or type(b) is Size:
+        size, other = (a, b) if type(a) is Size else (b, a)
+        if hasattr(other, "__index__") and abs(int(other)) < _LARGEST:
+            section, other = size.section, int(other)
+        else:
+            section, size = None, int(size)
+        a, b = (size, other) if type(a) is Size else (other, size)
+        is_open = section is None or section.is_open
+    else:
         return a, b, None
-    others = [x for x in (a, b) if type(x) is not Size]
-    if not all(hasattr(x, "__index__") and abs(int(x)) < _LARGEST for x in others):
-        return *(int(x) if type(x) is Size else x for x in (a, b)), None  # type: ignore[return-value]
-    if not all(size.section.is_open for size in sizes):
+    if not is_open:
         raise TypeError("a size that changes inside a loop is used after that loop")
-    a, b = (x if type(x) is Size else int(x) for x in (a, b))
-    return a, b, max((size.section for size in sizes), key=lambda section: section.depth)
+    return a, b, section
 
 
 def _computed(op: Op, a: Any, b: Any) -> Any:
@@ -237,13 +246,14 @@ def _computed(op: Op, a: Any, b: Any) -> Any:
     a, b, section = _recordable(a, b)
     if section is None:
         return _ARITHMETIC[op](a, b)
-    if op in _COMMUTATIVE and (word(a) & 1, word(a)) < (word(b) & 1, word(b)):
-        a, b = b, a
+    left, right = _word(a), _word(b)
+    if op in _COMMUTATIVE and (left & 1, left) < (right & 1, right):
+        a, b, left, right = b, a, right, left
     if type(b) is int and b == _NEUTRAL.get(op):
         return a
     if type(b) is int and b == 0 and op is Op.MULTIPLY:
         return 0
-    key, done = (op, word(a), word(b)), section.tape.done
+    key, done = (op, left, right), section.tape.done
     if key not in done:
         values = [x.value if type(x) is Size else x for x in (a, b)]
         done[key] = section.variable(None if None in values else _ARITHMETIC[op](*values))
