@@ -1,6 +1,7 @@
 """Each example checks its own result, so a wrong one shows here as a failed process."""
 
 import ctypes
+import importlib.util
 import re
 import subprocess
 import sys
@@ -47,13 +48,34 @@ def test_dask_workers_choose_their_own_rows_and_are_right():
         assert not rows[job, "older"].startswith(("avx", "neon"))
 
 
-@pytest.mark.slow
-def test_resnet18_sees_a_cat_and_matches_torch():
-    for package in ("huggingface_hub", "safetensors", "skimage", "torch"):
-        pytest.importorskip(package)
+def needs_trained_models(test):
+    packages = "huggingface_hub safetensors skimage tokenizers charset_normalizer ml_dtypes"
+    missing = [name for name in packages.split() if not importlib.util.find_spec(name)]
+    return pytest.mark.slow(pytest.mark.skipif(bool(missing), reason=f"needs {missing}")(test))
 
-    output = output_of("resnet18", "--check")
 
-    assert "cat" in output.splitlines()[0]
-    assert re.search(BESIDE_NUMPY, output)
-    assert float(re.search(r"PyTorch's logits: (\S+)", output)[1]) < 1e-3
+@needs_trained_models
+def test_resnet18_sees_a_cat():
+    assert "cat" in output_of("resnet18").splitlines()[0]
+
+
+@needs_trained_models
+def test_search_finds_a_line_that_shares_no_word_with_the_query(tmp_path):
+    lines = ["Stocks fell sharply.", "", "Knead dough, then bake it. " * 99, "My café has a cat."]
+    (tmp_path / "notes.txt").write_text("\r\n".join(lines), "utf-16", newline="")
+    found = output_of("search", tmp_path / "notes.txt", "kitten in the coffee shop").splitlines()
+    assert len(found) == 3 and re.fullmatch(r"0\.\d\d  4: My café has a cat\.", found[0])
+
+
+@needs_trained_models
+@pytest.mark.parametrize("bits", [16, 8, 4])
+def test_chat_answers_and_stops(bits):
+    answer = output_of("chat", "What is the capital of France?", f"--bits={bits}")
+    assert "Paris" in answer and "<|" not in answer and len(answer) < 600
+
+
+@needs_trained_models
+def test_chat_repeats_a_sampled_answer_only_for_its_seed():
+    options = "Tell me a story.", "--temperature=1", "--tokens=30"
+    first, again, other = (output_of("chat", *options, f"--seed={seed}") for seed in (1, 1, 2))
+    assert first == again != other

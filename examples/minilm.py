@@ -1,0 +1,82 @@
+"""MiniLM, a BERT encoder that turns a sentence into a vector. `search.py` puts it to use."""
+
+import numpy as np
+
+import ukernel as uk
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+TOKENS_AT_ONCE = 512  # more would push a layer's intermediate results out of the caches
+
+
+def linear(weights, bias, activation=None):
+    """A function of any number of rows. The weights are packed once, here."""
+    rows = uk.TensorInfo((None, weights.shape[1]), "float32")
+    return uk.dense.configure(rows, weights=weights, bias=bias, activation=activation).run
+
+
+def layer_norm(weight, bias, config):
+    rows = uk.TensorInfo((None, len(weight)), "float32")
+    return uk.layer_norm.configure(rows, weight=weight, bias=bias, eps=config["layer_norm_eps"]).run
+
+
+class Layer:
+    def __init__(self, config, state, prefix):
+        def arrays(name):
+            return state[f"{prefix}.{name}.weight"], state[f"{prefix}.{name}.bias"]
+
+        self.heads = config["num_attention_heads"]
+        self.head_size = config["hidden_size"] // self.heads
+        query, key, value = (arrays(f"attention.self.{name}") for name in ("query", "key", "value"))
+        query = [array / np.sqrt(np.float32(self.head_size)) for array in query]
+
+        self.project = linear(*map(np.concatenate, zip(query, key, value, strict=True)))
+        self.mix = linear(*arrays("attention.output.dense"))
+        self.norm_attention = layer_norm(*arrays("attention.output.LayerNorm"), config)
+        self.expand = linear(*arrays("intermediate.dense"), activation=uk.gelu)
+        self.contract = linear(*arrays("output.dense"))
+        self.norm_output = layer_norm(*arrays("output.LayerNorm"), config)
+
+    def attend(self, x, length):
+        """Heads are views, which `matmul` reads and writes where they lie."""
+        projected = self.project(x).reshape(-1, length, 3, self.heads, self.head_size)
+        query, key, value = projected.transpose(2, 0, 3, 1, 4)
+        scores = uk.matmul(query, key.swapaxes(2, 3))
+        attended = np.empty_like(x)
+        by_head = attended.reshape(-1, length, self.heads, self.head_size).swapaxes(1, 2)
+        uk.matmul(uk.softmax(scores, out=scores), value, out=by_head)
+        return self.mix(attended)
+
+    def __call__(self, x, length):
+        x = self.norm_attention(uk.add(x, self.attend(x, length)))
+        return self.norm_output(uk.add(x, self.contract(self.expand(x))))
+
+
+class MiniLM:
+    """`config` and `state` hold the model's config.json and model.safetensors."""
+
+    def __init__(self, config, state):
+        self.words = state["embeddings.word_embeddings.weight"]
+        first_segment = state["embeddings.token_type_embeddings.weight"][0]
+        self.positions = uk.add(state["embeddings.position_embeddings.weight"], first_segment)
+        weight, bias = state["embeddings.LayerNorm.weight"], state["embeddings.LayerNorm.bias"]
+        self.norm = layer_norm(weight, bias, config)
+        self.layers = [
+            Layer(config, state, f"encoder.layer.{number}")
+            for number in range(config["num_hidden_layers"])
+        ]
+
+    def __call__(self, tokens):
+        """A unit vector for each row of tokens. Rows are not padded, so there is no mask."""
+        step = max(TOKENS_AT_ONCE // tokens.shape[1], 1)
+        return np.concatenate(
+            [self.embed(tokens[k : k + step]) for k in range(0, len(tokens), step)]
+        )
+
+    def embed(self, tokens):
+        batch, length = tokens.shape
+        x = uk.add(self.words[tokens], self.positions[:length])
+        x = self.norm(x.reshape(batch * length, -1))
+        for layer in self.layers:
+            x = layer(x, length)
+        pooled = uk.mean(x.reshape(batch, length, -1), axis=1)
+        return uk.divide(pooled, uk.sqrt(uk.vecdot(pooled, pooled))[:, None])

@@ -1,0 +1,119 @@
+"""SmolLM2, a small language model of Llama's design. `chat.py` puts it to use."""
+
+import numpy as np
+
+import ukernel as uk
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BLOCK = 32  # weights that share a scale
+
+
+@uk.fuse
+def rotate(x, partner, cos, sin):
+    return x * cos + partner * sin
+
+
+@uk.fuse
+def swiglu(gate, up):
+    return uk.swish(gate) * up
+
+
+def quantized(weights, bits):
+    """Codes of so many bits, and the smallest scales at which none is over half a step off."""
+    limit = 2 ** (bits - 1)
+    blocks = weights.reshape(len(weights), -1, BLOCK)
+    highest, lowest = (uk.cast(end(blocks, axis=2), "float32") for end in (uk.max, uk.min))
+    scale = np.maximum(highest / (limit - 0.5), lowest / -(limit + 0.5))
+    # `dense` stores scales in float16 if that holds them, and codes in 4 bits if they fit.
+    scale = uk.cast(uk.cast(uk.clamp(scale, low=2**-24), "float16"), "float32")
+    quant = uk.Quantization(scale, axis=1, block=BLOCK)
+    codes = uk.quantize(weights, quant=quant, dtype="int8")
+    return uk.clamp(codes, low=-limit, high=limit - 1, out=codes), quant
+
+
+def linear(weights, bits):
+    """A function of any number of float32 rows. The weights are packed once, here."""
+    weights, quant = (weights, None) if bits == 16 else quantized(weights, bits)
+    rows = uk.TensorInfo((None, weights.shape[1]), "float32")
+    return uk.dense.configure(rows, weights=weights, weights_quant=quant).run
+
+
+def rotations(config, head_size, context):
+    """For each position, the factors of a head's two halves, and of their partners."""
+    exponents = uk.arange(0, head_size, 2, dtype="float32") / -head_size
+    frequencies = uk.power(float(config["rope_theta"]), exponents)
+    angles = uk.arange(context, dtype="float32").reshape(-1, 1, 1, 1) * frequencies
+    # Both queries and keys are rotated, so each can take half of the scores' scaling.
+    factors = np.float32([[[1], [1]], [[-1], [1]]]) * head_size**-0.25
+    return uk.cos(angles) * factors[0], uk.sin(angles) * factors[1]
+
+
+class Layer:
+    def __init__(self, config, state, prefix, bits, context, normalize):
+        def stacked(*names):
+            return np.concatenate([state[f"{prefix}.{name}.weight"] for name in names])
+
+        self.normalize = normalize
+        self.attention_gain = uk.cast(stacked("input_layernorm"), "float32")
+        self.project = linear(stacked(*(f"self_attn.{part}_proj" for part in "qkv")), bits)
+        self.mix = linear(stacked("self_attn.o_proj"), bits)
+        self.mlp_gain = uk.cast(stacked("post_attention_layernorm"), "float32")
+        self.expand = linear(stacked("mlp.gate_proj", "mlp.up_proj"), bits)
+        self.contract = linear(stacked("mlp.down_proj"), bits)
+
+        # A group of heads shares its keys and values.
+        self.heads, self.groups = config["num_attention_heads"], config["num_key_value_heads"]
+        self.head_size = config["hidden_size"] // self.heads
+        self.keys = np.zeros((self.groups, self.head_size, context), np.float32)
+        self.values = np.zeros((self.groups, context, self.head_size), np.float32)
+
+    def attend(self, x, start, cos, sin, mask):
+        count, stop, groups, size = len(x), start + len(x), self.groups, self.head_size
+        projected = self.project(x).reshape(count, -1, size)
+        halves = projected[:, :-groups].reshape(count, -1, 2, size // 2)
+        rotated = rotate(halves, halves[:, :, ::-1], cos, sin).reshape(count, -1, size)
+        self.keys[:, :, start:stop] = rotated[:, self.heads :].transpose(1, 2, 0)
+        self.values[:, start:stop] = projected[:, -groups:].swapaxes(0, 1)
+
+        queries = rotated[:, : self.heads].swapaxes(0, 1).reshape(groups, -1, size)
+        scores = uk.matmul(queries, self.keys[:, :, :stop])
+        if mask is not None:
+            by_head = scores.reshape(self.heads, count, stop)
+            uk.add(by_head, mask, out=by_head)
+        attended = uk.matmul(uk.softmax(scores, out=scores), self.values[:, :stop])
+        return self.mix(attended.reshape(self.heads, count, size).swapaxes(0, 1).reshape(count, -1))
+
+    def __call__(self, x, *position):
+        x = uk.add(x, self.attend(self.normalize(x, self.attention_gain), *position))
+        both = self.expand(self.normalize(x, self.mlp_gain)).reshape(len(x), 2, -1)
+        return uk.add(x, self.contract(swiglu(both[:, 0], both[:, 1])))
+
+
+class SmolLM:
+    """`config` and `state` hold the model's config.json and model.safetensors.
+
+    Weights take 16, 8 or 4 `bits`. There is room for `context` tokens.
+    """
+
+    def __init__(self, config, state, bits, context):
+        self.words = state["model.embed_tokens.weight"]
+        self.gain = uk.cast(state["model.norm.weight"], "float32")
+        rows = uk.TensorInfo((None, len(self.gain)), "float32")
+        self.normalize = uk.rms_norm.configure(rows, self.gain, eps=config["rms_norm_eps"]).run
+        self.layers = [
+            Layer(config, state, f"model.layers.{number}", bits, context, self.normalize)
+            for number in range(config["num_hidden_layers"])
+        ]
+        self.cos, self.sin = rotations(config, self.layers[0].head_size, context)
+        self.logits = linear(self.words, max(bits, 8))  # four bits do the most harm here
+
+    def __call__(self, tokens, start):
+        """The next token's logits. Earlier calls have given the `start` tokens before these."""
+        stop, mask = start + len(tokens), None
+        if len(tokens) > 1:  # no token may see a later one
+            mask = np.triu(np.full((len(tokens), stop), -np.inf, np.float32), start + 1)
+        position = start, self.cos[start:stop], self.sin[start:stop], mask
+        x = uk.cast(self.words[tokens], "float32")
+        for layer in self.layers:
+            x = layer(x, *position)
+        return self.logits(self.normalize(x[-1:], self.gain))[0]
