@@ -21,6 +21,7 @@ SUITES = (
     "chains",
     "conv",
     "reductions",
+    "models",
 )
 
 

@@ -17,6 +17,10 @@ BATCH_SECONDS = 0.004
 WARM_UP_CALLS = 6
 # A call this long is not bound by a cache, or does not fit one.
 COLD_SECONDS = 0.01
+TURNS = 7
+TURN_SECONDS = 0.06
+# Longer than any peer's threads spin for more work.
+PAUSE_SECONDS = 0.1
 
 
 def race(calls: Mapping[Key, Callable[[], Any] | Timer]) -> dict[Key, float]:
@@ -31,6 +35,19 @@ def race(calls: Mapping[Key, Callable[[], Any] | Timer]) -> dict[Key, float]:
             if estimates[key] < COLD_SECONDS:
                 timers[key].timeit(max(WARM_UP_CALLS, count // 4))
             samples[key].append(timers[key].timeit(count) / count)
+    return {key: statistics.median(times) for key, times in samples.items()}
+
+
+def race_in_turns(calls: Mapping[Key, Callable[[], Any]]) -> dict[Key, float]:
+    """The same for rivals with threads of their own, which get a pause to go to sleep in."""
+    samples = {key: [] for key in calls}
+    for _ in range(TURNS):
+        for key, call in calls.items():
+            time.sleep(PAUSE_SECONDS)
+            times = []
+            while sum(times) < TURN_SECONDS:
+                times.append(once(call))
+            samples[key].append(statistics.median(times))
     return {key: statistics.median(times) for key, times in samples.items()}
 
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime on one thread, with all its graph optimisations and with bound buffers."""
+"""ONNX Runtime, with all its graph optimisations and with bound buffers."""
 
 import functools
 from collections.abc import Sequence
@@ -37,7 +37,11 @@ def onnx_runtime(nodes: str, form: str = "", **constants: Any) -> Peer:
 
 
 def bound(
-    nodes: str, inputs: Sequence[np.ndarray], out: np.ndarray, constants: dict[str, Any]
+    nodes: str,
+    inputs: Sequence[np.ndarray],
+    out: np.ndarray,
+    constants: dict[str, Any],
+    threads: int = 1,
 ) -> functools.partial[None]:
     """A call that runs the nodes on these very arrays."""
     named = dict(zip("abc", inputs, strict=False))
@@ -48,7 +52,7 @@ def bound(
     graph.initializer.extend(
         numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()
     )
-    session = session_for(model)
+    session = session_for(model, threads)
     binding = session.io_binding()
     for name, array in named.items():
         binding.bind_input(name, "cpu", 0, _element_type(array), array.shape, array.ctypes.data)
@@ -58,10 +62,9 @@ def bound(
     return run
 
 
-def session_for(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
-    """A session on one thread."""
+def session_for(model: onnx.ModelProto, threads: int = 1) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     try:
         return onnxruntime.InferenceSession(
             model.SerializeToString(), options, providers=["CPUExecutionProvider"]
