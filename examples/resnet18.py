@@ -54,16 +54,16 @@ def build(state, size=224):
         shortcut = None
         if stride > 1:
             shortcut = conv(x, f"{name}.downsample.0", f"{name}.downsample.1", stride)
-        blocks.append((first, second, shortcut))
         x = second.output
+        blocks.append((first, second, shortcut, add_relu.configure(x, x)))
     features = uk.TensorInfo((None, x.shape[-1]), "float32")
     classify = uk.dense.configure(features, weights=state["fc.weight"], bias=state["fc.bias"])
 
     def forward(images):
         x = pool.run(stem.run(images))
-        for first, second, shortcut in blocks:
+        for first, second, shortcut, join in blocks:
             y = second.run(first.run(x))
-            x = add_relu(y, shortcut.run(x) if shortcut else x, out=y)
+            x = join.run(y, shortcut.run(x) if shortcut else x, out=y)
         return classify.run(uk.mean(x, axis=(1, 2)))
 
     return forward

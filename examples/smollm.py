@@ -18,6 +18,16 @@ def swiglu(gate, up):
     return uk.swish(gate) * up
 
 
+class Steps:
+    """The kernels that all layers share. A fused function is traced at each call; these are not."""
+
+    def __init__(self, config):
+        gain, rows, halves = (uk.TensorInfo([None] * ndim, "float32") for ndim in (1, 2, 4))
+        self.normalize = uk.rms_norm.configure(rows, gain, eps=config["rms_norm_eps"]).run
+        self.rotate = rotate.configure(halves, halves, halves, halves).run
+        self.swiglu = swiglu.configure(rows, rows).run
+
+
 def quantized(weights, bits):
     """Codes of so many bits, and the smallest scales at which none is over half a step off."""
     limit = 2 ** (bits - 1)
@@ -49,11 +59,11 @@ def rotations(config, head_size, context):
 
 
 class Layer:
-    def __init__(self, config, state, prefix, bits, context, normalize):
+    def __init__(self, config, state, prefix, bits, context, steps):
         def stacked(*names):
             return np.concatenate([state[f"{prefix}.{name}.weight"] for name in names])
 
-        self.normalize = normalize
+        self.steps = steps
         self.attention_gain = uk.cast(stacked("input_layernorm"), "float32")
         self.project = linear(stacked(*(f"self_attn.{part}_proj" for part in "qkv")), bits)
         self.mix = linear(stacked("self_attn.o_proj"), bits)
@@ -71,7 +81,7 @@ class Layer:
         count, stop, groups, size = len(x), start + len(x), self.groups, self.head_size
         projected = self.project(x).reshape(count, -1, size)
         halves = projected[:, :-groups].reshape(count, -1, 2, size // 2)
-        rotated = rotate(halves, halves[:, :, ::-1], cos, sin).reshape(count, -1, size)
+        rotated = self.steps.rotate(halves, halves[:, :, ::-1], cos, sin).reshape(count, -1, size)
         self.keys[:, :, start:stop] = rotated[:, self.heads :].transpose(1, 2, 0)
         self.values[:, start:stop] = projected[:, -groups:].swapaxes(0, 1)
 
@@ -84,9 +94,9 @@ class Layer:
         return self.mix(attended.reshape(self.heads, count, size).swapaxes(0, 1).reshape(count, -1))
 
     def __call__(self, x, *position):
-        x = uk.add(x, self.attend(self.normalize(x, self.attention_gain), *position))
-        both = self.expand(self.normalize(x, self.mlp_gain)).reshape(len(x), 2, -1)
-        return uk.add(x, self.contract(swiglu(both[:, 0], both[:, 1])))
+        x = uk.add(x, self.attend(self.steps.normalize(x, self.attention_gain), *position))
+        both = self.expand(self.steps.normalize(x, self.mlp_gain)).reshape(len(x), 2, -1)
+        return uk.add(x, self.contract(self.steps.swiglu(both[:, 0], both[:, 1])))
 
 
 class SmolLM:
@@ -98,10 +108,9 @@ class SmolLM:
     def __init__(self, config, state, bits, context):
         self.words = state["model.embed_tokens.weight"]
         self.gain = uk.cast(state["model.norm.weight"], "float32")
-        rows = uk.TensorInfo((None, len(self.gain)), "float32")
-        self.normalize = uk.rms_norm.configure(rows, self.gain, eps=config["rms_norm_eps"]).run
+        self.steps = Steps(config)
         self.layers = [
-            Layer(config, state, f"model.layers.{number}", bits, context, self.normalize)
+            Layer(config, state, f"model.layers.{number}", bits, context, self.steps)
             for number in range(config["num_hidden_layers"])
         ]
         self.cos, self.sin = rotations(config, self.layers[0].head_size, context)
@@ -116,4 +125,4 @@ class SmolLM:
         x = uk.cast(self.words[tokens], "float32")
         for layer in self.layers:
             x = layer(x, *position)
-        return self.logits(self.normalize(x[-1:], self.gain))[0]
+        return self.logits(self.steps.normalize(x[-1:], self.gain))[0]
