@@ -30,13 +30,15 @@ def loaded(
     operands: Sequence[TensorInfo],
     inputs: Sequence[np.ndarray],
     constants: Sequence[np.ndarray] = (),
+    **settings: int,
 ) -> Entry:
     """An interpreter with the inputs already in its tensors, so that only `invoke` is timed.
 
-    `operands` describe the inputs, the constants and the output, in that order.
+    `operands` describe the inputs, the constants and the output, in that order. `settings` are the
+    options' fields.
     """
     try:
-        model = _model(operator, options, operands, constants)
+        model = _model(operator, options, operands, constants, settings)
         interpreter = Interpreter(model_content=model, num_threads=1)
         interpreter.allocate_tensors()
         for index, array in enumerate(inputs):
@@ -50,7 +52,11 @@ def loaded(
 
 
 def _model(
-    name: str, options: str, operands: Sequence[TensorInfo], constants: Sequence[np.ndarray]
+    name: str,
+    options: str,
+    operands: Sequence[TensorInfo],
+    constants: Sequence[np.ndarray],
+    settings: dict[str, int],
 ) -> bytes:
     *inputs, output = range(len(operands))
     number = getattr(schema.BuiltinOperator, name)
@@ -58,7 +64,7 @@ def _model(
     operator = schema.OperatorT(inputs=inputs, outputs=[output])
     if options:
         operator.builtinOptionsType = getattr(schema.BuiltinOptions, options)
-        operator.builtinOptions = getattr(schema, f"{options}T")()
+        operator.builtinOptions = getattr(schema, f"{options}T")(**settings)
     tensors, buffers = list(map(_tensor, operands)), [schema.BufferT()]
     given = inputs[: len(inputs) - len(constants)]
     for tensor, array in zip(tensors[len(given) : output], constants, strict=True):
