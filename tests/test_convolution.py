@@ -40,7 +40,7 @@ def any_layer(random, kind):
         groups, channels, filters = random.choice([5, 37]), 1, 1
     elif kind == "narrow":
         (groups, filters), channels = [(1, 1), (3, 1), (2, 2)][random.integers(3)], 1
-        stride = stride[0], 1
+        stride, dilation = (stride[0], 1), (1, 1)
     elif kind == "winograd":
         size, stride, dilation, groups, channels = (3, 3), (1, 1), (1, 1), 1, 19
     elif random.random() < 0.25:

@@ -1,9 +1,11 @@
 """Any convolution, as a product of patches and weights. Patches are copied a block at a time."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,18 @@ from ukernel.backends.simd.product import Gathered, Product
 from ukernel.vector import Planner, Span, Strided, Target, Vec, View
 
 _SHORT_PIECE = 16  # elements
+_MOST_UNROLLED = 24  # vectors of a patch
+
+
+class Pieces(NamedTuple):
+    """A tap has a group's `channels`, and `taps` neighbours are copied as one piece."""
+
+    channels: Any
+    taps: Any
+
+    @property
+    def length(self) -> Any:
+        return self.channels * self.taps
 
 
 @v.routine
@@ -26,49 +40,67 @@ def copy_patches(
     down: Taps,
     across: Taps,
     out_shape: tuple[Vec, Vec],
-    channels: Vec,
-    together: Vec,
+    pieces: Pieces,
     filler: Vec,
     *,
     lanes: int,
+    unrolled: tuple[int, int] | None,
 ) -> None:
-    """Fill (groups, pixels, depth). A group has `channels`, and `together` taps are one piece.
-
-    A piece is copied in whole vectors, and the next one overwrites the excess.
+    """Fill (groups, pixels, depth). A piece is copied in whole vectors, and the next overwrites
+    the excess. A small patch is `unrolled`, as so many pieces of so many vectors.
     """
     (groups, pixels, _), (out_height, out_width) = block.shape, out_shape
     _, height, width, pitch = x.shape
-    piece = together * channels
-    with_excess = (piece + (lanes - 1)) & -lanes
+
+    def each_piece(patch: View, image: View, top: Vec, left: Vec) -> Iterator[tuple[Any, ...]]:
+        """Where it goes, where it comes from, and that pixel's line and column."""
+        for ky in v.loop(down.size):
+            for kx in v.loop(0, across.size, pieces.taps):
+                y, column = top + ky * down.dilation, left + kx * across.dilation
+                yield (
+                    patch[(ky * across.size + kx) * pieces.channels :],
+                    image[y, column],
+                    y,
+                    column,
+                )
+
+    def copy_inner(patch: View, image: View, top: Vec, left: Vec) -> None:
+        if unrolled:
+            for ky, vector in itertools.product(*map(range, unrolled)):
+                span = Span(vector * lanes, lanes)
+                patch[span + ky * pieces.length] = image[top + ky * down.dilation, left, span]
+            return
+        for sink, source, _, _ in each_piece(patch, image, top, left):
+            for first in v.loop(0, pieces.length, lanes):
+                sink[Span(first, lanes)] = source[Span(first, lanes)]
+
+    def copy_at_edge(patch: View, image: View, top: Vec, left: Vec) -> None:
+        for sink, source, y, column in each_piece(patch, image, top, left):
+            low = v.at_least(-column, 0) * pieces.channels
+            high = v.at_most(width - column, pieces.taps) * pieces.channels
+            length = v.where(is_outside(y, height), 0, v.at_least(high - low, 0))
+            with v.when(length < pieces.length):
+                for first in v.loop(0, pieces.length, lanes):
+                    sink[Span(first, lanes)] = filler
+            for span in v.over(length, lanes):
+                sink[span + low] = source[span + low]
+
     for group in v.loop(groups):
-        offset = (first_group + group) * channels
+        offset = (first_group + group) * pieces.channels
+        # An inner patch starts before this column, so that no vector of it leaves the line.
+        read = offset + ((pieces.length + (lanes - 1)) & -lanes)
+        limit = (width * pitch - read) // pitch + 1 - (across.size - pieces.taps) * across.dilation
         for line in v.loop(first_pixel // out_width, (first_pixel + pixels - 1) // out_width + 1):
+            image, top = x[line // out_height, :, :, offset:], down.pixel(line % out_height)
+            has_inner = (top >= 0) & (top + (down.size - 1) * down.dilation < height)
+            own_limit = v.where(has_inner, v.at_least(limit, 0), 0)
             origin = line * out_width - first_pixel
-            start, stop = v.at_least(-origin, 0), v.at_most(pixels - origin, out_width)
-            for ky in v.loop(down.size):
-                y = down.pixel(line % out_height, ky)
-                source = x[line // out_height, y].reshaped(width * pitch)[offset:]
-                is_padding = is_outside(y, height)
-                # Of the columns at which a piece can start, and be read without leaving the line.
-                safe = (width * pitch - offset - with_excess) // pitch + 1
-                safe = v.where(is_padding, 0, v.at_least(safe, 0))
-                for kx in v.loop(0, across.size, together):
-                    patches = block[group, origin:, (ky * across.size + kx) * channels :]
-                    for place in v.loop(start, stop):
-                        column, patch = across.pixel(place, kx), patches[place]
-                        at_edge = is_outside(column, safe)
-                        with v.when(~at_edge):
-                            for first in v.loop(0, piece, lanes):
-                                span = Span(first, lanes)
-                                patch[span] = source[column * pitch :][span]
-                        with v.when(at_edge):
-                            low = v.at_least(-column, 0) * channels
-                            high = v.at_most(width - column, together) * channels
-                            high = v.where(is_padding, 0, high)
-                            for first in v.loop(0, piece, lanes):
-                                patch[Span(first, lanes)] = filler
-                            for span in v.over(v.at_least(high - low, 0), lanes):
-                                patch[span + low] = source[column * pitch :][span + low]
+            for place in v.loop(v.at_least(-origin, 0), v.at_most(pixels - origin, out_width)):
+                patch, left = block[group, origin + place], across.pixel(place)
+                with v.when(~is_outside(left, own_limit)):
+                    copy_inner(patch, image, top, left)
+                with v.when(is_outside(left, own_limit)):
+                    copy_at_edge(patch, image, top, left)
 
 
 def _by_group(images: Strided, groups: int) -> Strided:
@@ -87,7 +119,7 @@ def _by_group(images: Strided, groups: int) -> Strided:
 def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
     params, (info,) = problem.params, problem.inputs
     window, groups, bias = toolkit.slides(params), params["groups"], params["bias"]
-    filters, _, width, channels = shape = params["weights"].shape
+    filters, height, width, channels = shape = params["weights"].shape
     depth = math.prod(shape[1:])
     product = Product(
         target,
@@ -101,9 +133,12 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
     biases = None if bias is None else np.ascontiguousarray(bias).reshape(groups, filters // groups)
 
     is_pointwise = all(a.size == a.stride == 1 and not any(a.padding or ()) for a in window)
-    together = width if groups == window[1].dilation == 1 else 1
+    pieces = Pieces(channels, width if groups == window[1].dilation == 1 else 1)
     lanes = target.lanes(info.dtype_name)
-    lanes = min(lanes, _SHORT_PIECE) if together * channels <= _SHORT_PIECE else lanes
+    lanes = min(lanes, _SHORT_PIECE) if pieces.length <= _SHORT_PIECE else lanes
+    vectors = -(-pieces.length // lanes)
+    is_small = pieces.taps == width and pieces.length <= 2 * _SHORT_PIECE
+    unrolled = (height, vectors) if is_small and height * vectors <= _MOST_UNROLLED else None
     filler = info.dtype.type(info.quant.zero_point if info.quant else 0)
 
     def patches(planner: Planner, x: Strided, out: Strided) -> Strided | Gathered:
@@ -117,10 +152,10 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
             down=down,
             across=across,
             out_shape=out.shape[1:3],
-            channels=channels,
-            together=together,
+            pieces=pieces,
             filler=filler,
             lanes=lanes,
+            unrolled=unrolled,
         )
         return Gathered((groups, math.prod(out.shape[:3]), depth), fill)
 

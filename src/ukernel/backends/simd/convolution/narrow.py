@@ -1,6 +1,7 @@
 """Filters on images of few channels, such as Sobel's or a blur. Lanes run along a line."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,84 +13,100 @@ from ukernel.backends.simd.convolution.images import (
     Lines,
     Taps,
     is_outside,
+    lanes_within,
+    overlapping,
     shared_lines,
     taps_on,
     with_dense,
 )
-from ukernel.selectors import Selector
+from ukernel.selectors import Selector, param
 from ukernel.vector import Planner, Span, Strided, Target, Vec, View
 
 _MOST_FILTERS = 4
 _REGISTERS = 4  # of sums, for each filter of a channel
 
-SUITS = toolkit.of_weights(
-    f"at most {_MOST_FILTERS} filters, each of one channel and at most {toolkit.FLOAT_RUN} taps",
-    lambda shape, groups: (
-        shape[3] == 1 and 0 < shape[0] <= _MOST_FILTERS and shape[1] * shape[2] <= toolkit.FLOAT_RUN
-    ),
-) & Selector(
-    "a horizontal stride of 1",
-    lambda problem: problem.params["stride"][1] == 1,
-    lambda problem: f"given stride={problem.params['stride']}",
+SUITS = (
+    toolkit.of_weights(
+        f"at most {_MOST_FILTERS} filters, each of one channel and at most {toolkit.FLOAT_RUN} taps",
+        lambda shape, groups: (
+            shape[3] == 1
+            and 0 < shape[0] <= _MOST_FILTERS
+            and shape[1] * shape[2] <= toolkit.FLOAT_RUN
+        ),
+    )
+    & param(dilation=1)
+    & Selector(
+        "a horizontal stride of 1",
+        lambda problem: problem.params["stride"][1] == 1,
+        lambda problem: f"given stride={problem.params['stride']}",
+    )
 )
+
+
+def _inner_taps(source: View, offsets: Sequence[int], lanes: int) -> list[Vec]:
+    """The vector at each offset. Shifting lanes is quicker than loading across cache lines."""
+    reach = offsets[-1]
+    if reach > lanes // _REGISTERS:
+        return [source[Span(at, lanes)].to("float32") for at in offsets]
+    first, last = (source[Span(at, lanes)].to("float32") for at in (0, reach))
+    places = [*range(lanes), *range(2 * lanes - reach, 2 * lanes)]
+    return [first.pick(places[at : at + lanes], last) for at in offsets]
 
 
 @v.routine
 def narrow(
     x: View,
-    filler: Vec,
+    padding: View,
     filters: Sequence[Filters],
     out: View,
     lines: Lines,
     down: Taps,
-    across: Taps,
+    margin: Vec,
+    inner: tuple[Vec, Vec],
     *,
     channels: int,
-    target: Target,
+    offsets: Sequence[int],
+    lanes: int,
 ) -> None:
-    """A line is taken as one run of elements. `filters` has the first filter of each channel, then
-    the second, and so on; their arrays repeat the channels, so that a vector can start at any.
-    """
-    lanes, count = _REGISTERS * target.lanes("float32"), len(filters)
-    height, length, outputs = x.shape[1], x.shape[2] * channels, out.shape[2] * channels
-    step, margin = across.dilation * channels, across.margin * channels
-    padding, edge = (v.stack(x.dtype, lanes) for _ in range(2))
-    padding[Span(0, lanes)] = filler
-    interleaved = [each * lanes + lane for lane in range(lanes) for each in range(count)]
+    """A line is one run of elements, of which the `inner` range needs no padding at its sides.
 
-    def results(image: Vec, line: Vec, first: Vec, is_inside: bool) -> Vec:
-        own = Span(first % channels, lanes)
+    `filters` has the first filter of each channel, then the second, and so on. Their arrays repeat
+    the channels, so that a vector can start at any of them.
+    """
+    height, length, outputs = x.shape[1], x.shape[2] * channels, out.shape[2] * channels
+    count = len(filters)
+
+    def write(image: Vec, line: Vec, first: Any, lanes: int, is_inner: bool) -> None:
+        own = Span(0 if channels == 1 else first % channels, lanes)
         sums = [v.Variable(each.start(own)) for each in filters]
         for ky in v.loop(down.size):
             y = down.pixel(line, ky)
-            source, is_padding = x[image, y].reshaped(length), is_outside(y, height)
-            for kx in v.loop(across.size):
-                start = first - margin + kx * step
-                values = source[start:]
-                if not is_inside:
-                    low, high = (v.clamp(n - start, 0, lanes) for n in (0, length))
-                    edge[Span(0, lanes)] = filler
-                    for span in v.over(v.where(is_padding, 0, high - low), lanes // _REGISTERS):
-                        edge[span + low] = values[span + low]
-                    values = edge
-                value = values.unless(is_padding, padding)[Span(0, lanes)].to("float32")
+            source = x[image, y].reshaped(length)[first - margin :]
+            is_padding = is_outside(y, height)
+            if is_inner:
+                values = _inner_taps(source.unless(is_padding, padding), offsets, lanes)
+            else:
+                gaps = [is_padding | is_outside(first - margin + at, length) for at in offsets]
+                values = [
+                    source[at:].unless(gap, padding)[Span(0, 1)].to("float32")
+                    for at, gap in zip(offsets, gaps, strict=True)
+                ]
+            for kx, value in enumerate(values):
                 for each, total in zip(filters, sums, strict=True):
                     weight = each.weights[ky, kx, 0 if channels == 1 else own]
                     total.value = v.fma(value, weight, total.value)
         parts = [each.outputs([s.value], own)[0] for each, s in zip(filters, sums, strict=True)]
-        return v.join(*parts).pick(interleaved)
-
-    for image, line in lines.each(out):
+        interleaved = [each * lanes + lane for lane in range(lanes) for each in range(count)]
         sink = out[image, line].reshaped(outputs * count)
-        for first in v.loop(0, outputs, lanes):
-            reaches = first - margin + (across.size - 1) * step + lanes
-            is_inside = (first >= margin) & (reaches <= length)
-            with v.when(is_inside):
-                sink[Span(first * count, lanes * count)] = results(image, line, first, True)
-            with v.when(~is_inside):
-                left = v.at_most(outputs - first, lanes)
-                span = Span(first * count, lanes * count, left * count)
-                sink[span] = results(image, line, first, False)
+        sink[Span(first * count, lanes * count)] = v.join(*parts).pick(interleaved)
+
+    start, stop = inner
+    for image, line in lines.each(out):
+        for span in overlapping(stop - start, lanes):
+            write(image, line, start + span.start, lanes, is_inner=True)
+        for index in v.loop(outputs - (stop - start)):
+            first = v.where(index < start, index, index + (stop - start))
+            write(image, line, first, 1, is_inner=False)
 
 
 def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
@@ -102,21 +119,29 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
         return whole.with_arrays(lambda array: np.take(array, repeats + which, axis=-1))
 
     filters = [of_each_channel(which) for which in range(count)]
-    filler = info.dtype.type(info.quant.zero_point if info.quant else 0)
+    offsets = tuple(tap * channels for tap in range(window[1].size))
+    padding = np.full(
+        offsets[-1] + len(repeats), info.quant.zero_point if info.quant else 0, info.dtype
+    )
 
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
         down, across = taps_on(x, window)
+        start = v.least(across.margin, out.shape[2])
+        length = v.most(x.shape[2] - window[1].reach + 1, 0) * channels
         for lines in shared_lines(planner, out, out.size * down.size * across.size // 32):
             narrow(
                 planner,
                 x=with_dense(x, 2),
-                filler=filler,
+                padding=planner.keep(padding),
                 filters=tuple(each.kept(planner) for each in filters),
                 out=with_dense(out, 2),
                 lines=lines,
                 down=down,
-                across=across,
+                margin=across.margin * channels,
+                inner=(start * channels, start * channels + length),
                 channels=channels,
+                offsets=offsets,
+                lanes=lanes_within(length, target, registers=_REGISTERS),
             )
 
     return plan
