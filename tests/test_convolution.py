@@ -1,4 +1,5 @@
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,11 +19,10 @@ def noise(*shape, random=RANDOM):
 
 
 def rows(x, first, **params):
-    """Every row that can do a problem, for the best target alone. `first` is part of its name."""
-    verdicts = uk.conv2d.explain(x, **params).verdicts
-    able = [v for v in verdicts if v.status not in ("rejected", "excluded")]
-    chosen = uk.conv2d.explain(x, **params).chosen
-    assert not HAS_SIMD or first in chosen
+    """Each row that can do a problem, on its best target. The chosen one's name has `first`."""
+    explanation = uk.conv2d.explain(x, **params)
+    able = [v for v in explanation.verdicts if v.status not in ("rejected", "excluded")]
+    assert not HAS_SIMD or first in explanation.chosen
     algorithms = {}
     for verdict in able:
         algorithms.setdefault((verdict.backend, verdict.name.partition("_")[2]), verdict.name)
@@ -109,6 +109,25 @@ def test_16_bit_floats_agree_with_the_oracle(kind, name):
 def test_codes_are_summed_exactly(kind):
     for seed in range(4):
         check_codes(kind, ["int8", "uint8"][seed // 2], seed)
+
+
+@pytest.mark.parametrize("kind", INTEGER_KINDS)
+def test_int8_is_within_one_step_of_litert(kind):
+    with np.load(Path(__file__).parent / "data" / "litert_conv.npz") as stored:
+        parts = (stored[f"{kind}_{part}"] for part in ("x", "weights", "bias", "scales", "out"))
+        x, weights, bias, scales, expected = parts
+    params = {
+        "weights": weights,
+        "bias": bias,
+        "weights_quant": uk.Quantization(scales, axis=0),
+        "stride": x.shape[2] // expected.shape[2],
+        "groups": x.shape[3] // weights.shape[3],
+        "out": uk.TensorInfo.of(expected, uk.Quantization(0.04, -3)),
+    }
+    for kernel in rows(
+        uk.TensorInfo.of(x, uk.Quantization(0.02, 5)), kind, padding="same", **params
+    ):
+        assert abs(wide(kernel.run(x)) - expected).max() <= 1, kernel.name
 
 
 @pytest.mark.slow

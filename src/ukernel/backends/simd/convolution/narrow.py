@@ -27,7 +27,7 @@ _REGISTERS = 4  # of sums, for each filter of a channel
 
 SUITS = (
     toolkit.of_weights(
-        f"at most {_MOST_FILTERS} filters, each of one channel and at most {toolkit.FLOAT_RUN} taps",
+        f"at most {_MOST_FILTERS} filters of one channel and up to {toolkit.FLOAT_RUN} taps",
         lambda shape, groups: (
             shape[3] == 1
             and 0 < shape[0] <= _MOST_FILTERS
