@@ -294,6 +294,53 @@ def test_built_in_contenders_give_the_same_bits():
     assert ("tanh", "float16") in compared
 
 
+def test_a_fused_function_is_tuned_and_explained(clock):
+    @uk.fuse
+    def halved(x):
+        return x * 0.5
+
+    @halved.implementation
+    def slow(x):
+        clock.spend("slow", 12)
+        return x * 0.5
+
+    uk.tune(halved, CASES, sizes=[64])
+    why, clock.last = halved.explain(ones(64)), None
+    assert why.chosen != "slow" and "against 13 ms for slow" in why.measured
+    assert halved(ones(64)).tolist() == [0.5] * 64 and clock.last is None
+
+
+def test_broadcasting_is_timed_apart(clock, ran):
+    @uk.operator("t.plus", elementwise=True, cases=lambda: [uk.Case(VECTOR, VECTOR)])
+    def plus(a, b):
+        clock.spend("reference", 9)
+        return a + b
+
+    @plus.register("row")
+    def prepare(problem):
+        def run(a, b, out):
+            clock.spend("row", 1 if problem.inputs[1].ndim else 30)
+            np.add(a, b, out=out)
+
+        return run
+
+    assert len(uk.tune(plus).measurements) == 3
+    assert [ran(plus, ones(9, 3), b) for b in (ones(9, 3), ones(3), 2.0)] == [
+        "row",
+        "row",
+        "reference",
+    ]
+
+
+def test_a_case_of_fixed_shapes_is_tried_at_other_sizes(clock):
+    @uk.operator("t.negate", elementwise=True, cases=lambda: [uk.Case(ones(5, 3))])
+    def negate(x):
+        return -x
+
+    negate.implementation("slow")(lambda x: clock.spend("slow", 12) or -x)
+    assert "any size: reference" in str(uk.tune(negate))
+
+
 def test_bench_shows_where_rows_cross_and_that_the_choice_is_slow(make, cli):  # noqa: F811
     make(light=lambda n: n / 200, heavy=lambda n: 5)
     line = "bench t.twice --sizes 16:16384"

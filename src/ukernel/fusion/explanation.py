@@ -50,7 +50,7 @@ def with_steps(selection: Selection, rows: Sequence[Row]) -> ChainExplanation:
         for step, formula in zip(problem.chain.steps, problem.formulas, strict=True)
     )
     return ChainExplanation(
-        of_rows.problem, of_rows.chosen, of_rows.verdicts, of_rows.reason, steps
+        of_rows.problem, of_rows.chosen, of_rows.verdicts, of_rows.reason, of_rows.measured, steps
     )
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -16,12 +17,13 @@ from ukernel.registry.rows import REFERENCE, Row
 from ukernel.registry.selection import is_built_in
 from ukernel.runtime.cases import Case
 from ukernel.runtime.dispatch import Dispatched
-from ukernel.runtime.samples import AnyOperator, open_dimensions, problem_of
+from ukernel.runtime.samples import TYPICAL_SIZE, AnyOperator, open_dimensions, problem_of
 from ukernel.testing import Subject
 from ukernel.tuning.problems import at_sizes, contenders, selection_by, thresholds, usual_sizes
 from ukernel.tuning.timing import race
 
 _LONGEST_CALL = 0.1  # seconds: the usual range of sizes ends once a row takes this long
+_LONGEST_SIZE = 2  # or once a large size costs this many, as it may in the reference
 _REFINEMENTS = 2  # each halves the gap in which two rows cross
 _REACH = 2  # a size that the user gave speaks for those within this factor
 
@@ -79,9 +81,11 @@ class Contest:
     def _extend(self, sweep: _Sweep, sizes: Iterable[int]) -> None:
         for size, case in at_sizes(self._operator, sweep.case, sizes).items():
             if size not in sweep.points:
+                start = time.process_time()
                 sweep.points[size] = point = self._point(case)
                 is_slow = any(timing.best > _LONGEST_CALL for timing in point.timings.values())
-                if is_slow and sweep.is_for_all:
+                is_costly = size >= TYPICAL_SIZE and time.process_time() - start > _LONGEST_SIZE
+                if sweep.is_for_all and (is_slow or is_costly):
                     return
 
     def _point(self, case: Case) -> _Point:

@@ -5,14 +5,19 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
+from ukernel.core.dtypes import FLOATS
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
+from ukernel.core.tensor_info import TensorInfo
 from ukernel.registry.likeness import outline_of_problem
 from ukernel.registry.measurements import Evidence
 from ukernel.registry.policy import current_policy
 from ukernel.registry.rows import Row
 from ukernel.registry.selection import Selection, is_built_in
 from ukernel.runtime.cases import Case
+from ukernel.runtime.dispatch import Dispatched
 from ukernel.runtime.samples import (
     AnyOperator,
     Place,
@@ -31,6 +36,7 @@ SMALLEST, LARGEST = 16, 1 << 22
 _LARGEST_IF_HUNGRY = 1 << 12
 _FURTHEST_THRESHOLD = 1 << 24
 _STEP = 4
+_NOT_INDICES = (*FLOATS, "int8", "uint8")  # so any values will do in their place
 
 
 def selection_by(operator: AnyOperator, problem: Problem, evidence: Evidence | None) -> Selection:
@@ -63,7 +69,8 @@ def steps(smallest: int, largest: int) -> list[int]:
 def usual_sizes(operator: AnyOperator, case: Case) -> list[int]:
     """From a few elements to more than the caches hold, and both sides of each threshold."""
     is_limited = bool(open_dimensions(operator, case)) and is_hungry(operator, case)
-    largest = _LARGEST_IF_HUNGRY if is_limited else LARGEST
+    largest = LARGEST if _has_outsiders(operator, problem_of(operator, case)) else LARGEST // _STEP
+    largest = _LARGEST_IF_HUNGRY if is_limited else largest
     edges = _edges(operator, case, largest if is_limited else _FURTHEST_THRESHOLD)
     return sorted({*steps(SMALLEST, largest), *edges})
 
@@ -72,8 +79,12 @@ def at_sizes(operator: AnyOperator, case: Case, sizes: Iterable[int]) -> dict[in
     """The case at about each size, by its true size. One that leaves nothing open has just one."""
     found = {}
     for size in sizes:
-        if is_valid(operator, sized := of_size(operator, case, size)):
-            found[problem_of(operator, sized).size or 0] = sized
+        if not is_valid(operator, sized := of_size(operator, case, size)):
+            continue
+        if (given := problem_of(operator, sized).size or 0) > 2 * size:  # it has fixed axes too
+            smaller = of_size(operator, case, max(size * size // given, 1))
+            sized = smaller if is_valid(operator, smaller) else sized
+        found[problem_of(operator, sized).size or 0] = sized
     return dict(sorted(found.items()))
 
 
@@ -99,10 +110,9 @@ def own_cases(operator: AnyOperator, every_dtype: bool) -> list[Case]:
     Built-in rows seldom upset their own order, and have thousands of cases. So where they are
     alone, one case stands for each dtype, or only for float32.
     """
-    outsiders = [row for row in operator.rows() if not is_built_in(row)]
     chosen: dict[object, Case] = {}
     cases = _open_ones_first(operator, cases_of(operator))
-    if outsiders and operator.elementwise:
+    if operator.elementwise and not all(map(is_built_in, operator.rows())):
         cases += [each for case in cases for each in _broadcasting(operator, case)]
     for case in cases:
         problem = problem_of(operator, case)
@@ -111,7 +121,7 @@ def own_cases(operator: AnyOperator, every_dtype: bool) -> list[Case]:
         outline = outline_of_problem(problem, operator.elementwise)
         dtype = problem.operands[0].dtype_name, bool(problem.operands[0].quant)
         kind: object = dtype
-        if any(could_match(row, problem) for row in outsiders):
+        if _has_outsiders(operator, problem):
             whole = json.dumps(outline, sort_keys=True)
             kind = whole if problem.size is None or whole in chosen else (whole, problem.size)
         elif not every_dtype and dtype != ("float32", False):
@@ -119,6 +129,10 @@ def own_cases(operator: AnyOperator, every_dtype: bool) -> list[Case]:
         if kind not in chosen and has_a_choice(operator, case):
             chosen[kind] = case
     return list(chosen.values())
+
+
+def _has_outsiders(operator: AnyOperator, problem: Problem) -> bool:
+    return any(not is_built_in(row) and could_match(row, problem) for row in operator.rows())
 
 
 def _fields(operator: AnyOperator, case: Case) -> Iterator[list[Row]]:
@@ -146,13 +160,21 @@ def _open_ones_first(operator: AnyOperator, cases: Sequence[Case]) -> list[Case]
     """A case's sizes were picked for testing, so they are opened where the operator allows."""
 
     def opened(case: Case) -> Case:
-        if open_dimensions(operator, case) or not (
-            operator.elementwise or getattr(operator, "cores", None)
-        ):
+        infos = described(operator, case) | {
+            place: TensorInfo.of(x)
+            for place, x in enumerate(case.inputs)
+            if isinstance(x, np.ndarray) and x.dtype.name in _NOT_INDICES
+        }
+        if isinstance(operator, Dispatched) or open_dimensions(operator, case) or 0 not in infos:
             return case
-        infos = described(operator, case)
-        wider = replaced(case, {k: reshaped(x, [None] * x.ndim) for k, x in infos.items()})
-        is_allowed = is_valid(operator, wider) and len(at_sizes(operator, wider, [4096, 65536])) > 1
-        return wider if is_allowed else case
+        wholly = {place: reshaped(info, [None] * info.ndim) for place, info in infos.items()}
+        by_batch: dict[Place, Any] = {
+            0: reshaped(infos[0], [None, *infos[0].shape[1:]][: infos[0].ndim])
+        }
+        candidates = (replaced(case, shapes) for shapes in (wholly, by_batch))
+        return next(filter(can_vary, candidates), case)
+
+    def can_vary(case: Case) -> bool:
+        return is_valid(operator, case) and len(at_sizes(operator, case, [4096, LARGEST])) > 1
 
     return sorted(map(opened, cases), key=lambda case: not open_dimensions(operator, case))
