@@ -1,6 +1,5 @@
 """The profile as a stored file: it opens in every release, and rewriting it loses nothing."""
 
-import dataclasses
 import json
 import os
 import subprocess
@@ -19,7 +18,7 @@ from ukernel.tuning.saving import save
 SAMPLE = Path(__file__).parent / "data" / "profile-format-1.json"
 TEXT = SAMPLE.read_text("utf-8")
 MEASURED = read_profile(SAMPLE).measurements
-NEW = dataclasses.replace(MEASURED[0], operator="sample.new")
+NEW = MEASURED[0]._replace(operator="sample.new")
 CPU = uk.Cpu("x86_64", frozenset({"sse2", "avx"}), "Sample CPU")
 EXPECTED = ["first", "second", "reference", "first"]
 UNTUNED = ["first"] * 4
@@ -152,7 +151,7 @@ def test_what_this_release_does_not_know_is_kept(path):
 
 
 def test_a_narrow_measurement_does_not_replace_a_wide_one(path):
-    narrow = dataclasses.replace(NEW, spans=NEW.spans[:1])
+    narrow = NEW._replace(spans=NEW.spans[:1])
     save(path, [NEW, narrow])
     assert read_profile(path).measurements == (narrow, NEW)
     save(path, [NEW])
@@ -185,19 +184,19 @@ def test_a_path_that_cannot_be_written_is_refused_before_any_timing(profile_file
 def test_a_write_that_fails_leaves_the_file_as_it_was(path):
     path.write_text(TEXT)
     with pytest.raises(TypeError):
-        save(path, [dataclasses.replace(NEW, cpu={"name": object()})])
+        save(path, [NEW._replace(cpu={"name": object()})])
     assert path.read_text() == TEXT
 
 
 def test_two_processes_lose_nothing(path):
     script = f"""
-import dataclasses, pathlib, sys
+import pathlib, sys
 from ukernel.registry.profile import read_profile
 from ukernel.tuning.saving import save
 sample = read_profile(pathlib.Path({str(SAMPLE)!r})).measurements[1]
 print(flush=True), input()
 for number in range(25):
-    new = dataclasses.replace(sample, operator=sys.argv[1] + str(number))
+    new = sample._replace(operator=sys.argv[1] + str(number))
     save(pathlib.Path({str(path)!r}), [new])
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ukernel.core.problem import Problem
@@ -25,8 +24,7 @@ class Timing(NamedTuple):
         return self.median * _MARGIN * handicap + _LEAST_GAIN < other.best
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     """Timings at one `size`, which stand for those from `start` up to, but not including, `stop`.
 
     `first_match` and `winner` record what the tuner saw. Selection goes by the timings.
@@ -52,8 +50,7 @@ class Source(NamedTuple):
     version: str
 
 
-@dataclass(frozen=True)
-class Measurement:
+class Measurement(NamedTuple):
     """One entry of a profile. Its `spans` adjoin, and go from small to large.
 
     `threads` is `None` for a dispatched function, whose work ukernel does not share out. The rows
@@ -131,7 +128,8 @@ class Evidence(NamedTuple):
 
     def ever_beats(self, row: Row, other: Row) -> bool:
         """Whether `row` is clearly faster at some size."""
-        return any(self._beats(row, other, span) for span in self.measurement.spans)
+        spans = self.measurement.spans if row.name in self.measurement.rows else ()
+        return any(self._beats(row, other, span) for span in spans)
 
     def winner(self, first_match: Row, rivals: Sequence[Row]) -> Row:
         """The row to use. Of rivals that are about equally fast, that is the earliest."""

@@ -4,8 +4,8 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ukernel.core.errors import ProfileWarning
 from ukernel.core.lock import BUILD_LOCK
@@ -14,8 +14,7 @@ from ukernel.registry.rows import LOCAL, REFERENCE, Row
 from ukernel.registry.table import TABLE
 
 
-@dataclass(frozen=True, eq=False)
-class Profile:
+class Profile(NamedTuple):
     """A file's measurements, newest first. `fault` says what could not be read, if anything."""
 
     path: Path

@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ukernel.core.errors import ValidationError
@@ -130,9 +130,9 @@ class Contest:
             first, row = selection.first_match, selection.row
             if first is None or row is None:
                 return span
-            return replace(span, first_match=first.name, winner=None if row is first else row.name)
+            return span._replace(first_match=first.name, winner=None if row is first else row.name)
 
-        return replace(measurement, spans=tuple(map(judged, measurement.spans, points)))
+        return measurement._replace(spans=tuple(map(judged, measurement.spans, points)))
 
     def _spans(self, sweep: _Sweep) -> tuple[Span, ...]:
         sizes, edges = sorted(sweep.points), thresholds(self._operator, sweep.case)
