@@ -341,6 +341,19 @@ def test_a_case_of_fixed_shapes_is_tried_at_other_sizes(clock):
     assert "any size: reference" in str(uk.tune(negate))
 
 
+def test_an_operator_with_core_dimensions_is_timed_in_each_rank(clock):
+    cases = [uk.Case(uk.TensorInfo((None, None), "float32"))]
+
+    @uk.operator("t.peak", signature="(n)->()", cases=lambda: cases)
+    def peak(x):
+        return x.max(-1)
+
+    peak.implementation("slow")(lambda x: clock.spend("slow", 12) or x.max(-1))
+    uk.tune(peak)
+    chosen = [peak.explain(ones(*[3] * rank)).chosen for rank in range(1, 6)]
+    assert chosen == ["reference"] * 4 + ["slow"]
+
+
 def test_bench_shows_where_rows_cross_and_that_the_choice_is_slow(make, cli):  # noqa: F811
     make(light=lambda n: n / 200, heavy=lambda n: 5)
     line = "bench t.twice --sizes 16:16384"

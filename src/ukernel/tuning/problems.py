@@ -36,6 +36,7 @@ SMALLEST, LARGEST = 16, 1 << 22
 _LARGEST_IF_HUNGRY = 1 << 12
 _FURTHEST_THRESHOLD = 1 << 24
 _STEP = 4
+_RANKS = 1, 2, 3, 4
 _NOT_INDICES = (*FLOATS, "int8", "uint8")  # so any values will do in their place
 
 
@@ -112,8 +113,10 @@ def own_cases(operator: AnyOperator, every_dtype: bool) -> list[Case]:
     """
     chosen: dict[object, Case] = {}
     cases = _open_ones_first(operator, cases_of(operator))
-    if operator.elementwise and not all(map(is_built_in, operator.rows())):
-        cases += [each for case in cases for each in _broadcasting(operator, case)]
+    if not isinstance(operator, Dispatched):
+        vary = _broadcasting if operator.elementwise else _in_other_ranks
+        contested = [case for case in cases if _has_outsiders(operator, problem_of(operator, case))]
+        cases += [each for case in contested for each in vary(operator, case)]
     for case in cases:
         problem = problem_of(operator, case)
         if problem.not_plain:
@@ -154,6 +157,14 @@ def _broadcasting(operator: AnyOperator, case: Case) -> Iterator[Case]:
             shapes: dict[Place, Any] = {0: reshaped(infos[0], first), 1: reshaped(infos[1], second)}
             if is_valid(operator, candidate := replaced(case, shapes)):
                 yield candidate
+
+
+def _in_other_ranks(operator: AnyOperator, case: Case) -> Iterator[Case]:
+    """The case with more or fewer axes in its first input, if all their sizes are open."""
+    first = described(operator, case).get(0)
+    if first and set(first.shape) == {None} and not (first.quant or case.out):
+        others = (replaced(case, {0: reshaped(first, [None] * rank)}) for rank in _RANKS)
+        yield from (each for each in others if at_sizes(operator, each, [4096]))
 
 
 def _open_ones_first(operator: AnyOperator, cases: Sequence[Case]) -> list[Case]:
