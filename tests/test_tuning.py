@@ -192,6 +192,7 @@ def test_only_like_problems_are_decided(make, ran):
 @pytest.mark.parametrize("mode", ["b", (1, 2), float("inf"), np.sum], ids=str)
 def test_a_users_problem_speaks_for_sizes_near_it(make, ran, mode):
     twice = make(slow=lambda n: 20, quick=lambda n: 1)
+    assert ran(twice, ones(2000)[::2], mode=mode) == "slow"
     uk.tune(twice, [uk.Case(ones(2000)[::2], mode=mode)])
     chosen = [ran(twice, ones(2 * n)[::2], mode=mode) for n in (499, 500, 2000, 2001)]
     assert chosen == ["slow", "quick", "quick", "slow"]
