@@ -25,7 +25,7 @@ def problems(name, count=4):
 def test_max_pool2d(name):
     for x, window in problems(name):
         if name in FLOATS:
-            x[0, 1, 2, 1], x[1, ..., 2] = np.nan, -np.inf
+            x[0, 1::3, 1::3, 1], x[1, ..., 2] = np.nan, -np.inf
         expected = pooled(x, np.max, **window).astype(x.dtype)
         for kernel in kernels(uk.max_pool2d, x, **window):
             assert_same(kernel.run(x), expected, f"{kernel.name} {window}", signed_zeros=False)
