@@ -41,6 +41,8 @@ class Filters(NamedTuple):
             if x_quant:
                 starts = weights.sum((0, 1)) * -np.float32(x_quant.zero_point)
                 scales = np.broadcast_to(scale * np.float32(x_quant.scale), starts.shape)
+            if bias is not None:
+                bias = bias.astype(np.float32) * (scales if bias.dtype == np.int32 else 1)
         quantize = quantizing(out) if out.quant else None
         finish = Finish(bias, activation_formula(params["activation"]), quantize)
         return cls(weights, starts, scales, finish).with_arrays(_on_a_cache_line)
@@ -60,18 +62,14 @@ class Filters(NamedTuple):
         return v.constant(0, "float32", span.lanes) if self.starts is None else self.starts[span]
 
     def outputs(self, sums: list[Vec], span: Span) -> list[Vec]:
-        """In a routine, what becomes of these filters' sums. The steps are the product's."""
+        """In a routine, what becomes of these filters' sums."""
         scale: Vec | None = None if self.scales is None else self.scales[span]
         bias: Vec | None = None if self.finish.bias is None else self.finish.bias[span]
 
         def real(total: Vec) -> Vec:
-            if bias is None:
-                return total if scale is None else total * scale
             if scale is None:
-                return total + bias.to("float32")
-            if bias.is_float:
-                return v.fma(total, scale, bias.to("float32"))
-            return (total + bias.to("float32")) * scale
+                return total if bias is None else total + bias
+            return total * scale if bias is None else v.fma(total, scale, bias)
 
         return [activated(real(total), self.finish) for total in sums]
 
