@@ -32,7 +32,9 @@ def as_dtype_name(spec: Any) -> str:
 def require_dtype(info: TensorInfo, allowed: Collection[str], role: str = "input") -> None:
     """Refuse any other dtype."""
     if info.dtype_name not in allowed:
-        raise ValidationError(f"wanted {'/'.join(allowed)} as {role}; given {info.dtype_name}")
+        wanted = f"wanted {'/'.join(allowed)} as {role}; given {info.dtype_name}"
+        way_out = ". Convert with uk.cast(x, 'float32')" if "float32" in allowed else ""
+        raise ValidationError(wanted + way_out)
 
 
 def require_float32(info: TensorInfo, role: str, axes: str) -> None:
