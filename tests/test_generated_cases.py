@@ -70,27 +70,37 @@ class Draws:
         zeros = self.random.integers(0, 100, count) if zero is None else zero
         return uk.Quantization(10 ** self.random.uniform(-3.5, 1, count), zeros, axis)
 
-    def parameter(self, name, shape):
+    def parameter(self, op, name, shape):
         if self.chance(0.03):
             return self.pick(JUNK)
         channels = shape[-1] if shape else 1
+        window = self.pick([(3, 3), (1, 2)]) if op is uk.conv2d else ()
+        features = channels if op is uk.layer_norm else 5
         return {
             "overflow": lambda: self.pick(["saturate", "wrap"]),
             "rounding": lambda: self.pick(["even", "away"]),
             "activation": lambda: self.pick([None, "relu", "relu6"]),
-            "dtype": lambda: self.pick(DTYPES),
+            "dtype": lambda: self.pick([*DTYPES, *[None] * 20 * (not op.elementwise)]),
             "quant": lambda: self.quant(shape),
             "block": lambda: self.pick([4, 8, 16]),
             "channels": lambda: (shape or (1,))[0] * channels - self.pick([0, 1, 3]),
-            "weights": lambda: (
-                self.array((5, *self.pick([(3, 3), (1, 2)]), channels), "float32", special=False)
-                / 9
-            ),
-            "bias": lambda: self.pick([None, np.linspace(1, 2, 5, dtype="f4")]),
+            "weights": lambda: self.array((5, *window, channels), "float32", special=False) / 9,
+            "bias": lambda: self.pick([None, np.linspace(1, 2, features, dtype="f4")]),
             "stride": lambda: self.pick([1, 1, 2]),
             "padding": lambda: self.pick([0, 1, (2, 0)]),
             "stop": lambda: self.pick([100, 256, -40.5, 7]),
             "high": lambda: self.pick([6, 2.5, math.inf]),
+            "approximate": lambda: self.pick(["none", "tanh"]),
+            "axis": lambda: self.pick([None, 0, -1, -1, 1, (0, -1)]),
+            "keepdims": lambda: self.chance(0.5),
+            "largest": lambda: self.chance(0.5),
+            "eps": lambda: 1e-5,
+            "weight": lambda: self.pick([None, np.linspace(1, 2, channels, dtype="f4")]),
+            "weights_quant": lambda: None,
+            "quantize_input": lambda: False,
+            "groups": lambda: 1,
+            "dilation": lambda: self.pick([1, 1, 2]),
+            "size": lambda: self.pick([1, 2, (3, 2)]),
         }.get(name, lambda: self.pick([1, 1, 0, -1, 3, 0.3, -1.7]))()
 
     def shapes(self, op, shape):
@@ -108,6 +118,8 @@ class Draws:
             shape = (*shape, 3, 4, 5, 6)[: ranks[op.name]]
         if op is uk.unpack_channels:
             return [(*shape[:2], self.pick([4, 8, 16, 5]))]
+        if op is uk.matmul and shape:
+            return [shape, (shape[-1], self.pick([1, 3, 40]))]
         if op.name.startswith("winograd"):
             return [shape, ((*shape, 1, 1)[op is uk.winograd_right], 3)]
         smaller = tuple(
@@ -145,7 +157,7 @@ shapes = st.builds(
 )
 def test_generated_cases(name, dtype, shape, layouts, output, number):
     op, draws = getattr(uk, name), Draws(number)
-    if not op.elementwise and op is not uk.arange and draws.chance(0.9):
+    if not op.elementwise and op is not uk.arange and draws.chance(0.7):
         dtype = "float32"
     inputs = [
         draws.array(
@@ -155,7 +167,9 @@ def test_generated_cases(name, dtype, shape, layouts, output, number):
     ]
     shape = inputs[0].shape if inputs else ()
     params = {
-        key: draws.parameter(key, shape) for key in op.signature.parameters if draws.chance(0.97)
+        key: draws.parameter(op, key, shape)
+        for key in op.signature.parameters
+        if draws.chance(0.97)
     }
     if len(inputs) == 2 and op.elementwise and draws.chance(0.1):
         inputs[1] = draws.pick([1, -3, 0.5, 300, *JUNK])
@@ -183,6 +197,10 @@ def test_generated_cases(name, dtype, shape, layouts, output, number):
     assert status and op.explain(*described, **params).chosen == kernel.name
     event(f"ran on {kernel.backend}")
     expected = op.configure(*described, kernel="reference", **params).run(*originals)
+    if isinstance(expected, tuple):
+        assert all(map(np.array_equal, kernel.run(*inputs), expected))
+        return
+    expected = np.asarray(expected)
 
     out = None if output == "new" else draws.array(expected.shape, expected.dtype.name, layouts[2])
     can_share = inputs and (inputs[0].shape, inputs[0].dtype) == (expected.shape, expected.dtype)
