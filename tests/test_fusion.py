@@ -171,6 +171,13 @@ def test_a_kernel_is_a_snapshot_and_so_are_its_copies():
     assert counted.calls == calls
 
 
+def test_a_kernels_number_may_become_zero_or_cease_to_be():
+    scaled = uk.fuse(lambda x, gain: x * gain)
+    for first, later in [(0.0, 2.0), (2.0, 0.0)]:
+        assert_same(scaled.configure(X, first).run(X, later), X * later)
+    assert uk.fuse(lambda x: np.abs(x)).configure([1, 2]).run([0, -3]).tolist() == [0, 3]
+
+
 def test_a_kernel_refuses_a_number_that_would_take_another_path():
     kernel = uk.fuse(lambda x, n: x / n if n else x).configure(X, 2.0)
     assert_same(kernel.run(X, 3.0), X / 3.0)

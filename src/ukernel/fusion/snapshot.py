@@ -114,7 +114,7 @@ def _frozen(
     }
     constants: dict[Node, Array] = {}
     for leaf in leaves:
-        if origin := trace.origins.get((type(leaf), leaf.index)):
+        if (origin := trace.origins.get((type(leaf), leaf.index))) is not None:
             inputs.setdefault((origin.position, str(leaf.info)), []).append(leaf)
         elif isinstance(leaf, NumberLeaf):
             constants[leaf] = leaf.convert(trace.numbers[leaf.index])
