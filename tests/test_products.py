@@ -118,6 +118,8 @@ def test_every_target_layout_and_thread_count_gives_the_bits_of_the_stated_order
                     for right in layouts(b)[:2]:
                         result = kernel.run(a[:rows], right[:, :columns])
                         assert_same(result, expected[:rows, :columns], kernel.name)
+                # A depth of one run goes straight to the output.
+                assert_same(kernel.run(a[:, :9], b[:9]), in_the_stated_order(a[:, :9], b[:9]))
                 out = np.empty((125, 253), np.float32).T
                 assert_same(kernel.run(a, b, out=out), expected, kernel.name)
             for kernel in vector_kernels(uk.dense, any_shape(None, 530), weights=b.T):
@@ -165,6 +167,10 @@ def test_nan_and_infinity_reach_only_their_own_rows_and_columns():
         assert_same(kernel.run(a, b), expected, kernel.name)
     for kernel in kernels(uk.dense, a, weights=b.T, activation="relu"):
         assert_same(kernel.run(a), np.maximum(expected, 0), kernel.name)
+
+
+def test_a_list_takes_the_dtype_of_the_array_beside_it():
+    assert_same(uk.matmul(np.ones((2, 3), np.float32), [1, 2, 3]), np.float32([6, 6]))
 
 
 def test_float64_runs_on_the_reference():
@@ -250,7 +256,7 @@ def test_a_new_shape_compiles_nothing(monkeypatch):
         uk.dense.configure(x, weights=weights).run(x)
         uk.matmul(x, weights.T)
 
-    for shape in [(9, 9, 64), (9, 9, 64), (1, 9, 64)]:
+    for shape in [(9, 9, 64), (9, 300, 64), (1, 9, 64)]:
         multiply(*shape)
     monkeypatch.setattr(Program, "_link", lambda self: pytest.fail("it compiled"))
     for shape in [(1, 700, 128), (300, 5, 1000), (17, 384, 384)]:
@@ -318,3 +324,21 @@ def test_a_plan_multiplies_gathered_rows_in_blocks_of_its_own(threads):
     out = np.zeros((3, 61, 50), np.float32)
     vector.run_plan(plan, a, bias, out, threads=threads)
     assert_same(out, np.stack(list(map(in_the_stated_order, 2 * a, b.mT))) + bias[:, None])
+
+
+@needs_simd
+def test_one_row_has_the_bits_of_many_however_wide_it_is():
+    a, b, bias = normal(2, 11), normal(11, 6200), normal(6200)
+    expected = in_the_stated_order(a, b) + bias
+    for kernel in vector_kernels(uk.dense, a[0], weights=b.T, bias=bias):
+        assert_same(kernel.run(a[0]), expected[0], kernel.name)
+        for weights in (b.T, b.T.copy()):
+            assert_same(uk.dense(a[1], weights, bias, kernel=kernel.name), expected[1], kernel.name)
+
+
+@needs_simd
+@pytest.mark.parametrize("rows", [1, 7, 8])
+def test_a_sum_that_underflows_is_the_same_zero_on_every_path(rows):
+    a, b = np.full((rows, 3), 1e-30, np.float32), np.full((3, 64), -1e-30, np.float32)
+    for right in (b, b.T.copy().T):
+        assert_same(uk.matmul(a, right), np.zeros((rows, 64), np.float32))

@@ -1,6 +1,7 @@
 """Integer `matmul`, and `dense` with quantized weights or inputs."""
 
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -116,9 +117,11 @@ def test_an_input_is_quantized_row_by_row():
     assert_same(uk.dense(x, **options), uk.dense.configure(x, **options).run(x))
 
 
-@pytest.mark.parametrize(("dtype", "zero", "weights_zero"), [("int8", -7, 0), ("uint8", 200, 3)])
-def test_a_quantized_layer_scales_its_exact_sum(dtype, zero, weights_zero):
-    x, weights, bias = codes(11, 75, dtype=dtype), codes(61, 75), codes(61).astype("i4") * 99
+@pytest.mark.parametrize(
+    ("dtype", "zero", "weights_zero", "depth"), [("int8", -7, 0, 72), ("uint8", 200, 3, 75)]
+)
+def test_a_quantized_layer_scales_its_exact_sum(dtype, zero, weights_zero, depth):
+    x, weights, bias = codes(11, depth, dtype=dtype), codes(61, depth), codes(61).astype("i4") * 99
     quant = uk.Quantization(np.linspace(1e-3, 2e-3, 61), np.arange(61) % 2 * weights_zero, axis=0)
     sums = exact(x.astype("i8") - zero, weights.T.astype("i8") - np.array(quant.zero_point))
     real = (sums + bias) * 0.125 * np.array(quant.scale)
@@ -126,11 +129,17 @@ def test_a_quantized_layer_scales_its_exact_sum(dtype, zero, weights_zero):
     out = uk.TensorInfo(real.shape, dtype, uk.Quantization(0.2, 20))
     options = {"weights": weights, "bias": bias, "weights_quant": quant}
     for kernel in kernels(uk.dense, info, **options):
-        np.testing.assert_allclose(kernel.run(x), real, rtol=2.0**-22)
+        bound = 2.0**-22 * (np.abs(sums) + np.abs(bias)) * 0.125 * np.array(quant.scale)
+        assert (np.abs(kernel.run(x) - real) <= bound).all(), kernel.name
     steps = np.clip(np.maximum(real, 0) / np.float32(0.2) + 20, 0, np.iinfo(dtype).max)
     for kernel in kernels(uk.dense, info, **options, activation="relu", out=out):
         assert kernel.run(x).dtype == dtype and np.abs(kernel.run(x) - steps).max() < 0.5001
         assert_same(kernel.problem.params["weights"], weights)
+        one_row = [uk.TensorInfo((None,), dtype, each.quant) for each in (info, out)]
+        alone = uk.dense.configure(
+            one_row[0], **options, activation="relu", out=one_row[1], kernel=kernel.name
+        )
+        assert_same(alone.run(x[4]), kernel.run(x)[4], kernel.name)
 
 
 def test_the_depth_of_a_quantized_layer_counts_its_zero_points():
@@ -211,3 +220,21 @@ def test_a_row_that_does_not_know_of_blocks_is_not_offered_them(scratch_table):
     q = codes(2, 8)
     assert uk.dequantize.configure(q, quant=uk.Quantization(1)).name == "older"
     assert uk.dequantize.configure(q, quant=BLOCKS).name != "older"
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_quantized_layer_is_within_a_step_of_litert(dtype):
+    recorded = np.load(Path(__file__).parent / "data" / "litert_dense.npz")
+    shift = 128 * (dtype == "uint8")
+    x, expected = recorded["x"].astype(int) + shift, recorded["out"].astype(int) + shift
+    options = {
+        "weights": recorded["weights"],
+        "bias": recorded["bias"],
+        "weights_quant": uk.Quantization(recorded["scales"], axis=0),
+        "out": uk.TensorInfo(expected.shape, dtype, uk.Quantization(0.031, shift - 5)),
+    }
+    info = uk.TensorInfo(x.shape, dtype, uk.Quantization(0.017, shift + 3))
+    assert len(np.unique(expected)) > 150
+    for kernel in kernels(uk.dense, info, **options):
+        errors = np.abs(kernel.run(x.astype(dtype)) - expected)
+        assert errors.max() <= 1 and errors.mean() < 0.01, kernel.name

@@ -104,6 +104,7 @@ def _matmul_cases() -> Iterator[Case]:
     cases=_matmul_cases,
     params={"dtype": lambda spec: None if spec is None else as_dtype_name(spec)},
     inputs=2,
+    numbers="beside",
     scalars=True,
 )
 def matmul(a: Any, b: Any, dtype: Any = None) -> Any:

@@ -11,7 +11,7 @@ import ukernel as uk
 from ukernel import vector as v
 from ukernel.backends.simd.conversion import quantizing
 from ukernel.backends.simd.product.finish import Finish, activated, activation_formula
-from ukernel.backends.simd.product.weights import _aligned as aligned
+from ukernel.backends.simd.product.weights import aligned
 from ukernel.toolkit import Array
 from ukernel.vector import Planner, Span, Vec
 

@@ -14,7 +14,7 @@ from ukernel.backends.simd.convolution.images import lanes_within, shares, taps_
 from ukernel.backends.simd.convolution.transforms import Tiles
 from ukernel.backends.simd.product import Packed, Product
 from ukernel.backends.simd.product.finish import Finish, activation_formula
-from ukernel.backends.simd.product.weights import _aligned as aligned
+from ukernel.backends.simd.product.weights import aligned
 from ukernel.backends.simd.winograd import combine
 from ukernel.toolkit import Array
 from ukernel.vector import Planner, Strided, Target, least

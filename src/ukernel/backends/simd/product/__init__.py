@@ -1,8 +1,8 @@
 """The one matrix product under `matmul`, `dense` and convolution.
 
-`formats` has the ways to load weights and to multiply them, and `tiles` the loops around those.
-`weights` and `rows` bring the two operands into a format, `finish` turns sums into outputs, and
-`parts` divides the work. `plan` puts them together.
+`formats` has the ways to load weights and to multiply them, `runs` the order of the sums, and
+`tiles` and `one_row` the loops around those. `weights` and `rows` bring the two operands into a
+format, `finish` turns sums into outputs, and `parts` divides the work. `plan` puts them together.
 """
 
 from ukernel.backends.simd.product.finish import HAS_A_BODY

@@ -1,5 +1,7 @@
 """From a product's sums to its outputs: zero points, scales, bias, activation and quantization."""
 
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,10 +9,11 @@ import numpy as np
 import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
+from ukernel.backends.simd.product.formats import Format
 from ukernel.backends.simd.product.rows import Rows
 from ukernel.backends.simd.product.weights import Weights
 from ukernel.selectors import Selector
-from ukernel.vector import Formula, Span, Vec
+from ukernel.vector import Formula, Span, Vec, View
 
 
 class Finish(NamedTuple):
@@ -21,23 +24,48 @@ class Finish(NamedTuple):
     quantize: Any
 
 
-def biased(total: Vec, bias: Vec | None, rows: Rows, at: Any, own: Weights) -> Vec:
-    """A real sum plus its bias; or, for plain integers, the exact sum. `at` is the row's index."""
-    if total.is_float:
-        return total if bias is None else total + bias.to("float32")
-    whole = Span(0, total.lanes or 1)
-    # Σ(a − α)(b − β) = Σab − αΣb − βΣ(a − α). A part may wrap, as the whole fits.
-    if own.offsets is not None:
-        total -= own.offsets[whole]
-    if own.zeros is not None:
-        total -= own.zeros[0, whole].wrap("int32") * rows.sums[at]
-    if own.scales is None:
-        return total
-    y = total.to("float32")
-    scale: Vec = own.scales[0, whole] * rows.scales[at]
-    if bias is None:
-        return y * scale
-    return v.fma(y, scale, bias.to("float32")) if bias.is_float else (y + bias.to(y.dtype)) * scale
+def writers(
+    out: View, batch: Vec, left_edge: Vec, finish: Finish, rows: Rows, own: Weights, form: Format
+) -> Iterator[Callable[[Any, Vec], None]]:
+    """`write(row, totals)` finishes a row of a panel. It is traced for a whole one, and a part."""
+
+    def write(place: Span, biased: Callable[[Vec, Any], Vec], row: Any, totals: Vec) -> None:
+        out[batch, row, place] = activated(biased(totals, (batch, row)), finish)
+
+    for span in v.over(v.at_most(out.shape[2] - left_edge, form.width), form.width):
+        bias = None if finish.bias is None else finish.bias[batch, span + left_edge]
+        if form.arithmetic.is_integer:
+            biased = _from_integers(bias, rows, own, Span(0, form.width))
+        else:
+            biased = functools.partial(_from_floats, bias)
+        yield functools.partial(write, span + left_edge, biased)
+
+
+def _from_floats(bias: Vec | None, total: Vec, at: Any) -> Vec:
+    return total if bias is None else total + bias.to("float32")
+
+
+def _from_integers(
+    bias: Vec | None, rows: Rows, own: Weights, whole: Span
+) -> Callable[[Vec, Any], Vec]:
+    """From a sum and its row's index to the real value with its bias, or else to the exact sum."""
+    offsets = None if own.offsets is None else own.offsets[whole]
+    zeros, scales = (None if x is None else x[0, whole] for x in (own.zeros, own.scales))
+    if bias is not None and scales is not None:
+        bias = bias.to("float32") if bias.is_float else bias.to("float32") * scales
+
+    def biased(total: Vec, at: Any) -> Vec:
+        # Σ(a − α)(b − β) = Σab − αΣb − βΣ(a − α). A part may wrap, as the whole fits.
+        if offsets is not None:
+            total -= offsets
+        if zeros is not None:
+            total -= zeros.wrap("int32") * rows.sums[at]
+        if scales is None:
+            return total
+        y, scale = total.to("float32"), scales if rows.scales is None else scales * rows.scales[at]
+        return y * scale if bias is None else v.fma(y, scale, bias)
+
+    return biased
 
 
 def activated(y: Vec, finish: Finish) -> Vec:

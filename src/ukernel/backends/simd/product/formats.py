@@ -4,6 +4,7 @@ Weights lie in panels, each a few registers wide. A panel has a line for each st
 and a line has, column by column, the `group` consecutive weights that one instruction takes.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,10 @@ from ukernel.vector import Span, Target, Tile, Vec, View
 #: Those of the targets that have integer rows of their own.
 INTEGER_CAPABILITIES = (v.BYTE_DOT_PRODUCTS, v.BYTE_MATRICES)
 
+
+CACHE_LINE = 64
+
+_CHAINS = 4  # registers of sums for a single row, which keep up with memory
 _HEIGHT_OF_NARROW_TILES = 8  # more would need more addresses than x86 has registers for
 
 
@@ -33,6 +38,10 @@ class Arithmetic:
     group: int = 1
     rows: int = 1
     run: int = 1024
+
+    def reads(self, dtype: str) -> bool:
+        """Whether a left operand of this dtype needs no copy."""
+        return dtype == self.left or {dtype, self.left} == {"int8", "uint8"}
 
     @property
     def is_integer(self) -> bool:
@@ -75,8 +84,13 @@ class Format:
 
     @property
     def heights(self) -> list[int]:
-        """Those that there is code for. A lower tile repeats its last row."""
-        return [height for height in (1, 2, 4, self.height) if height >= self.arithmetic.rows]
+        """Those that there is code for."""
+        return [1, 2, 4, self.height]
+
+    @property
+    def panels_for_one_row(self) -> int:
+        """How many a single row takes at once."""
+        return max(_CHAINS // (self.registers * self.arithmetic.rows), 1)
 
     def load(self, line: View, target: Target) -> Vec:
         """A line of weights, as the arithmetic takes it."""
@@ -88,11 +102,14 @@ class Format:
 
 
 def _nibble(words: Vec, place: int, target: Target) -> Vec:
-    """One signed nibble of each word, as a float."""
-    if "lookup16 floats" not in target.intrinsics:
-        return (words << 28 - 4 * place >> 28).to("float32")
-    values = (v.lane_numbers("int32", 16) << 28 >> 28).to("float32")
-    return v.instruction("lookup16 floats", "float32", values, words >> 4 * place)
+    """One nibble of each word, less 8, as a float."""
+    if "lookup16 floats" in target.intrinsics:
+        values = (v.lane_numbers("int32", 16) - 8).to("float32")
+        return v.instruction("lookup16 floats", "float32", values, words >> 4 * place)
+    # Where it lies, the nibble is the units of a float of this size.
+    size = 2.0 ** (23 - 4 * place)
+    bits = words & 15 << 4 * place | v.constant(size, "float32").view("int32")
+    return bits.view("float32") - (size + 8)
 
 
 def _fused(tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
@@ -111,16 +128,16 @@ def _pairs(tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
         tile[r] += v.instruction("dot pairs", "int32", _repeated(row, step, line), v.widen(line))
 
 
-def _quads(tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
-    name = f"dot_{rows[0].dtype}"
+def _quads(wanted: str, tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
     for r, row in enumerate(rows):
-        tile[r] = v.instruction(name, "int32", tile[r], _repeated(row, step, line), line)
+        quads = _shifted(_repeated(row, step, line), wanted)
+        tile[r] = v.instruction(f"dot_{wanted}", "int32", tile[r], quads, line)
 
 
 def _matrices(tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
     """Each instruction gives 2×2 sums, so a pair of rows is held as `in_rows` describes."""
     for r in range(0, len(rows), 2):
-        pair = v.join(*(row[Span(8 * step, 8)] for row in rows[r : r + 2]))
+        pair = _shifted(v.join(*(row[Span(8 * step, 8)] for row in rows[r : r + 2])), "int8")
         pairs = v.join(*[pair] * ((line.lanes or 0) // 16))
         sums = v.instruction("matrix_int8", "int32", v.join(tile[r], tile[r + 1]), pairs, line)
         tile[r], tile[r + 1] = v.split(sums, (sums.lanes or 0) // 2)
@@ -139,6 +156,11 @@ def in_rows(tile: Tile, arithmetic: Arithmetic) -> list[Vec]:
     ]
 
 
+def _shifted(codes: Vec, dtype: str) -> Vec:
+    """Bytes of the other signedness, moved by 128. A spare pipe does that, and saves a copy."""
+    return codes if codes.dtype == dtype else (codes ^ 128).view(dtype)
+
+
 def _repeated(row: View, step: Vec, line: Vec) -> Vec:
     """A step's 32 bits of a row, once for each column."""
     word = row.reshaped(row.shape[0], dtype="int32")[step]
@@ -151,8 +173,8 @@ FLOATS = Arithmetic(_fused, left="float32", right="float32", sums="float32", run
 # By the instruction that each needs, best first.
 _INTEGERS = {
     "matrix_int8": Arithmetic(_matrices, left="int8", group=8, rows=2),
-    "dot_int8": Arithmetic(_quads, left="int8", group=4),
-    "dot_uint8": Arithmetic(_quads, left="uint8", group=4),
+    "dot_int8": Arithmetic(functools.partial(_quads, "int8"), left="int8", group=4),
+    "dot_uint8": Arithmetic(functools.partial(_quads, "uint8"), left="uint8", group=4),
     "dot pairs": Arithmetic(_pairs, left="int16", group=2),
 }
 _ANY_INTEGERS = Arithmetic(_widening, left="int16")

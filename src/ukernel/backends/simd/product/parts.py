@@ -32,11 +32,16 @@ class _Split(NamedTuple):
 
 
 def parts(
-    planner: Planner, form: Format, shape: tuple[Any, ...], depth: Any, longest: Any
+    planner: Planner,
+    form: Format,
+    shape: tuple[Any, ...],
+    depth: Any,
+    longest: Any,
+    is_packed: bool,
 ) -> Iterator[tuple[Part, Part, Part]]:
     """A loop over parts of the batch, the rows and the panels. A part has whole tiles."""
     (batch, rows, columns), (most_batch, most_rows) = shape, longest or shape[:2]
-    split = _split(planner, form, most_batch, most_rows, columns, depth)
+    split = _split(planner, form, most_batch, most_rows, columns, depth, is_packed)
     panels = _ceiling(columns, form.width)
     for index in planner.repeat(split.batch * split.panels * split.rows, split.is_shared):
         tile_count, most_tiles = _ceiling(rows, form.height), _ceiling(most_rows, form.height)
@@ -50,14 +55,16 @@ def parts(
 
 
 def _split(
-    planner: Planner, form: Format, batch: Any, rows: Any, columns: Any, depth: Any
+    planner: Planner, form: Format, batch: Any, rows: Any, columns: Any, depth: Any, is_packed: bool
 ) -> _Split:
     """Parts that fit the cache, and enough of them for the threads."""
     tile_count, panels = _ceiling(rows, form.height), _ceiling(columns, form.width)
     row_bytes = (depth + 64) * toolkit.bits(form.arithmetic.left) // 8
     rows_that_fit = most(_BLOCK_BYTES // row_bytes, _FEWEST_ROWS)
-    row_parts = _ceiling(tile_count, least(rows_that_fit, _MOST_ROWS) // form.height)
-    batch_parts = _ceiling(batch, most(rows_that_fit // rows, 1))
+    # Each block copies weights that are not packed, so then there are fewer blocks.
+    block_rows = least(rows_that_fit, _MOST_ROWS) * (1 if is_packed else 3)
+    row_parts = _ceiling(tile_count, block_rows // form.height)
+    batch_parts = _ceiling(batch, most(rows_that_fit // most(rows, 1), 1))
 
     # A core does about 8 vectors of products in a nanosecond, unless it waits for weights.
     weights = batch * panels * form.width * (depth + 8)

@@ -9,15 +9,17 @@ import numpy as np
 import ukernel as uk
 from ukernel import toolkit
 from ukernel.backends.simd.conversion import quantizing
-from ukernel.backends.simd.product import tiles
 from ukernel.backends.simd.product.finish import Finish, activation_formula
-from ukernel.backends.simd.product.formats import FLOATS, Format, integers_on
+from ukernel.backends.simd.product.formats import CACHE_LINE, FLOATS, Format, integers_on
+from ukernel.backends.simd.product.one_row import one_row
 from ukernel.backends.simd.product.parts import Part, parts
 from ukernel.backends.simd.product.rows import Rows, copy_rows, shift_between
+from ukernel.backends.simd.product.tiles import many_rows
 from ukernel.backends.simd.product.weights import Packed, Weights, as_nibbles, in_panels
 from ukernel.toolkit import Array
 from ukernel.vector import Planner, Strided, Target, least, most
 
+_SHALLOW = 256  # up to this depth, the finish is a large part of the work
 _SLACK = 64  # elements after a copied row, for its last vector
 
 
@@ -57,6 +59,7 @@ class Product:
         zero: Any = x.quant.zero_point if x.quant else 0
         self._zero = zero + shift_between(x.dtype_name, self._arithmetic.left)
         self._activation = activation_formula(activation)
+        self._has_brief_finish = activation is None or isinstance(activation, str)
         self._quantize = quantizing(out) if out.quant else None
 
     def pack(self, weights: Array) -> Packed:
@@ -93,6 +96,7 @@ class Product:
         most that they can be.
         """
         columns, depth = out.shape[2], left.shape[2]
+        is_packed = isinstance(right, Packed)
         if isinstance(right, Packed):
             form = right.form
             arrays = right.values, right.scales, right.zeros, right.offsets
@@ -103,31 +107,32 @@ class Product:
             weights = self._in_place(planner, right, form)
         out, bias = _plain_if_single(out), bias and _plain_if_single(bias)
 
-        for batches, tops, panels in parts(planner, form, out.shape, depth, longest):
+        is_one_row = (
+            not longest
+            and out.shape[1] == 1
+            and (is_packed or not (self._quant or self._arithmetic.is_integer))
+        )
+        with_sums = self._arithmetic.is_integer and weights.zeros is not None
+        is_brief = self._has_brief_finish and depth <= _SHALLOW
+
+        for batches, tops, panels in parts(planner, form, out.shape, depth, longest, is_packed):
             first = panels.first * form.width
             count = least(panels.length * form.width, columns - first)
-            own: dict[str, Any] = {
-                name: _cut(_cut_batch(array, batches), 1, panels)
-                for name in ("values", "scales", "zeros", "offsets")
-                if (array := getattr(weights, name)) is not None
-            }
-            spare = None
-            if not isinstance(right, Packed):
-                axis = 1 if weights.along_depth else 2
-                own["values"] = _cut_batch(weights.values, batches).sliced(axis, first, count)
+            own_bias = bias and _cut_batch(bias, batches).sliced(1, first, count)
+            operands = (
+                self._rows(planner, left, batches, tops, with_sums),
+                _cut_weights(weights, batches, panels, form),
+                _cut(_cut(out, 0, batches), 1, tops).sliced(2, first, count),
+                Finish(own_bias, self._activation, self._quantize),
+            )
+            if is_one_row:
+                one_row(planner, *operands, form=form)
+                continue
+            sums, spare = planner.workspace(form.arithmetic.sums, tops.longest * form.width), None
+            if not is_packed:  # a transposed copy ends with a whole square
                 steps = least(depth, form.arithmetic.run) // form.arithmetic.group + form.lanes
                 spare = planner.workspace(form.arithmetic.right, steps * form.line)
-            own_bias = bias and _cut_batch(bias, batches).sliced(1, first, count)
-            tiles.product(
-                planner,
-                rows=self._rows(planner, left, batches, tops, with_sums=weights.zeros is not None),
-                weights=weights._replace(**own),
-                out=_cut(_cut(out, 0, batches), 1, tops).sliced(2, first, count),
-                finish=Finish(own_bias, self._activation, self._quantize),
-                sums=planner.workspace(form.arithmetic.sums, tops.longest * form.width),
-                spare=spare,
-                form=form,
-            )
+            many_rows(planner, *operands, sums, spare, form=form, is_brief=is_brief)
 
     def _block(self, depth: Any) -> Any:
         return most(depth, 1) if self._quant is None else self._quant.block or most(depth, 1)
@@ -138,6 +143,9 @@ class Product:
             return None, None
         scales: Array = np.asarray(self._quant.scale, np.float32)
         zeros = np.asarray(self._quant.zero_point, np.int8)
+        if self._x.quant:
+            with np.errstate(all="ignore"):
+                scales = scales * self._x.quant.arrays(0)[0]
         if self._quant.block:
             with np.errstate(all="ignore"):
                 halves = scales.astype(np.float16)
@@ -160,8 +168,9 @@ class Product:
         depth, is_one_column = right.shape[2], right.shape[1] == 1
         along_depth = right.strides[2] == right.itemsize and not is_one_column
         values = right if along_depth else _plain_if_single(right.with_axes([0, 2, 1]))
+        layout = "columns" if along_depth else "lines"
         scales_and_zeros = _kept(planner, scales), _kept(planner, zeros)
-        return Weights(values, depth, self._block(depth), *scales_and_zeros, None, along_depth)
+        return Weights(values, depth, self._block(depth), *scales_and_zeros, None, layout)
 
     def _rows(
         self,
@@ -177,28 +186,31 @@ class Product:
             whole = planner.workspace(dtype, batches.longest, tops.longest, *depth)
             return replace(whole, shape=(batches.length, tops.length, *whole.shape[2:]))
 
-        depth = left.shape[2]
-        pitch = (depth + (2 * _SLACK - 1)) // _SLACK * _SLACK
+        def lines(dtype: str) -> Strided:
+            """An odd number of cache lines apart, so that they do not meet in a cache's sets."""
+            per_line = 8 * CACHE_LINE // toolkit.bits(dtype)
+            return room(dtype, ((depth + _SLACK) // (2 * per_line) * 2 + 3) * per_line)
+
+        arithmetic, depth = self._arithmetic, left.shape[2]
+        zero = np.int32(self._zero) if self._zero else None
         if isinstance(left, Gathered):
-            block = room(self._x.dtype_name, pitch).sliced(2, 0, depth)
+            block = lines(self._x.dtype_name).sliced(2, 0, depth)
             left.fill(block, batches.first, tops.first)
         else:
             block = _cut(_cut(_plain_if_single(left), 0, batches), 1, tops)
-        if not self._arithmetic.is_integer:
-            if block.dtype == np.float32 and block.strides[2] == block.itemsize:
-                return Rows(block)
-            rows = Rows(room("float32", pitch))
-        else:
-            rows = Rows(
-                room(self._arithmetic.left, pitch),
-                zero=np.int32(self._zero) if self._zero else None,
-                scales=room("float32") if self._quantizes_input else None,
-                sums=room("int32") if with_sums else None,
+        if (
+            arithmetic.reads(self._x.dtype_name)
+            and not with_sums
+            and block.strides[2] == block.itemsize
+            # The last step reads a whole group, of which the weights ignore what is too much.
+            and (
+                isinstance(left, Gathered) or arithmetic.group == 1 or depth % arithmetic.group == 0
             )
+        ):
+            return Rows(block, zero)
+        scales = room("float32") if self._quantizes_input else None
+        rows = Rows(lines(arithmetic.left), zero, scales, room("int32") if with_sums else None)
         copy_rows(planner, block, rows)
-        if self._x.quant:
-            scale = planner.keep(np.array(self._x.quant.scale, np.float32))
-            rows = rows._replace(scales=scale.broadcast_to((batches.length, tops.length)))
         return rows
 
 
@@ -210,6 +222,19 @@ def _cut_batch(array: Strided, batches: Part) -> Strided:
     if array.shape[0] == 1:
         array = replace(array, strides=(0, *array.strides[1:]))
     return _cut(array, 0, batches)
+
+
+def _cut_weights(weights: Weights, batches: Part, panels: Part, form: Format) -> Weights:
+    arrays: dict[str, Any] = {
+        name: _cut(_cut_batch(array, batches), 1, panels)
+        for name in ("values", "scales", "zeros", "offsets")
+        if (array := getattr(weights, name)) is not None
+    }
+    if weights.layout != "panels":
+        columns = Part(*(size * form.width for size in panels))
+        axis = 1 if weights.layout == "columns" else 2
+        arrays["values"] = _cut(_cut_batch(weights.values, batches), axis, columns)
+    return weights._replace(**arrays)
 
 
 def _kept(planner: Planner, array: Array | None) -> Any:

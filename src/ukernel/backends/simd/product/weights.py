@@ -8,20 +8,18 @@ import numpy as np
 
 from ukernel import toolkit
 from ukernel import vector as v
-from ukernel.backends.simd.product.formats import Format
+from ukernel.backends.simd.product.formats import CACHE_LINE, Format
 from ukernel.toolkit import Array
 from ukernel.vector import Span, Vec, View
-
-_CACHE_LINE = 64
 
 
 class Weights(NamedTuple):
     """What the product reads. Its arrays start with the batch; all but `values` may be `None`.
 
-    Packed `values` are (batch, panels, lines). Others are (batch, depth, columns), or the reverse
-    if they lie `along_depth`. `scales` and `zeros` are (batch, panels, blocks, width), for blocks
-    of `block` along the depth. `offsets`, (batch, panels, width), are the sums of a row of the
-    left operand's zero point.
+    By `layout`, `values` are packed "panels", (batch, panels, elements); or they lie as "lines",
+    (batch, depth, columns), or as "columns", (batch, columns, depth). `scales` and `zeros` are
+    (batch, panels, blocks, width), for blocks of `block` along the depth. `offsets`, (batch,
+    panels, width), are the sums of a row of the left operand's zero point.
     """
 
     values: Any
@@ -30,7 +28,12 @@ class Weights(NamedTuple):
     scales: Any = None
     zeros: Any = None
     offsets: Any = None
-    along_depth: bool = False
+    layout: str = "panels"
+
+    def lines(self, batch: Vec, panel: Vec, form: Format) -> View:
+        """A packed panel."""
+        panel_values: View = self.values[batch, panel]
+        return panel_values.reshaped(self.depth, form.line)
 
     def of_panel(self, batch: Vec, panel: Vec) -> "Weights":
         """With the scales, zeros and offsets of one panel."""
@@ -66,7 +69,7 @@ def in_panels(array: Array, width: int, group: int = 1) -> Array:
     panels, steps = -(-columns // width), -(-depth // group)
     if columns % width or depth % group:
         array = np.pad(array, [(0, 0), (0, -columns % width), (0, -depth % group)])
-    packed = _aligned((batch, panels, steps, width * group), array.dtype.newbyteorder("="))
+    packed = aligned((batch, panels, steps, width * group), array.dtype.newbyteorder("="))
     # NumPy moves unsigned integers much faster than short runs, or a dtype that is not its own.
     word = f"u{array.itemsize * group}"
     words = np.ascontiguousarray(array, packed.dtype).view(word)
@@ -75,25 +78,26 @@ def in_panels(array: Array, width: int, group: int = 1) -> Array:
 
 
 def as_nibbles(panels: Array, form: Format) -> Array:
-    """Codes from −8 to 7, with those of a line's registers side by side in one element."""
+    """Codes from −8 to 7, plus 8, with those of a line's registers side by side in one element."""
     codes = panels.view(np.uint8).reshape(*panels.shape[:3], form.registers, form.lanes)
-    words = _aligned((*panels.shape[:3], form.lanes), np.dtype(f"u{form.registers // 2}"))
+    words = aligned((*panels.shape[:3], form.lanes), np.dtype(f"u{form.registers // 2}"))
     words[...] = 0
     for place in range(form.registers):
-        words |= (codes[..., place, :] & 15).astype(words.dtype) << 4 * place
+        words |= (codes[..., place, :] + np.uint8(8)).astype(words.dtype) << 4 * place
     return words
 
 
 def _from_nibbles(values: Array, form: Format) -> Array:
     words = values.reshape(-1, form.lanes)
-    nibbles = [(words >> 4 * place).astype(np.int8) << 4 >> 4 for place in range(form.registers)]
+    nibbles = [(words >> 4 * place & 15).astype(np.int8) - 8 for place in range(form.registers)]
     return np.stack(nibbles, axis=1)
 
 
-def _aligned(shape: tuple[int, ...], dtype: Any) -> Array:
+def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
+    """An empty array that starts on a cache line."""
     size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % _CACHE_LINE)
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % CACHE_LINE)
 
 
 def copy_run(
@@ -108,7 +112,7 @@ def copy_run(
 ) -> None:
     """In a routine, pack one run of one panel. Columns beyond `width` get any value."""
     matrix = weights.values[batch]
-    if weights.along_depth:
+    if weights.layout == "columns":
         _copy_columns(matrix[left_edge:, start:], width, length, lines, form)
     else:
         _copy_lines(matrix[start:, left_edge:], width, length, lines, form)

@@ -1,0 +1,136 @@
+"""The product of a single row, which uses each weight once and so is bound by memory.
+
+Nothing is gained by copying weights, so they are read in the order in which they lie. The sums are
+those of `tiles`, bit for bit.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ukernel import toolkit
+from ukernel import vector as v
+from ukernel.backends.simd.product.finish import Finish, writers
+from ukernel.backends.simd.product.formats import CACHE_LINE, Format
+from ukernel.backends.simd.product.rows import Rows
+from ukernel.backends.simd.product.runs import added, loader, runs, sums_of_run
+from ukernel.backends.simd.product.weights import Weights
+from ukernel.vector import Span, Target, Vec, View
+
+_COLUMNS = 3072  # at a time, so that their sums stay in the first cache
+_LOOKAHEAD = 4096  # bytes
+_LINES_AT_ONCE = 8
+
+
+@v.routine
+def one_row(
+    rows: Rows, weights: Weights, out: View, finish: Finish, *, form: Format, target: Target
+) -> None:
+    """`out` is (batch, 1, columns). Weights that are not packed must be plain floats."""
+    totals, columns = v.stack(form.arithmetic.sums, _COLUMNS), out.shape[2]
+    for batch in v.loop(out.shape[0]):
+        x = rows.values[batch, 0]
+        for first in v.loop(0, columns, _COLUMNS):
+            count = v.at_most(columns - first, _COLUMNS)
+            first_panel, panels = first // form.width, (count + (form.width - 1)) // form.width
+            if weights.layout == "panels":
+                _by_panels(x, weights, batch, first_panel, panels, totals, form, target)
+            elif weights.layout == "columns":
+                _by_columns(x, weights, weights.values[batch, first:], count, totals, form)
+            else:
+                _by_lines(x, weights, weights.values[batch, :, first:], count, totals, form)
+            for panel in v.loop(panels):
+                own, place = weights.of_panel(batch, first_panel + panel), panel * form.width
+                sums = totals[Span(place, form.width)]
+                for write in writers(out, batch, first + place, finish, rows, own, form):
+                    write(0, sums)
+
+
+def _by_panels(
+    x: View,
+    weights: Weights,
+    batch: Vec,
+    first_panel: Vec,
+    count: Vec,
+    totals: View,
+    form: Format,
+    target: Target,
+) -> None:
+    """Several panels at once give several streams from memory, and hide each sum's latency."""
+    line_bytes = form.line * toolkit.bits(weights.values.dtype) // 8
+    panel_bytes = weights.values.strides[1]
+    for first, together in v.runs(count, form.panels_for_one_row, 1):
+        panels = [first_panel + first + k for k in range(together)]
+        owns = [weights.of_panel(batch, panel) for panel in panels]
+        so_far = v.Tile(together, v.constant(0, form.arithmetic.sums, form.width))
+        for run in runs(weights, form):
+            streams = [weights.lines(batch, panel, form)[run.first_step :] for panel in panels]
+            loads = [loader(*pair, run, form, target) for pair in zip(streams, owns, strict=True)]
+
+            # Near its end, a stream goes on in the panel that will take its place.
+            is_ending = (run.first_step + run.steps // 2) * line_bytes + _LOOKAHEAD > panel_bytes
+            ahead = _LOOKAHEAD + v.where(is_ending, (together - 1) * panel_bytes, 0)
+            load = functools.partial(_joined_lines, streams, loads, ahead)
+            sums = sums_of_run([x[run.start :]] * form.arithmetic.rows, load, run, form, together)
+            for k, part in enumerate(v.split(sums[0], form.width)):
+                so_far[k] = added(so_far[k], part, owns[k], run)
+        for k, total in enumerate(so_far):
+            totals[Span((first + k) * form.width, form.width)] = total
+
+
+def _joined_lines(
+    streams: Sequence[View], loads: Sequence[Callable[[Vec], Vec]], ahead: Vec, step: Vec
+) -> Vec:
+    for lines in streams:
+        line_bytes: Any = lines.strides[0]
+        for offset in range(0, line_bytes, CACHE_LINE):
+            lines[step].reshaped(0, dtype="uint8").prefetch(ahead + offset)
+    return v.join(*(load(step) for load in loads))
+
+
+def _by_columns(
+    x: View, weights: Weights, matrix: View, count: Vec, totals: View, form: Format
+) -> None:
+    """Squares of weights are transposed in registers. Two take turns, to hide a sum's latency."""
+    side, sums = form.lanes, v.stack("float32", _COLUMNS)
+    for left_edge in v.loop(0, count, 2 * side):
+        pair, stop = Span(left_edge, 2 * side), v.at_most(left_edge + 2 * side, count)
+        totals[pair] = 0
+        for run in runs(weights, form):
+            sums[pair] = 0
+            for span in v.over(run.length, side):
+                terms = x[run.start + span.start :]
+                if span.count is not None:  # a term beyond the end is 0·0, which changes nothing
+                    terms = v.stack("float32", side)
+                    terms[Span(0, side)] = x[span + run.start]
+                for first in v.loop(left_edge, stop, side):
+                    columns = [v.at_most(first + k, count - 1) for k in range(side)]
+                    for k in columns:
+                        matrix.prefetch(k, run.start + span.start + 2 * side)
+                    square = [matrix[k, span + run.start].to("float32") for k in columns]
+                    part = sums[Span(first, side)]
+                    for step, line in enumerate(v.transpose(square)):
+                        part = v.fma(terms[step], line, part)
+                    sums[Span(first, side)] = part
+            totals[pair] += sums[pair]
+
+
+def _by_lines(
+    x: View, weights: Weights, matrix: View, count: Vec, totals: View, form: Format
+) -> None:
+    """A few whole lines at a time are added to sums in memory."""
+    sums, lanes = v.stack("float32", _COLUMNS), form.lanes
+    for first in v.loop(0, count, lanes):
+        sums[Span(first, lanes)] = totals[Span(first, lanes)] = 0
+    for run in runs(weights, form):
+        for top, height in v.runs(run.length, _LINES_AT_ONCE, 1):
+            depths = [run.start + top + k for k in range(height)]
+            terms = [x[depth] for depth in depths]
+            for span in v.over(count, lanes):
+                part = sums[Span(span.start, lanes)]
+                for term, depth in zip(terms, depths, strict=True):
+                    part = v.fma(term, matrix[depth, span].to("float32"), part)
+                sums[Span(span.start, lanes)] = part
+        for first in v.loop(0, count, lanes):
+            totals[Span(first, lanes)] += sums[Span(first, lanes)]
+            sums[Span(first, lanes)] = 0
