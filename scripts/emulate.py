@@ -28,6 +28,7 @@ _PORTABLE = {"float32": "numpy_add", "float16": "numpy_add"}
 PICKS = {
     "cortex-a53": _NEON,
     "neoverse-n1": _NEON | {"float16": "neonfp16_f16_add"},
+    "max": _NEON | {"float16": "neonfp16_f16_add"},
     "Nehalem": _PORTABLE,
     "Haswell,-xsave": _PORTABLE,
 }
@@ -43,11 +44,19 @@ QUICK = {
         "neon_argmax",
         "neon_softmax",
         "neon_top_k",
+        "neon_float_dense",
+        "neon_int8_matmul",
         "neon_f32_pack_channels",
         "neon_f32_winograd_left",
         "neon_f32_conv2d_winograd4x4",
     ],
-    "neoverse-n1": ["neonfp16_f16_multiply", "neonfp16_f16_relu6", "neonfp16_fused"],
+    "neoverse-n1": [
+        "neonfp16_f16_multiply",
+        "neonfp16_f16_relu6",
+        "neonfp16_fused",
+        "neondot_int8_dense",
+    ],
+    "max": ["neoni8mm_int8_matmul"],
     "Nehalem": ["numpy_exp_lut"],
     "Haswell,-xsave": ["numpy_add"],
 }

@@ -22,6 +22,7 @@ HOME = REPO / ".emulators"
 CPUS = {
     "cortex-a53": "aarch64",
     "neoverse-n1": "aarch64",
+    "max": "aarch64",
     "Nehalem": "x86_64",
     "Haswell,-xsave": "x86_64",
 }

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import ukernel as uk
-from ukernel.codegen.targets import AVX2, NEON, NEON_FP16, TARGETS, Target
+from ukernel.codegen.targets import AVX2, NEON, NEON_DOT, NEON_FP16, NEON_I8MM, TARGETS, Target
 from ukernel.core.dtypes import FLOATS
 from ukernel.testing import subjects
 from ukernel.testing.values import combined_extremes, extremes, ordinary
@@ -170,8 +170,9 @@ def test_emulated_neon_agrees(every_program, tmp_path):
     shares = [
         ("cortex-a53", NEON, calls[: len(calls) // 2]),
         ("cortex-a53", NEON, calls[len(calls) // 2 :]),
-        ("neoverse-n1", NEON_FP16, [call for own in rows for call in own if call.row(NEON_FP16)]),
     ]
+    for cpu, target in [("neoverse-n1", NEON_FP16), ("neoverse-n1", NEON_DOT), ("max", NEON_I8MM)]:
+        shares.append((cpu, target, [call for own in rows for call in own if call.row(target)]))
 
     def start(number, cpu, target, share):
         path = tmp_path / f"{number}.pickle"
