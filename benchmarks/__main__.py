@@ -22,6 +22,7 @@ SUITES = (
     "conv",
     "reductions",
     "models",
+    "products",
 )
 
 
