@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import ukernel as uk
-from ukernel.cli import main, timing
+from ukernel.cli import main
 from ukernel.selectors import dtype, param, size
 from ukernel.testing import ConformanceError, check
+from ukernel.tuning import timing
 
 pytestmark = [
     pytest.mark.usefixtures("scratch_table"),
