@@ -18,6 +18,7 @@ SUITES = (
     "overheads",
     "calls",
     "threads",
+    "fusion",
     "chains",
     "conv",
     "reductions",

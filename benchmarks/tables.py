@@ -19,7 +19,8 @@ class Table:
         mean = statistics.geometric_mean(row[column] for row in self.rows)
         loser = worst(self.rows, key=lambda row: row[column])
         summary = f"geometric mean {mean:.2f}×, worst {loser[column]:.2f}× ({loser['case']})"
-        self.notes.insert(0, f"{column.capitalize()} over {len(self.rows)} cases: {summary}.")
+        title = column[0].upper() + column[1:]
+        self.notes.insert(0, f"{title} over {len(self.rows)} cases: {summary}.")
 
     def markdown(self) -> str:
         columns = dict.fromkeys(key for row in self.rows for key in row if key[0] != "_")

@@ -65,6 +65,10 @@ def counted(x, gain):
     return x * (1 - gain) + counted.offset
 
 
+def divmod_of(a, b):
+    return divmod(a, b)
+
+
 def in_place(x):
     y = alias = x * 2
     y += 1
@@ -83,12 +87,14 @@ def refilled(x):
 FORMS = {
     "bytes over an int": (lambda x: x / 255, BYTES),
     "wrap-around": (lambda x: (x * 2 - 7, -x, x // 0, x % 7, x**3), BYTES),
-    "an int out of range": (lambda x: (x < 300, x > -1, np.clip(x, -5, 300)), BYTES),
+    "an int out of range": (lambda x: (x < 300, x > -1), BYTES),
     "Python's own arithmetic": (lambda x, b: x * (1 - b), np.float16([1000]), 0.9999),
     "a branch on a number": (lambda x, n: x * n if n > 1 else x + math.sqrt(n), X, 0.3),
     "the type of a number": (lambda x, n: x * (2 if type(n) is float else 3), X, 0.3),
+    "an infinite number": (lambda x, n: x * n, X, 1e40),
     "lists": (lambda x, m, s: (x - m) / s[0] * len(m), X, [1, 2, 3], [0.1]),
     "NumPy scalars": (lambda x, a, b: x * a + b, X, np.float64(0.1), np.int8(3)),
+    "a narrow scalar": (lambda x, a: x * a, X, np.float16(3)),
     "no axes": (lambda x, y: x * y + 1, np.array(2, "int8"), np.array(0.5, "float16")),
     "an argument as it is": (lambda x, y: (x, y, x), X, BYTES),
     "results of two shapes": (lambda x, m: (x - m, m * 2), X, MEAN),
@@ -112,6 +118,8 @@ FORMS = {
     "a sum beside an operator": (lambda x: uk.multiply(x, (x > 0).sum()), WHOLE),
     "row-wise operators": (lambda x: uk.argmax(x * 2, -1) + uk.vecdot(x, x), WHOLE),
 }
+if np.lib.NumpyVersion(np.__version__) >= "2.1.0":  # before which it raises
+    FORMS["a bound out of range"] = (lambda x, n: np.clip(x, -5, n), BYTES, 300)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -222,6 +230,17 @@ def test_remainders_of_floats_are_exact(dtype):
     assert_as_plain(lambda a, b: (a % b, a // b, np.fmod(a, b)), a, b)
 
 
+@pytest.mark.parametrize("dtype", dtypes.INTEGERS)
+def test_integer_division_is_exact_at_and_beside_every_multiple(dtype):
+    low, high = dtypes.limits(dtype)
+    shifts = np.sort(RANDOM.integers(0, dtypes.bits(dtype), 4096)).astype(dtype)
+    a = RANDOM.integers(low, high, 4096, dtype, endpoint=True) >> shifts
+    b = RANDOM.integers(low, high, 4096, dtype) >> np.maximum(shifts, RANDOM.permutation(shifts))
+    a[:2], b[:2] = (low, high), max(low, -1)
+    multiples = plainly(lambda: a // b * b)
+    assert_as_plain(divmod_of, np.stack([a, multiples, multiples - 1, multiples + 1]), b)
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "int32", "uint64"])
 def test_a_conversion_that_numpy_leaves_undefined_saturates(dtype):
     x, (low, high) = np.array([np.nan, -np.inf, 1e30, -0.9, 2.9]), dtypes.limits(dtype)
@@ -310,6 +329,26 @@ def test_memory_does_not_grow_with_the_steps(backends, shape):
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert peak < (2.5 if len(shape) == 1 else 1.5) * x.nbytes
+
+
+def test_an_array_that_many_steps_read_is_copied_once():
+    x, weights = RANDOM.random((2, 1 << 16))
+    fused = uk.fuse(lambda x: sum(x * weights for _ in range(20)))
+    fused(x)
+    tracemalloc.start()
+    fused(x)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 4 * x.nbytes
+
+
+def test_an_activation_is_seen_as_it_is_now_and_cannot_reduce():
+    gain, weights = 2, np.eye(20, dtype=np.float32)
+    scaled = uk.fuse(lambda y: y * gain)
+    for gain in (2, 2, 2, 3):
+        assert np.array_equal(uk.dense(WHOLE, weights, activation=scaled), WHOLE * gain)
+    centred = uk.fuse(lambda y: y - y.max())
+    assert "reduces" in uk.dense.validate(WHOLE, weights, activation=centred).reason
 
 
 def test_more_arrays_than_one_loop_takes():

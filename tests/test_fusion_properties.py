@@ -19,7 +19,7 @@ NUMBERS = (
 EXACT = (
     *(f"{{a}} {symbol} {{b}}" for symbol in "+ - * / // % & | ^ << >> < <= > >= == !=".split()),  # noqa: SIM905
     *("{b} - {a}", "{b} / {a}", "{b} // {a}", "{b} % {a}", "{b} << {a}", "{b} >= {a}"),
-    *("-{a}", "+{a}", "~{a}", "abs({a})", "{a} ** 2", "{a} ** -1", "divmod({a}, {b})[1]"),
+    *("-{a}", "+{a}", "~{a}", "abs({a})", "{a} ** 2", "({a} * 0.5) ** -1", "divmod({a}, {b})[1]"),
     *(f"np.{name}({{a}})" for name in ("sqrt", "square", "sign", "floor", "ceil", "trunc", "rint")),
     *(f"np.{name}({{a}})" for name in ("isnan", "isinf", "isfinite", "logical_not", "fabs")),
     *(f"np.{name}({{a}}, {{b}}) + False" for name in ("minimum", "maximum")),
@@ -93,7 +93,8 @@ def random_function(seed):
             lines.append(f"    v{len(lines)} = {code}")
             values[f"v{len(lines) - 1}"] = value
     unused = [f"v{k}" for k in range(8) if f"v{k}" not in "".join(lines[k + 1 :])]
-    source = "\n".join(["def f(x, y, z):", *lines, f"    return {', '.join(unused)},"])
+    results = unused if seed % 3 else unused[-1:]
+    source = "\n".join(["def f(x, y, z):", *lines, f"    return {', '.join(results)},"])
     exec(source, scope)
     return source, scope["f"], arguments
 
@@ -124,6 +125,29 @@ def test_exact_steps_give_numpys_bits(first):
     rows = {check_exact(seed) for seed in range(first, first + (400 if first else 30))}
     assert "stepwise" in rows
     assert any("fused" in row for row in rows) == HAS_SIMD
+
+
+STAGED = {
+    "rows": lambda x, y: (x - (x * y).sum(-1, keepdims=True), (x + y).max(-1) * 2),
+    "all": lambda x, y: (x * (x + y).sum(), y - y.min(keepdims=True)),
+    "alone": lambda x, y: (np.gcd(x, 6) * y - np.gcd(x, y).sum(-1, keepdims=True), np.gcd(y, 4)),
+}
+
+
+@pytest.mark.parametrize("name", STAGED)
+def test_any_sizes_may_follow_any_others(name):
+    """How a chain is cut depends on its sizes, and what is remembered of that must not mislead."""
+    pick, generator, function = random.Random(0), np.random.default_rng(0), STAGED[name]
+    with uk.use(threads=2):
+        fused = uk.fuse(function)
+        kernel = fused.configure(*[uk.TensorInfo((None, None), "int32")] * 2)
+        for _ in range(12):
+            full = pick.choice([(5, 5), (40, 3), (300, 400), (2, 70_000)])
+            shapes = [[pick.choice([n, n, 1]) for n in full] for _ in "xy"]
+            x, y = (generator.integers(-99, 99, shape, np.int32) for shape in shapes)
+            for run in (fused, fused, kernel.run):
+                for given, wanted in zip(run(x, y), function(x, y), strict=True):
+                    assert_same(given, wanted, f"{shapes}")
 
 
 INEXACT = (

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +15,7 @@ from ukernel.fusion.stages import Frame, Stage, Use, stages
 BLOCK = 1 << 14  # elements; a few temporaries of this size stay in the second-level cache
 
 _LAYOUTS_KEPT = 16
+_SIZE = operator.attrgetter("size")
 
 
 class Piece(NamedTuple):
@@ -22,6 +24,7 @@ class Piece(NamedTuple):
     run: Callable[..., Any]
     operands: Sequence[int]
     results: Sequence[int]
+    takes_out: bool = False
 
 
 Divide: TypeAlias = Callable[[Chain], list[Piece]]
@@ -34,7 +37,11 @@ class Program:
         self._start = [*chain.constants, *[None] * len(chain.steps)]
         self._results = chain.results
         spent = _last_used([piece.operands for piece in pieces], chain.results)
-        self._pieces = [(*piece, dead) for piece, dead in zip(pieces, spent, strict=True)]
+        self._pieces = [(*piece[:3], dead) for piece, dead in zip(pieces, spent, strict=True)]
+        last = pieces[-1]
+        self._last = last if last.takes_out and tuple(last.results) == chain.results else None
+        if self._last:  # it writes straight to the outputs
+            self._pieces.pop()
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         values: list[Any] = [*inputs, *self._start]
@@ -47,6 +54,9 @@ class Program:
                     values[k] = value
             for k in dead:
                 values[k] = None
+        if self._last:
+            self._last.run(*map(get, self._last.operands), out=tuple(outputs))
+            return
         for out, k in zip(outputs, self._results, strict=True):
             out[...] = values[k]
 
@@ -67,7 +77,7 @@ class Blockwise:
         whole = arrays[count].shape
         if window.shape != whole:
             arrays = [_cropped(array, window.slices, whole) for array in arrays]
-        if max([array.size for array in arrays]) <= BLOCK:
+        if max(map(_SIZE, arrays)) <= BLOCK:
             return self._whole.run(arrays[:count], arrays[count:])
 
         shapes, in_order = self._staged(tuple([array.shape for array in arrays[:count]]))

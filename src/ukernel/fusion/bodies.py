@@ -16,6 +16,7 @@ from ukernel.fusion import primitives
 from ukernel.vector import Vec
 
 _QUOTIENT_STEP = 2.0**20  # a quotient under this is off by at most one, in float32 too
+_ROUNDER = 1.5 * 2**52
 
 
 class Body(NamedTuple):
@@ -128,12 +129,20 @@ def _float_floor_divide(a: Vec, b: Vec) -> Vec:
 def _floor_divide(a: Vec, b: Vec) -> Vec:
     if a.is_float:
         return _float_floor_divide(a, b)
-    if bits(a.dtype) == 64:
-        return a // b
-    # No target divides integers. A float with twice the digits never rounds across a whole number.
-    exact = "float32" if bits(a.dtype) <= 16 else "float64"
-    floored = v.floor(a.to(exact) / b.to(exact)).to(a.dtype)
-    return v.where(b == 0, 0, v.where(b == -1, -a, floored) if a.is_signed else floored)
+    # No target divides integers. Half a unit keeps a float's quotient clear of whole numbers, so
+    # that a reciprocal will do, which is found only once for a divisor that does not change.
+    size = bits(a.dtype)
+    real = "float32" if size <= 16 else "float64"
+    x, y = a.to(real), b.to(real)
+    floored = v.floor((x + v.copysign(0.5, y)) * v.where(y == 0, 0, 1 / y))
+    if size < 64:
+        is_in_int32 = size <= 16 or a.is_signed
+        whole = floored.to("int32" if is_in_int32 else a.dtype).wrap(a.dtype)
+        return v.where(b == -1, -a, whole) if a.dtype == "int32" else whole
+    # Such a sum has the whole number in its low bits.
+    whole = (floored + _ROUNDER).view(a.dtype) - int(np.float64(_ROUNDER).view(np.int64))
+    is_large = (abs(x) > 2.0**48) | (abs(y) > 2.0**48)
+    return v.usually(is_large, whole, lambda: a // b)
 
 
 def _remainder(a: Vec, b: Vec) -> Vec:

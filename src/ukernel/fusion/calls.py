@@ -1,6 +1,7 @@
 """From a traced one-shot call to the operator that runs it."""
 
 import marshal
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -8,6 +9,10 @@ from ukernel.fusion.nodes import ArrayLeaf, Node, NumberLeaf, ancestors, as_chai
 from ukernel.fusion.operators import Chained
 from ukernel.fusion.results import as_steps
 from ukernel.fusion.tracing import Trace
+
+_INDEX = operator.attrgetter("index")
+# The bits of some numbers, for which == will not do at −0 and NaN. Version 2 notes no identities.
+_fingerprint = marshal.dumps
 
 
 class Call:
@@ -23,8 +28,8 @@ class Call:
         self._name, self._results, self._varying = name, results, varying
         results = as_steps(results)
         nodes = ancestors(results)
-        arrays = [x for x in nodes if isinstance(x, ArrayLeaf)]
-        numbers = [x for x in nodes if isinstance(x, NumberLeaf)]
+        arrays = sorted((x for x in nodes if isinstance(x, ArrayLeaf)), key=_INDEX)
+        numbers = sorted((x for x in nodes if isinstance(x, NumberLeaf)), key=_INDEX)
         inputs = [x for x in numbers if x.index in varying]
         constants = {x: x.convert(trace.numbers[x.index]) for x in numbers if x not in inputs}
         chain = as_chain(results, [[x] for x in (*arrays, *inputs)], constants)  # type: ignore[arg-type]
@@ -37,9 +42,12 @@ class Call:
     def inputs(self, trace: Trace) -> list[Any] | None:
         """The operator's inputs, or `None` if one of its constants has changed."""
         arrays, numbers = trace.arrays, trace.numbers
-        if _fingerprint([*map(numbers.__getitem__, self._fixed)], 2) != self._fingerprint:
+        fixed = numbers if len(numbers) == len(self._fixed) else [numbers[k] for k in self._fixed]
+        if _fingerprint(fixed, 2) != self._fingerprint:
             return None
-        inputs = [*map(arrays.__getitem__, self._arrays)]
+        inputs = (
+            arrays[:] if len(arrays) == len(self._arrays) else [arrays[k] for k in self._arrays]
+        )
         for index, convert in self._numbers:
             inputs.append(convert(numbers[index]))
         return inputs
@@ -52,7 +60,3 @@ class Call:
             if _fingerprint(number, 2) != _fingerprint(trace.numbers[index], 2)
         }
         return Call(self._name, self._results, trace, {*self._varying, *changed})
-
-
-# The bits of some numbers, for which == will not do at −0 and NaN. Version 2 notes no identities.
-_fingerprint = marshal.dumps

@@ -3,12 +3,14 @@
 import inspect
 import linecache
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from ukernel.core.errors import ValidationError
+
+OUTSIDE = "do that outside the fused function, and pass the result in"
 
 _LIBRARIES = ("ukernel.fusion.", "ukernel.runtime.", "ukernel.core.", "numpy.", "scipy.")
 
@@ -47,3 +49,12 @@ class Line(NamedTuple):
 def cannot_fuse(call: str, why: str) -> TracingError:
     """The error for a call on the line that is being traced."""
     return TracingError(f"cannot fuse {call}: {why}{Line.current().quoted()}")
+
+
+def refused(call: str, why: str) -> Callable[..., NoReturn]:
+    """A function that raises that error, whatever it is given."""
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise cannot_fuse(call, why)
+
+    return refuse

@@ -15,11 +15,12 @@ from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion.calls import Call
 from ukernel.fusion.errors import cannot_fuse
 from ukernel.fusion.explanation import with_steps
+from ukernel.fusion.nodes import NUMBERS
 from ukernel.fusion.operators import Chained, Fused, definition_of
 from ukernel.fusion.problem import ChainProblem
 from ukernel.fusion.results import items_of, rebuilt
 from ukernel.fusion.snapshot import Snapshot, fed_kernel, snapshot
-from ukernel.fusion.tracing import NUMBERS, Trace, Traced, read
+from ukernel.fusion.tracing import Trace, Traced, read
 from ukernel.registry.policy import current_policy
 from ukernel.registry.selection import Explanation
 from ukernel.registry.table import TABLE
@@ -29,6 +30,7 @@ from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.operator import Operator, P
 
 _NODES_KEPT = 1 << 14  # for a function whose steps are never the same twice
+_ANY_FLOAT32 = np.zeros(1, np.float32)
 
 
 def fuse(function: Callable[P, Any]) -> Operator[P, Any]:
@@ -73,6 +75,8 @@ class FusedFunction(Fused[P]):
         returned = self._function(*values, **kw)
         if type(returned) is Traced and returned.trace is trace:
             return self._run(trace, (returned.node,), out, kernel)
+        if type(returned) is tuple and len(returned) > 1 and {*map(type, returned)} == {Traced}:
+            return self._run(trace, tuple(map(trace.operand, returned)), out, kernel)
         return self._run_for_all(trace, returned, out, kernel)
 
     def configure(
@@ -104,6 +108,15 @@ class FusedFunction(Fused[P]):
         except ValidationError as error:
             return Explanation(self.name, None, reason=str(error))
         return with_steps(selection, self.rows())
+
+    def as_key(self) -> object:
+        """As an activation, it is what it would now do to one float32 array."""
+        trace = Trace(self._known)
+        try:
+            returned = self._function(trace.stand_in(trace.array(_ANY_FLOAT32)))
+            return self, trace.operand(returned), oneshot.frozen([*trace.numbers, *trace.arrays])
+        except (TypeError, ValueError):
+            raise oneshot.Uncacheable from None
 
     def _stand_ins(
         self, trace: Trace, args: Sequence[Any], out: Any, kw: dict[str, Any]

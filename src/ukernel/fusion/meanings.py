@@ -200,7 +200,8 @@ def operator_call(function: Operator[..., Any], *operands: Operand, **keywords: 
     ndim, axes = max(info.ndim for info in problem.inputs), 0
     if cores.signature:
         axes = _last_axes(function.name, params["axis"], ndim)
-        if not axes or (params["axis"] != -1 and any(x.ndim != ndim for x in problem.inputs)):
+        ranks = {ndim} if axes > 1 else {ndim, 1}  # at which an axis is the same for all
+        if not axes or (params["axis"] != -1 and {x.ndim for x in problem.inputs} - ranks):
             raise cannot_fuse(function.name, "give it arrays with axes, and axis=-1")
     action = OperatorCall(
         name=function.name if "." in function.name else f"uk.{function.name}",

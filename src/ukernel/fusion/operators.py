@@ -129,10 +129,11 @@ def _pieces(name: str, policy: Policy, chain: Chain) -> list[Piece]:
     def piece(positions: range, kernel: Kernel | None) -> Piece:
         if kernel is None:
             step = chain.step(positions.start)
-            return Piece(step.action.alone(None), step.operands, positions)
+            alone = step.action.alone(None)
+            return Piece(alone, step.operands, positions, takes_out=isinstance(alone, np.ufunc))
         results = _results_of(chain, positions)
         _, inputs = part(chain, [*map(Use, positions)], [*map(Use, results)])
-        return Piece(kernel.run, [use.value for use in inputs], results)
+        return Piece(kernel.run, [use.value for use in inputs], results, takes_out=True)
 
     with under(policy._replace(threads=1)):  # the threads share the blocks
         return list(itertools.starmap(piece, runs(name, chain)))

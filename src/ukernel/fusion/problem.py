@@ -51,7 +51,10 @@ class ChainProblem(Problem):
 
 
 def _unless(description: str, objection: Callable[[Any], str], reads: Any = SETTINGS) -> Selector:
-    return Selector(description, lambda problem: not objection(problem), objection, reads)
+    def found(problem: Problem) -> str:
+        return objection(problem) or "that holds here"
+
+    return Selector(description, lambda problem: not objection(problem), found, reads)
 
 
 def _steps_without_a_body(problem: ChainProblem) -> str:
@@ -95,11 +98,6 @@ def _quicker_computed(problem: ChainProblem) -> str:
 
 
 HAS_BODIES = _unless("a vector body for every step", _steps_without_a_body)
-ELEMENTWISE = Selector(
-    "elementwise steps and results of one shape",
-    lambda problem: not _not_elementwise(problem),  # type: ignore[arg-type]
-    lambda problem: _not_elementwise(problem) or "that holds here",  # type: ignore[arg-type]
-    RANK,
-)
+ELEMENTWISE = _unless("elementwise throughout", _not_elementwise, RANK)
 ONE_BYTE_IN = _unless("one 8-bit input and nothing per channel", _not_a_table, DTYPE | RANK)
 WORTH_A_TABLE = _unless("a costly step, or bytes made from floats", _quicker_computed, DTYPE)

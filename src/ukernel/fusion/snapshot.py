@@ -10,15 +10,15 @@ import numpy as np
 
 from ukernel.core.dtypes import FLOATS, Array
 from ukernel.core.errors import ValidationError, summary
-from ukernel.core.numbers import Numbers
+from ukernel.core.numbers import NUMBER_TYPES, Numbers, plain_range
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion.actions import of_any_size, with_shape
 from ukernel.fusion.arguments import Argument, Tape, settled
 from ukernel.fusion.chain import Chain
 from ukernel.fusion.errors import Line, TracingError
-from ukernel.fusion.nodes import ArrayLeaf, Node, Number, NumberLeaf, ancestors, as_chain
+from ukernel.fusion.nodes import NUMBERS, ArrayLeaf, Node, Number, NumberLeaf, ancestors, as_chain
 from ukernel.fusion.results import as_steps
-from ukernel.fusion.tracing import NUMBERS, Trace, Traced, kind_of, read
+from ukernel.fusion.tracing import Trace, kind_of, read
 from ukernel.runtime import checks
 from ukernel.runtime.kernel import Kernel
 
@@ -30,6 +30,7 @@ class Snapshot:
     """`arguments` describe the function's inputs, and `fed` the chain's.
 
     Each of the `feeds` is a position on the `tape`, and the function that makes data of that value.
+    Where `numbers_are_plain`, a kernel would itself read each as NumPy does.
     """
 
     chain: Chain
@@ -38,12 +39,14 @@ class Snapshot:
     fed: tuple[TensorInfo, ...]
     tape: Tape
     feeds: tuple[Feed, ...]
+    numbers_are_plain: bool
 
     @property
     def is_direct(self) -> bool:
         """Whether the chain's inputs are simply the arguments."""
         positions = [position for position, _ in self.feeds]
-        return not self.tape.guards and positions == list(range(len(self.arguments)))
+        is_in_order = positions == list(range(len(self.arguments)))
+        return is_in_order and self.numbers_are_plain and not self.tape.guards
 
     def outputs(self, *arguments: TensorInfo, **params: Any) -> tuple[TensorInfo, ...]:
         """The function's `infer`, for arrays of other sizes."""
@@ -98,8 +101,13 @@ def _traced(
     if not items or not all(isinstance(x, np.ndarray | np.generic) for x in items):
         raise TracingError(f"a kernel returns an array or a tuple of arrays; given {returned!r}")
     operands = [trace.operand(item) for item in items]
-    typed = [x.as_dtype(x.sample.dtype) if isinstance(x, Number) else x for x in operands]
-    return [trace.known.setdefault((Traced, x), y) for x, y in zip(operands, typed, strict=True)]
+    return [trace.step(_as_result, x).node if isinstance(x, Number) else x for x in operands]
+
+
+def _as_result(scalar: Number) -> Node:
+    node = scalar.as_dtype(scalar.sample.dtype)
+    node.is_scalar = True
+    return node
 
 
 def _frozen(
@@ -150,7 +158,17 @@ def _frozen(
         tuple(described(group[0]) for _, group in ordered),
         tape,
         tuple(feed(position, group[0]) for (position, _), group in ordered),
+        all(
+            _is_plain(trace.numbers[leaf.index], leaf.info)
+            for _, (leaf, *_) in ordered
+            if isinstance(leaf, NumberLeaf)
+        ),
     )
+
+
+def _is_plain(number: Any, info: TensorInfo) -> bool:
+    has_another_dtype = type(number) not in NUMBER_TYPES and number.dtype != info.dtype
+    return not has_another_dtype and plain_range(number, info) is not None
 
 
 def _range_of(number: Any) -> Any:
@@ -159,9 +177,13 @@ def _range_of(number: Any) -> Any:
 
 def _as_data(info: TensorInfo, convert: Callable[[Any], Array] | None, value: Any) -> Any:
     """The kernel itself checks what needs no conversion of NumPy's, or cannot have one."""
-    if convert is None or type(value) not in NUMBERS or info.dtype.kind in "iub":
+    is_a_fraction = info.dtype.kind in "iu" and isinstance(value, float | np.floating)
+    if convert is None or type(value) not in NUMBERS or is_a_fraction:
         return value
-    return convert(value)
+    try:
+        return convert(value)
+    except (OverflowError, TypeError) as error:
+        raise ValidationError(f"this kernel takes that number as {info.dtype}: {error}") from None
 
 
 class Feeding:

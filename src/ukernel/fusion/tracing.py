@@ -6,30 +6,38 @@ than NumPy's own call: one look-up, by its meaning and its operands' nodes.
 
 import bisect
 import functools
-import inspect
 import operator
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from ukernel.core.arrays import as_array
-from ukernel.core.dtypes import Array, DType
-from ukernel.core.numbers import SCALAR_TYPES, Numbers
+from ukernel.core.dtypes import ALL, Array, DType, name_of
+from ukernel.core.errors import ValidationError
+from ukernel.core.numbers import Numbers
 from ukernel.core.tensor_info import Shape, TensorInfo
-from ukernel.fusion import meanings
+from ukernel.fusion import meanings, numpy_calls, operator_calls
 from ukernel.fusion.actions import of_any_size
 from ukernel.fusion.arguments import Argument, settled
-from ukernel.fusion.errors import cannot_fuse
-from ukernel.fusion.nodes import ArrayLeaf, Computed, Node, Number, NumberLeaf, Operand, ancestors
-from ukernel.runtime import oneshot
+from ukernel.fusion.errors import OUTSIDE, cannot_fuse, refused
+from ukernel.fusion.nodes import (
+    NUMBERS,
+    ArrayLeaf,
+    Computed,
+    Node,
+    Number,
+    NumberLeaf,
+    Operand,
+    ancestors,
+)
+from ukernel.fusion.numpy_calls import REDUCING_UFUNCS, REDUCTIONS, into, product
 from ukernel.runtime.operator import Operator, Symbolic
-
-NUMBERS = SCALAR_TYPES | {np.bool_}
 
 # Between two of these, every dtype holds all ints or none.
 _LIMITS = sorted([0, *(sign * 2**n for n in (7, 8, 15, 16, 31, 32, 63, 64) for sign in (1, -1))])
-_new, _ndarray = object.__new__, np.ndarray
+_new, _ndarray, _power = object.__new__, np.ndarray, np.power
 
 
 def kind_of(number: Any) -> Any:
@@ -47,13 +55,14 @@ class Trace:
     come from arguments which a run may change.
     """
 
-    __slots__ = ("arrays", "known", "numbers", "origins")
+    __slots__ = ("_copies", "arrays", "known", "numbers", "origins")
 
     def __init__(self, known: dict[Any, Any]) -> None:
         self.known = known
         self.arrays: list[Any] = []
         self.numbers: list[Any] = []
         self.origins: dict[tuple[type, int], Argument] = {}
+        self._copies: dict[int, tuple[Any, Any]] = {}
 
     def stand_in(self, node: Node) -> "Traced":
         traced = _new(Traced)
@@ -65,6 +74,8 @@ class Trace:
         key = array.dtype, array.ndim, len(self.arrays)
         node: Node | None = self.known.get(key)
         if node is None:
+            if name_of(array.dtype) not in ALL:
+                raise cannot_fuse(f"{array.dtype} data", "a chain holds only numbers")
             node = self.known[key] = ArrayLeaf(TensorInfo([None] * key[1], key[0]), key[2])
         self.arrays.append(array)
         return node
@@ -93,20 +104,20 @@ class Trace:
     def operand(self, value: Any) -> Any:
         """The `Operand` that stands for any value."""
         kind = type(value)
-        if kind is float or kind in NUMBERS:
-            numbers = self.numbers
-            key = kind if kind is float else kind_of(value), len(numbers)
-            numbers.append(value)
-            return self.known.get(key) or self.known.setdefault(key, Number(value, key[1]))
         if kind is Traced:
             if value.trace is not self:
                 raise cannot_fuse("a value of another call", "pass it as an argument")
             return value.node
+        if kind in NUMBERS:
+            numbers = self.numbers
+            key = kind if kind is float else kind_of(value), len(numbers)
+            numbers.append(value)
+            return self.known.get(key) or self.known.setdefault(key, Number(value, key[1]))
         if kind is Argument:
             return self._from_argument(value, self.operand(value.value))
-        array = read(settled(value))
-        # The function may yet change it, as it may a buffer that it fills again and again.
-        return self.array(array.copy() if array.flags.writeable else array)
+        if kind is list and NUMBERS.issuperset(map(type, value)):
+            return self.array(np.array(value))
+        return self._captured(value if kind is _ndarray else read(settled(value)))
 
     def exponent(self, value: Any) -> Any:
         """The same, but some numbers are part of the chain's structure."""
@@ -131,6 +142,8 @@ class Trace:
     def learn(self, key: tuple[Any, ...]) -> Any:
         meaning, *arguments = key
         is_ufunc = type(meaning) is np.ufunc
+        if is_ufunc and meaning.signature:
+            product()
         self.known[key] = found = meanings.ufunc(*key) if is_ufunc else meaning(*arguments)
         return found
 
@@ -148,6 +161,17 @@ class Trace:
             self.known[key] = shapes[node]
         return self.known[key]  # type: ignore[no-any-return]
 
+    def _captured(self, array: Array) -> Node:
+        """An array that the function may yet change, as it may a buffer that it fills again."""
+        seen, leaf = self._copies.get(id(array), (None, None))
+        if seen is not None and seen() is array:
+            copy = self.arrays[leaf.index]
+            if copy is array or _are_identical(copy, array):
+                return leaf  # type: ignore[no-any-return]
+        node = self.array(array.copy() if array.flags.writeable else array)
+        self._copies[id(array)] = weakref.ref(array), node
+        return node
+
     def _from_argument(self, argument: Argument, leaf: Any) -> Any:
         self.origins[NumberLeaf if isinstance(leaf, Number) else ArrayLeaf, leaf.index] = argument
         return leaf
@@ -157,7 +181,18 @@ def read(value: Any) -> Array:
     """Anything like an array, as one."""
     if isinstance(value, np.matrix):
         raise cannot_fuse("a np.matrix", "its * is a matrix product; pass np.asarray of it")
-    return as_array(value)
+    try:
+        return as_array(value)
+    except ValidationError as error:
+        raise cannot_fuse(f"a {type(value).__name__}", str(error)) from None
+
+
+def _are_identical(a: Array, b: Array) -> bool:
+    if a.dtype != b.dtype or a.shape != b.shape:
+        return False
+    if a.size < 4096 or a.itemsize > 8:
+        return a.tobytes() == b.tobytes()
+    return np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{a.itemsize}"))
 
 
 def _unary(ufunc: np.ufunc) -> Callable[..., Any]:
@@ -193,23 +228,14 @@ def _in_place(method: Callable[..., "Traced"]) -> Callable[..., Any]:
     return in_place
 
 
-def _refused(call: str, why: str) -> Callable[..., NoReturn]:
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise cannot_fuse(call, why)
-
-    return refuse
-
-
-_OUTSIDE = "do that outside the fused function, and pass the result in"
-_branch = _refused("a branch on an array's values", "choose with np.where, np.clip or np.maximum")
-_number = _refused("a conversion to a Python number", "use NumPy's functions, not those of math")
-_product = _refused("a matrix product", f"for rows, write (a * b).sum(-1); or {_OUTSIDE}")
+_branch = refused("a branch on an array's values", "choose with np.where, np.clip or np.maximum")
+_number = refused("a conversion to a Python number", "use NumPy's functions, not those of math")
 
 
 class _OpenSize:
     """A size that is left open at configure."""
 
-    __index__ = __float__ = __bool__ = __array__ = _refused(
+    __index__ = __float__ = __bool__ = __array__ = refused(
         "a size that is None", "configure with that size, or use mean in place of a division by it"
     )
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __index__
@@ -243,12 +269,12 @@ class Traced(Symbolic):
 
     __bool__ = __contains__ = _branch
     __float__ = __int__ = __index__ = __complex__ = __round__ = item = tolist = _number
-    __matmul__ = __rmatmul__ = dot = _product
-    __getitem__ = __iter__ = _refused(
-        "indexing", f"to keep a reduced axis, give keepdims=True; otherwise {_OUTSIDE}"
+    __matmul__ = __rmatmul__ = dot = product
+    __getitem__ = __iter__ = refused(
+        "indexing", f"to keep a reduced axis, give keepdims=True; otherwise {OUTSIDE}"
     )
-    __setitem__ = _refused("assignment to elements", "choose with np.where")
-    __array__ = _refused(
+    __setitem__ = refused("assignment to elements", "choose with np.where")
+    __array__ = refused(
         "a conversion to a real array, as by np.asarray",
         "arguments are arrays already, and astype changes their dtype",
     )
@@ -301,25 +327,36 @@ class Traced(Symbolic):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"an array has no attribute {name!r}")
-        raise cannot_fuse(f".{name}", _OUTSIDE)
+        raise cannot_fuse(f".{name}", OUTSIDE)
 
     def __repr__(self) -> str:
         return f"<traced {self.node.info}>"
 
-    def astype(self, dtype: Any, *, casting: str = "unsafe", copy: bool = True) -> Any:
+    def astype(
+        self, dtype: Any, order: str = "K", casting: str = "unsafe", *, copy: bool = True
+    ) -> Any:
+        _require_c_order(order)
         if not copy and self.dtype == dtype:
             return self
         return self.trace.step(meanings.astype, self.node, dtype, casting)
 
-    def copy(self) -> Any:
-        return self.astype(self.dtype)
+    def copy(self, order: str = "C") -> Any:
+        return self.astype(self.dtype, order)
+
+    def __deepcopy__(self, memo: Any = None) -> Any:
+        return self.copy()
+
+    __copy__ = __deepcopy__
 
     def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
-        return _clip(self.trace, self, min, max, out)
+        return numpy_calls.clip(self.trace, self, min, max, out)
 
     def round(self, decimals: int = 0, out: Any = None) -> Any:
         rounded = self.trace.step(meanings.rounded, self.node, operator.index(decimals))
-        return _into(out, rounded)
+        return into(out, rounded)
+
+    sum, mean, var, std = map(REDUCTIONS.__getitem__, ("sum", "mean", "var", "std"))
+    max, min, any, all = map(REDUCTIONS.__getitem__, ("max", "min", "any", "all"))
 
     def overwritten(self, value: "Traced") -> "Traced":
         """Stand for `value` from now on, under every name that the function has for this."""
@@ -331,17 +368,24 @@ class Traced(Symbolic):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         trace = self.trace
-        if len(inputs) == 1 and method == "__call__" and not options:
-            return trace.step(ufunc, self.node)
-        if method == "reduce" and ufunc in _REDUCING_UFUNCS and inputs[0] is self:
-            return _REDUCING_UFUNCS[ufunc](self, **{"axis": 0} | options)
-        if ufunc.signature:
-            _product()
+        if options or method != "__call__" or ufunc is _power or ufunc.nout > 1:
+            return self._irregular_call(ufunc, method, inputs, options)
+        key = (ufunc, self.node) if len(inputs) == 1 else (ufunc, *map(trace.operand, inputs))
+        result = _new(Traced)
+        result.trace, result.node = trace, trace.known.get(key) or trace.learn(key)
+        return result
+
+    def _irregular_call(
+        self, ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str, Any]
+    ) -> Any:
+        trace = self.trace
+        if method == "reduce" and ufunc in REDUCING_UFUNCS and inputs[0] is self:
+            return REDUCING_UFUNCS[ufunc](self, **{"axis": 0} | options)
         if method != "__call__":
-            raise cannot_fuse(f"np.{ufunc.__name__}.{method}", _OUTSIDE)
+            raise cannot_fuse(f"np.{ufunc.__name__}.{method}", OUTSIDE)
         out, dtype = options.pop("out", None), options.pop("dtype", None)
         if options or (out and ufunc.nout > 1):
-            raise cannot_fuse(f"np.{ufunc.__name__} with {next(iter(options), 'out')}=", _OUTSIDE)
+            raise cannot_fuse(f"np.{ufunc.__name__} with {next(iter(options), 'out')}=", OUTSIDE)
         if dtype is not None:
             result = trace.step(_in_dtype, ufunc, dtype, *map(trace.operand, inputs))
         elif ufunc is np.power:
@@ -349,175 +393,29 @@ class Traced(Symbolic):
             result = trace.step(meanings.power, ufunc, base, trace.exponent(inputs[1]))
         else:
             result = trace.step(ufunc, *map(trace.operand, inputs))
-        return _into(out[0], result) if out else result
+        return into(out[0], result) if out else result
 
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
-        meaning = _FUNCTIONS.get(function)
+        meaning = numpy_calls.FUNCTIONS.get(function)
         if meaning is None:
-            raise cannot_fuse(f"np.{function.__name__}", _OUTSIDE)
+            raise cannot_fuse(f"np.{function.__name__}", OUTSIDE)
         try:
             return meaning(self.trace, *args, **keywords)
         except TypeError as error:
             if error.__traceback__ and error.__traceback__.tb_next:
                 raise
-            raise cannot_fuse(f"np.{function.__name__} with these arguments", _OUTSIDE) from None
+            raise cannot_fuse(f"np.{function.__name__} with these arguments", OUTSIDE) from None
 
     def apply(
         self, function: Operator[..., Any], args: Sequence[Any], out: Any, kw: dict[str, Any]
     ) -> Any:
-        trace, keywords = self.trace, ()
-        if kw or out is not None or len(args) != function.signature.plain_count:
-            args, keywords = _inputs_and_keywords(function, args, out, kw)
-        for value in args:
-            if type(value) is not Traced and type(value) not in NUMBERS:
-                operands = _with_lists(trace, function, args, keywords)
-                break
-        else:
-            operands = map(trace.operand, args)
-        return trace.step(_operator_call, function, keywords, *operands)
+        return operator_calls.traced(self.trace, function, args, out, kw)
+
+
+def _require_c_order(order: str) -> None:
+    if order == "F":
+        raise cannot_fuse("order='F'", "give the fused function an out= in that order")
 
 
 def _in_dtype(ufunc: np.ufunc, dtype: Any, *operands: Operand) -> Any:
     return meanings.ufunc(ufunc, *operands, dtype=np.dtype(dtype))
-
-
-def _into(out: Any, result: Traced) -> Traced:
-    if out is None:
-        return result
-    if type(out) is not Traced:
-        raise cannot_fuse("a write to a real array", "write y = y + x in place of y += x or out=y")
-    return out.overwritten(result)
-
-
-class _Keywords(tuple[Any, ...]):
-    """An operator's keywords as a key, with the `values` themselves."""
-
-    values: dict[str, Any]
-
-
-def _inputs_and_keywords(
-    function: Operator[..., Any], args: Sequence[Any], out: Any, kw: dict[str, Any]
-) -> tuple[Sequence[Any], Any]:
-    if len(args) != function.signature.plain_count:
-        args, kw = function.signature.split(args, kw)
-    if kw.get("kernel") is not None or not (out is None or type(out) is TensorInfo):
-        raise cannot_fuse(function.name, "in a chain it takes no kernel=, and no array as out=")
-    values = {name: settled(value) for name, value in kw.items() if name != "kernel"}
-    if Traced in map(type, values.values()):
-        raise cannot_fuse(function.name, "its parameters cannot be computed from the arrays")
-    try:
-        keywords = _Keywords((out, *values, *map(oneshot.frozen, values.values())))
-    except oneshot.Uncacheable:
-        keywords = _Keywords([object()])
-    keywords.values = values | {"out": out}
-    return args, keywords
-
-
-def _with_lists(trace: Trace, function: Operator[..., Any], args: Any, keywords: Any) -> Any:
-    """The operands, where a list may take the dtype of the array beside it."""
-    plain = [
-        x.node.info if type(x) is Traced else x.value if type(x) is Argument else x for x in args
-    ]
-    are_lists = [type(x) in (list, tuple) and Numbers.of(settled(x)) is not None for x in plain]
-    if not any(are_lists):
-        return map(trace.operand, args)
-    infos = function.problem(*map(settled, plain), **(keywords.values if keywords else {})).inputs
-    return [
-        trace.beside(value, info) if is_a_list else trace.operand(value)
-        for value, info, is_a_list in zip(args, infos, are_lists, strict=True)
-    ]
-
-
-def _operator_call(function: Operator[..., Any], keywords: Any, *operands: Operand) -> Node:
-    return meanings.operator_call(function, *operands, **(keywords.values if keywords else {}))
-
-
-def _reducing(name: str, meaning: Callable[..., Node], *positional: str) -> Callable[..., Any]:
-    """The method for a reduction, whose arguments may be given in this order."""
-    known = inspect.signature(meaning).parameters
-
-    def by_keyword(x: Node, options: tuple[tuple[str, Any], ...]) -> Node:
-        for option, value in options:
-            if option not in known and value is not None:
-                raise cannot_fuse(f"{name} with {option}=", _OUTSIDE)
-        return meaning(x, **{option: value for option, value in options if option in known})
-
-    def method(self: Traced, *args: Any, **keywords: Any) -> Any:
-        options = (*zip(positional, args, strict=False), *keywords.items())
-        for option, value in options:
-            if type(value) not in (int, bool) and value is not None:
-                if isinstance(value, np.ndarray):
-                    raise cannot_fuse(f"{name} with an array as {option}=", _OUTSIDE)
-                options = tuple((option, settled(value)) for option, value in options)
-        return self.trace.step(by_keyword, self.node, options)
-
-    return method
-
-
-def _clip(
-    trace: Trace, a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **bounds: Any
-) -> Any:
-    low, high = bounds.pop("min", a_min), bounds.pop("max", a_max)
-    if bounds:
-        raise cannot_fuse(f"np.clip with {next(iter(bounds))}=", _OUTSIDE)
-    operands = [None if x is None else trace.operand(x) for x in (a, low, high)]
-    return _into(out, trace.step(meanings.clip, *operands))
-
-
-def _where(trace: Trace, mask: Any, a: Any, b: Any) -> Any:
-    return trace.step(meanings.where, trace.operand(mask), trace.operand(a), trace.operand(b))
-
-
-def _full_like(trace: Trace, a: Traced, fill_value: Any, dtype: Any = None) -> Any:
-    return trace.step(meanings.full_like, a.node, trace.operand(fill_value), dtype)
-
-
-def _as_function(method: Callable[..., Any]) -> Callable[..., Any]:
-    def function(trace: Trace, a: Any, *args: Any, **keywords: Any) -> Any:
-        traced = a if type(a) is Traced else trace.stand_in(trace.operand(np.asarray(a)))
-        return method(traced, *args, **keywords)
-
-    return function
-
-
-# Each reduction's meaning, and the order of its arguments.
-_REDUCTIONS: dict[str, tuple[Any, ...]] = {
-    "sum": (meanings.total, "axis", "dtype", "out", "keepdims", "initial", "where"),
-    "mean": (meanings.mean, "axis", "dtype", "out", "keepdims"),
-    "var": (meanings.var, "axis", "dtype", "out", "ddof", "keepdims"),
-    "std": (meanings.std, "axis", "dtype", "out", "ddof", "keepdims"),
-    "max": (meanings.highest, "axis", "out", "keepdims", "initial", "where"),
-    "min": (meanings.lowest, "axis", "out", "keepdims", "initial", "where"),
-    "any": (meanings.any_of, "axis", "out", "keepdims"),
-    "all": (meanings.all_of, "axis", "out", "keepdims"),
-}
-for _name, _row in _REDUCTIONS.items():
-    setattr(Traced, _name, _reducing(_name, *_row))
-
-_REDUCING_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
-    np.add: vars(Traced)["sum"],
-    np.maximum: vars(Traced)["max"],
-    np.minimum: vars(Traced)["min"],
-}
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **{getattr(np, name): _as_function(vars(Traced)[name]) for name in _REDUCTIONS},
-    np.amax: _as_function(vars(Traced)["max"]),
-    np.amin: _as_function(vars(Traced)["min"]),
-    np.linalg.norm: _as_function(_reducing("norm", meanings.norm, "ord", "axis", "keepdims")),
-    np.round: _as_function(Traced.round),
-    np.around: _as_function(Traced.round),
-    np.astype: _as_function(Traced.astype),
-    np.copy: _as_function(Traced.copy),
-    np.where: _where,
-    np.clip: _clip,
-    np.full_like: _full_like,
-    np.zeros_like: lambda trace, a, dtype=None: _full_like(trace, a, 0, dtype),
-    np.ones_like: lambda trace, a, dtype=None: _full_like(trace, a, 1, dtype),
-    np.shape: lambda trace, a: a.shape,
-    np.ndim: lambda trace, a: a.ndim,
-    np.size: lambda trace, a, axis=None: a.size if axis is None else a.shape[axis],
-    np.result_type: lambda trace, *values: np.result_type(
-        *(x.dtype if type(x) is Traced else settled(x) for x in values)
-    ),
-    **dict.fromkeys([np.dot, np.inner, np.vdot], _product),
-}

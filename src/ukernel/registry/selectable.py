@@ -189,6 +189,10 @@ class Selectable:
 
         return decorate(name, None) if callable(name) else decorate
 
+    def as_key(self) -> object:
+        """What stands for this in a cache's key, where it is another operator's parameter."""
+        return self
+
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         """Nothing is bound. Having this makes `inspect`, Sphinx and doctest see a function."""
         return self

@@ -88,8 +88,10 @@ def choice_for(key: Hashable, has_arrays: bool, choose: Callable[[], Choice]) ->
 def frozen(value: Any) -> object:
     """A key that is equal only for parameters that no operator could tell apart."""
     kind = type(value)
-    if kind is str or value is None or isinstance(value, Selectable):
+    if kind is str or value is None:
         return value
+    if isinstance(value, Selectable):
+        return value.as_key()
     if kind in _PLAIN or isinstance(value, type | np.dtype) or kind.__module__ == "torch":
         if hasattr(kind, "shape") and not isinstance(value, np.dtype):
             raise Uncacheable
