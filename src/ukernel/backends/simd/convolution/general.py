@@ -1,7 +1,6 @@
 """Any convolution, as a product of patches and weights. Patches are copied a block at a time."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -17,7 +16,7 @@ from ukernel.backends.simd.product import Gathered, Product
 from ukernel.vector import Planner, Span, Strided, Target, Vec, View
 
 _SHORT_PIECE = 16  # elements
-_MOST_UNROLLED = 24  # vectors of a patch
+_MOST_UNROLLED = 11  # pieces of a patch
 
 
 class Pieces(NamedTuple):
@@ -47,7 +46,8 @@ def copy_patches(
     unrolled: tuple[int, int] | None,
 ) -> None:
     """Fill (groups, pixels, depth). A piece is copied in whole vectors, and the next overwrites
-    the excess. A small patch is `unrolled`, as so many pieces of so many vectors.
+    the excess. A small patch is put together in registers, from the pieces whose number and length
+    `unrolled` gives, since stores across cache lines are slow.
     """
     (groups, pixels, _), (out_height, out_width) = block.shape, out_shape
     _, height, width, pitch = x.shape
@@ -66,9 +66,12 @@ def copy_patches(
 
     def copy_inner(patch: View, image: View, top: Vec, left: Vec) -> None:
         if unrolled:
-            for ky, vector in itertools.product(*map(range, unrolled)):
-                span = Span(vector * lanes, lanes)
-                patch[span + ky * pieces.length] = image[top + ky * down.dilation, left, span]
+            count, length = unrolled
+            span = Span(0, -(-length // lanes) * lanes)
+            loaded = v.join(*(image[top + ky * down.dilation, left, span] for ky in range(count)))
+            wanted = [ky * span.lanes + at for ky in range(count) for at in range(length)]
+            wanted += wanted[-1:] * (-len(wanted) % lanes)
+            patch[Span(0, len(wanted))] = loaded.pick(wanted)
             return
         for sink, source, _, _ in each_piece(patch, image, top, left):
             for first in v.loop(0, pieces.length, lanes):
@@ -90,17 +93,19 @@ def copy_patches(
         # An inner patch starts before this column, so that no vector of it leaves the line.
         read = offset + ((pieces.length + (lanes - 1)) & -lanes)
         limit = (width * pitch - read) // pitch + 1 - (across.size - pieces.taps) * across.dilation
+        first_inner, after_inner = (-(-(n + across.margin) // across.stride) for n in (0, limit))
         for line in v.loop(first_pixel // out_width, (first_pixel + pixels - 1) // out_width + 1):
             image, top = x[line // out_height, :, :, offset:], down.pixel(line % out_height)
             has_inner = (top >= 0) & (top + (down.size - 1) * down.dilation < height)
-            own_limit = v.where(has_inner, v.at_least(limit, 0), 0)
             origin = line * out_width - first_pixel
-            for place in v.loop(v.at_least(-origin, 0), v.at_most(pixels - origin, out_width)):
-                patch, left = block[group, origin + place], across.pixel(place)
-                with v.when(~is_outside(left, own_limit)):
-                    copy_inner(patch, image, top, left)
-                with v.when(is_outside(left, own_limit)):
-                    copy_at_edge(patch, image, top, left)
+            start, stop = v.at_least(-origin, 0), v.at_most(pixels - origin, out_width)
+            low = v.clamp(first_inner, start, stop)
+            high = v.where(has_inner, v.clamp(after_inner, low, stop), low)
+            for place in v.loop(low, high):
+                copy_inner(block[group, origin + place], image, top, across.pixel(place))
+            for index in v.loop(start, stop - (high - low)):
+                place = v.where(index < low, index, index + (high - low))
+                copy_at_edge(block[group, origin + place], image, top, across.pixel(place))
 
 
 def _by_group(images: Strided, groups: int) -> Strided:
@@ -136,9 +141,8 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
     pieces = Pieces(channels, width if groups == window[1].dilation == 1 else 1)
     lanes = target.lanes(info.dtype_name)
     lanes = min(lanes, _SHORT_PIECE) if pieces.length <= _SHORT_PIECE else lanes
-    vectors = -(-pieces.length // lanes)
-    is_small = pieces.taps == width and pieces.length <= 2 * _SHORT_PIECE
-    unrolled = (height, vectors) if is_small and height * vectors <= _MOST_UNROLLED else None
+    is_small = pieces.taps == width and 0 < pieces.length <= 2 * _SHORT_PIECE
+    unrolled = (height, pieces.length) if is_small and height <= _MOST_UNROLLED else None
     filler = info.dtype.type(info.quant.zero_point if info.quant else 0)
 
     def patches(planner: Planner, x: Strided, out: Strided) -> Strided | Gathered:
