@@ -342,3 +342,17 @@ def test_a_sum_that_underflows_is_the_same_zero_on_every_path(rows):
     a, b = np.full((rows, 3), 1e-30, np.float32), np.full((3, 64), -1e-30, np.float32)
     for right in (b, b.T.copy().T):
         assert_same(uk.matmul(a, right), np.zeros((rows, 64), np.float32))
+
+
+@needs_simd
+def test_weights_in_another_byte_order_are_not_copied_for_each_row():
+    x, weights = normal(200, 100), normal(100, 100)
+    swapped = weights.astype(weights.dtype.newbyteorder())
+    expected = uk.dense(x, weights)
+    assert_same(uk.dense.configure(x, weights=swapped).run(x), expected)
+    tracemalloc.start()
+    result = uk.dense(x, swapped)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert_same(result, expected)
+    assert peak < 50 * weights.nbytes

@@ -97,7 +97,10 @@ class Runner(abc.ABC):
         will_do: Callable[[Strided], bool],
     ) -> None:
         count = self.terms.inputs
-        copies = [x if will_do(x) else _copy(x, k < count) for k, x in enumerate(arrays)]
+        copies = [
+            x if will_do(x) else _copy(x, k < count, will_do is _is_plain)
+            for k, x in enumerate(arrays)
+        ]
         self._run_as_is(copies, window, threads)
         for out, copy in zip(arrays[count:], copies[count:], strict=True):
             if copy is not out:
@@ -288,8 +291,15 @@ def _is_packed(array: Strided) -> bool:
     return _is_plain(array) and array.is_contiguous and not array.is_spread
 
 
-def _copy(array: Strided, is_input: bool) -> Strided:
-    """A contiguous array of the same shape, but with one axis for each core dimension."""
+def _copy(array: Strided, is_input: bool, may_repeat: bool) -> Strided:
+    """A contiguous array of the same shape, but with one axis for each core dimension.
+
+    If it `may_repeat`, what is broadcast over the batch, such as weights, is copied only once.
+    """
+    batch = range(array.ndim - array.core) if is_input and may_repeat and array.core else ()
+    if repeated := [k for k in batch if array.strides[k] == 0 and array.shape[k] > 1]:
+        once = _copy(array.sliced(repeated[0], 0, 1), is_input, may_repeat)
+        return once.broadcast_to((*array.shape[: -array.core], *once.shape[-once.core :]))
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     copy = array.array().astype(dtype, order="C") if is_input else np.empty(array.shape, dtype)
     if array.is_spread:

@@ -7,7 +7,8 @@ format, `finish` turns sums into outputs, and `parts` divides the work. `plan` p
 
 from ukernel.backends.simd.product.finish import HAS_A_BODY
 from ukernel.backends.simd.product.formats import INTEGER_CAPABILITIES
-from ukernel.backends.simd.product.plan import Gathered, Product
+from ukernel.backends.simd.product.plan import Product
+from ukernel.backends.simd.product.rows import Gathered
 from ukernel.backends.simd.product.weights import Packed
 
 __all__ = ["HAS_A_BODY", "INTEGER_CAPABILITIES", "Gathered", "Packed", "Product"]

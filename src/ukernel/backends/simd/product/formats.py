@@ -39,10 +39,6 @@ class Arithmetic:
     rows: int = 1
     run: int = 1024
 
-    def reads(self, dtype: str) -> bool:
-        """Whether a left operand of this dtype needs no copy."""
-        return dtype == self.left or {dtype, self.left} == {"int8", "uint8"}
-
     @property
     def is_integer(self) -> bool:
         return self.sums == "int32"
@@ -157,7 +153,7 @@ def in_rows(tile: Tile, arithmetic: Arithmetic) -> list[Vec]:
 
 
 def _shifted(codes: Vec, dtype: str) -> Vec:
-    """Bytes of the other signedness, moved by 128. A spare pipe does that, and saves a copy."""
+    """Bytes of the other signedness, moved by 128. For few columns, that beats a copy."""
     return codes if codes.dtype == dtype else (codes ^ 128).view(dtype)
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ukernel import toolkit
 from ukernel.backends.simd.product.formats import Format
-from ukernel.vector import Planner, least, most
+from ukernel.vector import Planner, Strided, least, most
 
 _MOST_ROWS = 240  # of a block, which reads all its weights once
 _BLOCK_BYTES = 400_000  # of a block's rows, which each panel reads again from the second cache
@@ -20,6 +20,10 @@ class Part(NamedTuple):
     first: Any
     length: Any
     longest: Any
+
+    def of(self, array: Strided, axis: int) -> Strided:
+        """These places of an array."""
+        return array.sliced(axis, self.first, self.length)
 
 
 class _Split(NamedTuple):

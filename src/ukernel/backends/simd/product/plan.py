@@ -1,7 +1,6 @@
 """`Product`: what a plan multiplies matrices with."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,29 +9,16 @@ import ukernel as uk
 from ukernel import toolkit
 from ukernel.backends.simd.conversion import quantizing
 from ukernel.backends.simd.product.finish import Finish, activation_formula
-from ukernel.backends.simd.product.formats import CACHE_LINE, FLOATS, Format, integers_on
+from ukernel.backends.simd.product.formats import FLOATS, Format, integers_on
 from ukernel.backends.simd.product.one_row import one_row
 from ukernel.backends.simd.product.parts import Part, parts
-from ukernel.backends.simd.product.rows import Rows, copy_rows, shift_between
+from ukernel.backends.simd.product.rows import Gathered, Reader, shift_between
 from ukernel.backends.simd.product.tiles import many_rows
-from ukernel.backends.simd.product.weights import Packed, Weights, as_nibbles, in_panels
+from ukernel.backends.simd.product.weights import Packed, Weights, as_nibbles, in_panels, per_column
 from ukernel.toolkit import Array
 from ukernel.vector import Planner, Strided, Target, least, most
 
 _SHALLOW = 256  # up to this depth, the finish is a large part of the work
-_SLACK = 64  # elements after a copied row, for its last vector
-
-
-@dataclass(frozen=True)
-class Gathered:
-    """A left operand, (batch, rows, depth), that exists only a block at a time.
-
-    `fill(block, first_batch, first_row)` calls routines that write the `Strided` block, whose depth
-    is contiguous. It may write up to 64 elements beyond the end of each row.
-    """
-
-    shape: tuple[Any, Any, Any]
-    fill: Callable[[Strided, Any, Any], None]
 
 
 class Product:
@@ -53,7 +39,6 @@ class Product:
         quantize_input: bool = False,
     ) -> None:
         self._target, self._x, self._quant = target, x, weights_quant
-        self._quantizes_input = quantize_input
         is_integer = quantize_input or x.dtype_name in toolkit.INTEGERS
         self._arithmetic = integers_on(target) if is_integer else FLOATS
         zero: Any = x.quant.zero_point if x.quant else 0
@@ -95,34 +80,27 @@ class Product:
         of 1. Where the batch or the rows change from turn to turn of a loop, `longest` has the
         most that they can be.
         """
-        columns, depth = out.shape[2], left.shape[2]
-        is_packed = isinstance(right, Packed)
-        if isinstance(right, Packed):
-            form = right.form
-            arrays = right.values, right.scales, right.zeros, right.offsets
-            values, scales, zeros, offsets = (_kept(planner, array) for array in arrays)
-            weights = Weights(values, depth, self._block(depth), scales, zeros, offsets)
-        else:
-            form = Format.choose(self._target, self._arithmetic, columns)
-            weights = self._in_place(planner, right, form)
+        columns, depth, is_packed = out.shape[2], left.shape[2], isinstance(right, Packed)
+        weights, form = self._weights(planner, right, depth)
         out, bias = _plain_if_single(out), bias and _plain_if_single(bias)
-
-        is_one_row = (
-            not longest
-            and out.shape[1] == 1
-            and (is_packed or not (self._quant or self._arithmetic.is_integer))
+        left = _plain_if_single(left) if isinstance(left, Strided) else left
+        reader = Reader(
+            self._arithmetic,
+            self._x.dtype_name,
+            self._zero,
+            with_sums=self._arithmetic.is_integer and weights.zeros is not None,
         )
-        with_sums = self._arithmetic.is_integer and weights.zeros is not None
-        is_brief = self._has_brief_finish and depth <= _SHALLOW
+        is_plain = self._quant is None and not self._arithmetic.is_integer
+        is_one_row = not longest and out.shape[1] == 1 and (is_packed or is_plain)
 
         for batches, tops, panels in parts(planner, form, out.shape, depth, longest, is_packed):
             first = panels.first * form.width
             count = least(panels.length * form.width, columns - first)
             own_bias = bias and _cut_batch(bias, batches).sliced(1, first, count)
             operands = (
-                self._rows(planner, left, batches, tops, with_sums),
+                reader.block(planner, left, batches, tops, columns),
                 _cut_weights(weights, batches, panels, form),
-                _cut(_cut(out, 0, batches), 1, tops).sliced(2, first, count),
+                tops.of(batches.of(out, 0), 1).sliced(2, first, count),
                 Finish(own_bias, self._activation, self._quantize),
             )
             if is_one_row:
@@ -132,108 +110,61 @@ class Product:
             if not is_packed:  # a transposed copy ends with a whole square
                 steps = least(depth, form.arithmetic.run) // form.arithmetic.group + form.lanes
                 spare = planner.workspace(form.arithmetic.right, steps * form.line)
+            is_brief = self._has_brief_finish and depth <= _SHALLOW
             many_rows(planner, *operands, sums, spare, form=form, is_brief=is_brief)
 
-    def _block(self, depth: Any) -> Any:
-        return most(depth, 1) if self._quant is None else self._quant.block or most(depth, 1)
+    def _weights(
+        self, planner: Planner, right: Strided | Packed, depth: Any
+    ) -> tuple[Weights, Format]:
+        block = (self._quant and self._quant.block) or most(depth, 1)
+        if isinstance(right, Packed):
+            arrays = right.values, right.scales, right.zeros, right.offsets
+            values, scales, zeros, offsets = (_kept(planner, array) for array in arrays)
+            return Weights(values, depth, block, scales, zeros, offsets), right.form
 
-    def _scales_and_zeros(self, batch: int, form: Format) -> tuple[Array | None, Array | None]:
-        """In panels. Per tensor, one panel stands for all."""
+        form = Format.choose(self._target, self._arithmetic, right.shape[1])
+        scales, zeros = self._scales_and_zeros(1, form)
+        if right.dtype == np.uint8:
+            zeros = per_column(np.array(-128, np.int8), 1, form)
+        values, layout = _plain_if_single(right.with_axes([0, 2, 1])), "lines"
+        if right.strides[2] == right.itemsize and right.shape[1] != 1:
+            values, layout = right, "columns"
+        scales, zeros = _kept(planner, scales), _kept(planner, zeros)
+        return Weights(values, depth, block, scales, zeros, layout=layout), form
+
+    @np.errstate(all="ignore")
+    def _scales_and_zeros(self, batch: int, form: Format) -> tuple[Any, Any]:
+        """In panels, or `None`. The scales include that of a quantized x."""
         if self._quant is None:
             return None, None
         scales: Array = np.asarray(self._quant.scale, np.float32)
-        zeros = np.asarray(self._quant.zero_point, np.int8)
         if self._x.quant:
-            with np.errstate(all="ignore"):
-                scales = scales * self._x.quant.arrays(0)[0]
-        if self._quant.block:
-            with np.errstate(all="ignore"):
-                halves = scales.astype(np.float16)
-            scales = halves if np.array_equal(halves, scales) else scales
-
-        def arranged(values: Array) -> Array:
-            if not (values.ndim and values.size):
-                return np.full((1, 1, 1, form.width), values if values.size else 1, values.dtype)
-            return in_panels(values.reshape(batch, len(values) // batch, -1), form.width)
-
-        has_zeros = zeros.any()
-        return arranged(scales), arranged(
-            np.broadcast_to(zeros, scales.shape)
-        ) if has_zeros else None
-
-    def _in_place(self, planner: Planner, right: Strided, form: Format) -> Weights:
-        scales, zeros = self._scales_and_zeros(1, form)
-        if right.dtype == np.uint8:
-            zeros = np.full((1, 1, 1, form.width), -128, np.int8)
-        depth, is_one_column = right.shape[2], right.shape[1] == 1
-        along_depth = right.strides[2] == right.itemsize and not is_one_column
-        values = right if along_depth else _plain_if_single(right.with_axes([0, 2, 1]))
-        layout = "columns" if along_depth else "lines"
-        scales_and_zeros = _kept(planner, scales), _kept(planner, zeros)
-        return Weights(values, depth, self._block(depth), *scales_and_zeros, None, layout)
-
-    def _rows(
-        self,
-        planner: Planner,
-        left: Strided | Gathered,
-        batches: Part,
-        tops: Part,
-        with_sums: bool,
-    ) -> Rows:
-        """A block of the left operand, where it lies if the arithmetic can read it there."""
-
-        def room(dtype: str, *depth: Any) -> Strided:
-            whole = planner.workspace(dtype, batches.longest, tops.longest, *depth)
-            return replace(whole, shape=(batches.length, tops.length, *whole.shape[2:]))
-
-        def lines(dtype: str) -> Strided:
-            """An odd number of cache lines apart, so that they do not meet in a cache's sets."""
-            per_line = 8 * CACHE_LINE // toolkit.bits(dtype)
-            return room(dtype, ((depth + _SLACK) // (2 * per_line) * 2 + 3) * per_line)
-
-        arithmetic, depth = self._arithmetic, left.shape[2]
-        zero = np.int32(self._zero) if self._zero else None
-        if isinstance(left, Gathered):
-            block = lines(self._x.dtype_name).sliced(2, 0, depth)
-            left.fill(block, batches.first, tops.first)
-        else:
-            block = _cut(_cut(_plain_if_single(left), 0, batches), 1, tops)
-        if (
-            arithmetic.reads(self._x.dtype_name)
-            and not with_sums
-            and block.strides[2] == block.itemsize
-            # The last step reads a whole group, of which the weights ignore what is too much.
-            and (
-                isinstance(left, Gathered) or arithmetic.group == 1 or depth % arithmetic.group == 0
-            )
-        ):
-            return Rows(block, zero)
-        scales = room("float32") if self._quantizes_input else None
-        rows = Rows(lines(arithmetic.left), zero, scales, room("int32") if with_sums else None)
-        copy_rows(planner, block, rows)
-        return rows
-
-
-def _cut(array: Strided, axis: int, part: Part) -> Strided:
-    return array.sliced(axis, part.first, part.length)
+            scales = np.asarray(scales * self._x.quant.arrays(0)[0])
+        if self._quant.block and np.array_equal(halves := scales.astype(np.float16), scales):
+            scales = halves
+        zeros = None
+        if np.any(self._quant.zero_point):
+            given = np.asarray(self._quant.zero_point, np.int8)
+            zeros = per_column(np.broadcast_to(given, scales.shape), batch, form)
+        return per_column(scales, batch, form), zeros
 
 
 def _cut_batch(array: Strided, batches: Part) -> Strided:
     if array.shape[0] == 1:
         array = replace(array, strides=(0, *array.strides[1:]))
-    return _cut(array, 0, batches)
+    return batches.of(array, 0)
 
 
 def _cut_weights(weights: Weights, batches: Part, panels: Part, form: Format) -> Weights:
     arrays: dict[str, Any] = {
-        name: _cut(_cut_batch(array, batches), 1, panels)
+        name: panels.of(_cut_batch(array, batches), 1)
         for name in ("values", "scales", "zeros", "offsets")
         if (array := getattr(weights, name)) is not None
     }
     if weights.layout != "panels":
         columns = Part(*(size * form.width for size in panels))
         axis = 1 if weights.layout == "columns" else 2
-        arrays["values"] = _cut(_cut_batch(weights.values, batches), axis, columns)
+        arrays["values"] = columns.of(_cut_batch(weights.values, batches), axis)
     return weights._replace(**arrays)
 
 

@@ -1,16 +1,37 @@
 """The left operand of a product, and how a block of it is brought into a format."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ukernel import vector as v
-from ukernel.vector import Target, Vec, View
+import numpy as np
 
+from ukernel import toolkit
+from ukernel import vector as v
+from ukernel.backends.simd.product.formats import CACHE_LINE, Arithmetic
+from ukernel.backends.simd.product.parts import Part
+from ukernel.vector import Planner, Strided, Target, Vec, View
+
+_SLACK = 64  # elements after a copied row, for its last vector
+_PRODUCTS_THAT_REPAY_A_COPY = 8192  # for each row, against shifting its codes at every use
 _LARGEST_CODE = 127
 _INFINITY_BITS = 0x7F800000
 
 
+@dataclass(frozen=True)
+class Gathered:
+    """A left operand, (batch, rows, depth), that exists only a block at a time.
+
+    `fill(block, first_batch, first_row)` calls routines that write the `Strided` block, whose depth
+    is contiguous. It may write up to 64 elements beyond the end of each row.
+    """
+
+    shape: tuple[Any, Any, Any]
+    fill: Callable[[Strided, Any, Any], None]
+
+
 class Rows(NamedTuple):
-    """`values` is (batch, rows, depth), with zeros up to a whole step.
+    """`values` is (batch, rows, depth), and can be read up to a whole step.
 
     The rest is for integers, and may be `None`: the code that stands for zero, and for each row
     its scale and the sum of its codes less that zero.
@@ -20,6 +41,60 @@ class Rows(NamedTuple):
     zero: Any = None
     scales: Any = None
     sums: Any = None
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Gives blocks of a left operand of this dtype, whose zero is the code `zero` once shifted."""
+
+    arithmetic: Arithmetic
+    dtype: str
+    zero: int
+    with_sums: bool
+
+    def block(
+        self, planner: Planner, left: Strided | Gathered, batches: Part, tops: Part, columns: Any
+    ) -> Rows:
+        """Where it lies if the arithmetic can read it there, or else in a workspace."""
+        depth, zero = left.shape[2], np.int32(self.zero) if self.zero else None
+
+        def room(dtype: str, *length: Any) -> Strided:
+            whole = planner.workspace(dtype, batches.longest, tops.longest, *length)
+            return replace(whole, shape=(batches.length, tops.length, *length))
+
+        if isinstance(left, Gathered):
+            block = room(self.dtype, _pitch(self.dtype, depth)).sliced(2, 0, depth)
+            left.fill(block, batches.first, tops.first)
+        else:
+            block = tops.of(batches.of(left, 0), 1)
+        if self._can_read(block, isinstance(left, Gathered), columns):
+            return Rows(block, zero)
+        is_quantized_here = self.arithmetic.is_integer and self.dtype in toolkit.FLOATS
+        rows = Rows(
+            room(self.arithmetic.left, _pitch(self.arithmetic.left, depth)),
+            zero,
+            scales=room("float32") if is_quantized_here else None,
+            sums=room("int32") if self.with_sums else None,
+        )
+        copy_rows(planner, block, rows)
+        return rows
+
+    def _can_read(self, block: Strided, has_slack: bool, columns: Any) -> bool:
+        depth, wanted, group = block.shape[2], self.arithmetic.left, self.arithmetic.group
+        if self.with_sums or block.strides[2] != block.itemsize:
+            return False
+        # The last step reads a whole group, of which the weights ignore what is too much.
+        if not (has_slack or group == 1 or depth % group == 0):
+            return False
+        if {self.dtype, wanted} == {"int8", "uint8"}:
+            return bool(depth * columns < _PRODUCTS_THAT_REPAY_A_COPY)
+        return self.dtype == wanted
+
+
+def _pitch(dtype: str, depth: Any) -> Any:
+    """An odd number of cache lines, so that rows do not meet in a cache's sets."""
+    per_line = 8 * CACHE_LINE // toolkit.bits(dtype)
+    return ((depth + _SLACK) // (2 * per_line) * 2 + 3) * per_line
 
 
 def shift_between(source: str, packed: str) -> int:

@@ -69,12 +69,19 @@ def in_panels(array: Array, width: int, group: int = 1) -> Array:
     panels, steps = -(-columns // width), -(-depth // group)
     if columns % width or depth % group:
         array = np.pad(array, [(0, 0), (0, -columns % width), (0, -depth % group)])
-    packed = aligned((batch, panels, steps, width * group), array.dtype.newbyteorder("="))
+    packed = aligned((batch, panels, steps, width * group), array.dtype)
     # NumPy moves unsigned integers much faster than short runs, or a dtype that is not its own.
     word = f"u{array.itemsize * group}"
-    words = np.ascontiguousarray(array, packed.dtype).view(word)
+    words = np.ascontiguousarray(array).view(word)
     packed.view(word)[...] = words.reshape(batch, panels, width, steps).swapaxes(2, 3)
     return packed
+
+
+def per_column(values: Array, batch: int, form: Format) -> Array:
+    """Scales or zero points, (all the batch's columns, any blocks), in panels. Or one for all."""
+    if not (values.ndim and values.size):
+        return np.full((1, 1, 1, form.width), values if values.size else 1, values.dtype)
+    return in_panels(values.reshape(batch, len(values) // batch, -1), form.width)
 
 
 def as_nibbles(panels: Array, form: Format) -> Array:
