@@ -10,6 +10,7 @@ import pytest
 from helpers import FLOATS, HALF_FLOATS, HAS_SIMD, assert_same, kernels, needs_simd, wide
 
 import ukernel as uk
+from ukernel.codegen.jit import Program
 from ukernel.core.dtypes import INTEGERS, resolve
 
 U = 2.0**-24
@@ -209,8 +210,8 @@ def test_a_weight_or_bias_may_be_stored_or_absent_or_float32(name):
 @needs_simd
 @each([uk.sum, uk.max, uk.argmax, uk.softmax, uk.layer_norm])
 def test_a_row_has_the_same_bits_in_any_layout_batch_or_number_of_threads(op):
-    for n in (7, 21, 40, 333, 2200, 150_000):
-        x = normal({333: 2100, 150_000: 2}.get(n, 70), n)
+    for n in (7, 13, 21, 40, 333, 2200, 150_000):
+        x = normal({13: 8200, 333: 2100, 150_000: 2}.get(n, 70), n)
         x[1] = np.copysign(0, x[1])
         expected = best(op, x, axis=1)
         for threads in (1, 3):
@@ -220,6 +221,14 @@ def test_a_row_has_the_same_bits_in_any_layout_batch_or_number_of_threads(op):
                 assert_same(best(op, x[0], axis=0), expected[0], n)
                 assert_same(best(op, np.ascontiguousarray(x.T), axis=0).T, expected, n)
                 assert_same(best(op, x.repeat(2, 1)[:, ::2], axis=1), expected, n)
+
+
+@needs_simd
+def test_attention_over_short_sentences_compiles_softmax_once(monkeypatch):
+    uk.softmax(normal(200, 17))
+    monkeypatch.setattr(Program, "_link", lambda self: pytest.fail("it compiled"))
+    for n in range(9, 17):
+        assert np.allclose(uk.softmax(normal(200, n)).sum(axis=1), 1)
 
 
 @needs_simd

@@ -17,6 +17,8 @@ _LARGE = 4 << 20  # bytes, from which the data is unlikely to be in a near cache
 _LONGEST = (GROUP * LANES - 1, BLOCK)  # rows within each of these bounds have code of their own
 _STREAMS = 24  # places in memory that can be read at once without evicting each other
 _TURN = 16 * BLOCK  # elements that a thread takes at a time
+_QUICKLY_COMPILED = 256  # instructions for a whole short row, which take about 50 ms
+_MANY_ROWS = 8192
 _STRIP = 2048  # rows, at most; a strip's running values should stay in the cache
 
 
@@ -27,7 +29,8 @@ def plan_rows(passes: Passes, data: Array, planner: Planner, *arrays: Strided) -
     row_stride, *_, element_stride = map(abs, lead.strides)
     is_contiguous = element_stride == lead.itemsize and (lead.ndim == 2 or lead.shape[-1] >= LANES)
     short = LANES if is_contiguous else _STREAMS
-    if lead.ndim == 2 and 0 < work.length <= short and work.rows >= LANES and work.is_flat:
+    is_short = lead.ndim == 2 and 0 < work.length <= short and work.rows >= LANES and work.is_flat
+    if is_short and (not is_contiguous or work.repays_code_for_its_length()):
         work.short_rows()
     elif not is_contiguous and work.rows > 1 and row_stride < max(map(abs, lead.strides[1:])):
         work.across()
@@ -70,6 +73,11 @@ class _Work:
         if len(axes) == 1 or axes[-1].length >= LANES or axes[-1].length * self.length >= BLOCK:
             return -1
         return max(range(len(axes)), key=lambda k: axes[k].length)
+
+    def repays_code_for_its_length(self) -> bool:
+        """Attention meets every length, and rows that fill half a vector gain little."""
+        longest = max(_QUICKLY_COMPILED // max(self.passes.steps, 1), LANES // 2)
+        return bool(self.length <= longest or self.rows * self.places >= _MANY_ROWS)
 
     def turns(self, rows: Any, shared: bool) -> Iterator[list[Strided]]:
         """The operands, up to this many rows at a time."""
