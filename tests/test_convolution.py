@@ -37,7 +37,7 @@ def any_layer(random, kind):
     size, stride, dilation = (tuple(random.integers(1, n, 2).tolist()) for n in (5, 4, 3))
     groups, channels, filters = random.integers(1, 4), random.choice([2, 5, 40]), 21
     if kind == "depthwise":
-        groups, channels, filters = random.choice([5, 37]), 1, 1
+        groups, channels, filters = random.choice([5, 37]), 1, random.choice([1, 1, 2, 4])
     elif kind == "narrow":
         (groups, filters), channels = [(1, 1), (3, 1), (2, 2)][random.integers(3)], 1
         stride, dilation = (stride[0], 1), (1, 1)
@@ -147,7 +147,9 @@ def test_many_more_layers(seed):
         ((1, 4, 4, 0), (2, 3, 3, 0), 1, "float_conv2d"),
         ((1, 0, 4, 8), (8, 1, 1, 8), 1, "float_conv2d"),
         ((1, 4, 5, 8), (8, 3, 3, 1), 8, "depthwise"),
-        ((1, 4, 5, 8), (16, 3, 3, 1), 8, "float_conv2d"),
+        ((1, 4, 5, 8), (16, 3, 3, 1), 8, "depthwise"),
+        ((1, 4, 5, 8), (24, 3, 3, 1), 8, "float_conv2d"),
+        ((1, 17, 19, 8), (8, 17, 17, 1), 8, "depthwise"),
         ((1, 5, 5, 600), (8, 3, 3, 600), 1, "winograd2x2"),
     ],
     ids=str,

@@ -1,4 +1,4 @@
-"""Convolution with one filter for each channel. Lanes run along the channels."""
+"""Convolution whose filters each see one channel. Lanes run along the channels."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
-from ukernel.backends.simd.convolution.filters import Filters
+from ukernel.backends.simd.convolution.filters import IS_ONE_RUN, Filters
 from ukernel.backends.simd.convolution.images import (
     Lines,
     Taps,
@@ -19,15 +19,24 @@ from ukernel.backends.simd.convolution.images import (
     taps_on,
     with_dense,
 )
-from ukernel.vector import Planner, Strided, Target, Vec, View
+from ukernel.selectors import quantized
+from ukernel.vector import Planner, Span, Strided, Target, Vec, View
 
-_WIDEST_KERNEL = 15  # its taps are unrolled
+_LONGEST_SIDE = 63  # the taps of a line are unrolled
+_MULTIPLIERS = (1, 2, 4)  # filters for each channel; they divide every target's lanes
 _PIXELS = (7, 4, 1)  # at once; most networks' widths are multiples of 7
 
+
+def _is_depthwise(shape: tuple[int, ...], groups: int) -> bool:
+    filters, height, width, channels = shape
+    return (
+        channels == 1 and filters // groups in _MULTIPLIERS and max(height, width) <= _LONGEST_SIDE
+    )
+
+
 SUITS = toolkit.of_weights(
-    f"one filter for each channel, at most {_WIDEST_KERNEL}×{_WIDEST_KERNEL}",
-    lambda shape, groups: shape[::3] == (groups, 1) and max(shape[1:3]) <= _WIDEST_KERNEL,
-)
+    f"1, 2 or 4 filters for each channel, at most {_LONGEST_SIDE}×{_LONGEST_SIDE}", _is_depthwise
+) & (~quantized() | IS_ONE_RUN)
 
 
 @dataclass(frozen=True)
@@ -64,36 +73,49 @@ def depthwise(
     margin: Vec,
     *,
     strip: Strip,
+    multiplier: int,
+    is_one_run: bool,
 ) -> None:
-    """`padding` is a pixel of zeros. The last strip of a line overlaps the one before it."""
+    """`padding` is a pixel of zeros. The last strip of a line overlaps the one before it.
+
+    If the taps are too many for one run, each line of them is summed by itself.
+    """
     _, height, width, channels = x.shape
+    zero = v.constant(0, "float32", strip.lanes)
+    repeated = [lane // multiplier for lane in range(strip.lanes)]
     for image, line in lines.each(out):
         for place in (span.start for span in overlapping(out.shape[2], strip.pixels)):
             left = place * strip.across.stride - margin
-            for span in overlapping(channels, strip.lanes):
+            for span in overlapping(out.shape[3], strip.lanes):
+                inputs = Span(span.start // multiplier, strip.lanes // multiplier)
                 sums = v.Tile(strip.pixels, filters.start(span))
                 for ky in v.loop(down.size):
                     y = down.pixel(line, ky)
                     is_padding = is_outside(y, height)
                     source = x[image, y, left].unless(is_padding, padding)
                     pitch = v.where(is_padding, 0, channels)
-                    weights = [filters.weights[ky, kx, span] for kx in range(strip.across.size)]
+                    part = sums if is_one_run else v.Tile(strip.pixels, zero)
+                    weights: dict[int, Vec] = {}
                     for column, uses in strip.uses().items():
                         pixel = source[column * pitch :]
                         if strip.may_be_padding(column):
                             pixel = pixel.unless(is_outside(left + column, width), padding)
-                        value = pixel[span].to("float32")
+                        value = pixel[inputs].to("float32").pick(repeated)
                         for at, tap in uses:
-                            sums[at] = v.fma(value, weights[tap], sums[at])
+                            if tap not in weights:  # loaded late, to spare registers
+                                weights[tap] = filters.weights[ky, tap, span]
+                            part[at] = v.fma(value, weights[tap], part[at])
+                    for at in () if is_one_run else range(strip.pixels):
+                        sums[at] += part[at]
                 for at, result in enumerate(filters.outputs(list(sums), span)):
                     out[image, line, place + at, span] = result
 
 
 def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
     filters, window, (info,) = Filters.of(problem), toolkit.slides(problem.params), problem.inputs
-    channels = problem.params["groups"]
+    channels, outputs = problem.params["groups"], filters.weights.shape[2]
     padding = np.full(channels, info.quant.zero_point if info.quant else 0, info.dtype)
-    lanes = lanes_within(channels, target)
+    lanes = lanes_within(outputs, target)
 
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
         down, across = taps_on(x, window)
@@ -109,6 +131,8 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
                 down=down,
                 margin=across.margin,
                 strip=Strip(pixels, lanes, window[1]),
+                multiplier=outputs // channels,
+                is_one_run=IS_ONE_RUN(problem),
             )
 
     return plan

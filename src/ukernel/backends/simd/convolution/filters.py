@@ -8,12 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ukernel as uk
+from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.conversion import quantizing
 from ukernel.backends.simd.product.finish import Finish, activated, activation_formula
 from ukernel.backends.simd.product.weights import aligned
 from ukernel.toolkit import Array
 from ukernel.vector import Planner, Span, Vec
+
+IS_ONE_RUN = toolkit.of_weights(
+    f"at most {toolkit.FLOAT_RUN} taps", lambda shape, _: shape[1] * shape[2] <= toolkit.FLOAT_RUN
+)
 
 
 class Filters(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
-from ukernel.backends.simd.convolution.filters import Filters
+from ukernel.backends.simd.convolution.filters import IS_ONE_RUN, Filters
 from ukernel.backends.simd.convolution.images import (
     Lines,
     Taps,
@@ -25,22 +25,16 @@ from ukernel.vector import Planner, Span, Strided, Target, Vec, View
 _MOST_FILTERS = 4
 _REGISTERS = 4  # of sums, for each filter of a channel
 
-SUITS = (
-    toolkit.of_weights(
-        f"at most {_MOST_FILTERS} filters of one channel and up to {toolkit.FLOAT_RUN} taps",
-        lambda shape, groups: (
-            shape[3] == 1
-            and 0 < shape[0] <= _MOST_FILTERS
-            and shape[1] * shape[2] <= toolkit.FLOAT_RUN
-        ),
-    )
-    & param(dilation=1)
-    & Selector(
-        "a horizontal stride of 1",
-        lambda problem: problem.params["stride"][1] == 1,
-        lambda problem: f"given stride={problem.params['stride']}",
-    )
+_FEW_FILTERS = toolkit.of_weights(
+    f"at most {_MOST_FILTERS} filters, of one channel each",
+    lambda shape, groups: 0 < shape[0] <= _MOST_FILTERS and shape[3] == 1,
 )
+_TAKES_EVERY_COLUMN = Selector(
+    "a horizontal stride of 1",
+    lambda problem: problem.params["stride"][1] == 1,
+    lambda problem: f"given stride={problem.params['stride']}",
+)
+SUITS = _FEW_FILTERS & IS_ONE_RUN & _TAKES_EVERY_COLUMN & param(dilation=1)
 
 
 def _inner_taps(source: View, offsets: Sequence[int], lanes: int) -> list[Vec]:
