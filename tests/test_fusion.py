@@ -162,6 +162,8 @@ def test_numpys_errors_are_raised_for_every_number():
     assert "OverflowError" in fused.validate(BYTES, 256).reason
     with pytest.raises(ValueError, match="broadcast"):
         fused(X, WHOLE)
+    with pytest.raises(ValueError, match="broadcast"):
+        uk.fuse(lambda x, y: np.hypot(x, y))(X, WHOLE)
     with pytest.raises(ValueError, match="negative"):
         uk.fuse(lambda x: 2**x)(np.int8([-1]))
     assert uk.fuse(lambda x: 2**x)(np.int8([3])).tolist() == [8]
@@ -193,6 +195,8 @@ def test_a_kernel_refuses_a_number_that_would_take_another_path():
         kernel.run(X, 0.0)
     with pytest.raises(uk.ValidationError, match="configure again"):
         uk.fuse(lambda x, n: x < n).configure(BYTES, 300).run(BYTES, 5)
+    with pytest.raises(uk.ValidationError, match="wanted shape"):
+        uk.fuse(lambda x, y: x / len(y)).configure(X, MEAN).run(X, MEAN[:2])
     assert_same(uk.fuse(lambda x, n: x**n).configure(X, 2.0).run(X, -1.0), X**-1.0)
 
 
@@ -258,11 +262,11 @@ def test_per_channel_steps():
     assert_as_plain(lambda q: uk.dequantize(q, quant=quant).max(-1), FRAME, vector=False)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "float16", "float32"])
+@pytest.mark.parametrize("dtype", ["int8", "bool", "float16", "float64"])
 def test_a_costly_function_of_one_byte_becomes_a_table(dtype):
     def curve(q):
         x = uk.sigmoid(uk.dequantize(q, quant=uk.Quantization(0.05, 3)))
-        return uk.cast(uk.power(x, 2.2) * 100, dtype=dtype)
+        return uk.cast(np.floor(uk.power(x, 2.2) * 100), dtype=dtype)
 
     assert assert_as_plain(curve, every("int8").reshape(8, 32))[0].endswith("fused_lut")
     assert "lut" not in uk.fuse(lambda x: x + 1).explain(BYTES).chosen
@@ -302,6 +306,13 @@ def test_a_step_without_a_vector_body_runs_and_is_named():
     assert [not step.reason for step in why.steps] == [HAS_SIMD, HAS_SIMD, False, HAS_SIMD]
     line = chain.__code__.co_firstlineno + 1
     assert f"nextafter -> float32  test_fusion.py, line {line}  no vector body" in str(why)
+
+
+def test_a_small_stepwise_call_follows_the_policy():
+    fused = uk.fuse(lambda x: np.nextafter(x, 0))
+    assert_same(fused(X), np.nextafter(X, 0))
+    with uk.use(backends=["simd"]), pytest.raises(uk.ValidationError, match="no row"):
+        fused(X)
 
 
 def test_scipys_ufuncs():

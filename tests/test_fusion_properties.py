@@ -108,15 +108,17 @@ def check_exact(seed):
         source, function, arguments = random_function(seed)
         expected = function(*arguments)
     fused = uk.fuse(function)
+    chosen = fused.explain(*arguments).chosen
     ways = {
         "call": lambda: fused(*arguments),
+        "kernel": lambda: fused(*arguments, kernel=chosen),
         "reference": lambda: fused(*arguments, kernel="reference"),
     }
     for way, run in ways.items():
         for given, wanted in zip(run(), expected, strict=True):
             label = f"{way}, on {[(x.dtype.name, x.shape) for x in arguments]}:\n{source}\n"
             assert_same(np.asarray(given), np.asarray(wanted), label)
-    return fused.explain(*arguments).chosen
+    return chosen
 
 
 @pytest.mark.filterwarnings("ignore:Mean of empty slice")

@@ -35,18 +35,30 @@ class Program:
 
     def __init__(self, chain: Chain, pieces: Sequence[Piece]) -> None:
         self._start = [*chain.constants, *[None] * len(chain.steps)]
-        self._results = chain.results
+        self._results = operator.itemgetter(*chain.results)
         spent = _last_used([piece.operands for piece in pieces], chain.results)
         self._pieces = [(*piece[:3], dead) for piece, dead in zip(pieces, spent, strict=True)]
         last = pieces[-1]
-        self._last = last if last.takes_out and tuple(last.results) == chain.results else None
-        if self._last:  # it writes straight to the outputs
-            self._pieces.pop()
+        self._writer = last if last.takes_out and tuple(last.results) == chain.results else None
+
+    def results(self, inputs: Sequence[Array]) -> Any:
+        """The result, or a tuple of them."""
+        return self._results(self._values(inputs, self._pieces))
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        """The same, written to the outputs: by the last piece itself, if it can."""
+        if self._writer:
+            values = self._values(inputs, self._pieces[:-1])
+            self._writer.run(*[values[k] for k in self._writer.operands], out=tuple(outputs))
+            return
+        results = self.results(inputs)
+        for out, result in zip(outputs, results if len(outputs) > 1 else [results], strict=True):
+            out[...] = result
+
+    def _values(self, inputs: Sequence[Array], pieces: Sequence[Any]) -> list[Any]:
         values: list[Any] = [*inputs, *self._start]
         get = values.__getitem__
-        for run, operands, results, dead in self._pieces:
+        for run, operands, results, dead in pieces:
             if len(results) == 1:
                 values[results[0]] = run(*map(get, operands))
             else:
@@ -54,11 +66,7 @@ class Program:
                     values[k] = value
             for k in dead:
                 values[k] = None
-        if self._last:
-            self._last.run(*map(get, self._last.operands), out=tuple(outputs))
-            return
-        for out, k in zip(outputs, self._results, strict=True):
-            out[...] = values[k]
+        return values
 
 
 class Blockwise:
@@ -77,7 +85,7 @@ class Blockwise:
         whole = arrays[count].shape
         if window.shape != whole:
             arrays = [_cropped(array, window.slices, whole) for array in arrays]
-        if max(map(_SIZE, arrays)) <= BLOCK:
+        if are_one_block(arrays):
             return self._whole.run(arrays[:count], arrays[count:])
 
         shapes, in_order = self._staged(tuple([array.shape for array in arrays[:count]]))
@@ -115,6 +123,11 @@ class Blockwise:
         for block in _blocks(frame, stage.chain.fixed_axes):
             inputs = [cropped(use, block) for use in stage.inputs]
             program.run(inputs, [cropped(use, block) for use in stage.outputs])
+
+
+def are_one_block(arrays: Sequence[Array]) -> bool:
+    """Whether these are small enough to be taken whole."""
+    return max(map(_SIZE, arrays)) <= BLOCK  # type: ignore[no-any-return]
 
 
 def _blocks(frame: Frame, fixed_axes: Collection[int]) -> Iterator[tuple[slice, ...]]:

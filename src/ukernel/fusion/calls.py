@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ukernel.fusion.nodes import ArrayLeaf, Node, NumberLeaf, ancestors, as_chain
-from ukernel.fusion.operators import Chained
+from ukernel.fusion.operators import Chained, quickest_call
 from ukernel.fusion.results import as_steps
 from ukernel.fusion.tracing import Trace
 
@@ -34,6 +34,7 @@ class Call:
         constants = {x: x.convert(trace.numbers[x.index]) for x in numbers if x not in inputs}
         chain = as_chain(results, [[x] for x in (*arrays, *inputs)], constants)  # type: ignore[arg-type]
         self.operator = Chained(name, chain, any(x.is_scalar for x in results))
+        self.run = quickest_call(self.operator)
         self._arrays = [x.index for x in arrays]
         self._numbers = [(x.index, x.convert) for x in inputs]
         self._fixed = {x.index: trace.numbers[x.index] for x in constants}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
+from ukernel.fusion.operators import STEPWISE
 from ukernel.fusion.problem import HAS_BODIES, ONE_BYTE_IN, ChainProblem
 from ukernel.registry.policy import current_policy
 from ukernel.registry.rows import Row
@@ -65,7 +66,7 @@ def _why_nothing_is_fused(selection: Selection, rows: Sequence[Row]) -> str:
         return "no row can run"
     if HAS_BODIES in chosen.conditions or _is_a_table(chosen):
         return ""
-    if chosen.name != "stepwise":
+    if chosen.name != STEPWISE:
         return f"the row is {chosen.name}"
     for row in (row for row in rows if HAS_BODIES in row.conditions):
         of_the_host = (condition for condition in row.conditions if condition.reads & HOST)

@@ -168,7 +168,7 @@ class FusedFunction(Fused[P]):
             trace.known[key] = call = call.loosened(trace)
             inputs = call.inputs(trace)
         if pin is None:
-            return call.operator(*inputs, out=out)
+            return call.run(*inputs, out=out)
         return call.operator(*inputs, out=out, kernel=pin)
 
     def _run_for_all(self, trace: Trace, returned: Any, out: Any, pin: str | None) -> Any:

@@ -14,12 +14,13 @@ from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion.blocks import Blockwise, Piece, Program
+from ukernel.fusion.blocks import Blockwise, Piece, Program, are_one_block
 from ukernel.fusion.chain import Chain
 from ukernel.fusion.problem import ChainProblem
 from ukernel.fusion.stages import Use, part
 from ukernel.registry.policy import Policy, current_policy, under
 from ukernel.registry.rows import REFERENCE
+from ukernel.registry.table import TABLE
 from ukernel.runtime.cases import Accuracy, slack_for_sums
 from ukernel.runtime.cores import Cores
 from ukernel.runtime.definition import Definition
@@ -27,9 +28,12 @@ from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.loops import Windowed
 from ukernel.runtime.operator import Operator, P
 from ukernel.runtime.tables import shared_table
+from ukernel.selectors.base import ARRAYS
 from ukernel.vector import Formula
 
-_NOT_ONE_LOOP = ("stepwise", REFERENCE, "*_fused_lut")
+STEPWISE = "stepwise"
+
+_NOT_ONE_LOOP = (STEPWISE, REFERENCE, "*_fused_lut")
 _COST = 8  # of a chain in Python, over that of a copy
 
 
@@ -64,6 +68,29 @@ class Chained(Fused[...]):
         return ChainProblem(self.name, problem.inputs, problem.outputs, params, cpu, self.chain)
 
 
+def quickest_call(operator: Chained) -> Callable[..., Any]:
+    """The operator; or if its row is `stepwise`, a function that goes straight to that row's steps.
+
+    On one block, the runtime's checks and copies would cost several times as much as they do.
+    """
+    chain, policy = operator.chain, current_policy()
+    selection = operator.select(operator.problem(*chain.inputs), policy)
+    is_settled = selection.recheck is None and not selection.reads(ARRAYS)
+    has_axes = all(chain.infos[k].ndim for k in chain.results)
+    if not (selection.row and selection.row.name == STEPWISE and is_settled and has_axes):
+        return operator
+    program, version = Program(chain, _pieces(operator.name, policy, chain)), TABLE.version
+    results = np.errstate(all="ignore")(program.results)
+
+    def call(*inputs: Array, out: Any) -> Any:
+        is_current = current_policy() == policy and TABLE.version == version
+        if out is None and is_current and are_one_block(inputs):
+            return results(inputs)
+        return operator(*inputs, out=out)
+
+    return call
+
+
 def definition_of(infer: Callable[..., Any], is_elementwise: bool, scalars: bool) -> Definition:
     """What the runtime needs to know of a chain."""
     cores = Cores() if is_elementwise else None
@@ -88,7 +115,7 @@ def chain_table(problem: ChainProblem) -> Array:
     return shared_table((table.dtype, table.tobytes()), table.ravel)
 
 
-def runs(name: str, chain: Chain) -> Iterator[tuple[range, Kernel | None]]:
+def _runs(name: str, chain: Chain) -> Iterator[tuple[range, Kernel | None]]:
     """The positions of each run of steps that is one kernel, and of each step that is in none."""
     inputs = chain.inputs
     problem = ChainProblem(name, inputs, chain.outputs(*inputs), {}, current_policy().cpu(), chain)
@@ -136,7 +163,7 @@ def _pieces(name: str, policy: Policy, chain: Chain) -> list[Piece]:
         return Piece(kernel.run, [use.value for use in inputs], results, takes_out=True)
 
     with under(policy._replace(threads=1)):  # the threads share the blocks
-        return list(itertools.starmap(piece, runs(name, chain)))
+        return list(itertools.starmap(piece, _runs(name, chain)))
 
 
 def _references(policy: Policy, chain: Chain) -> list[Piece]:

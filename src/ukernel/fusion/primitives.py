@@ -20,9 +20,9 @@ def converted(x: Any, dtype: str) -> Any:
 
 def filled(like: Any, value: Any) -> Any:
     """`value`, repeated to the shape of `like`."""
-    if like.shape == value.shape:
-        return value.copy()
-    return np.broadcast_arrays(like, value)[1].copy()
+    result = np.empty(like.shape, value.dtype)
+    result[...] = value
+    return result
 
 
 def raised(x: Any, exponent: int) -> Any:

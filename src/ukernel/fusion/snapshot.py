@@ -12,7 +12,7 @@ from ukernel.core.dtypes import FLOATS, Array
 from ukernel.core.errors import ValidationError, summary
 from ukernel.core.numbers import NUMBER_TYPES, Numbers, plain_range
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion.actions import of_any_size, with_shape
+from ukernel.fusion.actions import with_shape
 from ukernel.fusion.arguments import Argument, Tape, settled
 from ukernel.fusion.chain import Chain
 from ukernel.fusion.errors import Line, TracingError
@@ -75,7 +75,7 @@ def snapshot(
             guards = [(k, values[k], Line("", 0)) for k in range(len(values)) if is_data[k]]
             tape, trace, results, plain.origins = Tape(len(values), [], guards), plain, expected, {}
     arrays = [k for k in range(len(values)) if not is_data[k]]
-    return _frozen(trace, tape, values, dict(enumerate(arrays)), results)
+    return _frozen(trace, tape, values, arrays, results)
 
 
 def _traced(
@@ -111,59 +111,71 @@ def _as_result(scalar: Number) -> Node:
 
 
 def _frozen(
-    trace: Trace, tape: Tape, values: Sequence[Any], arrays: Mapping[int, int], results: list[Node]
+    trace: Trace, tape: Tape, values: Sequence[Any], arrays: Sequence[int], results: list[Node]
 ) -> Snapshot:
-    """`arrays` has, for each array of the trace that is an argument, its position."""
+    """`arrays` are the positions of the arguments that are the trace's first arrays."""
     results = as_steps(results)
     leaves = [x for x in ancestors(results) if isinstance(x, ArrayLeaf | NumberLeaf)]
-    inputs: dict[tuple[int, str], list[Any]] = {
-        (position, ""): [trace.known[of_any_size(trace.arrays[index]), index]]
-        for index, position in arrays.items()
-    }
+    positions = {(ArrayLeaf, index): position for index, position in enumerate(arrays)}
+    sources = positions | {key: origin.position for key, origin in trace.origins.items()}
+    inputs: dict[tuple[int, str], list[Any]] = {}
     constants: dict[Node, Array] = {}
     for leaf in leaves:
-        if (origin := trace.origins.get((type(leaf), leaf.index))) is not None:
-            inputs.setdefault((origin.position, str(leaf.info)), []).append(leaf)
+        if (position := sources.get((type(leaf), leaf.index))) is not None:
+            inputs.setdefault((position, str(leaf.info)), []).append(leaf)
         elif isinstance(leaf, NumberLeaf):
             constants[leaf] = leaf.convert(trace.numbers[leaf.index])
-        elif leaf.index not in arrays:
+        else:
             constants[leaf] = np.array(trace.arrays[leaf.index], leaf.dtype, order="C")
-    used = {(type(leaf), leaf.index) for leaf in leaves}
-    for key, origin in trace.origins.items():
-        if key not in used:  # its range may have settled a step, as in uint8 < 300
-            settled(origin.noting(_range_of, origin))
+    _check_the_unused(trace, tape, sources, {(type(leaf), leaf.index) for leaf in leaves})
 
-    def described(leaf: Any) -> TensorInfo:
-        given = trace.arrays[leaf.index] if isinstance(leaf, ArrayLeaf) else leaf.info
-        if isinstance(given, TensorInfo):
-            return given
-        return with_shape(leaf.info, given.shape)
-
-    def unfed(value: Any) -> TensorInfo:
-        """A number that meets no array itself is described as if it had met the first float."""
-        floats = (x.dtype for x in fed.values() if x.dtype_name in FLOATS)
-        return TensorInfo(np.shape(value), next(floats, np.asarray(value).dtype))
-
-    def feed(position: int, leaf: Any) -> Feed:
-        if position in arrays.values():
-            return position, None
-        return position, functools.partial(_as_data, leaf.info, getattr(leaf, "convert", None))
-
-    ordered = sorted(inputs.items(), key=lambda item: item[0])
-    fed = {position: described(group[0]) for (position, _), group in reversed(ordered)}
+    ordered = [(position, inputs[position, info]) for position, info in sorted(inputs)]
+    firsts = [(position, leaf) for position, (leaf, *_) in ordered]
+    fed = [(position, _described(trace, leaf)) for position, leaf in firsts]
+    known = dict(reversed(fed)) | dict(zip(arrays, trace.arrays, strict=False))
+    floats = [info.dtype for info in known.values() if info.dtype_name in FLOATS]
     return Snapshot(
-        as_chain(results, [group for _, group in ordered], constants),
-        any(x.is_scalar for x in results),
-        tuple(fed.get(k) or unfed(x) for k, x in enumerate(values)),
-        tuple(described(group[0]) for _, group in ordered),
-        tape,
-        tuple(feed(position, group[0]) for (position, _), group in ordered),
-        all(
+        chain=as_chain(results, [group for _, group in ordered], constants),
+        scalars=any(x.is_scalar for x in results),
+        arguments=tuple(
+            known.get(k) or TensorInfo(np.shape(x), floats[0] if floats else np.asarray(x).dtype)
+            for k, x in enumerate(values)
+        ),
+        fed=tuple(info for _, info in fed),
+        tape=tape,
+        feeds=tuple((k, None if k in arrays else _feeder(leaf)) for k, leaf in firsts),
+        numbers_are_plain=all(
             _is_plain(trace.numbers[leaf.index], leaf.info)
-            for _, (leaf, *_) in ordered
+            for _, leaf in firsts
             if isinstance(leaf, NumberLeaf)
         ),
     )
+
+
+def _check_the_unused(trace: Trace, tape: Tape, sources: Mapping[Any, int], used: set[Any]) -> None:
+    """What is no operand of any step may still have settled one, as in `uint8 < 300`."""
+    for key, position in sources.items():
+        if key in used:
+            continue
+        if origin := trace.origins.get(key):
+            settled(origin.noting(_range_of, origin))
+        else:
+            tape.calls.append((_require_like, [position, (position,), (trace.arrays[key[1]],)]))
+
+
+def _require_like(value: Any, position: int, info: TensorInfo) -> None:
+    array = read(value)
+    checks.require(f"input {position}", info, array.dtype, array.shape)
+
+
+def _described(trace: Trace, leaf: ArrayLeaf | NumberLeaf) -> TensorInfo:
+    given = trace.arrays[leaf.index] if isinstance(leaf, ArrayLeaf) else leaf.info
+    return given if isinstance(given, TensorInfo) else with_shape(leaf.info, given.shape)
+
+
+def _feeder(leaf: ArrayLeaf | NumberLeaf) -> Callable[[Any], Any]:
+    convert = leaf.convert if isinstance(leaf, NumberLeaf) else None
+    return functools.partial(_as_data, leaf.info, convert)
 
 
 def _is_plain(number: Any, info: TensorInfo) -> bool:

@@ -1,5 +1,6 @@
 """Rows for every fused function: the steps' own vector bodies, joined into one loop."""
 
+from collections.abc import Callable
 from typing import Any
 
 import ukernel as uk
@@ -15,11 +16,18 @@ from ukernel.toolkit import (
     chain_plan,
     chain_table,
 )
-from ukernel.vector import BYTE_TABLES, HALF_ARITHMETIC, Formula, Lookup
+from ukernel.vector import BYTE_TABLES, HALF_ARITHMETIC, Formula, Lookup, Vec
+
+
+def _look_up_a_mask(x: Vec, table: Callable[[Vec], Vec]) -> Vec:
+    return table(x) != 0
 
 
 def _tabulated(problem: Any) -> Formula:
-    return Formula(look_up, table=Lookup(chain_table(problem)))
+    table = chain_table(problem)
+    if table.dtype == bool:
+        return Formula(_look_up_a_mask, table=Lookup(table.view("uint8")))
+    return Formula(look_up, table=Lookup(table))
 
 
 def register(registry: uk.Registry) -> None:
