@@ -1,5 +1,6 @@
 """Random functions, as source code, whose fused form must give what the plain one does."""
 
+import contextlib
 import random
 
 import numpy as np
@@ -127,6 +128,33 @@ def test_exact_steps_give_numpys_bits(first):
     rows = {check_exact(seed) for seed in range(first, first + (400 if first else 30))}
     assert "stepwise" in rows
     assert any("fused" in row for row in rows) == HAS_SIMD
+
+
+QUICK = ("float32", "float16", "int8", "uint32", "bool")
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [pytest.param(x, marks=[] if x in QUICK else pytest.mark.slow) for x in sorted({*DTYPES})],
+)
+@np.errstate(all="ignore")
+def test_each_step_is_vector_code_with_numpys_bits(dtype):
+    generator = np.random.default_rng(0)
+    arguments = {name: data(generator, dtype, (400,)) for name in "xyz"}
+    scope, codes = {"np": np, "defined": defined, "in_place": in_place}, []
+    left_out = ("uk.", "nextafter", "modf", "gcd", "heaviside", "fmod")
+    for template in (each for each in EXACT if not any(name in each for name in left_out)):
+        code = template.format(a="x", b="y", c="z", dtype="int16")
+        with contextlib.suppress(TypeError):
+            eval(code, scope | arguments)
+            codes.append(code)
+    for some in (codes[::2], codes[1::2]):  # one loop takes only so many outputs
+        function = eval(f"lambda x, y, z: ({', '.join(some)})", scope)
+        kernel = uk.fuse(function).configure(**arguments)
+        assert (kernel.backend == "simd") == HAS_SIMD
+        results = zip(some, kernel.run(*arguments.values()), function(**arguments), strict=True)
+        for code, given, wanted in results:
+            assert_same(np.asarray(given), np.asarray(wanted), code)
 
 
 STAGED = {
