@@ -114,3 +114,17 @@ def test_a_constant_of_minus_zero_has_its_own_code():
         kernel = times.configure(x, factor=factor)
         assert kernel.name.endswith("_f32")
         assert_same(kernel.run(x), x * factor)
+
+
+@pytest.mark.parametrize("shape", [(2,), (0,), (3, 3), (2, 2, 3)])
+def test_an_array_parameter_that_does_not_broadcast_is_refused(shape):
+    @uk.operator("test.weigh", elementwise=True)
+    def weigh(x, *, weight):
+        return x * weight
+
+    vector.body(weigh, "float32")(lambda x, weight: x * weight)
+    x = np.ones((2, 3), np.float32)
+    assert weigh(x, weight=np.float32([1, 2, 3])).tolist() == [[1, 2, 3]] * 2
+    with pytest.raises(uk.ValidationError, match=r"broadcasts to the output's \(2, 3\)"):
+        weigh(x, weight=np.ones(shape, np.float32), out=x)
+    assert (x == 1).all()

@@ -109,6 +109,12 @@ def broadcast_shape(shapes: Iterable[Shape]) -> Shape:
     return tuple(result)
 
 
+def broadcasts_to(shape: Shape, whole: Shape) -> bool:
+    """Whether an array of this shape can be repeated to fill `whole`, as far as that is known."""
+    pairs = zip(reversed(shape), reversed(whole), strict=False)
+    return len(shape) <= len(whole) and all(a == 1 or b is None or a == b for a, b in pairs)
+
+
 def _sizes(shape: Any) -> Shape:
     sizes: list[Any] = []
     for size in shape if hasattr(shape, "__iter__") else [shape]:

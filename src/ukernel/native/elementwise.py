@@ -9,7 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ukernel.codegen.targets import Target
+from ukernel.core.errors import ValidationError
 from ukernel.core.sizes import least
+from ukernel.core.tensor_info import broadcasts_to
 from ukernel.native import moves
 from ukernel.native.batches import along, each_place, moved_by
 from ukernel.native.buffers import Buffer
@@ -33,7 +35,13 @@ def plan_elementwise(
     *arrays: Strided,
 ) -> None:
     """The arrays have one shape. `repeats_inputs` says whether the loop takes a step of 0."""
-    constants = [launch.keep(array).broadcast_to(arrays[-1].shape) for array in loop.constants]
+    shape = arrays[-1].shape
+    for array in loop.constants:
+        if not broadcasts_to(array.shape, shape):
+            raise ValidationError(
+                f"wanted a constant that broadcasts to the output's {shape}; given {array.shape}"
+            )
+    constants = [launch.keep(array).broadcast_to(shape) for array in loop.constants]
     operands = [*arrays[:-outputs], *constants, *arrays[-outputs:]]
     data = loop.data
     if loop.data_is_quantization and launch.quantization is not None:
