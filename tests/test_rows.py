@@ -173,3 +173,16 @@ def test_exclude_takes_backends_rows_and_globs():
     with uk.use(exclude=["simd", "portable", "reference"]), pytest.raises(uk.ValidationError):
         uk.exp(X)
     assert uk.exp.configure(X).name == best
+
+
+@pytest.mark.parametrize("gains", [(3, 1, 1), (200, 1), (3, 200, 300)])
+def test_large_work_is_not_cut_where_an_array_parameter_varies(gains):
+    @uk.operator("tests.gain", elementwise=True)
+    def gain(x, *, by):
+        return x * by
+
+    x, by = np.ones((3, 200, 300)), np.arange(np.prod(gains), dtype=float).reshape(gains)
+    kernel, out = gain.configure(x, by=by), np.empty_like(x)
+    for part in kernel.window().split(3):
+        kernel.run(x, out=out, window=part)
+    assert (out == by).all() and (gain(x, by=by) == by).all()

@@ -12,8 +12,9 @@ import numpy as np
 from ukernel.codegen.targets import best_target
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import BackendError
+from ukernel.core.parameters import outlined
 from ukernel.core.problem import Problem
-from ukernel.core.tensor_info import TensorInfo
+from ukernel.core.tensor_info import TensorInfo, broadcasts_to
 from ukernel.native.batches import plan_core_loop
 from ukernel.native.elementwise import plan_elementwise
 from ukernel.native.entry import can_walk
@@ -75,6 +76,7 @@ class Site:
         if self.cores is None:
             return {}
         ndim, fixed = self.problem.output.ndim, self.problem.fixed_axes()
+        constants = [*constants, *self._broadcast_parameters()]
         fixed |= {axis for x in constants for axis in range(-x.ndim, 0) if x.shape[axis] != 1}
 
         def takes_parts(axis: int) -> bool:
@@ -87,6 +89,12 @@ class Site:
 
         axes = enumerate(self.cores.batch_axes(self.problem))
         return {axis: place for place, axis in axes if takes_parts(axis - ndim)}
+
+    def _broadcast_parameters(self) -> list[Array]:
+        """Those that an elementwise row may pair with its inputs, such as a gain per channel."""
+        values = outlined(self.problem.params).values() if self.is_elementwise else ()
+        shape = self.problem.output.shape
+        return [x for x in values if type(x) is np.ndarray and broadcasts_to(x.shape, shape)]
 
     def _own_axes(self, axes: Sequence[int]) -> tuple[int, ...]:
         output = self.problem.output
