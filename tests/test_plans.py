@@ -97,3 +97,9 @@ def test_a_loop_index_cannot_be_branched_on():
 
     with pytest.raises(TypeError, match="has no value while a plan is traced"):
         run_once(plan, np.empty(1))
+
+
+def test_a_size_times_an_array_is_not_taken_for_a_product_of_integers():
+    size = Tape().guards.variable(4)
+    assert size * np.array(1.5) == 6
+    assert (size * np.array([1, 2])).tolist() == [4, 8]

@@ -8,6 +8,7 @@ same path through that Python, so generated code can replay the tape in its plac
 import enum
 import operator
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any, TypeAlias
 
 Int: TypeAlias = "int | Size"
@@ -227,7 +228,7 @@ def _recordable(a: Any, b: Any) -> tuple[Any, Any, Section | None]:
         is_open = a.section.is_open and b.section.is_open
     elif type(a) is Size or type(b) is Size:
         size, other = (a, b) if type(a) is Size else (b, a)
-        if hasattr(other, "__index__") and abs(int(other)) < _LARGEST:
+        if isinstance(other, (int, Integral)) and abs(int(other)) < _LARGEST:
             section, other = size.section, int(other)
         else:
             section, size = None, int(size)
