@@ -1,5 +1,7 @@
 """The public vector layer, as a backend's author uses it."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 from helpers import assert_same, every, kernels, needs_simd
@@ -128,3 +130,13 @@ def test_an_array_parameter_that_does_not_broadcast_is_refused(shape):
     with pytest.raises(uk.ValidationError, match=r"broadcasts to the output's \(2, 3\)"):
         weigh(x, weight=np.ones(shape, np.float32), out=x)
     assert (x == 1).all()
+
+
+def test_a_named_tuple_keeps_its_names():
+    @uk.operator("test.line", elementwise=True)
+    def line(x, *, terms):
+        raise AssertionError("the body should serve")
+
+    vector.body(line, "float32")(lambda x, terms: x * terms.slope + terms.offset)
+    terms = namedtuple("Terms", "slope offset")(np.float32(2), np.float32(1))
+    assert line(np.float32([1, 2]), terms=terms).tolist() == [3, 5]

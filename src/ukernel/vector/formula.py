@@ -30,7 +30,7 @@ class Formula:
     - A NumPy scalar becomes a `Vec`, read when the kernel runs: a new value compiles nothing.
     - A NumPy array is broadcast against the output, and becomes a `Vec` as an input does.
     - A `Lookup` or another `Formula` becomes a function of vectors.
-    - A tuple is taken item by item.
+    - A tuple or a named tuple is taken item by item.
     - Anything else is passed as it is, and each value is compiled separately.
     """
 
@@ -74,7 +74,7 @@ class Arguments:
             shapes = [(name, self.shape_of(item)) for name, item in value.arguments.items()]
             return "formula", value.body, *shapes
         if isinstance(value, tuple):
-            return "tuple", *map(self.shape_of, value)
+            return "tuple", maker_of(value), *map(self.shape_of, value)
         if isinstance(value, Lookup):
             table = np.require(value.table, requirements=["C", "A"])
             self.tables.append(table)
@@ -156,13 +156,18 @@ def _build(
 _program = built_once(_build, _PROGRAMS_KEPT)
 
 
+def maker_of(items: tuple[Any, ...]) -> Any:
+    """What makes a tuple of this kind from other items, so that a named one keeps its names."""
+    return getattr(type(items), "_make", tuple)
+
+
 def rebuilt(shape: Any, data: Pointer, streams: Sequence[Vec] = ()) -> Any:
     """What a body is given for an argument of this shape."""
     match shape:
         case "formula", body, *arguments:
             return functools.partial(body, **{k: rebuilt(v, data, streams) for k, v in arguments})
-        case "tuple", *items:
-            return tuple(rebuilt(item, data, streams) for item in items)
+        case "tuple", make, *items:
+            return make(rebuilt(item, data, streams) for item in items)
         case "table", dtype, size, word:
             with data.fn.prologue():
                 return _looking_up(data.pointer(word), dtype, size)

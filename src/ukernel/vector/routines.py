@@ -15,7 +15,7 @@ from ukernel.codegen.views import View
 from ukernel.core.dtypes import name_of
 from ukernel.core.lock import built_once
 from ukernel.native.strided import Strided
-from ukernel.vector.formula import Arguments, rebuilt
+from ukernel.vector.formula import Arguments, maker_of, rebuilt
 from ukernel.vector.planner import Planner
 from ukernel.vector.tracing import naming_the_line, writing
 
@@ -93,7 +93,7 @@ class _Block:
         if isinstance(value, Strided):
             return self._view(value)
         if isinstance(value, tuple):
-            return "several", getattr(type(value), "_make", tuple), *map(self.varying, value)
+            return "several", maker_of(value), *map(self.varying, value)
         if isinstance(value, int) and not isinstance(value, bool):
             return self._integer(value)
         return self.static(np.float64(value) if isinstance(value, float) else value)
