@@ -140,3 +140,18 @@ def test_a_named_tuple_keeps_its_names():
     vector.body(line, "float32")(lambda x, terms: x * terms.slope + terms.offset)
     terms = namedtuple("Terms", "slope offset")(np.float32(2), np.float32(1))
     assert line(np.float32([1, 2]), terms=terms).tolist() == [3, 5]
+
+
+@pytest.mark.parametrize("add_rows", [vector.body, vector.kernel])
+def test_a_list_as_a_parameter_goes_to_another_row(add_rows):
+    kind = {"elementwise": True} if add_rows is vector.body else {"signature": "(n)->(n)"}
+
+    @uk.operator("test.weigh", **kind)
+    def weigh(x, *, weight):
+        return x * weight
+
+    add_rows(weigh, "float32")(lambda x, weight: x * weight)
+    x = np.float32([1, 2])
+    assert weigh.configure(x, weight=x).backend == "local"
+    assert weigh(x, weight=[3, 4]).tolist() == [3, 8]
+    assert "weight is a list" in str(weigh.explain(x, weight=[3, 4]))

@@ -1,10 +1,12 @@
 """Rows made from one vector body: one for each target."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeVar
+
+import numpy as np
 
 from ukernel.codegen.elementwise import Body
 from ukernel.codegen.jit import Program, obstacle
@@ -171,6 +173,18 @@ def _argument(value: Any, problem: Problem) -> Any:
     return with_dtype_of(problem.operands[0], value.item() if hasattr(value, "item") else value)
 
 
+def compilable(names: Collection[str] | None = None) -> Selector:
+    """A selector for problems in which these parameters, or all, can be a body's arguments."""
+
+    def found(problem: Problem) -> str:
+        for name, value in problem.params.items():
+            if (names is None or name in names) and not isinstance(value, Hashable | np.ndarray):
+                return f"{name} is a {type(value).__name__}; pass a tuple or an array"
+        return ""
+
+    return Selector("parameters that can be compiled", lambda problem: not found(problem), found)
+
+
 def _misfit(problem: Problem) -> str:
     for name, value in problem.params.items():
         try:
@@ -180,4 +194,6 @@ def _misfit(problem: Problem) -> str:
     return ""
 
 
-_PARAMETERS_FIT = Selector("parameters that it holds", lambda p: not _misfit(p), _misfit)
+_PARAMETERS_FIT = compilable() & Selector(
+    "parameters that it holds", lambda p: not _misfit(p), _misfit
+)

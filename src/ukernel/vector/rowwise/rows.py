@@ -20,6 +20,7 @@ from ukernel.selectors import Selector, dtype, quantized
 from ukernel.vector.formula import Arguments, Formula
 from ukernel.vector.planner import Planner
 from ukernel.vector.plans import Plan, add_plans
+from ukernel.vector.rows import compilable
 from ukernel.vector.rowwise.order import widened
 from ukernel.vector.rowwise.passes import Body, Operand, Passes, derive
 from ukernel.vector.rowwise.plans import plan_rows
@@ -109,12 +110,14 @@ def kernel(
             plan._passes(target, [Operand(x.dtype_name, bool(names)) for x, names in operands])
             return plan
 
-        plain = dtype(*dtypes) & ~quantized()
+        suits = dtype(*dtypes) & ~quantized()
+        if parameters := named.keys() & operator.signature.parameters:
+            suits &= compilable(parameters)
         add_plans(
             registry or TABLE.local,
             operator,
             function.__name__,
-            plain if when is None else plain & when,
+            suits if when is None else suits & when,
             prepare,
             in_place=all(cores.outputs),
             any_size=True,
