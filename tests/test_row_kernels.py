@@ -135,3 +135,15 @@ def test_a_kernel_needs_an_operator_with_rows_and_a_reduction_needs_a_kernel():
     v.body(uk.relu, "float32")(lambda x: v.sum(x))
     with pytest.raises(uk.BackendError, match=r"only in a vector\.kernel"):
         uk.relu.configure(np.ones(3, np.float32))
+
+
+def test_a_square_is_written_as_in_numpy_and_other_powers_are_pointed_elsewhere():
+    @uk.operator("test.power_sum", signature="(n)->()")
+    def power_sum(x, *, squares=True):
+        return (x ** (2 if squares else 0.5)).sum(-1)
+
+    v.kernel(power_sum, "float32")(lambda x, squares: v.sum(x ** (2 if squares else 0.5)))
+    x = np.float32([3, -4])
+    assert vector_kernel(power_sum, x).run(x) == 25
+    with pytest.raises(uk.BackendError, match=r"vector\.sqrt, vector\.power"):
+        power_sum(x, squares=False)

@@ -103,6 +103,11 @@ class Vec:
     def __mod__(self, other: Operand) -> "Vec":
         return self - _floor_divide(self, other) * other
 
+    def __pow__(self, exponent: Operand) -> "Vec":
+        if isinstance(exponent, Vec) or exponent != 2:
+            raise TypeError("** only squares; use vector.sqrt, vector.power or repeated products")
+        return self * self
+
     def __invert__(self) -> "Vec":
         return self ^ -1
 
