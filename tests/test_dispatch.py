@@ -251,7 +251,7 @@ def test_methods():
             return cls
 
     scale = Scaler().scale
-    assert [scale(X), scale([1]), scale.configure(X).run(Scaler(), X)[0]] == [
+    assert [scale(X), scale([1]), scale.configure(X).run(X)[0]] == [
         ("doubles", 3),
         ("reference", 3),
         "doubles",

@@ -103,8 +103,7 @@ class Dispatched(Selectable, Generic[P, R]):
 
     def configure(self, /, *args: Any, **kwargs: Any) -> DispatchedKernel[P, R]:
         """Choose a row now, for `run` to call whatever the policy is by then."""
-        pin = self._ours("kernel", kwargs)
-        return self._configure(self._described(args, kwargs), pin)
+        return self._configure_bound((), *args, **kwargs)
 
     def problem(self, /, *args: Any, **kwargs: Any) -> Call:
         """What selectors see of these arguments."""
@@ -187,7 +186,16 @@ class Dispatched(Selectable, Generic[P, R]):
         problem = self._problem(self._described(args, kwargs), policy.cpu(board))
         return self.select(problem, policy, pin)
 
-    def _configure(self, described: dict[str, Any], pin: str | None) -> DispatchedKernel[P, R]:
+    def _configure_bound(
+        self, bound: tuple[Any, ...], /, *args: Any, **kwargs: Any
+    ) -> DispatchedKernel[P, R]:
+        """`bound` are the first arguments of every run: a method's instance."""
+        pin = self._ours("kernel", kwargs)
+        return self._configure(self._described((*bound, *args), kwargs), pin, bound)
+
+    def _configure(
+        self, described: dict[str, Any], pin: str | None, bound: tuple[Any, ...]
+    ) -> DispatchedKernel[P, R]:
         policy = current_policy()
         problem = self._problem(described, policy.cpu())
         selection = self.select(problem, policy, pin)
@@ -202,8 +210,8 @@ class Dispatched(Selectable, Generic[P, R]):
         call = remembering(
             self.__name__, self.python_signature, self._keys([row]), choose, follows_policy=False
         )
-        run = _Run(call)
-        run.recipe = self, described, pin
+        run = _Run(call, *bound)
+        run.recipe = self, described, pin, bound
         return DispatchedKernel(row.name, row.backend, problem, run)
 
     def _use(self, call: Function) -> None:
@@ -291,8 +299,8 @@ class _Run(functools.partial[Any]):
         return _run_of, self.recipe
 
 
-def _run_of(function: Dispatched[..., Any], described: dict[str, Any], pin: str | None) -> Function:
-    return function._configure(described, pin).run
+def _run_of(function: Dispatched[..., Any], *recipe: Any) -> Function:
+    return function._configure(*recipe).run
 
 
 class _Fixed(dict[str, Any]):
@@ -313,7 +321,9 @@ class _Method(functools.partial[Any]):
     __doc__ = property(lambda self: self.func.__doc__)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("validate", "configure", "explain", "problem"):
+        if name == "configure":
+            return functools.partial(self.func._configure_bound, self.args)  # type: ignore[attr-defined]
+        if name in ("validate", "explain", "problem"):
             return functools.partial(getattr(self.func, name), *self.args)
         if name == "pinned":
             return lambda kernel: functools.partial(self.func.pinned(kernel), *self.args)  # type: ignore[attr-defined]
