@@ -91,19 +91,6 @@ def usually(doubt: Vec, guess: Vec, exact: Callable[[], Vec]) -> Vec:
     return result.value
 
 
-def in_runs(length: Vec, *widths: int, finest: int = 1) -> Iterator[tuple[Vec, int]]:
-    """Cover `length` elements with (start, lanes): a loop per width, from widest to finest.
-
-    Widths are powers of two.
-    """
-    start: Index = 0
-    for lanes in sorted({*widths, finest}, reverse=True):
-        stop = length & -lanes
-        for index in counting(stop, start, lanes):
-            yield index, lanes
-        start = stop
-
-
 def give_back(fn: Function, result: Value) -> None:
     """Return from the generated function."""
     fn.write(f"ret {typed(result)}\n{fn.label()}:")

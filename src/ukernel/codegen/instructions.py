@@ -1,11 +1,12 @@
 """The few operations that a target's own instruction does better than portable IR."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from ukernel.codegen.ir import typed
+from ukernel.codegen.lanes import join
 from ukernel.codegen.memory import Pointer
 from ukernel.codegen.operations import rint
 from ukernel.codegen.values import Vec, constant, llvm_type, where
@@ -93,7 +94,7 @@ def narrow(x: Vec, dtype: str) -> Vec | None:
         registers = [Vec(fn, kind, lanes, fn.call(llvm_type(kind, lanes), name, *p)) for p in pairs]
         # A pack takes 16 bytes from each operand in turn.
         places = places.reshape(len(registers), 2, fn.target.width // 16, -1).swapaxes(1, 2)
-    return _joined(registers).pick(np.argsort(places, axis=None).tolist())
+    return join(*registers).pick(np.argsort(places, axis=None).tolist())
 
 
 _PACKS = {
@@ -130,14 +131,7 @@ def by_register(name: str, dtype: str, *operands: Vec) -> Vec:
             llvm_type(dtype, lanes), intrinsic.name, *registers, *intrinsic.trailing, pure=True
         )
         results.append(Vec(fn, dtype, lanes, ref))
-    return _trimmed(_joined(results), total)
-
-
-def _joined(parts: Sequence[Vec]) -> Vec:
-    if len(parts) == 1:
-        return parts[0]
-    low, high = _joined(parts[: len(parts) // 2]), _joined(parts[len(parts) // 2 :])
-    return low.pick(range(2 * (low.lanes or 1)), high)
+    return _trimmed(join(*results), total)
 
 
 def _slices(table: Pointer, size: int, dtype: str, lanes: int) -> list[Vec]:

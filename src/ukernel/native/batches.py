@@ -8,7 +8,7 @@ from ukernel.native.launch import Launch, NeedsContiguous
 from ukernel.native.loops import NativeLoop
 from ukernel.native.strided import Axis, Strided, merged_axes
 
-_PARTS_PER_THREAD = 4  # so that a slow thread holds nobody up for long
+PARTS_PER_THREAD = 4  # so that a slow thread holds nobody up for long
 _WHOLE_LINES = 64  # elements; threads do not write to one cache line
 
 
@@ -68,7 +68,7 @@ def _parts(
     if not launch.is_worth_sharing(nanoseconds):
         yield list(addresses), list(axes)
         return
-    parts = launch.threads * _PARTS_PER_THREAD
+    parts = launch.threads * PARTS_PER_THREAD
     long_enough = (k for k, axis in enumerate(axes) if axis.length >= parts)
     cut = next(long_enough, None)
     cut = max(range(len(axes)), key=lambda k: axes[k].length) if cut is None else cut

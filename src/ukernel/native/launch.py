@@ -87,10 +87,6 @@ class Launch:
         for index in self.repeat((total + (size - 1)) // size, shared):
             yield index * size, least(size, total - index * size)
 
-    def unless_zero(self, count: Int) -> Iterator[Any]:
-        """A loop that runs once if `count` is positive. It takes sizes that `if` cannot."""
-        return self.repeat(least(count, 1))
-
     def is_worth_sharing(self, nanoseconds: Int) -> bool:
         """Whether work of about this length gains from threads. A float would pin the sizes."""
         return self.threads > 1 and self._thread is None and nanoseconds >= _WORTH_SHARING

@@ -5,7 +5,7 @@ They have a ufunc loop's signature, with a source and a destination.
 
 from collections.abc import Callable
 
-from ukernel.codegen.control import counting, in_runs
+from ukernel.codegen.control import counting
 from ukernel.codegen.instructions import shuffle
 from ukernel.codegen.ir import Function
 from ukernel.codegen.jit import Program
@@ -39,10 +39,17 @@ def _move(target: Target, size: int, bind: Callable[[Pointer], Callable[[Vec], V
     arrays, dims, steps, data = pointer_parameters(fn, 4)
     source, destination = arrays.pointer(0), arrays.pointer(1)
     read_step, write_step, change = steps.word(0), steps.word(1), bind(data)
-    for start, unrolled in in_runs(dims.word(0), 4):
-        for i in (start + k for k in range(unrolled)):
-            piece = change((source + i * read_step).load("uint8", size))
-            (destination + i * write_step).store(piece)
+    count = dims.word(0)
+
+    def move(i: Vec) -> None:
+        piece = change((source + i * read_step).load("uint8", size))
+        (destination + i * write_step).store(piece)
+
+    for start in counting(count & -4, step=4):
+        for k in range(4):
+            move(start + k)
+    for i in counting(count, start=count & -4):
+        move(i)
     return Program(fn)
 
 

@@ -11,14 +11,12 @@ from ukernel.core import dtypes
 from ukernel.core.problem import Problem
 from ukernel.core.sizes import Int
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.native.batches import each_place
+from ukernel.native.batches import PARTS_PER_THREAD, each_place
 from ukernel.native.elementwise import plan_elementwise
 from ukernel.native.launch import Launch, run_once
 from ukernel.native.strided import Strided, merged_axes
 from ukernel.selectors.host import host_cpu
 from ukernel.vector.formula import Arguments, Compiled, Formula
-
-_PARTS_PER_THREAD = 4  # so that a slow thread holds nobody up for long
 
 
 class Planner:
@@ -51,7 +49,7 @@ class Planner:
         if not self.is_worth_sharing(nanoseconds):
             yield start, stop - start
             return
-        size = (stop - start) // (_PARTS_PER_THREAD * self.threads) + 1
+        size = (stop - start) // (PARTS_PER_THREAD * self.threads) + 1
         for first, count in self.blocks(stop - start, size, shared=True):
             yield start + first, count
 
