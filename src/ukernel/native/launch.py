@@ -14,7 +14,7 @@ from ukernel.core.lock import built_once
 from ukernel.core.sizes import Int, Op, Section, Tape, least, most, word
 from ukernel.native import pool, python, walker
 from ukernel.native.strided import Strided
-from ukernel.registry.cores import cpus_in_affinity
+from ukernel.registry.cpus import cpus_in_affinity
 
 Bounds: TypeAlias = Sequence[tuple[Int, Int]]
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ukernel.core.cpu import Cpu, feature_name
 from ukernel.core.errors import ValidationError, unknown
 from ukernel.core.lock import at_fork
-from ukernel.registry.cores import default_threads
+from ukernel.registry.cpus import default_threads
 from ukernel.registry.plugins import backend_names
 from ukernel.registry.rows import REFERENCE, Row
 from ukernel.selectors.host import host_cpu

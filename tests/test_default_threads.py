@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from ukernel.registry import cores
+from ukernel.registry import cpus
 
 
 def v1(folder, quota):
@@ -31,11 +31,11 @@ def test_quotas_are_read_from_the_control_groups(name, tmp_path):
     for path, text in {"proc/self/cgroup": membership, **files}.items():
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(text)
-    assert list(cores.cpu_quotas(tmp_path)) == quotas
+    assert list(cpus.cpu_quotas(tmp_path)) == quotas
 
 
 def test_a_system_without_control_groups_has_no_quota(tmp_path):
-    assert list(cores.cpu_quotas(tmp_path)) == []
+    assert list(cpus.cpu_quotas(tmp_path)) == []
 
 
 @pytest.mark.parametrize(
@@ -52,9 +52,9 @@ def test_a_system_without_control_groups_has_no_quota(tmp_path):
     ],
 )
 def test_the_default_on_sixteen_cpus(quotas, settings, threads, monkeypatch):
-    monkeypatch.setattr(cores, "cpus_in_affinity", lambda: 16)
-    monkeypatch.setattr(cores, "cpu_quotas", lambda: quotas)
+    monkeypatch.setattr(cpus, "cpus_in_affinity", lambda: 16)
+    monkeypatch.setattr(cpus, "cpu_quotas", lambda: quotas)
     monkeypatch.setattr(sys, "_xoptions", {"cpu_count": settings.get("cpu_count")})
     for name in ("PYTHON_CPU_COUNT", "OMP_NUM_THREADS"):
         monkeypatch.setenv(name, settings.get(name, ""))
-    assert cores.default_threads() == threads
+    assert cpus.default_threads() == threads
