@@ -19,15 +19,20 @@ from tokenizers import Tokenizer, Truncation
 
 import ukernel as uk
 
+#: The model knows English. Among all encodings, a guess at a short text is often wrong.
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_32", "cp1252"]
 LONGEST_LINE = 256  # in tokens, as the model's authors cut them
 
 
 def read_lines(path, encoding=None):
     """The lines that are not blank, by their numbers."""
     data = path.read_bytes()
-    text = data.decode(encoding) if encoding else charset_normalizer.from_bytes(data).best()
+    if encoding:
+        text = data.decode(encoding)
+    else:
+        text = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS).best()
     if text is None:
-        raise ValueError("it does not look like text; if it is, give --encoding")
+        raise ValueError("it does not look like Unicode or Windows-1252 text; give --encoding")
     lines = io.StringIO(str(text).removeprefix("\N{BYTE ORDER MARK}"), newline=None)
     return {number: line.strip() for number, line in enumerate(lines, 1) if line.strip()}
 
@@ -57,7 +62,7 @@ def main():
     parser.add_argument("file", type=Path, help="a text file")
     parser.add_argument("query", help="what to look for, in your own words")
     parser.add_argument("--top", type=int, default=5, help="how many lines to print")
-    parser.add_argument("--encoding", help="the file's, such as cp1252; by default it is detected")
+    parser.add_argument("--encoding", help="the file's, if it is not Unicode or Windows-1252")
     args = parser.parse_args()
     if args.top < 1 or not args.query.strip():
         parser.error("wanted a query that is not blank, and a --top of at least 1")

@@ -185,7 +185,7 @@ def test_quantized_weights_use_every_code_and_are_within_half_a_step(example, bi
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_search_reads_text_as_people_save_it(example, tmp_path, encoding, newline):
-    lines = {1: "The café opens at nine.", 3: "It’s “closed” on Sundays."}
+    lines = {1: "Le café est très bon: £5.", 3: "It’s “closed” on Sundays."}
     (tmp_path / "a.txt").write_text(f"{lines[1]}\n \n\t{lines[3]}", encoding, newline=newline)
     assert example("search").read_lines(tmp_path / "a.txt") == lines
 
