@@ -177,3 +177,18 @@ def test_a_kernel_with_an_axis_travels():
     op, x = uk.operator("tests.centred", signature="(n)->(n)")(centred), whole_numbers(4, 3)
     kernel = pickle.loads(pickle.dumps(op.configure(x, axis=0)))
     assert_same(kernel.run(x), x - x.mean(0))
+
+
+def test_an_infer_that_is_not_told_of_the_axis_finds_the_dimension_last():
+    def infer(x):
+        *batch, length = x.shape
+        return uk.TensorInfo([*batch, length and length // 2 + 1], "complex128")
+
+    @uk.operator("tests.spectrum", infer, signature="(n)->(m)")
+    def spectrum(x):
+        return np.fft.rfft(x)
+
+    for length in (4, 5, 6, 9):
+        x = np.arange(3.0 * length).reshape(length, 3)
+        assert np.array_equal(spectrum(x, axis=0), np.fft.rfft(x, axis=0))
+        assert np.array_equal(spectrum(x, axis=None), np.fft.rfft(x.ravel()))

@@ -344,3 +344,10 @@ def test_one_shot_calls_on_random_shapes_layouts_and_axes():
             assert_same(uk.top_k(x, k, axis)[1], order, label)
             exact = np.exp(wide(x)) / np.exp(wide(x)).sum(axes, keepdims=True)
             assert np.allclose(uk.softmax(x, axes), exact, 72 * U, 0), label
+
+
+def test_vecdot_looks_for_overflow_along_the_axis_that_it_sums():
+    tall = np.full((200_000, 2), -128, np.int8)
+    with pytest.raises(uk.ValidationError, match="could overflow int32; given 200,000"):
+        uk.vecdot(tall, tall, axis=0)
+    assert (uk.vecdot(tall.T, tall.T, axis=0) == 2 * 128**2).all()

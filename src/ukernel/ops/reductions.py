@@ -172,12 +172,12 @@ def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
     return _comparable(x).argmin(-1)
 
 
-def _infer_vecdot(a: TensorInfo, b: TensorInfo, dtype: str | None, axis: Axes = -1) -> Any:
+def _infer_vecdot(a: TensorInfo, b: TensorInfo, dtype: str | None) -> Any:
     for x in (a, b):
         require_dtype(x, (*FLOATS, *_BYTES))
         shared_plain_dtype(x)
     if {a.dtype_name, b.dtype_name} <= set(_BYTES):
-        choices, length = ["int32"], _length(a, axis if a.ndim > 1 else None)
+        choices, length = ["int32"], a.shape[-1]
         largest = math.prod(128 if x.dtype_name == "int8" else 255 for x in (a, b))
         if length is not None and length > (longest := (2**31 - 1) // largest):
             raise ValidationError(

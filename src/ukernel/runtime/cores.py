@@ -88,9 +88,20 @@ class Cores:
         if not self.takes_axis:
             return problem
         count, params = len(problem.inputs), problem.params
+        infos = self.moved_last(problem.inputs, problem.outputs, params)
+        usual = {"axis": -1, "keepdims": False}
+        params = {name: usual.get(name, value) for name, value in params.items()}
+        return dataclasses.replace(
+            problem, inputs=infos[:count], outputs=infos[count:], params=params
+        )
 
-        def moved(position: int, info: TensorInfo, names: Dimensions) -> TensorInfo:
-            batch, core = self._split(names, info.ndim, params, position >= count)
+    def moved_last(
+        self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo], params: Mapping[str, Any]
+    ) -> tuple[TensorInfo, ...]:
+        """The inputs and then the outputs, each with its core dimension as its last axis."""
+
+        def moved(info: TensorInfo, names: Dimensions, is_output: bool) -> TensorInfo:
+            batch, core = self._split(names, info.ndim, params, is_output)
             shape = [info.shape[axis] for axis in batch]
             shape += self._sizes(names, [info.shape[axis] for axis in core])
             quant, order = info.quant, [*batch, *core]
@@ -99,13 +110,22 @@ class Cores:
             contiguous = info.contiguous and order == sorted(order)
             return dataclasses.replace(info, shape=tuple(shape), quant=quant, contiguous=contiguous)
 
-        dimensions = self.dimensions(count, len(problem.outputs))
-        infos = tuple(map(moved, range(len(dimensions)), problem.operands, dimensions))
-        usual = {"axis": -1, "keepdims": False}
-        params = {name: usual.get(name, value) for name, value in params.items()}
-        return dataclasses.replace(
-            problem, inputs=infos[:count], outputs=infos[count:], params=params
+        return (
+            *(moved(x, names, False) for x, names in zip(inputs, self.inputs, strict=False)),
+            *(moved(x, names, True) for x, names in zip(outputs, self.outputs, strict=False)),
         )
+
+    def moved_back(
+        self, info: TensorInfo, position: int, shape: Shape, params: Mapping[str, Any]
+    ) -> TensorInfo:
+        """An output whose core dimension is last, in the `shape` that `output_shapes` gave it."""
+        batch, core = self._split(self.outputs[position], len(shape), params, is_output=True)
+        sizes, quant = list(shape), info.quant
+        if len(core) == 1 and info.ndim:
+            sizes[core[0]] = info.shape[-1]
+        if quant and quant.axis is not None:
+            quant = dataclasses.replace(quant, axis=[*batch, *core][quant.axis % info.ndim])
+        return TensorInfo(sizes, info.dtype, quant)
 
     def batch_axes(self, problem: Problem) -> list[int]:
         """Those of the first output."""

@@ -96,7 +96,10 @@ class Definition:
         if self.cores and self.cores.signature:
             stored = [params[name] for name in self.optional if name in params]
             shapes = self.cores.output_shapes(inputs, params, stored)
-        inferred = self._inferred(inputs, out, params)
+        if self.adds_axis and params["axis"] != -1:
+            inferred = self._inferred_along_the_last(inputs, out, params, shapes)
+        else:
+            inferred = self._inferred(inputs, out, params)
         if self.cores and not shapes and not all(isinstance(x, TensorInfo) for x in inferred):
             shapes = self.cores.output_shapes(inputs, params) * len(inferred)
         if len(inferred) == 1:
@@ -135,6 +138,23 @@ class Definition:
             given = ", ".join(map(str, inputs))
             raise ValidationError(f"infer refused {given}, with {summary(error)}") from error
         return list(inferred) if isinstance(inferred, tuple) else [inferred]
+
+    def _inferred_along_the_last(
+        self,
+        inputs: Sequence[TensorInfo],
+        out: Sequence[TensorInfo],
+        params: Mapping[str, Any],
+        shapes: Sequence[Shape],
+    ) -> list[Any]:
+        """An `infer` that is not told of `axis` must find the core dimension last."""
+        assert self.cores is not None
+        moved, count = self.cores.moved_last(inputs, out, params), len(inputs)
+        inferred = self._inferred(moved[:count], moved[count:], params)
+        inferred *= len(shapes) if len(inferred) == 1 else 1
+        for k, (info, shape) in enumerate(zip(inferred, shapes, strict=False)):
+            if isinstance(info, TensorInfo):
+                inferred[k] = self.cores.moved_back(info, k, shape, params)
+        return inferred
 
     @functools.cached_property
     def _infer_arguments(self) -> Sequence[str]:
