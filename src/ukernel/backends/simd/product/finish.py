@@ -32,13 +32,21 @@ def writers(
     def write(place: Span, biased: Callable[[Vec, Any], Vec], row: Any, totals: Vec) -> None:
         out[batch, row, place] = activated(biased(totals, (batch, row)), finish)
 
-    for span in v.over(v.at_most(out.shape[2] - left_edge, form.width), form.width):
+    for span in _whole_or_part(out.shape[2] - left_edge, form.width):
         bias = None if finish.bias is None else finish.bias[batch, span + left_edge]
         if form.arithmetic.is_integer:
             biased = _from_integers(bias, rows, own, Span(0, form.width))
         else:
             biased = functools.partial(_from_floats, bias)
         yield functools.partial(write, span + left_edge, biased)
+
+
+def _whole_or_part(left: Vec, width: int) -> Iterator[Span]:
+    """Branches, not `over`'s loop, in which LLVM would favour the finish with its registers."""
+    with v.when(left >= width):
+        yield Span(0, width)
+    with v.when(left < width):
+        yield Span(0, width, left)
 
 
 def _from_floats(bias: Vec | None, total: Vec, at: Any) -> Vec:
