@@ -11,7 +11,17 @@ from ukernel.codegen.control import counting
 from ukernel.codegen.ir import Function
 from ukernel.codegen.jit import Program
 from ukernel.codegen.memory import pointer_parameters
-from ukernel.codegen.targets import AVX2, AVX512, AVX512_VBMI, NEON, NEON_FP16, TARGETS
+from ukernel.codegen.targets import (
+    AVX2,
+    AVX512,
+    AVX512_VBMI,
+    AVX512_VNNI,
+    NEON,
+    NEON_DOT,
+    NEON_FP16,
+    NEON_I8MM,
+    TARGETS,
+)
 from ukernel.codegen.values import intrinsic
 from ukernel.native.moves import shuffling
 from ukernel.testing import subjects
@@ -141,12 +151,29 @@ def test_neon_rows_have_no_half_arithmetic_which_a_cortex_a53_lacks():
         (AVX2, "f16_add", "vcvtph2ps vcvtps2ph"),
         (AVX512, "f32_exp", "vscalefps"),
         (AVX512_VBMI, "qi8_sigmoid_lut", "vperm[it]2b"),
+        (NEON, "int8_matmul", "smlal"),
+        (NEON_DOT, "int8_matmul", "sdot"),
+        (NEON_I8MM, "int8_matmul", "smmla"),
+        (AVX2, "int8_matmul", "vpmaddwd"),
+        (AVX512_VNNI, "int8_matmul", "vpdpbusd"),
     ],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_rows_use_their_targets_own_instructions(target, stem, instructions):
     code = loops(target, stem)
     assert [name for name in instructions.split() if not re.search(rf"\t{name}\b", code)] == []
+
+
+@pytest.mark.parametrize("target", [AVX512_VNNI, NEON_DOT], ids=lambda target: target.name)
+def test_a_products_sums_stay_in_their_registers(target):
+    quant, cpu = uk.Quantization(0.1), uk.Cpu(target.arch, frozenset(target.features))
+    x, out = (uk.TensorInfo((50, n), "int8", quant) for n in (2048, 128))
+    weights = np.ones((128, 2048), np.int8)
+    problem = uk.dense.problem(x, weights=weights, weights_quant=quant, out=out, cpu=cpu)
+    (row,) = (row for row in uk.dense.rows() if row.name == f"{target.name}_int8_dense")
+    found = innermost_loops(assembly(row.prepare.programs(problem)[-1]))
+    (loop,) = (loop for loop in found if len(re.findall(r"\t(vpdpbusd|sdot)\t", loop)) == 24)
+    assert not re.search(r"%r[sb]p|\[sp|vmov\w+\t%zmm\d+, %zmm|\tmov\tv", loop)
 
 
 def test_neon_shuffles_strided_data_with_tbl():

@@ -65,8 +65,9 @@ def _split(
     tile_count, panels = _ceiling(rows, form.height), _ceiling(columns, form.width)
     row_bytes = (depth + 64) * toolkit.bits(form.arithmetic.left) // 8
     rows_that_fit = most(_BLOCK_BYTES // row_bytes, _FEWEST_ROWS)
-    # Each block copies weights that are not packed, so then there are fewer blocks.
+    # Blocks are larger if each copies the weights, or has few panels to do.
     block_rows = least(rows_that_fit, _MOST_ROWS) * (1 if is_packed else 3)
+    block_rows = most(block_rows, least(rows_that_fit, 4 * _MOST_ROWS // panels))
     row_parts = _ceiling(tile_count, block_rows // form.height)
     batch_parts = _ceiling(batch, most(rows_that_fit // most(rows, 1), 1))
 

@@ -18,8 +18,6 @@ from ukernel.backends.simd.product.weights import Packed, Weights, as_nibbles, i
 from ukernel.toolkit import Array
 from ukernel.vector import Planner, Strided, Target, least, most
 
-_SHALLOW = 256  # up to this depth, the finish is a large part of the work
-
 
 class Product:
     """out = activation(left · rightᵀ + bias), for one target and one kind of data.
@@ -110,7 +108,7 @@ class Product:
             if not is_packed:  # a transposed copy ends with a whole square
                 steps = least(depth, form.arithmetic.run) // form.arithmetic.group + form.lanes
                 spare = planner.workspace(form.arithmetic.right, steps * form.line)
-            is_brief = self._has_brief_finish and depth <= _SHALLOW
+            is_brief = self._has_brief_finish and depth <= form.arithmetic.run
             many_rows(planner, *operands, sums, spare, form=form, is_brief=is_brief)
 
     def _weights(
