@@ -91,13 +91,9 @@ class Quantization:
         """The same for a tensor of this shape. A block's are repeated for each of its elements."""
         if self.block is None or self.axis is None:
             return self.arrays(len(shape), zero_dtype)
-        blocks, zero = (
-            np.arange(shape[self.axis]) // self.block,
-            np.array(self.zero_point, zero_dtype),
-        )
-        return np.take(self.scale, blocks, self.axis), zero.take(
-            blocks, self.axis
-        ) if zero.ndim else zero
+        blocks = np.arange(shape[self.axis]) // self.block
+        scale, zero = np.take(self.scale, blocks, self.axis), np.array(self.zero_point, zero_dtype)
+        return scale, zero.take(blocks, self.axis) if zero.ndim else zero
 
     def fit(self, shape: tuple[int | None, ...], dtype: str) -> tuple[int | None, ...]:
         """Check that a tensor can be quantized so. Returns its shape, with the channels known."""

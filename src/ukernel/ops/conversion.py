@@ -25,7 +25,7 @@ from ukernel.ops.common import (
     sample_quantization,
 )
 from ukernel.runtime.cases import Case
-from ukernel.runtime.define import operator
+from ukernel.runtime.define import operator, shared_plain_dtype
 from ukernel.selectors import Selector
 from ukernel.selectors import dtype as of_dtype
 from ukernel.selectors.base import DTYPE
@@ -97,8 +97,7 @@ _conversion = functools.partial(
 
 
 def _infer_cast(x: TensorInfo, dtype: Any) -> TensorInfo:
-    if x.quant:
-        raise ValidationError("wanted plain data; given quantized. Convert with uk.dequantize")
+    shared_plain_dtype(x)
     output = TensorInfo(x.shape, dtype)
     require_dtype(x, _CASTABLE)
     require_dtype(output, _CASTABLE, "dtype")

@@ -103,9 +103,8 @@ class Site:
         if not all(-ndim <= axis < ndim for axis in axes):
             raise BackendError(f"{self.label} cuts axes {axes}; the output has {ndim}")
         # Where `axis` or `keepdims` has moved things, the caller's windows are not the row's.
-        was_moved = ndim != output.ndim or seen.params.get("axis") != self.problem.params.get(
-            "axis"
-        )
+        same_axis = seen.params.get("axis") == self.problem.params.get("axis")
+        was_moved = ndim != output.ndim or not same_axis
         return () if was_moved else tuple(axis % ndim for axis in axes)
 
     def _accepts(self, facts: Reads, change: Callable[[TensorInfo], dict[str, Any]]) -> bool:

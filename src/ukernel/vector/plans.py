@@ -79,7 +79,7 @@ def add_plans(
     no signature is cut into windows only along `axes`. With `in_place`, an output may be an input.
     `options` go to `registry.add`.
     """
-    cores = getattr(getattr(operator, "definition", None), "cores", None)
+    cores = getattr(operator, "cores", None)
     for target, can_run in targets(capabilities):
         row = PlannedRow(target, prepare, cores, axes, in_place)
         registry.add(operator, f"{target.name}_{name}", when=when & can_run, prepare=row, **options)

@@ -87,7 +87,7 @@ def kernel(
 
     A backend passes its `registry`. `options` go to `registry.add`.
     """
-    cores = getattr(getattr(operator, "definition", None), "cores", None)
+    cores = getattr(operator, "cores", None)
     if not (cores and cores.takes_axis and len({*sum(cores.inputs + cores.outputs, ())}) == 1):
         raise RegistrationError(
             'a row-wise body needs an operator with one core dimension, such as signature="(n)->()"'
