@@ -107,7 +107,8 @@ ALONG_THE_DEPTH = _cases("matmul", _matmul, ("float32", 384, 384, 1), ("float32"
 
 def _shares(task: Task, microseconds: float) -> dict[str, float | None]:
     """Percentages of what the machine can do, where that limit is the one that applies."""
-    x, weights = task.inputs[0], task.params.get("weights", task.inputs[-1])
+    x = task.inputs[0]
+    weights = max(x, task.params.get("weights", task.inputs[-1]), key=np.size)
     products = task.out.size * x.shape[-1]
     is_far = weights.nbytes >= 1 << 25 and products == weights.size
     return {
@@ -147,6 +148,9 @@ def _small_weights(wanted: Callable[[str], bool]) -> Iterator[Table]:
     plain = _layer("float32", 1, *FAR)
     race = contest("float32", plain, peers.of(plain), table.notes, 1e-3)
     best = race["ukernel"] * race["speed-up"] * slices
+    table.notes.append(
+        f"The weights are {slices} layers; the peer's time is that of one, multiplied."
+    )
     for kind in kinds:
         task = _layer(kind, 1, *FAR)
         calls = [task.checked_call(task.configure()) for _ in range(slices)]

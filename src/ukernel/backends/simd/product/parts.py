@@ -11,7 +11,9 @@ _MOST_ROWS = 240  # of a block, which reads all its weights once
 _BLOCK_BYTES = 400_000  # of a block's rows, which each panel reads again from the second cache
 _FEWEST_ROWS = 48  # however deep they are
 _PARTS_PER_THREAD = 4
-_WEIGHTS_PER_NANOSECOND = 32  # as they come from a cache
+# Nanoseconds. A thread gets two parts, and more only if they are long.
+_SHORTEST_PART, _ENOUGH_FOR_A_PART = 3000, 20_000
+_WEIGHTS_PER_NANOSECOND = 16  # as they come from memory, which a model's do
 
 
 class Part(NamedTuple):
@@ -79,9 +81,11 @@ def _split(
         return _Split(batch_parts, row_parts, 1, is_shared=False)
 
     # By columns before rows, so that each thread reads only its own weights.
-    wanted = planner.threads * _PARTS_PER_THREAD
+    each = least(most(nanoseconds // (planner.threads * _ENOUGH_FOR_A_PART), 2), _PARTS_PER_THREAD)
+    wanted = least(each * planner.threads, nanoseconds // _SHORTEST_PART)
     batch_parts = most(batch_parts, least(batch, wanted))
     panel_parts = least(panels, _ceiling(wanted, batch_parts * row_parts))
+    wanted = wanted if is_packed else least(wanted, 2 * planner.threads)
     row_parts = most(row_parts, least(tile_count, _ceiling(wanted, batch_parts * panel_parts)))
     return _Split(batch_parts, row_parts, panel_parts, is_shared=True)
 

@@ -17,6 +17,7 @@ class Run(NamedTuple):
     length: Vec
     first_step: Vec
     steps: Vec
+    is_first: Vec
     is_last: Vec
 
 
@@ -30,7 +31,7 @@ def runs(weights: Weights, form: Format) -> Iterator[Run]:
             after = v.at_most(start + longest, stop)
             length = v.at_most(after, weights.depth) - start
             steps = length + (form.arithmetic.group - 1) >> shift
-            yield Run(block.value, start, length, start >> shift, steps, after == end)
+            yield Run(block.value, start, length, start >> shift, steps, start == 0, after == end)
         block.value += 1
 
 

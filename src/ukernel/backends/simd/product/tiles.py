@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ukernel import toolkit
@@ -41,8 +42,7 @@ def many_rows(
     run goes straight from registers to `out`.
     """
     batches, count, columns = out.shape
-    whole, tiles = Span(0, form.width), (count + (form.height - 1)) // form.height
-    sums = sums.reshaped(count, form.width)
+    whole, sums = Span(0, form.width), sums.reshaped(count, form.width)
     zeros, offsets = (v.stack(form.arithmetic.sums, form.width) for _ in range(2))
     zeros[whole] = 0
 
@@ -50,7 +50,6 @@ def many_rows(
         for panel in v.loop((columns + (form.width - 1)) // form.width):
             left_edge, own = panel * form.width, weights.of_panel(batch, panel)
             for run in runs(weights, form):
-                is_first, left = run.start == 0, rows.values[batch, :, run.start :]
                 if spare is None:
                     lines = weights.lines(batch, panel, form)[run.first_step :]
                 else:
@@ -59,70 +58,36 @@ def many_rows(
                     copy_run(weights, batch, left_edge, width, run.start, run.length, lines, form)
                 load = loader(lines, own, run, form, target)
                 if spare is not None and rows.zero is not None:
-                    own, so_far = own._replace(offsets=offsets), offsets.unless(is_first, zeros)
+                    own, so_far = own._replace(offsets=offsets), offsets.unless(run.is_first, zeros)
                     offsets[whole] = so_far[whole] + _sums_of_constant(rows.zero, load, run, form)
-                finishing = functools.partial(
-                    writers, out, batch, left_edge, finish, rows, own, form
+
+                tiles = _Tiles(
+                    left=rows.values[batch, :, run.start :],
+                    rows_are_new=panel == 0,
+                    fetcher=_Fetcher(load, lines if spare is None else None, run, count, form),
+                    writers=functools.partial(
+                        writers, out, batch, left_edge, finish, rows, own, form
+                    ),
+                    own=own,
+                    run=run,
+                    form=form,
+                    done=v.Variable(v.constant(0, "int64")),
                 )
-                fetcher = _Fetcher(load, lines if spare is None else None, run, tiles, form)
-
-                done = v.Variable(v.constant(0, "int64"))
                 if is_brief:
-                    with v.when(is_first & run.is_last):
-                        done.value += count - count % form.height
-                        for write in finishing():
-                            for top in v.loop(0, done.value, form.height):
-                                _prefetch_rows(left[top:], run, panel, form)
-                                tile = _tile(left, top, form.height, form)
-                                for r, part in enumerate(
-                                    sums_of_run(tile, fetcher.next(), run, form)
-                                ):
-                                    write(top + r, added(None, part, own, run))
-
-                with v.as_long_as(lambda: done.value < count):  # noqa: B023
-                    top = done.value
-                    _prefetch_rows(left[top:], run, panel, form)
-                    totals, fetch = sums[v.where(is_first & run.is_last, 0, top) :], fetcher.next()
-                    for height in _highest_within(count - top, form.heights):
-                        tile = _tile(left, top, height, form)
-                        for r, part in enumerate(sums_of_run(tile, fetch, run, form)[:height]):
-                            so_far = totals[r].unless(is_first, zeros)
-                            totals[r, whole] = added(so_far[whole], part, own, run)
-                        done.value = top + height
-                    with v.when(run.is_last):
-                        for write in finishing():
-                            for row in v.loop(top, done.value):
-                                write(row, totals[row - top, whole])
-
-
-def _highest_within(rows: Vec, heights: Sequence[int]) -> Iterator[int]:
-    """Trace each of the heights, of which one will run."""
-    for height, higher in itertools.zip_longest(heights, heights[1:]):
-        with v.when(rows >= height if higher is None else (rows >= height) & (rows < higher)):
-            yield height
-
-
-def _prefetch_rows(rows: View, run: Run, panel: Vec, form: Format) -> None:
-    """The start of the next tile's rows, if they are new. The CPU itself follows long ones."""
-    length = v.at_most(run.length * (toolkit.bits(rows.dtype) // 8), _START_OF_A_ROW)
-    for offset in v.loop(0, v.where(panel == 0, length, 0), CACHE_LINE):
-        for row in range(form.height, 2 * form.height):
-            rows[row].reshaped(0, dtype="uint8").prefetch(offset)
-
-
-def _tile(left: View, top: Vec, height: int, form: Format) -> list[View]:
-    """Its rows. A lone one is repeated for an instruction that takes several."""
-    return [left[top + row % height] for row in range(max(height, form.arithmetic.rows))]
+                    with v.when(run.is_first & run.is_last):
+                        tiles.straight_to_the_output(count)
+                tiles.by_way_of(sums, zeros, count)
 
 
 class _Fetcher:
     """Has the tiles of one run share the fetching of the next, so that memory is never idle."""
 
     def __init__(
-        self, load: Callable[[Vec], Vec], lines: View | None, run: Run, tiles: Any, form: Format
+        self, load: Callable[[Vec], Vec], lines: View | None, run: Run, rows: Any, form: Format
     ) -> None:
         self._load, self._lines = load, lines
         if lines is not None:
+            tiles = (rows + (form.height - 1)) // form.height
             self._line_bytes = form.line * toolkit.bits(lines.dtype) // 8
             self._pace = v.constant(self._line_bytes, "int64") // tiles
             self._share, run_bytes = run.steps * self._pace, run.steps * self._line_bytes
@@ -141,6 +106,67 @@ class _Fetcher:
             return self._load(step)
 
         return load
+
+
+@dataclass(frozen=True, eq=False)
+class _Tiles:
+    """Those of one run of one panel. `done` counts the rows that have had their turn."""
+
+    left: View
+    rows_are_new: Vec
+    fetcher: _Fetcher
+    writers: Callable[[], Iterator[Callable[[Any, Vec], None]]]
+    own: Weights
+    run: Run
+    form: Format
+    done: v.Variable[Vec]
+
+    def straight_to_the_output(self, count: Any) -> None:
+        """Do the whole tiles of a product that has only this run."""
+        height = self.form.height
+        self.done.value = count - count % height
+        for write in self.writers():
+            for top in v.loop(0, self.done.value, height):
+                for row, sums in enumerate(self._sums(top, height, self._start(top))):
+                    write(top + row, added(None, sums, self.own, self.run))
+
+    def by_way_of(self, memory: View, zeros: View, count: Any) -> None:
+        """Add the remaining rows to their totals in memory, and finish them after the last run."""
+        run, whole = self.run, Span(0, self.form.width)
+        with v.as_long_as(lambda: self.done.value < count):
+            top = self.done.value
+            totals, load = memory[v.where(run.is_first & run.is_last, 0, top) :], self._start(top)
+            for height in _highest_within(count - top, self.form.heights):
+                for row, sums in enumerate(self._sums(top, height, load)):
+                    so_far = totals[row].unless(run.is_first, zeros)
+                    totals[row, whole] = added(so_far[whole], sums, self.own, run)
+                self.done.value = top + height
+            with v.when(run.is_last):
+                for write in self.writers():
+                    for index in v.loop(top, self.done.value):
+                        write(index, totals[index - top, whole])
+
+    def _start(self, top: Vec) -> Callable[[Vec], Vec]:
+        """A tile's `load`. It asks for the start of the next one's rows; the CPU follows on."""
+        length = self.run.length * (toolkit.bits(self.left.dtype) // 8)
+        wanted = v.where(self.rows_are_new, v.at_most(length, _START_OF_A_ROW), 0)
+        for offset in v.loop(0, wanted, CACHE_LINE):
+            for row in range(self.form.height, 2 * self.form.height):
+                self.left[top + row].reshaped(0, dtype="uint8").prefetch(offset)
+        return self.fetcher.next()
+
+    def _sums(self, top: Vec, height: int, load: Callable[[Vec], Vec]) -> list[Vec]:
+        """A lone row is repeated for an instruction that takes several."""
+        count = max(height, self.form.arithmetic.rows)
+        rows = [self.left[top + row % height] for row in range(count)]
+        return sums_of_run(rows, load, self.run, self.form)[:height]
+
+
+def _highest_within(rows: Vec, heights: Sequence[int]) -> Iterator[int]:
+    """Trace each of the heights, of which one will run."""
+    for height, higher in itertools.zip_longest(heights, heights[1:]):
+        with v.when(rows >= height if higher is None else (rows >= height) & (rows < higher)):
+            yield height
 
 
 def _sums_of_constant(value: Vec, load: Callable[[Vec], Vec], run: Run, form: Format) -> Vec:
