@@ -49,6 +49,14 @@ def test_xarray_dimensions_and_coordinates_must_be_equal():
     assert_refused(uk.relu, a, out=a.T.copy(), cause="'x' and 'y'")
 
 
+def test_a_stored_weights_labels_count_too():
+    s = pytest.importorskip("pandas").Series([1.0, 2, 4], list("abc"))
+    assert_same(uk.layer_norm(s, None, s), uk.layer_norm(s.to_numpy(), None, s.to_numpy()))
+    for call in (uk.layer_norm, uk.layer_norm.configure):
+        with pytest.raises(uk.ValidationError, match="different labels"):
+            call(s, bias=s[::-1])
+
+
 def test_labels_meet_along_core_dimensions(scratch_table):
     pd = pytest.importorskip("pandas")
     product = uk.operator("tests.product", signature="(m,k),(k,n)->(m,n)")(lambda a, b: a @ b)

@@ -169,12 +169,18 @@ print("acme" in sys.modules)
         (lambda: uk.exp.register("x", when="float32")(print), "wanted a selector"),
         (lambda: uk.exp.register("x", when=cpu("avx3"))(print), "unknown CPU feature"),
         (lambda: uk.exp.register("x", priority="high")(print), "an integer as priority"),
-        (lambda: uk.operator("exp")(lambda x: x), "duplicate name"),
+        (lambda: [uk.operator("twice")(f) for f in (install, lambda x: x)], "duplicate name"),
     ],
 )
 def test_mistakes_are_caught_at_registration(scratch_table, register, cause):
     with pytest.raises(uk.RegistrationError, match=cause):
         register()
+
+
+def test_an_operator_may_have_the_name_of_a_built_in_one(scratch_table):
+    mine = uk.operator("log", elementwise=True)(lambda x: -x)
+    assert uk.operators()["log"] is mine
+    assert (mine(np.ones(1)), uk.log(np.ones(1))) == (-1, 0)
 
 
 def test_each_selection_is_logged_at_debug(caplog):

@@ -205,6 +205,14 @@ def test_an_activation_without_a_vector_body_is_left_to_numpy(scratch_table):
     np.testing.assert_allclose(uk.dense(x, weights, activation=cube), (x @ weights.T) ** 3, 1e-5)
 
 
+@needs_simd
+def test_an_excluded_row_lends_no_body_to_an_activation():
+    x, weights = normal(2, 3), normal(4, 3)
+    assert uk.dense.configure(x, weights, activation=uk.gelu).backend == "simd"
+    with uk.use(exclude=["*_gelu*"]):
+        assert uk.dense.configure(x, weights, activation=uk.gelu).backend == "portable"
+
+
 def test_a_layer_of_no_depth_gives_its_bias():
     x, weights, bias = normal(3, 0), normal(5, 0), normal(5)
     for kernel in kernels(uk.dense, x, weights=weights, bias=bias):

@@ -313,7 +313,7 @@ X = np.ones((2, 3), np.float32)
         (lambda: uk.softmax(X.astype(int)), "given int64"),
         (lambda: uk.rms_norm(X, eps=-1), "eps must be"),
         (lambda: uk.rms_norm.configure(X, weight=X[0, :2]), "shapes that fit"),
-        (lambda: uk.layer_norm(X, bias=np.ones(3)), "as weight or bias"),
+        (lambda: uk.layer_norm(X, bias=np.ones(3, int)), "as weight or bias"),
     ],
 )
 def test_bad_input_is_refused(call, cause):
@@ -351,3 +351,20 @@ def test_vecdot_looks_for_overflow_along_the_axis_that_it_sums():
     with pytest.raises(uk.ValidationError, match="could overflow int32; given 200,000"):
         uk.vecdot(tall, tall, axis=0)
     assert (uk.vecdot(tall.T, tall.T, axis=0) == 2 * 128**2).all()
+
+
+def test_a_weight_keeps_its_digits_beside_float64_and_is_rounded_beside_float32():
+    weight = [0.1, 0.2, 0.3]
+    for name in ("float64", "float32"):
+        x = np.ones(3, name)
+        for given in (weight, np.array(weight)):
+            for row in (None, "reference"):
+                kernel = uk.rms_norm.configure(x, weight=given, eps=0, kernel=row)
+                assert_same(kernel.run(x), np.array(weight, name))
+        assert_same(uk.rms_norm(x, np.array(weight), eps=0), np.array(weight, name))
+
+
+def test_several_axes_must_match_one_by_one():
+    with pytest.raises(uk.ValidationError, match="shapes that fit"):
+        uk.vecdot(np.ones((2, 3)), np.ones((3, 2)), axis=(0, 1))
+    assert uk.vecdot(np.ones((2, 3)), np.ones((2, 3)), axis=(0, 1)) == 6

@@ -13,11 +13,11 @@ import numpy as np
 from ukernel.core.arrays import as_array
 from ukernel.core.dtypes import FLOATS, HALF_FLOATS, Array
 from ukernel.core.errors import ValidationError
-from ukernel.core.numbers import is_untyped
+from ukernel.core.numbers import is_untyped, with_dtype_of
 from ukernel.core.problem import Problem
 from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.ops.common import float32_parameter, real_number, require_dtype
+from ukernel.ops.common import real_number, require_dtype
 from ukernel.ops.reductions import Axes, row_cases
 from ukernel.runtime.cases import Accuracy, Case
 from ukernel.runtime.define import operator, shared_plain_dtype
@@ -30,7 +30,7 @@ def _infer(x: TensorInfo, *others: TensorInfo, **params: Any) -> Any:
     require_dtype(x, FLOATS)
     stored = [TensorInfo.of(value) for value in params.values() if isinstance(value, np.ndarray)]
     for info in (*others, *stored):
-        require_dtype(info, dict.fromkeys([x.dtype_name, "float32"]), "weight or bias")
+        require_dtype(info, dict.fromkeys([x.dtype_name, "float32", "float64"]), "weight or bias")
         shared_plain_dtype(info)
     return shared_plain_dtype(x)
 
@@ -82,10 +82,10 @@ def log_softmax(x: Any, axis: Axes = -1) -> Any:
     return convert(shifted, x.dtype)
 
 
-def _coefficients(name: str, value: Any) -> Array | None:
+def _coefficients(value: Any) -> Array | None:
     if value is None:
         return None
-    return float32_parameter(name, value, "n") if is_untyped(value) else as_array(value)
+    return with_dtype_of(TensorInfo((), "float64"), value) if is_untyped(value) else as_array(value)
 
 
 def _epsilon(value: Any) -> float:
@@ -95,7 +95,7 @@ def _epsilon(value: Any) -> float:
 
 
 def _forms(*arrays: str) -> dict[str, Any]:
-    return {name: functools.partial(_coefficients, name) for name in arrays} | {"eps": _epsilon}
+    return dict.fromkeys(arrays, _coefficients) | {"eps": _epsilon}
 
 
 def _norm_cases(inputs: int) -> Iterator[Case]:
@@ -124,6 +124,12 @@ def _rms_norm_accuracy(problem: Problem) -> Accuracy:
     return Accuracy(1, slack)
 
 
+def _rounded(coefficients: Array | None, x: Array) -> Array | None:
+    if coefficients is None or x.dtype == np.float64:
+        return coefficients
+    return coefficients.astype(np.float32, copy=False)
+
+
 def _normalised(wide: Array, weight: Any, eps: float) -> Array:
     """Rows over their root mean square, in place, and then times the weight."""
     wide /= np.sqrt(np.square(wide).mean(-1, keepdims=True) + eps)
@@ -147,7 +153,7 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) 
     wide = x.astype(np.float64)
     for _ in range(2):  # the second time takes off the first mean's rounding
         wide -= wide.mean(-1, keepdims=True)
-    wide = _normalised(wide, weight, eps)
+    wide, bias = _normalised(wide, _rounded(weight, x), eps), _rounded(bias, x)
     return convert(wide if bias is None else np.add(wide, bias, out=wide), x.dtype)
 
 
@@ -162,4 +168,4 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) 
 )
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
     """x / √(mean(x²) + eps) · weight, over the last axis."""
-    return convert(_normalised(x.astype(np.float64), weight, eps), x.dtype)
+    return convert(_normalised(x.astype(np.float64), _rounded(weight, x), eps), x.dtype)

@@ -219,9 +219,12 @@ class Selectable:
 
 
 def catalogued(new: _Selectable) -> _Selectable:
-    """List an operator by name. The same definition, run again, takes the name from the earlier."""
+    """List an operator by name. The same definition, run again, takes the name from the earlier.
+
+    So does any from a built-in operator, or else each new one of those would break some program.
+    """
     old = _catalogue.get(new.name)
-    if old is not None and _origin(old) != _origin(new):
+    if old is not None and not _origin(old).startswith("ukernel.") and _origin(old) != _origin(new):
         raise RegistrationError(f"duplicate name: {_origin(old)} is already {new.name!r}")
     _catalogue[new.name] = new
     return new

@@ -79,7 +79,8 @@ class Cores:
                 if known is not None and size is not None and known != size:
                     raise self._misfit(shapes)
                 sizes[name] = size if known is None else known
-                cores.setdefault(name, core)
+                if not _agree(cores.setdefault(name, core), core):
+                    raise self._misfit(shapes)
         batch = broadcast_shape(batches)
         return [self._output(names, batch, sizes, cores, params) for names in self.outputs]
 
@@ -237,6 +238,13 @@ def as_keepdims(value: Any) -> bool:
     if not isinstance(value, int | np.bool_ | np.integer):
         raise ValidationError(f"keepdims must be True or False; given {value!r}")
     return bool(value)
+
+
+def _agree(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether two spreads of one dimension over as many axes have the same lengths."""
+    if len(first) != len(second) or len(first) == 1:
+        return True
+    return all(a is None or b is None or a == b for a, b in zip(first, second, strict=True))
 
 
 def _stated(name: str | int, params: Mapping[str, Any]) -> int | None:

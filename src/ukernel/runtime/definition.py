@@ -81,7 +81,7 @@ class Definition:
         if self.cores is None:
             return
         outputs = [] if self.cores.signature else checks.listed_outputs(out)
-        operands = [*values, *outputs]
+        operands = [*values, *(params.get(name) for name in self._left_out(values)), *outputs]
         if sum(is_labelled_class(type(value)) for value in operands) > 1:  # type: ignore[arg-type]
             ndims = [getattr(value, "ndim", 0) for value in operands]
             require_aligned(zip(operands, self.cores.axis_keys(ndims, params), strict=True))
@@ -122,6 +122,11 @@ class Definition:
             return problem
         problem = self.cores.for_rows(problem)
         return replace(problem, params=self._declared(problem.params))
+
+    def _left_out(self, values: Sequence[Any]) -> Sequence[str]:
+        """The optional inputs that come after these, and so may be among the parameters."""
+        declared = len(self.cores.inputs) if self.cores else 0
+        return self.optional[len(self.optional) + len(values) - declared :] if declared else ()
 
     def _declared(self, params: Mapping[str, Any]) -> Mapping[str, Any]:
         return {k: v for k, v in params.items() if k != "axis"} if self.adds_axis else params

@@ -158,7 +158,8 @@ class Operator(Selectable, Generic[P, R]):
             values, given = self.signature.bind(args, kw)
             params = self.definition.normalised(given, keeps_params)
             problem = self._describe(values, _describe_outputs(out), params, cpu)
-            self.definition.require_aligned(values, out, params)
+            labelled = {name: given[name] for name in self.definition.optional if name in given}
+            self.definition.require_aligned(values, out, params | labelled)
             return problem
 
     def _describe(
@@ -241,7 +242,7 @@ class Operator(Selectable, Generic[P, R]):
         with self._named_in_errors():
             read = self.definition.read(list(map(checks.as_data, values)))
             outputs = [] if out is None else list(map(checks.writable, checks.listed_outputs(out)))
-            if len(values) + len(outputs) > 1:
+            if len(values) + len(outputs) + len(kw) > 1:
                 self.definition.require_aligned(values, out, self.signature.defaults | kw)
         given = None if out is None else tuple(outputs)
         # The cheap call takes a number as it is, but a list only through a kernel.

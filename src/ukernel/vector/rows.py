@@ -16,6 +16,7 @@ from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.numbers import with_dtype_of
 from ukernel.core.problem import Problem
 from ukernel.native.loops import NativeLoop
+from ukernel.registry.policy import current_policy
 from ukernel.registry.rows import Named, Registry
 from ukernel.registry.selection import problem_for
 from ukernel.registry.table import TABLE
@@ -44,11 +45,15 @@ class VectorRow:
 def formula_of(operator: Any, problem: Problem) -> Formula | None:
     """An elementwise operator's vector body for a problem, to be made part of another kernel.
 
-    It is `None` if no row has one. The built-in rows are asked first, so as to give their bits.
+    It is `None` if no row that the policy allows has one. The built-in rows are asked first, so as
+    to give their bits.
     """
+    policy = current_policy()
     for row in operator.rows(backends=("simd",)):
-        if isinstance(row.prepare, VectorRow) and operator.offers(row, problem):
-            return row.prepare.formula(problem_for(row, problem, operator.new))
+        is_allowed = isinstance(row.prepare, VectorRow) and not policy.objection(row)
+        if is_allowed and operator.offers(row, problem):
+            formula: Formula = row.prepare.formula(problem_for(row, problem, operator.new))
+            return formula
     return None
 
 

@@ -63,13 +63,13 @@ def layer_norm(x: Vec, weight: Vec | None, bias: Vec | None, eps: Vec) -> Vec:
     correction = v.mean(residual)
     variance = v.at_least(v.mean(residual * residual) - correction * correction, 0)
     y = (residual - correction) * (1 / v.sqrt(variance + eps))
-    y = y if weight is None else y * weight
-    return y if bias is None else y + bias
+    y = y if weight is None else y * weight.to(y.dtype)
+    return y if bias is None else y + bias.to(y.dtype)
 
 
 def rms_norm(x: Vec, weight: Vec | None, eps: Vec) -> Vec:
     y = x * (1 / v.sqrt(v.mean(x * x) + eps))
-    return y if weight is None else y * weight
+    return y if weight is None else y * weight.to(y.dtype)
 
 
 # Bodies, each named as its operator is, and the dtypes that they take.
