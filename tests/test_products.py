@@ -264,7 +264,7 @@ def test_a_new_shape_compiles_nothing(monkeypatch):
         uk.dense.configure(x, weights=weights).run(x)
         uk.matmul(x, weights.T)
 
-    for shape in [(9, 9, 64), (9, 300, 64), (1, 9, 64)]:
+    for shape in [(9, 9, 64), (200, 300, 256), (1, 9, 64)]:
         multiply(*shape)
     monkeypatch.setattr(Program, "_link", lambda self: pytest.fail("it compiled"))
     for shape in [(1, 700, 128), (300, 5, 1000), (17, 384, 384)]:
@@ -364,3 +364,15 @@ def test_weights_in_another_byte_order_are_not_copied_for_each_row():
     tracemalloc.stop()
     assert_same(result, expected)
     assert peak < 50 * weights.nbytes
+
+
+@needs_simd
+@pytest.mark.parametrize("depth", [1024, 4096, 4097, 9000])
+@pytest.mark.parametrize("name", ["float32", "float16"])
+def test_a_row_by_a_column_has_the_bits_of_the_stated_order(depth, name):
+    a, b = normal(3, depth, dtype=name), normal(depth, 3, dtype=name, seed=1)
+    expected = in_the_stated_order(a.astype("float32"), b.astype("float32")).diagonal()
+    for column in (b[:, 0], b[:, 0].copy()):
+        for kernel in vector_kernels(uk.matmul, a[0], column, dtype="float32"):
+            assert kernel.run(a[0], column) == expected[0]
+    assert_same(uk.matmul(a[:, None], b.T[..., None], dtype="float32").ravel(), expected)

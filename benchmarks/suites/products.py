@@ -102,7 +102,13 @@ CASES = {
         *((step, *sizes) for step in ("scores", "values") for sizes in [(1, 16), (16, 128)]),
     ),
 }
-ALONG_THE_DEPTH = _cases("matmul", _matmul, ("float32", 384, 384, 1), ("float32", *FAR[::-1], 1))
+ALONG_THE_DEPTH = _cases(
+    "matmul",
+    _matmul,
+    ("float32", 384, 384, 1),
+    ("float32", *FAR[::-1], 1),
+    ("float32", 1, 100_000, 1),
+)
 
 
 def _shares(task: Task, microseconds: float) -> dict[str, float | None]:

@@ -94,6 +94,7 @@ def _matmul_cases() -> Iterator[Case]:
         yield Case(a[:, :23].copy(), b[0].T.copy())
     for names in [*((name, name) for name in available(HALF_FLOATS)), ("uint8", "uint8")]:
         yield Case(samples(random, names[0], 3, 5, 37), samples(random, names[1], 3, 37, 9))
+    yield Case(samples(random, "float32", 4500), samples(random, "float32", 4500))
 
 
 @operator(

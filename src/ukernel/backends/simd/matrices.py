@@ -7,7 +7,13 @@ from typing import Any
 
 import ukernel as uk
 from ukernel import toolkit
-from ukernel.backends.simd.product import HAS_A_BODY, INTEGER_CAPABILITIES, Product
+from ukernel.backends.simd.product import (
+    HAS_A_BODY,
+    INTEGER_CAPABILITIES,
+    LEAST_DEPTH,
+    Product,
+    one_sum,
+)
 from ukernel.backends.simd.rows import add_plans
 from ukernel.selectors import dtype, param
 from ukernel.vector import Planner, Strided, Target
@@ -19,14 +25,18 @@ _BYTES = ("int8", "uint8")
 def _matmul(problem: uk.Problem, target: Target) -> Callable[..., None]:
     product = functools.partial(Product, target, out=problem.output)
     as_given, swapped = map(product, problem.inputs)
+    is_float = problem.inputs[0].dtype_name in _FLOATS
 
     def plan(planner: Planner, a: Strided, b: Strided, out: Strided) -> None:
         for left, right, result in planner.batches(*_as_matrices(a, b, out)):
             right = _transposed(right)
             if right.strides[0] == 0 and _has_even_rows(left) and _has_even_rows(result):
                 left, result = _as_one_matrix(left), _as_one_matrix(result)
+            if is_float and result.shape[1:] == (1, 1) and left.shape[2] >= LEAST_DEPTH:
+                sums = result.at(1, 0).at(1, 0)
+                one_sum(planner, left=left.at(1, 0), right=right.at(1, 0), out=sums)
             # Vectors run along the columns. The transposed product has the same sums.
-            if result.shape[2] == 1 and result.shape[1] > 1:
+            elif result.shape[2] == 1 and result.shape[1] > 1:
                 swapped.plan(planner, right.sliced(0, 0, left.shape[0]), left, _transposed(result))
             else:
                 as_given.plan(planner, left, right, result)

@@ -1,14 +1,24 @@
 """The one matrix product under `matmul`, `dense` and convolution.
 
 `formats` has the ways to load weights and to multiply them, `runs` the order of the sums, and
-`tiles` and `one_row` the loops around those. `weights` and `rows` bring the two operands into a
-format, `finish` turns sums into outputs, and `parts` divides the work. `plan` puts them together.
+`tiles`, `one_row` and `one_sum` the loops around those. `weights` and `rows` bring the two operands
+into a format, `finish` turns sums into outputs, and `parts` divides the work. `plan` puts them
+together.
 """
 
 from ukernel.backends.simd.product.finish import HAS_A_BODY
 from ukernel.backends.simd.product.formats import INTEGER_CAPABILITIES
+from ukernel.backends.simd.product.one_sum import LEAST_DEPTH, one_sum
 from ukernel.backends.simd.product.plan import Product
 from ukernel.backends.simd.product.rows import Gathered
 from ukernel.backends.simd.product.weights import Packed
 
-__all__ = ["HAS_A_BODY", "INTEGER_CAPABILITIES", "Gathered", "Packed", "Product"]
+__all__ = [
+    "HAS_A_BODY",
+    "INTEGER_CAPABILITIES",
+    "LEAST_DEPTH",
+    "Gathered",
+    "Packed",
+    "Product",
+    "one_sum",
+]
