@@ -5,19 +5,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
 import ukernel as uk
 from benchmarks.arrays import aligned, random
 from benchmarks.peers import Peer, numpy, numpy_table
+from benchmarks.peers.numba_loops import loop
 from benchmarks.task import Task
 
 Array = np.ndarray
 f32 = np.float32
-
-# Python's error model would test every divisor, which keeps a loop from being vectorised.
-loop = functools.partial(numba.njit, error_model="numpy")
 
 
 class Chain(NamedTuple):

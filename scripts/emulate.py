@@ -1,7 +1,7 @@
 """Runs the conformance kit on emulated CPUs, and checks that each picks the rows it should.
 
     python scripts/emulate.py                  # a few rows of every family
-    python scripts/emulate.py --full           # every row that can run on each CPU
+    python scripts/emulate.py --full           # every row, on the least CPU that can run it
     python scripts/emulate.py --cpu cortex-a53 --rows '*_cast'
     python scripts/emulate.py --windows        # the quick tests, on Windows under Wine
     python scripts/emulate.py --windows -n 2 tests/test_cpu.py
@@ -61,6 +61,12 @@ QUICK = {
     "Haswell,-xsave": ["numpy_add"],
 }
 
+# A row's machine code is the same on every CPU, so a better one checks only the rows that it adds.
+FULL = {cpu: ["*"] for cpu in PICKS} | {
+    "neoverse-n1": ["neonfp16_*", "neondot_*"],
+    "max": ["neoni8mm_*"],
+}
+
 
 def check(cpu: str, rows: list[str], share: int, shares: int) -> bool:
     """Run one share of the rows in an emulated Python, and pass on what it prints."""
@@ -83,7 +89,7 @@ def main() -> int:
     parser.add_argument("--cpu", action="append", choices=emulators.CPUS, help="only this CPU")
     parser.add_argument("--jobs", type=int, help="emulators at once; by default, one per core")
     what = parser.add_mutually_exclusive_group()
-    what.add_argument("--full", action="store_true", help="check every row that can run")
+    what.add_argument("--full", action="store_true", help="check every row")
     what.add_argument("--rows", nargs="+", metavar="PATTERN", help="check the rows so named")
     what.add_argument("--set-up", action="store_true", help="only set up the emulators")
     what.add_argument(
@@ -108,9 +114,9 @@ def main() -> int:
 
     cores = options.jobs or len(os.sched_getaffinity(0))
     shares = cores if options.full else 1  # an emulated Python is slow to start
-    patterns = ["*"] if options.full else options.rows
+    patterns = FULL if options.full else QUICK
     jobs = [
-        (cpu, patterns or QUICK[cpu], share, shares)
+        (cpu, options.rows or patterns[cpu], share, shares)
         for cpu in options.cpu or emulators.CPUS
         for share in range(shares)
     ]

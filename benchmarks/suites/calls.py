@@ -1,13 +1,15 @@
 """What a call costs beside NumPy's cheapest, and uses in which a library could fall off a cliff."""
 
+import ctypes
 import itertools
+import subprocess
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from timeit import Timer
 
-import numba
 import numpy as np
 import torch
-from numba import types
 
 import ukernel as uk
 from benchmarks import timing
@@ -20,7 +22,19 @@ BASELINE = "np.add(a, b, out=out)"
 SHAPES = list(itertools.product(range(1, 9), repeat=3))
 SCALES = np.linspace(0.01, 0.02, 2000)
 
-_SIZES = types.CPointer(types.intp)
+DOT_LOOP = """
+#include <stdint.h>
+
+void loop(char **args, const intptr_t *dims, const intptr_t *steps, void *data) {
+    for (intptr_t row = 0; row < dims[0]; row++) {
+        const float *a = (float *)(args[0] + row * steps[0]);
+        const float *b = (float *)(args[1] + row * steps[1]);
+        float total = 0;
+        for (intptr_t k = 0; k < dims[1]; k++) total += a[k] * b[k];
+        *(float *)(args[2] + row * steps[2]) = total;
+    }
+}
+"""
 
 
 @uk.dispatch
@@ -48,20 +62,13 @@ def dot(a, b):
     return np.sum(a * b, axis=-1)
 
 
-@numba.cfunc(
-    types.void(types.CPointer(types.CPointer(types.float32)), _SIZES, _SIZES, types.voidptr)
-)
-def dot_loop(args, dims, steps, data):
-    for row in range(dims[0]):
-        total = np.float32(0)
-        for k in range(dims[1]):
-            total += args[0][row * steps[0] // 4 + k] * args[1][row * steps[1] // 4 + k]
-        args[2][row * steps[2] // 4] = total
-
-
 @dot.register("native", when=dtype("float32") & contiguous())
 def prepare_native(problem):
-    return uk.NativeLoop(dot_loop.address, keepalive=dot_loop)
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "dot.so")
+        command = ["cc", "-O2", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
+        subprocess.run(command, input=DOT_LOOP, text=True, check=True)
+        return uk.NativeLoop(ctypes.CDLL(str(library)).loop)
 
 
 @dot.register("python", priority=-1)

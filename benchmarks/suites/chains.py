@@ -8,10 +8,11 @@ import numpy as np
 import ukernel as uk
 from benchmarks import timing
 from benchmarks.arrays import SIZES
-from benchmarks.chains import CHAINS, Chain, loop
+from benchmarks.chains import CHAINS, Chain
 from benchmarks.contest import contest
 from benchmarks.first_use import start_up
 from benchmarks.peers import allocating, in_place
+from benchmarks.peers.numba_loops import loop, numba
 from benchmarks.tables import Table
 
 PROCESSES = 3
@@ -23,8 +24,9 @@ def _speed(name: str, size: int, notes: list[str]) -> dict[str, object]:
     peers = [
         allocating("NumPy", lambda task: chain.plain(*task.inputs)),
         chain.in_place._replace(name="tuned NumPy"),
-        in_place("Numba", np.asarray, chain.loop),
     ]
+    if numba:
+        peers.append(in_place("Numba", np.asarray, chain.loop))
     row = contest(name, task, peers, notes, unit=task.out.size * 1e-9)
     ratios = {
         f"speed-up over {peer.name}": row[peer.name] and row[peer.name] / row["ukernel"]
@@ -60,12 +62,12 @@ def run(wanted: Callable[[str], bool]) -> Iterator[Table]:
         if rows := [_speed(name, size, notes) for name in CHAINS if wanted(f"{name} {size}")]:
             yield Table(f"Chains at {size:,} elements (ns per element, one thread)", rows, notes)
 
-    if names := [name for name in CHAINS if wanted(f"{name} first result")]:
+    if names := [name for name in CHAINS if numba and wanted(f"{name} first result")]:
         table = Table(f"Chains: time to a first result (ms, median of {PROCESSES} fresh processes)")
         runs = [timing.in_fresh_process(_first_results, names) for _ in range(PROCESSES)]
         for name, *samples in zip(names, *runs, strict=True):
-            ours, numba = (median(times) * 1e3 for times in zip(*samples, strict=True))
-            row = {"case": name, "ukernel": ours, "Numba": numba, "speed-up": numba / ours}
+            ours, theirs = (median(times) * 1e3 for times in zip(*samples, strict=True))
+            row = {"case": name, "ukernel": ours, "Numba": theirs, "speed-up": theirs / ours}
             table.rows.append(row)
         table.summarise("speed-up")
         table.notes.append("Each library has already compiled one unrelated kernel.")

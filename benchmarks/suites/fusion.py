@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numba
 import numexpr
 import numpy as np
 
 import ukernel as uk
 from benchmarks import arrays, timing
 from benchmarks.expressions import EXPRESSIONS, ROW, Expression
+from benchmarks.peers import numba_loops
 from benchmarks.tables import Table
 
 SIZE, FEW = 1_000_000, 16
@@ -24,15 +24,15 @@ def _inputs(expression: Expression, dtype: str, size: int) -> list[np.ndarray]:
     return [arrays.aligned(generator.uniform(*r, shape).astype(dtype)) for r in expression.ranges]
 
 
-def _in_numba(loop: Callable[..., None], model: Any, fastmath: bool) -> Callable[..., Any]:
-    compiled = numba.njit(error_model="numpy", fastmath=fastmath)(loop)
+def _in_numba(loop: Callable[..., None], model: Any, fastmath: bool) -> Any:
+    compiled = numba_loops.loop(loop, fastmath=fastmath)
 
     def run(*inputs: np.ndarray) -> np.ndarray:
         out = np.empty_like(model)
         compiled(model.dtype.type, *inputs, out)
         return out
 
-    return run
+    return compiled and run
 
 
 def _speed(name: str, dtype: str) -> dict[str, Any]:

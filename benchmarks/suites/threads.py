@@ -10,11 +10,19 @@ from benchmarks.arrays import random
 from benchmarks.tables import Table
 from benchmarks.task import Task
 
-# Close together around three million, where sharing the work begins to pay.
-SIZES = [int(n) for n in (1e3, 1e5, 1e6, 2e6, 3e6, 4.2e6, 6e6, 1e7, 3e7)]
+SIZES = [3 << power for power in range(11, 23, 2)]
+WIDTH = 384
+
+
+def _rows(size: int) -> np.ndarray:
+    return random(size).reshape(-1, WIDTH)
+
+
 CASES = {
-    "add f32 (memory-bound)": (uk.add, 2, {}),
-    "scaled tanh f32 (compute-bound)": (uk.tanh, 1, {"alpha": 1.7159, "beta": 2 / 3}),
+    "add f32 (memory-bound)": lambda n: Task(uk.add, [random(n), random(n)]),
+    "scaled tanh f32": lambda n: Task(uk.tanh, [random(n)], {"alpha": 1.7159, "beta": 2 / 3}),
+    "softmax f32": lambda n: Task(uk.softmax, [_rows(n)]),
+    "dense f32": lambda n: Task(uk.dense, [_rows(n)], {"weights": _rows(WIDTH**2)}),
 }
 
 
@@ -37,12 +45,8 @@ def _measure(task: Task) -> dict[str, float | str]:
 
 
 def run(wanted: Callable[[str], bool]) -> Iterator[Table]:
-    for name, (operator, arity, params) in CASES.items():
-        rows = [
-            {"elements": n, **_measure(Task(operator, [random(n) for _ in range(arity)], params))}
-            for n in SIZES
-            if wanted(f"{name} {n}")
-        ]
+    for name, task in CASES.items():
+        rows = [{"elements": n, **_measure(task(n))} for n in SIZES if wanted(f"{name} {n}")]
         if rows:
             ratios = [row["speed-up"] for row in rows]
             notes = [
