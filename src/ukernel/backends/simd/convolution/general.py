@@ -13,6 +13,8 @@ from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.convolution.images import Taps, is_outside, taps_on, with_dense
 from ukernel.backends.simd.product import Gathered, Product
+from ukernel.backends.simd.product.formats import integers_on
+from ukernel.backends.simd.product.rows import shift_between
 from ukernel.vector import Planner, Span, Strided, Target, Vec, View
 
 _SHORT_PIECE = 16  # elements
@@ -51,6 +53,9 @@ def copy_patches(
     """
     (groups, pixels, _), (out_height, out_width) = block.shape, out_shape
     _, height, width, pitch = x.shape
+    if (dtype := block.dtype) != x.dtype:
+        shift = shift_between(x.dtype, dtype)
+        x = x.loading(lambda codes: codes.wrap(dtype) + shift)
 
     def each_piece(patch: View, image: View, top: Vec, left: Vec) -> Iterator[tuple[Any, ...]]:
         """Where it goes, where it comes from, and that pixel's line and column."""
@@ -121,11 +126,22 @@ def _by_group(images: Strided, groups: int) -> Strided:
     return flat.split(1, groups, channels // groups).with_axes([1, 0, 2])
 
 
+def _as_multiplied(x: uk.TensorInfo, target: Target) -> uk.TensorInfo:
+    """Codes are copied in the dtype that the product takes, which spares it a second copy."""
+    if x.quant is None:
+        return x
+    dtype = integers_on(target).left
+    zero = np.add(x.quant.zero_point, shift_between(x.dtype_name, dtype))
+    return uk.TensorInfo(x.shape, dtype, uk.Quantization(x.quant.scale, zero))
+
+
 def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
     params, (info,) = problem.params, problem.inputs
     window, groups, bias = toolkit.slides(params), params["groups"], params["bias"]
     filters, height, width, channels = shape = params["weights"].shape
     depth = math.prod(shape[1:])
+    is_pointwise = all(a.size == a.stride == 1 and not any(a.padding or ()) for a in window)
+    info = info if is_pointwise else _as_multiplied(info, target)
     product = Product(
         target,
         info,
@@ -137,7 +153,6 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
     problem.take_over("weights", lambda: packed.unpack().reshape(shape))
     biases = None if bias is None else np.ascontiguousarray(bias).reshape(groups, filters // groups)
 
-    is_pointwise = all(a.size == a.stride == 1 and not any(a.padding or ()) for a in window)
     pieces = Pieces(channels, width if groups == window[1].dilation == 1 else 1)
     lanes = target.lanes(info.dtype_name)
     lanes = min(lanes, _SHORT_PIECE) if pieces.length <= _SHORT_PIECE else lanes
