@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import HALF_FLOATS, HAS_SIMD, assert_same, needs_simd, rounded, wide
+from helpers import HALF_FLOATS, HAS_SIMD, assert_same, kernels, needs_simd, rounded, wide
 from images import any_padding, convolved, laid_out
 
 import ukernel as uk
@@ -109,6 +109,14 @@ def test_16_bit_floats_agree_with_the_oracle(kind, name):
 def test_codes_are_summed_exactly(kind):
     for seed in range(4):
         check_codes(kind, ["int8", "uint8"][seed // 2], seed)
+
+
+def test_a_small_patch_of_codes_on_every_target():
+    """LLVM never finishes a shuffle that joins these 27 codes for AVX2."""
+    x, weights = (RANDOM.integers(-128, 128, (n, 1, w, 9), np.int8) for n, w in [(2, 9), (9, 3)])
+    info, quant = uk.TensorInfo.of(x, uk.Quantization(1, 3)), uk.Quantization(1)
+    for kernel in kernels(uk.conv2d, info, weights=weights, weights_quant=quant):
+        assert (kernel.run(x) == convolved(wide(x) - 3, weights)).all(), kernel.name
 
 
 @pytest.mark.parametrize("kind", INTEGER_KINDS)

@@ -32,6 +32,20 @@ class Pieces(NamedTuple):
         return self.channels * self.taps
 
 
+def _store_in_a_row(patch: View, pieces: list[Vec], length: int) -> None:
+    """The first `length` lanes of each. Wide stores across cache lines are slow, so floats are put
+    together in registers. LLVM can loop for ever on such a shuffle of widened codes.
+    """
+    lanes = pieces[0].lanes or 1
+    if patch.dtype != "float32":
+        for index, piece in enumerate(pieces):
+            patch[Span(index * length, lanes)] = piece
+        return
+    wanted = [index * lanes + at for index in range(len(pieces)) for at in range(length)]
+    wanted += wanted[-1:] * (-len(wanted) % min(lanes, _SHORT_PIECE))
+    patch[Span(0, len(wanted))] = v.join(*pieces).pick(wanted)
+
+
 @v.routine
 def copy_patches(
     block: View,
@@ -48,8 +62,7 @@ def copy_patches(
     unrolled: tuple[int, int] | None,
 ) -> None:
     """Fill (groups, pixels, depth). A piece is copied in whole vectors, and the next overwrites
-    the excess. A small patch is put together in registers, from the pieces whose number and length
-    `unrolled` gives, since stores across cache lines are slow.
+    the excess. A small patch is `unrolled`, as so many pieces of that length.
     """
     (groups, pixels, _), (out_height, out_width) = block.shape, out_shape
     _, height, width, pitch = x.shape
@@ -73,10 +86,8 @@ def copy_patches(
         if unrolled:
             count, length = unrolled
             span = Span(0, -(-length // lanes) * lanes)
-            loaded = v.join(*(image[top + ky * down.dilation, left, span] for ky in range(count)))
-            wanted = [ky * span.lanes + at for ky in range(count) for at in range(length)]
-            wanted += wanted[-1:] * (-len(wanted) % lanes)
-            patch[Span(0, len(wanted))] = loaded.pick(wanted)
+            loaded = [image[top + ky * down.dilation, left, span] for ky in range(count)]
+            _store_in_a_row(patch, loaded, length)
             return
         for sink, source, _, _ in each_piece(patch, image, top, left):
             for first in v.loop(0, pieces.length, lanes):
