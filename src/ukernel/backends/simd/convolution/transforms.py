@@ -29,7 +29,7 @@ class Tiles(NamedTuple):
     down: Any
     across: Any
 
-    def each(self, side: int) -> Iterator[tuple[Vec, Vec, Vec, Vec]]:
+    def each(self, side: Vec | int) -> Iterator[tuple[Vec, Vec, Vec, Vec]]:
         """In a routine, the loop over them: an index, and the image, top and left of the output."""
         for index in v.loop(self.count):
             number = (self.first + index).view("uint64")
@@ -142,8 +142,7 @@ def directly(
     weights: View,
     finish: Finish,
     out: View,
-    *,
-    side: int,
+    side: Vec,
 ) -> None:
     """Write again, by the definition, each tile whose input's largest magnitude is over `limit`."""
     (_, height, width, channels), (_, out_height, out_width, filters) = x.shape, out.shape

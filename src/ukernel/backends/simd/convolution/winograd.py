@@ -24,6 +24,9 @@ _CACHED_WEIGHTS = 700_000  # bytes; more than that are read from further away by
 _LINE = 16  # floats
 _LARGEST_TERM = 2.0**116  # which the transforms' gain leaves finite
 
+# No activation, in the form of ReLU's, so that the two share their code.
+_UNBOUNDED = v.Formula(v.clamp, low=np.float32("-inf"), high=np.float32("inf"))
+
 SUITS = toolkit.SUITS_WINOGRAD & toolkit.of_weights(
     "at least 8 channels and 8 filters", lambda shape, groups: min(shape[0], shape[3]) >= 8
 )
@@ -74,7 +77,10 @@ def prepare(side: int, problem: uk.Problem, target: Target) -> Callable[..., Non
     filters, _, _, channels = weights.shape
     product = Product(target, problem.inputs[0], problem.output)
     packed, limit = _transformed(product, weights, side), _limit(weights)
-    zeros, activation = np.zeros(channels, np.float32), activation_formula(params["activation"])
+    zeros, activation = (
+        np.zeros(channels, np.float32),
+        activation_formula(params["activation"]) or _UNBOUNDED,
+    )
 
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
         x, out = with_dense(x, 1), with_dense(out, 1)
