@@ -18,7 +18,7 @@ sys.path.append(str(emulators.REPO / "examples"))
 from minilm import MODEL, MiniLM
 
 SENTENCE = "A server and a Raspberry Pi read this sentence, and agree on every bit of its meaning."
-ARM_CPUS = ("cortex-a53", "neoverse-n1")
+ARM_CPUS = [cpu for cpu, arch in emulators.CPUS.items() if arch == "aarch64"]
 
 
 def digest(config, state, tokens, **policy) -> str:
