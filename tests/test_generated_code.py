@@ -97,15 +97,18 @@ def test_every_row_compiles_to_a_vector_loop_with_no_calls(target):
     faults = []
     for name, programs in programs_by_row(target).items():
         assert programs or "bf16" in name, f"no case reaches {name}"  # ml_dtypes is optional
-        for text in map(assembly, programs):
+        texts = list(map(assembly, programs))
+        for text in texts:
             calls = CALL.findall(STACK_PROBE.sub("", text))
             faults += [f"{name} calls a helper: {call}" for call in calls]
-            # Tables of wide entries are read lane by lane, into the lanes of a register.
-            # A block of channels may be narrower than a register.
-            narrow = r"|%[xy]mm" if name.endswith(("_lut", "pack_channels")) else ""
-            register = FULL_REGISTER[target.width] + narrow
-            if not any(re.search(register, loop) for loop in innermost_loops(text)):
-                faults.append(f"{name} has no loop on vector registers")
+        # Tables of wide entries are read lane by lane, into the lanes of a register.
+        # A block of channels may be narrower than a register.
+        narrow = r"|%[xy]mm" if name.endswith(("_lut", "pack_channels")) else ""
+        register = re.compile(FULL_REGISTER[target.width] + narrow)
+        vectorised = [any(map(register.search, innermost_loops(text))) for text in texts]
+        # Rows on images also have programs for fewer channels than fill a register.
+        if not (any if "2d" in name else all)(vectorised):
+            faults.append(f"{name} has no loop on vector registers")
     assert not faults, "\n".join(faults)
 
 

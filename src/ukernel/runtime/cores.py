@@ -79,7 +79,8 @@ class Cores:
                 if known is not None and size is not None and known != size:
                     raise self._misfit(shapes)
                 sizes[name] = size if known is None else known
-                if not _agree(cores.setdefault(name, core), core):
+                first = cores.setdefault(name, core)
+                if len(names) == 1 and not _agree(first, core):
                     raise self._misfit(shapes)
         batch = broadcast_shape(batches)
         return [self._output(names, batch, sizes, cores, params) for names in self.outputs]
