@@ -3,6 +3,7 @@ import tempfile
 
 import pytest
 
+import ukernel as uk
 from ukernel.fusion.operators import Fused
 from ukernel.registry import profile, selectable
 from ukernel.registry.table import TABLE
@@ -10,6 +11,14 @@ from ukernel.registry.table import TABLE
 # Tests, and the Pythons that they start, must not meet the developer's own profile.
 _EMPTY_FOLDER = tempfile.TemporaryDirectory()
 os.environ["UKERNEL_PROFILE"] = os.path.join(_EMPTY_FOLDER.name, "profile.json")  # noqa: PTH118
+
+
+def pytest_collection_modifyitems(items):
+    """The quick set has time to put one width of vector through the kit. CI checks the other."""
+    for item in items:
+        is_avx2 = item.name.startswith("test_simd[") and "-avx2_" in item.name
+        if is_avx2 and "avx512f" in uk.host_cpu().features:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture
