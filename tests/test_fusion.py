@@ -200,6 +200,67 @@ def test_a_kernel_refuses_a_number_that_would_take_another_path():
     assert_same(uk.fuse(lambda x, n: x**n).configure(X, 2.0).run(X, -1.0), X**-1.0)
 
 
+@pytest.mark.parametrize(
+    ("function", "first", "second", "message"),
+    [
+        (lambda x, p: x**p, 3, -1, "now it is 'negative'"),
+        (lambda x, p: np.power(x, p), 3, -1, "now it is 'negative'"),
+        (lambda x, flag: -x if flag is True else x + 1, False, True, "now it is True"),
+        (lambda x, limit: x < limit, 300, 3, "was 'an int from 256 to 32767'"),
+    ],
+)
+def test_a_kernel_refuses_a_number_that_its_steps_are_wrong_for(function, first, second, message):
+    x = np.int8([2, -3])
+    kernel = uk.fuse(function).configure(x, first)
+    assert_same(kernel.run(x, first), function(x, first))
+    with pytest.raises(uk.ValidationError, match=message):
+        kernel.run(x, second)
+
+
+def test_a_kernels_flag_may_change_if_it_is_only_data():
+    x = np.float32([2, -3])
+    assert_same(uk.fuse(lambda x, off: x * (1 - off)).configure(x, True).run(x, False), x)
+
+
+def test_a_kernel_fills_integers_with_a_fraction_as_numpy_does():
+    x = np.int16([2, -3])
+    kernel = uk.fuse(lambda x, value: np.full_like(x, value)).configure(x, 1.5)
+    assert_same(kernel.run(x, -2.7), np.int16([-2, -2]))
+
+
+def test_configure_says_what_to_do_about_a_word_or_an_open_size():
+    rows = uk.TensorInfo([None], "float32")
+    assert "keyword-only" in str(uk.fuse(lambda x, mode: -x).validate(rows, "fast"))
+    message = str(uk.fuse(lambda x: x / x.shape[0]).validate(rows))
+    assert "cannot fuse a size that is None" in message
+    assert "_OpenSize" not in message
+
+
+def test_containers_go_to_an_inner_function_and_keep_their_class():
+    x, inner = np.float32([2, -3]), uk.fuse(lambda parts: parts[0] * parts[1])
+    result = uk.fuse(lambda x: collections.OrderedDict(y=inner([x, x + 1])))(x)
+    assert type(result) is collections.OrderedDict
+    assert_same(result["y"], np.float32([6, 6]))
+
+
+GAIN = [2.0]
+
+
+@uk.fuse
+def amplified(y):
+    return y * GAIN[0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_copies_of_a_layer_keep_its_activation_as_it_was(dtype, monkeypatch):
+    x = np.ones((1, 3), dtype)
+    layer = uk.dense.configure(x, weights=x, activation=amplified)
+    monkeypatch.setitem(globals(), "GAIN", [5.0])
+    for kernel in (layer, copy.copy(layer), pickle.loads(pickle.dumps(copy.deepcopy(layer)))):
+        assert (kernel.name, kernel.run(x).item()) == (layer.name, 6)
+    assert uk.dense(x, x, activation=amplified).item() == 15
+
+
 def test_a_frame_to_a_model_input_in_windows():
     steps = np.rint((FRAME.astype(np.float32) - MEAN) / STD / np.float32(0.02))
     expected = np.clip(steps - 5, -128, 127).astype(np.int8)

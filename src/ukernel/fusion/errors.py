@@ -40,7 +40,8 @@ class Line(NamedTuple):
 
     def quoted(self) -> str:
         """With its text, for the end of a message."""
-        return f"\n  {self}: {linecache.getline(self.path, self.number).strip()}".rstrip(": ")
+        text = linecache.getline(self.path, self.number).strip()
+        return f"\n  {self}: {text}".rstrip(": ") if self.path else ""
 
     def __str__(self) -> str:
         return f"{Path(self.path).name}, line {self.number}"

@@ -1,9 +1,10 @@
 """`uk.fuse`: a function of arrays as one operator."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -30,6 +31,7 @@ from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.operator import Operator, P
 
 _NODES_KEPT = 1 << 14  # for a function whose steps are never the same twice
+_CONTAINERS = tuple, list, dict
 _ANY_FLOAT32 = np.zeros(1, np.float32)
 
 
@@ -65,7 +67,7 @@ class FusedFunction(Fused[P]):
         trace = Trace(self._known)
         is_usual = not kw and len(args) <= self._input_count and not self.own_rows
         if not is_usual or (values := trace.arguments(args)) is None:
-            if Traced in map(type, (*args, *kw.values())):
+            if _holds_a_stand_in((*args, *kw.values())):
                 return self._within_another(args, out, kernel, kw)
             if self.own_rows and (own := self._own_kernel(args, kernel, kw)):
                 return own.run(*self.signature.bind(args, kw)[0], out=out)
@@ -117,6 +119,17 @@ class FusedFunction(Fused[P]):
             return self, trace.operand(returned), oneshot.frozen([*trace.numbers, *trace.arrays])
         except (TypeError, ValueError):
             raise oneshot.Uncacheable from None
+
+    def as_it_is_now(self) -> Operator[..., Any]:
+        """As an activation, it is given one axis of float32 or float64."""
+        snapshots = {}
+        for info in (TensorInfo([None], "float32"), TensorInfo([None], "float64")):
+            with contextlib.suppress(Exception):  # it need not take both, nor be an activation
+                snapshots[info] = cast(_FunctionProblem, self.problem(info)).snapshot
+        return self if self.own_rows else _Activation(self, snapshots)
+
+    def _snapshot(self, values: Sequence[Any], params: dict[str, Any]) -> Snapshot:
+        return snapshot(self._function, values, params)
 
     def _stand_ins(
         self, trace: Trace, args: Sequence[Any], out: Any, kw: dict[str, Any]
@@ -194,10 +207,39 @@ class FusedFunction(Fused[P]):
     def _describe(
         self, values: Sequence[Any], out: Sequence[TensorInfo], params: dict[str, Any], cpu: Cpu
     ) -> Problem:
-        taken = snapshot(self._function, values, params)
+        taken = self._snapshot(values, params)
         outputs = checks.reconcile(taken.chain.outputs(*taken.fed), out)
         described = self.name, taken.arguments, outputs, params, cpu
         return _FunctionProblem(*described, taken.chain, taken.fed, snapshot=taken)
+
+
+class _Activation(FusedFunction[...]):
+    """What a copy or a pickle of a layer is configured with: the steps that the original took."""
+
+    def __init__(self, live: FusedFunction[...], snapshots: Mapping[TensorInfo, Snapshot]) -> None:
+        super().__init__(live._function)
+        self._live, self._snapshots = live, snapshots
+
+    def __reduce__(self) -> Any:
+        return _Activation, (self._live, self._snapshots)
+
+    def as_key(self) -> object:
+        return self
+
+    def as_it_is_now(self) -> Operator[..., Any]:
+        return self
+
+    def _snapshot(self, values: Sequence[Any], params: dict[str, Any]) -> Snapshot:
+        is_described = len(values) == 1 and type(values[0]) is TensorInfo
+        return (is_described and self._snapshots.get(values[0])) or super()._snapshot(
+            values, params
+        )
+
+
+def _holds_a_stand_in(values: Collection[Any]) -> bool:
+    """Whether any of these is one, or is a container of some."""
+    inner = (x.values() if isinstance(x, dict) else x for x in values if isinstance(x, _CONTAINERS))
+    return any(Traced in map(type, items) for items in (values, *inner))
 
 
 def _infer(function: Callable[..., Any], *inputs: TensorInfo, **params: Any) -> Any:

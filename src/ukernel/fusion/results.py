@@ -1,5 +1,6 @@
 """What a fused function returns: arrays, alone or in tuples, lists and dicts."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Number
 from typing import Any
@@ -30,7 +31,10 @@ def items_of(returned: Any) -> Iterator[Any]:
 def rebuilt(returned: Any, result_for: Callable[[Any], Any]) -> Any:
     """The same containers, with each item replaced."""
     if isinstance(returned, dict):
-        return {key: rebuilt(item, result_for) for key, item in returned.items()}
+        same_kind = copy.copy(returned)
+        for key, item in returned.items():
+            same_kind[key] = rebuilt(item, result_for)
+        return same_kind
     if not isinstance(returned, tuple | list):
         return result_for(returned)
     items = [rebuilt(item, result_for) for item in returned]

@@ -18,7 +18,7 @@ from ukernel.fusion.chain import Chain
 from ukernel.fusion.errors import Line, TracingError
 from ukernel.fusion.nodes import NUMBERS, ArrayLeaf, Node, Number, NumberLeaf, ancestors, as_chain
 from ukernel.fusion.results import as_steps
-from ukernel.fusion.tracing import Trace, kind_of, read
+from ukernel.fusion.tracing import Trace, range_of, read
 from ukernel.runtime import checks
 from ukernel.runtime.kernel import Kernel
 
@@ -68,6 +68,7 @@ def snapshot(
         if not any(is_data):
             raise
         results = []
+    _guard_unused_flags(trace, tape, values)
     if any(is_data):  # stand-ins for numbers can be told from them, so the real ones have a say
         plain.origins = trace.origins
         expected = _traced(function, plain, values, params)
@@ -78,12 +79,24 @@ def snapshot(
     return _frozen(trace, tape, values, arrays, results)
 
 
+def _guard_unused_flags(trace: Trace, tape: Tape, values: Sequence[Any]) -> None:
+    """A bool that seems unused may have been tested by `is`, which no stand-in can see."""
+    used = {origin.position for origin in trace.origins.values()}
+    used |= {k for _, operands in tape.calls for k in operands if type(k) is int}
+    for position, value in enumerate(values):
+        if type(value) is bool and position not in used:
+            tape.guards.append((position, value, Line("", 0)))
+
+
 def _traced(
     function: Callable[..., Any], trace: Trace, values: Sequence[Any], params: Mapping[str, Any]
 ) -> list[Node]:
     def stand_in(value: Any) -> Any:
         if type(value) in (Argument, *NUMBERS) or Numbers.of(value) is not None:
             return value
+        if isinstance(value, str):
+            why = "make that argument keyword-only, or give it a default"
+            raise TracingError(f"cannot configure with {value!r} as an input: {why}")
         info = checks.described(value if isinstance(value, TensorInfo) else read(value))
         return trace.stand_in(trace.described(info))
 
@@ -143,7 +156,7 @@ def _frozen(
         ),
         fed=tuple(info for _, info in fed),
         tape=tape,
-        feeds=tuple((k, None if k in arrays else _feeder(leaf)) for k, leaf in firsts),
+        feeds=tuple((k, None if k in arrays else _feeder(trace, leaf)) for k, leaf in firsts),
         numbers_are_plain=all(
             _is_plain(trace.numbers[leaf.index], leaf.info)
             for _, leaf in firsts
@@ -158,7 +171,7 @@ def _check_the_unused(trace: Trace, tape: Tape, sources: Mapping[Any, int], used
         if key in used:
             continue
         if origin := trace.origins.get(key):
-            settled(origin.noting(_range_of, origin))
+            settled(origin.noting(range_of, origin))
         else:
             tape.calls.append((_require_like, [position, (position,), (trace.arrays[key[1]],)]))
 
@@ -173,9 +186,11 @@ def _described(trace: Trace, leaf: ArrayLeaf | NumberLeaf) -> TensorInfo:
     return given if isinstance(given, TensorInfo) else with_shape(leaf.info, given.shape)
 
 
-def _feeder(leaf: ArrayLeaf | NumberLeaf) -> Callable[[Any], Any]:
-    convert = leaf.convert if isinstance(leaf, NumberLeaf) else None
-    return functools.partial(_as_data, leaf.info, convert)
+def _feeder(trace: Trace, leaf: ArrayLeaf | NumberLeaf) -> Callable[[Any], Any]:
+    if isinstance(leaf, ArrayLeaf):
+        return functools.partial(_as_data, leaf.info, None, False)
+    was_a_float = isinstance(trace.numbers[leaf.index], float | np.floating)
+    return functools.partial(_as_data, leaf.info, leaf.convert, was_a_float)
 
 
 def _is_plain(number: Any, info: TensorInfo) -> bool:
@@ -183,18 +198,16 @@ def _is_plain(number: Any, info: TensorInfo) -> bool:
     return not has_another_dtype and plain_range(number, info) is not None
 
 
-def _range_of(number: Any) -> Any:
-    return kind_of(number) if type(number) is int else None
-
-
-def _as_data(info: TensorInfo, convert: Callable[[Any], Array] | None, value: Any) -> Any:
+def _as_data(
+    info: TensorInfo, convert: Callable[[Any], Array] | None, takes_fractions: bool, value: Any
+) -> Any:
     """The kernel itself checks what needs no conversion of NumPy's, or cannot have one."""
     is_a_fraction = info.dtype.kind in "iu" and isinstance(value, float | np.floating)
-    if convert is None or type(value) not in NUMBERS or is_a_fraction:
+    if convert is None or type(value) not in NUMBERS or (is_a_fraction and not takes_fractions):
         return value
     try:
         return convert(value)
-    except (OverflowError, TypeError) as error:
+    except (OverflowError, TypeError, ValueError) as error:
         raise ValidationError(f"this kernel takes that number as {info.dtype}: {error}") from None
 
 

@@ -48,6 +48,20 @@ def kind_of(number: Any) -> Any:
     return kind
 
 
+def range_of(number: Any) -> str:
+    """The same for a Python int, in words."""
+    if type(number) is not int:
+        return "not an int"
+    place = bisect.bisect(_LIMITS, number)
+    if place in (0, len(_LIMITS)):
+        return "an int below -2**64" if number < 0 else "an int from 2**64 up"
+    return f"an int from {_LIMITS[place - 1]} to {_LIMITS[place] - 1}"
+
+
+def _sign_of(exponent: Any) -> str:
+    return "negative" if exponent < 0 else "not negative"
+
+
 class Trace:
     """One call's arrays and numbers. `known` has the nodes that the function's calls have made.
 
@@ -117,16 +131,23 @@ class Trace:
             return self._from_argument(value, self.operand(value.value))
         if kind is list and NUMBERS.issuperset(map(type, value)):
             return self.array(np.array(value))
+        if kind is _OpenSize:
+            operator.index(value)  # which is refused
         return self._captured(value if kind is _ndarray else read(settled(value)))
 
-    def exponent(self, value: Any) -> Any:
-        """The same, but some numbers are part of the chain's structure."""
-        kind = type(value)
-        is_short = kind in (int, float) and value in meanings.SHORT_POWERS
+    def power(self, function: Callable[..., Any], base: Operand, exponent: Any) -> Any:
+        """The stand-in for a power. Some exponents are part of the chain's structure."""
+        kind = type(exponent)
+        is_short = kind in (int, float) and exponent in meanings.SHORT_POWERS
         if not is_short or (NumberLeaf, len(self.numbers)) in self.origins:
-            return self.operand(value)
-        key = Number, kind, value
-        return self.known.get(key) or self.known.setdefault(key, Number(value))
+            operand = self.operand(exponent)
+        else:
+            key = Number, kind, exponent
+            operand = self.known.get(key) or self.known.setdefault(key, Number(exponent))
+        result = self.step(meanings.power, function, base, operand)
+        if kind is Argument and isinstance(operand, Number) and result.dtype.kind == "i":
+            settled(exponent.noting(_sign_of, exponent))  # NumPy refuses a negative one
+        return result
 
     def beside(self, value: Any, info: TensorInfo) -> Operand:
         """A list of numbers, as the input that one of ukernel's operators makes of it."""
@@ -280,7 +301,7 @@ class Traced(Symbolic):
     )
 
     def __pow__(self, other: Any) -> Any:
-        return self.trace.step(meanings.power, operator.pow, self.node, self.trace.exponent(other))
+        return self.trace.power(operator.pow, self.node, other)
 
     def __rpow__(self, other: Any) -> Any:
         return self.trace.step(meanings.power, operator.pow, self.trace.operand(other), self.node)
@@ -389,8 +410,7 @@ class Traced(Symbolic):
         if dtype is not None:
             result = trace.step(_in_dtype, ufunc, dtype, *map(trace.operand, inputs))
         elif ufunc is np.power:
-            base = trace.operand(inputs[0])
-            result = trace.step(meanings.power, ufunc, base, trace.exponent(inputs[1]))
+            result = trace.power(ufunc, trace.operand(inputs[0]), inputs[1])
         else:
             result = trace.step(ufunc, *map(trace.operand, inputs))
         return into(out[0], result) if out else result

@@ -14,7 +14,7 @@ from ukernel.core.arrays import as_output
 from ukernel.core.cpu import Cpu
 from ukernel.core.errors import Status, ValidationError
 from ukernel.core.numbers import SCALAR_TYPES, Numbers
-from ukernel.core.parameters import Parameters
+from ukernel.core.parameters import Parameters, outlined
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
@@ -134,6 +134,10 @@ class Operator(Selectable, Generic[P, R]):
         """The definition under which a problem is run. A fused function's depends on its steps."""
         return self.definition
 
+    def as_it_is_now(self) -> "Operator[..., Any]":
+        """What stands for this in a copy of a kernel, where it is another operator's parameter."""
+        return self
+
     def __repr__(self) -> str:
         bare = [a.replace(annotation=a.empty) for a in self.__signature__.parameters.values()]
         return f"<operator {self.name}{inspect.Signature(bare)}>"
@@ -194,7 +198,9 @@ class Operator(Selectable, Generic[P, R]):
             if row is None:
                 raise ValidationError(selection.refusal())
             _log.debug("%s: chose %s (%s)", problem, row.name, row.backend)
-            reduced = _configure, (self, problem.inputs, problem.outputs, problem.params, pin)
+            params = outlined(problem.params).items()
+            kept = {name: x.as_it_is_now() for name, x in params if isinstance(x, Operator)}
+            reduced = _configure, (self, problem.inputs, problem.outputs, problem.params, kept, pin)
             definition, threads = self.definition_for(problem), current_policy().threads
             execution = Execution(definition, selection, threads, reduced)
         return oneshot.Choice(Kernel(row.name, row.backend, problem, execution), selection)
@@ -295,5 +301,7 @@ def _describe_outputs(out: Any) -> list[TensorInfo]:
     return [checks.described(v if isinstance(v, TensorInfo) else as_output(v)) for v in values]
 
 
-def _configure(operator: Operator[..., Any], inputs: Any, out: Any, params: Any, pin: Any) -> Any:
-    return operator.configure(*inputs, out=out, kernel=pin, **params)
+def _configure(
+    operator: Operator[..., Any], inputs: Any, out: Any, params: Any, kept: Any, pin: Any
+) -> Any:
+    return operator.configure(*inputs, out=out, kernel=pin, **{**params, **kept})
