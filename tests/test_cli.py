@@ -220,3 +220,9 @@ def test_a_closed_pipe_is_quiet():
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+@pytest.mark.parametrize("name", ["vecdot", "layer_norm"])
+def test_one_shape_serves_the_inputs_that_are_like_the_first(cli, name):
+    problem = as_json(cli, f"explain {name} --shape 8,16")["problem"]
+    assert problem.startswith(f"{name}(float32[8, 16], float32[8, 16]")

@@ -18,7 +18,7 @@ from ukernel.core.tensor_info import TensorInfo
 from ukernel.runtime.cases import Case
 from ukernel.runtime.dispatch import Dispatched
 from ukernel.runtime.operator import Operator
-from ukernel.runtime.samples import AnyOperator, is_valid, typical_cases
+from ukernel.runtime.samples import AnyOperator, core_dimensions, is_valid, typical_cases
 from ukernel.tuning.problems import steps
 
 _LONG_NAMES = {dtypes.short_name(name): name for name in dtypes.ALL}
@@ -132,7 +132,9 @@ def _configuration_from(operator: Operator[..., Any], args: argparse.Namespace) 
         if not isinstance(value, TensorInfo | np.ndarray):
             return value  # a Python scalar, which takes the others' dtype
         was = value if isinstance(value, TensorInfo) else TensorInfo.of(value)
-        shapes = args.shapes if operator.elementwise or position < len(args.shapes) else []
+        shapes = args.shapes
+        if not operator.elementwise and position >= len(shapes):
+            shapes = shapes[:1] if _is_like_the_first(operator, case, position) else []
         now = TensorInfo(
             _in_turn(shapes, position, was.shape),
             was.dtype if dtype in (None, first_dtype) else dtype,
@@ -151,6 +153,13 @@ def _configuration_from(operator: Operator[..., Any], args: argparse.Namespace) 
     ndim = max(x.ndim for x in described)
     out_dtype = described[0].dtype if operator.elementwise else getattr(case.out, "dtype", dtype)
     return Case(*inputs, out=TensorInfo([None] * ndim, out_dtype, out_quant), **params)
+
+
+def _is_like_the_first(operator: AnyOperator, case: Case, position: int) -> bool:
+    """Whether an input has the first one's core dimensions, and in this case its batch too."""
+    cores, first = core_dimensions(operator), case.inputs[0]
+    is_same_shape = getattr(first, "shape", None) == case.inputs[position].shape
+    return cores is not None and cores[position] == cores[0] and is_same_shape
 
 
 def _nearest_case(operator: AnyOperator, dtype: str | None, is_quantized: bool) -> Case | None:
