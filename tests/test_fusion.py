@@ -188,6 +188,13 @@ def test_a_kernels_number_may_become_zero_or_cease_to_be():
     assert uk.fuse(lambda x: np.abs(x)).configure([1, 2]).run([0, -3]).tolist() == [0, 3]
 
 
+def test_a_kernel_refuses_a_number_whose_class_would_take_another_path():
+    kernel = uk.fuse(lambda x, k: x * (k / 255 if isinstance(k, int) else k)).configure(X, 51)
+    assert_same(kernel.run(X, 102), X * 0.4)
+    with pytest.raises(uk.ValidationError, match="configure again"):
+        kernel.run(X, 0.5)
+
+
 def test_a_kernel_refuses_a_number_that_would_take_another_path():
     kernel = uk.fuse(lambda x, n: x / n if n else x).configure(X, 2.0)
     assert_same(kernel.run(X, 3.0), X / 3.0)

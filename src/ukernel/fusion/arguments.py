@@ -5,6 +5,7 @@ The function is not run again, so what it does with them in Python is noted, and
 
 import copy
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -107,6 +108,9 @@ class Argument:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
+        """What `isinstance` reads. Where the user's code asks, the answer gets a guard."""
+        if Line.first_among([(sys._getframe(1), 0)]).path:
+            settled(self.noting(type, self))
         return type(self.value)
 
     def __iter__(self) -> Any:
