@@ -196,7 +196,7 @@ _BODIES: dict[Any, Body] = {
     np.remainder: Body(_remainder, "if"),
     np.fmod: Body(_fmod, "f"),
     np.negative: Body(operator.neg, "if"),
-    np.positive: Body(_same, "if"),
+    np.positive: Body(_same, "bif"),
     np.absolute: Body(_absolute, "bif"),
     np.fabs: Body(_absolute, "f"),
     np.sign: Body(_sign, "if"),
