@@ -7,7 +7,7 @@ from helpers import python
 import ukernel as uk
 
 MEASURE = """
-    import numpy as np, ukernel as uk
+    import gc, numpy as np, ukernel as uk
 
     def resident():
         with open("/proc/self/statm") as file:
@@ -17,6 +17,8 @@ MEASURE = """
     pixels = np.ones(8, np.uint8)
     for n in range(1, {calls} + 1):
         {call}
+        if n % 1000 == 0:
+            gc.collect()  # a free-threaded Python lets megabytes of garbage gather
         if n == {calls} // 5:
             warm = resident()
     print(resident() - warm)
