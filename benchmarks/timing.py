@@ -17,6 +17,8 @@ BATCH_SECONDS = 0.004
 WARM_UP_CALLS = 6
 # A call this long is not bound by a cache, or does not fit one.
 COLD_SECONDS = 0.01
+# A long call that is this many times the fastest needs no precise figure.
+FAR_BEHIND, FEW_ROUNDS = 4, 3
 TURNS = 7
 TURN_SECONDS = 0.06
 # Longer than any peer's threads spin for more work.
@@ -29,8 +31,11 @@ def race(calls: Mapping[Key, Callable[[], Any] | Timer]) -> dict[Key, float]:
     estimates = {key: _estimate(timer) for key, timer in timers.items()}
     samples = {key: [] for key in timers}
     shuffler = random.Random(0)
-    for _ in range(ROUNDS):
+    hopeless = max(COLD_SECONDS, FAR_BEHIND * min(estimates.values()))
+    for round_ in range(ROUNDS):
         for key in shuffler.sample(list(timers), len(timers)):
+            if round_ >= FEW_ROUNDS and estimates[key] > hopeless:
+                continue
             count = math.ceil(BATCH_SECONDS / estimates[key])
             if estimates[key] < COLD_SECONDS:
                 timers[key].timeit(max(WARM_UP_CALLS, count // 4))
