@@ -1,9 +1,11 @@
 """What many tests need: every row that matches a problem, and exact comparisons."""
 
+import ctypes
 import subprocess
 import sys
 import textwrap
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +18,15 @@ from ukernel.selectors.predicates import is_installed
 
 HAS_SIMD = is_installed("llvmlite") and any(target.runs_on(uk.host_cpu()) for target in TARGETS)
 needs_simd = pytest.mark.skipif(not HAS_SIMD, reason="needs llvmlite and a vector target")
+LAUNCHERS = Path(__file__).parents[1] / ".emulators/bin"
+needs_emulators = pytest.mark.skipif(
+    sys.platform != "linux" or not LAUNCHERS.exists(),
+    reason="needs `python scripts/emulate.py --set-up`",
+)
+not_under_wine = pytest.mark.skipif(
+    sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version"),
+    reason="under Wine, Dask's cluster and the sweep's pool of processes hang",
+)
 
 FLOATS = available(dtypes.FLOATS)
 HALF_FLOATS = available(dtypes.HALF_FLOATS)

@@ -1,6 +1,5 @@
 """Each example checks its own result, so a wrong one shows here as a failed process."""
 
-import ctypes
 import importlib.util
 import re
 import subprocess
@@ -8,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import not_under_wine
 
 import ukernel as uk
 
@@ -27,10 +27,7 @@ def test_example_is_right_and_prints_its_time_beside_numpy(name, timings):
     assert len(re.findall(BESIDE_NUMPY, output_of(name))) == timings
 
 
-@pytest.mark.skipif(
-    sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version"),
-    reason="under Wine, Dask never finishes calibrating its clock",
-)
+@not_under_wine
 def test_dask_workers_choose_their_own_rows_and_are_right():
     pytest.importorskip("distributed")
     here = uk.exp.configure(uk.TensorInfo((None,), "float16"))

@@ -3,19 +3,17 @@
 import functools
 import pickle
 import subprocess
-from pathlib import Path
 
 import network
 import numpy as np
 import pytest
-from helpers import assert_same, needs_simd
+from helpers import LAUNCHERS, assert_same, needs_emulators, needs_simd
 
 import ukernel as uk
 from ukernel.codegen.targets import TARGETS
 
 pytestmark = needs_simd
 
-LAUNCHERS = Path(__file__).parents[1] / ".emulators/bin"
 ON_THE_HOST = [target.name for target in TARGETS if target.runs_on(uk.host_cpu())]
 
 expected = functools.cache(network.run)
@@ -43,7 +41,7 @@ def test_on_the_hosts_targets(target):
     assert_agrees(network.run([target]), target)
 
 
-@pytest.mark.skipif(not LAUNCHERS.exists(), reason="needs `python scripts/emulate.py --set-up`")
+@needs_emulators
 @pytest.mark.slow
 @pytest.mark.parametrize(("cpu", "target"), [("cortex-a53", "neon"), ("neoverse-n1", "neondot")])
 def test_on_emulated_arm(cpu, target):

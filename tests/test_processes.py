@@ -5,7 +5,6 @@ import shlex
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 from helpers import HAS_SIMD, needs_simd, python
@@ -179,7 +178,7 @@ def test_where_executable_memory_is_denied_later_compiling_raises():
     assert kept == "3.0" and "denies this process executable memory" in refusal
 
 
-needs_shell = pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs sh and /dev/full")
+needs_shell = pytest.mark.skipif(sys.platform != "linux", reason="needs sh and /dev/full")
 
 
 @needs_shell

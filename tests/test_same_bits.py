@@ -7,11 +7,11 @@ import functools
 import pickle
 import random
 import subprocess
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pytest
+from helpers import LAUNCHERS, needs_emulators
 
 import ukernel as uk
 from ukernel.codegen.targets import AVX2, NEON, NEON_DOT, NEON_FP16, NEON_I8MM, TARGETS, Target
@@ -21,7 +21,6 @@ from ukernel.testing.values import combined_extremes, extremes, ordinary
 
 pytest.importorskip("llvmlite")
 
-LAUNCHERS = Path(__file__).parents[1] / ".emulators/bin"
 HOST_TARGETS = [target for target in TARGETS if target.runs_on(uk.host_cpu())]
 if not HOST_TARGETS:
     pytest.skip("this CPU has no vector target", allow_module_level=True)
@@ -158,7 +157,7 @@ def test_portable_ir_at_the_width_of_avx512_agrees(operator, monkeypatch):
             assert not call.difference(call.run(AVX2), expected)
 
 
-@pytest.mark.skipif(not LAUNCHERS.exists(), reason="needs `python scripts/emulate.py --set-up`")
+@needs_emulators
 @pytest.mark.parametrize(
     "every_program",
     [pytest.param(False, id="each row"), pytest.param(True, id="all", marks=pytest.mark.slow)],

@@ -2,10 +2,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from helpers import needs_simd
+from helpers import needs_simd, not_under_wine
 
 
 @needs_simd
+@not_under_wine
 def test_a_sample_of_all_float32_inputs_is_within_the_bounds():
     script = Path(__file__).parents[1] / "scripts" / "sweep.py"
     command = [sys.executable, script, "--every", "1021", "--jobs", "1"]

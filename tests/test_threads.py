@@ -92,6 +92,7 @@ def test_the_default_count_respects_affinity_and_openmp():
     assert python(show, clean | {"OMP_NUM_THREADS": "1", "UKERNEL_THREADS": "5"}) == "5"
 
 
+@pytest.mark.skipif(os.name == "nt", reason="sends a signal to one thread")
 def test_ctrl_c_leaves_no_worker_writing():
     program = """
         import signal, threading, time

@@ -36,7 +36,7 @@ def _measure(task: Task) -> dict[str, float | str]:
         bits.append(calls[column]().view(np.uint8).copy())
     if not np.array_equal(*bits):
         raise AssertionError(f"{kernel} gives other bits on two threads than on one")
-    seconds = timing.race(calls)
+    seconds = timing.race_in_turns(calls)
     return {
         **{column: value * 1e6 for column, value in seconds.items()},
         "speed-up": seconds["one thread"] / seconds["two threads"],

@@ -6,6 +6,7 @@ import faulthandler
 import multiprocessing
 import signal
 import sys
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from itertools import islice
 from multiprocessing.connection import Connection, wait
 from typing import Any, Literal
 
-from ukernel.core.errors import summary
+from ukernel.core.errors import BackendWarning, summary
 from ukernel.native.entry import Entry
 from ukernel.registry.policy import current_policy, under, use
 from ukernel.registry.rows import Row
@@ -195,4 +196,6 @@ def _in_the_child(
 
 
 def _subject(operator: AnyOperator, name: str, *rest: Any) -> Subject:
-    return Subject(operator, {row.name: row for row in operator.rows()}[name], *rest)
+    with warnings.catch_warnings(action="ignore", category=BackendWarning):  # the parent gave it
+        rows = {row.name: row for row in operator.rows()}
+    return Subject(operator, rows[name], *rest)
