@@ -10,6 +10,9 @@ from ukernel.codegen.operations import clamp
 from ukernel.codegen.values import Operand, Vec, constant, lane_numbers, llvm_type, where
 from ukernel.core.dtypes import bits
 
+# LLVM 20 needs this operand in a masked load or store. Later ones drop it as they parse.
+_UNALIGNED = "i32 1"
+
 
 @dataclass(frozen=True, eq=False)
 class Span:
@@ -54,7 +57,7 @@ def load(at: Pointer, stride: Index, dtype: str, span: Span) -> Vec:
         return at.load(dtype, lanes) if is_known(stride, size) else _gather(at, stride, zeros)
     if is_known(stride, size) and size in fn.target.masked:
         mask = _first_lanes(span.count, lanes)
-        ref = fn.call(zeros.type, f"llvm.masked.load.{_suffix(zeros)}", at, mask, zeros)
+        ref = fn.call(zeros.type, f"llvm.masked.load.{_suffix(zeros)}", at, _UNALIGNED, mask, zeros)
         return Vec(fn, dtype, lanes, ref)
     spare = stack(fn, lanes * size)
     spare.store(zeros)
@@ -71,7 +74,8 @@ def store(at: Pointer, stride: Index, x: Vec, span: Span) -> None:
         for index in range(lanes):
             (at + stride * index).store(lane(x, index))
     elif is_known(stride, size) and size in fn.target.masked:
-        fn.call("void", f"llvm.masked.store.{_suffix(x)}", x, at, _first_lanes(span.count, lanes))
+        mask = _first_lanes(span.count, lanes)
+        fn.call("void", f"llvm.masked.store.{_suffix(x)}", x, at, _UNALIGNED, mask)
     else:
         spare = stack(fn, lanes * size)
         spare.store(x)
