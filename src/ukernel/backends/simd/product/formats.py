@@ -126,8 +126,10 @@ def _pairs(tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
 
 def _quads(wanted: str, tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
     for r, row in enumerate(rows):
-        quads = _shifted(_repeated(row, step, line), wanted)
-        tile[r] = v.instruction(f"dot_{wanted}", "int32", tile[r], quads, line)
+        operands = [_shifted(_repeated(row, step, line), wanted), line]
+        if wanted == "uint8":  # LLVM 20 takes x86's bytes only as words; later ones take either
+            operands = [v.reinterpret(x, "int32") for x in operands]
+        tile[r] = v.instruction(f"dot_{wanted}", "int32", tile[r], *operands)
 
 
 def _matrices(tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
