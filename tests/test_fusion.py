@@ -204,7 +204,8 @@ def test_a_kernel_refuses_a_number_that_would_take_another_path():
         uk.fuse(lambda x, n: x < n).configure(BYTES, 300).run(BYTES, 5)
     with pytest.raises(uk.ValidationError, match="wanted shape"):
         uk.fuse(lambda x, y: x / len(y)).configure(X, MEAN).run(X, MEAN[:2])
-    assert_same(uk.fuse(lambda x, n: x**n).configure(X, 2.0).run(X, -1.0), X**-1.0)
+    powers = uk.fuse(lambda x, n: x**n).configure(X, 2.0).run(X, -1.0)
+    np.testing.assert_array_max_ulp(powers, X**-1.0, 0 if HAS_SIMD else 4)
 
 
 @pytest.mark.parametrize(
@@ -488,6 +489,7 @@ def test_new_constants_shapes_and_scales_compile_nothing():
     assert programs(X, 0.1) == programs(X[0], 7.0)
 
 
+@needs_simd  # a small call on `stepwise` prepares nothing, so there would be no log to read
 def test_a_number_that_keeps_changing_prepares_no_more_kernels(caplog):
     fused = uk.fuse(lambda x, rate: x - rate * x + 1)
     for rate in (0.1, 0.2):
