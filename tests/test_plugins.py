@@ -126,7 +126,8 @@ def test_check_fails_for_a_backend_that_did_not_load(crowded, arguments, status)
     done = python([crowded], "-m", "ukernel", "check", *arguments.split())
     assert done.returncode == status
     assert ("backend acme_half_way failed to load" in done.stdout) == bool(status)
-    assert all(line.startswith("ukernel: warning:") for line in done.stderr.split("\n") if line)
+    expected = "ukernel: warning:", "checking:"  # progress shows on a slow machine
+    assert all(line.startswith(expected) for line in done.stderr.split("\n") if line)
 
 
 def test_a_library_keeps_its_rows_when_a_backend_that_imports_it_fails(tmp_path):
