@@ -189,7 +189,9 @@ def test_only_like_problems_are_decided(make, ran):
     assert twice.explain(ones(64)).chosen == "newer"
 
 
-@pytest.mark.parametrize("mode", ["b", (1, 2), float("inf"), np.sum], ids=str)
+@pytest.mark.parametrize(
+    "mode", ["b", (1, 2), float("inf"), np.sum], ids=lambda x: type(x).__name__
+)
 def test_a_users_problem_speaks_for_sizes_near_it(make, ran, mode):
     twice = make(slow=lambda n: 20, quick=lambda n: 1)
     assert ran(twice, ones(2000)[::2], mode=mode) == "slow"
