@@ -12,6 +12,18 @@ from helpers import needs_simd
 
 DOCS = Path(__file__).parents[1] / "docs"
 GUIDE = DOCS / "guides" / "backend.md"
+# What the manual's commands mean by `mylib` and `myapp`.
+LIBRARY = """
+import numpy as np, ukernel as uk
+
+@uk.dispatch
+def nanmean(x, axis=None):
+    return np.nanmean(x, axis)
+
+@nanmean.implementation(when=uk.selectors.dtype("float32"))
+def again(x, axis=None):
+    return np.nanmean(x, axis)
+"""
 
 pytestmark = [needs_simd, pytest.mark.skipif(os.name == "nt", reason="the commands are for sh")]
 
@@ -61,4 +73,6 @@ def test_the_backend_guide(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", sorted(filter(commands, DOCS.glob("*.md"))), ids=lambda p: p.name)
 def test_the_reference_pages(page, tmp_path):
+    (tmp_path / "mylib.py").write_text(LIBRARY)
+    (tmp_path / "myapp.py").write_text("import mylib")
     assert any(list(outputs(page, tmp_path)))
