@@ -158,10 +158,8 @@ def test_portable_ir_at_the_width_of_avx512_agrees(operator, monkeypatch):
 
 
 @needs_emulators
-@pytest.mark.parametrize(
-    "every_program",
-    [pytest.param(False, id="each row"), pytest.param(True, id="all", marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("every_program", [False, True], ids=["each_row", "all"])
 def test_emulated_neon_agrees(every_program, tmp_path):
     choose = random.Random(0).choice
     rows = [calls for operator in OPERATORS for calls in calls_by_row(operator)]
