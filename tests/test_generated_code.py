@@ -93,6 +93,7 @@ def test_every_vector_row_exists_for_neon_avx2_and_avx512():
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+@pytest.mark.slow
 def test_every_row_compiles_to_a_vector_loop_with_no_calls(target):
     faults = []
     for name, programs in programs_by_row(target).items():
