@@ -49,8 +49,8 @@ def race_in_turns(calls: Mapping[Key, Callable[[], Any]]) -> dict[Key, float]:
     for _ in range(TURNS):
         for key, call in calls.items():
             time.sleep(PAUSE_SECONDS)
-            times = []
-            while sum(times) < TURN_SECONDS:
+            times, end = [], time.perf_counter() + TURN_SECONDS
+            while time.perf_counter() < end:
                 times.append(once(call))
             samples[key].append(statistics.median(times))
     return {key: statistics.median(times) for key, times in samples.items()}
