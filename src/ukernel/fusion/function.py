@@ -23,7 +23,7 @@ from ukernel.fusion.results import items_of, rebuilt
 from ukernel.fusion.snapshot import Snapshot, fed_kernel, snapshot
 from ukernel.fusion.tracing import Trace, Traced, read
 from ukernel.registry.policy import current_policy
-from ukernel.registry.selection import Explanation
+from ukernel.registry.selection import Explanation, Selection
 from ukernel.registry.table import TABLE
 from ukernel.runtime import checks, oneshot
 from ukernel.runtime.definition import Definition
@@ -96,19 +96,8 @@ class FusedFunction(Fused[P]):
         made = operator.configure(*taken.fed, out=problem.outputs, kernel=kernel)
         return made if taken.is_direct else fed_kernel(made, taken.tape, taken.feeds)
 
-    def explain(
-        self,
-        *args: Any,
-        out: Any = None,
-        kernel: str | None = None,
-        cpu: Cpu | None = None,
-        **kw: Any,
-    ) -> Explanation:
+    def _explained(self, selection: Selection) -> Explanation:
         """Every row's verdict, and then every step's."""
-        try:
-            selection = self._select(args, out, kernel, kw, cpu)
-        except ValidationError as error:
-            return Explanation(self.name, None, reason=str(error))
         return with_steps(selection, self.rows())
 
     def as_key(self) -> object:

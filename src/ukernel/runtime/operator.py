@@ -122,7 +122,7 @@ class Operator(Selectable, Generic[P, R]):
     ) -> Explanation:
         """Every row's verdict and reason, for this machine or for `cpu`."""
         try:
-            return self._select(args, out, kernel, kw, cpu).explanation()
+            return self._explained(self._select(args, out, kernel, kw, cpu))
         except ValidationError as error:
             return Explanation(self.name, None, reason=str(error))
 
@@ -141,6 +141,9 @@ class Operator(Selectable, Generic[P, R]):
     def __repr__(self) -> str:
         bare = [a.replace(annotation=a.empty) for a in self.__signature__.parameters.values()]
         return f"<operator {self.name}{inspect.Signature(bare)}>"
+
+    def _explained(self, selection: Selection) -> Explanation:
+        return selection.explanation()
 
     def _prepare_from(self, function: Callable[..., Any]) -> Prepare:
         return lambda problem: Returning(functools.partial(function, **problem.params))
