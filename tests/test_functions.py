@@ -202,3 +202,18 @@ def test_a_function_of_a_parameter_has_the_same_bits_as_of_an_element(k):
     assert rows
     for kernel in rows:
         assert_same(kernel.run(x), expected, kernel.name)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_exp_near_the_ends_of_the_normal_range_does_not_depend_on_its_neighbours(dtype):
+    edge = math.log(np.finfo(dtype).max)
+    x = np.linspace(edge - 4, edge + 0.5, 4096)
+    x = np.concatenate([x, -x, math.log(np.finfo(dtype).eps) - x]).astype(dtype)
+    beside_a_mask = np.stack([x, np.full_like(x, -np.inf)], axis=1).ravel()
+    with np.errstate(all="ignore"):
+        exact = np.exp(x.astype(np.longdouble)).astype(dtype)
+    for kernel in vector_kernels(uk.exp, uk.TensorInfo([None], dtype)):
+        alone, mixed = kernel.run(x), kernel.run(beside_a_mask)
+        np.testing.assert_array_max_ulp(alone, exact, 1)
+        assert alone.tobytes() == mixed[::2].tobytes()
+        assert mixed[1::2].tobytes() == bytes(x.nbytes)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from ukernel.codegen.ir import Function, Value, typed
+from ukernel.codegen.lanes import any_lane, split
 from ukernel.codegen.memory import Index, Pointer, word
 from ukernel.codegen.values import Vec, alike
 from ukernel.core.dtypes import bits
@@ -77,18 +78,19 @@ def counting(stop: Vec, start: Index = 0, step: Index = 1) -> Iterator[Vec]:
 
 def usually(doubt: Vec, guess: Vec, exact: Callable[[], Vec]) -> Vec:
     """`guess` if no bit of `doubt` is set in any lane; else `exact()`, which only then is run."""
-    doubt = doubt.wrap("uint8") if doubt.dtype == "bool" else doubt
-    fn, size = guess.fn, bits(doubt.dtype)
-    lanes = guess.lanes or doubt.lanes or fn.lanes
-    result = Variable(guess.spread(lanes))
-    set_bits = doubt.view(f"uint{size}").spread(lanes)
-    while lanes * size > 8 * fn.target.width:  # into one register, as joining masks is slower
-        lanes //= 2
-        set_bits = set_bits.pick(range(lanes)) | set_bits.pick(range(lanes, 2 * lanes))
-    any_set = fn.call("i1", f"llvm.vector.reduce.or.v{lanes}i1", set_bits != 0)
-    with when(Vec(fn, "bool", None, any_set), rarely=True):
+    result = Variable(guess.spread(guess.lanes or doubt.lanes or guess.fn.lanes))
+    with when(any_lane(doubt if doubt.dtype == "bool" else _set_bits(doubt) != 0), rarely=True):
         result.value = alike(exact(), result.value)[0]
     return result.value
+
+
+def _set_bits(x: Vec) -> Vec:
+    """The bits that are set in any lane, in one register, since joining masks is slower."""
+    x = x.view(f"uint{bits(x.dtype)}")
+    while x.lanes and x.lanes % 2 == 0 and x.lanes > x.fn.target.lanes(x.dtype):
+        low, high = split(x, x.lanes // 2)
+        x = low | high
+    return x
 
 
 def give_back(fn: Function, result: Value) -> None:

@@ -1,7 +1,8 @@
 """`Vec.to`: conversions that round once and saturate, with no call to a helper."""
 
-from ukernel.codegen.instructions import by_register, narrow, nearest
+from ukernel.codegen.instructions import nearest, packed
 from ukernel.codegen.ir import typed
+from ukernel.codegen.lanes import instruction
 from ukernel.codegen.operations import at_least, at_most, isnan, rint
 from ukernel.codegen.values import Vec, llvm_type, shaped, where
 from ukernel.core.dtypes import FLOATS, HALF_FLOATS, bits, limits
@@ -24,6 +25,14 @@ def convert(x: Vec, dtype: str) -> Vec:
         return x.cast("fpext" if dtype == "float64" else "fptrunc", dtype)
     x = x.wrap("int32") if bits(x.dtype) < 32 else x
     return x.cast("sitofp" if x.is_signed else "uitofp", dtype)
+
+
+def in_any_order(x: Vec, dtype: str) -> tuple[Vec, list[int]]:
+    """`(y, places)` such that `y.pick(places)` is `x.to(dtype)`. Some targets give y more quickly.
+
+    Neighbouring lanes stay together, in aligned groups of four.
+    """
+    return packed(x, dtype) or (x.to(dtype), list(range(x.lanes or 1)))
 
 
 def _widen_half(x: Vec) -> Vec:
@@ -61,7 +70,7 @@ def _round_to_integer(x: Vec, dtype: str) -> Vec:
     intrinsics = x.fn.target.intrinsics
     fits_int32 = x.dtype == "float32" and high < 2**31
     if fits_int32 and x.lanes and "saturating_nearest" in intrinsics:
-        return _saturate(by_register("saturating_nearest", "int32", x), dtype)
+        return _saturate(instruction("saturating_nearest", "int32", x), dtype)
     if x.dtype == "float32" and bits(dtype) <= 16 and x.lanes and "nearest" in intrinsics:
         # x86 gives the lowest int32 for what is out of range, so only the top needs a bound.
         return _saturate(where(isnan(x), 0, nearest(at_most(x, high))), dtype)
@@ -70,8 +79,8 @@ def _round_to_integer(x: Vec, dtype: str) -> Vec:
 
 
 def _saturate(x: Vec, dtype: str) -> Vec:
-    if (packed := narrow(x, dtype)) is not None:
-        return packed
+    if out_of_order := packed(x, dtype):
+        return Vec.pick(*out_of_order)
     if x.dtype == "int32" and bits(dtype) == 8:  # NEON saturates only to half the width
         x = _saturate(x, "int16")
     (low, high), (lowest, highest) = limits(dtype), limits(x.dtype)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from ukernel.codegen.ir import typed
-from ukernel.codegen.lanes import join
+from ukernel.codegen.lanes import instruction, join, split
 from ukernel.codegen.memory import Pointer
 from ukernel.codegen.operations import rint
 from ukernel.codegen.values import Vec, constant, llvm_type, where
-from ukernel.core.dtypes import Array, bits
+from ukernel.core.dtypes import bits
 
 ROUNDER = 1.5 * 2**23  # adding this to a float32 leaves no bits for a fraction
 
@@ -26,7 +26,7 @@ def nearest(x: Vec) -> Vec:
     if x.dtype != "float32":
         raise TypeError(f"nearest takes float32; given {x.dtype}")
     if x.lanes and "nearest" in x.fn.target.intrinsics:
-        return by_register("nearest", "int32", x)
+        return instruction("nearest", "int32", x)
     shape = "" if x.lanes is None else f"v{x.lanes}"
     kind, name = llvm_type("int32", x.lanes), f"llvm.fptosi.sat.{shape}i32.{shape}f32"
     return Vec(x.fn, "int32", x.lanes, x.fn.call(kind, name, rint(x), pure=True))
@@ -35,7 +35,7 @@ def nearest(x: Vec) -> Vec:
 def scale_by_power_of_two(x: Vec, n: Vec) -> Vec:
     """x·2ⁿ, rounded once. x is near 1, and n is whole: within ±250 in float32, or else ±2000."""
     if x.lanes and f"scale {x.dtype}" in x.fn.target.intrinsics:
-        return by_register(f"scale {x.dtype}", x.dtype, x, n)
+        return instruction(f"scale {x.dtype}", x.dtype, x, n)
     # In two steps, since 2ⁿ itself may not be a normal number. The first is exact.
     fraction_bits, bias, unsigned = FLOAT_LAYOUTS[x.dtype]
     biased = (n + (1.5 * (1 << fraction_bits) + 2 * bias)).view(unsigned)
@@ -47,7 +47,7 @@ def scale_by_power_of_two(x: Vec, n: Vec) -> Vec:
 def scale_by_any_power_of_two(x: Vec, n: Vec) -> Vec:
     """The same in float32 for any whole n. If n is infinite, the result is infinite or 0."""
     if x.lanes and "scale float32" in x.fn.target.intrinsics:
-        return by_register("scale float32", "float32", x, n)
+        return instruction("scale float32", "float32", x, n)
     return where(n > 250, math.inf, where(n < -250, 0, scale_by_power_of_two(x, n)))
 
 
@@ -57,8 +57,8 @@ def mantissa_and_exponent(x: Vec) -> tuple[Vec, Vec]:
     Unless x is positive and finite, k is log₂ x (−∞, ∞ or NaN), and m depends on the target.
     """
     if x.lanes and f"mantissa {x.dtype}" in x.fn.target.intrinsics:
-        m = by_register(f"mantissa {x.dtype}", x.dtype, x)
-        of_x, of_m = (by_register(f"exponent {x.dtype}", x.dtype, value) for value in (x, m))
+        m = instruction(f"mantissa {x.dtype}", x.dtype, x)
+        of_x, of_m = (instruction(f"exponent {x.dtype}", x.dtype, value) for value in (x, m))
         return m, of_x - of_m
     fraction_bits, bias, unsigned = FLOAT_LAYOUTS[x.dtype]
     unit = 1 << fraction_bits  # of the exponent's field
@@ -76,25 +76,25 @@ def mantissa_and_exponent(x: Vec) -> tuple[Vec, Vec]:
 
 def shuffle(source: Vec, pattern: Vec) -> Vec:
     """Bytes of one register, in an order that is known only at run time."""
-    return by_register("shuffle", "uint8", source, pattern)
+    return instruction("shuffle", "uint8", source, pattern)
 
 
-def narrow(x: Vec, dtype: str) -> Vec | None:
-    """Integers saturated to a smaller dtype, if the target packs two registers at once."""
-    fn, total = x.fn, x.lanes or 1
+def packed(x: Vec, dtype: str) -> tuple[Vec, list[int]] | None:
+    """Integers saturated to a smaller dtype, if the target packs two registers at once.
+
+    That leaves them out of order, so the list has the lane that each of x's has gone to.
+    """
+    target, total = x.fn.target, x.lanes or 1
     steps = _PACKS.get((x.dtype, dtype), [""])
-    if steps[0] not in fn.target.intrinsics or total * bits(dtype) % (8 * fn.target.width):
+    if steps[0] not in target.intrinsics or total % target.lanes(dtype):
         return None
-    lanes = fn.target.width * 8 // bits(x.dtype)
-    places: Array = np.arange(total).reshape(-1, lanes)
-    registers = [x.pick(row) for row in places.tolist()]
+    registers, sources = split(x, target.lanes(x.dtype)), np.arange(total)
     for step in steps:
-        kind, lanes, name = step.split()[-1], 2 * lanes, fn.target.intrinsics[step].name
         pairs = zip(registers[::2], registers[1::2], strict=True)
-        registers = [Vec(fn, kind, lanes, fn.call(llvm_type(kind, lanes), name, *p)) for p in pairs]
+        registers = [instruction(step, step.split()[-1], *pair) for pair in pairs]
         # A pack takes 16 bytes from each operand in turn.
-        places = places.reshape(len(registers), 2, fn.target.width // 16, -1).swapaxes(1, 2)
-    return join(*registers).pick(np.argsort(places, axis=None).tolist())
+        sources = sources.reshape(len(registers), 2, target.width // 16, -1).swapaxes(1, 2).ravel()
+    return join(*registers), np.argsort(sources).tolist()
 
 
 _PACKS = {
@@ -114,24 +114,6 @@ def lookup(table: Pointer, dtype: str, size: int, x: Vec) -> Vec:
         if suits and name in x.fn.target.intrinsics:
             return method(name, table, size, index).view(dtype)
     return _gather(table, dtype, index)
-
-
-def by_register(name: str, dtype: str, *operands: Vec) -> Vec:
-    """Apply a target's intrinsic to values of any width, one register at a time."""
-    fn, total = operands[0].fn, max(x.lanes or 1 for x in operands)
-    intrinsic = fn.target.intrinsics[name]
-    lanes = intrinsic.width * 8 // bits(dtype)
-    results = []
-    for start in range(0, total, lanes):
-        registers = [
-            x if x.lanes == lanes else x.pick([(start + i) % (x.lanes or 1) for i in range(lanes)])
-            for x in operands
-        ]
-        ref = fn.call(
-            llvm_type(dtype, lanes), intrinsic.name, *registers, *intrinsic.trailing, pure=True
-        )
-        results.append(Vec(fn, dtype, lanes, ref))
-    return _trimmed(join(*results), total)
 
 
 def _slices(table: Pointer, size: int, dtype: str, lanes: int) -> list[Vec]:
@@ -156,7 +138,7 @@ def _by_register_pairs(name: str, table: Pointer, size: int, index: Vec) -> Vec:
     lanes = index.fn.target.width * 8 // bits(index.dtype)
     slices = _slices(table, size, index.dtype, lanes)
     found = [
-        _trimmed(by_register(name, index.dtype, first, index, second), index.lanes)
+        _trimmed(instruction(name, index.dtype, first, index, second), index.lanes)
         for first, second in zip(slices[::2], slices[1::2], strict=True)
     ]
     return _chosen(found, index, bit=lanes.bit_length())
@@ -167,13 +149,13 @@ def _by_64_bytes(name: str, table: Pointer, size: int, index: Vec) -> Vec:
     result = constant(index.fn, 0, "uint8", index.lanes)
     for quarter in range(4):  # each leaves alone the lanes whose index is out of its reach
         registers = slices[4 * quarter : 4 * quarter + 4]
-        result = by_register(name, "uint8", result, *registers, index - 64 * quarter)
+        result = instruction(name, "uint8", result, *registers, index - 64 * quarter)
     return _trimmed(result, index.lanes)
 
 
 def _by_16_bytes(name: str, table: Pointer, size: int, index: Vec) -> Vec:
     found = [
-        _trimmed(by_register(name, "uint8", part, index & 15), index.lanes)
+        _trimmed(instruction(name, "uint8", part, index & 15), index.lanes)
         for part in _slices(table, size, "uint8", 16)
     ]
     return _chosen(found, index, bit=4)

@@ -94,18 +94,27 @@ def transpose(rows: Sequence[Vec]) -> list[Vec]:
 def instruction(name: str, dtype: str, *operands: Vec) -> Vec:
     """The target's own instruction of this name, a register at a time, giving lanes of `dtype`.
 
-    The operands may differ in dtype, as in a widening dot product. Each fills the same whole
-    number of registers, and so does the result.
+    The operands may differ in dtype, as in a widening dot product. The result has as many bytes
+    as the largest of them. One that is shorter, or that ends within a register, is repeated.
     """
     fn = operands[0].fn
     if name not in fn.target.intrinsics:
         raise TypeError(f"{fn.target.name} has no {name!r}; test `name in target.intrinsics` first")
     own = fn.target.intrinsics[name]
-    lanes = 8 * own.width // bits(dtype)
+    size = max((x.lanes or 1) * bits(x.dtype) // 8 for x in operands)
+    lanes, total = 8 * own.width // bits(dtype), 8 * size // bits(dtype)
     results = [
         fn.call(llvm_type(dtype, lanes), own.name, *registers, *own.trailing, pure=True)
-        for registers in zip(
-            *(split(x, 8 * own.width // bits(x.dtype)) for x in operands), strict=True
-        )
+        for registers in zip(*(_registers(x, own.width, size) for x in operands), strict=True)
     ]
-    return join(*(Vec(fn, dtype, lanes, ref) for ref in results))
+    result = join(*(Vec(fn, dtype, lanes, ref) for ref in results))
+    return result if result.lanes == total else result.pick(range(total))
+
+
+def _registers(x: Vec, width: int, size: int) -> list[Vec]:
+    """Registers of `width` bytes that hold `size` bytes of x, repeated if it is shorter."""
+    lanes, count = 8 * width // bits(x.dtype), -(-size // width)
+    if x.lanes == lanes:
+        return [x] * count
+    x = x.spread(1)
+    return [x.pick([(k * lanes + i) % (x.lanes or 1) for i in range(lanes)]) for k in range(count)]

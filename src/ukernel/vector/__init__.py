@@ -7,6 +7,7 @@ The built-in `simd` backend is written with what is here.
 """
 
 from ukernel.codegen.control import Variable, usually, when
+from ukernel.codegen.conversions import in_any_order
 from ukernel.codegen.instructions import nearest, scale_by_any_power_of_two
 from ukernel.codegen.lanes import (
     any_lane,
@@ -122,6 +123,7 @@ __all__ = [
     "formula_of",
     "gelu",
     "gelu_tanh",
+    "in_any_order",
     "instruction",
     "isnan",
     "join",

@@ -53,11 +53,15 @@ def quantize_by_product(x: Vec, scale: Vec, zero: Vec, dtype: str, rounding: str
         return quantize(x, scale, zero, dtype, rounding)
     gain = _STEP / scale
     gain = gain + (gain - gain)  # NaN if it overflowed, which makes every lane doubtful
-    fixed = v.nearest(v.fma(x.to("float32"), gain, (zero + 0.5) * _STEP + _MARGIN))
-    # Only a fraction under twice the margin leaves a bit set. So does NaN, as 0 or the lowest int.
-    limit = v.reinterpret(v.constant(2 * _MARGIN, "int32", x.lanes), "uint16")
-    doubt = v.reinterpret(v.saturating_subtract(limit, v.reinterpret(fixed, "uint16")), "int32")
-    codes = (fixed >> 16).to(dtype)
+    middle = 128 if dtype == "uint8" else 0
+    fixed = v.nearest(v.fma(x.to("float32"), gain, (zero + (0.5 - middle)) * _STEP + _MARGIN))
+    # Each half saturates to a byte: the whole part to its code, and a fraction that is not tiny
+    # to one that is not either. NaN, as 0 or the lowest int, has a tiny one.
+    halves, places = v.in_any_order(v.reinterpret(fixed, "int16"), "int8")
+    limit = v.reinterpret(v.constant(2 * _MARGIN, "uint16", x.lanes), "uint8")
+    doubt = v.reinterpret(v.saturating_subtract(limit, halves.view("uint8")), "uint16")
+    wholes = (v.reinterpret(halves, "int16") >> 8).to("int8")
+    codes = wholes.pick([place // 2 for place in places[::2]]).view(dtype) ^ middle
     return v.usually(doubt, codes, lambda: quantize(x, scale, zero, dtype, rounding))
 
 

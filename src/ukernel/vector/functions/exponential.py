@@ -3,8 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from ukernel.codegen.control import usually
 from ukernel.codegen.instructions import FLOAT_LAYOUTS, scale_by_power_of_two
-from ukernel.codegen.operations import at_least, clamp, copysign, fma, polynomial
+from ukernel.codegen.operations import at_least, at_most, clamp, copysign, fma, polynomial
 from ukernel.codegen.values import Vec, alike, in_float32, where
 from ukernel.vector.functions.polynomials import estrin
 
@@ -17,6 +18,7 @@ LN2 = {
 }
 #: Outside these, eˣ rounds to 0 or to ∞.
 EXP_RANGE = {"float32": (-104, 89), "float64": (-746, 710)}
+_NORMAL_WITHIN = {"float32": 87, "float64": 708}
 
 # fmt: off
 _EXPM1 = {  # (eʳ − 1 − r) / r², for |r| ≤ ln 2 / 2
@@ -58,7 +60,20 @@ _NEGLIGIBLE = {"float32": 20, "float64": 40}
 @in_float32
 def exp(x: Vec) -> Vec:
     """eˣ, within 1 ULP."""
-    return _exp_within_range(clamp(x, *EXP_RANGE[x.dtype]))
+    underflow, overflow = EXP_RANGE[x.dtype]
+    if x.lanes is None or f"scale {x.dtype}" in x.fn.target.intrinsics:
+        return _exp_within_range(clamp(x, underflow, overflow))
+
+    def of_any_size() -> Vec:
+        is_zero = x < underflow  # as under a softmax's mask; a product that underflows is slow
+        return where(is_zero, 0, _exp_within_range(where(is_zero, 0, at_most(x, overflow))))
+
+    # A normal result needs no bounds and no products: n is added to its exponent's field.
+    _, bias, unsigned = FLOAT_LAYOUTS[x.dtype]
+    r, _, field = _reduced(x, shift=-bias)
+    normal = (_series(r, _EXP).view(unsigned) + field.view(unsigned)).view(x.dtype)
+    magnitude, limit = (each.view(unsigned) for each in alike(abs(x), _NORMAL_WITHIN[x.dtype]))
+    return usually(magnitude > limit, normal, of_any_size)  # by its bits, NaN is the largest
 
 
 @in_float32
@@ -100,8 +115,7 @@ def softplus(x: Vec) -> Vec:
     """ln(1 + eˣ)."""
     if x.dtype != "float32":
         raise TypeError(f"this function has float32's accuracy, so it does not take {x.dtype}")
-    underflow, _ = EXP_RANGE[x.dtype]
-    e = _exp_within_range(at_least(-abs(x), underflow))
+    e = exp(-abs(x))
     return at_least(x, 0) + fma(e * polynomial(e, *_LOG1P), e, e)
 
 
@@ -128,16 +142,8 @@ def expm1_in_parts(x: Vec) -> tuple[Vec, Vec, Vec]:
 
 
 def _exp_within_range(x: Vec) -> Vec:
-    if f"scale {x.dtype}" in x.fn.target.intrinsics:
-        r, n, _ = _reduced(x)
-        return scale_by_power_of_two(_series(r, _EXP), n)
-    # 2ⁿ may not be a normal number. With x's sign known, a fixed factor can take up the excess.
-    _, bias, unsigned = FLOAT_LAYOUTS[x.dtype]
-    r, _, shifted_power = _reduced(x, shift=bias)
-    factor = 2.0 ** (bias // 2)
-    outer = where(x.view(unsigned.removeprefix("u")) < 0, 1 / factor, alike(x, factor)[1])
-    inner = (shifted_power.view(unsigned) - outer.view(unsigned)).view(x.dtype)
-    return _series(r, _EXP) * inner * outer
+    r, n, _ = _reduced(x)
+    return scale_by_power_of_two(_series(r, _EXP), n)
 
 
 def _reduced(x: Vec, shift: int = 0) -> tuple[Vec, Vec, Vec]:
