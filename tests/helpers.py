@@ -13,8 +13,8 @@ import pytest
 import ukernel as uk
 from ukernel.codegen.targets import TARGETS
 from ukernel.core import dtypes
-from ukernel.ops.common import available
-from ukernel.selectors.predicates import is_installed
+from ukernel.core.dtypes import available
+from ukernel.core.packages import is_installed
 
 HAS_SIMD = is_installed("llvmlite") and any(target.runs_on(uk.host_cpu()) for target in TARGETS)
 needs_simd = pytest.mark.skipif(not HAS_SIMD, reason="needs llvmlite and a vector target")

@@ -9,8 +9,8 @@ import pytest
 
 import ukernel as uk
 from ukernel.cli import main
+from ukernel.core.packages import is_installed
 from ukernel.selectors import cpu, dtype
-from ukernel.selectors.predicates import is_installed
 from ukernel.tuning import timing
 
 PI = {"arch_string_raw": "aarch64", "brand_raw": "Cortex-A72", "flags": ["fp", "asimd"]}

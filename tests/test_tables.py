@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 
 import ukernel as uk
-from ukernel.runtime.tables import live_tables
+from ukernel.runtime import tables
 
 X = np.ones(5, np.float16)
 
 
 def tables_added_by(configure):
-    before = live_tables()
+    before = list(tables._tables.values())
     kernels = configure()
-    return kernels, [weakref.ref(t) for t in live_tables() if not any(t is b for b in before)]
+    after = list(tables._tables.values())
+    return kernels, [weakref.ref(t) for t in after if not any(t is b for b in before)]
 
 
 def test_equal_parameters_share_a_table_that_dies_with_its_last_user():

@@ -1,16 +1,21 @@
 """What a backend needs to know about dtypes, and about the built-in operators' parameters."""
 
+from ukernel.core.alignment import CACHE_LINE, aligned
 from ukernel.core.dtypes import (
+    BYTES,
     CODES,
     FLOATS,
     HALF_FLOATS,
     INTEGERS,
+    NARROW_FLOATS,
     NARROW_INTEGERS,
     QUANTIZED,
+    REAL,
     Array,
     bits,
     limits,
     short_name,
+    widened,
 )
 from ukernel.fusion.loops import chain_formula, chain_plan
 from ukernel.fusion.operators import Fused, chain_table, stepwise
@@ -27,7 +32,9 @@ from ukernel.ops.unary import ACTIVATIONS, PER_TENSOR, Activation, rounded_param
 __all__ = [
     "ACTIVATIONS",
     "ACTIVATION_BOUNDS",
+    "BYTES",
     "BY_BLOCK",
+    "CACHE_LINE",
     "CODES",
     "ELEMENTWISE",
     "FLOATS",
@@ -35,10 +42,12 @@ __all__ = [
     "HALF_FLOATS",
     "HAS_BODIES",
     "INTEGERS",
+    "NARROW_FLOATS",
     "NARROW_INTEGERS",
     "ONE_BYTE_IN",
     "PER_TENSOR",
     "QUANTIZED",
+    "REAL",
     "SUITS_WINOGRAD",
     "WIDE_NUMBERS",
     "WORTH_A_TABLE",
@@ -46,6 +55,7 @@ __all__ = [
     "Array",
     "Fused",
     "Slide",
+    "aligned",
     "bits",
     "chain_formula",
     "chain_plan",
@@ -61,4 +71,5 @@ __all__ = [
     "short_name",
     "slides",
     "stepwise",
+    "widened",
 ]

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     operator = find_operator(args.operator)
     problem = problem_of(operator, of_size(operator, case_from(operator, args)), read_cpu(args.cpu))
-    why = operator.select(problem, current_policy(), args.kernel).explanation()
+    why = operator.explained(operator.select(problem, current_policy(), args.kernel))
     if args.kernel not in (None, *(v.name for v in why.verdicts)):
         raise ValidationError(why.reason)
     if args.json:

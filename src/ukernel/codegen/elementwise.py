@@ -13,11 +13,11 @@ from ukernel.codegen.ir import Function
 from ukernel.codegen.memory import Index, Pointer, choose, pointer_parameters, stack, word
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec, constant, where
+from ukernel.core.alignment import CACHE_LINE
 from ukernel.core.dtypes import bits
 
 Body = Callable[..., Vec | tuple[Vec, ...]]
 
-_CACHE_LINE = 64
 _WORTH_ALIGNING = 4096  # bytes of output in a row
 _WORTH_PREFETCHING = 16 << 20  # bytes in the whole run
 _WORTH_STREAMING = 24 << 20  # below this, an output's next reader gains more from finding it cached
@@ -63,7 +63,7 @@ def elementwise_loop(
         sources = [source.repeated_if_scalar() for source in operands[: len(inputs)]]
         sinks, out = operands[len(inputs) :], operands[-1]
         # A long row is done in two spans, so that the second stores whole cache lines.
-        misfit = (-out.start.number() & _CACHE_LINE - 1) >> (out.itemsize.bit_length() - 1)
+        misfit = (-out.start.number() & CACHE_LINE - 1) >> (out.itemsize.bit_length() - 1)
         is_long = length >= _WORTH_ALIGNING // out.itemsize
         streams = is_huge & is_long
         for source in sources:  # in place, the output's lines are in the cache already
@@ -73,7 +73,7 @@ def elementwise_loop(
         with as_long_as(fn, lambda: count.value > 0):  # noqa: B023 (traced at once)
             start, span = done.value, count.value
             here = [s.after(start) for s in sources], [s.after(start) for s in sinks]
-            is_aligned = out.at(start).number() & _CACHE_LINE - 1 == 0
+            is_aligned = out.at(start).number() & CACHE_LINE - 1 == 0
             _span(body, *here, span, (is_large, streams & is_aligned) if fence else None)
             done.value, count.value = start + span, length - start - span
     if fence:
@@ -148,7 +148,7 @@ def _span(
             prefetches, streams = cache_hints
             with when(prefetches):
                 for source in sources:
-                    for line in range(0, lanes * source.itemsize, _CACHE_LINE):
+                    for line in range(0, lanes * source.itemsize, CACHE_LINE):
                         (source.at(i) + _PREFETCH_AHEAD + line).prefetch()
                 with when(streams):
                     sink.at(i).stream(result)

@@ -12,9 +12,9 @@ from ukernel.codegen.ir import Function
 from ukernel.codegen.targets import Target
 from ukernel.core.errors import BackendError, summary
 from ukernel.core.lock import BUILD_LOCK, at_fork, built_once
+from ukernel.core.packages import is_installed
 from ukernel.core.signals import signals_deferred
 from ukernel.selectors.host import host_cpu
-from ukernel.selectors.predicates import is_installed
 
 # A CPU's own name would turn on features that the OS may have disabled.
 _GENERIC_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}

@@ -79,16 +79,30 @@ def reinterpret(x: Vec, dtype: str) -> Vec:
 
 def transpose(rows: Sequence[Vec]) -> list[Vec]:
     """The columns of a square of vectors, whose side is a power of two."""
-    vectors, side = list(rows), len(rows)
+    side = len(rows)
     if side.bit_count() != 1 or any(row.lanes != side for row in rows):
         raise TypeError(f"wanted 2ᵏ vectors of 2ᵏ lanes; given {[row.lanes for row in rows]}")
-    for bit in (1 << k for k in range(side.bit_length() - 1)):  # swap blocks of this side
+    # Every target interleaves cheaply within 16 bytes. Beyond that, whole blocks are swapped.
+    small = min(side, 128 // bits(rows[0].dtype))
+    vectors = [x for top in range(0, side, small) for x in _squares_turned(rows[top : top + small])]
+    for bit in (1 << k for k in range(small.bit_length() - 1, side.bit_length() - 1)):
         lows = [side + i - bit if i & bit else i for i in range(side)]
         highs = [side + i if i & bit else i + bit for i in range(side)]
         for upper in (i for i in range(side) if not i & bit):
             a, b = vectors[upper], vectors[upper + bit]
             vectors[upper], vectors[upper + bit] = a.pick(lows, b), a.pick(highs, b)
     return vectors
+
+
+def _squares_turned(rows: Sequence[Vec]) -> Sequence[Vec]:
+    """Transpose each square along these rows, by interleaving their first half with the second."""
+    side, lanes = len(rows), rows[0].lanes or 1
+    lows = [i - i % side + i % side // 2 + i % 2 * lanes for i in range(lanes)]
+    highs = [i + side // 2 for i in lows]
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(rows[: side // 2], rows[side // 2 :], strict=True)
+        rows = [a.pick(half, b) for a, b in pairs for half in (lows, highs)]
+    return rows
 
 
 def instruction(name: str, dtype: str, *operands: Vec) -> Vec:

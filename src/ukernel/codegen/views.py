@@ -9,6 +9,7 @@ from ukernel.codegen import spans
 from ukernel.codegen.memory import Index, Pointer, choose
 from ukernel.codegen.spans import Span, is_known
 from ukernel.codegen.values import Operand, Vec, constant
+from ukernel.core.alignment import CACHE_LINE
 from ukernel.core.dtypes import bits
 
 
@@ -117,9 +118,15 @@ class View:
             raise TypeError("unless chooses between two contiguous rows of one dtype")
         return replace(self, start=choose(condition, other.start, self.start))
 
-    def prefetch(self, *index: Index) -> None:
-        """Ask for the cache line of an element. The index may lie outside the array."""
-        self._select(index)[0].start.prefetch()
+    def prefetch(self, *index: Index | Span, ahead: Index = 0) -> None:
+        """Ask for the cache lines of an element or a span, or for those so many bytes `ahead`.
+
+        They may lie outside the array. A span that is not contiguous is passed over.
+        """
+        part, span = self._select(index)
+        size = 1 if span is None else span.lanes * bits(self.dtype) // 8 * part.is_contiguous
+        for offset in range(0, size, CACHE_LINE):
+            (part.start + ahead + offset).prefetch()
 
     def _select(self, index: Any) -> tuple["View", Span | None]:
         """The part that an index selects, in which a span's axis remains; and that span."""

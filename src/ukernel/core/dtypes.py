@@ -1,23 +1,28 @@
 """The element types that ukernel knows, by name."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ukernel.core.errors import ValidationError, unknown
+from ukernel.core.packages import is_installed
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
 HALF_FLOATS = ("float16", "bfloat16")
+NARROW_FLOATS = ("float32", *HALF_FLOATS)
 FLOATS = (*HALF_FLOATS, "float32", "float64")
 COMPLEX = ("complex64", "complex128")
-NARROW_INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
+BYTES = ("int8", "uint8")
+NARROW_INTEGERS = (*BYTES, "int16", "uint16", "int32", "uint32")
 INTEGERS = (*NARROW_INTEGERS, "int64", "uint64")
-QUANTIZED = ("int8", "uint8", "int16")
+QUANTIZED = (*BYTES, "int16")
 CODES = (*QUANTIZED, "uint16", "int32")  # the others can only be converted
+REAL = (*FLOATS, *INTEGERS, "bool")
 ALL = (*FLOATS, *COMPLEX, *INTEGERS, "bool")
 
 _ABBREVIATIONS = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
@@ -48,6 +53,16 @@ def resolve(spec: Any) -> DType:
     if name_of(dtype) not in ALL:
         raise ValidationError(f"wanted a dtype among {', '.join(ALL)}; given {dtype} data")
     return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def available(names: Iterable[str]) -> list[str]:
+    """Those of these dtypes that can be had here."""
+    return [name for name in names if name != "bfloat16" or is_installed("ml_dtypes")]
+
+
+def widened(name: str) -> str:
+    """What a dtype is computed in: float32 for a 16-bit float, and any other as it is."""
+    return "float32" if name in HALF_FLOATS else name
 
 
 def kind_of(dtype: DType) -> str:

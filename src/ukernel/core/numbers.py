@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ukernel.core import dtypes
+from ukernel.core.arrays import as_array
 from ukernel.core.dtypes import Array, DType
 from ukernel.core.errors import ValidationError
 from ukernel.core.lists import flattened
@@ -114,17 +115,10 @@ class Numbers:
         return rounded
 
 
-def is_untyped(value: Any) -> bool:
-    """Whether this is a Python number, or lists of them, and so has no dtype of its own."""
-    return Numbers.of(value) is not None
-
-
-def with_dtype_of(info: TensorInfo, value: Any) -> Array:
-    """A Python number, or lists of them, as data beside the tensor that `info` describes."""
+def data_beside(info: TensorInfo, value: Any) -> Array:
+    """Any value as an array. Python numbers and lists of them take the dtype that `info` has."""
     numbers = Numbers.of(value)
-    if numbers is None:
-        raise ValidationError(f"wanted a number or a list of them; given {value!r}")
-    return numbers.array(info)
+    return as_array(value) if numbers is None else numbers.array(info)
 
 
 def plain_range(value: Any, info: TensorInfo, taken: Sequence[str] = ()) -> tuple[Any, Any] | None:

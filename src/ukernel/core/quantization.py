@@ -1,7 +1,6 @@
 """How integer codes stand for real numbers."""
 
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import ArrayLike
 from ukernel.core import float_mode
 from ukernel.core.dtypes import CODES, Array, limits
 from ukernel.core.errors import ValidationError
+from ukernel.core.forms import is_integer
 
 
 @dataclass(frozen=True, slots=True, init=False, eq=False)
@@ -42,7 +42,7 @@ class Quantization:
         if not (np.isfinite(values) & (values > 0)).all():
             raise ValidationError(f"scale must be a positive finite float32; given {scale!r}")
         fields: tuple[Any, ...]
-        if not (axis is None or _is_integer(axis)):
+        if not (axis is None or is_integer(axis)):
             raise ValidationError(f"axis must be an integer; given {axis!r}")
         if block is not None:
             fields = _by_block(scales, zero_points, axis, block)
@@ -136,7 +136,7 @@ class Quantization:
 
 
 def _by_block(scales: Array, zero_points: Array, axis: int | None, block: Any) -> tuple[Any, ...]:
-    if not (_is_integer(block) and 1 <= block < 2**31):
+    if not (is_integer(block) and 1 <= block < 2**31):
         raise ValidationError(f"block must be an integer from 1 up; given {block!r}")
     if axis is None or not -scales.ndim <= axis < scales.ndim:
         raise ValidationError(
@@ -160,10 +160,6 @@ def _extremes(zero_point: Any) -> list[int]:
     if isinstance(zero_point, tuple):
         return [min(zero_point), max(zero_point)] if zero_point else []
     return [zero_point]
-
-
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def _numbers(name: str, value: Any, kinds: str, wanted: str) -> Array:

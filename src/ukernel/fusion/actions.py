@@ -128,8 +128,7 @@ class OperatorCall(Action):
         inputs = [with_shape(x, y.shape) for x, y in zip(self.inputs, operands, strict=True)]
         problem = self._problem_on(inputs, with_shape(self.output, result.shape), cpu)
         selection = self.operator.select(problem, current_policy().with_reference())
-        assert selection.row is not None
-        prepare, body = selection.row.prepare, None
+        prepare, body = selection.chosen().prepare, None
         seen = self.operator.definition.for_rows(selection.problem_for_row)
         if isinstance(prepare, VectorRow):
             body = prepare.formula(seen)
@@ -137,7 +136,7 @@ class OperatorCall(Action):
             plan = prepare.prepare(seen, prepare.target)
             body = plan.formula if isinstance(plan, RowPlan) else None
         if body is None:
-            return f"its row, {selection.row.name}, has no vector body"
+            return f"its row, {selection.chosen().name}, has no vector body"
         return Formula(_lent, lender=body, dtype=result.dtype_name)
 
     @functools.cached_property

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ukernel import vector as v
-from ukernel.codegen.control import as_long_as
 from ukernel.codegen.values import in_float32
 from ukernel.core.dtypes import HALF_FLOATS, INTEGERS, bits
 from ukernel.fusion import primitives
@@ -98,9 +97,9 @@ def _fmod(a: Vec, b: Vec) -> Vec:
     """C's fmod, which is exact: each turn takes some twenty bits off the quotient."""
     is_defined = (abs(a) < math.inf) & (abs(b) > 0)
     divisor, rest = v.where(is_defined, abs(b), 1), v.Variable(v.where(is_defined, abs(a), 0))
-    with as_long_as(a.fn, lambda: v.any_lane(rest.value >= divisor)):
+    with v.as_long_as(lambda: v.any_lane(rest.value >= divisor)):
         left, unit = rest.value, v.Variable(divisor)
-        with as_long_as(a.fn, lambda: v.any_lane(unit.value * _QUOTIENT_STEP <= left)):
+        with v.as_long_as(lambda: v.any_lane(unit.value * _QUOTIENT_STEP <= left)):
             larger = unit.value * _QUOTIENT_STEP
             unit.value = v.where(larger <= left, larger, unit.value)
         less = v.fma(-v.trunc(left / unit.value), unit.value, left)
@@ -156,7 +155,7 @@ def _power(a: Vec, b: Vec) -> Vec:
         return v.power(a, b)
     # An exponent is rarely large, and the loop ends with the longest in the vector.
     base, exponent, result = v.Variable(a), v.Variable(b), v.Variable(a * 0 + 1)
-    with as_long_as(a.fn, lambda: v.any_lane(exponent.value > 0)):
+    with v.as_long_as(lambda: v.any_lane(exponent.value > 0)):
         result.value = v.where(exponent.value & 1 != 0, result.value * base.value, result.value)
         base.value, exponent.value = base.value * base.value, exponent.value >> 1
     return result.value

@@ -10,7 +10,7 @@ import numpy as np
 
 from ukernel.core.arrays import is_array_class
 from ukernel.core.cpu import Cpu
-from ukernel.core.errors import RegistrationError, ValidationError
+from ukernel.core.errors import RegistrationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion.calls import Call
@@ -87,16 +87,14 @@ class FusedFunction(Fused[P]):
         """Choose the first row that matches. The kernel keeps all that the function reads now."""
         selection = self._select(args, out, kernel, kw, keeps_params=True)
         problem: Any = selection.problem
-        if selection.row is None:
-            raise ValidationError(selection.refusal())
-        if selection.row.name in self.own_rows:
+        if selection.chosen().name in self.own_rows:
             return super().configure(*args, out=out, kernel=kernel, **kw)
         taken: Snapshot = problem.snapshot
         operator = Chained(self.name, taken.chain, taken.scalars)
         made = operator.configure(*taken.fed, out=problem.outputs, kernel=kernel)
         return made if taken.is_direct else fed_kernel(made, taken.tape, taken.feeds)
 
-    def _explained(self, selection: Selection) -> Explanation:
+    def explained(self, selection: Selection) -> Explanation:
         """Every row's verdict, and then every step's."""
         return with_steps(selection, self.rows())
 

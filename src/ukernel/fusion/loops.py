@@ -10,7 +10,7 @@ from ukernel.core.dtypes import Array
 from ukernel.fusion.chain import Chain
 from ukernel.fusion.problem import ChainProblem
 from ukernel.fusion.stages import Frame, Stage, Use, stages
-from ukernel.native.strided import Axis, joined
+from ukernel.native.strided import Axis, as_one_dimension
 from ukernel.vector import Formula, Planner, RowPlan, Strided, Target, Vec
 
 
@@ -93,7 +93,7 @@ def _arranged(array: Strided, use: Use, frame: Frame) -> Strided:
     whole, batch = array.broadcast_to(frame.shape), len(frame.batch)
     row = [Axis(n, (step,)) for n, step in zip(frame.row, whole.strides[batch:], strict=True)]
     if len(row) > 1:
-        row = joined([axis for axis in row if axis.length != 1]) or [Axis(1, (array.itemsize,))]
+        row = as_one_dimension(row, array.itemsize)
     return replace(
         whole,
         shape=(*frame.batch, *(axis.length for axis in row)),

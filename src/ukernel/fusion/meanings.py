@@ -12,7 +12,7 @@ import numpy as np
 
 from ukernel.core import dtypes
 from ukernel.core.dtypes import Array, DType, name_of
-from ukernel.core.numbers import NUMBER_TYPES, is_untyped, with_dtype_of
+from ukernel.core.numbers import NUMBER_TYPES, data_beside
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion import primitives
 from ukernel.fusion.actions import NumPyCall, OperatorCall, of_any_size
@@ -194,7 +194,8 @@ def operator_call(function: Operator[..., Any], *operands: Operand, **keywords: 
     described = [x.sample if isinstance(x, Number) else x.info for x in operands]
     problem = function.problem(*described, **keywords)
     cores, params, output = function.cores, problem.params, problem.output
-    if len(problem.outputs) > 1 or not cores or (cores.signature and not _is_rowwise(function)):
+    can_join = cores and (function.elementwise or (cores.is_rowwise and all(cores.inputs)))
+    if len(problem.outputs) > 1 or not cores or not can_join:
         raise cannot_fuse(function.name, "it is neither elementwise nor one result along a row")
 
     ndim, axes = max(info.ndim for info in problem.inputs), 0
@@ -213,7 +214,7 @@ def operator_call(function: Operator[..., Any], *operands: Operand, **keywords: 
         output=of_any_size(output),
     )
     typed = [
-        x.typed(info, functools.partial(_beside, info)) if isinstance(x, Number) else x
+        x.typed(info, functools.partial(data_beside, info)) if isinstance(x, Number) else x
         for x, info in zip(operands, problem.inputs, strict=True)
     ]
     # As outside a chain, a result is plain data unless out= says otherwise.
@@ -319,17 +320,6 @@ def _saturated(dtype: DType, number: Any) -> Array:
         low, high = dtypes.limits(name_of(dtype))
         number = min(max(int(number), low), high)
     return np.array(number, dtype)
-
-
-def _beside(info: TensorInfo, number: Any) -> Array:
-    return with_dtype_of(info, number) if is_untyped(number) else np.array(number)
-
-
-def _is_rowwise(function: Operator[..., Any]) -> bool:
-    cores = function.cores
-    assert cores is not None
-    names = {*sum(cores.inputs + cores.outputs, ())}
-    return cores.takes_axis and len(names) == 1 and all(cores.inputs)
 
 
 def _scalars_beside_arrays(operands: Sequence[Operand]) -> tuple[Operand, ...]:

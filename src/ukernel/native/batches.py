@@ -6,9 +6,9 @@ from typing import Any
 from ukernel.core.sizes import most
 from ukernel.native.launch import Launch, NeedsContiguous
 from ukernel.native.loops import NativeLoop
+from ukernel.native.pool import PARTS_PER_THREAD
 from ukernel.native.strided import Axis, Strided, merged_axes
 
-PARTS_PER_THREAD = 4  # so that a slow thread holds nobody up for long
 _WHOLE_LINES = 64  # elements; threads do not write to one cache line
 
 

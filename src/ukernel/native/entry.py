@@ -17,6 +17,8 @@ from ukernel.codegen.jit import obstacle
 from ukernel.codegen.memory import Index, Pointer, choose, pointer_parameters, stack, word
 from ukernel.codegen.targets import BASELINES, Target
 from ukernel.codegen.values import Vec, where
+from ukernel.core.alignment import CACHE_LINE
+from ukernel.core.lists import MOST_AXES
 from ukernel.core.lock import built_once
 from ukernel.native import python, walker
 from ukernel.native.records import ALLOCATED, MOST_ARRAYS, Expected, Header, Made, Record
@@ -273,7 +275,7 @@ def _replay(call: _Call, out: Pointer) -> Pointer:
 
 def _make(call: _Call, cursor: Variable[Pointer]) -> Pointer:
     fn, made = call.words.fn, fields(Made, cursor.value)
-    null, sizes = Pointer(fn, "null"), stack(fn, 8 * 2 * 64)
+    null, sizes = Pointer(fn, "null"), stack(fn, 8 * 2 * MOST_AXES)
     operands = cursor.value + 8 * len(Made._fields)
     cursor.value = operands + made.ndim * 16
     for k in counting(made.ndim * 2):
@@ -314,8 +316,8 @@ def _run_natively(call: _Call) -> Vec:
     size, null = operand(call.frame, header.memory), Pointer(fn, "null")
     memory, thread = Variable(null), Variable(null)
     with when(size != 0):
-        memory.value = python.call(fn, "PyMem_RawMalloc", size + 64)
-        call.frame.store(memory.value + (-memory.value.number() & 63))
+        memory.value = python.call(fn, "PyMem_RawMalloc", size + CACHE_LINE)
+        call.frame.store(memory.value + (-memory.value.number() & CACHE_LINE - 1))
     ok = (size == 0) | (memory.value.number() != 0)
     with when(~ok):
         python.call(fn, "PyErr_NoMemory")

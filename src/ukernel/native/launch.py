@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ukernel.codegen.jit import Program
+from ukernel.core.alignment import CACHE_LINE, aligned
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import BackendError
 from ukernel.core.lock import built_once
@@ -18,7 +18,6 @@ from ukernel.registry.cpus import cpus_in_affinity
 
 Bounds: TypeAlias = Sequence[tuple[Int, Int]]
 
-_LINE = 64
 _WORTH_SHARING = 12_000  # ns; a hand-off takes about 1 µs, and waking a worker several
 
 
@@ -93,7 +92,7 @@ class Launch:
 
     def memory(self, size: Int) -> Any:
         """The address of `size` bytes for this run. In a shared loop, each thread has its own."""
-        size = (most(size, 1) + (_LINE - 1)) // _LINE * _LINE
+        size = (most(size, 1) + (CACHE_LINE - 1)) // CACHE_LINE * CACHE_LINE
         if getattr(size, "value", size) is None:
             raise TypeError("the size of a plan's memory must not change inside a loop")
         start = self._memory + self.memory_bytes
@@ -130,8 +129,8 @@ class FixedPlan:
     def run(self, arrays: Sequence[Strided]) -> None:
         """Run without the GIL."""
         size = self._launch.memory_bytes
-        memory = np.empty(size + _LINE, np.uint8) if size else None
-        start = 0 if memory is None else -(-memory.ctypes.data // _LINE) * _LINE
+        memory = aligned((size,), np.dtype(np.uint8)) if size else None
+        start = 0 if memory is None else memory.ctypes.data
         frame = (ctypes.c_int64 * self._launch.tape.slots)(start, *[x.address for x in arrays])
         _walk()(self._first, self._first + len(self._words), frame)
 
@@ -144,12 +143,7 @@ def run_once(plan: Callable[..., None], *arrays: Array, threads: int = 1) -> Non
 
 
 @built_once
-def walker_program() -> Program:
-    """The interpreter, which every plan shares."""
-    return python.program(walker.walk(python.baseline()))
-
-
-@built_once
 def _walk() -> Callable[..., int]:
+    """The interpreter, which every plan shares."""
     kind = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)
-    return kind(walker_program().address())
+    return kind(python.program(walker.walk(python.baseline())).address())

@@ -9,6 +9,7 @@ from ukernel.codegen.control import counting
 from ukernel.codegen.instructions import shuffle
 from ukernel.codegen.ir import Function
 from ukernel.codegen.jit import Program
+from ukernel.codegen.lanes import transpose
 from ukernel.codegen.memory import Pointer, pointer_parameters
 from ukernel.codegen.operations import at_most
 from ukernel.codegen.targets import Target
@@ -53,11 +54,6 @@ def _move(target: Target, size: int, bind: Callable[[Pointer], Callable[[Vec], V
     return Program(fn)
 
 
-def tile_side(target: Target, size: int) -> int:
-    """The side of the square of elements that `transposing` turns over in registers."""
-    return min(16, target.width // size)
-
-
 @built_once
 def transposing(target: Target, size: int) -> Program:
     """Writes `dims[0]` contiguous rows of `dims[1]` elements, from as many contiguous columns.
@@ -68,23 +64,13 @@ def transposing(target: Target, size: int) -> Program:
     arrays, dims, steps, _ = pointer_parameters(fn, 4)
     source, destination = arrays.pointer(0), arrays.pointer(1)
     rows, columns, column_step, row_step = dims.word(0), dims.word(1), steps.word(0), steps.word(1)
-    side = tile_side(target, size)
+    side = min(16, target.width // size)
     for next_column in counting(columns, step=side):
         left = at_most(next_column, columns - side)  # the last tile overlaps the one before it
         for next_row in counting(rows, step=side):
             top = at_most(next_row, rows - side)
             corner = source + (left * column_step + top * size)
             tile = [(corner + column_step * k).load(f"uint{8 * size}", side) for k in range(side)]
-            for k, row in enumerate(_transposed(tile)):
+            for k, row in enumerate(transpose(tile)):
                 (destination + ((top + k) * row_step + left * size)).store(row)
     return Program(fn)
-
-
-def _transposed(tile: list[Vec]) -> list[Vec]:
-    """Each round interleaves the first half of the vectors with the second."""
-    side = len(tile)
-    order = [lane + side * which for lane in range(side) for which in (0, 1)]
-    for _ in range(side.bit_length() - 1):
-        pairs = zip(tile[: side // 2], tile[side // 2 :], strict=True)
-        tile = [a.pick(half, b) for a, b in pairs for half in (order[:side], order[side:])]
-    return tile

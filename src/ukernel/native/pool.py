@@ -10,7 +10,6 @@ is slow to wake, or has no core, costs next to nothing. One that loses its core 
 a turn does hold the caller up, and the pool is then left alone for a while.
 """
 
-import ctypes
 import enum
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,13 +19,16 @@ import numpy as np
 from ukernel.codegen.control import Variable, as_long_as, counting, when
 from ukernel.codegen.ir import Function, typed
 from ukernel.codegen.memory import Index, Pointer, pointer_parameters, stack, word
+from ukernel.codegen.operations import at_most
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec
+from ukernel.core.alignment import aligned
 from ukernel.core.lock import at_fork, built_once
 from ukernel.native import python
 from ukernel.native.walker import MOST_SLOTS, Share, fields
 
 MOST_THREADS = 256
+PARTS_PER_THREAD = 4  # so that a slow thread holds nobody up for long
 _SPINS = 2048  # each takes 10 to 40 ns, by CPU
 _SPINS_PER_YIELD = 64
 _REST_PER_DELAY = 16  # so that on a busy machine, such delays take a small share of the time
@@ -72,13 +74,12 @@ _MACHINES = {
 def addresses() -> tuple[int, int]:
     """Those of the function `share(step, count, frame, walk)`, and of the pool."""
     target = python.baseline()
-    memory = np.zeros((MOST_THREADS + 2) * _SEAT_BYTES, np.uint8)
-    pool = memory.ctypes.data + -memory.ctypes.data % _SEAT_BYTES
+    memory = aligned((MOST_THREADS + 1, _SEAT_BYTES), np.dtype(np.uint8), _SEAT_BYTES)
+    memory.fill(0)
     program = python.program(_share(target), _worker(target), _take_turns(target))
     python.keep_for_ever(memory)
-    # A child has none of the threads, and starts its own.
-    at_fork(after_in_child=lambda: ctypes.memset(memory.ctypes.data, 0, memory.size))
-    return program.address("share"), pool
+    at_fork(after_in_child=lambda: memory.fill(0))  # a child has none of the threads
+    return program.address("share"), memory.ctypes.data
 
 
 def _share(target: Target) -> Function:
@@ -97,7 +98,7 @@ def _share(target: Target) -> Function:
 
     with when(has_pool.value):
         _start_workers(pool, loop.helpers)
-        threads = _least(_least(loop.helpers, (pool + _WORKERS).word()) + 1, count)
+        threads = at_most(at_most(loop.helpers, (pool + _WORKERS).word()) + 1, count)
         for offset, value in ((_STEP, step), (_FRAME, frame), (_WALK, walk), (_THREADS, threads)):
             (pool + offset).store(value)
         _MACHINES[target.arch].save_mode(pool + _MODE)
@@ -216,10 +217,6 @@ def _seat(pool: Pointer, number: Index) -> Pointer:
 
 def _word(fn: Function, ref: str) -> Vec:
     return Vec(fn, "int64", None, ref)
-
-
-def _least(a: Vec, b: Vec) -> Vec:
-    return _word(a.fn, a.fn.call("i64", "llvm.smin.i64", a, b))
 
 
 def _quotient(a: Vec, b: Vec) -> Vec:

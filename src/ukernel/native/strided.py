@@ -137,10 +137,15 @@ def merged_axes(arrays: Sequence[Strided]) -> list[Axis]:
     ]
     if len(axes) > 1:
         axes.sort(key=lambda axis: -abs(axis.strides[-1]))
-    return joined(axes) or [Axis(1, tuple([array.itemsize for array in arrays]))]
+    return _joined(axes) or [Axis(1, tuple([array.itemsize for array in arrays]))]
 
 
-def joined(axes: Sequence[Axis]) -> list[Axis]:
+def as_one_dimension(axes: Sequence[Axis], itemsize: int) -> list[Axis]:
+    """One array's axes that hold a single core dimension: as few as can be, and at least one."""
+    return _joined([axis for axis in axes if axis.length != 1]) or [Axis(1, (itemsize,))]
+
+
+def _joined(axes: Sequence[Axis]) -> list[Axis]:
     """The axes in their order, with neighbours made one where every stride allows."""
     merged: list[Axis] = []
     for axis in axes:

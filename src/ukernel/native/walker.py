@@ -9,7 +9,7 @@ SHARE:               the fields of `Share`, then the instructions inside
 from typing import Any, NamedTuple
 
 from ukernel.codegen.control import Variable, as_long_as, counting, give_back, when
-from ukernel.codegen.ir import Function, typed
+from ukernel.codegen.ir import Function
 from ukernel.codegen.memory import Pointer, pointer_parameters, stack, word
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec, where
@@ -77,10 +77,7 @@ def _compute(op: Vec, a: Vec, b: Vec, result: Pointer) -> None:
         linear = where(op == Op.ADD, a + b, where(op == Op.SUBTRACT, a - b, a * b))
         result.store(where(op < Op.LEAST, linear, extreme))
     with when(op == Op.DIVIDE):
-        divisor = where(b == 0, 1, b)  # a loop that never runs may still have its sizes worked out
-        quotient = a.emit(f"sdiv {typed(a)}, {divisor.ref}")
-        was_rounded_up = (quotient * divisor != a) & ((a < 0) != (divisor < 0))
-        result.store(quotient - was_rounded_up.wrap("int64"))
+        result.store(a // b)  # b may be 0, among the sizes of a loop that never runs
     with when(op > Op.DIVIDE):
         as_equal = (a == b) == (op == Op.REQUIRE_EQUAL)
         in_order = (a < b) | ((a == b) & (op == Op.REQUIRE_AT_MOST))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.core.dtypes import FLOATS, INTEGERS, QUANTIZED, Array, bits, limits
+from ukernel.core.dtypes import FLOATS, INTEGERS, QUANTIZED, Array, available, bits, limits
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.rounding import convert
@@ -14,7 +14,6 @@ from ukernel.core.tensor_info import TensorInfo, broadcast_shape
 from ukernel.ops.common import (
     EXACT,
     any_length,
-    available,
     exactly,
     quantized_output,
     require_choice,

@@ -1,22 +1,20 @@
 """Checks, cases and exact integer arithmetic that the operator families share."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from ukernel.core import dtypes
-from ukernel.core.arrays import as_array
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
-from ukernel.core.numbers import is_untyped, with_dtype_of
+from ukernel.core.numbers import data_beside
 from ukernel.core.quantization import Quantization
 from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import Shape, TensorInfo
 from ukernel.runtime.cases import Accuracy
-from ukernel.selectors.predicates import is_installed
 
 EXACT = Accuracy(signed_zeros=True)
 
@@ -27,6 +25,11 @@ ACTIVATION_BOUNDS = {None: (-math.inf, math.inf), "relu": (0.0, math.inf), "relu
 def as_dtype_name(spec: Any) -> str:
     """The normal form of a `dtype` parameter."""
     return dtypes.name_of(dtypes.resolve(spec))
+
+
+def as_optional_dtype(spec: Any) -> str | None:
+    """The same, where `None` leaves the choice to the operator."""
+    return None if spec is None else as_dtype_name(spec)
 
 
 def require_dtype(info: TensorInfo, allowed: Collection[str], role: str = "input") -> None:
@@ -66,9 +69,7 @@ def real_number(name: str, value: Any) -> int | float:
 
 def float32_parameter(name: str, value: Any, axes: str) -> Array:
     """An array parameter, such as weights, checked."""
-    array = (
-        with_dtype_of(TensorInfo((), "float32"), value) if is_untyped(value) else as_array(value)
-    )
+    array = data_beside(TensorInfo((), "float32"), value)
     require_float32(TensorInfo.of(array), name, axes)
     return np.require(array, np.float32, ["C", "A"])
 
@@ -91,11 +92,6 @@ def exactly(wrapped: Array, estimate: Array, overflow: str = "saturate") -> Arra
     low, high = map(wrapped.dtype.type, dtypes.limits(wrapped.dtype.name))
     overflowed = np.abs(estimate - wrapped) > 2.0 ** (8 * wrapped.itemsize - 1)
     return np.where(overflowed, np.where(estimate < wrapped, low, high), wrapped)
-
-
-def available(names: Iterable[str]) -> list[str]:
-    """Those of these dtypes that can be had here."""
-    return [name for name in names if name != "bfloat16" or is_installed("ml_dtypes")]
 
 
 def any_length(dtype: str, quant: Quantization | None = None) -> TensorInfo:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ukernel.core import dtypes
-from ukernel.core.dtypes import FLOATS, INTEGERS, QUANTIZED, Array
+from ukernel.core.dtypes import FLOATS, QUANTIZED, REAL, Array, available
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
@@ -18,7 +18,6 @@ from ukernel.ops.common import (
     EXACT,
     any_length,
     as_dtype_name,
-    available,
     require_choice,
     require_dtype,
     sample_per_channel,
@@ -30,7 +29,6 @@ from ukernel.selectors import Selector
 from ukernel.selectors import dtype as of_dtype
 from ukernel.selectors.base import DTYPE
 
-_CASTABLE = (*FLOATS, *INTEGERS, "bool")
 _WRITTEN_CODES = (*QUANTIZED, "uint16")
 
 ROUNDINGS: dict[str, Callable[[Array], Array]] = {"even": np.rint, "away": round_away}
@@ -99,13 +97,13 @@ _conversion = functools.partial(
 def _infer_cast(x: TensorInfo, dtype: Any) -> TensorInfo:
     shared_plain_dtype(x)
     output = TensorInfo(x.shape, dtype)
-    require_dtype(x, _CASTABLE)
-    require_dtype(output, _CASTABLE, "dtype")
+    require_dtype(x, REAL)
+    require_dtype(output, REAL, "dtype")
     return output
 
 
 def _cast_cases() -> Iterator[Case]:
-    for source, target in itertools.product(available(_CASTABLE), repeat=2):
+    for source, target in itertools.product(available(REAL), repeat=2):
         yield Case(any_length(source), dtype=target)
 
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.core.dtypes import HALF_FLOATS, Array
+from ukernel.core.dtypes import BYTES, HALF_FLOATS, Array, available
 from ukernel.core.errors import ValidationError
+from ukernel.core.forms import as_count
 from ukernel.core.parameters import outlined
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.ops import activations
-from ukernel.ops.common import available, sample_quantization, samples
+from ukernel.ops.common import sample_quantization, samples
 from ukernel.ops.linear import (
-    BYTES,
     Linear,
     array_parameter,
     as_activation,
@@ -43,12 +43,6 @@ _PATCH_ELEMENTS = 1 << 20  # copied at a time, so that memory does not grow with
 # Winograd's largest tile, 4×4: how its transforms magnify errors, and how many roundings they add.
 _WINOGRAD_GAIN, _WINOGRAD_ROUNDINGS = 176, 12
 _AROUND_A_TILE = 3  # pixels beyond a window that may share its tile
-
-
-def _as_groups(value: Any) -> int:
-    if not isinstance(value, int | np.integer) or value < 1:
-        raise ValidationError(f"groups must be an integer from 1 up; given {value!r}")
-    return int(value)
 
 
 def _infer(x: TensorInfo, *, out: TensorInfo | None, **params: Any) -> TensorInfo:
@@ -253,7 +247,7 @@ def _cases() -> Iterator[Case]:
         "stride": functools.partial(as_pair, "stride"),
         "padding": as_padding,
         "dilation": functools.partial(as_pair, "dilation"),
-        "groups": _as_groups,
+        "groups": functools.partial(as_count, "groups", least=1),
         "activation": as_activation,
     },
     new={

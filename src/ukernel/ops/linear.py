@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from ukernel.core import dtypes
-from ukernel.core.arrays import as_array
-from ukernel.core.dtypes import FLOATS, HALF_FLOATS, Array
+from ukernel.core.dtypes import BYTES, FLOATS, NARROW_FLOATS, Array
 from ukernel.core.errors import ValidationError
-from ukernel.core.numbers import is_untyped, with_dtype_of
+from ukernel.core.numbers import data_beside
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
 from ukernel.core.rounding import convert
@@ -22,12 +21,9 @@ from ukernel.registry.policy import current_policy, under
 from ukernel.registry.rows import REFERENCE
 from ukernel.runtime.operator import Operator
 
-BYTES = ("int8", "uint8")
-
 #: Floats are summed in runs of at most this many terms. The bound on the error rests on that.
 FLOAT_RUN = 256
 
-_NARROW_FLOATS = ("float32", *HALF_FLOATS)
 _UNIT = 2.0**-24
 _ANY_FLOAT32 = TensorInfo([None], "float32")
 
@@ -43,15 +39,8 @@ def array_parameter(value: Any) -> Array | None:
     """The normal form of weights or a bias. A list of numbers is float32."""
     if value is None:
         return None
-    array = with_dtype_of(_ANY_FLOAT32, value) if is_untyped(value) else as_array(value)
+    array = data_beside(_ANY_FLOAT32, value)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-
-
-def as_flag(value: Any) -> bool:
-    """The normal form of `quantize_input`."""
-    if not isinstance(value, bool | np.bool_):
-        raise ValidationError(f"quantize_input must be True or False; given {value!r}")
-    return bool(value)
 
 
 def as_activation(value: Any) -> Any:
@@ -113,7 +102,7 @@ def infer_linear(
     is_integer = bool(x.quant or quantize_input)
     if x.quant and quantize_input:
         raise ValidationError("quantize_input is for float x; this x is quantized already")
-    floats = FLOATS if x.dtype_name == "float64" else _NARROW_FLOATS
+    floats = FLOATS if x.dtype_name == "float64" else NARROW_FLOATS
     require_dtype(weights, (*floats, "int8"), "weights")
     if is_integer or weights_quant is not None or weights.dtype_name == "int8":
         _require_codes(weights, weights_quant, is_integer)

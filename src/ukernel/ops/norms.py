@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.core.arrays import as_array
 from ukernel.core.dtypes import FLOATS, HALF_FLOATS, Array
 from ukernel.core.errors import ValidationError
-from ukernel.core.numbers import is_untyped, with_dtype_of
+from ukernel.core.numbers import data_beside
 from ukernel.core.problem import Problem
 from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo
@@ -83,9 +82,7 @@ def log_softmax(x: Any, axis: Axes = -1) -> Any:
 
 
 def _coefficients(value: Any) -> Array | None:
-    if value is None:
-        return None
-    return with_dtype_of(TensorInfo((), "float64"), value) if is_untyped(value) else as_array(value)
+    return None if value is None else data_beside(TensorInfo((), "float64"), value)
 
 
 def _epsilon(value: Any) -> float:

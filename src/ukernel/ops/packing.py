@@ -8,6 +8,7 @@ import numpy as np
 
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
+from ukernel.core.forms import as_count
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.ops.common import (
@@ -72,21 +73,20 @@ def _infer_unpack(
     require_float32(packed, "packed", "⌈C / B⌉, P, B")
     require_choice("activation", activation, ACTIVATION_BOUNDS)
     groups, pixels, block = packed.shape
-    if isinstance(channels, bool) or not isinstance(channels, int | np.integer) or channels < 0:
-        raise ValidationError(f"channels must be an integer from 0 up; given {channels!r}")
+    channels = as_count("channels", channels)
     if block is not None:
         require_choice("the block, the last axis of packed,", block, _BLOCKS)
-        if groups not in (None, wanted := -(-int(channels) // block)):
+        if groups not in (None, wanted := -(-channels // block)):
             raise ValidationError(
                 f"wanted {wanted} planes for {channels} channels in blocks of {block}; "
                 f"given {groups}"
             )
     for info in bias_input:
         require_float32(info, "bias", "C")
-        _require_length(info, int(channels))
+        _require_length(info, channels)
     if bias is not None:
-        bias_values(bias, int(channels))
-    return TensorInfo((pixels, int(channels)), packed.dtype)
+        bias_values(bias, channels)
+    return TensorInfo((pixels, channels), packed.dtype)
 
 
 def _unpack_reference(problem: Problem) -> Any:

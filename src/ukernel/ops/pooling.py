@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from ukernel.core import dtypes
-from ukernel.core.dtypes import FLOATS, Array
+from ukernel.core.dtypes import BYTES, FLOATS, Array, available
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.ops.common import available, require_dtype
-from ukernel.ops.linear import BYTES
+from ukernel.ops.common import require_dtype
 from ukernel.ops.sliding import (
     Slide,
     as_padding,

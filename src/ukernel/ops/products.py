@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.core.dtypes import FLOATS, HALF_FLOATS, Array
+from ukernel.core.dtypes import BYTES, FLOATS, HALF_FLOATS, Array, available
 from ukernel.core.errors import ValidationError
+from ukernel.core.forms import as_flag
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
 from ukernel.core.rounding import convert
@@ -17,18 +18,15 @@ from ukernel.core.tensor_info import TensorInfo, broadcast_shape
 from ukernel.ops import activations
 from ukernel.ops.common import (
     EXACT,
-    as_dtype_name,
-    available,
+    as_optional_dtype,
     require_dtype,
     sample_quantization,
     samples,
 )
 from ukernel.ops.linear import (
-    BYTES,
     Linear,
     array_parameter,
     as_activation,
-    as_flag,
     error_per_magnitude,
     infer_linear,
     require_exact_depth,
@@ -103,7 +101,7 @@ def _matmul_cases() -> Iterator[Case]:
     reference=lambda problem: _matmul,
     accuracy=_matmul_accuracy,
     cases=_matmul_cases,
-    params={"dtype": lambda spec: None if spec is None else as_dtype_name(spec)},
+    params={"dtype": as_optional_dtype},
     inputs=2,
     numbers="beside",
     scalars=True,
@@ -189,7 +187,7 @@ def _dense_cases() -> Iterator[Case]:
         "weights": array_parameter,
         "bias": array_parameter,
         "activation": as_activation,
-        "quantize_input": as_flag,
+        "quantize_input": functools.partial(as_flag, "quantize_input"),
     },
     numbers="beside",
 )

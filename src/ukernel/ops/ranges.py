@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from ukernel.core import dtypes
-from ukernel.core.dtypes import FLOATS, INTEGERS, Array
+from ukernel.core.dtypes import FLOATS, INTEGERS, Array, available
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.window import Window
-from ukernel.ops.common import EXACT, as_dtype_name, available, real_number, require_dtype
+from ukernel.ops.common import EXACT, as_dtype_name, real_number, require_dtype
 from ukernel.runtime.cases import Case
 from ukernel.runtime.checks import require_feasible
 from ukernel.runtime.define import operator

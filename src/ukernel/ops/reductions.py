@@ -8,19 +8,27 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ukernel.core import dtypes
-from ukernel.core.dtypes import FLOATS, HALF_FLOATS, INTEGERS, Array, name_of
+from ukernel.core.dtypes import (
+    BYTES,
+    FLOATS,
+    HALF_FLOATS,
+    INTEGERS,
+    REAL,
+    Array,
+    available,
+    name_of,
+)
 from ukernel.core.errors import ValidationError
+from ukernel.core.forms import as_count, as_flag
 from ukernel.core.problem import Problem
 from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.ops.common import as_dtype_name, available, require_dtype
+from ukernel.ops.common import as_optional_dtype, require_dtype
+from ukernel.ops.linear import require_exact_depth
 from ukernel.runtime.cases import Accuracy, Case
 from ukernel.runtime.define import operator, shared_plain_dtype
 
 Axes: TypeAlias = int | tuple[int, ...] | None
-
-_ORDERED = (*FLOATS, *INTEGERS, "bool")
-_BYTES = ("int8", "uint8")
 
 
 def row_cases(names: Sequence[str], inputs: int = 1, **params: Any) -> Iterator[Case]:
@@ -38,10 +46,6 @@ def row_cases(names: Sequence[str], inputs: int = 1, **params: Any) -> Iterator[
 def _cases(several_axes: bool = True) -> Iterator[Case]:
     yield from row_cases(["float32", "float16", "int8"], axis=-1)
     yield Case(TensorInfo((4, 5, 21), "float32"), axis=(0, 2) if several_axes else None)
-
-
-def _optional_dtype(value: Any) -> str | None:
-    return None if value is None else as_dtype_name(value)
 
 
 def _length(x: TensorInfo, axis: Axes) -> Any:
@@ -106,7 +110,7 @@ _SUMMING: dict[str, Any] = {
     "signature": "(n)->()",
     "accuracy": _sum_accuracy,
     "cases": _cases,
-    "params": {"dtype": _optional_dtype},
+    "params": {"dtype": as_optional_dtype},
     "scalars": True,
 }
 
@@ -127,7 +131,7 @@ def mean(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False
 
 
 def _infer_extreme(x: TensorInfo, axis: Axes, **_: Any) -> Any:
-    require_dtype(x, _ORDERED)
+    require_dtype(x, REAL)
     if _length(x, axis) == 0:
         raise ValidationError(f"no elements have no extreme; given {x} and axis={axis}")
     return shared_plain_dtype(x)
@@ -174,16 +178,11 @@ def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
 
 def _infer_vecdot(a: TensorInfo, b: TensorInfo, dtype: str | None) -> Any:
     for x in (a, b):
-        require_dtype(x, (*FLOATS, *_BYTES))
+        require_dtype(x, (*FLOATS, *BYTES))
         shared_plain_dtype(x)
-    if {a.dtype_name, b.dtype_name} <= set(_BYTES):
-        choices, length = ["int32"], a.shape[-1]
-        largest = math.prod(128 if x.dtype_name == "int8" else 255 for x in (a, b))
-        if length is not None and length > (longest := (2**31 - 1) // largest):
-            raise ValidationError(
-                f"a sum of over {longest:,} such products could overflow int32; given {length:,}. "
-                "Add up the results of shorter pieces"
-            )
+    if {a.dtype_name, b.dtype_name} <= set(BYTES):
+        require_exact_depth(a.shape[-1], a, b)
+        choices = ["int32"]
     else:
         name = name_of(shared_plain_dtype(a, b))
         choices = [name, "float32"] if name in HALF_FLOATS else [name]
@@ -198,7 +197,7 @@ def _infer_vecdot(a: TensorInfo, b: TensorInfo, dtype: str | None) -> Any:
     signature="(n),(n)->()",
     accuracy=_sum_accuracy,
     cases=functools.partial(row_cases, ["float32", "float16", "int8", "uint8"], inputs=2),
-    params={"dtype": _optional_dtype},
+    params={"dtype": as_optional_dtype},
     numbers="beside",
     scalars=True,
 )
@@ -208,7 +207,7 @@ def vecdot(a: Any, b: Any, dtype: Any = None) -> Any:
     `dtype="float32"` keeps the sum of 16-bit floats unrounded.
     """
     name = name_of(a.dtype)
-    if name in _BYTES:
+    if name in BYTES:
         return np.einsum("...n,...n", a, b, dtype=np.int32)
     if name == "float64":
         return _total(a * b, name)
@@ -226,18 +225,6 @@ def _infer_top_k(x: TensorInfo, k: int, axis: Axes, largest: bool) -> Any:
     return shared_plain_dtype(x), np.dtype(np.int64)
 
 
-def _count(value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 0:
-        raise ValidationError(f"k must be an integer from 0 up; given {value!r}")
-    return int(value)
-
-
-def _flag(value: Any) -> bool:
-    if not isinstance(value, int | np.bool_):
-        raise ValidationError(f"largest must be True or False; given {value!r}")
-    return bool(value)
-
-
 def _top_k_cases() -> Iterator[Case]:
     yield Case(TensorInfo((3, None), "float32"), k=1)
     yield Case(TensorInfo((37, 9), "float32"), k=3)
@@ -252,7 +239,10 @@ def _top_k_cases() -> Iterator[Case]:
     signature="(n)->(k),(k)",
     accuracy=Accuracy(signed_zeros=True),
     cases=_top_k_cases,
-    params={"k": _count, "largest": _flag},
+    params={
+        "k": functools.partial(as_count, "k"),
+        "largest": functools.partial(as_flag, "largest"),
+    },
 )
 def top_k(x: Any, k: int, axis: int = -1, largest: bool = True) -> Any:
     """(values, indices) of the k largest or smallest along an axis, in order.

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from ukernel.core import dtypes
-from ukernel.core.dtypes import FLOATS, HALF_FLOATS, INTEGERS, QUANTIZED, Array
+from ukernel.core.dtypes import FLOATS, HALF_FLOATS, INTEGERS, QUANTIZED, Array, available
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.rounding import convert, round_away
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.ops.common import (
     any_length,
-    available,
     exactly,
     quantized_output,
     real_number,

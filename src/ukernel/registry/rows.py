@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeAlias
 
-from ukernel.core.errors import RegistrationError, unknown
+from ukernel.core.errors import BackendError, RegistrationError, summary, unknown
 from ukernel.core.problem import Problem
 from ukernel.selectors import Selector, always
 from ukernel.selectors.base import as_selector
@@ -37,10 +37,19 @@ class Row:
         """The parts of `when`, all of which must hold."""
         return self.when.conditions
 
+    def label(self, problem: Problem) -> str:
+        """The row as it serves this problem, for a message."""
+        return f"row {self.name!r} of {problem.operator} (backend {self.backend!r})"
+
     def is_preferred(self, problem: Problem) -> bool:
         """Whether the row is worth using. It is taken to be where that turns on an unknown size."""
         answer = True if self.prefer is None else self.prefer.test(problem)
         return problem.size is None if answer is None else answer
+
+
+def failure_in_prepare(row: Row, problem: Problem, error: Exception) -> BackendError:
+    """The error for an exception from the row's `prepare`."""
+    return BackendError(f"{row.label(problem)} failed in prepare: {summary(error)}")
 
 
 class _HoldsRows(Protocol):

@@ -16,7 +16,7 @@ from ukernel.registry.measurements import Evidence, Measurement
 from ukernel.registry.policy import Policy
 from ukernel.registry.profile import current_profile
 from ukernel.registry.rows import REFERENCE, Condition, Prepare, Row, checked
-from ukernel.registry.selection import Selection, in_order
+from ukernel.registry.selection import Explanation, Selection, in_order
 from ukernel.registry.table import TABLE
 from ukernel.selectors import Selector, always
 
@@ -108,6 +108,10 @@ class Selectable:
         rows = self.rows(policy.backends)
         evidence = Evidence.among(self.measurements(), problem, self.elementwise, policy.threads)
         return Selection(problem, rows, policy, pin, self.new, evidence)
+
+    def explained(self, selection: Selection) -> Explanation:
+        """What `explain` says of a selection."""
+        return selection.explanation()
 
     def offers(self, row: Row, problem: Problem) -> bool:
         """Whether the row may be given this problem, whatever the policy."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ukernel.core.errors import unknown
+from ukernel.core.errors import ValidationError, unknown
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
 from ukernel.registry.measurements import Evidence
@@ -82,6 +82,12 @@ class Selection:
             if policy.backends is not None:  # the policy's order stands
                 faster = [row for row in faster if row.backend == first.backend]
             self.row = evidence.winner(first, self.contenders(faster))
+
+    def chosen(self) -> Row:
+        """The row. If there is none, this raises the reason."""
+        if self.row is None:
+            raise ValidationError(self.refusal())
+        return self.row
 
     def contenders(self, rows: Iterable[Row]) -> list[Row]:
         """Those of these rows that a measurement may choose.

@@ -46,8 +46,7 @@ class Site:
     @property
     def label(self) -> str:
         """The row, for a message."""
-        row = self.row
-        return f"row {row.name!r} of {self.problem.operator} (backend {row.backend!r})"
+        return self.row.label(self.problem)
 
     @property
     def is_elementwise(self) -> bool:

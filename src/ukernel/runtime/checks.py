@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ukernel.core import tensors
-from ukernel.core.arrays import as_array, as_output, same_elements
+from ukernel.core.arrays import as_output, same_elements
 from ukernel.core.dtypes import Array, name_of
 from ukernel.core.errors import ValidationError
-from ukernel.core.numbers import Numbers
+from ukernel.core.numbers import data_beside
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import Shape, TensorInfo
 from ukernel.core.window import Window
@@ -61,8 +61,7 @@ def fit_inputs(problem: Problem, values: Sequence[Any]) -> list[Array]:
     arrays = []
     for position, (info, value) in enumerate(zip(problem.inputs, values, strict=True)):
         if type(value) is not np.ndarray:
-            numbers = Numbers.of(value)
-            value = as_array(as_data(value)) if numbers is None else numbers.array(info)
+            value = data_beside(info, as_data(value))
         if value.dtype is not info.dtype or value.shape != info.shape:
             require(f"input {position}", info, value.dtype, value.shape)
         arrays.append(value)

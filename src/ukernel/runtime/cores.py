@@ -10,9 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ukernel.core.errors import RegistrationError, ValidationError
+from ukernel.core.forms import as_count, is_integer
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import Shape, TensorInfo, broadcast_shape
-from ukernel.native.strided import Axis, Strided, joined
+from ukernel.native.strided import Axis, Strided, as_one_dimension
 
 Dimensions: TypeAlias = tuple[str | int, ...]
 
@@ -51,6 +52,11 @@ class Cores:
     def takes_axis(self) -> bool:
         """Whether `axis` and `keepdims` apply."""
         return any(self.inputs) and all(len(each) <= 1 for each in self.inputs + self.outputs)
+
+    @property
+    def is_rowwise(self) -> bool:
+        """Whether there is just one core dimension, which any operand has at most once."""
+        return self.takes_axis and len({*sum(self.inputs + self.outputs, ())}) == 1
 
     def dimensions(self, inputs: int, outputs: int) -> list[Dimensions]:
         """Those of each operand, where this many inputs are given."""
@@ -147,7 +153,7 @@ class Cores:
             batch, core = self._split(names, array.ndim, params, position >= len(inputs))
             axes = [Axis(array.shape[axis], (array.strides[axis],)) for axis in core]
             if len(axes) != len(names):
-                axes = joined([a for a in axes if a.length != 1]) or [Axis(1, (array.itemsize,))]
+                axes = as_one_dimension(axes, array.itemsize)
             arranged.append((array.with_axes(batch), axes, len(axes) > len(names)))
         shape = arranged[len(inputs)][0].shape
         return [_with_core(batch.broadcast_to(shape), *core) for batch, *core in arranged]
@@ -227,18 +233,11 @@ class Cores:
 def as_axis(value: Any) -> int | tuple[int, ...] | None:
     """The normal form of `axis`."""
     axes = value if isinstance(value, tuple | list) else [] if value is None else [value]
-    if not all(isinstance(axis, int | np.integer) and type(axis) is not bool for axis in axes):
+    if not all(map(is_integer, axes)):
         raise ValidationError(f"axis must be an integer, a tuple of them or None; given {value!r}")
     if value is None:
         return None
     return int(axes[0]) if len(axes) == 1 else tuple(map(int, axes))
-
-
-def as_keepdims(value: Any) -> bool:
-    """The normal form of `keepdims`."""
-    if not isinstance(value, int | np.bool_ | np.integer):
-        raise ValidationError(f"keepdims must be True or False; given {value!r}")
-    return bool(value)
 
 
 def _agree(first: Sequence[Any], second: Sequence[Any]) -> bool:
@@ -251,9 +250,7 @@ def _agree(first: Sequence[Any], second: Sequence[Any]) -> bool:
 def _stated(name: str | int, params: Mapping[str, Any]) -> int | None:
     """The size of a dimension that no input has: a number, or the parameter of that name."""
     size = name if isinstance(name, int) else params.get(name)
-    if size is not None and not (isinstance(size, int | np.integer) and size >= 0):
-        raise ValidationError(f"{name} must be an integer from 0 up; given {size!r}")
-    return None if size is None else int(size)
+    return None if size is None else as_count(str(name), size)
 
 
 def _with_core(batch: Strided, core: Any, is_spread: Any) -> Strided:

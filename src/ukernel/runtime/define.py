@@ -8,15 +8,21 @@ from typing import Any, Literal
 import numpy as np
 
 from ukernel.core.errors import RegistrationError, ValidationError, unknown
+from ukernel.core.forms import as_flag
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo, broadcast_shape
 from ukernel.registry.rows import Condition, Prepare
 from ukernel.registry.selectable import catalogued
 from ukernel.runtime.cases import Accuracy, Case, slack_for_sums
-from ukernel.runtime.cores import Cores, as_axis, as_keepdims
+from ukernel.runtime.cores import Cores, as_axis
 from ukernel.runtime.definition import Definition, Forms, Infer, Widens
 from ukernel.runtime.operator import Operator, P, R
 from ukernel.runtime.signature import Signature
+
+_FORMS_OF_AXES: dict[str, Any] = {
+    "axis": as_axis,
+    "keepdims": functools.partial(as_flag, "keepdims"),
+}
 
 
 def operator(
@@ -83,7 +89,7 @@ def operator(
             inputs=count,
             optional=tuple(Signature(name, function, count).optional),
             adds_axis=takes_axis and "axis" not in arguments,
-            forms={"axis": as_axis, "keepdims": as_keepdims} | forms if takes_axis else forms,
+            forms=_FORMS_OF_AXES | forms if takes_axis else forms,
             normalise=params if callable(params) else None,
             new=new,
             numbers=numbers or ("beside" if elementwise or infer is None else "numpy"),

@@ -14,6 +14,7 @@ from ukernel.core import dtypes
 from ukernel.core.arrays import as_array
 from ukernel.core.errors import ValidationError, summary
 from ukernel.core.labels import is_labelled_class, require_aligned
+from ukernel.core.lists import MOST_AXES
 from ukernel.core.numbers import Numbers
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import Shape, TensorInfo
@@ -67,9 +68,13 @@ class Definition:
         return read
 
     def describe(self, values: Sequence[Any], params: Mapping[str, Any]) -> tuple[TensorInfo, ...]:
-        """The inputs' descriptions. Python numbers take the dtype of the first array."""
+        """The inputs' descriptions. Python numbers take the dtype of the first array.
+
+        A mask counts only if there is no other.
+        """
         read = [x if isinstance(x, Numbers) else checks.described(x) for x in self.read(values)]
-        model = next((x for x in read if isinstance(x, TensorInfo)), None)
+        arrays = (x for x in read if isinstance(x, TensorInfo))
+        model = min(arrays, key=lambda info: info.dtype_name == "bool", default=None)
         wider = self.widens(model, params) if model and self.widens else ()
         if model is None:  # by their types alone, since a number's value is no part of a problem
             kinds = {kind for x in read if isinstance(x, Numbers) for kind in x.kinds}
@@ -189,7 +194,7 @@ def _with_shape(inferred: Any, shape: Shape) -> TensorInfo:
 
 def _parameter(value: Any, is_kept: bool, depth: int = 0) -> Any:
     """Anything like an array, as an array. What is kept must not change with the caller's."""
-    if type(value) in (list, tuple) and depth <= 64:  # a list can hold itself
+    if type(value) in (list, tuple) and depth <= MOST_AXES:  # a list can hold itself
         return type(value)(_parameter(item, is_kept, depth + 1) for item in value)
     if isinstance(value, dict):
         return copy.deepcopy(value) if is_kept else value

@@ -11,12 +11,12 @@ import numpy as np
 
 from ukernel.core.calls import Argument, Call
 from ukernel.core.cpu import Cpu
-from ukernel.core.errors import BackendError, RegistrationError, Status, ValidationError, summary
+from ukernel.core.errors import RegistrationError, Status, ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.registry.measurements import Measurement
 from ukernel.registry.policy import current_policy
-from ukernel.registry.rows import Condition, Prepare, Row
+from ukernel.registry.rows import Condition, Prepare, Row, failure_in_prepare
 from ukernel.registry.selectable import Selectable, catalogued
 from ukernel.registry.selection import Explanation, Selection
 from ukernel.runtime.cases import Accuracy, Case
@@ -97,7 +97,7 @@ class Dispatched(Selectable, Generic[P, R]):
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """Every row's verdict and reason, for this machine or for `cpu`."""
         try:
-            return self._selection(args, kwargs, self._ours("cpu", kwargs)).explanation()
+            return self.explained(self._selection(args, kwargs, self._ours("cpu", kwargs)))
         except ValidationError as error:
             return Explanation(self.name, None, reason=str(error))
 
@@ -199,7 +199,7 @@ class Dispatched(Selectable, Generic[P, R]):
         policy = current_policy()
         problem = self._problem(described, policy.cpu())
         selection = self.select(problem, policy, pin)
-        row = _chosen(selection)
+        row = selection.chosen()
         self._function_of(row, problem)
         _log.debug("%s: chose %s (%s)", problem, row.name, row.backend)
 
@@ -243,7 +243,7 @@ class Dispatched(Selectable, Generic[P, R]):
                 return self._choice(selection, problem)
             self._prepared, self._pins = {}, {}
             self._use(self._first_call)
-            return Choice(self._function_of(_chosen(selection), problem), _never)
+            return Choice(self._function_of(selection.chosen(), problem), _never)
 
         return remembering(
             self.__name__,
@@ -255,7 +255,7 @@ class Dispatched(Selectable, Generic[P, R]):
         )
 
     def _choice(self, selection: Selection, problem: Call) -> Choice:
-        function, recheck = self._function_of(_chosen(selection), problem), selection.recheck
+        function, recheck = self._function_of(selection.chosen(), problem), selection.recheck
         if selection.turns_on(_is_beyond_keys):
             return Choice(function, _never)
         if recheck is None:
@@ -284,8 +284,7 @@ class Dispatched(Selectable, Generic[P, R]):
                 raise TypeError(f"it returned {function!r}, not a function")
             function = fitted(function, self.python_signature, hidden=self.new.keys() - row.takes)
         except Exception as error:
-            label = f"row {row.name!r} of {self.name} (backend {row.backend!r})"
-            raise BackendError(f"{label} failed in prepare: {summary(error)}") from error
+            raise failure_in_prepare(row, problem, error) from error
         self._prepared[key] = function
         return function
 
@@ -330,12 +329,6 @@ class _Method(functools.partial[Any]):
         if name == "__wrapped__":  # `inspect.signature` would follow it, and show `self`
             raise AttributeError(name)
         return getattr(self.func, name)
-
-
-def _chosen(selection: Selection) -> Row:
-    if selection.row is None:
-        raise ValidationError(selection.refusal())
-    return selection.row
 
 
 def _is_beyond_keys(selector: Selector) -> bool:

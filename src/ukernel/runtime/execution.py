@@ -12,7 +12,7 @@ import numpy as np
 from ukernel.core import float_mode, tensors
 from ukernel.core.arrays import same_elements
 from ukernel.core.dtypes import Array
-from ukernel.core.errors import BackendError, ValidationError, summary
+from ukernel.core.errors import BackendError, ValidationError
 from ukernel.core.numbers import SCALAR_TYPES, plain_range
 from ukernel.core.parameters import outlined
 from ukernel.core.problem import Problem
@@ -23,6 +23,7 @@ from ukernel.native.launch import NeedsContiguous
 from ukernel.native.recording import Recording, placeholder
 from ukernel.native.records import MOST_ARRAYS, Record
 from ukernel.native.strided import Strided
+from ukernel.registry.rows import failure_in_prepare
 from ukernel.registry.selection import Selection
 from ukernel.runtime import checks
 from ukernel.runtime.adapters import Site, runner_for
@@ -53,11 +54,10 @@ class Execution:
     def __init__(
         self, definition: Definition, selection: Selection, threads: int, reduced: Any
     ) -> None:
-        assert selection.row is not None
         self._definition, self._problem = definition, selection.problem
         self._threads, self._reduced = threads, reduced
         self._is_open = any(None in info.shape for info in self._problem.inputs)
-        site = Site(selection.row, selection.problem, definition.cores)
+        site = Site(selection.chosen(), selection.problem, definition.cores)
         self.prepared = _prepare(site, definition.for_rows(selection.problem_for_row))
         self._runner = runner_for(self.prepared, site)
         self.assembly = self._runner.terms.assembly
@@ -235,7 +235,7 @@ def _prepare(site: Site, problem: Problem) -> Any:
     try:
         return site.row.prepare(problem)
     except Exception as error:
-        raise BackendError(f"{site.label} failed in prepare: {summary(error)}") from error
+        raise failure_in_prepare(site.row, problem, error) from error
 
 
 def _may_vary(info: TensorInfo, scope: Scope) -> list[bool]:

@@ -48,8 +48,8 @@ class Choice:
 
     def is_worth_recording(self, inputs: Sequence[Any], outputs: Sequence[Array]) -> bool:
         """A record that serves only one shape is made when that shape comes again."""
-        row, is_volatile = self.selection.row, self.selection.recheck is not None
-        may_recur = self.was_used or (row is not None and row.any_size)
+        row, is_volatile = self.selection.chosen(), self.selection.recheck is not None
+        may_recur = self.was_used or row.any_size
         is_hopeless = is_volatile or self.defies_recording
         return may_recur and not is_hopeless and self.kernel.execution.can_record(inputs, outputs)
 
@@ -119,8 +119,7 @@ def scope_for(
     quant: Quantization | None,
 ) -> Scope:
     """The calls that may share this choice. `quant` is the one that is passed as two numbers."""
-    problem, row = choice.selection.problem, choice.selection.row
-    assert row is not None
+    problem, row = choice.selection.problem, choice.selection.chosen()
 
     def outputs_for(inputs: Infos, out: Infos) -> Infos:
         if not row.any_size:

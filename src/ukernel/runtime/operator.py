@@ -122,7 +122,7 @@ class Operator(Selectable, Generic[P, R]):
     ) -> Explanation:
         """Every row's verdict and reason, for this machine or for `cpu`."""
         try:
-            return self._explained(self._select(args, out, kernel, kw, cpu))
+            return self.explained(self._select(args, out, kernel, kw, cpu))
         except ValidationError as error:
             return Explanation(self.name, None, reason=str(error))
 
@@ -141,9 +141,6 @@ class Operator(Selectable, Generic[P, R]):
     def __repr__(self) -> str:
         bare = [a.replace(annotation=a.empty) for a in self.__signature__.parameters.values()]
         return f"<operator {self.name}{inspect.Signature(bare)}>"
-
-    def _explained(self, selection: Selection) -> Explanation:
-        return selection.explanation()
 
     def _prepare_from(self, function: Callable[..., Any]) -> Prepare:
         return lambda problem: Returning(functools.partial(function, **problem.params))
@@ -197,9 +194,7 @@ class Operator(Selectable, Generic[P, R]):
     ) -> oneshot.Choice:
         with float_mode.standard():  # the kernel outlives the caller's mode
             selection = self._select(args, out, pin, kw, keeps_params=True)
-            problem, row = selection.problem, selection.row
-            if row is None:
-                raise ValidationError(selection.refusal())
+            problem, row = selection.problem, selection.chosen()
             _log.debug("%s: chose %s (%s)", problem, row.name, row.backend)
             params = outlined(problem.params).items()
             kept = {name: x.as_it_is_now() for name, x in params if isinstance(x, Operator)}

@@ -19,7 +19,6 @@ from ukernel.runtime.cases import Case
 from ukernel.runtime.cores import Cores, Dimensions
 from ukernel.runtime.dispatch import Dispatched
 from ukernel.runtime.operator import Operator
-from ukernel.selectors.predicates import is_installed
 
 AnyOperator: TypeAlias = Operator[..., Any] | Dispatched[..., Any]
 #: An argument's position, or its keyword.
@@ -189,7 +188,7 @@ def _as_case(case: Any) -> Case:
 
 def _guesses(operator: AnyOperator) -> Iterator[Case]:
     """Inputs that are all of one dtype, for each dtype."""
-    names = [name for name in dtypes.ALL if name != "bfloat16" or is_installed("ml_dtypes")]
+    names = dtypes.available(dtypes.ALL)
     forms = list(_forms(operator))
     for name, (shapes, params) in itertools.product(dict.fromkeys(["float32", *names]), forms):
         yield Case(*[TensorInfo(shape, name) for shape in shapes], **params)

@@ -9,13 +9,12 @@ from concurrent import futures
 from ukernel.core import float_mode
 from ukernel.core.lock import at_fork
 from ukernel.core.window import Window
+from ukernel.native.pool import MOST_THREADS, PARTS_PER_THREAD
 
 # The cheapest kernels get through this in about 300 µs, which repays waking a thread.
 _BYTES_PER_PART = 16 << 20
 # With this much each, threads take several parts, so that a slow one holds nobody up.
 _BYTES_PER_FURTHER_PART = 128 << 20
-_MOST_PARTS_PER_THREAD = 4
-_MOST_THREADS = 256
 
 _pools: list["futures.ThreadPoolExecutor"] = []
 at_fork(after_in_child=_pools.clear)  # the child has none of the threads
@@ -28,7 +27,7 @@ def part_count(bytes_touched: int, threads: int) -> int:
     if bytes_touched < threads * _BYTES_PER_PART:
         return bytes_touched // _BYTES_PER_PART
     further = bytes_touched // threads // _BYTES_PER_FURTHER_PART
-    return threads * min(1 + further, _MOST_PARTS_PER_THREAD)
+    return threads * min(1 + further, PARTS_PER_THREAD)
 
 
 def share(run: Callable[[Window], None], parts: list[Window], threads: int) -> None:
@@ -80,5 +79,5 @@ def share(run: Callable[[Window], None], parts: list[Window], threads: int) -> N
 
 def _pool() -> "futures.ThreadPoolExecutor":
     if not _pools:  # a pool that loses this race starts no thread
-        _pools.append(futures.ThreadPoolExecutor(_MOST_THREADS, "ukernel"))
+        _pools.append(futures.ThreadPoolExecutor(MOST_THREADS, "ukernel"))
     return _pools[0]

@@ -21,9 +21,3 @@ def shared_table(key: Hashable, build: Callable[[], Array]) -> Array:
                 table = _tables[key] = np.array(build(), order="C")
             table.flags.writeable = False
         return table
-
-
-def live_tables() -> list[Array]:
-    """The tables that are in use."""
-    with BUILD_LOCK:
-        return list(_tables.values())

@@ -1,7 +1,5 @@
 """The standard selectors."""
 
-import functools
-import importlib.util
 import sys
 from collections.abc import Callable, Iterable
 from operator import attrgetter
@@ -13,6 +11,7 @@ from ukernel.core import dtypes
 from ukernel.core.calls import PLAIN_ARRAYS
 from ukernel.core.cpu import FEATURES, feature_name
 from ukernel.core.errors import RegistrationError, ValidationError
+from ukernel.core.packages import is_installed
 from ukernel.core.problem import Problem, shown
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.selectors.base import DTYPE, HOST, LAYOUT, NOTHING, RANK, SIZE, Reads, Selector
@@ -35,8 +34,7 @@ def dtype(*wanted: Any, operand: Operand = None) -> Selector:
     if not wanted:
         raise RegistrationError("dtype() needs at least one dtype")
     names = [_dtype_name(spec) for spec in wanted]
-    needs_a_package = set(names) == {"bfloat16"} and not is_installed("ml_dtypes")
-    reads = DTYPE | HOST if needs_a_package else DTYPE
+    reads = DTYPE if dtypes.available(names) else DTYPE | HOST
     return _each_among("/".join(names), names, attrgetter("dtype_name"), operand, reads)
 
 
@@ -180,15 +178,6 @@ def importable(package: str) -> Selector:
         return f"{package} is {'' if is_installed(package) else 'not '}installed"
 
     return Selector(package, lambda _: is_installed(package), found, HOST)
-
-
-@functools.cache
-def is_installed(package: str) -> bool:
-    """Whether `import package` would find something."""
-    try:
-        return importlib.util.find_spec(package) is not None
-    except (ImportError, ValueError):
-        return False
 
 
 def _each_among(

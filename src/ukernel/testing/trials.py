@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.core.arrays import as_array
 from ukernel.core.errors import ValidationError
-from ukernel.core.numbers import NUMBER_TYPES, is_untyped, with_dtype_of
+from ukernel.core.numbers import NUMBER_TYPES, data_beside
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.registry.rows import Row
@@ -86,9 +85,7 @@ def inputs_for(case: Case, problem: Problem, random: np.random.Generator) -> lis
             return ordinary(random, info.dtype, info.shape)
         if type(value) in NUMBER_TYPES:
             return value
-        return (
-            with_dtype_of(info, value) if is_untyped(value) else as_array(value).astype(info.dtype)
-        )
+        return data_beside(info, value).astype(info.dtype)
 
     return list(map(data, _input_values(case, problem), problem.inputs))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.core.dtypes import FLOATS
+from ukernel.core.dtypes import BYTES, FLOATS
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
@@ -37,7 +37,7 @@ _LARGEST_IF_HUNGRY = 1 << 12
 _FURTHEST_THRESHOLD = 1 << 24
 _STEP = 4
 _RANKS = 1, 2, 3, 4
-_NOT_INDICES = (*FLOATS, "int8", "uint8")  # so any values will do in their place
+_NOT_INDICES = (*FLOATS, *BYTES)  # so any values will do in their place
 
 
 def selection_by(operator: AnyOperator, problem: Problem, evidence: Evidence | None) -> Selection:

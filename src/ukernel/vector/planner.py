@@ -9,11 +9,12 @@ from ukernel.codegen.jit import Program
 from ukernel.codegen.targets import Target, best_target
 from ukernel.core import dtypes
 from ukernel.core.problem import Problem
-from ukernel.core.sizes import Int
+from ukernel.core.sizes import Int, least
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.native.batches import PARTS_PER_THREAD, each_place
+from ukernel.native.batches import each_place
 from ukernel.native.elementwise import plan_elementwise
 from ukernel.native.launch import Launch, run_once
+from ukernel.native.pool import PARTS_PER_THREAD
 from ukernel.native.strided import Strided, merged_axes
 from ukernel.selectors.host import host_cpu
 from ukernel.vector.formula import Arguments, Compiled, Formula
@@ -43,14 +44,20 @@ class Planner:
         """The same, giving (first, count) for each block of up to `size` among `total` items."""
         return self._launch.blocks(total, size, shared)
 
-    def parts(self, axis: int, nanoseconds: Int) -> Iterator[tuple[Any, Any]]:
-        """(first, count) for the window along an axis: in parts for threads, if it is worth it."""
-        start, stop = self.window[axis]
+    def shares(self, total: Int, nanoseconds: Int) -> Iterator[tuple[Any, Any]]:
+        """(first, count) for `total` items: in parts for threads, if the work is long enough."""
         if not self.is_worth_sharing(nanoseconds):
-            yield start, stop - start
+            yield 0, total
             return
-        size = (stop - start) // (PARTS_PER_THREAD * self.threads) + 1
-        for first, count in self.blocks(stop - start, size, shared=True):
+        parts = least(total, PARTS_PER_THREAD * self.threads)
+        for index in self.repeat(parts, shared=True):
+            first = index * total // parts
+            yield first, (index + 1) * total // parts - first
+
+    def parts(self, axis: int, nanoseconds: Int) -> Iterator[tuple[Any, Any]]:
+        """The same for the window along an axis."""
+        start, stop = self.window[axis]
+        for first, count in self.shares(stop - start, nanoseconds):
             yield start + first, count
 
     def batches(self, *arrays: Strided, nanoseconds: Int = 0) -> Iterator[list[Strided]]:

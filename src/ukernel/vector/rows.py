@@ -13,7 +13,7 @@ from ukernel.codegen.jit import Program, obstacle
 from ukernel.codegen.targets import HALF_ARITHMETIC, TARGETS, Target
 from ukernel.core.dtypes import FLOATS, INTEGERS, short_name
 from ukernel.core.errors import RegistrationError, ValidationError
-from ukernel.core.numbers import with_dtype_of
+from ukernel.core.numbers import data_beside
 from ukernel.core.problem import Problem
 from ukernel.native.loops import NativeLoop
 from ukernel.registry.policy import current_policy
@@ -175,7 +175,7 @@ def _arguments(problem: Problem) -> dict[str, Any]:
 def _argument(value: Any, problem: Problem) -> Any:
     if not isinstance(value, Real) or isinstance(value, bool):
         return value
-    return with_dtype_of(problem.operands[0], value.item() if hasattr(value, "item") else value)
+    return data_beside(problem.operands[0], value.item() if hasattr(value, "item") else value)
 
 
 def compilable(names: Collection[str] | None = None) -> Selector:

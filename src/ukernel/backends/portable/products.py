@@ -6,7 +6,13 @@ import numpy as np
 
 import ukernel as uk
 from ukernel.selectors import dtype, param
-from ukernel.toolkit import FLOAT_RUN, HALF_FLOATS, Array, conv2d_in_numpy, dense_in_numpy
+from ukernel.toolkit import (
+    FLOAT_RUN,
+    NARROW_FLOATS,
+    Array,
+    conv2d_in_numpy,
+    dense_in_numpy,
+)
 
 
 def _in_runs(a: Array, b: Array) -> Array:
@@ -28,7 +34,7 @@ def _matmul(a: Array, b: Array, out: Array) -> None:
 
 
 def register(add: Callable[..., None]) -> None:
-    floats = dtype("float32", *HALF_FLOATS, operand=0)
+    floats = dtype(*NARROW_FLOATS, operand=0)
     add(uk.matmul, "numpy_matmul", when=floats, prepare=lambda problem: _matmul)
     add(
         uk.dense,

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import ukernel as uk
-from ukernel import toolkit
 from ukernel.backends.simd.product import (
     HAS_A_BODY,
     INTEGER_CAPABILITIES,
@@ -16,16 +15,14 @@ from ukernel.backends.simd.product import (
 )
 from ukernel.backends.simd.rows import add_plans
 from ukernel.selectors import dtype, param
+from ukernel.toolkit import BYTES, NARROW_FLOATS
 from ukernel.vector import Planner, Strided, Target
-
-_FLOATS = ("float32", *toolkit.HALF_FLOATS)
-_BYTES = ("int8", "uint8")
 
 
 def _matmul(problem: uk.Problem, target: Target) -> Callable[..., None]:
     product = functools.partial(Product, target, out=problem.output)
     as_given, swapped = map(product, problem.inputs)
-    is_float = problem.inputs[0].dtype_name in _FLOATS
+    is_float = problem.inputs[0].dtype_name in NARROW_FLOATS
 
     def plan(planner: Planner, a: Strided, b: Strided, out: Strided) -> None:
         for left, right, result in planner.batches(*_as_matrices(a, b, out)):
@@ -101,7 +98,7 @@ def _dense(problem: uk.Problem, target: Target) -> Callable[..., None]:
 
 
 def register(registry: uk.Registry) -> None:
-    is_float, is_byte = dtype(*_FLOATS, operand=0), dtype(*_BYTES, operand=0)
+    is_float, is_byte = dtype(*NARROW_FLOATS, operand=0), dtype(*BYTES, operand=0)
     integers = {"capabilities": INTEGER_CAPABILITIES}
     add_plans(registry, uk.matmul, "float_matmul", is_float, _matmul)
     add_plans(registry, uk.matmul, "int8_matmul", is_byte, _matmul, **integers)

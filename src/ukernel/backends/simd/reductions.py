@@ -6,7 +6,7 @@ import ukernel as uk
 from ukernel import vector as v
 from ukernel.backends.simd.rows import PRIORITY
 from ukernel.selectors import dtype as has_dtype
-from ukernel.toolkit import FLOATS, HALF_FLOATS, INTEGERS
+from ukernel.toolkit import BYTES, FLOATS, INTEGERS, NARROW_FLOATS, REAL
 from ukernel.vector import Vec
 
 
@@ -74,9 +74,9 @@ def rms_norm(x: Vec, weight: Vec | None, eps: Vec) -> Vec:
 
 # Bodies, each named as its operator is, and the dtypes that they take.
 _FAMILIES: list[tuple[Any, tuple[str, ...]]] = [
-    ((sum, mean, max, min, argmax, argmin), (*FLOATS, *INTEGERS, "bool")),
-    ((vecdot,), (*FLOATS, "int8", "uint8")),
-    ((softmax, log_softmax, layer_norm, rms_norm), (*HALF_FLOATS, "float32")),
+    ((sum, mean, max, min, argmax, argmin), REAL),
+    ((vecdot,), (*FLOATS, *BYTES)),
+    ((softmax, log_softmax, layer_norm, rms_norm), NARROW_FLOATS),
 ]
 
 

@@ -11,7 +11,7 @@ from ukernel.codegen.spans import Span
 from ukernel.codegen.values import Vec
 from ukernel.codegen.views import View
 from ukernel.vector.routines import routine
-from ukernel.vector.rowwise.along import prefetch, unravelled
+from ukernel.vector.rowwise.along import PAGE, unravelled
 from ukernel.vector.rowwise.order import BLOCK, GROUP, LANES, Reduction, Total
 from ukernel.vector.rowwise.passes import Passes, Reader
 from ukernel.vector.rowwise.reductions import Trace
@@ -71,7 +71,7 @@ def _columns(x: View, span: Span, length: int, prefetches: bool) -> list[Vec]:
     if x.ndim == 2:
         return [x[i, span] for i in range(length)]
     if prefetches:
-        prefetch(x, Span(span.start * length, span.lanes * length))
+        x.prefetch(Span(span.start * length, span.lanes * length), ahead=PAGE)
     flat = join(*(x[part] for part in _flat_parts(span, length)))
     return [flat.pick(range(i, span.lanes * length, length)) for i in range(length)]
 

@@ -10,7 +10,7 @@ from ukernel.codegen.spans import Span
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec, where
 from ukernel.codegen.views import View
-from ukernel.core.dtypes import FLOATS, bits
+from ukernel.core.dtypes import FLOATS
 from ukernel.vector.routines import routine
 from ukernel.vector.rowwise.order import BLOCK, GROUP, LANES, NOWHERE, Running, Search, Total
 from ukernel.vector.rowwise.passes import Passes, Reader
@@ -18,7 +18,7 @@ from ukernel.vector.rowwise.reductions import Trace
 from ukernel.vector.statements import as_long_as, constant, lane_numbers, loop, over
 
 CACHED = 1 << 17  # elements that a later pass should still find in the cache
-_CACHE_LINE, _PAGE = 64, 4096
+PAGE = 4096  # bytes; the CPU's own prefetcher stops at the end of each
 
 #: An operand, and for one whose rows are not contiguous, a buffer of `BLOCK` elements.
 Buffered = tuple[View, View | None]
@@ -228,10 +228,10 @@ class _Row:
         """The first pass looks ahead. The second, with memory idle, fetches the next row."""
         for x, buffer in (self._operands[k] for k in inputs):
             if buffer is None and number == 0:
-                prefetch(x[self._index], span)
+                x.prefetch(self._index, span, ahead=PAGE)
             elif buffer is None and number == 1:
                 fits_the_cache = self.reader.length <= CACHED
-                prefetch(x[fits_the_cache.wrap("int64") + self._index], span, ahead=0)
+                x.prefetch(fits_the_cache.wrap("int64") + self._index, span)
 
 
 def _pieces(row: View, buffer: View, first: Index, count: Vec) -> Iterator[tuple[View, View]]:
@@ -254,13 +254,6 @@ def _copy(source: View, sink: View, target: Target) -> None:
     lanes = target.lanes(source.dtype)
     for span in over(source.shape[0], *([4 * lanes, lanes] if is_contiguous else [8, 1])):
         sink[span] = source[span]
-
-
-def prefetch(x: View, span: Span, ahead: int = _PAGE) -> None:
-    """Ask for a span, some bytes on. The CPU's own prefetcher stops at the end of each page."""
-    size = bits(x.dtype) // 8
-    for offset in range(ahead, ahead + span.lanes * size, _CACHE_LINE) if x.is_contiguous else ():
-        x.prefetch(span.start + offset // size)
 
 
 def unravelled(number: Vec, shape: Sequence[Index]) -> tuple[Vec, ...]:

@@ -18,7 +18,7 @@ from ukernel.codegen.control import Variable
 from ukernel.codegen.lanes import any_lane, fold, split
 from ukernel.codegen.operations import at_least, at_most, isnan
 from ukernel.codegen.values import Vec, intrinsic, where
-from ukernel.core.dtypes import FLOATS, HALF_FLOATS, bits, limits
+from ukernel.core.dtypes import FLOATS, bits, limits, widened
 from ukernel.vector.statements import constant
 
 BLOCK, LANES, GROUP = 1024, 16, 4
@@ -238,8 +238,3 @@ def _pairwise(combine: Callable[[Vec, Vec], Vec], terms: Sequence[Vec]) -> Vec:
         return terms[0]
     half = len(terms) // 2
     return combine(_pairwise(combine, terms[:half]), _pairwise(combine, terms[half:]))
-
-
-def widened(dtype: str) -> str:
-    """float32 for a 16-bit float, and any other dtype as it is."""
-    return "float32" if dtype in HALF_FLOATS else dtype

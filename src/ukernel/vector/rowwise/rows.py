@@ -10,7 +10,7 @@ import numpy as np
 
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec
-from ukernel.core.dtypes import FLOATS, INTEGERS, name_of
+from ukernel.core.dtypes import FLOATS, REAL, name_of, widened
 from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.problem import Problem
 from ukernel.native.strided import Strided
@@ -21,7 +21,6 @@ from ukernel.vector.formula import Arguments, Formula
 from ukernel.vector.planner import Planner
 from ukernel.vector.plans import Plan, add_plans
 from ukernel.vector.rows import compilable
-from ukernel.vector.rowwise.order import widened
 from ukernel.vector.rowwise.passes import Body, Operand, Passes, derive
 from ukernel.vector.rowwise.plans import plan_rows
 
@@ -88,12 +87,12 @@ def kernel(
     A backend passes its `registry`. `options` go to `registry.add`.
     """
     cores = getattr(operator, "cores", None)
-    if not (cores and cores.takes_axis and len({*sum(cores.inputs + cores.outputs, ())}) == 1):
+    if not (cores and cores.is_rowwise):
         raise RegistrationError(
             'a row-wise body needs an operator with one core dimension, such as signature="(n)->()"'
             f"; given {operator!r}"
         )
-    if not dtypes or not set(dtypes) <= {*FLOATS, *INTEGERS, "bool"}:
+    if not dtypes or not set(dtypes) <= set(REAL):
         raise RegistrationError(
             f"wanted the names of float, integer or bool dtypes; given {dtypes}"
         )

@@ -14,7 +14,7 @@ from ukernel.backends.simd.product import HAS_A_BODY, INTEGER_CAPABILITIES
 from ukernel.backends.simd.rows import add_plans
 from ukernel.selectors import dtype
 
-_FLOATS, _BYTES = dtype("float32", *toolkit.HALF_FLOATS), dtype("int8", "uint8")
+_FLOATS, _BYTES = dtype(*toolkit.NARROW_FLOATS), dtype(*toolkit.BYTES)
 
 
 def register(registry: uk.Registry) -> None:

@@ -12,8 +12,7 @@ from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.conversion import quantizing
 from ukernel.backends.simd.product.finish import Finish, activated, activation_formula
-from ukernel.backends.simd.product.weights import aligned
-from ukernel.toolkit import Array
+from ukernel.toolkit import Array, aligned
 from ukernel.vector import Planner, Span, Vec
 
 IS_ONE_RUN = toolkit.of_weights(

@@ -9,8 +9,6 @@ from ukernel import vector as v
 from ukernel.toolkit import Slide
 from ukernel.vector import Planner, Span, Strided, Target, Vec, View
 
-_PARTS_PER_THREAD = 4
-
 
 class Taps(NamedTuple):
     """A window along one axis of an image: `size` taps, after `margin` pixels of padding."""
@@ -66,20 +64,9 @@ class Lines(NamedTuple):
             line.value = v.where(is_last, 0, line.value + 1)
 
 
-def shares(planner: Planner, total: Any, nanoseconds: Any) -> Iterator[tuple[Any, Any]]:
-    """(first, count) for parts of `total` items, which threads share if that pays."""
-    if not planner.is_worth_sharing(nanoseconds):
-        yield 0, total
-        return
-    parts = v.least(total, _PARTS_PER_THREAD * planner.threads)
-    for index in planner.repeat(parts, shared=True):
-        first = index * total // parts
-        yield first, (index + 1) * total // parts - first
-
-
 def shared_lines(planner: Planner, out: Strided, nanoseconds: Any) -> Iterator[Lines]:
     """All the output's lines, in parts."""
-    for first, count in shares(planner, out.shape[0] * out.shape[1], nanoseconds):
+    for first, count in planner.shares(out.shape[0] * out.shape[1], nanoseconds):
         yield Lines(first, first + count)
 
 

@@ -19,12 +19,11 @@ from ukernel.backends.simd.convolution.images import (
     taps_on,
     with_dense,
 )
-from ukernel.backends.simd.product.formats import CACHE_LINE
 from ukernel.selectors import Selector, param
 from ukernel.vector import Planner, Span, Strided, Target, Vec, View
 
 _MOST_FILTERS = 4
-_LOOKAHEAD = 4096  # bytes
+_LOOKAHEAD = 4096  # bytes; a large image is otherwise waited for
 _REGISTERS = 4  # of sums, for each filter of a channel
 
 _FEW_FILTERS = toolkit.of_weights(
@@ -47,13 +46,6 @@ def _inner_taps(source: View, offsets: Sequence[int], lanes: int) -> list[Vec]:
     first, last = (source[Span(at, lanes)].to("float32") for at in (0, reach))
     places = [*range(lanes), *range(2 * lanes - reach, 2 * lanes)]
     return [first.pick(places[at : at + lanes], last) for at in offsets]
-
-
-def _prefetch(line: View, first: Any, count: int) -> None:
-    """What comes some way after these elements. A large image is otherwise waited for."""
-    memory = line[first:].reshaped(0, dtype="uint8")
-    for offset in range(0, count * toolkit.bits(line.dtype) // 8, CACHE_LINE):
-        memory.prefetch(_LOOKAHEAD + offset)
 
 
 @v.routine
@@ -108,8 +100,8 @@ def narrow(
         newest = x[image, down.pixel(line, down.size - 1)].reshaped(length)
         sink = out[image, line].reshaped(outputs * count)
         for span in overlapping(stop - start, lanes):
-            _prefetch(newest, span.start, lanes)
-            _prefetch(sink, span.start * count, lanes * count)
+            newest.prefetch(span, ahead=_LOOKAHEAD)
+            sink.prefetch(Span(span.start * count, lanes * count), ahead=_LOOKAHEAD)
             write(image, line, start + span.start, lanes, is_inner=True)
         for index in v.loop(outputs - (stop - start)):
             first = v.where(index < start, index, index + (stop - start))

@@ -32,7 +32,7 @@ def _largest(window: View, span: Span) -> Vec:
 def _mean(window: View, span: Span) -> Vec:
     """Each line is summed by itself, so that the error grows with the side and not the area."""
     height, width, _ = shape = window.shape
-    zero = v.constant(0, _working(window.dtype), span.lanes)
+    zero = v.constant(0, toolkit.widened(window.dtype), span.lanes)
     total = v.Variable(zero)
     for y in v.loop(height):
         line = v.Variable(zero)
@@ -44,12 +44,8 @@ def _mean(window: View, span: Span) -> Vec:
     return mean
 
 
-def _working(dtype: str) -> str:
-    return "float32" if dtype in toolkit.HALF_FLOATS else dtype
-
-
 def _loaded(x: Vec) -> Vec:
-    return x.to(_working(x.dtype))
+    return x.to(toolkit.widened(x.dtype))
 
 
 def _within(taps: Taps, place: Any, length: Any) -> slice:
@@ -77,7 +73,7 @@ def pool(
 
 
 def _prepare(reduce: Any, problem: uk.Problem, target: Target) -> Callable[..., None]:
-    window, dtype = toolkit.slides(problem.params), _working(problem.output.dtype_name)
+    window, dtype = toolkit.slides(problem.params), toolkit.widened(problem.output.dtype_name)
 
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
         x, out, (down, across) = with_dense(x, 1), with_dense(out, 1), taps_on(x, window)

@@ -10,18 +10,17 @@ import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.convolution import transforms
-from ukernel.backends.simd.convolution.images import lanes_within, shares, taps_on, with_dense
+from ukernel.backends.simd.convolution.images import lanes_within, taps_on, with_dense
 from ukernel.backends.simd.convolution.transforms import Tiles
 from ukernel.backends.simd.product import Packed, Product
 from ukernel.backends.simd.product.finish import Finish, activation_formula
-from ukernel.backends.simd.product.weights import aligned
 from ukernel.backends.simd.winograd import combine
-from ukernel.toolkit import Array
+from ukernel.toolkit import Array, aligned
 from ukernel.vector import Planner, Strided, Target, least
 
 _BLOCK_BYTES = 300_000  # of a block's planes, which stay in the second cache
 _CACHED_WEIGHTS = 700_000  # bytes; more than that are read from further away by each block
-_LINE = 16  # floats
+_LINE = toolkit.CACHE_LINE // 4  # floats
 _LARGEST_TERM = 2.0**116  # which the transforms' gain leaves finite
 
 # No activation, in the form of ReLU's, so that the two share their code.
@@ -99,7 +98,7 @@ def prepare(side: int, problem: uk.Problem, target: Target) -> Callable[..., Non
                 _planes(planner, count, size, n).sliced(1, 0, length) for n in (channels, filters)
             )
             largest = planner.workspace("int32", size)
-            for first, some in shares(planner, length, size * count * channels // 16):
+            for first, some in planner.shares(length, size * count * channels // 16):
                 transforms.to_planes(
                     planner,
                     tiles=Tiles(start + first, some, *grid),
@@ -109,7 +108,7 @@ def prepare(side: int, problem: uk.Problem, target: Target) -> Callable[..., Non
                     **source,
                 )
             product.plan(planner, inputs, packed, sums, longest=(count, size))
-            for first, some in shares(planner, length, size * count * filters // 16):
+            for first, some in planner.shares(length, size * count * filters // 16):
                 tiles = Tiles(start + first, some, *grid)
                 transforms.from_planes(
                     planner,

@@ -17,8 +17,6 @@ from ukernel.vector import Span, Target, Tile, Vec, View
 INTEGER_CAPABILITIES = (v.BYTE_DOT_PRODUCTS, v.BYTE_MATRICES)
 
 
-CACHE_LINE = 64
-
 _CHAINS = 4  # registers of sums for a single row, which keep up with memory
 _HEIGHT_OF_NARROW_TILES = 8  # more would need more addresses than x86 has registers for
 

@@ -11,7 +11,7 @@ from typing import Any
 from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.product.finish import Finish, writers
-from ukernel.backends.simd.product.formats import CACHE_LINE, Format
+from ukernel.backends.simd.product.formats import Format
 from ukernel.backends.simd.product.rows import Rows
 from ukernel.backends.simd.product.runs import added, loader, runs, sums_of_run
 from ukernel.backends.simd.product.weights import Weights
@@ -82,9 +82,8 @@ def _joined_lines(
     streams: Sequence[View], loads: Sequence[Callable[[Vec], Vec]], ahead: Vec, step: Vec
 ) -> Vec:
     for lines in streams:
-        line_bytes: Any = lines.strides[0]
-        for offset in range(0, line_bytes, CACHE_LINE):
-            lines[step].reshaped(0, dtype="uint8").prefetch(ahead + offset)
+        length: Any = lines.shape[1]
+        lines.prefetch(step, Span(0, length), ahead=ahead)
     return v.join(*(load(step) for load in loads))
 
 

@@ -10,7 +10,7 @@ from ukernel.vector import Planner, Strided, least, most
 _MOST_ROWS = 240  # of a block, which reads all its weights once
 _BLOCK_BYTES = 400_000  # of a block's rows, which each panel reads again from the second cache
 _FEWEST_ROWS = 48  # however deep they are
-_PARTS_PER_THREAD = 4
+_MOST_PARTS_PER_THREAD = 4
 # Nanoseconds. A thread gets two parts, and more only if they are long.
 _SHORTEST_PART, _ENOUGH_FOR_A_PART = 3000, 20_000
 _WEIGHTS_PER_NANOSECOND = 16  # as they come from memory, which a model's do
@@ -81,7 +81,9 @@ def _split(
         return _Split(batch_parts, row_parts, 1, is_shared=False)
 
     # By columns before rows, so that each thread reads only its own weights.
-    each = least(most(nanoseconds // (planner.threads * _ENOUGH_FOR_A_PART), 2), _PARTS_PER_THREAD)
+    each = least(
+        most(nanoseconds // (planner.threads * _ENOUGH_FOR_A_PART), 2), _MOST_PARTS_PER_THREAD
+    )
     wanted = least(each * planner.threads, nanoseconds // _SHORTEST_PART)
     batch_parts = most(batch_parts, least(batch, wanted))
     panel_parts = least(panels, _ceiling(wanted, batch_parts * row_parts))

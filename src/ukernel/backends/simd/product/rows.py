@@ -8,8 +8,9 @@ import numpy as np
 
 from ukernel import toolkit
 from ukernel import vector as v
-from ukernel.backends.simd.product.formats import CACHE_LINE, Arithmetic
+from ukernel.backends.simd.product.formats import Arithmetic
 from ukernel.backends.simd.product.parts import Part
+from ukernel.toolkit import CACHE_LINE
 from ukernel.vector import Planner, Strided, Target, Vec, View
 
 _SLACK = 64  # elements after a copied row, for its last vector

@@ -9,10 +9,11 @@ from typing import Any
 from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.product.finish import Finish, writers
-from ukernel.backends.simd.product.formats import CACHE_LINE, Format
+from ukernel.backends.simd.product.formats import Format
 from ukernel.backends.simd.product.rows import Rows
 from ukernel.backends.simd.product.runs import Run, added, loader, runs, sums_of_run
 from ukernel.backends.simd.product.weights import Weights, copy_run
+from ukernel.toolkit import CACHE_LINE
 from ukernel.vector import Span, Target, Vec, View
 
 # Bytes to fetch ahead: of weights, at least; and of each row.
@@ -152,7 +153,7 @@ class _Tiles:
         wanted = v.where(self.rows_are_new, v.at_most(length, _START_OF_A_ROW), 0)
         for offset in v.loop(0, wanted, CACHE_LINE):
             for row in range(self.form.height, 2 * self.form.height):
-                self.left[top + row].reshaped(0, dtype="uint8").prefetch(offset)
+                self.left.prefetch(top + row, ahead=offset)
         return self.fetcher.next()
 
     def _sums(self, top: Vec, height: int, load: Callable[[Vec], Vec]) -> list[Vec]:

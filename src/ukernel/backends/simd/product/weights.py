@@ -1,6 +1,5 @@
 """The right operand of a product: packed once in NumPy, or copied in passing by generated code."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,8 +7,8 @@ import numpy as np
 
 from ukernel import toolkit
 from ukernel import vector as v
-from ukernel.backends.simd.product.formats import CACHE_LINE, Format
-from ukernel.toolkit import Array
+from ukernel.backends.simd.product.formats import Format
+from ukernel.toolkit import Array, aligned
 from ukernel.vector import Span, Vec, View
 
 
@@ -98,13 +97,6 @@ def _from_nibbles(values: Array, form: Format) -> Array:
     words = values.reshape(-1, form.lanes)
     nibbles = [(words >> 4 * place & 15).astype(np.int8) - 8 for place in range(form.registers)]
     return np.stack(nibbles, axis=1)
-
-
-def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
-    """An empty array that starts on a cache line."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % CACHE_LINE)
 
 
 def copy_run(
