@@ -226,3 +226,11 @@ def test_a_closed_pipe_is_quiet():
 def test_one_shape_serves_the_inputs_that_are_like_the_first(cli, name):
     problem = as_json(cli, f"explain {name} --shape 8,16")["problem"]
     assert problem.startswith(f"{name}(float32[8, 16], float32[8, 16]")
+
+
+def test_an_imported_fused_function_shows_its_steps_and_its_prints_spare_the_json(cli, tmp_path):
+    source = "import ukernel as uk\nprint('hello')\nhalf = uk.fuse(lambda x: x * 0.5)\n"
+    (tmp_path / "chatty.py").write_text(source)
+    found = as_json(cli, "explain chatty.half --import chatty")
+    assert [step[0] for step in found["steps"]] == ["multiply"]
+    assert "steps:" in cli("explain chatty.half --import chatty")[1]

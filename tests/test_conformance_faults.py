@@ -11,6 +11,7 @@ import time
 
 import numpy as np
 import pytest
+from helpers import needs_simd
 
 import ukernel as uk
 from ukernel.selectors import contiguous, cpu, dtype, importable, predicate, quantized, size
@@ -305,3 +306,19 @@ def test_pytest_is_not_left_to_pass_with_no_rows(double):
 def test_a_row_can_be_checked_without_fork(monkeypatch):
     monkeypatch.setattr(multiprocessing, "get_all_start_methods", lambda: ["spawn"])
     assert [result.status for result in check(uk.sqrt, "numpy_sqrt")] == ["passed"]
+
+
+@needs_simd
+@pytest.mark.parametrize("kind", [{"elementwise": True}, {"signature": "(n)->(n)"}], ids=str)
+def test_a_row_that_says_any_size_but_keeps_one_is_caught(kind):
+    same = uk.operator("faults.same", **kind)(lambda x: x)
+
+    @same.register("baked", when=F32, any_size=True)
+    def prepare(problem):
+        def run(x, out):
+            out.flat[: problem.size] = x.flat[: problem.size]
+
+        return run
+
+    with pytest.raises(ConformanceError, match=r"(?s)row baked .* gave .*after"):
+        check(same)

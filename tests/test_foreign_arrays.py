@@ -65,6 +65,20 @@ def test_labels_meet_along_core_dimensions(scratch_table):
     assert_refused(product, frame, frame.T[::-1], cause="different labels")
 
 
+def test_labels_meet_where_there_is_no_signature(scratch_table):
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame(np.arange(4.0).reshape(2, 2), ["m", "n"], ["p", "q"])
+    series = pd.Series([10.0, 1.0], ["p", "q"])
+    for a, b in (frame, frame.T), (frame, series), (series, frame.T), (series, series):
+        assert_same(np.asarray(uk.matmul(a, b)), np.asarray(a @ b))
+        assert_refused(uk.matmul, a, b[::-1], cause="different labels")
+    running = uk.operator("tests.running")(lambda a, b: np.cumsum(a * b))
+    weighted = uk.fuse(lambda a, b: (a * b).sum())
+    for op in running, weighted:
+        assert np.max(op(series, series)) == 101
+        assert_refused(op, series, series[::-1], cause="different labels")
+
+
 def test_units_and_masks_are_not_dropped():
     units = pytest.importorskip("astropy.units")
     from astropy.utils.masked import Masked

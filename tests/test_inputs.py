@@ -122,3 +122,11 @@ def test_validate_foresees_the_call_for_odd_parameters(op, x, keywords, is_valid
     assert bool(op.validate(x, **keywords)) == is_valid
     with contextlib.nullcontext() if is_valid else pytest.raises(uk.ValidationError):
         op(x, **keywords)
+
+
+def test_a_number_takes_the_dtype_of_the_data_and_not_of_a_mask(scratch_table):
+    @uk.operator("tests.choose", lambda mask, a, b: a.dtype, elementwise=True)
+    def choose(mask, a, b):
+        return np.where(mask, a, b)
+
+    assert_same(choose(X > 0, X, 0.5), np.where(X > 0, X, np.float32(0.5)))

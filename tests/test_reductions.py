@@ -368,3 +368,9 @@ def test_several_axes_must_match_one_by_one():
     with pytest.raises(uk.ValidationError, match="shapes that fit"):
         uk.vecdot(np.ones((2, 3)), np.ones((3, 2)), axis=(0, 1))
     assert uk.vecdot(np.ones((2, 3)), np.ones((2, 3)), axis=(0, 1)) == 6
+
+
+@each([uk.layer_norm, uk.rms_norm])
+def test_a_float64_weight_is_rounded_and_keeps_the_vector_row(op):
+    x, weight = normal(5, 70), normal(70, name="float64")
+    assert_same(best(op, x, weight), best(op, x, weight.astype(np.float32)))

@@ -188,11 +188,45 @@ def test_a_mistake_names_its_line(body, cause):
         call(v.routine(body), x=np.zeros(8, np.float32))
 
 
-def test_leaving_a_loop_early_is_refused():
-    def leaves(x):
-        for i in v.loop(x.shape[0]):
-            x[i] = 1
-            break
+@each_target
+def test_a_spans_count_may_be_a_python_int(target):
+    @v.routine
+    def first_five(x, out):
+        for part in v.Span(0, 8, 5).parts(4):
+            out[part] = part.filled(x[part], 9) + 1
 
-    with pytest.raises(TypeError, match="cannot be left by break"):
-        call(v.routine(leaves), x=np.zeros(8, np.float32))
+    x, out = np.arange(5, dtype=np.float32), np.zeros(8, np.float32)
+    call(first_five, target, x=x, out=out)
+    assert out.tolist() == [1, 2, 3, 4, 5, 0, 0, 0]
+
+
+def downward(x):
+    for i in v.loop(9, 0, -1):
+        x[i] = 0
+
+
+def from_the_end(x):
+    x[-1] = 0
+
+
+def all_but_the_last(x):
+    x[:-1][0] = 0
+
+
+def leaves_early(x):
+    for _ in v.loop(9):
+        break
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (downward, "step is positive"),
+        (from_the_end, "from the end"),
+        (all_but_the_last, "from the end"),
+        (leaves_early, "break"),
+    ],
+)
+def test_pythons_habits_are_refused_at_their_line(body, cause):
+    with pytest.raises(uk.BackendError, match=rf"line \d+, in {body.__name__}: .*{cause}"):
+        call(v.routine(body), x=np.ones(10))

@@ -61,8 +61,9 @@ def _run(argv: Sequence[str] | None) -> int:
         args = _parser().parse_args(argv)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
-            for module in args.modules:
-                _import(module)
+            with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+                for module in args.modules:
+                    _import(module)
             status: int = _COMMANDS[args.command].run(args)
         return status
     finally:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ukernel.codegen.control import counting, when
 from ukernel.codegen.ir import typed
 from ukernel.codegen.lanes import lane
-from ukernel.codegen.memory import Index, Pointer, stack
+from ukernel.codegen.memory import Index, Pointer, stack, word
 from ukernel.codegen.operations import clamp
 from ukernel.codegen.values import Operand, Vec, constant, lane_numbers, llvm_type, where
 from ukernel.core.dtypes import bits
@@ -24,27 +24,26 @@ class Span:
 
     start: Index
     lanes: int
-    count: Vec | None = None
+    count: Index | None = None
 
     def __add__(self, offset: Index) -> "Span":
         return Span(self.start + offset, self.lanes, self.count)
 
     def parts(self, lanes: int) -> list["Span"]:
         """The same elements, as consecutive spans of `lanes` each."""
-        return [
-            Span(
-                self.start + first,
-                lanes,
-                None if self.count is None else clamp(self.count - first, 0, lanes),
-            )
-            for first in range(0, self.lanes, lanes)
-        ]
+
+        def count_from(first: int) -> Index | None:
+            if isinstance(self.count, int):
+                return min(max(self.count - first, 0), lanes)
+            return None if self.count is None else clamp(self.count - first, 0, lanes)
+
+        return [Span(self.start + k, lanes, count_from(k)) for k in range(0, self.lanes, lanes)]
 
     def filled(self, x: Vec, filler: Operand) -> Vec:
         """x in the lanes that exist, and `filler` in the others."""
         if self.count is None:
             return x.spread(self.lanes)
-        return where(_first_lanes(self.count, self.lanes), x, filler)
+        return where(_first_lanes(word(x.fn, self.count), self.lanes), x, filler)
 
 
 def load(at: Pointer, stride: Index, dtype: str, span: Span) -> Vec:
@@ -56,12 +55,12 @@ def load(at: Pointer, stride: Index, dtype: str, span: Span) -> Vec:
     if span.count is None:
         return at.load(dtype, lanes) if is_known(stride, size) else _gather(at, stride, zeros)
     if is_known(stride, size) and size in fn.target.masked:
-        mask = _first_lanes(span.count, lanes)
+        mask = _first_lanes(word(fn, span.count), lanes)
         ref = fn.call(zeros.type, f"llvm.masked.load.{_suffix(zeros)}", at, _UNALIGNED, mask, zeros)
         return Vec(fn, dtype, lanes, ref)
     spare = stack(fn, lanes * size)
     spare.store(zeros)
-    _copy(at, stride, spare, size, dtype, span.count, lanes)
+    _copy(at, stride, spare, size, dtype, word(fn, span.count), lanes)
     return spare.load(dtype, lanes)
 
 
@@ -74,12 +73,12 @@ def store(at: Pointer, stride: Index, x: Vec, span: Span) -> None:
         for index in range(lanes):
             (at + stride * index).store(lane(x, index))
     elif is_known(stride, size) and size in fn.target.masked:
-        mask = _first_lanes(span.count, lanes)
+        mask = _first_lanes(word(fn, span.count), lanes)
         fn.call("void", f"llvm.masked.store.{_suffix(x)}", x, at, _UNALIGNED, mask)
     else:
         spare = stack(fn, lanes * size)
         spare.store(x)
-        _copy(spare, size, at, stride, x.dtype, span.count, lanes)
+        _copy(spare, size, at, stride, x.dtype, word(fn, span.count), lanes)
 
 
 def is_known(value: Index, number: int) -> bool:

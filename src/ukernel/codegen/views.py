@@ -137,6 +137,7 @@ class View:
         for axis, (size, stride) in enumerate(zip(self.shape, self.strides, strict=True)):
             item: Any = items[axis] if axis < len(items) else slice(None)
             first = item
+            _refuse_negative(*((item.start, item.stop) if isinstance(item, slice) else [item]))
             if isinstance(item, Span):
                 first, span = item.start, item
                 shape.append(size)
@@ -173,6 +174,12 @@ def dense_view(start: Pointer, dtype: str, shape: Sequence[Index]) -> View:
     sizes: list[Any] = list(shape)
     strides = [math.prod(sizes[axis + 1 :], start=bits(dtype) // 8) for axis in range(len(sizes))]
     return View(start, dtype, tuple(shape), tuple(strides))
+
+
+def _refuse_negative(*indices: Any) -> None:
+    for index in indices:
+        if isinstance(index, int) and index < 0:
+            raise TypeError(f"{index} would not count from the end; write x.shape[k] - {-index}")
 
 
 def _checked(index: Any) -> Index:

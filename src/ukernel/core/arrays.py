@@ -77,7 +77,10 @@ def _read(value: Any) -> Array:
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise ValidationError(f"cannot read a {kind} as an array: {error}") from None
     if array.dtype.kind in "OSU" and not isinstance(value, np.ndarray):
-        raise ValidationError(f"wanted an array of numbers; given a {kind} of {array.dtype} data")
+        raise ValidationError(
+            f"wanted an array of numbers; given a {kind} of {array.dtype} data; convert it first, "
+            "as with np.asarray(x, 'float32')"
+        )
     return array
 
 
@@ -100,7 +103,8 @@ def _refuse_misreadable(value: Any) -> None:
         raise ValidationError(f"a {kind} would lose its missing values; fill or drop them first")
     if (device := _device(value)) is not None:
         raise ValidationError(
-            f"wanted data on the CPU; given a {kind} on a GPU or other device ({device})"
+            f"wanted data on the CPU; given a {kind} on a GPU or other device ({device}); "
+            "copy it over first, as with .cpu() or .get()"
         )
     return None
 

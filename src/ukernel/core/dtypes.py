@@ -51,7 +51,9 @@ def resolve(spec: Any) -> DType:
     if dtype is None:
         raise ValidationError(unknown("dtype", spec, ALL))
     if name_of(dtype) not in ALL:
-        raise ValidationError(f"wanted a dtype among {', '.join(ALL)}; given {dtype} data")
+        raise ValidationError(
+            f"wanted a dtype among {', '.join(ALL)}; given {dtype} data; convert it with .astype"
+        )
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 

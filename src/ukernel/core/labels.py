@@ -30,6 +30,11 @@ def require_aligned(operands: Iterable[tuple[Any, Sequence[Hashable]]]) -> None:
             seen[key].append(labels)
 
 
+def keys_by_broadcasting(*ndims: int) -> list[range]:
+    """A key for each axis of operands that are paired from their last axes back."""
+    return [range(-ndim, 0) for ndim in ndims]
+
+
 def _labels_of(value: Any) -> list[_Labels]:
     if not is_labelled_class(type(value)):  # type: ignore[arg-type]
         return []

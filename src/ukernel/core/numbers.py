@@ -81,14 +81,15 @@ class Numbers:
         misfit = next(
             n for n in self._values if isinstance(n, float | complex) or not low <= n <= high
         )
+        wanted = f"wanted an int from {low} to {high}; given {_shown(misfit)}"
+        if info.weak:
+            raise ValidationError(f"for this kernel, {wanted}; configure with that number")
         way_out = (
             "for fractions, first convert the array, as with uk.cast(x, 'float32')"
             if isinstance(misfit, float)
-            else "convert the array with uk.cast, or configure with this number"
+            else "convert the array with uk.cast, or configure saturating arithmetic with it"
         )
-        raise ValidationError(
-            f"beside {name}, wanted an int from {low} to {high}; given {_shown(misfit)}; {way_out}"
-        )
+        raise ValidationError(f"beside {name}, {wanted}; {way_out}")
 
     def _as_floats(self, info: TensorInfo) -> Array:
         name, values = info.dtype_name, self._values

@@ -25,7 +25,8 @@ def as_array(tensor: Any) -> Array:
     torch = sys.modules["torch"]
     if not tensor.is_cpu:
         raise ValidationError(
-            f"wanted data on the CPU; given a Tensor on a GPU or other device ({tensor.device})"
+            f"wanted data on the CPU; given a Tensor on a GPU or other device ({tensor.device}); "
+            "copy it over first, with .cpu()"
         )
     is_tracked = tensor.requires_grad and torch.is_grad_enabled()
     if tensor.dtype == torch.bfloat16 and tensor.layout == torch.strided and not is_tracked:

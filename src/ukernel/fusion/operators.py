@@ -12,6 +12,7 @@ from ukernel.core import dtypes
 from ukernel.core.cpu import Cpu
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
+from ukernel.core.labels import keys_by_broadcasting
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion.blocks import Blockwise, Piece, Program, are_one_block
@@ -94,7 +95,10 @@ def quickest_call(operator: Chained) -> Callable[..., Any]:
 def definition_of(infer: Callable[..., Any], is_elementwise: bool, scalars: bool) -> Definition:
     """What the runtime needs to know of a chain."""
     cores = Cores() if is_elementwise else None
-    return Definition(infer, _accuracy, _reference, cores=cores, scalars=scalars)  # type: ignore[arg-type]
+    accuracy: Any = _accuracy
+    return Definition(
+        infer, accuracy, _reference, cores=cores, scalars=scalars, axis_keys=keys_by_broadcasting
+    )
 
 
 def stepwise(problem: ChainProblem) -> Windowed:

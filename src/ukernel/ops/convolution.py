@@ -80,6 +80,7 @@ def _require_channels(x: TensorInfo, weights: Array, groups: int) -> None:
         advice = f"; {kernel}"
     else:
         advice = f"; {image}; and {kernel}" if x.shape[1] == if_second else ""
+    advice += " (for a tensor, .permute)" if advice else ""
     raise ValidationError(
         f"wanted x with the weights' {channels} channels last; given {x.shape}{advice}"
     )

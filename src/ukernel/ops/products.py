@@ -66,6 +66,13 @@ def _infer_matmul(a: TensorInfo, b: TensorInfo, dtype: str | None) -> TensorInfo
     return TensorInfo(shape, dtype or results[0])
 
 
+def _matmul_axes(ndim_a: int, ndim_b: int) -> list[list[Any]]:
+    return [
+        [*range(2 - ndim, 0), *matrix] if ndim > 1 else ["depth"]
+        for ndim, matrix in [(ndim_a, ("rows", "depth")), (ndim_b, ("depth", "columns"))]
+    ]
+
+
 def _matmul(a: Array, b: Array, out: Array) -> None:
     """Integer sums fit int32, so float64 holds them exactly."""
     out[...] = convert(np.asarray(a.astype(np.float64) @ b.astype(np.float64)), out.dtype)
@@ -105,6 +112,7 @@ def _matmul_cases() -> Iterator[Case]:
     inputs=2,
     numbers="beside",
     scalars=True,
+    axis_keys=_matmul_axes,
 )
 def matmul(a: Any, b: Any, dtype: Any = None) -> Any:
     """The matrix product, with NumPy's shapes and broadcasting.

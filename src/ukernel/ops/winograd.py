@@ -22,6 +22,7 @@ def _along(axis: int) -> dict[str, Any]:
         "reference": _reference,
         "accuracy": _accuracy,
         "cases": _cases,
+        "axis_keys": _axis_keys,
     }
     return {name: functools.partial(part, axis) for name, part in parts.items()}
 
@@ -32,6 +33,10 @@ def _infer(axis: int, s: TensorInfo, b: TensorInfo) -> TensorInfo:
     if not b.admits((s.shape[axis], None)):
         raise ValidationError(f"wanted b with {s.shape[axis]} rows, to match s; given {b.shape}")
     return TensorInfo((*s.shape[:axis], b.shape[1], *s.shape[axis + 1 :]), s.dtype)
+
+
+def _axis_keys(axis: int, *ndims: int) -> list[list[Any]]:
+    return [[0, 1, 2], [axis, "new"]]
 
 
 def _reference(axis: int, problem: Problem) -> Callable[[Array, Array, Array], None]:

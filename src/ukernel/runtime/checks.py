@@ -108,9 +108,9 @@ def require_feasible(info: TensorInfo) -> None:
     """Refuse an output that no machine could hold."""
     count = math.prod(size or 1 for size in info.shape)
     if count * info.dtype.itemsize > _ADDRESS_SPACE:
-        shown = f"{count:.3g}" if count < 1e300 else "over 1e300"
+        shown = f"{min(count, 1e300):.3g}"
         raise ValidationError(
-            f"the output would have {shown} {info.dtype_name} elements, "
+            f"the output would have at least {shown} {info.dtype_name} elements, "
             "which is too large for any process to address"
         )
 

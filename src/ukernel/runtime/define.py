@@ -9,13 +9,14 @@ import numpy as np
 
 from ukernel.core.errors import RegistrationError, ValidationError, unknown
 from ukernel.core.forms import as_flag
+from ukernel.core.labels import keys_by_broadcasting
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo, broadcast_shape
 from ukernel.registry.rows import Condition, Prepare
 from ukernel.registry.selectable import catalogued
 from ukernel.runtime.cases import Accuracy, Case, slack_for_sums
 from ukernel.runtime.cores import Cores, as_axis
-from ukernel.runtime.definition import Definition, Forms, Infer, Widens
+from ukernel.runtime.definition import AxisKeys, Definition, Forms, Infer, Widens
 from ukernel.runtime.operator import Operator, P, R
 from ukernel.runtime.signature import Signature
 
@@ -40,6 +41,7 @@ def operator(
     numbers: Literal["beside", "numpy"] | None = None,
     widens: Widens | None = None,
     scalars: bool = False,
+    axis_keys: AxisKeys | None = None,
 ) -> Callable[[Callable[P, R]], Operator[P, R]]:
     """Make the decorated function an operator. It returns the result, or a tuple of results.
 
@@ -64,6 +66,8 @@ def operator(
         widens: `widens(info, params)` gives dtypes to try in turn for a number that the array's
             own dtype cannot hold. Such an input is `weak`.
         scalars: A new output with no axes is returned as a NumPy scalar.
+        axis_keys: With no signature, `axis_keys(*ndims)` gives a key for each axis of each input.
+            Labelled arrays, as of pandas, must have the same labels on axes that share one.
     """
     if not isinstance(name, str) or not name:
         raise RegistrationError(f'write @uk.operator("package.name"); given {name!r} as the name')
@@ -95,6 +99,7 @@ def operator(
             numbers=numbers or ("beside" if elementwise or infer is None else "numpy"),
             widens=widens,
             scalars=scalars,
+            axis_keys=axis_keys or (keys_by_broadcasting if infer is None else None),
         )
         return catalogued(Operator(name, function, definition))
 

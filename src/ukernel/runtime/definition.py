@@ -4,7 +4,7 @@ import array
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
@@ -25,6 +25,7 @@ from ukernel.runtime.cores import Cores
 
 Infer: TypeAlias = Callable[..., Any]
 Forms: TypeAlias = Mapping[str, Callable[[Any], Any]]
+AxisKeys: TypeAlias = Callable[..., Sequence[Sequence[Hashable]]]
 Widens: TypeAlias = Callable[[TensorInfo, Mapping[str, Any]], Sequence[str]]
 
 
@@ -50,6 +51,7 @@ class Definition:
     numbers: Literal["beside", "numpy"] = "beside"
     widens: Widens | None = None
     scalars: bool = False
+    axis_keys: AxisKeys | None = None
 
     def normalised(self, params: Mapping[str, Any], are_kept: bool) -> dict[str, Any]:
         """Parameters in the one form that selectors, rows and caches read."""
@@ -83,13 +85,15 @@ class Definition:
 
     def require_aligned(self, values: Sequence[Any], out: Any, params: Mapping[str, Any]) -> None:
         """Refuse labelled arrays that their own library would pair in another way."""
-        if self.cores is None:
-            return
-        outputs = [] if self.cores.signature else checks.listed_outputs(out)
+        outputs = checks.listed_outputs(out) if self.cores and not self.cores.signature else []
         operands = [*values, *(params.get(name) for name in self._left_out(values)), *outputs]
-        if sum(is_labelled_class(type(value)) for value in operands) > 1:  # type: ignore[arg-type]
-            ndims = [getattr(value, "ndim", 0) for value in operands]
+        if sum(is_labelled_class(type(value)) for value in operands) < 2:  # type: ignore[arg-type]
+            return
+        ndims = [getattr(value, "ndim", 0) for value in operands]
+        if self.cores is not None:
             require_aligned(zip(operands, self.cores.axis_keys(ndims, params), strict=True))
+        elif self.axis_keys is not None:
+            require_aligned(zip(operands, self.axis_keys(*ndims), strict=True))
 
     def outputs(
         self, inputs: Sequence[TensorInfo], out: Sequence[TensorInfo], params: Mapping[str, Any]

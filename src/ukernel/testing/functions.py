@@ -68,7 +68,10 @@ class _Run:
             view.flags.writeable = self._is_writable
         elif is_plain and not value.flags.c_contiguous and id(value) not in self._copies:
             self._copies[id(value)] = spaced_out(value.copy("K"))
-        return copy.deepcopy(value, self._copies)
+        try:
+            return copy.deepcopy(value, self._copies)
+        except TypeError:  # such as a lock or an open file, which the calls then share
+            return value
 
 
 class FunctionHarness:

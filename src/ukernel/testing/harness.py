@@ -16,8 +16,9 @@ class Trial:
 
     `in_place` is the position of the input that is also the output. `windows` is how many parts
     the work is done in, or 0 to do it at once. With `any_size`, the kernel is configured for
-    unknown sizes. For a dispatched function, `inputs` and `keywords` are simply the arguments, and
-    its arrays may be `read_only`.
+    unknown sizes. With `after`, the run is a one-shot call that follows some on those inputs. For a
+    dispatched function, `inputs` and `keywords` are simply the arguments, and its arrays may be
+    `read_only`.
     """
 
     inputs: Sequence[Any]
@@ -28,6 +29,7 @@ class Trial:
     windows: int = 0
     any_size: bool = False
     read_only: bool = False
+    after: Sequence[Any] | None = None
 
 
 class NotForThisRow(Exception):

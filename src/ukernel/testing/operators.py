@@ -18,6 +18,7 @@ from ukernel.registry.policy import current_policy
 from ukernel.registry.rows import REFERENCE, Row
 from ukernel.runtime.cases import Case
 from ukernel.runtime.kernel import Kernel
+from ukernel.runtime.oneshot import clear_cache
 from ukernel.runtime.operator import Operator
 from ukernel.runtime.samples import problem_of, reshaped
 from ukernel.selectors.values import same_value
@@ -117,6 +118,8 @@ class OperatorHarness:
         with _blaming_the_row(trial):
             if trial.windows:
                 _run_in_windows(kernel, values, out, trial)
+            elif trial.after is not None:
+                self._call_after_others(row, values, out, trial)
             else:
                 kernel.run(*values, out=out)
 
@@ -127,6 +130,16 @@ class OperatorHarness:
         if any(guarded.was_written_around() for guarded in (*inputs.values(), *outputs)):
             raise Fault("wrote outside its arrays", trial)
         return True
+
+    def _call_after_others(self, row: Row, values: list[Any], out: Any, trial: Trial) -> None:
+        """One-shot calls go on to use what an `any_size` row prepared for the first ones' size."""
+        params = {name: value for name, value in trial.keywords.items() if name != "out"}
+        call = functools.partial(self._operator, kernel=row.name, **params)
+        earlier = trial.after or ()
+        if self._operator.validate(*earlier, kernel=row.name, **params):
+            clear_cache()
+            call(*earlier, out=tuple(_listed(call(*earlier))))
+        call(*values, out=out)
 
     def _kernel(self, row: Row, infos: list[Any], out: Any, trial: Trial) -> Kernel:
         operator = self._operator

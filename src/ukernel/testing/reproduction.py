@@ -72,7 +72,8 @@ def as_code(operator: str, row: str, trial: Trial, number: int, needs_cases: boo
         arguments = [_code(list(trial.inputs)), *(f"{k}={_code(v)}" for k, v in options.items())]
         first, which = f"trial = uk.testing.Trial({', '.join(arguments)})", "trial"
     except _TooLongToPrint:
-        how = [f"{k}={v!r}" for k, v in options.items() if k not in ("keywords", "quants")]
+        how = [f"{k}={v!r}" for k, v in options.items() if k not in ("keywords", "quants", "after")]
+        how += [f"after a call on {', '.join(map(_in_brief, trial.after))}"] if trial.after else []
         first = "# " + ", ".join([*map(_in_brief, trial.inputs), *how])
         which = f"trial={number}, cases=cases" if needs_cases else f"trial={number}"
     return f"    {first}\n    uk.testing.replay({operator!r}, {row!r}, {which})"

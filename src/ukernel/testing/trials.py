@@ -1,7 +1,7 @@
 """What is tried on an operator's row, in order from small to large. The sequence is seeded."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -55,15 +55,14 @@ def trials(operator: Operator[..., Any], row: Row, cases: Sequence[Case]) -> Ite
         kind = [(info.dtype, bool(info.quant)) for info in problem.inputs]
         is_by_columns = axis_of(operator, case) == 0  # for which a row has another loop, as a rule
         is_open = any(None in info.shape for info in problem.inputs)
+        any_size = row.any_size and _is_wholly_open(problem) and operator.offers(row, problem)
         if not (is_open and operator.elementwise):
             usual = lengths.usual_lengths(operator, row, case)
             effort = Effort.SOME if is_by_columns else Effort.A_FEW
             effort = effort if kind in reached else Effort.EVERY_LENGTH
-            # Where one kernel may serve all the lengths, that is how users get it, and quicker.
-            any_size = row.any_size and _is_wholly_open(problem) and operator.offers(row, problem)
             for each, its_problem in lengths.in_many_sizes(operator, case, usual, effort):
                 trial = _trial(its_problem, inputs_for(each, its_problem, random))
-                yield replace(trial, any_size=any_size)
+                yield replace(trial, any_size=any_size)  # as users get it, and quicker
             as_given = sized(operator, case, usual.__getitem__)
             if is_valid(operator, as_given):
                 yield (trial := trial_of(as_given))
@@ -73,6 +72,9 @@ def trials(operator: Operator[..., Any], row: Row, cases: Sequence[Case]) -> Ite
                     yield from map(trial_of, _in_other_batches(operator, as_given))
         if operator.elementwise and problem.inputs and problem.output.ndim:
             yield from _any_length(random, case, problem, row, thorough=kind not in reached)
+        if row.any_size and is_open and kind not in reached:
+            usual = lengths.usual_lengths(operator, row, case)
+            yield from _in_turn(operator, case, usual, trial_of, any_size)
         if operator.elementwise or is_open or row.when(problem):
             reached.append(kind)
 
@@ -88,6 +90,26 @@ def inputs_for(case: Case, problem: Problem, random: np.random.Generator) -> lis
         return data_beside(info, value).astype(info.dtype)
 
     return list(map(data, _input_values(case, problem), problem.inputs))
+
+
+def _in_turn(
+    operator: Operator[..., Any],
+    case: Case,
+    usual: dict[str, int],
+    trial_of: Callable[[Case], Trial],
+    any_size: bool,
+) -> Iterator[Trial]:
+    """Sizes that what was prepared for another, or with `any_size` for none, has to serve."""
+    for name in usual:
+        pair = [
+            sized(operator, case, (usual | {name: usual[name] + k}).__getitem__) for k in (0, 3)
+        ]
+        if all(is_valid(operator, each) for each in pair):
+            smaller, larger = map(trial_of, pair)
+            yield replace(larger, any_size=any_size)
+            if not smaller.quants:  # which have no one-shot form
+                yield replace(larger, after=smaller.inputs)
+                yield replace(smaller, after=larger.inputs)
 
 
 def _is_wholly_open(problem: Problem) -> bool:

@@ -1,7 +1,7 @@
 """A vector body with its arguments, and how that becomes a `NativeLoop`."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -125,7 +125,7 @@ class Compiled:
 def _build(
     target: Target,
     lanes: int,
-    shape: Hashable,
+    shape: tuple[Any, ...],
     count: int,
     inputs: Sequence[str],
     outputs: Sequence[str],
@@ -149,7 +149,7 @@ def _build(
 
     # A mask has a bit for each lane, and a bool in memory a byte.
     stored = [["uint8" if name == "bool" else name for name in side] for side in (inputs, outputs)]
-    with naming_the_line():
+    with naming_the_line(shape[1]):
         return Program(elementwise_loop(target, lanes, stored[0], stored[1], bind))
 
 

@@ -117,7 +117,7 @@ def _build(target: Target, body: Callable[..., None], shapes: Any) -> Program:
     addresses, integers, _, data = pointer_parameters(fn, 4)
     with fn.prologue():
         arguments = {name: _argument(shape, addresses, integers, data) for name, shape in shapes}
-    with writing(fn), naming_the_line():
+    with writing(fn), naming_the_line(body):
         body(**arguments)
         return Program(fn)
 

@@ -22,6 +22,8 @@ _MOST_ON_STACK = 32 << 10  # a thread's whole stack may be only 128 KB
 
 def loop(first: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Vec]:
     """Like `range` with a positive step, as a loop in the generated code. It is traced once."""
+    if isinstance(step, int) and step < 1:
+        raise TypeError(f"a loop's step is positive; given {step}; to go down, use n - 1 - i")
     first, stop = (0, first) if stop is None else (first, stop)
     return control.counting(word(current(), stop), first, step)
 
@@ -46,7 +48,7 @@ def over(length: Index, *widths: int) -> Iterator[Span]:
         with when(rest > 0):
             yield Span(length - rest, min(widths), rest)
     elif rest:
-        yield Span(length - rest, min(widths), word(current(), rest))
+        yield Span(length - rest, min(widths), rest)
 
 
 def runs(length: Index, *sizes: int) -> Iterator[tuple[Vec, int]]:

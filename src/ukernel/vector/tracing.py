@@ -1,10 +1,13 @@
 """Running an author's Python to write code: where that code goes, and where a mistake was made."""
 
 import contextlib
+import inspect
+import linecache
 import traceback
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 from ukernel.codegen.ir import Function
 from ukernel.core.errors import BackendError, summary
@@ -31,20 +34,22 @@ def current() -> Function:
 
 
 @contextlib.contextmanager
-def naming_the_line() -> Iterator[None]:
-    """Report an error at the last line of the author's own that it passed through."""
+def naming_the_line(body: Any) -> Iterator[None]:
+    """Report an error at the last line of the author's that it passed through, or at the body."""
     try:
         yield
     except BackendError:
         raise
     except Exception as error:
         own = [
-            (frame, line)
+            (frame.f_code, line)
             for frame, line in traceback.walk_tb(error.__traceback__)
             if not frame.f_globals.get("__name__", "").startswith(_LANGUAGE)
         ]
-        if not own:
+        code: Any = getattr(inspect.unwrap(body), "__code__", None)
+        if not own and code is None:
             raise
-        (place,) = traceback.StackSummary.extract(iter(own[-1:]))
-        where = f"{Path(place.filename).name}, line {place.lineno}, in {place.name}"
-        raise BackendError(f"{where}: {summary(error)}\n    {place.line}".rstrip()) from error
+        code, line = own[-1] if own else (code, code.co_firstlineno)
+        where = f"{Path(code.co_filename).name}, line {line}, in {code.co_name}"
+        text = linecache.getline(code.co_filename, line).strip()
+        raise BackendError(f"{where}: {summary(error)}\n    {text}".rstrip()) from error

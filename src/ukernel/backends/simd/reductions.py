@@ -76,7 +76,8 @@ def rms_norm(x: Vec, weight: Vec | None, eps: Vec) -> Vec:
 _FAMILIES: list[tuple[Any, tuple[str, ...]]] = [
     ((sum, mean, max, min, argmax, argmin), REAL),
     ((vecdot,), (*FLOATS, *BYTES)),
-    ((softmax, log_softmax, layer_norm, rms_norm), NARROW_FLOATS),
+    ((softmax, log_softmax), NARROW_FLOATS),
+    ((layer_norm, rms_norm), FLOATS),
 ]
 
 
@@ -84,6 +85,8 @@ def register(registry: uk.Registry) -> None:
     to_float = has_dtype(*FLOATS, operand="out")
     to_integer = has_dtype(*INTEGERS, "bool") & has_dtype(*INTEGERS, operand="out")
     conditions = {"sum": to_float | to_integer, "mean": to_float}
+    # Only the weight and the bias may be float64, as np.ones makes them.
+    conditions |= dict.fromkeys(["layer_norm", "rms_norm"], has_dtype(*NARROW_FLOATS, operand=0))
     for bodies, dtypes in _FAMILIES:
         for body in bodies:
             operator, when = getattr(uk, body.__name__), conditions.get(body.__name__)

@@ -1,8 +1,8 @@
 """The passes that a row-wise body needs, worked out from what each of its values depends on."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ukernel.codegen.ir import Function, names_in
 from ukernel.codegen.memory import Pointer, pointer_parameters
@@ -28,7 +28,7 @@ class Operand(NamedTuple):
 class Body(NamedTuple):
     """A formula's shape and its operands. Its `arrays` constants are the last of the inputs."""
 
-    shape: Hashable
+    shape: tuple[Any, ...]
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     arrays: int
@@ -111,9 +111,9 @@ def _derive(target: Target, body: Body) -> Passes:
         results.append(nowhere.load(reduction.result))
         return results[-1]
 
-    with writing(fn), naming_the_line():
+    with writing(fn), naming_the_line(body.shape[1]):
         trace = body.run(Trace(position, length, result_of), nowhere, inputs)
-    _check_returned(trace.outputs, body.outputs)
+        _check_returned(trace.outputs, body.outputs)
     sources = _sources(fn, [*inputs, position, *results])
 
     def inputs_of(*values: Vec) -> frozenset[int]:
