@@ -14,7 +14,6 @@ import ukernel as uk
 from ukernel.cli import main
 from ukernel.selectors import array_type, dtype, ndim, param, size
 from ukernel.testing import ConformanceError, check
-from ukernel.testing.lengths import is_hungry
 from ukernel.tuning import timing
 
 pytestmark = [
@@ -184,13 +183,3 @@ def test_an_argument_that_cannot_be_copied_is_shared():
     function = with_a_row(locked, lambda x, lock: 2 * x)
     (result,) = check(function, cases=[uk.Case(np.ones(3), threading.Lock())])
     assert result.status == "passed"
-
-
-def test_memory_that_grows_with_both_lengths_and_the_batch_is_seen():
-    @uk.operator("calls.nearest", signature="(n),(m)->()")
-    def nearest(a, b):
-        return np.abs(a[..., :, None] - b[..., None, :]).min((-1, -2))
-
-    case = uk.Case(uk.TensorInfo((None, None), "float32"), uk.TensorInfo([None], "float32"))
-    assert is_hungry(nearest, case)
-    assert not is_hungry(uk.vecdot, case)

@@ -348,7 +348,7 @@ def test_one_shot_calls_on_random_shapes_layouts_and_axes():
 
 def test_vecdot_looks_for_overflow_along_the_axis_that_it_sums():
     tall = np.full((200_000, 2), -128, np.int8)
-    with pytest.raises(uk.ValidationError, match="could overflow int32; given 200,000"):
+    with pytest.raises(uk.ValidationError, match=r"200000 products .* could overflow int32"):
         uk.vecdot(tall, tall, axis=0)
     assert (uk.vecdot(tall.T, tall.T, axis=0) == 2 * 128**2).all()
 

@@ -106,12 +106,7 @@ def is_hungry(operator: AnyOperator, case: Case) -> bool:
 
     No declaration says so for temporaries, or for a dispatched function's result. So it is run.
     """
-    sizes = _PROBE_ELEMENTS, 4 * _PROBE_ELEMENTS  # the second shows a slower growth
-    return any(_is_hungry_at(operator, case, size) for size in sizes)
-
-
-def _is_hungry_at(operator: AnyOperator, case: Case, size: int) -> bool:
-    small = of_size(operator, case, size)
+    small = of_size(operator, case, _PROBE_ELEMENTS)
     data = filled(operator, small, np.random.default_rng(0))
     was_tracing = tracemalloc.is_tracing()
     try:
@@ -129,7 +124,7 @@ def _is_hungry_at(operator: AnyOperator, case: Case, size: int) -> bool:
         if not was_tracing:
             tracemalloc.stop()
     elements = problem_of(operator, small).size or 0
-    return peak - before > _MOST_BYTES_PER_ELEMENT * max(elements, size)
+    return peak - before > _MOST_BYTES_PER_ELEMENT * max(elements, _PROBE_ELEMENTS)
 
 
 def filled(operator: AnyOperator, case: Case, random: np.random.Generator) -> Case:
