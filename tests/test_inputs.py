@@ -130,3 +130,16 @@ def test_a_number_takes_the_dtype_of_the_data_and_not_of_a_mask(scratch_table):
         return np.where(mask, a, b)
 
     assert_same(choose(X > 0, X, 0.5), np.where(X > 0, X, np.float32(0.5)))
+
+
+def test_a_number_beside_a_mask_is_widened_as_the_data_says(scratch_table):
+    def wider(data, params):
+        return ["int16"] if data.dtype == np.int8 else []
+
+    @uk.operator("tests.fill", lambda mask, a, b: np.int16, elementwise=True, widens=wider)
+    def fill(mask, a, b):
+        return np.where(mask, a, b)
+
+    data = X.astype(np.int8)
+    for number in 300, 300, 300, 5:
+        assert_same(fill(X > 0, data, number), np.where(X > 0, data, np.int16(number)))

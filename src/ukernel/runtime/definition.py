@@ -70,13 +70,9 @@ class Definition:
         return read
 
     def describe(self, values: Sequence[Any], params: Mapping[str, Any]) -> tuple[TensorInfo, ...]:
-        """The inputs' descriptions. Python numbers take the dtype of the first array.
-
-        A mask counts only if there is no other.
-        """
+        """The inputs' descriptions. Python numbers take the dtype of the `model_among` them."""
         read = [x if isinstance(x, Numbers) else checks.described(x) for x in self.read(values)]
-        arrays = (x for x in read if isinstance(x, TensorInfo))
-        model = min(arrays, key=lambda info: info.dtype_name == "bool", default=None)
+        model = model_among(x for x in read if isinstance(x, TensorInfo))
         wider = self.widens(model, params) if model and self.widens else ()
         if model is None:  # by their types alone, since a number's value is no part of a problem
             kinds = {kind for x in read if isinstance(x, Numbers) for kind in x.kinds}
@@ -173,6 +169,11 @@ class Definition:
     @functools.cached_property
     def _infer_arguments(self) -> Sequence[str]:
         return list(inspect.signature(self.infer).parameters)
+
+
+def model_among(arrays: Iterable[TensorInfo]) -> TensorInfo | None:
+    """The array whose dtype a number takes: the first, but a mask only if there is no other."""
+    return min(arrays, key=lambda info: info.dtype_name == "bool", default=None)
 
 
 def _refuse_blocks(operands: Sequence[TensorInfo]) -> None:

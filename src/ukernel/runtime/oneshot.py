@@ -18,7 +18,7 @@ from ukernel.native.entry import Entry
 from ukernel.native.recording import Recording
 from ukernel.registry.selectable import Selectable
 from ukernel.registry.selection import Selection
-from ukernel.runtime.definition import Definition
+from ukernel.runtime.definition import Definition, model_among
 from ukernel.runtime.execution import Infos, Scope
 from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.runners import NotRecordable
@@ -140,9 +140,9 @@ def scope_for(
 def _narrower(definition: Definition, problem: Problem) -> Mapping[int, Sequence[str]]:
     """For each number that was given a wider dtype, those that were tried first."""
     weak = {k: info.dtype_name for k, info in enumerate(problem.inputs) if info.weak}
-    if not weak or definition.widens is None:
+    model = model_among(info for info in problem.inputs if not info.weak)
+    if not weak or model is None or definition.widens is None:
         return {}
-    model = next(info for info in problem.inputs if not info.weak)
     tried = [model.dtype_name, *definition.widens(model, problem.params)]
     return {k: tried[: tried.index(name)] for k, name in weak.items()}
 
