@@ -204,7 +204,7 @@ def test_a_function_of_a_parameter_has_the_same_bits_as_of_an_element(k):
         assert_same(kernel.run(x), expected, kernel.name)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@in_both_widths
 def test_exp_near_the_ends_of_the_normal_range_does_not_depend_on_its_neighbours(dtype):
     edge = math.log(np.finfo(dtype).max)
     x = np.linspace(edge - 4, edge + 0.5, 4096)

@@ -174,6 +174,24 @@ def mixes_widths(x):
     x[v.Span(0, 4)] = x[v.Span(0, 4)] + x[v.Span(0, 8)]  # here
 
 
+def downward(x):
+    for i in v.loop(7, 0, -1):  # here
+        x[i] = 0
+
+
+def from_the_end(x):
+    x[-1] = 0  # here
+
+
+def all_but_the_last(x):
+    x[:-1][0] = 0  # here
+
+
+def leaves_early(x):  # here, since a break is noticed only once the body has returned
+    for _ in v.loop(8):
+        break
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -181,10 +199,15 @@ def mixes_widths(x):
         (branches_on_a_vector, "use any_lane"),
         (indexes_with_a_float, "an index is one integer"),
         (mixes_widths, "vectors of one width"),
+        (downward, "step is positive"),
+        (from_the_end, "from the end"),
+        (all_but_the_last, "from the end"),
+        (leaves_early, "cannot be left by break"),
     ],
 )
 def test_a_mistake_names_its_line(body, cause):
-    with pytest.raises(uk.BackendError, match=rf"test_routines.py, line \d+.*{cause}.*\n.*# here"):
+    where = rf"test_routines.py, line \d+, in {body.__name__}"
+    with pytest.raises(uk.BackendError, match=rf"{where}: .*{cause}.*\n.*# here"):
         call(v.routine(body), x=np.zeros(8, np.float32))
 
 
@@ -198,35 +221,3 @@ def test_a_spans_count_may_be_a_python_int(target):
     x, out = np.arange(5, dtype=np.float32), np.zeros(8, np.float32)
     call(first_five, target, x=x, out=out)
     assert out.tolist() == [1, 2, 3, 4, 5, 0, 0, 0]
-
-
-def downward(x):
-    for i in v.loop(9, 0, -1):
-        x[i] = 0
-
-
-def from_the_end(x):
-    x[-1] = 0
-
-
-def all_but_the_last(x):
-    x[:-1][0] = 0
-
-
-def leaves_early(x):
-    for _ in v.loop(9):
-        break
-
-
-@pytest.mark.parametrize(
-    ("body", "cause"),
-    [
-        (downward, "step is positive"),
-        (from_the_end, "from the end"),
-        (all_but_the_last, "from the end"),
-        (leaves_early, "break"),
-    ],
-)
-def test_pythons_habits_are_refused_at_their_line(body, cause):
-    with pytest.raises(uk.BackendError, match=rf"line \d+, in {body.__name__}: .*{cause}"):
-        call(v.routine(body), x=np.ones(10))

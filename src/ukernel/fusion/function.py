@@ -217,10 +217,9 @@ class _Activation(FusedFunction[...]):
         return self
 
     def _snapshot(self, values: Sequence[Any], params: dict[str, Any]) -> Snapshot:
-        is_described = len(values) == 1 and type(values[0]) is TensorInfo
-        return (is_described and self._snapshots.get(values[0])) or super()._snapshot(
-            values, params
-        )
+        if len(values) == 1 and type(values[0]) is TensorInfo and values[0] in self._snapshots:
+            return self._snapshots[values[0]]
+        return super()._snapshot(values, params)
 
 
 def _holds_a_stand_in(values: Collection[Any]) -> bool:

@@ -160,7 +160,8 @@ class Definition:
         assert self.cores is not None
         moved, count = self.cores.moved_last(inputs, out, params), len(inputs)
         inferred = self._inferred(moved[:count], moved[count:], params)
-        inferred *= len(shapes) if len(inferred) == 1 else 1
+        if len(inferred) == 1:
+            inferred *= len(shapes)
         for k, (info, shape) in enumerate(zip(inferred, shapes, strict=False)):
             if isinstance(info, TensorInfo):
                 inferred[k] = self.cores.moved_back(info, k, shape, params)

@@ -76,10 +76,8 @@ def prepare(side: int, problem: uk.Problem, target: Target) -> Callable[..., Non
     filters, _, _, channels = weights.shape
     product = Product(target, problem.inputs[0], problem.output)
     packed, limit = _transformed(product, weights, side), _limit(weights)
-    zeros, activation = (
-        np.zeros(channels, np.float32),
-        activation_formula(params["activation"]) or _UNBOUNDED,
-    )
+    zeros = np.zeros(channels, np.float32)
+    activation = activation_formula(params["activation"]) or _UNBOUNDED
 
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
         x, out = with_dense(x, 1), with_dense(out, 1)
