@@ -36,18 +36,20 @@ class Layer:
         self.contract = linear(*arrays("output.dense"))
         self.norm_output = layer_norm(*arrays("output.LayerNorm"), config)
 
-    def attend(self, x, length):
+    def attend(self, x, length, hidden):
         """Heads are views, which `matmul` reads and writes where they lie."""
         projected = self.project(x).reshape(-1, length, 3, self.heads, self.head_size)
         query, key, value = projected.transpose(2, 0, 3, 1, 4)
         scores = uk.matmul(query, key.swapaxes(2, 3))
+        if hidden is not None:
+            uk.add(scores, hidden, out=scores)
         attended = np.empty_like(x)
         by_head = attended.reshape(-1, length, self.heads, self.head_size).swapaxes(1, 2)
         uk.matmul(uk.softmax(scores, out=scores), value, out=by_head)
         return self.mix(attended)
 
-    def __call__(self, x, length):
-        x = self.norm_attention(uk.add(x, self.attend(x, length)))
+    def __call__(self, x, length, hidden):
+        x = self.norm_attention(uk.add(x, self.attend(x, length, hidden)))
         return self.norm_output(uk.add(x, self.contract(self.expand(x))))
 
 
@@ -65,18 +67,27 @@ class MiniLM:
             for number in range(config["num_hidden_layers"])
         ]
 
-    def __call__(self, tokens):
-        """A unit vector for each row of tokens. Rows are not padded, so there is no mask."""
+    def __call__(self, tokens, mask=None):
+        """A unit vector for each row of tokens. `mask` is 0 for the padding at a row's end.
+
+        A sentence has the same bits alone and in any batch.
+        """
         step = max(TOKENS_AT_ONCE // tokens.shape[1], 1)
+        parts = [np.s_[first : first + step] for first in range(0, len(tokens), step)]
         return np.concatenate(
-            [self.embed(tokens[k : k + step]) for k in range(0, len(tokens), step)]
+            [self.embed(tokens[part], None if mask is None else mask[part]) for part in parts]
         )
 
-    def embed(self, tokens):
-        batch, length = tokens.shape
+    def embed(self, tokens, mask):
+        (batch, length), hidden = tokens.shape, None
+        if mask is not None:
+            hidden = np.where(mask, np.float32(0), np.float32(-np.inf))[:, None, None]
         x = uk.add(self.words[tokens], self.positions[:length])
         x = self.norm(x.reshape(batch * length, -1))
         for layer in self.layers:
-            x = layer(x, length)
-        pooled = uk.mean(x.reshape(batch, length, -1), axis=1)
+            x = layer(x, length, hidden)
+        x = x.reshape(batch, length, -1)
+        if mask is not None:
+            x[mask == 0] = 0
+        pooled = uk.sum(x, axis=1)  # the mean, but for a factor that the next line takes out
         return uk.divide(pooled, uk.sqrt(uk.vecdot(pooled, pooled))[:, None])

@@ -8,6 +8,7 @@ import re
 import signal
 import textwrap
 import time
+import types
 
 import numpy as np
 import pytest
@@ -303,8 +304,9 @@ def test_pytest_is_not_left_to_pass_with_no_rows(double):
         uk.testing.tests_for(double)
 
 
-def test_a_row_can_be_checked_without_fork(monkeypatch):
-    monkeypatch.setattr(multiprocessing, "get_all_start_methods", lambda: ["spawn"])
+def test_on_macos_a_row_is_checked_without_a_fork(monkeypatch):
+    monkeypatch.setattr(uk.testing.subject, "sys", types.SimpleNamespace(platform="darwin"))
+    monkeypatch.delattr(os, "fork")
     assert [result.status for result in check(uk.sqrt, "numpy_sqrt")] == ["passed"]
 
 

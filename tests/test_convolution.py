@@ -204,6 +204,70 @@ def test_a_bad_value_reaches_only_the_windows_that_hold_it(value):
         np.testing.assert_allclose(kernel.run(x), expected, 1e-5, 1e-4, err_msg=kernel.name)
 
 
+def winograd_and_general(x, **params):
+    """The outputs of the two Winograd rows, by side, and of the general row."""
+    found = {k.name.rpartition("_")[2]: k.run(x) for k in rows(x, "winograd", **params)}
+    general = next(k for k in rows(x, "winograd", **params) if "float_conv2d" in k.name)
+    return {side: found[f"winograd{side}x{side}"] for side in (2, 4)}, general.run(x)
+
+
+@needs_simd
+@pytest.mark.parametrize("marker", [1e20, 1e7, -9999])
+def test_a_marker_does_not_reach_the_windows_beside_it(marker):
+    x, weights = np.ones((16 * 16, 16, 16, 8), np.float32), np.ones((8, 3, 3, 8), np.float32)
+    x.reshape(256, 256, 8)[range(256), range(256)] = marker  # each image has it in another pixel
+    expected = convolved(x, weights)
+    for y in winograd_and_general(x, weights=weights)[0].values():
+        np.testing.assert_allclose(y, expected, rtol=1e-5)
+
+
+@needs_simd
+def test_a_lone_outlier_is_caught_even_in_a_pixel_that_every_window_holds():
+    weights = noise(8, 3, 3, 8)
+    weights[:, 1, 1] = 0
+    x = noise(81, 9, 9, 8)
+    x.reshape(81, 81, 8)[range(81), range(81), 3] = 1e12
+    expected = convolved(x, weights, padding=ONE_PIXEL)
+    for y in winograd_and_general(x, weights=weights, padding=1)[0].values():
+        np.testing.assert_allclose(y, expected, rtol=1e-5, atol=2e-3)
+
+
+def tiles_to_sum_directly(x, weights, side, padding):
+    """The manual's rule, as a mask of the outputs."""
+    pixels = (abs(x) * abs(weights).max((0, 1, 2))).max(3)
+    pixels = np.pad(pixels, [(0, 0), (padding, padding + side), (padding, padding + side)])
+    mask = np.zeros((len(x), *(n + 2 * padding - 2 for n in x.shape[1:3])), bool)
+    for image, top, left in np.ndindex(mask[:, ::side, ::side].shape):
+        own = mask[image, top * side :, left * side :][:side, :side]
+        tile = pixels[image, top * side :, left * side :][: side + 2, : side + 2]
+        windows = [tile[i : i + 3, j : j + 3].max() for i, j in np.ndindex(own.shape)]
+        rivals = [np.sort(tile, None)[-2], *filter(None, windows)]
+        own[...] = tile.max() > 32 * min(rivals)
+    return mask
+
+
+@needs_simd
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("channels", "padding"), [(8, 0), (19, 1), (70, 3)])
+def test_the_tiles_that_are_summed_directly_are_those_of_the_rule(channels, padding, threads):
+    random = np.random.default_rng(channels)
+    weights = noise(21, 3, 3, channels) * random.lognormal(0, 2, channels).astype(np.float32)
+    weights[..., 2] = 0
+    x, bias = noise(3, 29, 34, channels), noise(21)
+    x *= random.lognormal(0, 1.7, (3, 29, 34, 1)).astype(np.float32)
+    x[1, 5:19, 9:] = 0
+    x[1, ..., 2] = 1e15  # which no weight heeds
+    with uk.use(threads=threads):
+        outputs, general = winograd_and_general(x, weights=weights, bias=bias, padding=padding)
+    margins = ((padding, padding),) * 2
+    is_blank = convolved(abs(x), abs(weights), padding=margins).sum(3) == 0
+    for side, y in outputs.items():
+        direct = tiles_to_sum_directly(x, weights, side, padding)
+        assert 0.02 < direct.mean() < 0.9 and (is_blank & ~direct).any()
+        assert_same((y == general).all(3), direct | is_blank, side)
+        assert (y[is_blank] == bias).all()
+
+
 def test_an_infinite_weight_spoils_only_its_filter():
     x, weights = abs(noise(1, 13, 13, 19)), noise(21, 3, 3, 19)
     weights[4, 0, 1, 2] = np.inf

@@ -13,9 +13,8 @@ from helpers import python
 
 import ukernel as uk
 from ukernel import core
-from ukernel.codegen.targets import TARGETS
 from ukernel.core.cpu import FEATURES, architecture, listed_features
-from ukernel.selectors import host, listing, system
+from ukernel.selectors import host, listing, names, system
 
 DATA = Path(__file__).parents[2] / "shared/data/cpus.json"
 MACHINES = {m["name"]: m for m in json.loads(DATA.read_text())} if DATA.exists() else {}
@@ -57,7 +56,9 @@ class Computer:
         self.patch = monkeypatch
         self.system, self.machine, self.bits, self.build = "linux", "x86_64", 64, ""
         self.cpuinfo = HASWELL
-        self.answers(numpy_features=lambda: NUMPY_HASWELL)
+        self.answers(numpy_features=lambda: NUMPY_HASWELL, proc_cpuinfo=str)
+        self.answers(sysctl_bytes=lambda key: {"machdep.cpu.brand_string": b"Apple M2\0"}[key])
+        monkeypatch.setattr(names, "registry_name", lambda: "Snapdragon X  ")
 
     def answers(self, **functions):
         for name, function in functions.items():
@@ -152,7 +153,7 @@ def test_windows_on_arm_ignores_the_x86_names_from_py_cpuinfo(codes, features, c
 def test_windows_and_macos_on_x86(name, platform_name, computer):
     machine = MACHINES[name]
     computer.system, computer.build = platform_name, "win-amd64"
-    computer.machine, computer.cpuinfo = machine["arch_string_raw"], cpuinfo_of(machine)
+    computer.machine, computer.cpuinfo = machine["arch_string_raw"], {}
     assert_expected(computer.detect(), machine)
 
 
@@ -261,12 +262,34 @@ def test_when_py_cpuinfo_fails_the_system_stands(source, monkeypatch, tmp_path):
     assert host.detect_cpu().notes["sse2"] == "found by the OS"
 
 
-@on_x86
-def test_cpuid_which_serves_other_systems_agrees_with_this_one():
-    info = listing._from_cpuid(listing._private_copy("x86_64"))
-    used = {feature for target in TARGETS for feature in target.features}
-    assert listed_features(info, "x86_64") >= uk.host_cpu().features & used
-    assert info["brand_raw"].split() == uk.host_cpu().name.split()
+@pytest.mark.parametrize("platform_name", ["win32", "darwin"])
+def test_py_cpuinfo_runs_no_machine_code_of_its_own(platform_name, monkeypatch):
+    loaded = []
+    monkeypatch.setattr(listing, "sys", types.SimpleNamespace(platform=platform_name))
+    monkeypatch.setattr(listing, "_private_copy", loaded.append)
+    assert listing.ask_py_cpuinfo("x86_64") == {} and not loaded
+
+
+def cores(*kinds):
+    lines = "processor\t: 0\nCPU implementer\t: {}\nCPU variant\t: 0x3\nCPU part\t: {}\n\n"
+    return "".join(lines.format(*kind.split()) for kind in kinds)
+
+
+@pytest.mark.parametrize(
+    ("platform_name", "text", "name"),
+    [
+        ("linux", cores("0x41 0xd0c", "0x41 0xd0c"), "Arm part 0xd0c"),
+        ("linux", cores("0x41 0xd0b", "0x41 0xd05"), "Arm part 0xd05 + Arm part 0xd0b"),
+        ("linux", cores("0x70 0x003") + "CPU implementer\t: 0x7", "implementer 0x70 part 0x003"),
+        ("darwin", "", "Apple M2"),
+        ("win32", "", "Snapdragon X"),
+    ],
+)
+def test_an_arm_cpu_has_a_name(platform_name, text, name, computer):
+    computer.system, computer.machine, computer.build = platform_name, "arm64", "win-arm64"
+    computer.cpuinfo = {}
+    computer.answers(proc_cpuinfo=lambda: text, getauxval=int, sysctl=bool, processor_feature=bool)
+    assert computer.detect().name == name
 
 
 @on_x86

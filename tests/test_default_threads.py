@@ -1,8 +1,10 @@
 """The default number of threads."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
+from helpers import python
 
 from ukernel.registry import cpus
 
@@ -58,3 +60,34 @@ def test_the_default_on_sixteen_cpus(quotas, settings, threads, monkeypatch):
     for name in ("PYTHON_CPU_COUNT", "OMP_NUM_THREADS"):
         monkeypatch.setenv(name, settings.get(name, ""))
     assert cpus.default_threads() == threads
+
+
+@pytest.mark.parametrize(
+    ("system", "answer", "threads"),
+    [
+        ("darwin", 4, 4),
+        ("darwin", 0, 96),
+        ("win32", (0b10110, 2**48 - 1), 3),
+        ("win32", (2**48 - 1, 2**48 - 1), 96),  # one of two groups
+        ("win32", (0, 0), 96),
+    ],
+)
+def test_the_default_on_other_systems(system, answer, threads, monkeypatch):
+    monkeypatch.setattr(cpus, "sys", SimpleNamespace(platform=system, _xoptions={}))
+    monkeypatch.setattr(cpus, "os", SimpleNamespace(cpu_count=lambda: 96, environ={}))
+    monkeypatch.setattr(cpus, "cpu_quotas", list)
+    monkeypatch.setattr(cpus, "affinity_masks", lambda: answer)
+    monkeypatch.setattr(cpus.system, "sysctl", {"hw.perflevel0.physicalcpu": answer}.get)
+    assert cpus.default_threads() == threads
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
+def test_windows_is_asked_for_the_affinity():
+    program = """
+        import ctypes
+        from ukernel.registry.cpus import default_threads
+
+        assert ctypes.windll.kernel32.SetProcessAffinityMask(*map(ctypes.c_ssize_t, (-1, 1)))
+        print(default_threads())
+    """
+    assert python(program) == "1"

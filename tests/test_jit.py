@@ -1,10 +1,12 @@
 """Compiling and linking in the face of forks, signals, large frames and many programs."""
 
+import _thread
 import ctypes
 import gc
 import os
 import signal
 import threading
+import time
 
 import pytest
 from helpers import needs_simd, python
@@ -13,7 +15,7 @@ import ukernel as uk
 from ukernel.codegen import jit
 from ukernel.codegen.ir import Function
 from ukernel.codegen.targets import best_target
-from ukernel.core.signals import signals_deferred
+from ukernel.core.threads import apart
 
 pytestmark = needs_simd
 
@@ -90,7 +92,9 @@ def test_ctrl_c_waits_for_the_end_of_a_compilation(ctrl_c):
     calls, program = [], echo()
 
     def interrupt():  # inside llvmlite, with its lock held
-        calls.append(signal.raise_signal(signal.SIGINT))
+        calls.append(None)
+        if len(calls) < 4:
+            _thread.interrupt_main()
 
     assert not jit.obstacle()
     gc.collect()
@@ -105,17 +109,19 @@ def test_ctrl_c_waits_for_the_end_of_a_compilation(ctrl_c):
     assert call(program, 3) == 3
 
 
-def test_every_deferred_signal_is_delivered_though_a_handler_raises(ctrl_c):
+@pytest.mark.skipif(os.name == "nt", reason="sends a signal to one thread")
+def test_work_apart_is_finished_though_a_handler_raises(ctrl_c):
     seen = []
-    before = signal.signal(signal.SIGTERM, lambda number, frame: seen.append(number))
-    try:
-        with pytest.raises(KeyboardInterrupt), signals_deferred():
-            signal.raise_signal(signal.SIGTERM)
-            signal.raise_signal(signal.SIGINT)
-            seen.append("finished")
-    finally:
-        signal.signal(signal.SIGTERM, before)
-    assert seen == ["finished", signal.SIGTERM]
+
+    def work():
+        for _ in range(2):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.05)
+        seen.append("finished")
+
+    with pytest.raises(KeyboardInterrupt):
+        apart(work)
+    assert seen == ["finished"]
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

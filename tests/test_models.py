@@ -1,10 +1,14 @@
 """The examples' models against PyTorch and ONNX Runtime: small and random, and then as trained."""
 
 import json
+import types
 from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import assert_same, needs_simd
+
+import ukernel as uk
 
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
@@ -111,7 +115,7 @@ def llama_in_torch(config, state, tokens):
     return functional.linear(apply("norm", x), head).numpy()
 
 
-def test_a_small_bert_matches_torch(example):
+def small_bert():
     layers = {f"attention.self.{name}": (64, 64) for name in ("query", "key", "value")} | {
         "attention.output.dense": (64, 64),
         "attention.output.LayerNorm": (64,),
@@ -120,7 +124,7 @@ def test_a_small_bert_matches_torch(example):
         "output.LayerNorm": (64,),
     }
     parts = {f"encoder.layer.{n}.{name}": shape for n in (0, 1) for name, shape in layers.items()}
-    parts |= {f"embeddings.{k}_embeddings": (50, 64) for k in ("word", "position", "token_type")}
+    parts |= {f"embeddings.{k}_embeddings": (130, 64) for k in ("word", "position", "token_type")}
     parts["embeddings.LayerNorm"] = (64,)
     shapes = {f"{name}.weight": shape for name, shape in parts.items()}
     state = random_state(shapes | {f"{name}.bias": s[:1] for name, s in parts.items()}, "float32")
@@ -130,11 +134,31 @@ def test_a_small_bert_matches_torch(example):
         "num_hidden_layers": 2,
         "layer_norm_eps": 1e-12,
     }
-    tokens = np.random.default_rng(0).integers(50, size=(3, 29))
+    return config, state
+
+
+def test_a_small_bert_matches_torch(example):
+    (config, state), tokens = small_bert(), np.random.default_rng(0).integers(50, size=(3, 29))
 
     vectors = example("minilm").MiniLM(config, state)(tokens)
 
     np.testing.assert_allclose(vectors, bert_in_torch(config, tensors(state), tokens), atol=2e-6)
+
+
+BY_SIZE = pytest.mark.parametrize(
+    "size", ["small", pytest.param("trained", marks=pytest.mark.slow)]
+)
+
+
+@needs_simd
+@BY_SIZE
+def test_a_sentence_has_the_same_bits_alone_and_in_a_padded_batch(example, size):
+    minilm, lengths = example("minilm"), np.array([1, 9, 33, 50, 61, 113, 128])
+    model = minilm.MiniLM(*small_bert() if size == "small" else trained(minilm.MODEL))
+    tokens = np.random.default_rng(0).integers(len(model.words), size=(len(lengths), 128))
+    together = model(tokens, np.arange(128) < lengths[:, None])
+    for sentence, length, vector in zip(tokens, lengths, together, strict=True):
+        assert_same(model(sentence[None, :length])[0], vector, length)
 
 
 def logits_in_steps(model, tokens, stops):
@@ -142,7 +166,7 @@ def logits_in_steps(model, tokens, stops):
     return np.array([model(tokens[a:b], a) for a, b in zip(starts, stops, strict=True)])
 
 
-def test_a_small_llama_matches_torch_however_its_tokens_arrive(example):
+def small_llama():
     layers = {f"self_attn.{part}_proj": (256 if part in "qo" else 128, 256) for part in "qkvo"} | {
         "input_layernorm": (256,),
         "post_attention_layernorm": (256,),
@@ -161,6 +185,22 @@ def test_a_small_llama_matches_torch_however_its_tokens_arrive(example):
         "rms_norm_eps": 1e-5,
         "rope_theta": 100,
     }
+    return config, state
+
+
+@needs_simd
+@BY_SIZE
+def test_a_prompt_has_the_same_logits_in_pieces_and_whole(example, size):
+    smollm = example("smollm")
+    model = smollm.SmolLM(*small_llama() if size == "small" else trained(smollm.MODEL), 8, 112)
+    tokens = np.random.default_rng(0).integers(len(model.words), size=112).tolist()
+    whole = model(tokens, 0)
+    for piece in (1, 7, 16):
+        assert_same(logits_in_steps(model, tokens, range(piece, 113, piece))[-1], whole, piece)
+
+
+def test_a_small_llama_matches_torch_however_its_tokens_arrive(example):
+    config, state = small_llama()
     tokens, stops = np.random.default_rng(0).integers(64, size=56).tolist(), [50, 54, 55, 56]
 
     logits = logits_in_steps(example("smollm").SmolLM(config, state, 16, 60), tokens, stops)
@@ -198,6 +238,43 @@ def test_trained_resnet18_matches_torch(example):
     images = np.concatenate([resnet18.model_input(resnet18.Image.fromarray(p)) for p in photos])
     expected = resnet18_in_torch(tensors(state), images)
     np.testing.assert_allclose(resnet18.build(state)(images), expected, rtol=0, atol=2e-4)
+
+
+PHOTOGRAPHS = (
+    "astronaut brick camera chelsea coffee coins grass gravel hubble_deep_field moon rocket "
+    "immunohistochemistry"
+)
+
+
+@needs_simd
+@pytest.mark.slow
+def test_few_tiles_of_photographs_are_summed_directly(example, monkeypatch):
+    """A tile that is summed directly has the general row's bits. With -s, this prints the share."""
+    resnet18, configure, direct = example("resnet18"), uk.conv2d.configure, []
+
+    def compared(info, **params):
+        kernel = configure(info, **params)
+        if "winograd" not in kernel.name:
+            return kernel
+        plain = params | {"activation": None}
+        fast = configure(info, **plain)
+        with uk.use(exclude="*winograd*"):
+            general = configure(info, **plain)
+
+        def run(x):
+            side = int(kernel.name[-1])
+            direct.extend((fast.run(x) == general.run(x))[:, ::side, ::side].all(3).flat)
+            return kernel.run(x)
+
+        return types.SimpleNamespace(run=run, output=kernel.output)
+
+    monkeypatch.setattr(uk.conv2d, "configure", compared)
+    network = resnet18.build(trained(resnet18.MODEL)[1])
+    for name in PHOTOGRAPHS.split():
+        photo = resnet18.Image.fromarray(getattr(resnet18.skimage.data, name)())
+        network(resnet18.model_input(photo))
+    print(f"{sum(direct)} of {len(direct)} tiles were summed directly")
+    assert len(direct) > 10_000 and np.mean(direct) < 0.01
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import pytest
 from helpers import python
 
 import ukernel as uk
+from ukernel.registry.likeness import is_the_same_cpu
 from ukernel.registry.profile import read_profile
 from ukernel.registry.profile_format import entry_for
 from ukernel.tuning.saving import save
@@ -222,3 +223,29 @@ def test_with_no_profile_nothing_is_loaded_or_made_for_one(tmp_path):
     env = os.environ | {"UKERNEL_PROFILE": "", "XDG_CONFIG_HOME": str(tmp_path)}
     assert python(script, env) == str(tmp_path / "ukernel" / "profile.json")
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("part", ["cpu", "problem"])
+def test_an_unknown_key_at_any_depth_is_ignored_and_kept(path, choices, part):
+    document = json.loads(TEXT)
+    for entry in document["entries"]:
+        entry[part]["later"] = 1
+    path.write_text(json.dumps(document))
+    assert choices() == EXPECTED
+    save(path, MEASURED)
+    assert entries(path)[len(MEASURED) :] == document["entries"]
+
+
+@pytest.mark.parametrize(
+    ("stored", "name", "applies"),
+    [
+        ("Arm part 0xd0c", "Arm part 0xd0c", True),
+        ("Arm part 0xd0b", "Arm part 0xd0c", False),
+        ("", "Arm part 0xd0c", True),  # as 0.2.0 wrote them
+        ("", "Apple M2", True),
+        ("ARMv8 Processor rev 1", "Arm part 0xd0c; ARMv8 Processor rev 1", True),
+    ],
+)
+def test_which_entries_apply_to_an_arm_cpu(stored, name, applies):
+    outline = {"name": stored, "arch": "aarch64", "features": ["neon"]}
+    assert is_the_same_cpu(outline, uk.Cpu("aarch64", frozenset({"neon"}), name)) == applies

@@ -374,3 +374,66 @@ def test_several_axes_must_match_one_by_one():
 def test_a_float64_weight_is_rounded_and_keeps_the_vector_row(op):
     x, weight = normal(5, 70), normal(70, name="float64")
     assert_same(best(op, x, weight), best(op, x, weight.astype(np.float32)))
+
+
+def padded(x, length, filler):
+    return np.pad(x, [(0, 0), (0, length - x.shape[1])], constant_values=filler)
+
+
+@needs_simd
+@pytest.mark.parametrize("name", ["float32", "float64"])
+@pytest.mark.parametrize("order", "CF")
+@each([uk.softmax, uk.log_softmax, uk.sum, uk.vecdot])
+def test_padding_at_the_end_of_a_row_changes_no_bit(op, order, name):
+    is_a_sum = op in (uk.sum, uk.vecdot)
+
+    def apply(x):
+        return best(op, *[x.copy(order)] * (1 + (op is uk.vecdot)), axis=-1)
+
+    for n in [3, *range(25, 128), 1000, 1024, 1090]:
+        x = normal(17, n, name=name)
+        expected = apply(x)
+        for length in (n + 1, 128, 2100) if n < 128 else (n + 40, 2100):
+            given = apply(padded(x, length, 0 if is_a_sum else -np.inf))
+            assert_same(given if is_a_sum else given[:, :n], expected, (n, length))
+
+
+def exact_norm(op, row, eps):
+    terms = [Fraction(float(value)) for value in row]
+    centre = sum(terms) / len(terms) if op is uk.layer_norm else 0
+    square = sum((term - centre) ** 2 for term in terms) / len(terms) + Fraction(eps)
+    return [math.sqrt((t - centre) ** 2 / square) * (1 if t > centre else -1) for t in terms]
+
+
+@pytest.mark.parametrize("name", [name for name in FLOATS if name != "float16"])
+@pytest.mark.parametrize("n", [3, 70, 1100])
+@each([uk.rms_norm, uk.layer_norm])
+def test_norms_of_rows_whose_squares_overflow_or_underflow(op, n, name):
+    lowest, highest = (-1074, 1019) if name == "float64" else (-133 - 16 * (name == "float32"), 123)
+    exponents = [lowest, lowest + 20, lowest * 4 // 7, -66, -52, 0, 63, highest * 4 // 7, highest]
+    whole = np.random.default_rng(n).integers(-5, 30, (2 * len(exponents), n))
+    x = np.ldexp(whole.astype(float), np.c_[exponents * 2]).astype(resolve(name))
+    unit = {"float64": 2.0**-53, "float32": U}.get(name, 2.0**-14)
+    for eps in (0, 2.0**-140, 2.0**-17, 2.0**127):
+        exact = np.array([exact_norm(op, row, eps) for row in x[: len(exponents)]])
+        allowed = (32 + 48 * abs(exact) if op is uk.layer_norm else 80 * abs(exact)) * unit
+        for layout in (x, np.asfortranarray(x)):
+            for y in results(op, layout, eps=eps):
+                assert (abs(wide(y[: len(exact)]) - exact) <= allowed + 2.0**-126).all(), eps
+        for k in (0, 5, 8):  # an extreme row does not change its neighbours' bits
+            assert_same(best(op, x[k], eps=eps), best(op, np.asfortranarray(x), eps=eps)[k])
+
+
+@pytest.mark.parametrize(("name", "value"), [("float32", 3e38), ("float64", 1e308)])
+def test_layer_norm_of_a_huge_constant_row_is_the_bias(name, value):
+    for y in results(uk.layer_norm, np.full(50, value, name), bias=np.arange(50.0)):
+        assert y.tolist() == list(range(50))
+
+
+@needs_simd
+@each([uk.rms_norm, uk.layer_norm])
+def test_threads_share_an_extreme_row_in_place(op):
+    x = normal(1, 300_000)
+    with uk.use(threads=2):
+        expected, huge = best(op, x, eps=0), x * np.float32(2.0**90)
+        assert_same(op(huge, eps=0, out=huge), expected)

@@ -16,8 +16,10 @@ from typing import Any
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
 import onnx
+import skimage.data
 from huggingface_hub import hf_hub_download
 from onnxruntime.transformers.optimizer import optimize_model
+from PIL import Image
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
@@ -65,7 +67,8 @@ def _on_an_image(
 
 
 def _resnet18(threads: int) -> Rivals:
-    (_, state), image = _load(resnet18.MODEL), random((1, 224, 224, 3))
+    _, state = _load(resnet18.MODEL)
+    image = aligned(resnet18.model_input(Image.fromarray(skimage.data.coffee())))
     return _on_an_image(resnet18.build(state), networks.resnet18_graph(state), image, threads)
 
 
@@ -125,7 +128,8 @@ def _networks(wanted: Callable[[str], bool]) -> Table:
             with uk.use(threads=threads):
                 row = _beside_onnx_runtime(*rivals(threads))
             table.rows.append({"case": name, "threads": threads, **row})
-    table.notes.append("Images are 224×224, at batch 1. MobileNetV2 has random weights.")
+    table.notes.append("Images are 224×224, at batch 1. ResNet-18 sees a photograph.")
+    table.notes.append("MobileNetV2 has random weights.")
     return table
 
 

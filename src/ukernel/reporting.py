@@ -14,7 +14,7 @@ from ukernel.core.cpu import FEATURES, Cpu
 from ukernel.core.dtypes import short_name
 from ukernel.core.errors import summary
 from ukernel.core.version import __version__
-from ukernel.registry.likeness import outline_of_cpu
+from ukernel.registry.likeness import is_the_same_cpu
 from ukernel.registry.plugins import Backend
 from ukernel.registry.policy import Policy, current_policy
 from ukernel.registry.profile import current_profile
@@ -163,7 +163,7 @@ def _choices(operator: AnyOperator, policy: Policy, cpu: Cpu | None) -> dict[str
 
 def _profile_facts(cpu: Cpu) -> dict[str, Any]:
     profile, known = current_profile(), operators()
-    here = [each for each in profile.measurements if each.cpu == outline_of_cpu(cpu)]
+    here = [each for each in profile.measurements if is_the_same_cpu(each.cpu, cpu)]
     listed = [each for each in here if each.operator in known]
     used = [each for each in listed if each in known[each.operator].measurements()]
     return {

@@ -23,7 +23,13 @@ from ukernel.fusion.problem import ELEMENTWISE, HAS_BODIES, ONE_BYTE_IN, WORTH_A
 from ukernel.ops.arithmetic import WIDE_NUMBERS
 from ukernel.ops.common import ACTIVATION_BOUNDS
 from ukernel.ops.conversion import BY_BLOCK, quantized_input, scale_and_zero
-from ukernel.ops.convolution import SUITS_WINOGRAD, conv2d_in_numpy, enough_tiles, of_weights
+from ukernel.ops.convolution import (
+    SUITS_WINOGRAD,
+    WINOGRAD_CONTRAST,
+    conv2d_in_numpy,
+    enough_tiles,
+    of_weights,
+)
 from ukernel.ops.linear import FLOAT_RUN
 from ukernel.ops.products import dense_in_numpy
 from ukernel.ops.sliding import Slide, slides
@@ -50,6 +56,7 @@ __all__ = [
     "REAL",
     "SUITS_WINOGRAD",
     "WIDE_NUMBERS",
+    "WINOGRAD_CONTRAST",
     "WORTH_A_TABLE",
     "Activation",
     "Array",

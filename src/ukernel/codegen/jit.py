@@ -5,16 +5,19 @@ import ctypes
 import functools
 import itertools
 import sys
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from ukernel.codegen.ir import Function
 from ukernel.codegen.targets import Target
+from ukernel.core.cpu import interpreter_architecture
 from ukernel.core.errors import BackendError, summary
 from ukernel.core.lock import BUILD_LOCK, at_fork, built_once
 from ukernel.core.packages import is_installed
-from ukernel.core.signals import signals_deferred
+from ukernel.core.threads import apart
 from ukernel.selectors.host import host_cpu
+
+_Result = TypeVar("_Result")
 
 # A CPU's own name would turn on features that the OS may have disabled.
 _GENERIC_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
@@ -40,21 +43,18 @@ _library_numbers = itertools.count()
 @built_once
 def obstacle() -> str:
     """Why this process cannot compile and run code; empty if it can."""
-    return _present_obstacle()
+    return _in_llvm(_present_obstacle) if is_installed("llvmlite") else "llvmlite is not installed"
 
 
 def _present_obstacle() -> str:
-    if not is_installed("llvmlite"):
-        return "llvmlite is not installed"
-    with BUILD_LOCK, signals_deferred():
-        try:
-            llvm = _llvm()
-        except (ImportError, OSError) as error:
-            return f"llvmlite failed to load ({summary(error)})"
-        try:
-            llvm.check_jit_execution()  # linking would abort the process
-        except OSError:
-            return "the system denies this process executable memory"
+    try:
+        llvm = _llvm()
+    except (ImportError, OSError) as error:
+        return f"llvmlite failed to load ({summary(error)})"
+    try:
+        llvm.check_jit_execution()  # linking would abort the process
+    except OSError:
+        return "the system denies this process executable memory"
     return ""
 
 
@@ -78,18 +78,24 @@ class Program:
     def address(self, name: str | None = None) -> int:
         """Where a function starts; by default, the first."""
         if self._library is None:
+            if not self.target.runs_on(host_cpu()):
+                raise BackendError(f"this CPU cannot run {self.target.name} code")
             with BUILD_LOCK:
-                self._library = self._library or self._link()
+                self._library = self._library or _in_llvm(self._link)
         return int(self._library[name or self._names[0]])
 
     def assembly(self) -> str:
         """The code as text. This works for any target, on any machine."""
-        with _llvm_in_use() as llvm, self._optimised(llvm) as module:
-            return str(_machine(self.target).emit_assembly(module))
+
+        def emit() -> str:
+            with self._optimised() as module:
+                return str(_machine(self.target).emit_assembly(module))
+
+        return _in_llvm(emit)
 
     @contextlib.contextmanager
-    def _optimised(self, llvm: Any) -> Iterator[Any]:
-        machine = _machine(self.target)
+    def _optimised(self) -> Iterator[Any]:
+        llvm, machine = _llvm(), _machine(self.target)
         # The global context would keep every program's types and constants for ever.
         with llvm.create_context() as context, llvm.parse_assembly(self.ir, context) as module:
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -98,12 +104,10 @@ class Program:
             yield module
 
     def _link(self) -> Any:
-        if not self.target.runs_on(host_cpu()):
-            raise BackendError(f"this CPU cannot run {self.target.name} code")
         if reason := _present_obstacle():  # a sandbox may have closed since `obstacle` looked
             raise BackendError(f"cannot compile, because {reason}")
-        with _llvm_in_use() as llvm, self._optimised(llvm) as module:
-            library = llvm.JITLibraryBuilder()
+        with self._optimised() as module:
+            library = _llvm().JITLibraryBuilder()
             library.add_object_img(_machine(self.target).emit_object(module))
             for name, address in {**_stack_probe(), **self._imports}.items():
                 library.import_symbol(name, address)
@@ -130,14 +134,16 @@ def _stack_probe() -> dict[str, int]:
     return {"__chkstk": ctypes.c_void_p.from_buffer(ctypes.CDLL("ntdll")["__chkstk"]).value}
 
 
-@contextlib.contextmanager
-def _llvm_in_use() -> Iterator[Any]:
-    """llvmlite frees memory twice, or keeps its lock, if Ctrl-C comes at the wrong moment."""
-    with BUILD_LOCK, signals_deferred():
-        yield _llvm()
+def _in_llvm(work: Callable[[], _Result]) -> _Result:
+    """LLVM needs a deep stack, and llvmlite frees memory twice if Ctrl-C comes at a bad moment.
+
+    So they have a thread of their own. It must not want the lock, which is held here on its behalf.
+    """
+    with BUILD_LOCK:
+        return apart(work)
 
 
-@built_once
+@functools.cache
 def _llvm() -> Any:
     import llvmlite.binding as llvm
 
@@ -152,10 +158,10 @@ def _linker(generation: int) -> Any:
     return _llvm().create_lljit_compiler(use_jit_link=_HAS_JIT_LINK)
 
 
-@built_once
+@functools.cache
 def _machine(target: Target) -> Any:
     llvm = _llvm()
-    is_host = target.arch == host_cpu().arch
+    is_host = target.arch == interpreter_architecture()
     triple = llvm.get_process_triple() if is_host else f"{target.arch}-unknown-linux-gnu"
     # On Arm, Windows's large model reaches no further, and cannot reach the stack probe.
     is_scattered = is_host and not _HAS_JIT_LINK and target.arch == "x86_64"

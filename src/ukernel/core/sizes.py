@@ -17,7 +17,7 @@ _LARGEST = 1 << 61  # an operand is a tagged 64-bit word
 
 
 class Op(enum.IntEnum):
-    """The instructions of a tape. All but the last three are (op, result slot, a, b)."""
+    """The instructions of a tape. All but the last four are (op, result slot, a, b)."""
 
     ADD = enum.auto()
     SUBTRACT = enum.auto()
@@ -32,6 +32,7 @@ class Op(enum.IntEnum):
     CALL = enum.auto()
     REPEAT = enum.auto()
     SHARE = enum.auto()
+    READ = enum.auto()
 
 
 _ARITHMETIC: dict[Op, Callable[[Any, Any], Any]] = {

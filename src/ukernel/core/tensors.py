@@ -3,11 +3,32 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from ukernel.core import dtypes
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def untraced(function: _Function) -> _Function:
+    """A function that `torch.compile` calls as it is, along with all that it calls.
+
+    Left to itself, that would trace our Python, and turn the NumPy in it into PyTorch.
+    """
+    disabled = None
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal disabled
+        if disabled is None:
+            if "torch._dynamo" not in sys.modules:
+                return function(*args, **kwargs)
+            disabled = sys.modules["torch"].compiler.disable(function)
+        return disabled(*args, **kwargs)
+
+    return cast(_Function, call)
 
 
 @functools.lru_cache(256)

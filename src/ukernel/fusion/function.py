@@ -13,6 +13,7 @@ from ukernel.core.cpu import Cpu
 from ukernel.core.errors import RegistrationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.core.tensors import untraced
 from ukernel.fusion.calls import Call
 from ukernel.fusion.errors import cannot_fuse
 from ukernel.fusion.explanation import with_steps
@@ -60,6 +61,7 @@ class FusedFunction(Fused[P]):
         self._known: dict[Hashable, Any] = {}
         self._input_count = len(self.signature.inputs) + len(self.signature.optional)
 
+    @untraced
     def __call__(self, *args: Any, out: Any = None, kernel: str | None = None, **kw: Any) -> Any:  # type: ignore[override]
         """Trace, find the kernel for those steps, and run it."""
         if len(self._known) > _NODES_KEPT:
@@ -81,6 +83,7 @@ class FusedFunction(Fused[P]):
             return self._run(trace, tuple(map(trace.operand, returned)), out, kernel)
         return self._run_for_all(trace, returned, out, kernel)
 
+    @untraced
     def configure(
         self, *args: Any, out: Any = None, kernel: str | None = None, **kw: Any
     ) -> Kernel:

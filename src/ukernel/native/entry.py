@@ -100,7 +100,7 @@ class _MethodDef(ctypes.Structure):
 @built_once
 def _compiled() -> tuple[Any, _MethodDef]:
     target = python.baseline()
-    program = python.program(_run(target), walker.walk(target))
+    program = python.program(_run(target), _try_records(target), walker.walk(target))
     definition = _MethodDef(b"run", program.address(), _METH_FASTCALL | _METH_KEYWORDS, _DOC)
     python.keep_for_ever(definition)  # Python reads it when it frees a function
     bind = ctypes.PYFUNCTYPE(
@@ -121,28 +121,38 @@ class _Call:
 
 
 def _run(target: Target) -> Function:
+    """It is apart from `try_records`, whose large frame must be gone when Python takes over."""
     fn = Function(target, "run", "ptr", "ptr", "i64", "ptr", returns="ptr")
+    binding, arguments, _, keywords = pointer_parameters(fn, 4)
+    call = arguments, Vec(fn, "int64", None, "%p2"), keywords
+    result = python.call(fn, "try_records", binding, *call)
+    with when(result.number() != binding.number()):
+        give_back(fn, result)
+    miss = _item(binding, 0)
+    with when(miss.number() == id(None)):
+        give_back(fn, _owned(miss))
+    give_back(fn, python.call(fn, "PyObject_Vectorcall", miss, *call))
+    return fn
+
+
+def _try_records(target: Target) -> Function:
+    """It returns the binding itself if no record fits."""
+    fn = Function(target, "try_records", "ptr", "ptr", "i64", "ptr", returns="ptr")
     binding, arguments, _, keywords = pointer_parameters(fn, 4)
     count, null = Vec(fn, "int64", None, "%p2"), Pointer(fn, "null")
     objects, frame = stack(fn, 8 * 2 * MOST_ARRAYS), stack(fn, 8 * walker.MOST_SLOTS)
 
-    def hand_over() -> None:
-        miss = _item(binding, 0)
-        with when(miss.number() == id(None)):
-            give_back(fn, _owned(miss))
-        give_back(fn, python.call(fn, "PyObject_Vectorcall", miss, arguments, count, keywords))
-
     out, outputs = Variable(null), Variable(word(fn, 0))
     with when(keywords.number() != 0):  # a keyword's value follows the positional arguments
         with when((_length(keywords) != 1) | (_item(keywords, 0).number() != id(_OUT))):
-            hand_over()
+            give_back(fn, binding)
         with when(arguments.word(count) != id(None)):
             out.value, outputs.value = arguments.pointer(count), word(fn, 1)
             with when(_has_type(out.value, tuple)):
                 outputs.value = _length(out.value)
     is_empty = (out.value.number() != 0) & (outputs.value == 0)
     with when((count + outputs.value > MOST_ARRAYS) | is_empty):
-        hand_over()
+        give_back(fn, binding)
     for k in counting(count + outputs.value):
         value = Variable(arguments.pointer(where(k < count, k, count)))
         with when((k >= count) & _has_type(value.value, tuple)):
@@ -161,7 +171,7 @@ def _run(target: Target) -> Function:
                 fn.call("void", "Py_DecRef", records)
                 give_back(fn, result)
     fn.call("void", "Py_DecRef", records)
-    hand_over()
+    give_back(fn, binding)
     return fn
 
 

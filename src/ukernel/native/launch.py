@@ -60,6 +60,12 @@ class Launch:
         head = [Op.CALL, 8 * (6 + len(operands)), word(function), word(data)]
         self._sections[-1].words += [*head, len(addresses), len(dims), *operands]
 
+    def read(self, address: Int) -> Any:
+        """The int64 there at this point of the run. Like an index, it cannot be compared."""
+        value = self._sections[-1].variable()
+        self._sections[-1].words += [Op.READ, 32, word(address), value.slot]
+        return value
+
     def repeat(self, count: Int, shared: bool = False) -> Iterator[Any]:
         """`for i in launch.repeat(n)` traces its body once. `shared` turns run on any thread."""
         if type(count) is int and count <= 1 and not shared:

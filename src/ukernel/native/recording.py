@@ -1,6 +1,7 @@
 """Records a call, from its arguments to its last step, for the entry to replay."""
 
 import functools
+import itertools
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -111,7 +112,7 @@ class Recording(Launch):
             self.tape.guards.words,
             self.tape.body.words,
         ]
-        ends = 8 * (len(Header._fields) + np.cumsum([len(part) for part in parts]))
+        ends = [8 * (len(Header._fields) + end) for end in itertools.accumulate(map(len, parts))]
         header = Header(
             arguments,
             self._given_outputs,

@@ -4,6 +4,7 @@ arithmetic, guards:  op, slot, a, b
 CALL:                op, bytes, function, data, addresses, dims, the operands of all three lists
 REPEAT:              op, bytes, count, index slot, the instructions inside
 SHARE:               the fields of `Share`, then the instructions inside
+READ:                op, bytes, address, slot
 """
 
 from typing import Any, NamedTuple
@@ -66,6 +67,9 @@ def walk(target: Target) -> Function:
             with when(op == Op.SHARE):
                 share = step.pointer(Share._fields.index("function"))
                 fn.call("void", share.ref, step, a, frame, "ptr @walk")
+            with when(op == Op.READ):
+                lists.store(a)  # by way of memory, so that no integer is turned into a pointer
+                (frame + step.word(3) * 8).store(lists.pointer().word())
     give_back(fn, word(fn, 1))
     return fn
 

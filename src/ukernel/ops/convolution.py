@@ -43,6 +43,8 @@ _PATCH_ELEMENTS = 1 << 20  # copied at a time, so that memory does not grow with
 # Winograd's largest tile, 4×4: how its transforms magnify errors, and how many roundings they add.
 _WINOGRAD_GAIN, _WINOGRAD_ROUNDINGS = 176, 12
 _AROUND_A_TILE = 3  # pixels beyond a window that may share its tile
+#: How far a tile's largest weighted input may be above that in the window of any of its outputs.
+WINOGRAD_CONTRAST = 32
 
 
 def _infer(x: TensorInfo, *, out: TensorInfo | None, **params: Any) -> TensorInfo:
@@ -131,16 +133,20 @@ def _accuracy(problem: Problem) -> Accuracy:
 
 
 def _winograd_error(x: Array, params: Mapping[str, Any]) -> Array:
-    """The bound for whichever tile each output is in."""
-    magnitudes = np.nan_to_num(np.abs(x.astype(np.float64)), posinf=0)
+    """The bound on each output's own window, or on whichever tile it is in if that is less."""
+    weights = np.abs(params["weights"].astype(np.float64))
+    gains = weights.max((0, 1, 2), initial=0)
+    weighted = np.nan_to_num(np.abs(x) * gains, posinf=0).max(3, keepdims=True, initial=0)
+    window = slides(params)
     around = [
         Slide(3 + 2 * _AROUND_A_TILE, 1, 1, (before + _AROUND_A_TILE, after + _AROUND_A_TILE))
-        for before, after in map(Slide.margins, slides(params), x.shape[1:3])
+        for before, after in map(Slide.margins, window, x.shape[1:3])
     ]
-    largest = patches(magnitudes.max(3, keepdims=True, initial=0), around, 0).max((3, 4))
+    in_window, in_tile = (patches(weighted, each, 0).max((3, 4)) for each in (window, around))
+    largest = np.minimum(WINOGRAD_CONTRAST * in_window, in_tile)
     error = error_per_magnitude(x.shape[3]) + _WINOGRAD_ROUNDINGS * 2.0**-24
-    sums = np.abs(params["weights"]).sum((1, 2, 3), np.float64)
-    return np.asarray(_WINOGRAD_GAIN * error * largest * sums)
+    shares = (weights / np.where(gains > 0, gains, 1)).sum((1, 2, 3))
+    return np.asarray(_WINOGRAD_GAIN * error * largest * shares)
 
 
 def _weights(problem: Problem) -> Array:

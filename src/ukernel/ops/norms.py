@@ -21,8 +21,7 @@ from ukernel.ops.reductions import Axes, row_cases
 from ukernel.runtime.cases import Accuracy, Case
 from ukernel.runtime.define import operator, shared_plain_dtype
 
-_DTYPES = ("float32", "float16")  # of the cases
-_TINY = 2.0**-126  # below this, float32 underflows
+_DTYPES = ("float32", "float16", "float64")  # of the cases
 
 
 def _infer(x: TensorInfo, *others: TensorInfo, **params: Any) -> Any:
@@ -38,6 +37,11 @@ def _unit(problem: Problem) -> float:
     return 2.0**-53 if problem.output.dtype_name == "float64" else 2.0**-24
 
 
+def _tiny(problem: Problem) -> float:
+    """Below this, the dtype that is computed in underflows."""
+    return 2.0**-1022 if problem.output.dtype_name == "float64" else 2.0**-126
+
+
 def _shifted(x: Array, axis: Any = -1) -> Array:
     wide = x.astype(np.float64)
     wide -= wide.max(axis, keepdims=True)
@@ -47,7 +51,7 @@ def _shifted(x: Array, axis: Any = -1) -> Array:
 def _softmax_accuracy(problem: Problem) -> Accuracy:
     def slack(expected: Array, x: Array) -> Array:
         relative = (64 - _shifted(x, problem.params["axis"])) * _unit(problem)
-        return np.asarray(np.fmax(relative * expected.astype(np.float64), _TINY))
+        return np.asarray(np.fmax(relative * expected.astype(np.float64), _tiny(problem)))
 
     return Accuracy(int(problem.output.dtype_name in HALF_FLOATS), slack)
 
@@ -104,8 +108,9 @@ def _norm_cases(inputs: int) -> Iterator[Case]:
 def _layer_norm_accuracy(problem: Problem) -> Accuracy:
     def slack(expected: Array, x: Array, *given: Array) -> Any:
         weight = given[0] if given else problem.params["weight"]
-        axis, wide = problem.params.get("axis", -1), x.astype(np.float64)
-        scale = np.sqrt(wide.var(axis, keepdims=True) + problem.params["eps"])
+        axis = problem.params.get("axis", -1)
+        wide, eps = _in_range(x, problem.params["eps"], axis)
+        scale = np.sqrt(wide.var(axis, keepdims=True) + eps)
         normal = np.abs(wide - wide.mean(axis, keepdims=True)) / scale
         offset = 1 + 25 * _unit(problem) * np.abs(wide).mean(axis, keepdims=True) / scale
         gain = 1 if weight is None else np.abs(weight.astype(np.float64))
@@ -116,7 +121,8 @@ def _layer_norm_accuracy(problem: Problem) -> Accuracy:
 
 def _rms_norm_accuracy(problem: Problem) -> Accuracy:
     def slack(expected: Array, *_: Array) -> Array:
-        return np.asarray(np.maximum(18 * _unit(problem) * np.abs(expected.astype(float)), _TINY))
+        relative = 18 * _unit(problem) * np.abs(expected.astype(np.float64))
+        return np.asarray(np.maximum(relative, _tiny(problem)))
 
     return Accuracy(1, slack)
 
@@ -127,7 +133,16 @@ def _rounded(coefficients: Array | None, x: Array) -> Array | None:
     return coefficients.astype(np.float32, copy=False)
 
 
-def _normalised(wide: Array, weight: Any, eps: float) -> Array:
+def _in_range(x: Array, eps: float, axis: Any = -1) -> tuple[Array, Any]:
+    """x and eps as float64, each row scaled so that its squares neither overflow nor underflow."""
+    if x.dtype != np.float64:
+        return x.astype(np.float64), float(np.float32(eps))
+    _, exponent = np.frexp(np.abs(x).max(axis, keepdims=True, initial=math.sqrt(eps)))
+    least = 2.0**-1022 if eps else 0  # so that a constant row is not 0 / 0
+    return np.ldexp(x, 32 - exponent), np.maximum(np.ldexp(eps, 2 * (32 - exponent)), least)
+
+
+def _normalised(wide: Array, weight: Any, eps: Any) -> Array:
     """Rows over their root mean square, in place, and then times the weight."""
     wide /= np.sqrt(np.square(wide).mean(-1, keepdims=True) + eps)
     return wide if weight is None else np.multiply(wide, weight, out=wide)
@@ -147,7 +162,7 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) 
 
     A large offset does no harm, and a constant row gives the bias.
     """
-    wide = x.astype(np.float64)
+    wide, eps = _in_range(x, eps)
     for _ in range(2):  # the second time takes off the first mean's rounding
         wide -= wide.mean(-1, keepdims=True)
     wide, bias = _normalised(wide, _rounded(weight, x), eps), _rounded(bias, x)
@@ -165,4 +180,5 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) 
 )
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
     """x / √(mean(x²) + eps) · weight, over the last axis."""
-    return convert(_normalised(x.astype(np.float64), _rounded(weight, x), eps), x.dtype)
+    wide, eps = _in_range(x, eps)
+    return convert(_normalised(wide, _rounded(weight, x), eps), x.dtype)

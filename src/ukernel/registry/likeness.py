@@ -4,6 +4,8 @@ These outlines are stored in profiles. A change to them leaves users' entries un
 """
 
 import math
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,22 @@ _LONGEST_LIST = 8  # a longer one is data, and not a setting
 def outline_of_cpu(cpu: Cpu) -> dict[str, Any]:
     """The CPU, as plain data."""
     return {"name": cpu.name, "arch": cpu.arch, "features": sorted(cpu.features)}
+
+
+def is_the_same_cpu(stored: Mapping[str, Any], cpu: Cpu) -> bool:
+    """Whether an outline is this CPU's, as this release or 0.2.0 would write it.
+
+    0.2.0 had only py-cpuinfo's name for an Arm CPU, which is mostly none. And except on Linux, it
+    could not see `avx512fp16`.
+    """
+    names = [cpu.name, *[cpu.name.partition("; ")[2]] * (cpu.arch in ("aarch64", "arm"))]
+    features = outline_of_cpu(cpu)["features"]
+    seen = [name for name in features if name != "avx512fp16" or sys.platform == "linux"]
+    return (
+        stored["arch"] == cpu.arch
+        and stored["name"] in names
+        and stored["features"] in (features, seen)
+    )
 
 
 def outline_of_problem(problem: Problem, is_elementwise: bool) -> dict[str, Any]:

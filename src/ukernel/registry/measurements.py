@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ukernel.core.problem import Problem
-from ukernel.registry.likeness import outline_of_cpu, outline_of_problem
+from ukernel.registry.likeness import is_the_same_cpu, outline_of_problem
 from ukernel.registry.rows import Row
 
 _MARGIN = 1.1  # times vary by this much from one process to the next, however steady within one
@@ -119,8 +119,9 @@ class Evidence(NamedTuple):
         """The first that is of a like problem, and of the nearest number of threads."""
         if not measured or problem.not_plain:
             return None
-        cpu, outline = outline_of_cpu(problem.cpu), outline_of_problem(problem, is_elementwise)
-        alike = [each for each in measured if each.problem == outline and each.cpu == cpu]
+        outline = outline_of_problem(problem, is_elementwise)
+        here = [each for each in measured if is_the_same_cpu(each.cpu, problem.cpu)]
+        alike = [each for each in here if each.problem == outline]
         for each in sorted(alike, key=lambda each: each.thread_ratio(threads)):
             if each.covers(problem.size):
                 return cls(each, problem.size, threads)

@@ -37,13 +37,14 @@ def document_from(text: bytes) -> dict[str, Any]:
 def measurement_from(entry: Any) -> Measurement:
     """One of a document's entries. Unknown keys are passed over."""
     try:
-        problem, threads = _a(dict, entry["problem"]), entry["threads"]
+        problem = {key: _a(dict, entry["problem"])[key] for key in ("inputs", "outputs", "params")}
+        cpu, threads = _a(dict, entry["cpu"]), entry["threads"]
         for operand in _a(list, problem["inputs"]) + _a(list, problem["outputs"]):
             _a(str, operand)
         _a(dict, problem["params"])
         measurement = Measurement(
             operator=_a(str, entry["operator"]),
-            cpu=_a(dict, entry["cpu"]),
+            cpu={key: cpu.get(key) for key in ("name", "arch", "features")},
             problem=problem,
             threads=None if threads is None else _count(threads, least=1),
             rows={

@@ -14,6 +14,7 @@ from ukernel.core.cpu import Cpu
 from ukernel.core.errors import RegistrationError, Status, ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.core.tensors import untraced
 from ukernel.registry.measurements import Measurement
 from ukernel.registry.policy import current_policy
 from ukernel.registry.rows import Condition, Prepare, Row, failure_in_prepare
@@ -87,6 +88,7 @@ class Dispatched(Selectable, Generic[P, R]):
         self._pins: dict[str, Function] = {}
         self._use(self._first_call)
 
+    @untraced
     def validate(self, /, *args: Any, **kwargs: Any) -> Status:
         """Whether `configure` would succeed, and if not, why. Nothing is called."""
         try:
@@ -94,6 +96,7 @@ class Dispatched(Selectable, Generic[P, R]):
         except ValidationError as error:
             return Status(str(error))
 
+    @untraced
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """Every row's verdict and reason, for this machine or for `cpu`."""
         try:
@@ -186,6 +189,7 @@ class Dispatched(Selectable, Generic[P, R]):
         problem = self._problem(self._described(args, kwargs), policy.cpu(board))
         return self.select(problem, policy, pin)
 
+    @untraced
     def _configure_bound(
         self, bound: tuple[Any, ...], /, *args: Any, **kwargs: Any
     ) -> DispatchedKernel[P, R]:
@@ -228,6 +232,7 @@ class Dispatched(Selectable, Generic[P, R]):
         call = self._pins.get(pin) or self._pins.setdefault(pin, self._caller(pin))
         return call(*args, **kwargs)
 
+    @untraced
     def _caller(self, pin: str | None) -> Function:
         """A function that chooses among the present rows. It retires itself when they change.
 

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ukernel.core.calls import PLAIN_ARRAYS, Argument
+from ukernel.core.tensors import untraced
 from ukernel.registry.likeness import Outlined
 from ukernel.registry.measurements import Measurement
 from ukernel.registry.policy import current_policy
@@ -132,6 +133,7 @@ def remembering(
     chosen: dict[Hashable, Function] = {}
     provisional: dict[Hashable, Choice] = {}
 
+    @untraced
     def choose_and_keep(key: Hashable, arguments: Arguments) -> Function:
         earlier = provisional.get(key)
         if earlier and earlier.stands and earlier.stands(arguments):

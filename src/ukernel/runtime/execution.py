@@ -79,6 +79,7 @@ class Execution:
             return self._whole(_sized(self._problem.output))
         return self._whole(_sized(self._outputs_for(checks.fit_inputs(self._problem, values))[0]))
 
+    @tensors.untraced
     def run(self, *values: Any, out: Any = None, window: Window | None = None) -> Any:
         """Check the arrays and run. See `Kernel`."""
         inputs = checks.fit_inputs(self._problem, values)

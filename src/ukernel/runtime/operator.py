@@ -99,6 +99,7 @@ class Operator(Selectable, Generic[P, R]):
                 return result
         return self._call(key, inputs, arguments[len(inputs) :], out, kw)
 
+    @tensors.untraced
     def validate(self, *args: Any, out: Any = None, kernel: str | None = None, **kw: Any) -> Status:
         """Whether `configure` would succeed, and if not, why. Builds nothing."""
         try:
@@ -106,12 +107,14 @@ class Operator(Selectable, Generic[P, R]):
         except ValidationError as error:
             return Status(str(error))
 
+    @tensors.untraced
     def configure(
         self, *args: Any, out: Any = None, kernel: str | None = None, **kw: Any
     ) -> Kernel:
         """Choose the first row that matches, and build its tables and code."""
         return self._choose(args, out, kernel, kw).kernel
 
+    @tensors.untraced
     def explain(
         self,
         *args: Any,
@@ -126,6 +129,7 @@ class Operator(Selectable, Generic[P, R]):
         except ValidationError as error:
             return Explanation(self.name, None, reason=str(error))
 
+    @tensors.untraced
     def problem(self, *args: Any, out: Any = None, cpu: Cpu | None = None, **kw: Any) -> Problem:
         """The validated problem that these arguments describe."""
         return self._problem(args, out, kw, current_policy().cpu(cpu), keeps_params=True)
@@ -229,6 +233,7 @@ class Operator(Selectable, Generic[P, R]):
                     return None, inputs, inputs, kw
         return tuple(key), inputs, arguments, kw
 
+    @tensors.untraced
     def _call(
         self,
         key: Hashable,

@@ -14,8 +14,11 @@ from ukernel.core import dtypes, float_mode
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import BackendError
 from ukernel.core.rounding import convert
+from ukernel.core.tensors import untraced
+from ukernel.core.threads import share
 from ukernel.core.window import Window
 from ukernel.native.launch import FixedPlan, NeedsContiguous
+from ukernel.native.pool import MOST_THREADS
 from ukernel.native.recording import Recording
 from ukernel.native.strided import Strided
 from ukernel.runtime import scheduler
@@ -150,17 +153,18 @@ class PythonRunner(Runner):
             raise NotRecordable
         self._require_layout(arrays)
         if arrays[-1].source is None:
-            recording.call_python(self.make, arrays)
+            recording.call_python(untraced(self.make), arrays)
         elif self.terms.own_axes is None:
-            recording.call_python(self._call, arrays)
+            recording.call_python(untraced(self._call), arrays)
         else:
-            recording.call_python(self._call_on_the_whole, arrays)
+            recording.call_python(untraced(self._call_on_the_whole), arrays)
 
     def run(self, arrays: Sequence[Strided], window: Window, threads: int) -> None:
         count = self._part_count(arrays, threads)
         parts = window.split(count) if count > 1 else [window]
         sharing = min(threads, scheduler.part_count(_bytes_in(arrays) * self._cost, threads))
-        scheduler.share(functools.partial(self._run_part, arrays, threads=1), parts, sharing)
+        jobs = [functools.partial(self._run_part, arrays, part, threads=1) for part in parts]
+        share(jobs, helpers=min(sharing, len(parts), MOST_THREADS) - 1)
 
     def _part_count(self, arrays: Sequence[Strided], threads: int) -> int:
         return (

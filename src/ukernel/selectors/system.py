@@ -3,6 +3,9 @@
 import ctypes
 import importlib
 from collections.abc import Callable
+from pathlib import Path
+
+_FIRST_CORES = 1 << 14  # characters of /proc/cpuinfo; a large server is slow to give them all
 
 # NumPy reads CPUID and the register state that the OS saves. It leaves F16C and FMA on when AVX
 # is off, which their prerequisites put right.
@@ -64,13 +67,27 @@ def getauxval(key: int) -> int:
     return int(function(key))
 
 
+def proc_cpuinfo() -> str:
+    """What Linux says of the first cores; empty if it says nothing."""
+    try:
+        with Path("/proc/cpuinfo").open(encoding="utf-8", errors="replace") as file:
+            return file.read(_FIRST_CORES)
+    except OSError:
+        return ""
+
+
 def sysctl(name: str) -> int:
     """A macOS integer setting; 0 if there is none of that name."""
-    value, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
-    ctypes.CDLL(None).sysctlbyname(
-        name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
+    return int.from_bytes(sysctl_bytes(name), "little")
+
+
+def sysctl_bytes(name: str) -> bytes:
+    """Any short macOS setting; empty if there is none of that name."""
+    value, size = ctypes.create_string_buffer(1024), ctypes.c_size_t(1024)
+    failed = ctypes.CDLL(None).sysctlbyname(
+        name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0)
     )
-    return value.value
+    return b"" if failed else value.raw[: size.value]
 
 
 def processor_feature(code: int) -> int:

@@ -132,7 +132,7 @@ class _Child:
 
     def __init__(self, subject: Subject) -> None:
         Entry()  # compiled once here, not in every child
-        can_fork = "fork" in multiprocessing.get_all_start_methods()
+        can_fork = sys.platform not in ("win32", "darwin")  # Accelerate can crash in a forked child
         context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
         self._subject, self._progress = subject, context.RawValue("q", -1)
         self._pipe, theirs = context.Pipe(duplex=False)

@@ -69,7 +69,17 @@ from ukernel.vector.planner import Planner, run_plan
 from ukernel.vector.plans import add_plans
 from ukernel.vector.routines import routine
 from ukernel.vector.rows import Rows, add_rows, body, formula_of, plain, targets
-from ukernel.vector.rowwise.reductions import first, kept, length, max, mean, min, position, sum
+from ukernel.vector.rowwise.reductions import (
+    first,
+    kept,
+    length,
+    max,
+    mean,
+    min,
+    only_where,
+    position,
+    sum,
+)
 from ukernel.vector.rowwise.rows import RowPlan, kernel
 from ukernel.vector.statements import (
     Tile,
@@ -148,6 +158,7 @@ __all__ = [
     "most",
     "nearest",
     "normal_tail",
+    "only_where",
     "over",
     "plain",
     "polynomial",

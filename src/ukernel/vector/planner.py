@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ukernel.codegen.jit import Program
 from ukernel.codegen.targets import Target, best_target
 from ukernel.core import dtypes
@@ -86,6 +88,12 @@ class Planner:
         kind = dtypes.resolve(dtype)
         address = self._launch.memory(math.prod(shape, start=kind.itemsize))
         return Strided.packed(address, shape, kind)
+
+    def read(self, array: Strided) -> Any:
+        """An array's first int64, which a routine has just stored, as a size for what follows."""
+        if array.dtype != np.int64:
+            raise TypeError(f"a plan can read only int64; given {array.dtype}")
+        return self._launch.read(array.address)
 
     def keep(self, array: dtypes.Array) -> Strided:
         """A constant array, such as packed weights, for a routine to read. It is not copied."""

@@ -1,12 +1,16 @@
 """Row-wise bodies for the reductions and the norms. 16-bit floats arrive as float32."""
 
+import functools
+import math
 from typing import Any
+
+import numpy as np
 
 import ukernel as uk
 from ukernel import vector as v
 from ukernel.backends.simd.rows import PRIORITY
 from ukernel.selectors import dtype as has_dtype
-from ukernel.toolkit import BYTES, FLOATS, INTEGERS, NARROW_FLOATS, REAL
+from ukernel.toolkit import BYTES, FLOATS, INTEGERS, REAL, bits
 from ukernel.vector import Vec
 
 
@@ -58,17 +62,50 @@ def log_softmax(x: Vec) -> Vec:
     return shifted - v.log(v.sum(v.exp(shifted)))
 
 
-def layer_norm(x: Vec, weight: Vec | None, bias: Vec | None, eps: Vec) -> Vec:
-    residual = x - v.mean(x)
+def _is_out_of_range(mean_square: Vec) -> Vec:
+    """Whether squares have overflowed, or have lost digits that matter by underflowing."""
+    return ~((mean_square >= 2.0**-100) & (mean_square < math.inf))
+
+
+def _scale_for(x: Vec, eps: Vec) -> tuple[Vec, Vec]:
+    """A power of two that brings a row near 2³², where its squares are safe; and eps to match."""
+    info, integer = np.finfo(x.dtype), f"int{bits(x.dtype)}"
+    floor = v.at_least(v.sqrt(eps), float(info.tiny) * 2**32)
+    peak = v.at_least(v.max(abs(x), keep_nan=False), floor)
+    exponent = peak.view(integer) >> info.nmant
+    scale = (2 * (info.maxexp - 1) + 32 - exponent << info.nmant).view(x.dtype)
+    return scale, v.where(eps > 0, v.at_least(eps * scale * scale, float(info.tiny)), 0)
+
+
+def _moments(x: Vec, eps: Vec) -> tuple[Vec, Vec, Vec]:
+    """The mean, what it is off by, and the variance plus eps."""
+    centre = v.mean(x)
+    residual = x - centre
     correction = v.mean(residual)
     variance = v.at_least(v.mean(residual * residual) - correction * correction, 0)
-    y = (residual - correction) * (1 / v.sqrt(variance + eps))
+    return centre, correction, variance + eps
+
+
+def layer_norm(x: Vec, weight: Vec | None, bias: Vec | None, eps: Vec) -> Vec:
+    usual = _moments(x, eps)
+    is_extreme = _is_out_of_range(usual[-1])
+    with v.only_where(is_extreme):
+        scale, scaled_eps = _scale_for(x, eps)
+        scaled = _moments(x * scale, scaled_eps)
+    centre, correction, variance = map(functools.partial(v.where, is_extreme), scaled, usual)
+    residual = v.fma(x, v.where(is_extreme, scale, 1), -centre)
+    y = (residual - correction) * (1 / v.sqrt(variance))
     y = y if weight is None else y * weight.to(y.dtype)
     return y if bias is None else y + bias.to(y.dtype)
 
 
 def rms_norm(x: Vec, weight: Vec | None, eps: Vec) -> Vec:
-    y = x * (1 / v.sqrt(v.mean(x * x) + eps))
+    usual = v.mean(x * x) + eps
+    is_extreme = _is_out_of_range(usual)
+    with v.only_where(is_extreme):
+        scale, scaled_eps = _scale_for(x, eps)
+        scaled = v.mean((x * scale) ** 2) + scaled_eps
+    y = x * v.where(is_extreme, scale, 1) * (1 / v.sqrt(v.where(is_extreme, scaled, usual)))
     return y if weight is None else y * weight.to(y.dtype)
 
 
@@ -76,8 +113,7 @@ def rms_norm(x: Vec, weight: Vec | None, eps: Vec) -> Vec:
 _FAMILIES: list[tuple[Any, tuple[str, ...]]] = [
     ((sum, mean, max, min, argmax, argmin), REAL),
     ((vecdot,), (*FLOATS, *BYTES)),
-    ((softmax, log_softmax), NARROW_FLOATS),
-    ((layer_norm, rms_norm), FLOATS),
+    ((softmax, log_softmax, layer_norm, rms_norm), FLOATS),
 ]
 
 
@@ -85,8 +121,6 @@ def register(registry: uk.Registry) -> None:
     to_float = has_dtype(*FLOATS, operand="out")
     to_integer = has_dtype(*INTEGERS, "bool") & has_dtype(*INTEGERS, operand="out")
     conditions = {"sum": to_float | to_integer, "mean": to_float}
-    # Only the weight and the bias may be float64, as np.ones makes them.
-    conditions |= dict.fromkeys(["layer_norm", "rms_norm"], has_dtype(*NARROW_FLOATS, operand=0))
     for bodies, dtypes in _FAMILIES:
         for body in bodies:
             operator, when = getattr(uk, body.__name__), conditions.get(body.__name__)

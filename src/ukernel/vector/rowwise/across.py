@@ -1,10 +1,9 @@
 """Routines whose lanes run across the batch. Operands are (core axes..., rows), or (rows,)."""
 
-import functools
 from collections.abc import Sequence
 from typing import cast
 
-from ukernel.codegen.control import Variable
+from ukernel.codegen.control import Variable, when
 from ukernel.codegen.lanes import join, split
 from ukernel.codegen.operations import at_most
 from ukernel.codegen.spans import Span
@@ -46,21 +45,25 @@ def short_rows(
             if k not in per_row
         }
         elements = [per_row | {k: x[i] for k, x in columns.items()} for i in range(length)]
-        for reducing in passes.reducing:
-            traces = _traces(reader, elements)
-            for k in reducing.finds:
-                reduction = passes.reductions[k]
-                terms = [trace.term(k) for trace in traces]
-                dealt = [terms[j::LANES] for j in range(min(length, LANES))]
-                total = reduction.by_halves([functools.reduce(reduction.combine, x) for x in dealt])
-                total = reduction.combine(reduction.nothing(lanes), total)  # a sum is never −0
-                reader.found[k] = reduction.finished(total, reader.length)
+        for number, reducing in enumerate(passes.reducing):
+            for results in reader.finding(number, per_row, lanes):
+                traces = _traces(reader, elements)
+                for k in reducing.finds:
+                    reduction = passes.reductions[k]
+                    total = _short_total(reduction, [trace.term(k) for trace in traces], lanes)
+                    results[k] = reduction.finished(total, reader.length)
         traces = _traces(reader, elements) if passes.writes_rows else []
         for k, out in enumerate(outputs):
             if body.outputs[k].is_row:
                 _store_columns(out, span, [trace.outputs[k] for trace in traces])
         for k, value in reader.per_row(per_row).items():
             outputs[k][span] = value
+
+
+def _short_total(reduction: Reduction, terms: Sequence[Vec], lanes: int) -> Vec:
+    dealt = [terms[j::LANES] for j in range(min(len(terms), LANES))]
+    total = reduction.by_halves(list(map(reduction.in_order, dealt)))
+    return reduction.combine(reduction.nothing(lanes), total)  # a sum is never −0
 
 
 def _traces(reader: Reader, elements: Sequence[dict[int, Vec]]) -> list[Trace]:
@@ -116,7 +119,22 @@ def reduce_block(
     Lanes are worked on a few at a time, so that memory is read in a few long streams.
     """
     strip = _Strip(Reader(passes, data.start, length), operands, found, number)
-    reductions = [passes.reductions[k] for k in passes[number].finds]
+    with when(strip.is_needed(lanes)):
+        _reduce_block(strip, first, running, results, lanes, has_groups, is_packed, is_whole)
+
+
+def _reduce_block(
+    strip: "_Strip",
+    first: Vec,
+    running: Sequence[View],
+    results: Sequence[View],
+    lanes: int,
+    has_groups: bool,
+    is_packed: bool,
+    is_whole: bool,
+) -> None:
+    passes, length = strip.reader.passes, strip.reader.length
+    reductions = [passes.reductions[k] for k in passes[strip.number].finds]
     stop = at_most(first + BLOCK, length)
     grouped = stop - (stop - first) % (GROUP * LANES) if has_groups else first
     halved = [held[LANES:] for held in running]
@@ -128,14 +146,14 @@ def reduce_block(
         for span in over(strip.rows, lanes):
             padded, quarters = Span(span.start, lanes), []
             for lane in (j + k for k in range(0, LANES, QUARTER)):
-                totals = [
-                    Variable(held[lane, padded] if has_groups else reduction.nothing(lanes))
-                    for reduction, held in zip(reductions, running, strict=True)
-                ]
+                totals = [Variable(reduction.nothing(lanes)) for reduction in reductions]
                 for i in loop(grouped + lane, stop, LANES):
                     terms = strip.terms(i, span)
                     for reduction, total, term in zip(reductions, totals, terms, strict=True):
                         total.value = reduction.combine(total.value, term)
+                for reduction, total, held in zip(reductions, totals, running, strict=True):
+                    if has_groups:
+                        total.value = reduction.combine(held[lane, padded], total.value)
                 quarters.append([total.value for total in totals])
             for reduction, held, *four in zip(reductions, halved, *quarters, strict=True):
                 held[j, padded] = reduction.by_halves(four)
@@ -167,7 +185,7 @@ def _take_groups(
                 padded = Span(span.start, span.lanes)
                 each = [strip.terms(group + j + i * LANES, span) for i in range(GROUP)]
                 for reduction, held, *terms in zip(reductions, running, *each, strict=True):
-                    held[j, padded] = reduction.combine(held[j, padded], reduction.pairwise(terms))
+                    held[j, padded] = reduction.combine(held[j, padded], reduction.in_order(terms))
 
 
 @routine
@@ -217,7 +235,7 @@ class _Strip:
         self, reader: Reader, operands: Sequence[View], found: Sequence[View | None], number: int
     ) -> None:
         self.reader, self.rows = reader, operands[0].shape[-1]
-        self._operands, self._found, self._number = operands, found, number
+        self._operands, self._found, self.number = operands, found, number
         self._reads = sorted(reader.passes[number].reads)
 
     def per_row(self, span: Span) -> dict[int, Vec]:
@@ -225,19 +243,27 @@ class _Strip:
         self.reader.found = {k: x[span] for k, x in enumerate(self._found) if x is not None}
         return {k: self._operands[k][span] for k in self._reads if self._operands[k].ndim == 1}
 
+    def is_needed(self, lanes: int) -> Vec:
+        """Whether any of these rows needs this pass."""
+        is_rare = self.reader.passes[self.number].is_rare
+        needed = Variable(constant(not is_rare, "bool"))
+        for span in over(self.rows, lanes) if is_rare else ():
+            needed.value |= self.reader.needs(self.number, self.per_row(span))
+        return needed.value
+
     def terms(self, i: Vec, span: Span) -> list[Vec]:
         """What element i of some rows adds to each of this pass's reductions."""
         trace = self.trace(i, span)
-        return [trace.term(k) for k in self.reader.passes[self._number].finds]
+        return [trace.term(k) for k in self.reader.passes[self.number].finds]
 
     def trace(self, i: Vec, span: Span) -> Trace:
         """The body on element i of some rows."""
         passes, values = self.reader.passes, self.per_row(span)
         values |= {k: _element(self._operands[k], i)[span] for k in self._reads if k not in values}
-        if passes.kept is None or self._number < passes.kept[0]:
+        if passes.kept is None or self.number < passes.kept[0]:
             return self.reader.trace(values, i)
         holder = _element(self._operands[len(passes.body.inputs) + passes.kept[1]], i)
-        if self._number > passes.kept[0]:
+        if self.number > passes.kept[0]:
             return self.reader.trace(values, i, recalled=holder[span])
         trace = self.reader.trace(values, i)
         holder[span] = cast(Vec, trace.kept)

@@ -39,8 +39,9 @@ def whole_rows(
     for index in loop(operands[0][0].shape[0]):
         row = _Row(Reader(passes, data.start, length), operands, index, longest, prefetches, target)
         for number in range(len(passes.reducing)):
-            for k, total in row.totals(number).items():
-                row.reader.found[k] = passes.reductions[k].finished(total, length)
+            for results in row.reader.finding(number, row.per_row, lanes=None):
+                for k, total in row.totals(number).items():
+                    results[k] = passes.reductions[k].finished(total, length)
         if passes.writes_rows:
             for first, count in row.blocks(0, length):
                 row.write(first, count)
@@ -65,18 +66,18 @@ def part_of_a_row(
     """One pass over some blocks of the first row. Each block's results go to `partials`."""
     row = _Row(Reader(passes, data.start, length), operands, 0, None, prefetches, target)
     row.reader.found = {k: result[0] for k, result in enumerate(found) if result is not None}
-    is_last = number == len(passes.reducing)
-    if passes.writes_rows or not is_last:
+    if number < len(passes.reducing):
+        with when(row.reader.needs(number, row.per_row)):
+            for first, count in row.blocks(start, stop):
+                results = row.reduce(number, first, count).values()
+                for partial, result in zip(partials, results, strict=True):
+                    partial[first // BLOCK, 0] = result
+        return
+    if passes.writes_rows:
         for first, count in row.blocks(start, stop):
-            if is_last:
-                row.write(first, count)
-                continue
-            results = row.reduce(number, first, count).values()
-            for partial, result in zip(partials, results, strict=True):
-                partial[first // BLOCK, 0] = result
-    if is_last:
-        with when(start == 0):
-            row.write_per_row()
+            row.write(first, count)
+    with when(start == 0):
+        row.write_per_row()
 
 
 class _Row:
@@ -96,7 +97,7 @@ class _Row:
         self._inputs = len(reader.passes.body.inputs)
         self._longest, self._prefetches = longest or NOWHERE, prefetches
         self._at_once = 4 * target.lanes("float32")  # which hides the latency of a long body
-        self._per_row = {
+        self.per_row = {
             k: x[index] for k, (x, _) in enumerate(operands[: self._inputs]) if x.ndim == 1
         }
         # A short row's stores would not have landed by the time that they were read back.
@@ -141,7 +142,7 @@ class _Row:
                         part.filled(trace.term(k), reduction.identity), lanes
                     )
             for k in reductions:
-                running[k].add(terms[k])
+                running[k].add(terms[k], is_a_group=span.lanes > lanes)
         return {k: running[k].value for k in reductions}
 
     def write(self, first: Index, count: Vec) -> None:
@@ -164,7 +165,7 @@ class _Row:
 
     def write_per_row(self) -> None:
         """The outputs that are not rows."""
-        for k, value in self.reader.per_row(self._per_row).items():
+        for k, value in self.reader.per_row(self.per_row).items():
             self._operands[self._inputs + k][0][self._index] = lane(value, 0)
 
     def _is_a_search(self, number: int) -> bool:
@@ -202,7 +203,7 @@ class _Row:
     def _block(self, number: int, first: Index, count: Vec) -> dict[int, View]:
         """A contiguous view of one block of each row that a pass reads."""
         views = {}
-        for k in sorted(self._passes[number].reads - self._per_row.keys()):
+        for k in sorted(self._passes[number].reads - self.per_row.keys()):
             x, buffer = self._operands[k]
             views[k] = x[self._index, first:] if buffer is None else buffer
             if buffer is not None:
@@ -213,7 +214,7 @@ class _Row:
     def _trace(self, number: int, block: dict[int, View], first: Index, span: Span) -> Trace:
         if self._prefetches:
             self._prefetch(number, block, span + first)
-        values = self._per_row | {k: view[span] for k, view in block.items()}
+        values = self.per_row | {k: view[span] for k, view in block.items()}
         position = lane_numbers("int64", span.lanes) + (span.start + first)
         if self._kept is None or number < self._kept[0]:
             return self.reader.trace(values, position)

@@ -1,17 +1,19 @@
 """The reductions, and the one order in which every layout and target combines a row's terms.
 
 1. The row is cut into blocks of `BLOCK` terms.
-2. A block is dealt out to `LANES` running values. Each whole group of `GROUP`·`LANES` terms gives
-   every lane four, which it takes as (a + b) + (c + d). Any later terms are taken one at a time.
+2. A block is dealt out to `LANES` running values. Each group of `GROUP`·`LANES` terms gives every
+   lane four, which it takes as ((a + b) + c) + d. A short last group gives fewer, taken likewise.
 3. The high half of the lanes is combined with the low half, until one is left.
 4. The blocks' results are combined from first to last, floats being added with more digits.
 
-So a term passes through at most 24 roundings. Integers are exact in any order.
+So a term passes through at most 22 roundings, and zeros at the end of a row change nothing.
+Integers are exact in any order.
 """
 
+import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ukernel.codegen.control import Variable
@@ -67,9 +69,9 @@ class Reduction:
         """Consecutive terms, as vectors of one for each lane."""
         return split(terms, lanes)
 
-    def pairwise(self, terms: Sequence[Vec]) -> Vec:
-        """Step 2's (a + b) + (c + d)."""
-        return _pairwise(self.combine, terms)
+    def in_order(self, terms: Sequence[Vec]) -> Vec:
+        """Step 2's ((a + b) + c) + d."""
+        return functools.reduce(self.combine, terms)
 
     def by_halves(self, lanes: Sequence[Vec]) -> Vec:
         """Step 3, on lanes that are held apart. Those that have no term may be left out."""
@@ -186,23 +188,25 @@ class Running:
     """Steps 2 and 3, on lanes that are side by side in a vector."""
 
     def __init__(self, reduction: Reduction, lanes: int) -> None:
-        self._lanes, self._has_nan = Variable(reduction.nothing(lanes)), None
+        self._lanes, self._last_group = (Variable(reduction.nothing(lanes)) for _ in range(2))
+        self._has_nan = None
         if isinstance(reduction, Extreme) and reduction.keeps_nan and reduction.given in FLOATS:
             # Looking for a NaN apart is several times as quick as carrying it along.
             reduction = replace(reduction, keeps_nan=False)
             self._has_nan = Variable(constant(0, "bool", lanes))
         self._reduction = reduction
 
-    def add(self, terms: Sequence[Vec]) -> None:
-        """Take a group of terms for each lane, or one."""
-        reduction = self._reduction
-        self._lanes.value = reduction.combine(self._lanes.value, reduction.pairwise(terms))
+    def add(self, terms: Sequence[Vec], is_a_group: bool) -> None:
+        """Take a whole group's terms for each lane, or one of those that follow the last group."""
+        held = self._lanes if is_a_group else self._last_group
+        held.value = self._reduction.combine(held.value, self._reduction.in_order(terms))
         if self._has_nan is not None:
-            self._has_nan.value |= _pairwise(operator.or_, [isnan(term) for term in terms])
+            self._has_nan.value |= functools.reduce(operator.or_, map(isnan, terms))
 
     @property
     def value(self) -> Vec:
-        result = fold(self._lanes.value, self._reduction.combine)
+        combine = self._reduction.combine
+        result = fold(combine(self._lanes.value, self._last_group.value), combine)
         if self._has_nan is None:
             return result
         return where(any_lane(self._has_nan.value), math.nan, result)
@@ -231,10 +235,3 @@ class Total:
         if self._lost is None:
             return total
         return where(isnan(self._lost.value), total, total + self._lost.value)
-
-
-def _pairwise(combine: Callable[[Vec, Vec], Vec], terms: Sequence[Vec]) -> Vec:
-    if len(terms) == 1:
-        return terms[0]
-    half = len(terms) // 2
-    return combine(_pairwise(combine, terms[:half]), _pairwise(combine, terms[half:]))

@@ -1,10 +1,14 @@
 """The passes that a row-wise body needs, worked out from what each of its values depends on."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ukernel.codegen.control import Variable, when
 from ukernel.codegen.ir import Function, names_in
+from ukernel.codegen.lanes import any_lane
 from ukernel.codegen.memory import Pointer, pointer_parameters
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec
@@ -44,12 +48,14 @@ class Body(NamedTuple):
 class Pass(NamedTuple):
     """One walk along a row: the inputs that it reads, and the reductions that it finds.
 
-    If it `is_plain`, its terms depend on nothing but the rows' elements.
+    If it `is_plain`, its terms depend on nothing but the rows' elements. If it `is_rare`, all its
+    reductions are under `only_where`.
     """
 
     reads: frozenset[int]
     finds: tuple[int, ...]
     is_plain: bool = False
+    is_rare: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +77,11 @@ class Passes:
     def writes_rows(self) -> bool:
         return any(output.is_row for output in self.body.outputs)
 
+    @property
+    def usual(self) -> int:
+        """How many times an ordinary row is walked along."""
+        return sum(not each.is_rare for each in self.reducing) + self.writes_rows
+
     def __getitem__(self, number: int) -> Pass:
         return (*self.reducing, self.last)[number]
 
@@ -91,6 +102,30 @@ class Reader:
         body = self.passes.body
         given = [values.get(k, constant(0, x.dtype)) for k, x in enumerate(body.inputs)]
         return body.run(Trace(position, self.length, result_of, recalled), self._data, given)
+
+    def needs(self, number: int, values: Mapping[int, Vec]) -> Vec:
+        """Whether any row at hand needs a pass. `values` are the inputs that are not rows."""
+        if not self.passes[number].is_rare:
+            return constant(True, "bool")
+        conditions: Any = self.trace(values, constant(0, "int64")).conditions
+        wanted = (any_lane(conditions[k]) for k in self.passes[number].finds)
+        return functools.reduce(operator.or_, wanted)
+
+    def finding(
+        self, number: int, values: Mapping[int, Vec], lanes: int | None
+    ) -> Iterator[dict[int, Vec]]:
+        """Gives, once, a place for a pass's results. The loop's body runs if it `needs` to."""
+        if not self.passes[number].is_rare:
+            yield self.found
+            return
+        dtypes = {k: self.passes.reductions[k].result for k in self.passes[number].finds}
+        held = {k: Variable(constant(0, dtype, lanes)) for k, dtype in dtypes.items()}
+        results: dict[int, Vec] = {}
+        with when(self.needs(number, values), rarely=True):
+            yield results
+            for k, result in results.items():
+                held[k].value = result
+        self.found |= {k: variable.value for k, variable in held.items()}
 
     def per_row(self, values: Mapping[int, Vec]) -> dict[int, Vec]:
         """The outputs that are not rows, by number, from the inputs that are not."""
@@ -127,9 +162,11 @@ def _derive(target: Target, body: Body) -> Passes:
         earlier = (n for n, x in zip(numbers, results, strict=False) if x.ref in sources(value))
         return max(earlier, default=-1) + 1
 
-    for operand in trace.operands:
-        numbers.append(pass_of(operand))
     rows = {x.ref for x, given in zip(inputs, body.inputs, strict=True) if given.is_row}
+    for operand, condition in zip(trace.operands, trace.conditions, strict=True):
+        if condition is not None and sources(condition) & {*rows, position.ref}:
+            raise TypeError("only_where needs one value for each row; given a whole row")
+        numbers.append(max(pass_of(operand), 0 if condition is None else pass_of(condition)))
     for k, (value, output) in enumerate(zip(trace.outputs, body.outputs, strict=True)):
         if not output.is_row and sources(value) & {*rows, position.ref}:
             raise TypeError(f"output {k} has one value for each row, but the body returns a row")
@@ -140,7 +177,9 @@ def _derive(target: Target, body: Body) -> Passes:
         terms = [trace.operands[k] for k in finds]
         searches = any(isinstance(trace.reductions[k], Search) for k in finds)
         is_plain = not searches and all(sources(term) <= rows for term in terms)
-        reducing.append(Pass(inputs_of(*terms), finds, is_plain))
+        conditions = [x for k in finds if (x := trace.conditions[k]) is not None]
+        is_rare = len(conditions) == len(finds)
+        reducing.append(Pass(inputs_of(*terms, *conditions), finds, is_plain, is_rare))
     kept = None
     if trace.kept is not None and (holder := Operand(trace.kept.dtype, True)) in body.outputs:
         number = pass_of(trace.kept)
@@ -148,7 +187,8 @@ def _derive(target: Target, body: Body) -> Passes:
         besides = _sources(fn, [*inputs, *results, trace.kept])
         later = [x for x, own in zip(trace.operands, numbers, strict=True) if own > number]
         is_enough = not any(besides(x) & rows for x in (*later, *trace.outputs))
-        if is_enough and number < len(reducing) and inputs_of(trace.kept) <= reducing[number].reads:
+        always_runs = number < len(reducing) and not reducing[number].is_rare
+        if is_enough and always_runs and inputs_of(trace.kept) <= reducing[number].reads:
             kept = number, body.outputs.index(holder)
     last = Pass(inputs_of(*trace.outputs), ())
     return Passes(body, tuple(trace.reductions), tuple(reducing), last, kept, len(fn.lines()))

@@ -63,7 +63,7 @@ class _Work:
             for x, stride in zip(arrays, inner.strides, strict=True)
         ]
         self.is_flat = all(x.core <= 1 for x in arrays)
-        picoseconds = 5 * lead.itemsize * (len(passes.reducing) + passes.writes_rows) + passes.steps
+        picoseconds = 5 * lead.itemsize * passes.usual + passes.steps
         time = self.places * self.rows * (self.length + LANES) * picoseconds // 1000
         self.is_large = self.places * self.rows * self.length * lead.itemsize >= _LARGE
         self.is_shared = planner.is_worth_sharing(time)
@@ -163,7 +163,7 @@ class _Work:
         register = planner.target.lanes("float32")
         lanes = next((n for n in (4 * register, register) if self.rows >= n), register)
         width = _STRIP
-        if len(passes.reducing) + passes.writes_rows > 1:
+        if passes.usual > 1:
             width = least(width, most(along.CACHED // (self.length + 1), 256))
         by_blocks = self.is_shared and self.places * self.rows < 128 * planner.threads
         by_blocks = by_blocks and self.length > BLOCK

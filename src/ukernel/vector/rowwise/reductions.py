@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
 from ukernel.codegen.ir import typed
-from ukernel.codegen.values import Vec
+from ukernel.codegen.values import Vec, where
 from ukernel.core.dtypes import INTEGERS
 from ukernel.vector.rowwise.order import Extreme, Mean, Reduction, Search, Sum, WrappingSum
 
@@ -26,6 +26,9 @@ class Trace:
     recalled: Vec | None = None
     reductions: list[Reduction] = field(default_factory=list)
     operands: list[Vec] = field(default_factory=list)
+    #: For each reduction, the rows that need it; and those that need the next. `None` is all.
+    conditions: list[Vec | None] = field(default_factory=list)
+    condition: Vec | None = None
     kept: Vec | None = None
     outputs: tuple[Vec, ...] = ()
 
@@ -98,13 +101,30 @@ def kept(x: Vec) -> Vec:
     return trace.kept if trace.recalled is None else trace.recalled
 
 
+@contextlib.contextmanager
+def only_where(condition: Vec) -> Iterator[None]:
+    """The reductions inside give 0 for a row in which a mask, with one value for each, is false.
+
+    Their passes are skipped if no row at hand needs them, so rare rows can have a slow path.
+    """
+    trace = _trace()
+    if getattr(condition, "dtype", None) != "bool":
+        raise TypeError("only_where needs a mask, such as vector.max(x) > 1")
+    outer = trace.condition
+    trace.condition = condition if outer is None else outer & condition
+    yield
+    trace.condition = outer
+
+
 def _reduced(kind: Callable[..., Reduction], x: Vec, *options: bool) -> Vec:
     trace = _trace()
     if not isinstance(x, Vec):
         raise TypeError(f"a reduction needs a vector; given {x!r}")
     trace.reductions.append(kind(x.dtype, *options))
     trace.operands.append(x)
-    return trace.result_of(len(trace.operands) - 1, trace.reductions[-1])
+    trace.conditions.append(trace.condition)
+    result = trace.result_of(len(trace.operands) - 1, trace.reductions[-1])
+    return result if trace.condition is None else where(trace.condition, result, 0)
 
 
 def _trace() -> Trace:

@@ -22,10 +22,8 @@ def register(registry: uk.Registry) -> None:
     add("conv2d_narrow", (_FLOATS | _BYTES) & narrow.SUITS & HAS_A_BODY, narrow.prepare)
     add("conv2d_depthwise", (_FLOATS | _BYTES) & depthwise.SUITS & HAS_A_BODY, depthwise.prepare)
     for side, prefer in winograd.PREFERRED.items():
-        name, prepare = (
-            f"f32_conv2d_winograd{side}x{side}",
-            functools.partial(winograd.prepare, side),
-        )
+        name = f"f32_conv2d_winograd{side}x{side}"
+        prepare = functools.partial(winograd.Winograd, side)
         add(name, winograd.SUITS & HAS_A_BODY, prepare, prefer=prefer)
     add("float_conv2d", _FLOATS & HAS_A_BODY, general.prepare)
     add("int8_conv2d", _BYTES & HAS_A_BODY, general.prepare, capabilities=INTEGER_CAPABILITIES)

@@ -3,40 +3,21 @@
 A tile of m×m outputs takes (m + 2)² products instead of 9·m²: out = Aᵀ·[(G·w·Gᵀ) ⊙ (Bᵀ·x·B)]·A.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
 from ukernel import vector as v
-from ukernel.backends.simd.convolution.images import is_outside, overlapping
-from ukernel.backends.simd.product.finish import Finish, activated
+from ukernel.backends.simd.convolution.images import overlapping
+from ukernel.backends.simd.convolution.outliers import DIRECT, Screen, is_blank
+from ukernel.backends.simd.convolution.tiling import Padded, Tiles, finished
+from ukernel.backends.simd.product.finish import Finish
 from ukernel.toolkit import Array
 from ukernel.vector import Span, Vec, View
 
 # Polynomials are evaluated at 0, at each of these and its negative, and at infinity. For 4×4, the
 # textbook 1 and 2 have several times the rounding error.
 _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
-
-_SUMS = 16  # of a direct output; the same on every target
-
-
-class Tiles(NamedTuple):
-    """`count` tiles from the `first` on, numbered through images of `down` × `across` tiles."""
-
-    first: Any
-    count: Any
-    down: Any
-    across: Any
-
-    def each(self, side: Vec | int) -> Iterator[tuple[Vec, Vec, Vec, Vec]]:
-        """In a routine, the loop over them: an index, and the image, top and left of the output."""
-        for index in v.loop(self.count):
-            number = (self.first + index).view("uint64")
-            down, across = self.down.view("uint64"), self.across.view("uint64")
-            places = number // across // down, number // across % down, number % across
-            image, top, left = (place.view("int64") for place in places)
-            yield index, image, top * side, left * side
 
 
 def weights_matrix(side: int) -> Array:
@@ -75,97 +56,48 @@ def output_transform(m: Sequence[Vec]) -> list[Vec]:
 
 @v.routine
 def to_planes(
-    x: View,
-    zeros: View,
-    margins: tuple[Vec, Vec],
-    tiles: Tiles,
-    planes: View,
-    largest: View,
-    *,
-    side: int,
-    lanes: int,
+    x: Padded, tiles: Tiles, planes: View, screen: Screen, verdicts: View, *, side: int, lanes: int
 ) -> None:
-    """Write (planes, tiles, channels), and for each tile the bits of its `largest` magnitude."""
-    n, (_, height, width, channels) = side + 2, x.shape
+    """Write (planes, tiles, channels), and each tile's verdict."""
+    n = side + 2
     halfway, whole = v.stack("float32", n, n, lanes), Span(0, lanes)
-    for index, image, top, left in tiles.each(side):
-        top, left = top - margins[0], left - margins[1]
-        peak = v.Variable(v.constant(0, "int32", lanes))
-        for span in overlapping(channels, lanes):
+    for index, tile in tiles.each(side):
+        peak, weighted = (v.Variable(v.constant(0, "int32", lanes)) for _ in range(2))
+        for span in overlapping(x.channels, lanes):
+            by_channel = v.Variable(v.constant(0, "int32", lanes))
             for j in v.loop(n):
-                is_beside = is_outside(left + j, width)
-                column = [
-                    x[image, top + i, left + j].unless(
-                        is_beside | is_outside(top + i, height), zeros
-                    )[span]
-                    for i in range(n)
-                ]
+                column = [x.pixel(tile, i, j)[span] for i in range(n)]
                 for value in column:  # magnitudes are in the order of their bits, NaN last
-                    peak.value = v.at_least(peak.value, abs(value).view("int32"))
+                    by_channel.value = v.at_least(by_channel.value, abs(value).view("int32"))
                 for i, value in enumerate(input_transform(column)):
                     halfway[i, j, whole] = value
             for row in v.loop(n):
                 values = input_transform([halfway[row, k, whole] for k in range(n)])
                 for k, value in enumerate(values):
                     planes[row * n + k, index, span] = value
-        largest[index] = v.fold(peak.value, v.at_least)
+            peak.value = v.at_least(peak.value, by_channel.value)
+            weighted.value = screen.raised(weighted.value, by_channel.value.view("float32"), span)
+        verdicts[index] = screen.verdict(x, tile, side, peak.value, weighted.value)
 
 
 @v.routine
 def from_planes(
-    planes: View, tiles: Tiles, finish: Finish, out: View, *, side: int, lanes: int
+    planes: View, tiles: Tiles, verdicts: View, finish: Finish, out: View, *, side: int, lanes: int
 ) -> None:
     """Transform (planes, tiles, filters), add the bias and activate."""
-    n, (_, height, width, filters) = side + 2, out.shape
+    n, filters = side + 2, out.shape[3]
     halfway, whole = v.stack("float32", side, n, lanes), Span(0, lanes)
-    for index, image, top, left in tiles.each(side):
-        for span in overlapping(filters, lanes):
+    for index, tile in tiles.each(side):
+        verdict = verdicts[index]
+        for span in overlapping(v.where(verdict == DIRECT, 0, filters), lanes):
             for j in v.loop(n):
                 column = [planes[i * n + j, index, span] for i in range(n)]
                 for i, value in enumerate(output_transform(column)):
                     halfway[i, j, whole] = value
-            for row in v.loop(v.at_most(height - top, side)):
+            for row in v.loop(tile.rows):
                 values = output_transform([halfway[row, k, whole] for k in range(n)])
                 for k, value in enumerate(values):
-                    with v.when(left + k < width):
-                        out[image, top + row, left + k, span] = _finished(value, finish, span)
-
-
-@v.routine
-def directly(
-    x: View,
-    zeros: View,
-    margins: tuple[Vec, Vec],
-    tiles: Tiles,
-    largest: View,
-    limit: Vec,
-    weights: View,
-    finish: Finish,
-    out: View,
-    side: Vec,
-) -> None:
-    """Write again, by the definition, each tile whose input's largest magnitude is over `limit`."""
-    (_, height, width, channels), (_, out_height, out_width, filters) = x.shape, out.shape
-    for index, image, top, left in tiles.each(side):
-        rows = v.where(largest[index] > limit, v.at_most(out_height - top, side), 0)
-        for y in v.loop(top, top + rows):
-            for place in v.loop(left, v.at_most(left + side, out_width)):
-                for own in v.loop(filters):
-                    total = v.Variable(v.constant(0, "float32", _SUMS))
-                    for ky in v.loop(3):
-                        for kx in v.loop(3):
-                            row, column = y + ky - margins[0], place + kx - margins[1]
-                            is_padding = is_outside(row, height) | is_outside(column, width)
-                            pixel = x[image, row, column].unless(is_padding, zeros)
-                            part = v.Variable(v.constant(0, "float32", _SUMS))
-                            for span in v.over(channels, _SUMS):
-                                weight = weights[own, ky, kx, span]
-                                part.value = v.fma(pixel[span], weight, part.value)
-                            total.value += part.value
-                    value, single = v.fold(total.value, Vec.__add__).spread(1), Span(own, 1)
-                    out[image, y, place, single] = _finished(value, finish, single)
-
-
-def _finished(value: Vec, finish: Finish, span: Span) -> Vec:
-    biased = value if finish.bias is None else value + finish.bias[span].to("float32")
-    return activated(biased, finish)
+                    with v.when(k < tile.columns):
+                        total = v.where(is_blank(verdict, row * side + k), 0, value)
+                        place = tile.image, tile.top + row, tile.left + k, span
+                        out[place] = finished(total, finish, span)

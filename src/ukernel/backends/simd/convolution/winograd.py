@@ -1,6 +1,5 @@
 """3×3 convolution by Winograd's algorithm: a batch of products between two transforms."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +8,10 @@ import numpy as np
 import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
-from ukernel.backends.simd.convolution import transforms
+from ukernel.backends.simd.convolution import outliers, transforms
 from ukernel.backends.simd.convolution.images import lanes_within, taps_on, with_dense
-from ukernel.backends.simd.convolution.transforms import Tiles
-from ukernel.backends.simd.product import Packed, Product
+from ukernel.backends.simd.convolution.tiling import Padded, Tiles
+from ukernel.backends.simd.product import Gathered, Packed, Product
 from ukernel.backends.simd.product.finish import Finish, activation_formula
 from ukernel.backends.simd.winograd import combine
 from ukernel.toolkit import Array, aligned
@@ -21,7 +20,7 @@ from ukernel.vector import Planner, Strided, Target, least
 _BLOCK_BYTES = 300_000  # of a block's planes, which stay in the second cache
 _CACHED_WEIGHTS = 700_000  # bytes; more than that are read from further away by each block
 _LINE = toolkit.CACHE_LINE // 4  # floats
-_LARGEST_TERM = 2.0**116  # which the transforms' gain leaves finite
+_DIRECT_OUTPUTS = 240  # at a time
 
 # No activation, in the form of ReLU's, so that the two share their code.
 _UNBOUNDED = v.Formula(v.clamp, low=np.float32("-inf"), high=np.float32("inf"))
@@ -44,15 +43,6 @@ def _transformed(product: Product, weights: Array, side: int) -> Packed:
     return replace(taps, shape=(count, filters, channels), values=planes)
 
 
-def _limit(weights: Array) -> np.int32:
-    """The bits of the largest input that cannot overflow a transform; −1 if there is none."""
-    largest = np.maximum(weights.max(initial=0), -weights.min(initial=0))
-    gain = float(largest) * weights[:1].size
-    if not gain < _LARGEST_TERM:
-        return np.int32(-1)
-    return np.float32(_LARGEST_TERM / max(gain, 1)).view(np.int32)
-
-
 def _planes(planner: Planner, count: int, tiles: Any, width: int) -> Strided:
     """They are an odd number of cache lines apart, since a tile touches them all at once."""
     pitch = (tiles * width + (2 * _LINE - 1)) // (2 * _LINE) * (2 * _LINE) + _LINE
@@ -70,60 +60,100 @@ def _block_size(total: Any, tile_bytes: int, weights: Packed, threads: int) -> A
     return least((total + (2 * blocks - 1)) // (2 * blocks) * 2, total)
 
 
-def prepare(side: int, problem: uk.Problem, target: Target) -> Callable[..., None]:
-    params, window, count = problem.params, toolkit.slides(problem.params), (side + 2) ** 2
-    weights = np.require(params["weights"], requirements=["C", "A"])
-    filters, _, _, channels = weights.shape
-    product = Product(target, problem.inputs[0], problem.output)
-    packed, limit = _transformed(product, weights, side), _limit(weights)
-    zeros = np.zeros(channels, np.float32)
-    activation = activation_formula(params["activation"]) or _UNBOUNDED
+class Winograd:
+    """The plan of a row whose tiles have this `side`."""
 
-    def plan(planner: Planner, x: Strided, out: Strided) -> None:
-        x, out = with_dense(x, 1), with_dense(out, 1)
-        grid = [(length + (side - 1)) // side for length in out.shape[1:3]]
-        total = out.shape[0] * grid[0] * grid[1]
-        size = _block_size(total, 4 * count * (channels + filters), packed, planner.threads)
-        bias = None if params["bias"] is None else planner.keep(params["bias"])
-        margins = tuple(taps.margin for taps in taps_on(x, window))
-        source = {"x": x, "zeros": planner.keep(zeros), "margins": margins, "side": side}
-        sink = {"finish": Finish(bias, activation, None), "out": out}
+    def __init__(self, side: int, problem: uk.Problem, target: Target) -> None:
+        params = problem.params
+        weights = np.require(params["weights"], requirements=["C", "A"])
+        filters, _, _, channels = shape = weights.shape
+        self._side, self._window, self._bias = side, toolkit.slides(params), params["bias"]
+        self._activation = activation_formula(params["activation"]) or _UNBOUNDED
+        self._screen, self._zeros = outliers.Screen.of(weights), np.zeros(channels, np.float32)
+        self._product = Product(target, problem.inputs[0], problem.output)
+        self._transformed = _transformed(self._product, weights, side)
+        self._plain = plain = self._product.pack(weights.reshape(1, filters, 9 * channels))
+        problem.take_over("weights", lambda: plain.unpack().reshape(shape))
+
+    def __call__(self, planner: Planner, x: Strided, out: Strided) -> None:
+        x, out, side = with_dense(x, 1), with_dense(out, 1), self._side
+        images, height, width, filters = out.shape
+        total = images * ((height + (side - 1)) // side) * ((width + (side - 1)) // side)
+        count, _, channels = self._transformed.shape
+        size = _block_size(
+            total, 4 * count * (channels + filters), self._transformed, planner.threads
+        )
+        down, across = taps_on(x, self._window)
+        padded = Padded(x, planner.keep(self._zeros), (down.margin, across.margin))
+        bias = None if self._bias is None else planner.keep(self._bias)
+        finish = Finish(bias, self._activation, None)
 
         # Threads take whole blocks if there are enough, and else share each step of a block.
         by_blocks = planner.threads > 1 and total > size * (planner.threads - 1)
         for start, length in planner.blocks(total, size, shared=by_blocks):
-            inputs, sums = (
-                _planes(planner, count, size, n).sliced(1, 0, length) for n in (channels, filters)
+            self._block(planner, padded, Tiles(start, length, height, width), size, finish, out)
+
+    def _block(
+        self, planner: Planner, x: Padded, tiles: Tiles, size: Any, finish: Finish, out: Strided
+    ) -> None:
+        """Up to `size` tiles."""
+        (count, filters, channels), side = self._transformed.shape, self._side
+        inputs, sums = (
+            _planes(planner, count, size, n).sliced(1, 0, tiles.count) for n in (channels, filters)
+        )
+        verdicts = planner.workspace("int64", size)
+        for first, some in planner.shares(tiles.count, size * count * channels // 16):
+            transforms.to_planes(
+                planner,
+                x=x,
+                tiles=tiles._replace(first=tiles.first + first, count=some),
+                planes=inputs.sliced(1, first, some),
+                screen=self._screen._replace(gains=planner.keep(self._screen.gains)),
+                verdicts=verdicts.sliced(0, first, some),
+                side=side,
+                lanes=lanes_within(channels, planner.target),
             )
-            largest = planner.workspace("int32", size)
-            for first, some in planner.shares(length, size * count * channels // 16):
-                transforms.to_planes(
-                    planner,
-                    tiles=Tiles(start + first, some, *grid),
-                    planes=inputs.sliced(1, first, some),
-                    largest=largest.sliced(0, first, some),
-                    lanes=lanes_within(channels, target),
-                    **source,
-                )
-            product.plan(planner, inputs, packed, sums, longest=(count, size))
-            for first, some in planner.shares(length, size * count * filters // 16):
-                tiles = Tiles(start + first, some, *grid)
+        places = planner.workspace("int64", size * side**2, 3)
+        counts = planner.workspace("int64", 2)
+        outliers.list_outputs(planner, tiles, verdicts, side, places, counts)
+        direct_outputs, sound_tiles = (planner.read(counts.at(0, k)) for k in range(2))
+
+        for _ in planner.repeat(least(sound_tiles, 1)):
+            self._product.plan(planner, inputs, self._transformed, sums, longest=(count, size))
+            for first, some in planner.shares(tiles.count, size * count * filters // 16):
                 transforms.from_planes(
                     planner,
                     planes=sums.sliced(1, first, some),
-                    tiles=tiles,
+                    tiles=tiles._replace(first=tiles.first + first, count=some),
+                    verdicts=verdicts.sliced(0, first, some),
+                    finish=finish,
+                    out=out,
                     side=side,
-                    lanes=lanes_within(filters, target),
-                    **sink,
+                    lanes=lanes_within(filters, planner.target),
                 )
-                transforms.directly(
-                    planner,
-                    tiles=tiles,
-                    largest=largest.sliced(0, first, some),
-                    limit=limit,
-                    weights=planner.keep(weights),
-                    **source,
-                    **sink,
-                )
+        longest = least(size * side**2, _DIRECT_OUTPUTS)
+        for part in planner.blocks(direct_outputs, longest):
+            self._directly(planner, x, places.sliced(0, *part), longest, finish, out)
 
-    return plan
+    def _directly(
+        self,
+        planner: Planner,
+        x: Padded,
+        places: Strided,
+        longest: Any,
+        finish: Finish,
+        out: Strided,
+    ) -> None:
+        """The outputs at up to so many places, by the general row's product."""
+        (_, filters, depth), count = self._plain.shape, places.shape[0]
+
+        def fill(block: Strided, _: Any, first: Any) -> None:
+            own = places.sliced(0, first, block.shape[1])
+            lanes = lanes_within(len(self._zeros), planner.target)
+            outliers.copy_windows(planner, x, own, block.at(0, 0), lanes=lanes)
+
+        sums = planner.workspace("float32", 1, longest, filters).sliced(1, 0, count)
+        windows = Gathered((1, count, depth), fill)
+        self._product.plan(planner, windows, self._plain, sums, longest=(1, longest))
+        lanes = lanes_within(filters, planner.target)
+        outliers.store_sums(planner, sums.at(0, 0), places, finish, out, lanes=lanes)

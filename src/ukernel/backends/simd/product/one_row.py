@@ -17,28 +17,38 @@ from ukernel.backends.simd.product.runs import added, loader, runs, sums_of_run
 from ukernel.backends.simd.product.weights import Weights
 from ukernel.vector import Span, Target, Vec, View
 
-_COLUMNS = 3072  # at a time, so that their sums stay in the first cache
+COLUMNS = 3072  # at a time, so that their sums stay in the first cache
 _LOOKAHEAD = 4096  # bytes
 _LINES_AT_ONCE = 8
 
 
 @v.routine
 def one_row(
-    rows: Rows, weights: Weights, out: View, finish: Finish, *, form: Format, target: Target
+    rows: Rows,
+    weights: Weights,
+    out: View,
+    finish: Finish,
+    room: View,
+    *,
+    form: Format,
+    target: Target,
 ) -> None:
-    """`out` is (batch, 1, columns). Weights that are not packed must be plain floats."""
-    totals, columns = v.stack(form.arithmetic.sums, _COLUMNS), out.shape[2]
+    """`out` is (batch, 1, columns). Weights that are not packed must be plain floats.
+
+    `room` has two lines of `COLUMNS` sums, which would be too much for a thread's stack.
+    """
+    totals, columns = room[0], out.shape[2]
     for batch in v.loop(out.shape[0]):
         x = rows.values[batch, 0]
-        for first in v.loop(0, columns, _COLUMNS):
-            count = v.at_most(columns - first, _COLUMNS)
+        for first in v.loop(0, columns, COLUMNS):
+            count = v.at_most(columns - first, COLUMNS)
             first_panel, panels = first // form.width, (count + (form.width - 1)) // form.width
             if weights.layout == "panels":
                 _by_panels(x, weights, batch, first_panel, panels, totals, form, target)
             elif weights.layout == "columns":
-                _by_columns(x, weights, weights.values[batch, first:], count, totals, form)
+                _by_columns(x, weights, weights.values[batch, first:], count, room, form)
             else:
-                _by_lines(x, weights, weights.values[batch, :, first:], count, totals, form)
+                _by_lines(x, weights, weights.values[batch, :, first:], count, room, form)
             for panel in v.loop(panels):
                 own, place = weights.of_panel(batch, first_panel + panel), panel * form.width
                 sums = totals[Span(place, form.width)]
@@ -88,10 +98,10 @@ def _joined_lines(
 
 
 def _by_columns(
-    x: View, weights: Weights, matrix: View, count: Vec, totals: View, form: Format
+    x: View, weights: Weights, matrix: View, count: Vec, room: View, form: Format
 ) -> None:
     """Squares of weights are transposed in registers. Two take turns, to hide a sum's latency."""
-    side, sums = form.lanes, v.stack("float32", _COLUMNS)
+    side, totals, sums = form.lanes, room[0], room[1]
     for left_edge in v.loop(0, count, 2 * side):
         pair, stop = Span(left_edge, 2 * side), v.at_most(left_edge + 2 * side, count)
         totals[pair] = 0
@@ -115,10 +125,10 @@ def _by_columns(
 
 
 def _by_lines(
-    x: View, weights: Weights, matrix: View, count: Vec, totals: View, form: Format
+    x: View, weights: Weights, matrix: View, count: Vec, room: View, form: Format
 ) -> None:
     """A few whole lines at a time are added to sums in memory."""
-    sums, lanes = v.stack("float32", _COLUMNS), form.lanes
+    lanes, totals, sums = form.lanes, room[0], room[1]
     for first in v.loop(0, count, lanes):
         sums[Span(first, lanes)] = totals[Span(first, lanes)] = 0
     for run in runs(weights, form):

@@ -10,7 +10,7 @@ from ukernel import toolkit
 from ukernel.backends.simd.conversion import quantizing
 from ukernel.backends.simd.product.finish import Finish, activation_formula
 from ukernel.backends.simd.product.formats import FLOATS, Format, integers_on
-from ukernel.backends.simd.product.one_row import one_row
+from ukernel.backends.simd.product.one_row import COLUMNS, one_row
 from ukernel.backends.simd.product.parts import Part, parts
 from ukernel.backends.simd.product.rows import Gathered, Reader, shift_between
 from ukernel.backends.simd.product.tiles import many_rows
@@ -102,7 +102,8 @@ class Product:
                 Finish(own_bias, self._activation, self._quantize),
             )
             if is_one_row:
-                one_row(planner, *operands, form=form)
+                room = planner.workspace(form.arithmetic.sums, 2, COLUMNS)
+                one_row(planner, *operands, room, form=form)
                 continue
             sums, spare = planner.workspace(form.arithmetic.sums, tops.longest * form.width), None
             if not is_packed:  # a transposed copy ends with a whole square
