@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import dataclasses
 import sys
 from fnmatch import fnmatchcase
 
@@ -30,6 +31,7 @@ def main() -> int:
     parser.add_argument("--pick", action="append", default=[], metavar="DTYPE=ROW")
     parser.add_argument("--share", type=int, default=0)
     parser.add_argument("--of", type=int, default=1)
+    parser.add_argument("--thinning", type=int, default=11)  # an emulator is slow
     options = parser.parse_args()
 
     print("features:", *sorted(uk.host_cpu().features))
@@ -43,7 +45,7 @@ def main() -> int:
 
     tally: collections.Counter[str] = collections.Counter()
     for subject in list(chosen.values())[options.share :: options.of]:
-        result = subject.check()
+        result = dataclasses.replace(subject, thinning=options.thinning).check()
         print(result, flush=True)
         tally[result.status] += 1
     print(", ".join(f"{count} {status}" for status, count in tally.items()))

@@ -1,6 +1,28 @@
-"""Every built-in row, through the kit. To be registered is to be tested."""
+"""Every built-in row, through the kit. To be registered is to be tested.
 
-import ukernel.testing
+The quick set takes a sample of each row's lengths, on the widest vectors.
+"""
 
-test_simd = ukernel.testing.tests_for(backend="simd")
-test_portable = ukernel.testing.tests_for(backend="portable")
+import dataclasses
+
+import pytest
+
+import ukernel as uk
+
+THINNING = 23
+
+
+def param(subject):
+    is_narrower = subject.row.name.startswith("avx2_") and "avx512f" in uk.host_cpu().features
+    return pytest.param(subject, id=str(subject), marks=[pytest.mark.slow] * is_narrower)
+
+
+SUBJECTS = [each for name in ("simd", "portable") for each in uk.testing.subjects(backend=name)]
+
+
+@pytest.mark.parametrize("subject", map(param, SUBJECTS))
+def test_a_built_in_row(subject):
+    result = dataclasses.replace(subject, thinning=THINNING).check()
+    if result.status == "skipped":
+        pytest.skip(result.detail)
+    assert result.status == "passed", str(result)

@@ -1,5 +1,6 @@
 """`uk.dispatch`: the function stays as it is, and a remembered choice is never a wrong one."""
 
+import asyncio
 import inspect
 import itertools
 import multiprocessing
@@ -7,6 +8,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -309,3 +311,81 @@ sys.stdout.buffer.write(cloudpickle.dumps(scale))
 """
     sent = subprocess.check_output([sys.executable, "-c", sender])
     assert pickle.loads(sent)(5) == 15
+
+
+def test_a_list_or_a_frame_for_an_optional_array_goes_to_the_body_unless_a_row_asks():
+    pandas = pytest.importorskip("pandas")
+
+    @uk.dispatch
+    def average(x, weights=None, limits=(0, 1)):
+        return "body"
+
+    average.implementation("plain", when=dtype("float64"))(lambda x, weights, limits: "plain")
+    x, frame = np.ones(2), pandas.DataFrame(np.ones((2, 2)))
+    assert average(x) == average(x, x) == average(x, 2.0) == average(x, limits=[0, 2]) == "plain"
+    assert average(x, [1, 2]) == average(x, frame) == average(x, limits=frame) == "body"
+    assert "weights is a list" in str(average.explain(x, [1, 2]))
+
+    asks = array_type("builtins.list", "pandas.DataFrame", operand="weights") & dtype("float64")
+    average.implementation("asks", when=asks)(lambda x, weights, limits: "asks")
+    assert average(x, [1, 2]) == average(x, frame) == "asks"
+    assert average(x, frame.astype("int8")) == average(x.astype("f4"), [1, 2]) == "body"
+
+
+def test_dtype_ndim_and_size_read_the_class_that_a_row_names():
+    torch = pytest.importorskip("torch")
+
+    @uk.dispatch
+    def which(x):
+        return "body"
+
+    when = array_type("torch.Tensor") & dtype("float32") & ndim(2)
+    which.implementation("tensor", when=when, prefer=size(min=6))(lambda x: "tensor")
+    which.implementation("plain", when=dtype("float64"))(lambda x: "plain")
+    tensors = torch.ones(2, 3), torch.ones(2, 2), torch.ones(9), torch.ones(2, 3).double()
+    assert list(map(which, tensors)) == ["tensor", "body", "body", "body"]
+    assert which(np.ones((2, 3), "float32")) == "body"
+    assert "needs float32; given float64" in str(which.explain(tensors[-1]))
+
+
+def test_a_warning_points_at_the_caller():
+    @uk.dispatch(new={"extra": param(extra=1)})
+    def old(x, extra=0):
+        warnings.warn("old", DeprecationWarning, stacklevel=2)
+
+    @old.implementation(when=dtype("int8"))
+    def older(x):
+        warnings.warn("older", DeprecationWarning, stacklevel=2)
+
+    x = np.ones(2, "int8")
+    with pytest.warns(DeprecationWarning) as caught:
+        old(x), old(x), old(1.5), old(x, kernel="older"), old.configure(x).run(x)
+        old.pinned("reference")(x)
+        with uk.watch():
+            old(x)
+    assert [warning.filename for warning in caught] == [__file__] * 7
+
+
+def test_inspect_sees_a_coroutine_or_a_generator():
+    class Service:
+        @uk.dispatch
+        async def fetch(self, x):
+            return x + 1
+
+    @uk.dispatch
+    def each(x):
+        yield from x
+
+    assert inspect.iscoroutinefunction(Service.fetch) and inspect.isgeneratorfunction(each)
+    assert inspect.iscoroutinefunction(Service().fetch) and not inspect.iscoroutinefunction(each)
+    assert list(inspect.signature(Service().fetch).parameters) == ["x"]
+    assert asyncio.run(Service().fetch(1)) == 2
+
+
+def test_a_calls_selection_is_logged(caplog):
+    logged = uk.dispatch("tests.logged")(lambda x: x)
+    with caplog.at_level("DEBUG", "ukernel"):
+        logged(np.ones(2)), logged(np.ones(2))
+    assert [record.getMessage() for record in caplog.records] == [
+        "tests.logged(float64[2]): chose reference (reference)"
+    ]

@@ -548,3 +548,16 @@ def test_a_stand_in_cannot_leave_its_call():
         uk.fuse(lambda x: iter([x]))(X)
     reason = uk.fuse(lambda x: x / x.shape[0]).validate(uk.TensorInfo([None], "float32")).reason
     assert "a size that is None" in reason
+
+
+@needs_simd
+def test_the_first_row_that_has_a_body_lends_it(scratch_table):
+    x, weights = np.float32([[-1, 2]]), np.eye(2, dtype=np.float32)
+    chain = uk.fuse(lambda x: uk.relu(x * 2) + 1)
+    uk.relu.register("bodiless")(lambda problem: lambda x, out: out.fill(7))
+    assert chain(x).tolist() == [[1, 5]] and chain.explain(x).chosen.endswith("_fused")
+    assert "passed over bodiless, which has no vector body" in str(chain.explain(x))
+
+    uk.vector.body(uk.relu, "float32", name="negating")(lambda x: -x)
+    assert chain(x).tolist() == [[3, -3]]
+    assert uk.dense(x, weights, activation=uk.relu).tolist() == [[1, -2]]

@@ -75,7 +75,7 @@ BROKEN = {
     "sneaky": ("uk.exp.register('own')(lambda problem: np.exp)\n1 / 0", "ZeroDivisionError"),
     "hook": (hook("pass", name="ukernel_registr"), "did you mean 'ukernel_register'"),
     "unmarked": ("def ukernel_register(registry): pass", "marked with @uk.hookimpl"),
-    "argument": (hook("pass", argument="table"), "table"),
+    "argument": (hook("pass", argument="table"), "must call its argument registry"),
     "twice": (hook("add(registry, 'a')", "add(registry, 'a')"), "already has a row 'a'"),
     "built_in_name": (hook("add(registry, 'avx2_f32_exp')"), "from backend 'simd'"),
     "bad_dtype": (hook("add(registry, 'b', dtype('flaot32'))"), "did you mean 'float32'"),
@@ -236,3 +236,121 @@ def test_a_backend_that_is_still_broken_after_the_import_warns(tmp_path):
     install(tmp_path, "acme", "from library import third")
     done = python([tmp_path], "-c", "import library; library.first([1.0]); library.first([1.0])")
     assert done.stderr.count("'acme' failed to load: ImportError") == 1
+
+
+LIBRARY = """
+import ukernel as uk
+
+@uk.dispatch
+def doubled(x, scale=2):
+    return x * scale
+"""
+
+
+def by_name(name="scilib.filters.doubled", when="dtype('float32')", factor="scale"):
+    row = f"lambda problem: lambda x, scale=2: x * {factor}"
+    return hook(f"registry.add({name!r}, 'acme_doubled', when={when}, prepare={row})")
+
+
+@pytest.fixture
+def site(tmp_path):
+    (tmp_path / "scilib").mkdir()
+    (tmp_path / "scilib/__init__.py").touch()
+    (tmp_path / "scilib/filters.py").write_text(LIBRARY)
+    return tmp_path
+
+
+def printed(site, script, **variables):
+    done = python([site], "-c", "import sys, numpy as np, ukernel as uk\n" + script, **variables)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split("\n")[:-1]
+
+
+def test_a_row_by_name_waits_and_does_not_import_the_library(site):
+    install(site, "acme", by_name())
+    script = """
+print("scilib" in sys.modules, uk.report().as_dict()["waiting"][0]["operator"])
+print("acme_doubled waits for" in " ".join(str(uk.report()).split()))
+from scilib.filters import doubled
+print(doubled.explain(np.ones(2, "f4")).chosen, uk.report().as_dict()["waiting"])
+"""
+    assert printed(site, script) == ["False scilib.filters.doubled", "True", "acme_doubled []"]
+
+
+def test_a_fault_in_a_row_by_name_is_its_backends(site):
+    install(site, "acme", by_name(when="uk.selectors.param(scael=2)"))
+    script = """
+import warnings
+uk.exp([1.0])
+with warnings.catch_warnings(action="error"):
+    from scilib.filters import doubled
+with warnings.catch_warnings(record=True) as caught:
+    print(doubled(np.ones(1)), doubled(np.ones(1)))
+print(*(warning.message for warning in caught), sep="\\n")
+"""
+    result, warning = printed(site, script)
+    assert result == "[2.] [2.]" and "'acme'" in warning and "did you mean 'scale'" in warning
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "text"),
+    [
+        (by_name(), 0, "1 passed"),
+        (by_name(factor="scale * (len(x) != 77)"), 1, "1 failed"),
+        (by_name("scilib.filters.dobled"), 1, "did you mean 'scilib.filters.doubled'"),
+        (by_name("absent.doubled"), 0, "absent is not installed"),
+    ],
+    ids=["sound", "wrong", "misspelt", "not installed"],
+)
+def test_check_imports_the_library_that_a_row_is_for(site, source, status, text):
+    done = python([install(site, "acme", source)], "-m", "ukernel", "check", "--backend", "acme")
+    assert done.returncode == status and text in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("variable", ["UKERNEL_EXCLUDE=acme", "UKERNEL_BACKENDS=simd,reference"])
+def test_a_backend_that_is_left_out_is_not_imported(site, variable):
+    install(site, "acme", hook("add(registry, 'acme_exp')"))
+    script = """
+x = np.ones(2, "f4")
+uk.exp(x)
+print("leaves this backend out" in str(uk.exp.explain(x)), "leaves it out" in str(uk.report()))
+print("acme" in sys.modules)
+"""
+    assert printed(site, script, **dict([variable.split("=")])) == ["True True", "False"]
+
+
+def test_a_later_policy_lets_a_backend_in(site):
+    install(site, "acme", hook("add(registry, 'acme_exp')"))
+    script = """
+with uk.use(exclude="acme"):
+    print(uk.exp.configure(np.ones(2, "f4")).backend != "acme", "acme" in sys.modules)
+print(uk.exp.configure(np.ones(2, "f4")).name)
+"""
+    assert printed(site, script) == ["True False", "acme_exp"]
+
+
+def test_a_backends_feature_can_be_disabled_before_it_loads(site):
+    source = "uk.define_feature('acme_unit', lambda: True)\n"
+    install(site, "acme", source + hook("add(registry, 'acme_exp', cpu('acme_unit'))"))
+    assert survey(site)["chosen"] == "acme_exp"
+    assert survey(site, UKERNEL_DISABLE_FEATURES="acme_unit")["chosen"] != "acme_exp"
+    done = python([site], "-c", SURVEY, UKERNEL_DISABLE_FEATURES="acme_uint")
+    assert "did you mean 'acme_unit'" in done.stderr
+
+
+def test_the_built_in_backends_register_at_first_use_and_miss_nothing(site):
+    script = """
+from ukernel.registry.table import TABLE
+first = {}
+for name in sorted(uk.ops.__all__, reverse=bool(int(sys.flags.optimize))):
+    first[name] = len(getattr(uk, name).rows())
+    if len(first) == 1:
+        print(len(uk.conv2d.own_rows))
+TABLE.complete(uk.toolkit.Fused)
+print(TABLE._deferred, all(len(getattr(uk, name).rows()) == n for name, n in first.items()))
+"""
+    for order in ("", "1"):
+        assert printed(site, "import ukernel.toolkit" + script, PYTHONOPTIMIZE=order) == [
+            "0",
+            "[] True",
+        ]

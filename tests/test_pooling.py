@@ -71,3 +71,15 @@ X = np.zeros((1, 5, 5, 2), np.float32)
 def test_refusals(attempt, cause):
     with pytest.raises(uk.ValidationError, match=cause):
         attempt()
+
+
+def test_a_row_gets_the_default_stride_as_a_pair(scratch_table):
+    x, seen = np.ones((1, 6, 6, 1), np.float32), []
+
+    @uk.max_pool2d.register("apart", when=uk.selectors.param(stride=None))
+    def prepare(problem):
+        seen.append(problem.params["stride"])
+        return print
+
+    assert uk.max_pool2d.configure(x, size=(2, 3)).name == "apart" and seen == [(2, 3)]
+    assert uk.max_pool2d.explain(x, size=2, stride=1).chosen != "apart"

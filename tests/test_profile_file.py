@@ -249,3 +249,17 @@ def test_an_unknown_key_at_any_depth_is_ignored_and_kept(path, choices, part):
 def test_which_entries_apply_to_an_arm_cpu(stored, name, applies):
     outline = {"name": stored, "arch": "aarch64", "features": ["neon"]}
     assert is_the_same_cpu(outline, uk.Cpu("aarch64", frozenset({"neon"}), name)) == applies
+
+
+def test_what_0_2_0_tuned_is_still_used(path, scratch_table):
+    """That release wrote this file. It knew 23 features, and pooling's default stride as None."""
+    path.write_bytes((SAMPLE.parent / "profile-by-0.2.0.json").read_bytes())
+    (entry,) = entries(path)
+    assert entry["problem"]["params"]["stride"] is None
+    features = frozenset([*entry["cpu"]["features"], "bmi2", "avxvnni"])
+    cpu = uk.Cpu(entry["cpu"]["arch"], features, entry["cpu"]["name"])
+    for name in ("slow", "quick"):
+        uk.max_pool2d.register(name)(lambda problem: print)
+    with uk.use(threads=1, backends=["local", "reference"]):
+        explanation = uk.max_pool2d.explain(np.ones((1, 8, 8, 4), "float32"), size=2, cpu=cpu)
+    assert explanation.chosen == "quick" and explanation.measured

@@ -41,7 +41,8 @@ from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.loops import Windowed
 from ukernel.runtime.oneshot import clear_cache
 from ukernel.runtime.operator import Operator
-from ukernel.selectors.host import host_cpu
+from ukernel.runtime.watching import Watch, watch
+from ukernel.selectors.host import define_feature, host_cpu
 
 if TYPE_CHECKING:
     from ukernel import testing
@@ -87,9 +88,11 @@ __all__ = [
     "TensorInfo",
     "Tuning",
     "ValidationError",
+    "Watch",
     "Window",
     "Windowed",
     "clear_cache",
+    "define_feature",
     "dispatch",
     "fuse",
     "hookimpl",
@@ -102,5 +105,6 @@ __all__ = [
     "tune",
     "use",
     "vector",
+    "watch",
 ]
 __all__ += ops.__all__

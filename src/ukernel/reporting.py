@@ -5,23 +5,24 @@ import json
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from ukernel.codegen import jit
 from ukernel.codegen.targets import TARGETS
-from ukernel.core.cpu import FEATURES, Cpu
+from ukernel.core.cpu import Cpu
 from ukernel.core.dtypes import short_name
 from ukernel.core.errors import summary
+from ukernel.core.features import needs_on
 from ukernel.core.version import __version__
 from ukernel.registry.likeness import is_the_same_cpu
 from ukernel.registry.plugins import Backend
 from ukernel.registry.policy import Policy, current_policy
 from ukernel.registry.profile import current_profile
 from ukernel.registry.rows import REFERENCE
-from ukernel.registry.selectable import operators
+from ukernel.registry.selectable import operators, waiting_rows
 from ukernel.registry.table import TABLE
 from ukernel.runtime.samples import TYPICAL_SIZE, AnyOperator, of_size, problem_of, typical_cases
+from ukernel.selectors.base import HOST
 
 _WIDTH = 80
 
@@ -44,7 +45,7 @@ class Report:
         facts = self._facts
         sections = [
             [f"ukernel {facts['version']}", *machine_lines(facts)],
-            _backend_lines(facts["backends"]),
+            _backend_lines(facts["backends"], facts["waiting"]),
             _policy_lines(facts["policy"]),
             _profile_lines(facts["profile"]),
             _row_lines(facts["operators"], facts["unreported"]),
@@ -68,7 +69,15 @@ def report(cpu: Cpu | None = None) -> Report:
         {
             "version": __version__,
             **machine_facts(cpu),
-            "backends": [{**asdict(each), "error": each.error or None} for each in backends],
+            "backends": [
+                {"name": each.name, "version": each.version, "error": each.error or None}
+                | ({"left_out": True} if each.is_left_out else {})
+                for each in backends
+            ],
+            "waiting": [
+                {"operator": row.operator, "kernel": row.name, "backend": row.backend}
+                for row in waiting_rows()
+            ],
             "policy": {
                 "backends": None if policy.backends is None else list(policy.backends),
                 "excluded": list(policy.excluded),
@@ -85,10 +94,12 @@ def report(cpu: Cpu | None = None) -> Report:
 def machine_facts(board: Cpu | None = None) -> dict[str, Any]:
     """The report's `cpu`, `features` and `vector` entries."""
     cpu = current_policy().cpu(board)
+    rows = [*waiting_rows(), *(row for each in operators().values() for row in each.rows())]
+    selectors = {each for row in rows for each in (row.when, row.prefer) if each is not None}
+    asked_for = {name for selector in selectors for name in selector.named(HOST)}
     features = {
-        name: {"present": name in cpu.features, "note": _note(cpu, name)}
-        for name, feature in FEATURES.items()
-        if cpu.arch in feature.architectures
+        name: {"present": name in cpu.features, "note": _note(cpu, name), "used": name in asked_for}
+        for name in needs_on(cpu.arch)
     }
     obstacle = _why_no_vectors(cpu)
     targets = [target.name for target in TARGETS if target.runs_on(cpu) and not obstacle]
@@ -104,11 +115,16 @@ def machine_lines(facts: Mapping[str, Any]) -> Iterator[str]:
     cpu, vector = facts["cpu"], facts["vector"]
     whose = "" if cpu["is_host"] else ", not this machine"
     yield from wrapped("CPU: ", f"{cpu['name'] or 'unnamed'} ({cpu['arch']}{whose})")
-    groups = defaultdict(list)
+    groups, unused = defaultdict(list), []
     for name, feature in facts["features"].items():
-        groups[not feature["present"], feature["note"]].append(name)
+        if feature["used"] or feature["note"] == "disabled":
+            groups[not feature["present"], feature["note"]].append(name)
+        elif feature["present"]:
+            unused.append(name)
     for (is_absent, note), names in sorted(groups.items()):
         yield from wrapped("  lacks  " if is_absent else "  has    ", f"{' '.join(names)}: {note}")
+    if unused:
+        yield from wrapped("  also   ", f"{' '.join(unused)}: no row asks for these")
     none = f"none, because {vector['reason']}; rows come from portable, or else the reference"
     yield from wrapped("Vector targets: ", ", ".join(vector["targets"]) or none)
 
@@ -183,13 +199,19 @@ def _profile_facts(cpu: Cpu) -> dict[str, Any]:
     }
 
 
-def _backend_lines(backends: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+def _backend_lines(
+    backends: Sequence[Mapping[str, Any]], waiting: Sequence[Mapping[str, str]]
+) -> Iterator[str]:
     yield "Backends"
     width = max(len(backend["name"]) for backend in backends)
     for backend in backends:
         error = f"FAILED to load: {backend['error']}" if backend["error"] else ""
+        error = "not loaded, since the policy leaves it out" if "left_out" in backend else error
         state = f"{backend['version']} {error}".strip() or "no version"
         yield from wrapped(f"  {backend['name']:{width}}  ", state)
+    for row in waiting:
+        text = f"row {row['kernel']} waits for {row['operator']} to be defined"
+        yield from wrapped(f"  {row['backend']:{width}}  ", text)
 
 
 def _policy_lines(policy: Mapping[str, Any]) -> list[str]:

@@ -1,8 +1,8 @@
 """Tells PyInstaller of the modules that ukernel loads by name, which it cannot see for itself."""
 
-from PyInstaller.utils.hooks import collect_entry_point
-
-from ukernel.registry.plugins import BUILT_IN
+from PyInstaller.utils.hooks import collect_entry_point, collect_submodules
 
 datas, _installed_backends = collect_entry_point("ukernel")
-hiddenimports = [*BUILT_IN.values(), *_installed_backends, "ukernel.reporting", "cpuinfo.cpuinfo"]
+_FOR_DEVELOPERS = ("ukernel._pyinstaller", "ukernel.cli", "ukernel.testing", "ukernel.tuning")
+_own = collect_submodules("ukernel", lambda name: not name.startswith(_FOR_DEVELOPERS))
+hiddenimports = [*_own, *_installed_backends, "cpuinfo.cpuinfo"]

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn, TextIO
 
-from ukernel.cli import bench, check, demo, explain, listing, report, tune
+from ukernel.cli import bench, check, demo, explain, listing, report, tune, watch
 from ukernel.core.errors import BackendError, ValidationError, summary
 from ukernel.core.version import __version__
 
@@ -22,6 +22,7 @@ _COMMANDS = {
     "check": check,
     "bench": bench,
     "tune": tune,
+    "watch": watch,
     "demo": demo,
 }
 _BAD_INPUT, _IO_FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 74, 130, 141
@@ -60,7 +61,8 @@ def _run(argv: Sequence[str] | None) -> int:
     try:
         args = _parser().parse_args(argv)
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+            if args.command != "watch":  # whose warnings are another program's
+                warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
             with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
                 for module in args.modules:
                     _import(module)

@@ -10,16 +10,20 @@ examples:
 """
 
 import argparse
+import contextlib
 import dataclasses
+import sys
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from ukernel.cli.console import positive, print_json
-from ukernel.core.errors import ValidationError
+from ukernel.core.errors import ValidationError, unknown
 from ukernel.registry.policy import current_policy
+from ukernel.registry.rows import Row
+from ukernel.registry.selectable import operators, waiting_rows
 from ukernel.registry.table import TABLE
-from ukernel.testing import Result, check_each, subjects
+from ukernel.testing import ConformanceError, Result, Subject, check_each, subjects
 from ukernel.testing.lookup import find_operator
 from ukernel.tuning.progress import with_progress
 
@@ -36,16 +40,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     operator = find_operator(args.operator) if args.operator else None
+    found: list[Subject] = []
+    with contextlib.suppress(ConformanceError):  # the backend is broken, as is said below
+        found = subjects(operator, backend=args.backend, kernel=args.kernel)
     broken = {
         b.name: b.error for b in TABLE.backends() if b.error and args.backend in (None, b.name)
     }
-    results: list[Result] = []
-    if args.backend not in broken:
-        found = subjects(operator, backend=args.backend, kernel=args.kernel)
-        if not found and not broken:
-            raise ValidationError("there are no such rows to check; a library's need --import")
-        checked = check_each(found, args.jobs or current_policy().threads)
-        results = list(with_progress(checked, len(found), "checking"))
+    waiting = [] if operator or args.kernel else waiting_rows()
+    unchecked = [_unchecked(row) for row in waiting if args.backend in (None, row.backend)]
+    if not (found or broken or unchecked):
+        raise ValidationError("there are no such rows to check; a library's need --import")
+    checked = check_each(found, args.jobs or current_policy().threads)
+    results = [*with_progress(checked, len(found), "checking"), *unchecked]
 
     counts = Counter(result.status for result in results)
     tally = {status: counts[status] for status in ("passed", "failed", "skipped")}
@@ -59,6 +65,17 @@ def run(args: argparse.Namespace) -> int:
         totals = [f"{count} {status}" for status, count in tally.items()]
         print(", ".join(totals + [f"{len(broken)} not loaded"] * bool(broken)))
     return 1 if broken or counts["failed"] else 0
+
+
+def _unchecked(row: Row) -> Result:
+    """A row whose operator was not found. That is a fault unless its library is missing."""
+    package = row.operator.partition(".")[0]
+    if "." in row.operator and package not in sys.modules:
+        return Result(
+            row.operator, row.name, row.backend, "skipped", 0, f"{package} is not installed"
+        )
+    reason = unknown("operator", row.operator, operators()).partition("; the choices")[0]
+    return Result(row.operator, row.name, row.backend, "failed", 0, f"{reason} (or give --import)")
 
 
 def _print_results(results: Sequence[Result]) -> None:

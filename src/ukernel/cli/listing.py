@@ -13,7 +13,6 @@ from typing import Any
 from ukernel.cli.console import print_json
 from ukernel.core.errors import ValidationError, unknown
 from ukernel.registry.plugins import backend_names
-from ukernel.registry.policy import current_policy
 from ukernel.registry.rows import Row
 from ukernel.registry.selectable import operators
 from ukernel.reporting import aligned
@@ -32,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     rows = {
         name: [
             _described(row)
-            for row in find_operator(name).rows(current_policy().backends)
+            for row in find_operator(name).rows()
             if args.backend in (None, row.backend)
         ]
         for name in names

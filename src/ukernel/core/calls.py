@@ -1,13 +1,14 @@
 """A call of a dispatched function, as selectors see it."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ukernel.core.arrays import is_array_class
 from ukernel.core.cpu import Cpu
 from ukernel.core.dtypes import name_of
 from ukernel.core.problem import Problem, shown
@@ -36,7 +37,7 @@ class Argument(TensorInfo):
 
     @classmethod
     def reading(cls, name: str, value: Any) -> "Argument | None":
-        """The value's description if it has a dtype and a shape, and is not a NumPy scalar."""
+        """The value's description if it is an input."""
         kind = type(value)
         if kind in PLAIN_ARRAYS:
             flags = value.flags
@@ -44,7 +45,10 @@ class Argument(TensorInfo):
         if not is_an_input(value):
             return None
         sizes = tuple(int(size) if isinstance(size, Integral) else None for size in value.shape)
-        return cls(name, kind, sizes, value.dtype, False)
+        if hasattr(kind, "columns") and hasattr(kind, "dtypes"):  # a data frame
+            shared = set(value.dtypes)
+            return cls(name, kind, sizes, shared.pop() if len(shared) == 1 else "mixed", False)
+        return cls(name, kind, sizes, getattr(value, "dtype", "unknown"), False)
 
     @property
     def dtype_name(self) -> str:
@@ -60,36 +64,53 @@ class Argument(TensorInfo):
         return Argument, (self.name, self.kind, self.shape, self.dtype, self.contiguous)
 
 
+class Obstacle(NamedTuple):
+    """An argument that is not a plain array, where a row might take it for one."""
+
+    name: str
+    kind: type
+    reason: str
+
+
 @dataclass(frozen=True)
 class Call(Problem):
     """The problem of a dispatched function. It has no outputs: nothing is known of the result."""
 
     inputs: tuple[Argument, ...]
+    obstacles: tuple[Obstacle, ...] = field(default=(), repr=False, kw_only=True)
 
     @classmethod
     def of(
-        cls, operator: str, arguments: Mapping[str, Any], optional: Collection[str], cpu: Cpu
+        cls, operator: str, arguments: Mapping[str, Any], settings: Collection[str], cpu: Cpu
     ) -> "Call":
         """Sort the arguments into inputs and parameters.
 
-        A list is a parameter. But unless its name is `optional` it may well stand for an array,
-        so the call then does not count as one of plain arrays.
+        A list is a parameter. But it may well stand for an array, unless its argument is among the
+        `settings`, which have a default other than `None`.
         """
         inputs, params, obstacles = [], {}, []
         for name, value in arguments.items():
             info = value if type(value) is Argument else Argument.reading(name, value)
             if info is None:
                 params[name] = value
-                if isinstance(value, list) and name not in optional:
-                    obstacles.append(f"{name} is a list")
+                if is_like_an_array(value) and name not in settings:
+                    obstacles.append(Obstacle(name, type(value), f"is a {type(value).__name__}"))
                 continue
             inputs.append(info)
             if info.kind not in PLAIN_ARRAYS:
-                obstacles.append(f"{name} is a {info.kind.__name__}, not a plain array")
-            elif not info.dtype.isnative:
-                obstacles.append(f"{name} is not in native byte order")
-        not_plain = obstacles[0] if obstacles else "" if inputs else "given no array"
-        return cls(operator, tuple(inputs), (), params, cpu, not_plain=not_plain)
+                reason = f"is a {info.kind.__name__}, not a plain array"
+                obstacles.append(Obstacle(name, info.kind, reason))
+            if isinstance(info.dtype, np.dtype) and not info.dtype.isnative:
+                obstacles.append(Obstacle(name, np.dtype, "is not in native byte order"))
+        call = cls(operator, tuple(inputs), (), params, cpu, obstacles=tuple(obstacles))
+        return call.admitting(lambda name, kind: False)
+
+    def admitting(self, is_asked_for: Callable[[str, type], bool]) -> "Call":
+        """The call as a row sees it that has asked for some arguments, by name and class."""
+        left = [each for each in self.obstacles if not is_asked_for(each.name, each.kind)]
+        usual = "" if self.inputs else "given no array"
+        reason = f"{left[0].name} {left[0].reason}" if left else usual
+        return dataclasses.replace(self, not_plain=reason)
 
     @property
     def size(self) -> int | None:
@@ -116,12 +137,19 @@ class Call(Problem):
 
 
 def is_an_input(value: Any) -> bool:
-    """Whether this has a dtype and a shape, and is neither a NumPy scalar nor a class."""
+    """Whether this has a shape, and a dtype or an array's protocols. A NumPy scalar is none."""
+    kind: Any = type(value)
     try:
         return (
-            hasattr(value, "dtype")
+            (hasattr(value, "dtype") or is_array_class(kind))
             and not isinstance(value, np.generic | type)
             and hasattr(value.shape, "__len__")
         )
     except Exception:  # there is no shape, or a property fails: that is the function's affair
         return False
+
+
+def is_like_an_array(value: Any) -> bool:
+    """Whether a parameter is a list, or something else that NumPy would read as data."""
+    kind: Any = type(value)
+    return isinstance(value, list) or (is_array_class(kind) and not isinstance(value, np.generic))

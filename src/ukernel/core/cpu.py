@@ -1,54 +1,13 @@
-"""CPU features: one spelling for each, and what each depends on."""
+"""A CPU: its architecture, and the features that it has."""
 
 import platform
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from ukernel.core.errors import ValidationError, unknown
-
-
-class Feature(NamedTuple):
-    """Where a feature can exist, what it builds on, and what else it is called."""
-
-    architectures: tuple[str, ...]
-    needs: tuple[str, ...] = ()
-    aliases: tuple[str, ...] = ()
-
-
-_X86, _ARM64 = ("x86_64", "x86"), ("aarch64",)
-
-# Every feature comes after those it needs.
-FEATURES = {
-    "sse2": Feature(_X86),
-    "ssse3": Feature(_X86, ("sse2",)),
-    "sse4_1": Feature(_X86, ("sse2",), ("sse4.1",)),
-    "sse4_2": Feature(_X86, ("sse4_1",), ("sse4.2",)),
-    "avx": Feature(_X86, ("sse4_1",), ("avx1.0",)),
-    "f16c": Feature(_X86, ("avx",)),
-    "fma": Feature(_X86, ("avx",)),
-    "avx2": Feature(_X86, ("avx",)),
-    "avx512f": Feature(_X86, ("avx2", "fma", "f16c")),
-    "avx512bw": Feature(_X86, ("avx512f",)),
-    "avx512dq": Feature(_X86, ("avx512f",)),
-    "avx512vl": Feature(_X86, ("avx512f",)),
-    "avx512vnni": Feature(_X86, ("avx512f",), ("avx512_vnni",)),
-    "avx512vbmi": Feature(_X86, ("avx512bw",), ("avx512_vbmi",)),
-    "avx512bf16": Feature(_X86, ("avx512bw",), ("avx512_bf16",)),
-    "avx512fp16": Feature(_X86, ("avx512bw",), ("avx512_fp16",)),
-    "neon": Feature(("aarch64", "arm"), (), ("asimd",)),
-    "fp16": Feature(("aarch64", "arm"), ("neon",), ("asimdhp",)),
-    "dotprod": Feature(("aarch64", "arm"), ("neon",), ("asimddp",)),
-    "i8mm": Feature(_ARM64, ("neon",)),
-    "bf16": Feature(_ARM64, ("neon",)),
-    "sve": Feature(_ARM64, ("fp16",)),
-    "sve2": Feature(_ARM64, ("sve",)),
-}
-
-_SPELLINGS = {
-    spelling: name for name, feature in FEATURES.items() for spelling in (name, *feature.aliases)
-}
+from ukernel.core.errors import ValidationError
+from ukernel.core.features import DEFINED, FEATURES, needs_on, standard_name
 
 # By prefix, so the longer names come first.
 _ARCHITECTURES = {
@@ -67,6 +26,8 @@ class Cpu:
     features: frozenset[str]
     name: str = ""
     notes: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    #: As py-cpuinfo gave them, for features that have yet to be defined.
+    flags: tuple[str, ...] = field(default=(), compare=False, repr=False, kw_only=True)
 
     @classmethod
     def from_cpuinfo(cls, info: Mapping[str, Any]) -> "Cpu":
@@ -75,7 +36,8 @@ class Cpu:
         if not isinstance(machine, str) or not machine:
             raise ValidationError("wanted py-cpuinfo's output, which has an 'arch_string_raw'")
         arch = architecture(machine)
-        return cls.from_evidence(arch, str(info.get("brand_raw", "")), listed_features(info, arch))
+        cpu = cls.from_evidence(arch, str(info.get("brand_raw", "")), listed_features(info, arch))
+        return replace(cpu, flags=tuple(info.get("flags", ()))).with_defined()
 
     @classmethod
     def from_evidence(
@@ -88,9 +50,7 @@ class Cpu:
         system = system or {}
         present: set[str] = set()
         notes = {}
-        for feature, (architectures, needs, _) in FEATURES.items():
-            if arch not in architectures:
-                continue
+        for feature, needs in FEATURES.get(arch, {}).items():
             missing = [need for need in needs if need not in present]
             if system.get(feature) is False:
                 notes[feature] = "denied by the OS" if feature in listed else "not on this CPU"
@@ -109,10 +69,30 @@ class Cpu:
                 present.add(feature)
         return cls(arch, frozenset(present), name, notes)
 
+    def with_defined(self, find: Callable[[str], tuple[bool, str]] | None = None) -> "Cpu":
+        """This CPU, with a verdict on each defined feature whose needs it has.
+
+        `find(name)` says whether one is there, and how that is known. By default, the flags say.
+        """
+        present, notes = set(self.features), dict(self.notes)
+        for feature, needs in needs_on(self.arch).items() if DEFINED else ():
+            if feature not in DEFINED or feature in present:
+                continue
+            if missing := [need for need in needs if need not in present]:
+                notes[feature] = f"needs {missing[0]}"
+                continue
+            is_there, notes[feature] = (find or self._among_the_flags)(feature)
+            present |= {feature} if is_there else set()
+        return replace(self, features=frozenset(present), notes=notes)
+
+    def _among_the_flags(self, feature: str) -> tuple[bool, str]:
+        is_listed = feature in map(standard_name, self.flags)
+        return is_listed, "found by py-cpuinfo" if is_listed else "not listed by py-cpuinfo"
+
     def without(self, disabled: Iterable[str]) -> "Cpu":
         """This CPU, less the given features and all that depend on them."""
         causes = {feature: feature for feature in disabled}
-        for feature, (_, needs, _) in FEATURES.items():
+        for feature, needs in needs_on(self.arch).items():
             for need in needs:
                 if need in causes:
                     causes.setdefault(feature, causes[need])
@@ -121,7 +101,9 @@ class Cpu:
             for feature, cause in causes.items()
             if feature in self.features
         }
-        return Cpu(self.arch, self.features.difference(notes), self.name, {**self.notes, **notes})
+        return replace(
+            self, features=self.features.difference(notes), notes={**self.notes, **notes}
+        )
 
 
 def architecture(machine: str) -> str:
@@ -143,16 +125,11 @@ def interpreter_architecture() -> str:
 
 
 def listed_features(info: Mapping[str, Any], arch: str) -> frozenset[str]:
-    """The features of `arch` among py-cpuinfo's flags."""
+    """The features of `arch` among py-cpuinfo's flags. Under an emulator, those are the host's."""
     flags = info.get("flags", [])
     if not isinstance(flags, list | tuple) or not all(isinstance(flag, str) for flag in flags):
         raise ValidationError("wanted py-cpuinfo's output, in which 'flags' is a list of strings")
-    names = (_SPELLINGS.get(flag.lower()) for flag in flags)
-    return frozenset(name for name in names if name and arch in FEATURES[name].architectures)
-
-
-def feature_name(spelling: str, error: type[ValueError] = ValidationError) -> str:
-    """The standard name of a feature that a user has written."""
-    if not isinstance(spelling, str) or spelling.lower() not in _SPELLINGS:
-        raise error(unknown("CPU feature", spelling, FEATURES))
-    return _SPELLINGS[spelling.lower()]
+    names = {name for name in map(standard_name, flags) if name}
+    if arch not in ("x86_64", "x86") and "sse2" in names:
+        return frozenset()
+    return frozenset(names & FEATURES.get(arch, {}).keys())

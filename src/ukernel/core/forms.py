@@ -1,7 +1,8 @@
 """The normal forms of the simplest parameters. Each check takes the name that its error gives."""
 
+from collections.abc import Callable, Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,3 +26,18 @@ def as_flag(name: str, value: Any) -> bool:
     if not isinstance(value, int | np.bool_ | np.integer):
         raise ValidationError(f"{name} must be True or False; given {value!r}")
     return bool(value)
+
+
+class DefaultsTo(NamedTuple):
+    """The `form` of a parameter whose `None` stands for the value of an `other`, earlier one."""
+
+    other: str
+    form: Callable[[Any], Any]
+
+    def __call__(self, value: Any) -> Any:
+        return self.form(value)
+
+
+def normal_form(form: Callable[[Any], Any], value: Any, params: Mapping[str, Any]) -> Any:
+    """A value in its normal form, among these parameters."""
+    return form(params[form.other] if isinstance(form, DefaultsTo) and value is None else value)

@@ -17,9 +17,8 @@ from ukernel.fusion import primitives
 from ukernel.fusion.bodies import body_of
 from ukernel.registry.policy import current_policy, under
 from ukernel.runtime.operator import Operator
-from ukernel.vector import Formula, RowPlan, Vec
-from ukernel.vector.plans import PlannedRow
-from ukernel.vector.rows import VectorRow
+from ukernel.vector import Formula, Vec
+from ukernel.vector.rows import Loan, lent
 
 Infos = Sequence[TensorInfo]
 
@@ -125,19 +124,17 @@ class OperatorCall(Action):
             ).run
 
     def formula(self, operands: Infos, result: TensorInfo, cpu: Cpu) -> Formula | str:
+        body, passed_over = self.loan(operands, result, cpu)
+        if body is None:
+            name = passed_over[0].name if passed_over else "reference"
+            return f"its row, {name}, has no vector body"
+        return Formula(_lent, lender=body, dtype=result.dtype_name)
+
+    def loan(self, operands: Infos, result: TensorInfo, cpu: Cpu) -> Loan:
+        """Its operator's body for these operands."""
         inputs = [with_shape(x, y.shape) for x, y in zip(self.inputs, operands, strict=True)]
         problem = self._problem_on(inputs, with_shape(self.output, result.shape), cpu)
-        selection = self.operator.select(problem, current_policy().with_reference())
-        prepare, body = selection.chosen().prepare, None
-        seen = self.operator.definition.for_rows(selection.problem_for_row)
-        if isinstance(prepare, VectorRow):
-            body = prepare.formula(seen)
-        elif isinstance(prepare, PlannedRow) and self.axes:
-            plan = prepare.prepare(seen, prepare.target)
-            body = plan.formula if isinstance(plan, RowPlan) else None
-        if body is None:
-            return f"its row, {selection.chosen().name}, has no vector body"
-        return Formula(_lent, lender=body, dtype=result.dtype_name)
+        return lent(self.operator, problem)
 
     @functools.cached_property
     def _problem(self) -> Problem:

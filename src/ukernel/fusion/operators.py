@@ -42,6 +42,7 @@ class Fused(Operator[P, Any]):
     """An operator made by `uk.fuse`. A row that is added to this class serves them all."""
 
     name = "fuse"
+    home = "ukernel.fusion"
 
 
 class Chained(Fused[...]):

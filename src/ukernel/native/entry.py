@@ -9,8 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ukernel.codegen.control import Variable, counting, give_back, when
 from ukernel.codegen.ir import Function
 from ukernel.codegen.jit import obstacle
@@ -29,7 +27,6 @@ _RECORDS_KEPT = 64
 _MISSES_PER_REPLACEMENT = 32
 _WORTH_RELEASING_THE_GIL = 500  # elements, as in NumPy
 _METH_FASTCALL, _METH_KEYWORDS = 0x80, 0x02
-_OUT = sys.intern("out")
 _DOC = b"run(*inputs, out=None, window=None)\n--\n\nSee help(ukernel.Kernel)."
 
 
@@ -129,7 +126,7 @@ def _run(target: Target) -> Function:
     with when(result.number() != binding.number()):
         give_back(fn, result)
     miss = _item(binding, 0)
-    with when(miss.number() == id(None)):
+    with when(_is(miss, "None")):
         give_back(fn, _owned(miss))
     give_back(fn, python.call(fn, "PyObject_Vectorcall", miss, *call))
     return fn
@@ -144,18 +141,18 @@ def _try_records(target: Target) -> Function:
 
     out, outputs = Variable(null), Variable(word(fn, 0))
     with when(keywords.number() != 0):  # a keyword's value follows the positional arguments
-        with when((_length(keywords) != 1) | (_item(keywords, 0).number() != id(_OUT))):
+        with when((_length(keywords) != 1) | ~_is(_item(keywords, 0), "out")):
             give_back(fn, binding)
-        with when(arguments.word(count) != id(None)):
+        with when(~_is(arguments.pointer(count), "None")):
             out.value, outputs.value = arguments.pointer(count), word(fn, 1)
-            with when(_has_type(out.value, tuple)):
+            with when(_has_type(out.value, "tuple")):
                 outputs.value = _length(out.value)
     is_empty = (out.value.number() != 0) & (outputs.value == 0)
     with when((count + outputs.value > MOST_ARRAYS) | is_empty):
         give_back(fn, binding)
     for k in counting(count + outputs.value):
         value = Variable(arguments.pointer(where(k < count, k, count)))
-        with when((k >= count) & _has_type(value.value, tuple)):
+        with when((k >= count) & _has_type(value.value, "tuple")):
             value.value = _item(out.value, k - count)
         (objects + k * 8).store(value.value)
 
@@ -167,7 +164,7 @@ def _try_records(target: Target) -> Function:
         header = call.header
         with when((header.arguments == count) & (header.given_outputs == outputs.value)):  # noqa: SIM117
             with when(_fits(call)):
-                result = _replay(call, out.value)
+                result = _watched_replay(call, out.value)
                 fn.call("void", "Py_DecRef", records)
                 give_back(fn, result)
     fn.call("void", "Py_DecRef", records)
@@ -253,6 +250,27 @@ def _load_number(number: Pointer, expected: Expected, place: Pointer) -> Vec:
     return fits.value
 
 
+def _watched_replay(call: _Call, out: Pointer) -> Pointer:
+    """`_replay`, with the watcher's hooks around it if there are any. They may raise."""
+    fn = call.words.fn
+    hooks, null = python.variable(fn, "watcher").pointer(), Pointer(fn, "null")
+    is_watched, started, result = hooks.number() != 0, Variable(null), Variable(null)
+    with when(is_watched, rarely=True):
+        started.value = python.call(fn, "PyObject_CallNoArgs", _item(hooks, 0))
+    with when(~is_watched | (started.value.number() != 0)):
+        result.value = _replay(call, out)
+    with when(is_watched, rarely=True):
+        with when(result.value.number() != 0):
+            pair = stack(fn, 16)
+            pair.store(_item(call.record, 3))
+            (pair + 8).store(started.value)
+            noted = python.call(fn, "PyObject_Vectorcall", _item(hooks, 1), pair, "i64 2", null)
+            fn.call("void", "Py_DecRef", choose(noted.number() == 0, result.value, noted))
+            result.value = choose(noted.number() == 0, null, result.value)
+        fn.call("void", "Py_DecRef", started.value)
+    return result.value
+
+
 def _replay(call: _Call, out: Pointer) -> Pointer:
     """Make the arrays, run, and return the result, or null with an exception set."""
     fn, header, objects = call.words.fn, call.header, call.objects
@@ -293,7 +311,7 @@ def _make(call: _Call, cursor: Variable[Pointer]) -> Pointer:
     in_the_call = call.objects.pointer(where(made.base < 0, 0, made.base))
     base = choose(made.base < 0, _item(call.record, 2), in_the_call)
     array, is_view = Variable(_owned(base)), made.base != ALLOCATED
-    with when(~_has_type(base, np.ndarray)):
+    with when(~_has_type(base, "ndarray")):
         options = "i32 0", "i32 0", f"i32 {python.FORCE_CAST}", null
         dtype = _owned(_pointer(made.dtype))
         array.value = python.call(fn, "PyArray_FromAny", base, dtype, *options)
@@ -303,7 +321,7 @@ def _make(call: _Call, cursor: Variable[Pointer]) -> Pointer:
         array.value = python.call(
             fn,
             "PyArray_NewFromDescr",
-            _pointer(word(fn, id(np.ndarray))),
+            python.variable(fn, "ndarray"),
             _owned(_pointer(made.dtype)),
             made.ndim.wrap("int32"),
             sizes,
@@ -380,8 +398,12 @@ def _length(values: Pointer) -> Vec:
     return Vec(values.fn, "int64", None, values.fn.call("i64", "PyTuple_Size", values))
 
 
-def _has_type(value: Pointer, kind: type) -> Vec:
-    return (value + python.TYPE).word() == id(kind)
+def _is(value: Pointer, name: str) -> Vec:
+    return value.number() == python.variable(value.fn, name).number()
+
+
+def _has_type(value: Pointer, name: str) -> Vec:
+    return _is((value + python.TYPE).pointer(), name)
 
 
 def _owned(value: Pointer) -> Pointer:

@@ -14,6 +14,7 @@ from ukernel.codegen.ir import Function, Value
 from ukernel.codegen.jit import Program
 from ukernel.codegen.memory import Pointer
 from ukernel.codegen.targets import BASELINES, Target
+from ukernel.native.records import WATCHER
 from ukernel.selectors.host import host_cpu
 
 _OBJECT = object.__basicsize__
@@ -37,6 +38,14 @@ _NUMPY_FUNCTIONS = {
     "PyArray_SetBaseObject": 282,
 }
 
+_VARIABLES = {
+    "None": id(None),
+    "tuple": id(tuple),
+    "ndarray": id(np.ndarray),
+    "out": id(OUT := sys.intern("out")),
+    "watcher": ctypes.addressof(WATCHER),
+}
+
 
 def baseline() -> Target:
     """The target for code that must run on any CPU of this architecture."""
@@ -46,7 +55,7 @@ def baseline() -> Target:
 def program(*functions: Function) -> Program:
     """These functions, linked with what they call, and never freed."""
     called = {name for fn in functions for name in fn.declarations}
-    names = {name for name in called if name.startswith("Py") or name == YIELD}
+    names = {name for name in called if name.startswith("Py") or name in (YIELD, *_VARIABLES)}
     linked = Program(*functions, imports={name: _address_of(name) for name in names})
     keep_for_ever(linked)
     return linked
@@ -55,6 +64,12 @@ def program(*functions: Function) -> Program:
 def keep_for_ever(value: object) -> None:
     """For what native code may still use late in the interpreter's shutdown."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def variable(fn: Function, name: str) -> Pointer:
+    """The address of one of `_VARIABLES`. It is linked in, so that the code itself holds none."""
+    fn.declarations[name] = f"@{name} = external global i8"
+    return Pointer(fn, f"@{name}")
 
 
 def call(fn: Function, name: str, *arguments: Value | str) -> Pointer:
@@ -89,6 +104,8 @@ def layout_is_as_assumed() -> bool:
 
 
 def _address_of(name: str) -> int:
+    if name in _VARIABLES:
+        return _VARIABLES[name]
     if name not in _NUMPY_FUNCTIONS:
         library = ctypes.CDLL(_SYSTEM) if name == YIELD else ctypes.pythonapi
         return ctypes.cast(library[name], ctypes.c_void_p).value or 0

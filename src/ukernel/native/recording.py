@@ -98,7 +98,7 @@ class Recording(Launch):
             else:
                 self._make(Made(array.source), array)
 
-    def finish(self, in_place: bool, returns_scalars: bool) -> Record:
+    def finish(self, in_place: bool, returns_scalars: bool, label: object) -> Record:
         """The record. With `in_place`, an output may be an input that is laid out like it."""
         arguments = len(self._expected) - self._given_outputs
         outputs = self._arrays[arguments : len(self._expected)] if in_place else []
@@ -126,7 +126,7 @@ class Recording(Launch):
         )
         self.close()
         words = np.array([*header, *(value for part in parts for value in part)], np.int64)
-        return words.tobytes(), self._function, _TEMPLATE, self.kept
+        return words.tobytes(), self._function, _TEMPLATE, label, self.kept
 
     def _added(self, array: Strided) -> Strided:
         self._arrays.append(replace(array, source=len(self._arrays)))

@@ -1,13 +1,19 @@
 """The words in which a recorded call is handed to the entry.
 
-A record is `(words, function, template, keepalive)`. Its words are a `Header`, an `Expected` for
-each argument, a `Made` for each array to make, and the tape's guards and body.
+A record is `(words, function, template, label, keepalive)`. Its words are a `Header`, an
+`Expected` for each argument, a `Made` for each array to make, and the tape's guards
+and body.
 """
 
+import ctypes
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-Record: TypeAlias = tuple[bytes, Callable[..., Any] | None, Any, object]
+Record: TypeAlias = tuple[bytes, Callable[..., Any] | None, Any, object, object]
+
+#: While calls are watched, the address of `(clock, note)`. The entry then calls
+#: `note(label, clock())` around each replay.
+WATCHER = ctypes.c_void_p(0)
 
 MOST_ARRAYS = 64
 ALLOCATED, ON_THE_TEMPLATE = -1, -2

@@ -23,7 +23,7 @@ from ukernel.ops.common import (
     sample_per_channel,
     sample_quantization,
 )
-from ukernel.runtime.cases import Case
+from ukernel.runtime.cases import Case, Resizable
 from ukernel.runtime.define import operator, shared_plain_dtype
 from ukernel.selectors import Selector
 from ukernel.selectors import dtype as of_dtype
@@ -78,11 +78,18 @@ def _sized(info: TensorInfo, array: Array) -> TensorInfo:
     return TensorInfo(array.shape, info.dtype, info.quant) if is_by_block else info
 
 
-def _block_cases(dtype: str) -> Iterator[tuple[tuple[int, ...], Quantization]]:
-    random = np.random.default_rng(0)
-    for shape, blocks, axis, block in [((3, 70), (3, 3), -1, 32), ((7, 19), (4, 19), 0, 2)]:
-        zeros = sum(dtypes.limits(dtype)) // 2 + random.integers(-9, 9, blocks)
-        yield shape, Quantization(random.uniform(0.01, 0.5, blocks), zeros, axis, block)
+def _block_case(given: str, codes: str, axis: int, block: int, rows: int, columns: int) -> Case:
+    random, blocks = np.random.default_rng(0), [rows, columns]
+    blocks[axis] = -(-blocks[axis] // block)
+    zeros = sum(dtypes.limits(codes)) // 2 + random.integers(-9, 9, blocks)
+    quant = Quantization(random.uniform(0.01, 0.5, blocks), zeros, axis, block)
+    params = {} if given == codes else {"dtype": codes}
+    return Case(TensorInfo((rows, columns), given), quant=quant, **params)
+
+
+def _block_cases(given: str, codes: str) -> Iterator[Case]:
+    yield Resizable(functools.partial(_block_case, given, codes, -1, 32), rows=3, columns=70)
+    yield Resizable(functools.partial(_block_case, given, codes, 0, 2), rows=7, columns=19)
 
 
 def _reference(compute: Callable[[Array, Problem], Array]) -> Callable[[Problem], Any]:
@@ -144,8 +151,7 @@ def _quantize_cases() -> Iterator[Case]:
         yield Case(any_length(source), quant=sample_quantization(target, 12, 5), dtype=target)
         yield Case(any_length(source), quant=halves, dtype=target, rounding="away")
         yield Case(per_channel, quant=sample_per_channel(target), dtype=target)
-    for shape, quant in _block_cases("int8"):
-        yield Case(TensorInfo(shape, "float32"), quant=quant, dtype="int8")
+    yield from _block_cases("float32", "int8")
 
 
 @_conversion(
@@ -182,8 +188,7 @@ def _dequantize_cases() -> Iterator[Case]:
     for source, target in itertools.product(dtypes.CODES, available(("float32", *FLOATS))):
         yield Case(any_length(source), quant=sample_quantization(source, 12, 5), dtype=target)
         yield Case(TensorInfo((None, 3), source), quant=sample_per_channel(source), dtype=target)
-    for shape, quant in _block_cases("uint8"):
-        yield Case(TensorInfo(shape, "uint8"), quant=quant)
+    yield from _block_cases("uint8", "uint8")
 
 
 @_conversion(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.core.dtypes import BYTES, HALF_FLOATS, Array, available
+from ukernel.core.dtypes import BYTES, HALF_FLOATS, NARROW_FLOATS, Array, available
 from ukernel.core.errors import ValidationError
 from ukernel.core.forms import as_count
 from ukernel.core.parameters import outlined
@@ -33,7 +33,7 @@ from ukernel.ops.sliding import (
     require_images,
     slides,
 )
-from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.cases import Accuracy, Case, Resizable
 from ukernel.runtime.define import operator
 from ukernel.selectors import Selector, dtype, param, quantized
 from ukernel.selectors.base import SETTINGS, SHAPE
@@ -213,32 +213,60 @@ _OTHER_FLOATS = Selector(
 )
 
 
+def _case(
+    name: str,
+    *,
+    images: int,
+    height: int,
+    width: int,
+    channels: int = 1,
+    filters: int = 1,
+    groups: int = 1,
+    kernel_height: int = 3,
+    kernel_width: int = 3,
+    **params: Any,
+) -> Case:
+    """`channels` and `filters` are those of one group."""
+    random, count = np.random.default_rng(0), groups * filters
+    x = TensorInfo((images, height, width, groups * channels), name)
+    kernel = count, kernel_height, kernel_width, channels
+    params |= {"bias": samples(random, "float32", count), "groups": groups}
+    if name not in BYTES:
+        return Case(x, weights=samples(random, name, *kernel), **params)
+    x = TensorInfo(x.shape, name, sample_quantization(name, 8, 5))
+    params["weights"] = samples(random, "int8", *kernel)
+    params["weights_quant"] = Quantization(random.uniform(1e-3, 3e-3, count), axis=0)
+    out = TensorInfo([None] * 4, name, sample_quantization(name, 20, -20))
+    return Case(x, out=replace(out, shape=conv2d.problem(x, **params).output.shape), **params)
+
+
 def _cases() -> Iterator[Case]:
-    random = np.random.default_rng(0)
+    def resizable(name: str, image: Any, sizes: dict[str, Any], **params: Any) -> Case:
+        images, height, width = image
+        make = functools.partial(_case, name, **params)
+        return Resizable(make, images=(images, 4), height=height, width=width, **sizes)
 
-    def case(image: Any, kernel: Any, name: str = "float32", **params: Any) -> Case:
-        x: Any = samples(random, name, *image)
-        params["bias"] = samples(random, "float32", kernel[0])
-        if name not in BYTES:
-            return Case(x, weights=samples(random, name, *kernel), **params)
-        x = TensorInfo(image, name, sample_quantization(name, 8, 5))
-        params["weights"] = samples(random, "int8", *kernel)
-        params["weights_quant"] = Quantization(random.uniform(1e-3, 3e-3, kernel[0]), axis=0)
-        quant = sample_quantization(name, 20, -20)
-        out = replace(conv2d.problem(x, **params).output, dtype=x.dtype, quant=quant)
-        return Case(x, out=out, **params)
+    def dense(channels: int, filters: int, kernel: tuple[int, int] | None = None) -> dict[str, Any]:
+        taps = {"kernel_height": (kernel[0], 8), "kernel_width": (kernel[1], 8)} if kernel else {}
+        return {"channels": channels, "filters": filters, **taps}
 
-    yield case((1, 14, 14, 32), (32, 3, 3, 32), padding=1)
-    yield case((2, 9, 14, 19), (21, 3, 3, 19), padding=(0, 2), activation="relu")
-    yield case((1, 15, 12, 3), (18, 7, 5, 3), stride=2, padding=3, activation="relu6")
-    yield case((2, 6, 5, 8), (3, 1, 1, 8), activation=activations.hard_swish)
-    yield case((1, 9, 8, 12), (10, 2, 3, 6), groups=2, dilation=2, padding=((1, 0), (0, 2)))
-    yield case((2, 8, 90, 1), (2, 3, 3, 1), padding="same")
-    yield case((2, 9, 17, 19), (19, 3, 3, 1), groups=19, stride=2, padding="same")
-    for name in available(HALF_FLOATS):
-        yield case((1, 5, 6, 7), (9, 2, 2, 7), name)
-    yield case((1, 9, 8, 19), (21, 3, 3, 19), "int8", stride=2, padding=1)
-    yield case((1, 6, 9, 19), (19, 3, 3, 1), "uint8", groups=19, padding=1, activation="relu")
+    yield resizable("float32", (1, 14, 14), dense(32, 32), padding=1)
+    yield resizable("float32", (2, 9, 14), dense(19, 21), padding=(0, 2), activation="relu")
+    strided = {"stride": 2, "padding": 3, "activation": "relu6"}
+    yield resizable("float32", (1, 15, 12), dense(3, 18, (7, 5)), **strided)
+    pointwise = {"kernel_height": 1, "kernel_width": 1, "activation": activations.hard_swish}
+    yield resizable("float32", (2, 6, 5), dense(8, 3), **pointwise)
+    grouped = dense(6, 5, (2, 3)) | {"groups": (2, 5)}
+    yield resizable("float32", (1, 9, 8), grouped, dilation=2, padding=((1, 0), (0, 2)))
+    taps = {"kernel_height": (3, 8), "kernel_width": (3, 8)}
+    for name in (*available(NARROW_FLOATS), *BYTES):
+        yield resizable(name, (2, 8, 90), {"filters": (2, 4), **taps}, padding="same")
+        stride = 1 if name == "uint8" else 2
+        yield resizable(name, (2, 9, 17), {"groups": 19, **taps}, stride=stride, padding="same")
+    for name in available([*HALF_FLOATS, "float64"]):
+        yield resizable(name, (1, 5, 6), dense(7, 9, (2, 2)))
+    yield resizable("int8", (1, 9, 8), dense(19, 21), stride=2, padding=1)
+    yield resizable("uint8", (1, 6, 9), dense(19, 21), padding=1, activation="relu")
 
 
 @operator(

@@ -1,5 +1,6 @@
 """`pack_channels` and `unpack_channels`: between (P, C) and planes of B channels each."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -18,11 +19,10 @@ from ukernel.ops.common import (
     require_choice,
     require_float32,
 )
-from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.cases import Accuracy, Case, Resizable
 from ukernel.runtime.define import operator
 
 _BLOCKS = (4, 8, 16)
-_SAMPLE_CHANNELS = (19, 1, 3, 4, 13, 16, 48)
 
 
 def bias_values(bias: Any, channels: int) -> Array:
@@ -55,9 +55,13 @@ def _pack_reference(problem: Problem) -> Any:
     return run
 
 
+def _pack_case(block: int, pixels: int, channels: int) -> Case:
+    return Case(TensorInfo((pixels, channels), "float32"), block=block)
+
+
 def _pack_cases() -> Iterator[Case]:
-    for block, channels, pixels in itertools.product(_BLOCKS, _SAMPLE_CHANNELS, (70, 1)):
-        yield Case(TensorInfo((pixels, channels), "float32"), block=block)
+    for block, (pixels, channels) in itertools.product(_BLOCKS, [(70, 19), (1, 3)]):
+        yield Resizable(functools.partial(_pack_case, block), pixels=pixels, channels=channels)
 
 
 @operator(
@@ -101,14 +105,19 @@ def _unpack_reference(problem: Problem) -> Any:
     return run
 
 
+def _unpack_case(block: int, bias: str, activation: Any, pixels: int, channels: int) -> Case:
+    packed = TensorInfo((-(-channels // block), pixels, block), "float32")
+    values, params = np.linspace(-2, 3, channels, dtype=np.float32), {"activation": activation}
+    if bias == "input":
+        return Case(packed, values, channels=channels, **params)
+    return Case(packed, bias=values if bias == "stored" else None, channels=channels, **params)
+
+
 def _unpack_cases() -> Iterator[Case]:
-    activations = itertools.cycle(ACTIVATION_BOUNDS)
-    for block, channels, pixels in itertools.product(_BLOCKS, _SAMPLE_CHANNELS, (70, 1)):
-        packed = TensorInfo((-(-channels // block), pixels, block), "float32")
-        bias = np.linspace(-2, 3, channels, dtype=np.float32)
-        yield Case(packed, channels=channels, activation=next(activations))
-        yield Case(packed, bias=bias, channels=channels, activation=next(activations))
-        yield Case(packed, bias, channels=channels)
+    activations = itertools.cycle([*ACTIVATION_BOUNDS, None])
+    for block, bias in itertools.product(_BLOCKS, ["none", "stored", "input"]):
+        make = functools.partial(_unpack_case, block, bias, next(activations))
+        yield Resizable(make, pixels=70, channels=19)
 
 
 @operator(

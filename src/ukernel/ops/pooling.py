@@ -9,6 +9,7 @@ import numpy as np
 from ukernel.core import dtypes
 from ukernel.core.dtypes import BYTES, FLOATS, Array, available
 from ukernel.core.errors import ValidationError
+from ukernel.core.forms import DefaultsTo
 from ukernel.core.problem import Problem
 from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo
@@ -22,7 +23,7 @@ from ukernel.ops.sliding import (
     require_images,
     slides,
 )
-from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.cases import Accuracy, Case, Resizable
 from ukernel.runtime.define import operator
 
 
@@ -40,11 +41,21 @@ def _infer(allowed: Sequence[str], x: TensorInfo, **params: Any) -> TensorInfo:
     return TensorInfo((x.shape[0], *output_sizes(x, params), x.shape[3]), x.dtype, x.quant)
 
 
+def _case(name: str, images: int, height: int, width: int, channels: int, **params: Any) -> Case:
+    params["size"] = params.pop("window_height"), params.pop("window_width")
+    return Case(TensorInfo((images, height, width, channels), name), **params)
+
+
 def _cases(names: Sequence[str]) -> Iterator[Case]:
+    def resizable(name: str, image: Sequence[int], size: Sequence[int], **params: Any) -> Case:
+        sizes: dict[str, Any] = dict(zip(["height", "width", "channels"], image[1:], strict=True))
+        sizes |= {"window_height": (size[0], 7), "window_width": (size[1], 7)}
+        return Resizable(functools.partial(_case, name, **params), images=(image[0], 4), **sizes)
+
     for name in available(names):
-        yield Case(TensorInfo((2, 9, 11, 37), name), size=3, stride=2, padding=1)
-    yield Case(TensorInfo((1, 7, 6, 70), "float32"), size=(2, 5), stride=1, padding="same")
-    yield Case(TensorInfo((3, 8, 9, 3), "float32"), size=2)
+        yield resizable(name, (2, 9, 11, 37), (3, 3), stride=2, padding=1)
+    yield resizable("float32", (1, 7, 6, 70), (2, 5), stride=1, padding="same")
+    yield resizable("float32", (3, 8, 9, 3), (2, 2))
 
 
 def _pooling(allowed: Sequence[str]) -> dict[str, Any]:
@@ -55,7 +66,7 @@ def _pooling(allowed: Sequence[str]) -> dict[str, Any]:
         "cases": functools.partial(_cases, allowed),
         "params": {
             "size": functools.partial(as_pair, "size"),
-            "stride": lambda value: None if value is None else as_pair("stride", value),
+            "stride": DefaultsTo("size", functools.partial(as_pair, "stride")),
             "padding": as_padding,
         },
     }

@@ -1,7 +1,6 @@
 """`matmul` and `dense`."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -31,7 +30,7 @@ from ukernel.ops.linear import (
     infer_linear,
     require_exact_depth,
 )
-from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.cases import Accuracy, Case, Resizable
 from ukernel.runtime.define import operator
 
 
@@ -92,14 +91,25 @@ def _matmul_accuracy(problem: Problem) -> Accuracy:
     return Accuracy(ulps=1, slack=slack)
 
 
+def _matmul_case(names: Sequence[str], *shapes: Sequence[str], **sizes: int) -> Case:
+    """`shapes` name each operand's axes."""
+    shaped = ([sizes[axis] for axis in shape] for shape in shapes)
+    return Case(*map(TensorInfo, shaped, names))
+
+
 def _matmul_cases() -> Iterator[Case]:
-    random = np.random.default_rng(0)
-    for names in [("float32",) * 2, ("int8",) * 2]:
-        a, b = (samples(random, name, 2, 61, 300) for name in names)
-        yield Case(a[:, :23].copy(), b[0].T.copy())
-    for names in [*((name, name) for name in available(HALF_FLOATS)), ("uint8", "uint8")]:
-        yield Case(samples(random, names[0], 3, 5, 37), samples(random, names[1], 3, 37, 9))
-    yield Case(samples(random, "float32", 4500), samples(random, "float32", 4500))
+    def resizable(name: str, a: str, b: str, **sizes: Any) -> Case:
+        return Resizable(functools.partial(_matmul_case, [name] * 2, a.split(), b.split()), **sizes)
+
+    for name in ("float32", "int8"):
+        yield resizable(name, "rows depth", "depth columns", rows=23, depth=300, columns=61)
+    for name in (*available(HALF_FLOATS), "uint8"):
+        sizes = {"batch": (3, 9), "rows": 5, "depth": 37, "columns": 9}
+        yield resizable(name, "batch rows depth", "batch depth columns", **sizes)
+    yield Case(TensorInfo((2, 23, 300), "float32"), TensorInfo((300, 61), "float32"))
+    yield resizable("float32", "depth", "depth columns", depth=37, columns=61)
+    yield resizable("float32", "rows depth", "depth", rows=61, depth=37)
+    yield resizable("float32", "depth", "depth", depth=4500)
 
 
 @operator(
@@ -159,29 +169,43 @@ def _dense_accuracy(problem: Problem) -> Accuracy:
     return Accuracy(ulps=1, slack=slack)
 
 
+def _dense_case(
+    name: str, kind: str, as_inputs: bool, *, rows: int, depth: int, outputs: int, **params: Any
+) -> Case:
+    """x has this dtype. The `kind` of weights is a dtype, "codes", or "blocks" of 4-bit codes."""
+    random = np.random.default_rng(0)
+    weights = samples(random, kind if kind in FLOATS else "int8", outputs, depth)
+    x, bias = TensorInfo((rows, depth), name), samples(random, "float32", outputs)
+    if kind == "codes":
+        params["weights_quant"] = Quantization(random.uniform(1e-4, 1e-3, outputs), axis=0)
+    elif kind == "blocks":
+        scales = random.uniform(0.01, 0.1, (outputs, math.ceil(depth / 32)))
+        zeros, weights = random.integers(-3, 3, scales.shape), weights >> 4
+        params["weights_quant"] = Quantization(scales, zeros, axis=1, block=32)
+    if name in BYTES:
+        x = TensorInfo(x.shape, name, sample_quantization(name, 8, 5))
+        params["out"] = TensorInfo((rows, outputs), name, sample_quantization(name, 12, -20))
+        bias = samples(random, "int16", outputs).astype(np.int32)
+    if as_inputs:
+        return Case(x, weights, bias, **params)
+    return Case(x, weights=weights, bias=bias, **params)
+
+
 def _dense_cases() -> Iterator[Case]:
-    random, (outputs, depth) = np.random.default_rng(0), (61, 300)
+    def resizable(name: str, kind: str, as_inputs: bool = False, **params: Any) -> Case:
+        make = functools.partial(_dense_case, name, kind, as_inputs, **params)
+        return Resizable(make, rows=13, depth=300, outputs=61)
 
-    draw = functools.partial(samples, random)
-
-    x, bias = draw("float32", 13, depth), draw("float32", outputs)
-    codes = draw("int8", outputs, depth)
-    per_output = Quantization(random.uniform(1e-4, 1e-3, outputs), axis=0)
-    scales = random.uniform(0.01, 0.1, (outputs, math.ceil(depth / 32)))
-    per_block = Quantization(scales, random.integers(-3, 3, scales.shape), axis=1, block=32)
-    yield Case(x, weights=draw("float32", outputs, depth), bias=bias, activation=activations.gelu)
-    yield Case(x, draw("float32", outputs, depth), bias, activation="relu")
-    for name in available(HALF_FLOATS):
-        yield Case(draw(name, 2, 3, 37), weights=draw(name, 9, 37))
-    yield Case(x, weights=codes, weights_quant=per_output)
-    yield Case(x, weights=codes >> 4, weights_quant=per_block, bias=bias)
-    yield Case(x, weights=codes, weights_quant=per_output, bias=bias, quantize_input=True)
-    for name, is_stored in zip(BYTES, itertools.cycle([True, False])):
-        q = TensorInfo(x.shape, name, sample_quantization(name, 8, 5))
-        out = TensorInfo((len(x), outputs), name, sample_quantization(name, 12, -20))
-        arrays = {"weights": codes, "bias": draw("int16", outputs).astype(np.int32)}
-        inputs, stored = ((), arrays) if is_stored else (arrays.values(), {})
-        yield Case(q, *inputs, weights_quant=per_output, out=out, **stored)
+    yield resizable("float32", "float32", activation=activations.gelu)
+    yield resizable("float32", "float32", as_inputs=True, activation="relu")
+    yield from (resizable(name, name) for name in available([*HALF_FLOATS, "float64"]))
+    weights = samples(np.random.default_rng(0), "float32", 9, 37)
+    yield Case(TensorInfo((2, 3, 37), "float32"), weights=weights)
+    yield resizable("float32", "codes")
+    yield resizable("float32", "blocks")
+    yield resizable("float32", "codes", quantize_input=True)
+    yield resizable("int8", "codes")
+    yield resizable("uint8", "codes", as_inputs=True)
 
 
 @operator(

@@ -1,6 +1,7 @@
 """`arange`."""
 
 import bisect
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
@@ -16,7 +17,7 @@ from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.window import Window
 from ukernel.ops.common import EXACT, as_dtype_name, real_number, require_dtype
-from ukernel.runtime.cases import Case
+from ukernel.runtime.cases import Case, Resizable
 from ukernel.runtime.checks import require_feasible
 from ukernel.runtime.define import operator
 from ukernel.runtime.loops import Windowed
@@ -121,15 +122,20 @@ def _reference(problem: Problem) -> Windowed:
     return Windowed(run, axes=(0,))
 
 
+def _case(dtype: str, count: int) -> Case:
+    if dtype in FLOATS:
+        return Case(start=-3.7, stop=-3.75 + 0.1 * count, step=0.1, dtype=dtype)
+    stop = dtypes.limits(dtype)[1] + 1
+    return Case(start=stop - count, stop=stop, dtype=dtype)
+
+
 def _cases() -> Iterator[Case]:
     for dtype in available(FLOATS):
-        for count in (1000, *range(1, 70)):
-            yield Case(start=-3.7, stop=-3.75 + 0.1 * count, step=0.1, dtype=dtype)
+        yield Resizable(functools.partial(_case, dtype), count=1000)
         yield Case(start=2049, stop=-7, step=-1, dtype=dtype)
     for dtype in INTEGERS:
         low, high = dtypes.limits(dtype)
-        for count in (256, *range(1, 140)):
-            yield Case(start=high + 1 - count, stop=high + 1, dtype=dtype)
+        yield Resizable(functools.partial(_case, dtype), count=256)
         yield Case(start=high, stop=low - 1, step=-(high // 100), dtype=dtype)
 
 

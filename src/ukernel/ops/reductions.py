@@ -25,26 +25,28 @@ from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.ops.common import as_optional_dtype, require_dtype
 from ukernel.ops.linear import require_exact_depth
-from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.cases import Accuracy, Case, Resizable
 from ukernel.runtime.define import operator, shared_plain_dtype
 
 Axes: TypeAlias = int | tuple[int, ...] | None
 
 
-def row_cases(names: Sequence[str], inputs: int = 1, **params: Any) -> Iterator[Case]:
-    """Few, since each layout of each compiles: every way through a row, in the first dtype."""
+def row_cases(names: Sequence[str], inputs: int = 1) -> Iterator[Case]:
+    """Every way through a row in the first dtype, and one in each of the others."""
     first, *others = available(names)
-    for shape, name in [
-        ((3, None), first),
-        ((37, 3), first),
-        ((5, 2200), first),
-        *(((2, 70), name) for name in others),
+    for shape, name, axis in [
+        ((None, None), first, -1),
+        ((None, None), first, 0),
+        ((37, 3), first, -1),
+        ((5, 2200), first, -1),
+        *(((2, 70), name, -1) for name in others),
     ]:
-        yield Case(*[TensorInfo(shape, name)] * inputs, **params)
+        yield Case(*[TensorInfo(shape, name)] * inputs, axis=axis)
 
 
 def _cases(several_axes: bool = True) -> Iterator[Case]:
-    yield from row_cases(["float32", "float16", "int8"], axis=-1)
+    yield from row_cases(["float32", "float16", "int8"])
+    yield Case(TensorInfo((None,), "float32"))
     yield Case(TensorInfo((4, 5, 21), "float32"), axis=(0, 2) if several_axes else None)
 
 
@@ -225,8 +227,14 @@ def _infer_top_k(x: TensorInfo, k: int, axis: Axes, largest: bool) -> Any:
     return shared_plain_dtype(x), np.dtype(np.int64)
 
 
+def _top_k_case(rows: int, n: int, k: int) -> Case:
+    return Case(TensorInfo((rows, n), "float32"), k=min(k, n))
+
+
 def _top_k_cases() -> Iterator[Case]:
-    yield Case(TensorInfo((3, None), "float32"), k=1)
+    yield Case(TensorInfo((None, None), "float32"), k=1)
+    yield Resizable(_top_k_case, rows=5, n=150, k=(3, 131))
+    yield Case(TensorInfo((None, None), "float32"), k=2, axis=0)
     yield Case(TensorInfo((37, 9), "float32"), k=3)
     yield Case(TensorInfo((2, 700), "float32"), k=40, largest=False)
     yield Case(TensorInfo((2, 300), "int8"), k=300)

@@ -41,7 +41,7 @@ def slides(params: Mapping[str, Any]) -> tuple[Slide, Slide]:
     sizes = params["size"] if "size" in params else params["weights"].shape[1:3]
     sides = [None] * 2 if params["padding"] == "same" else params["padding"]
     paddings = [(side, side) if isinstance(side, int) else side for side in sides]
-    strides, dilations = params["stride"] or sizes, params.get("dilation", (1, 1))
+    strides, dilations = params["stride"], params.get("dilation", (1, 1))
     down, across = map(Slide, sizes, strides, dilations, paddings)
     return down, across
 

@@ -11,7 +11,7 @@ from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.ops.common import require_float32
-from ukernel.runtime.cases import Accuracy, Case
+from ukernel.runtime.cases import Accuracy, Case, Resizable
 from ukernel.runtime.define import operator
 
 
@@ -59,11 +59,14 @@ def _accuracy(axis: int, problem: Problem) -> Accuracy:
     return Accuracy(ulps=4, slack=rounding_of_a_sum)
 
 
+def _case(axis: int, length: int, terms: int, new: int, kept: int) -> Case:
+    b = np.resize(np.array([1, 0, -2.5, 0.3, 0, 4, -1], np.float32), (terms, new))
+    return Case(TensorInfo((kept, terms, length) if axis else (terms, kept, length), "float32"), b)
+
+
 def _cases(axis: int) -> Iterator[Case]:
-    for length in (256, *range(1, 70)):
-        k, new, kept = ((6, 4, 6), (4, 2, 3), (3, 5, 1))[length % 3]
-        b = np.resize(np.array([1, 0, -2.5, 0.3, 0, 4, -1], np.float32), (k, new))
-        yield Case(TensorInfo((kept, k, length) if axis else (k, kept, length), "float32"), b)
+    make = functools.partial(_case, axis)
+    yield Resizable(make, length=256, terms=(6, 9), new=(4, 9), kept=(6, 9))
 
 
 @operator("winograd_left", numbers="beside", **_along(0))

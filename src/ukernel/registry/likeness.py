@@ -19,21 +19,28 @@ from ukernel.selectors.values import comparable
 
 _LONGEST_LIST = 8  # a longer one is data, and not a setting
 
+# Those that identify a CPU. Each row's own selector covers any other that it needs.
+_IDENTIFYING = """
+    sse2 ssse3 sse4_1 sse4_2 avx f16c fma avx2 avx512f avx512bw avx512dq avx512vl avx512vnni
+    avx512vbmi avx512bf16 avx512fp16 neon fp16 dotprod i8mm bf16 sve sve2
+"""
+_SEEN_ONLY_ON_LINUX = ("avx512bf16", "avx512fp16")  # by 0.2.0
+
 
 def outline_of_cpu(cpu: Cpu) -> dict[str, Any]:
     """The CPU, as plain data."""
-    return {"name": cpu.name, "arch": cpu.arch, "features": sorted(cpu.features)}
+    features = sorted(cpu.features.intersection(_IDENTIFYING.split()))
+    return {"name": cpu.name, "arch": cpu.arch, "features": features}
 
 
 def is_the_same_cpu(stored: Mapping[str, Any], cpu: Cpu) -> bool:
     """Whether an outline is this CPU's, as this release or 0.2.0 would write it.
 
-    0.2.0 had only py-cpuinfo's name for an Arm CPU, which is mostly none. And except on Linux, it
-    could not see `avx512fp16`.
+    0.2.0 had only py-cpuinfo's name for an Arm CPU, which is mostly none.
     """
     names = [cpu.name, *[cpu.name.partition("; ")[2]] * (cpu.arch in ("aarch64", "arm"))]
     features = outline_of_cpu(cpu)["features"]
-    seen = [name for name in features if name != "avx512fp16" or sys.platform == "linux"]
+    seen = [name for name in features if name not in _SEEN_ONLY_ON_LINUX or sys.platform == "linux"]
     return (
         stored["arch"] == cpu.arch
         and stored["name"] in names

@@ -1,6 +1,6 @@
 """Finding the built-in and installed backends, and collecting their rows through pluggy."""
 
-from collections.abc import Callable
+import inspect
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ import pluggy
 from ukernel.core.errors import RegistrationError, unknown
 from ukernel.core.lock import built_once
 from ukernel.core.version import __version__
-from ukernel.registry.rows import LOCAL, REFERENCE, Named, Registry, Row
+from ukernel.registry.rows import LOCAL, REFERENCE, Registry
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -28,11 +28,12 @@ class _Hooks:
 
 @dataclass(frozen=True, slots=True)
 class Backend:
-    """A source of rows. `error` says why it has none, if it failed to load."""
+    """A source of rows. If it has an `error`, it failed to load, or to add one row."""
 
     name: str
     version: str = ""
     error: str = ""
+    is_left_out: bool = False
 
 
 @built_once
@@ -59,14 +60,22 @@ def backend_names() -> list[str]:
     return [*(entry.name for entry in entry_points()), LOCAL, REFERENCE]
 
 
-def collect(entry: "EntryPoint", accept: Callable[[Named, Row], None]) -> None:
+def collect(entry: "EntryPoint", registry: Registry) -> None:
     """Import one backend and call its hook. A manager each keeps their failures apart."""
     manager = pluggy.PluginManager("ukernel")
     manager.add_hookspecs(_Hooks)
-    manager.register(entry.load(), entry.name)
+    module = entry.load()
+    if callable(hook := getattr(module, _HOOK, None)):
+        arguments = list(inspect.signature(hook).parameters)
+        if arguments and "registry" not in arguments:
+            raise RegistrationError(
+                f"{_HOOK} must call its argument registry, since pluggy passes it by name; "
+                f"it has {', '.join(arguments)}"
+            )
+    manager.register(module, entry.name)
     misspelt = [hook for hook in vars(manager.hook) if hook != _HOOK]
     if misspelt:
         raise RegistrationError(unknown("hook", misspelt[0], [_HOOK]))
     if not manager.hook.ukernel_register.get_hookimpls():
         raise RegistrationError(f"{entry.value} has no {_HOOK} function marked with @uk.hookimpl")
-    manager.hook.ukernel_register(registry=Registry(entry.name, accept))
+    manager.hook.ukernel_register(registry=registry)

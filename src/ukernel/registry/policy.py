@@ -9,13 +9,15 @@ from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from ukernel.core.cpu import Cpu, feature_name
+from ukernel.core.cpu import Cpu
 from ukernel.core.errors import ValidationError, unknown
+from ukernel.core.features import feature_name, standard_name
 from ukernel.core.lock import at_fork
 from ukernel.registry.cpus import default_threads
 from ukernel.registry.plugins import backend_names
 from ukernel.registry.rows import REFERENCE, Row
-from ukernel.selectors.host import host_cpu
+from ukernel.registry.table import TABLE
+from ukernel.selectors.host import host_without
 
 
 class Policy(NamedTuple):
@@ -35,6 +37,10 @@ class Policy(NamedTuple):
                 return f"the policy excludes {pattern}"
         return ""
 
+    def admits(self, backend: str) -> bool:
+        """Whether any row of a backend might be allowed, so that it has to be loaded."""
+        return (self.backends is None or backend in self.backends) and backend not in self.excluded
+
     def with_reference(self) -> "Policy":
         """This policy, but with the reference allowed."""
         return self._replace(
@@ -48,11 +54,12 @@ class Policy(NamedTuple):
 
     def cpu(self, board: Cpu | None = None) -> Cpu:
         """The host, or `board`, as this policy lets selection see it."""
+        TABLE.load(self.admits)  # backends may define features
         if board is None:
-            return _host_without(self.disabled_features)
+            return host_without(self.disabled_features)
         if not isinstance(board, Cpu):
             raise ValidationError(f"cpu must be a uk.Cpu; given {board!r}")
-        return board.without(self.disabled_features)
+        return board.with_defined().without(self.disabled_features)
 
 
 _in_context: ContextVar[Policy | None] = ContextVar("ukernel_policy", default=None)
@@ -102,12 +109,24 @@ def _amended(base: Policy, backends: Any, disabled: Any, threads: Any, exclude: 
                 raise ValidationError(unknown("backend", name, known))
     if threads is not None and not (isinstance(threads, Integral) and int(threads) >= 1):
         raise ValidationError(f"threads must be an integer from 1 up; given {threads!r}")
-    return Policy(
+    policy = Policy(
         base.backends if backends is None else backends,
-        base.disabled_features.union(map(feature_name, _names(disabled or ()))),
+        base.disabled_features,
         int(threads or base.threads),
         tuple(dict.fromkeys(base.excluded + excluded)),
     )
+    features = [_feature_under(policy, spelling) for spelling in _names(disabled or ())]
+    return policy._replace(disabled_features=policy.disabled_features.union(features))
+
+
+def _feature_under(policy: Policy, spelling: Any) -> str:
+    """A feature's name. One that is unknown may be a backend's, unless they have all loaded."""
+    if isinstance(spelling, str) and not standard_name(spelling):
+        with under(policy):
+            TABLE.load(policy.admits)
+        if any(backend.is_left_out or backend.error for backend in TABLE.backends()):
+            return standard_name(spelling) or spelling.lower()
+    return feature_name(spelling)
 
 
 def _names(value: Any) -> tuple[str, ...]:
@@ -136,8 +155,3 @@ def _from_environment() -> Policy:
 
 
 at_fork(after_in_child=_from_environment.cache_clear)  # workers often set their own limits
-
-
-@functools.cache
-def _host_without(disabled: frozenset[str]) -> Cpu:
-    return host_cpu().without(disabled)

@@ -8,6 +8,7 @@ from typing import Any
 from ukernel.registry.measurements import Measurement, Source, Span, Timing
 
 FORMAT = 1
+_POOLING = ("max_pool2d", "avg_pool2d")
 
 
 class Damaged(ValueError):
@@ -41,7 +42,9 @@ def measurement_from(entry: Any) -> Measurement:
         cpu, threads = _a(dict, entry["cpu"]), entry["threads"]
         for operand in _a(list, problem["inputs"]) + _a(list, problem["outputs"]):
             _a(str, operand)
-        _a(dict, problem["params"])
+        params = _a(dict, problem["params"])
+        if entry["operator"] in _POOLING and params.get("stride", 0) is None:  # as 0.2.0 wrote it
+            problem["params"] = params | {"stride": params["size"]}
         measurement = Measurement(
             operator=_a(str, entry["operator"]),
             cpu={key: cpu.get(key) for key in ("name", "arch", "features")},

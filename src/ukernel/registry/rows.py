@@ -31,6 +31,8 @@ class Row:
     any_size: bool = False
     #: An operator's rows that have the same label give the same bits.
     bits: str = ""
+    #: For the conformance kit, besides the operator's own.
+    cases: tuple[Any, ...] = ()
 
     @property
     def conditions(self) -> tuple[Selector, ...]:
@@ -63,6 +65,9 @@ class _HoldsRows(Protocol):
     def operand_names(self) -> Collection[str] | None: ...
     @property
     def own_rows(self) -> dict[str, Row]: ...
+    @property
+    def home(self) -> str: ...
+    def selectors_for(self, when: Selector) -> Callable[[Selector], Selector] | None: ...
 
 
 #: What rows are added to: an operator, or a class whose rows serve all of its operators.
@@ -72,20 +77,30 @@ Named: TypeAlias = _HoldsRows | type[Any]
 class Registry:
     """What a backend's `ukernel_register` hook is given."""
 
-    def __init__(self, backend: str, accept: Callable[[Named, Row], None]) -> None:
+    def __init__(
+        self,
+        backend: str,
+        accept: Callable[[Any, Row], None],
+        defer: Callable[[Collection[str], Callable[[], None]], None] | None = None,
+    ) -> None:
         self.backend = backend
-        self._accept = accept
+        self._accept, self._defer = accept, defer or (lambda modules, register: register())
+
+    def on_first_use(self, modules: Collection[str], register: Callable[[], None]) -> None:
+        """Call `register()` only when an operator that one of these modules defines is used."""
+        self._defer(modules, register)
 
     def with_same_bits(self) -> "Registry":
         """A registry for rows that give the same bits as each other wherever several match."""
         return Registry(
             self.backend,
             lambda operator, row: self._accept(operator, replace(row, bits=row.backend)),
+            self._defer,
         )
 
     def add(
         self,
-        operator: Named,
+        operator: Named | str,
         name: str,
         *,
         prepare: Prepare,
@@ -94,39 +109,52 @@ class Registry:
         priority: int = 0,
         takes: Iterable[str] = (),
         any_size: bool = False,
+        cases: Iterable[Any] = (),
     ) -> None:
-        """Add a row to an operator.
+        """Add a row to an operator, or to the one that has or will have this name.
 
         `when` says what the row can do, and `prefer` when it is worth using. `prepare(problem)`
         runs at configure, and returns what does the work. Rows of higher `priority` are tried
         first; the built-in ones have -100 or less. `takes` names what the row handles of the
         operator's `new`. `any_size` says that what `prepare` returns serves all sizes alike.
+        The conformance kit tries the `cases` too.
         """
         is_an_operator = hasattr(operator, "own_rows") and hasattr(operator, "name")
         checks = [
-            (is_an_operator, "an operator, such as uk.exp", operator),
+            (is_an_operator or isinstance(operator, str), "an operator or its name", operator),
             (isinstance(name, str) and name, "a string as the row's name", name),
             (name != REFERENCE, "a name that is not a duplicate of the reference's", name),
             (callable(prepare), "a function of the problem as prepare", prepare),
             (isinstance(priority, int), "an integer as priority", priority),
             (isinstance(takes, Iterable), "a list of names as takes", takes),
+            (isinstance(cases, Iterable), "a list of uk.Case as cases", cases),
         ]
         for holds, wanted, given in checks:
             if not holds:
                 raise RegistrationError(f"wanted {wanted}; given {given!r}")
         row = Row(
-            operator.name,
+            operator if isinstance(operator, str) else operator.name,
             name,
             self.backend,
-            when=checked(always() if when is None else when, operator),
+            when=as_selector(always() if when is None else when),
             prepare=prepare,
-            prefer=None if prefer is None else checked(prefer, operator),
+            prefer=None if prefer is None else as_selector(prefer),
             priority=priority,
             takes=frozenset([takes] if isinstance(takes, str) else takes),
             any_size=bool(any_size),
+            cases=tuple(cases),
         )
-        _require_known(operator, "name in takes", row.takes, operator.new)
-        self._accept(operator, row)
+        self._accept(operator, row if isinstance(operator, str) else fitted_to(operator, row))
+
+
+def fitted_to(operator: Named, row: Row) -> Row:
+    """The row as one of this operator's, if all that it names is."""
+    _require_known(operator, "name in takes", row.takes, operator.new)
+    checked(row.when, operator)
+    prefer = None if row.prefer is None else checked(row.prefer, operator)
+    if isinstance(operator, type) or (adapt := operator.selectors_for(row.when)) is None:
+        return row
+    return replace(row, when=adapt(row.when), prefer=None if prefer is None else adapt(prefer))
 
 
 def checked(condition: Condition, operator: Named) -> Selector:

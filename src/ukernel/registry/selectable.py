@@ -1,6 +1,7 @@
 """What operators and dispatched functions share: rows, selection, pickling and the catalogue."""
 
 import functools
+import importlib
 import inspect
 import os
 import sys
@@ -13,7 +14,7 @@ from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.lock import BUILD_LOCK
 from ukernel.core.problem import Problem
 from ukernel.registry.measurements import Evidence, Measurement
-from ukernel.registry.policy import Policy
+from ukernel.registry.policy import Policy, current_policy
 from ukernel.registry.profile import current_profile
 from ukernel.registry.rows import REFERENCE, Condition, Prepare, Row, checked
 from ukernel.registry.selection import Explanation, Selection, in_order
@@ -40,6 +41,8 @@ class Selectable:
     argument_names: Collection[str] | None = None
     operand_names: Collection[str] | None = ("out",)
     elementwise = False
+    #: Whether it gets the rows that backends add to its name.
+    answers_to_its_name = False
     own_rows: dict[str, Row]
     __name__: str
     __qualname__: str
@@ -76,17 +79,28 @@ class Selectable:
         self._token = os.urandom(16)  # by which a forked process knows its own copy
         _alive[self._token] = self
 
-    def rows(self, backends: tuple[str, ...] | None = None) -> list[Row]:
-        """The rows, in the order in which they are tried."""
-        TABLE.load()
+    @property
+    def home(self) -> str:
+        """The module by which `Registry.on_first_use` knows this."""
+        return self.__module__
+
+    def rows(self, policy: Policy | None = None) -> list[Row]:
+        """The rows of the backends that have been let in, as they are tried under the policy."""
+        policy = policy or current_policy()
+        TABLE.load(policy.admits)
         key, rows = self._ordered
-        if key != (current := (TABLE.version, backends)):
+        if key != (TABLE.version, policy.backends):
+            TABLE.complete(self, self.name if self.answers_to_its_name else None)
             with BUILD_LOCK:
                 holders = [vars(holder).get("own_rows", {}) for holder in (self, *type(self).mro())]
                 added = [row for holder in holders for row in holder.values()]
-            rows = in_order([*added, self._reference], backends)
-            self._ordered = current, rows
+                rows = in_order([*added, self._reference], policy.backends)
+                self._ordered = (TABLE.version, policy.backends), rows
         return rows
+
+    def selectors_for(self, when: Selector) -> Callable[[Selector], Selector] | None:
+        """What makes a row's selectors suit this kind of operator, if they need anything."""
+        return None
 
     def measurements(self) -> tuple[Measurement, ...]:
         """What the profile has on the present rows."""
@@ -105,13 +119,13 @@ class Selectable:
         """Choose a row for a problem, or try only the one named by `pin`."""
         if not (pin is None or isinstance(pin, str)):
             raise ValidationError(f"{self.name}: kernel must be a row's name; given {pin!r}")
-        rows = self.rows(policy.backends)
+        rows = self.rows(policy)
         evidence = Evidence.among(self.measurements(), problem, self.elementwise, policy.threads)
         return Selection(problem, rows, policy, pin, self.new, evidence)
 
     def explained(self, selection: Selection) -> Explanation:
         """What `explain` says of a selection."""
-        return selection.explanation()
+        return selection.explanation(TABLE.left_out())
 
     def offers(self, row: Row, problem: Problem) -> bool:
         """Whether the row may be given this problem, whatever the policy."""
@@ -127,6 +141,7 @@ class Selectable:
         priority: int = 0,
         takes: Iterable[str] = (),
         any_size: bool = False,
+        cases: Iterable[Any] = (),
     ) -> Callable[[_Function], _Function]:
         """Add the decorated `prepare` as a row, for this program only. Its backend is `local`."""
 
@@ -140,6 +155,7 @@ class Selectable:
                 priority=priority,
                 takes=takes,
                 any_size=any_size,
+                cases=cases,
             )
             return prepare
 
@@ -156,6 +172,7 @@ class Selectable:
         prefer: Condition | None = None,
         priority: int = 0,
         takes: Iterable[str] = (),
+        cases: Iterable[Any] = (),
     ) -> Callable[[_Function], _Function]: ...
     def implementation(
         self,
@@ -165,6 +182,7 @@ class Selectable:
         prefer: Condition | None = None,
         priority: int = 0,
         takes: Iterable[str] = (),
+        cases: Iterable[Any] = (),
     ) -> Any:
         """Add the decorated function as a row, named after it unless there is a `name`.
 
@@ -187,6 +205,7 @@ class Selectable:
                 priority=priority,
                 takes=takes,
                 any_size=True,
+                cases=cases,
             )
             add_row(prepare)
             return function
@@ -228,16 +247,35 @@ def catalogued(new: _Selectable) -> _Selectable:
     So does any from a built-in operator, or else each new one of those would break some program.
     """
     old = _catalogue.get(new.name)
-    if old is not None and not _origin(old).startswith("ukernel.") and _origin(old) != _origin(new):
+    # A name with no dot is ukernel's to give, so a row that is added to one means the built-in.
+    new.answers_to_its_name = is_our_own(new) or "." in new.name
+    if (
+        old is not None
+        and not (is_our_own(old) or is_our_own(new))
+        and _origin(old) != _origin(new)
+    ):
         raise RegistrationError(f"duplicate name: {_origin(old)} is already {new.name!r}")
-    _catalogue[new.name] = new
+    if old is None or not is_our_own(new):
+        _catalogue[new.name] = new
     return new
 
 
 def operators() -> dict[str, Any]:
-    """Every operator and dispatched function by name, those of installed backends included."""
-    TABLE.load()
+    """Every operator and dispatched function by name, those of the policy's backends included."""
+    importlib.import_module("ukernel.ops")
+    TABLE.load(current_policy().admits)
     return dict(_catalogue)
+
+
+def waiting_rows() -> list[Row]:
+    """Those that were added to a name which nothing has yet."""
+    known = operators()
+    return [row for row in TABLE.by_name() if row.operator not in known]
+
+
+def is_our_own(operator: Selectable) -> bool:
+    """Whether ukernel itself defines this."""
+    return operator.__module__.startswith("ukernel.")
 
 
 def _origin(operator: Selectable) -> str:

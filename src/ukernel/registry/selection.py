@@ -1,6 +1,7 @@
 """Choosing a row: the one pure function behind `validate`, `configure` and `explain`."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,9 +13,12 @@ from ukernel.registry.measurements import Evidence
 from ukernel.registry.plugins import BUILT_IN
 from ukernel.registry.policy import Policy
 from ukernel.registry.rows import LOCAL, REFERENCE, Row
-from ukernel.selectors.base import SCALE, STATE, Reads, Selector
+from ukernel.selectors.base import HOST, SCALE, STATE, Reads, Selector
+
+_log = logging.getLogger("ukernel")
 
 _Question = Callable[[Problem], object]
+_FALLBACKS = (REFERENCE, "portable")
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,11 +167,35 @@ class Selection:
         """What became of one row."""
         return Verdict(row.name, row.backend, *self._judge(row))
 
-    def explanation(self) -> "Explanation":
-        """What `explain` returns."""
+    def explanation(self, left_out: Iterable[str] = ()) -> "Explanation":
+        """What `explain` returns. The backends that are `left_out` have no rows to judge."""
         chosen = self.row.name if self.row else None
         verdicts = tuple(map(self.verdict, self._rows))
+        reason = "the policy leaves this backend out, so it is not loaded"
+        verdicts += tuple(Verdict("*", backend, "excluded", reason) for backend in left_out)
         return Explanation(str(self.problem), chosen, verdicts, self.refusal(), self.figures)
+
+    def why_it_fell_back(self) -> str:
+        """For the reference or a `portable` row, why the nearest of the others did not run."""
+        if self.row is None or self.row.backend not in _FALLBACKS:
+            return ""
+        if self._pinned or self.figures:
+            return "it is pinned" if self._pinned else f"by measurement, {self.figures}"
+
+        def distance(row: Row) -> tuple[bool, int]:
+            failed = [part for part in row.conditions if not part(self.problem)]
+            return any(part.reads == HOST for part in failed), len(failed)
+
+        others = [row for row in self._rows if row.backend not in _FALLBACKS]
+        if not others:
+            return "there is no faster row"
+        nearest = min(others, key=distance)
+        return f"{nearest.name}: {self._judge(nearest)[1]}"
+
+    def log(self) -> None:
+        """Tell the `ukernel` logger what was chosen."""
+        if self.row is not None:
+            _log.debug("%s: chose %s (%s)", self.problem, self.row.name, self.row.backend)
 
     def refusal(self) -> str:
         """Why nothing was chosen; empty if something was."""

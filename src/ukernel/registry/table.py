@@ -1,18 +1,19 @@
 """Adding rows to operators: from the installed backends, on first use, and from this program."""
 
+import functools
 import inspect
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ukernel.core.errors import BackendWarning, RegistrationError, summary
 from ukernel.core.lock import BUILD_LOCK
 from ukernel.registry import plugins
 from ukernel.registry.origins import Origin
 from ukernel.registry.plugins import Backend
-from ukernel.registry.rows import LOCAL, REFERENCE, Named, Registry, Row
+from ukernel.registry.rows import LOCAL, REFERENCE, Named, Registry, Row, fitted_to
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -29,6 +30,14 @@ class _VersionAfterLoading:
         return table._changes
 
 
+class _Deferred(NamedTuple):
+    """A backend's rows for the operators of some modules, which have not been used yet."""
+
+    backend: str
+    modules: Collection[str]
+    register: Callable[[], None]
+
+
 class Table:
     """Every change to any operator's rows goes through here. The operators hold the rows.
 
@@ -43,16 +52,30 @@ class Table:
         self._origins: weakref.WeakKeyDictionary[Named, dict[str, Origin]]
         self._origins = weakref.WeakKeyDictionary()
         self._backends: dict[object, Backend] = {}
-        self._queue: list[EntryPoint] | None = None  # the backends that have yet to load
+        self._left_out: list[EntryPoint] | None = None  # the backends that no policy has let in
+        self._queue: list[EntryPoint] = []  # those that have yet to load
+        self._by_name: list[Row] = []
+        self._given: weakref.WeakKeyDictionary[Named, set[Row]] = weakref.WeakKeyDictionary()
+        self._deferred: list[_Deferred] = []
+        self._running: _Deferred | None = None
         self._awaited: list[Any] = []  # the specs of the imports that may be in their way
         self._is_loading = self._is_loaded = False
         self._added: list[tuple[Named, Row]] = []  # while this backend has been loading
         self._displaced: list[tuple[Named, Row]] = []  # local rows whose names backends wanted
 
     def backends(self) -> list[Backend]:
-        """Every installed backend, loaded or failed."""
+        """Every installed backend: loaded, failed or left out."""
         self.load()
-        return list(self._backends.values())
+        left_out = [(entry.name, plugins.version_of(entry)) for entry in self._left_out or ()]
+        return [*self._backends.values(), *(Backend(*x, is_left_out=True) for x in left_out)]
+
+    def left_out(self) -> list[str]:
+        """The names of the backends that no policy has let in so far."""
+        return [entry.name for entry in self._left_out or ()]
+
+    def by_name(self) -> list[Row]:
+        """The rows that were added to a name."""
+        return list(self._by_name)
 
     def discard(self, operator: Named, unwanted: Callable[[Row], bool]) -> None:
         """Remove some of an operator's rows."""
@@ -61,11 +84,13 @@ class Table:
                 del operator.own_rows[row.name]
                 self.note_a_change()
 
-    def load(self) -> None:
-        """Load the installed backends, once.
+    def load(self, admits: Callable[[str], bool] = plugins.BUILT_IN.__contains__) -> None:
+        """Load, once, the installed backends whose names a policy `admits`.
 
         One that fails during an import may have needed that module, so it is tried again after.
         """
+        if self._left_out is None or any(admits(entry.name) for entry in self._left_out):
+            self._let_in(admits)
         if self._is_loaded or (self._awaited and all(map(_is_importing, self._awaited))):
             return
         with BUILD_LOCK:
@@ -77,41 +102,109 @@ class Table:
             finally:  # after Ctrl-C, the next call goes on from where this one stopped
                 self._is_loading = False
                 self._added.clear()
-        for backend in failed:
-            message = f"ukernel backend {backend.name!r} failed to load: {backend.error}"
-            warnings.warn(message, BackendWarning, stacklevel=2)
+        _warn_of(failed)
+
+    def complete(self, operator: Named, name: str | None = None) -> None:
+        """Give an operator the rows that waited for its first use, and any added to this name."""
+        failed = []
+        with BUILD_LOCK:
+            for deferred in [each for each in self._deferred if operator.home in each.modules]:
+                if deferred in self._deferred:  # or else an earlier one has caused it to run
+                    failed += self._run(deferred)
+            given = self._given.setdefault(operator, set())
+            for row in [row for row in self._by_name if row.operator == name and row not in given]:
+                given.add(row)
+                try:
+                    self._add_by_name(operator, row)
+                except RegistrationError as error:
+                    failed.append(self._fault(row, row.backend, error))
+            failed += [] if self._is_loading else self._drop_the_displaced()
+        _warn_of(failed)
+
+    def _let_in(self, admits: Callable[[str], bool]) -> None:
+        with BUILD_LOCK:
+            entries = plugins.entry_points() if self._left_out is None else self._left_out
+            wanted = [x for x in entries if x.name in plugins.BUILT_IN or admits(x.name)]
+            self._queue += wanted
+            self._is_loaded, self._awaited = not self._queue, []
+            self._left_out = [entry for entry in entries if entry not in wanted]
 
     def _load_the_queue(self) -> list[Backend]:
         """Returns the backends that have now failed for good."""
-        if self._queue is None:
-            self._queue = list(plugins.entry_points())
         self._awaited, imports, settled = [], _imports_under_way(), []
         for entry in list(self._queue):
             if self._try(entry, may_wait=bool(imports)):
                 self._queue.remove(entry)
                 settled.append(self._backends[entry.name, entry.value])
-        while self._displaced:
-            operator, row = self._displaced.pop(0)
-            if (first := operator.own_rows.setdefault(row.name, row)) is not row:
-                self._backends[row] = Backend(LOCAL, error=summary(_clash(first)))
-                settled.append(self._backends[row])
+        settled += self._drop_the_displaced()
         self._awaited, self._is_loaded = imports if self._queue else [], not self._queue
         self.note_a_change()
         return [backend for backend in settled if backend.error]
+
+    def _run(self, deferred: _Deferred) -> list[Backend]:
+        """Rows that were added before a failure or Ctrl-C stay. After Ctrl-C, the rest follow."""
+        self._deferred.remove(deferred)
+        was_running, self._running = self._running, deferred
+        try:
+            deferred.register()
+        except Exception as error:
+            return [self._fault(deferred.register, deferred.backend, error)]
+        except BaseException:
+            self._deferred.append(deferred)
+            raise
+        finally:
+            self._running = was_running
+        return []
+
+    def _drop_the_displaced(self) -> list[Backend]:
+        failed = []
+        while self._displaced and not self._running:
+            operator, row = self._displaced.pop(0)
+            if (first := operator.own_rows.setdefault(row.name, row)) is not row:
+                failed.append(self._fault(row, LOCAL, _clash(first)))
+        return failed
+
+    def _fault(self, key: object, backend: str, error: Exception) -> Backend:
+        version = next((x.version for x in self._backends.values() if x.name == backend), "")
+        self._backends[key] = Backend(backend, version, " ".join(summary(error).split()))
+        return self._backends[key]
+
+    def _add_by_name(self, operator: Named, row: Row) -> None:
+        """The operator's own library could not know of this row, so any clash is the row's."""
+        if row.name in operator.own_rows:
+            raise _clash(operator.own_rows[row.name])
+        operator.own_rows[row.name] = fitted_to(operator, row)
+
+    def _accept(self, operator: Named | str, row: Row) -> None:
+        """A row from a backend. Those before it come first, so that a clash is the later one's."""
+        if isinstance(operator, str):
+            self._by_name.append(row)
+            self.note_a_change()
+        elif self._running is None:
+            self.complete(operator)
+            self._add(operator, row)
+        elif getattr(operator.own_rows.get(row.name), "backend", None) != row.backend:
+            self._add(operator, row)
+
+    def _defer(self, backend: str, modules: Collection[str], register: Callable[[], None]) -> None:
+        self._deferred.append(_Deferred(backend, modules, register))
 
     def _try(self, entry: "EntryPoint", may_wait: bool) -> bool:
         """Load one backend, or note its error. Returns whether that is the last word."""
         key, version = (entry.name, entry.value), plugins.version_of(entry)
         namesake = next(other for other in plugins.entry_points() if other.name == entry.name)
         self._added.clear()
+        by_name, deferred = list(self._by_name), list(self._deferred)
         try:
             if entry.name in (LOCAL, REFERENCE) or namesake is not entry:
                 may_wait = False
                 raise RegistrationError(f"{entry.value} has a duplicate backend name")
-            plugins.collect(entry, self._add)
+            defer = functools.partial(self._defer, entry.name)
+            plugins.collect(entry, Registry(entry.name, self._accept, defer))
         except BaseException as error:
             is_a_failure = isinstance(error, Exception | SystemExit)
             is_final = is_a_failure and not (may_wait and isinstance(error, _TOO_EARLY))
+            self._by_name, self._deferred = by_name, [x for x in self._deferred if x in deferred]
             for operator, row in self._added:
                 if row.backend != LOCAL or (is_final and not _is_a_bystander(row, entry)):
                     self.discard(operator, {row}.__contains__)
@@ -135,7 +228,7 @@ class Table:
             elif first is not None:  # so that it does not matter which of the two came first
                 self._displaced.append((operator, operator.own_rows.pop(row.name)))
             operator.own_rows[row.name] = row
-            if self._is_loading:
+            if self._is_loading and not self._running:
                 self._added.append((operator, row))
             self.note_a_change()
 
@@ -144,6 +237,12 @@ class Table:
         self.version = self._changes = self._changes + 1
         if self._awaited:
             del self.version
+
+
+def _warn_of(failed: list[Backend]) -> None:
+    for backend in failed:
+        message = f"ukernel backend {backend.name!r} failed to load: {backend.error}"
+        warnings.warn(message, BackendWarning, stacklevel=3)
 
 
 def _clash(first: Row) -> RegistrationError:

@@ -30,6 +30,7 @@ from ukernel.runtime.runners import (
     Terms,
     checked,
 )
+from ukernel.runtime.watching import Label
 from ukernel.selectors.base import LAYOUT, SHAPE, SIZE, Reads
 
 _Loop = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
@@ -42,6 +43,7 @@ class Site:
     row: Row
     problem: Problem
     cores: Cores | None
+    watched_as: Label
 
     @property
     def label(self) -> str:
@@ -147,7 +149,7 @@ def _planned(prepared: Planned, site: Site) -> Runner:
     if not can_walk():
         raise BackendError(f"{site.label} has a plan, which needs llvmlite")
     terms = site.terms(prepared, prepared.axes, prepared.in_place)
-    return NativeRunner(terms, prepared.plan, prepared)
+    return NativeRunner(terms, prepared.plan, prepared, site.watched_as)
 
 
 @runner_for.register
@@ -170,7 +172,7 @@ def _native_loop(loop: NativeLoop, site: Site) -> Runner:
         plan = functools.partial(plan_elementwise, loop, target, outputs, takes_strides)
     else:
         plan = functools.partial(plan_core_loop, loop, dimensions, takes_strides)
-    return NativeRunner(terms, plan, loop)
+    return NativeRunner(terms, plan, loop, site.watched_as)
 
 
 def _iterate(loop: NativeLoop, count: int, *arrays: Array) -> None:

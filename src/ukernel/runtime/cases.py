@@ -21,6 +21,20 @@ class Case:
         return self.params if self.out is None else {"out": self.out, **self.params}
 
 
+class Resizable(Case):
+    """The case `make(**sizes)`, which the kit also makes at other sizes, varying one at a time.
+
+    A size such as a window's, which is always small, is given as (its usual value, the largest).
+    """
+
+    def __init__(self, make: Callable[..., Case], /, **sizes: int | tuple[int, int]) -> None:
+        self.make, self.sizes = make, sizes
+        self.usual = {name: n[0] if isinstance(n, tuple) else n for name, n in sizes.items()}
+        self.largest = {name: n[1] for name, n in sizes.items() if isinstance(n, tuple)}
+        case = make(**self.usual)
+        super().__init__(*case.inputs, **case.keywords)
+
+
 @dataclass(frozen=True)
 class Accuracy:
     """How far a row's floats may be from the reference's.

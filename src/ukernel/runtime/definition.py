@@ -13,6 +13,7 @@ import numpy as np
 from ukernel.core import dtypes
 from ukernel.core.arrays import as_array
 from ukernel.core.errors import ValidationError, summary
+from ukernel.core.forms import normal_form
 from ukernel.core.labels import is_labelled_class, require_aligned
 from ukernel.core.lists import MOST_AXES
 from ukernel.core.numbers import Numbers
@@ -56,7 +57,9 @@ class Definition:
     def normalised(self, params: Mapping[str, Any], are_kept: bool) -> dict[str, Any]:
         """Parameters in the one form that selectors, rows and caches read."""
         params = {name: _parameter(value, are_kept) for name, value in params.items()}
-        params |= {name: form(params[name]) for name, form in self.forms.items() if name in params}
+        for name, form in self.forms.items():
+            if name in params:
+                params[name] = normal_form(form, params[name], params)
         return self.normalise(**params) if self.normalise else params
 
     def read(self, values: Sequence[Any]) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
@@ -20,9 +19,19 @@ from ukernel.registry.policy import current_policy
 from ukernel.registry.rows import Condition, Prepare, Row, failure_in_prepare
 from ukernel.registry.selectable import Selectable, catalogued
 from ukernel.registry.selection import Explanation, Selection
+from ukernel.runtime import watching
 from ukernel.runtime.cases import Accuracy, Case
-from ukernel.runtime.dispatch_code import Arguments, Choice, Function, Keys, fitted, remembering
+from ukernel.runtime.dispatch_code import (
+    Arguments,
+    Choice,
+    Function,
+    Keys,
+    fitted,
+    remembering,
+    unseen,
+)
 from ukernel.selectors.base import LAYOUT, NOTHING, PARAMETERS, RANK, SHAPE, STATE, Selector
+from ukernel.selectors.predicates import admitting
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -31,7 +40,8 @@ _Rest = ParamSpec("_Rest")
 _Cases = Iterable[Case] | Callable[[], Iterable[Case]]
 _Accuracy = Accuracy | Callable[[Problem], Accuracy]
 
-_log = logging.getLogger("ukernel")
+# From these, `inspect` tells a coroutine function or a generator function.
+_OF_A_FUNCTION = ("__code__", "__defaults__", "__kwdefaults__")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -83,7 +93,10 @@ class Dispatched(Selectable, Generic[P, R]):
         self.accuracy = accuracy
         self.cases = cases if cases is None or callable(cases) else list(cases).copy
         self._arguments = list(self.python_signature.parameters.values())
-        self._optional = {a.name for a in self._arguments if a.default is not a.empty}
+        defaults = {a.name: a.default for a in self._arguments if a.default is not a.empty}
+        self._settings = {name for name, default in defaults.items() if default is not None}
+        for each in filter(functools.partial(hasattr, function), _OF_A_FUNCTION):
+            setattr(self, each, getattr(function, each))
         self._prepared: dict[tuple[Any, ...], Function] = {}
         self._pins: dict[str, Function] = {}
         self._use(self._first_call)
@@ -128,6 +141,9 @@ class Dispatched(Selectable, Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<dispatched function {self.name}{self.python_signature}>"
+
+    def selectors_for(self, when: Selector) -> Callable[[Selector], Selector]:
+        return admitting(when)
 
     def _rebuilding(self) -> Any:
         return Dispatched, (self.name, self._function, self.accuracy, self.cases, self.new)
@@ -180,7 +196,7 @@ class Dispatched(Selectable, Generic[P, R]):
         return spread
 
     def _problem(self, arguments: Mapping[str, Any], cpu: Cpu) -> Call:
-        return Call.of(self.name, arguments, self._optional, cpu)
+        return Call.of(self.name, arguments, self._settings, cpu)
 
     def _selection(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], board: Cpu | None = None
@@ -205,11 +221,11 @@ class Dispatched(Selectable, Generic[P, R]):
         selection = self.select(problem, policy, pin)
         row = selection.chosen()
         self._function_of(row, problem)
-        _log.debug("%s: chose %s (%s)", problem, row.name, row.backend)
+        selection.log()
 
         def choose(arguments: Arguments) -> Choice:
             call = self._problem(self._spread(arguments), problem.cpu)
-            return self._choice(Selection(call, [row], policy, None, self.new), call)
+            return self._choice(Selection(call, [row], policy, None, self.new), call, selection)
 
         call = remembering(
             self.__name__, self.python_signature, self._keys([row]), choose, follows_policy=False
@@ -221,11 +237,13 @@ class Dispatched(Selectable, Generic[P, R]):
     def _use(self, call: Function) -> None:
         setattr(self, "__call__", call)  # noqa: B010  # type checkers take it for a method
 
+    @unseen
     def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Code is written on first use, when the rows are known."""
         self._use(self._caller(None))
         return self(*args, **kwargs)
 
+    @unseen
     def _call_pinned(self, pin: str, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(pin, str):
             raise ValidationError(f"{self.name}: kernel must be a row's name; given {pin!r}")
@@ -244,11 +262,12 @@ class Dispatched(Selectable, Generic[P, R]):
             policy = current_policy()
             problem = self._problem(self._spread(arguments), policy.cpu())
             selection = self.select(problem, policy, pin)
-            if rows == set(self.rows(policy.backends)) and measured == self.measurements():
-                return self._choice(selection, problem)
+            selection.log()
+            if rows == set(self.rows(policy)) and measured == self.measurements():
+                return self._choice(selection, problem, selection)
             self._prepared, self._pins = {}, {}
             self._use(self._first_call)
-            return Choice(self._function_of(selection.chosen(), problem), _never)
+            return self._choice(selection, problem, selection)._replace(stands=_never)
 
         return remembering(
             self.__name__,
@@ -259,8 +278,13 @@ class Dispatched(Selectable, Generic[P, R]):
             pinned=self.pinned if pin is None and self._is_free("kernel") else None,
         )
 
-    def _choice(self, selection: Selection, problem: Call) -> Choice:
-        function, recheck = self._function_of(selection.chosen(), problem), selection.recheck
+    def _choice(self, selection: Selection, problem: Call, among_all: Selection) -> Choice:
+        """`among_all` is the selection in which the row had rivals, and so knows why it won."""
+        label = watching.Label(among_all, of_any_size=True)
+        with watching.compiling(label):
+            function, recheck = self._function_of(selection.chosen(), problem), selection.recheck
+        if watching.is_on:
+            function = functools.partial(_timed, label, function)
         if selection.turns_on(_is_beyond_keys):
             return Choice(function, _never)
         if recheck is None:
@@ -331,9 +355,18 @@ class _Method(functools.partial[Any]):
             return functools.partial(getattr(self.func, name), *self.args)
         if name == "pinned":
             return lambda kernel: functools.partial(self.func.pinned(kernel), *self.args)  # type: ignore[attr-defined]
-        if name == "__wrapped__":  # `inspect.signature` would follow it, and show `self`
+        if name in ("__wrapped__", *_OF_A_FUNCTION):  # `inspect.signature` would show `self`
             raise AttributeError(name)
         return getattr(self.func, name)
+
+
+@unseen
+def _timed(label: watching.Label, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    started = watching.clock()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        watching.note(label, started)
 
 
 def _is_beyond_keys(selector: Selector) -> bool:

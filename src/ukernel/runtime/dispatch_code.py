@@ -18,19 +18,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ukernel.core.calls import PLAIN_ARRAYS, Argument
+from ukernel.core.calls import PLAIN_ARRAYS, Argument, is_like_an_array
 from ukernel.core.tensors import untraced
 from ukernel.registry.likeness import Outlined
 from ukernel.registry.measurements import Measurement
 from ukernel.registry.policy import current_policy
 from ukernel.registry.table import TABLE
-from ukernel.selectors.base import LAYOUT, RANK, Reads, Selector, reads_of
+from ukernel.runtime import watching
+from ukernel.selectors.base import CLASS, LAYOUT, RANK, Reads, Selector, reads_of
 from ukernel.selectors.values import comparable, same_value
 
 Function = Callable[..., Any]
 Arguments = dict[str, Any]
 
 _CHOICES_KEPT = 1024
+# A warning's `stacklevel` does not count a frame whose file name has both of these words.
+_UNSEEN = "<ukernel.dispatch, which warnings pass over as they do importlib._bootstrap>"
 _HASHED_BY_VALUE = frozenset({bool, int, float, str, type(None)})
 _NEVER_INPUTS = _HASHED_BY_VALUE | {tuple, dict, type, *np.sctypeDict.values()}
 _STARS: dict[object, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
@@ -62,17 +65,25 @@ class Keys:
                 is_plain = type(outline) in _HASHED_BY_VALUE
                 self._wanted[name].append(outline if is_plain else Outlined(outline))
         self._sizes = sorted(sizes)
+        self._hashed = {
+            name: values
+            for name, values in self._wanted.items()
+            if {type(value) for value in values} <= _HASHED_BY_VALUE
+        }
+        leaves = [leaf for selector in selectors for leaf in selector.leaves()]
+        self._by_class = {leaf.operand for leaf in leaves if leaf.reads == CLASS}
 
     def of(self, value: Any, name: str = "") -> tuple[Any, ...]:
         """The key of any argument."""
         kind = type(value)
         if kind in PLAIN_ARRAYS:
-            sizes = bisect_right(self._sizes, value.size)
-            return kind, value.dtype, value.ndim, value.flags.num, sizes
+            band = bisect_right(self._sizes, value.size)
+            return kind, value.dtype, value.ndim, value.flags.num, band
         if info := Argument.reading(name, value):
-            return kind, info.dtype_name, info.ndim
+            sizes = None if info.size is None else bisect_right(self._sizes, info.size)
+            return kind, info.dtype_name, getattr(info.dtype, "isnative", True), info.ndim, sizes
         matches = [same_value(value, wanted) for wanted in self._wanted.get(name, ())]
-        return isinstance(value, list), *matches
+        return (kind if is_like_an_array(value) or name in self._by_class else None), *matches
 
     def source(self, argument: Parameter) -> str:
         """An expression that is as telling as `of`, but calls nothing for the usual values."""
@@ -89,9 +100,9 @@ class Keys:
         facts += [f"{name}.flags.num"] * (self._reads >= LAYOUT)
         facts += [f"_uk_bisect(_uk_sizes, {name}.size)"] * bool(self._sizes)
         branches = [f"({', '.join(facts)}) if _uk_type({name}) is _uk_ndarray"]
-        if name not in self._wanted:
+        if name not in self._wanted and name not in self._by_class:
             branches.append(f"None if _uk_type({name}) in _uk_never_inputs")
-        elif {type(value) for value in self._wanted[name]} <= _HASHED_BY_VALUE:
+        elif name in self._hashed and name not in self._by_class:
             branches.append(f"_uk_place_of_{name}({name}) if _uk_type({name}) in _uk_hashed")
         if argument.default is not Parameter.empty:  # so probably not an array
             branches.reverse()
@@ -101,8 +112,7 @@ class Keys:
         """What those expressions refer to."""
         places = {
             f"place_of_{name}": {value: place for place, value in enumerate(values)}.get
-            for name, values in self._wanted.items()
-            if {type(value) for value in values} <= _HASHED_BY_VALUE
+            for name, values in self._hashed.items()
         }
         return places | {
             "key_of": self.of,
@@ -150,7 +160,8 @@ def remembering(
 
     arguments = list(signature.parameters.values())
     passed = _passing(arguments)
-    key = ["_uk_policy()", "_uk_table.version"] * follows_policy + list(map(keys.source, arguments))
+    key = ["_uk_policy()", "_uk_table.version"] * follows_policy + ["_uk_watching.is_on"]
+    key += list(map(keys.source, arguments))
     by_name = ", ".join(f"{argument.name!r}: {argument.name}" for argument in arguments)
     body = [
         f"_uk_key = ({''.join(f'{part}, ' for part in key)})",
@@ -160,8 +171,14 @@ def remembering(
         body.insert(0, f"if kernel is not None: return _uk_pinned(kernel)({passed})")
         arguments.append(Parameter("kernel", Parameter.KEYWORD_ONLY, default=None))
     names = {"chosen": chosen.get, "choose": choose_and_keep, "pinned": pinned}
-    names |= {"policy": current_policy, "table": TABLE, **keys.names()}  # type: ignore[dict-item]
+    names |= {"policy": current_policy, "table": TABLE, "watching": watching, **keys.names()}  # type: ignore[dict-item]
     return _defined(name, arguments, body, names)
+
+
+def unseen(function: Function) -> Function:
+    """A function on the way from a caller to a row, at which no warning is to point."""
+    function.__code__ = function.__code__.replace(co_filename=_UNSEEN)
+    return function
 
 
 def fitted(function: Function, signature: inspect.Signature, hidden: Collection[str]) -> Function:
@@ -234,4 +251,4 @@ def _defined(
 
 @functools.lru_cache(256)
 def _compiled(source: str) -> Any:
-    return compile(source, "<ukernel.dispatch>", "exec")
+    return compile(source, _UNSEEN, "exec")

@@ -25,7 +25,7 @@ from ukernel.native.records import MOST_ARRAYS, Record
 from ukernel.native.strided import Strided
 from ukernel.registry.rows import failure_in_prepare
 from ukernel.registry.selection import Selection
-from ukernel.runtime import checks
+from ukernel.runtime import checks, watching
 from ukernel.runtime.adapters import Site, runner_for
 from ukernel.runtime.definition import Definition
 from ukernel.runtime.runners import NotRecordable
@@ -52,12 +52,17 @@ class Execution:
     """`reduced` is how it is pickled: as the arguments from which to select again."""
 
     def __init__(
-        self, definition: Definition, selection: Selection, threads: int, reduced: Any
+        self,
+        definition: Definition,
+        selection: Selection,
+        threads: int,
+        reduced: Any,
+        label: watching.Label,
     ) -> None:
         self._definition, self._problem = definition, selection.problem
-        self._threads, self._reduced = threads, reduced
+        self._threads, self._reduced, self._label = threads, reduced, label
         self._is_open = any(None in info.shape for info in self._problem.inputs)
-        site = Site(selection.chosen(), selection.problem, definition.cores)
+        site = Site(selection.chosen(), selection.problem, definition.cores, label)
         self.prepared = _prepare(site, definition.for_rows(selection.problem_for_row))
         self._runner = runner_for(self.prepared, site)
         self.assembly = self._runner.terms.assembly
@@ -90,7 +95,10 @@ class Execution:
         try:
             result = None if window is not None else self._run_cheaply(values, inputs, given)
             if result is None:
+                started = watching.clock() if watching.is_on else None
                 result = self._run_in_python(inputs, given, window)
+                if started is not None:
+                    watching.note(self._label, started)
         except (KeyboardInterrupt, BackendError):  # some of the output may have been written
             tensors.note_writes(checks.listed_outputs(out))
             raise
@@ -112,9 +120,11 @@ class Execution:
                 infos = scope.outputs_for(described, out)
             except Exception:  # it passed on real sizes, so it does what only an int allows
                 return None
-            with float_mode.standard():
+            with float_mode.standard(), watching.compiling(self._label):
                 self._trace(recording, inputs, outputs, infos)
-            return recording.finish(self._runner.terms.in_place, self._definition.scalars)
+            return recording.finish(
+                self._runner.terms.in_place, self._definition.scalars, self._label
+            )
         except (NotRecordable, NeedsContiguous):
             return None
 

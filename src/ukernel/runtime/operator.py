@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
@@ -23,7 +22,7 @@ from ukernel.registry.rows import Prepare
 from ukernel.registry.selectable import Selectable
 from ukernel.registry.selection import Explanation, Selection
 from ukernel.registry.table import TABLE
-from ukernel.runtime import checks, oneshot
+from ukernel.runtime import checks, oneshot, watching
 from ukernel.runtime.definition import Definition
 from ukernel.runtime.execution import Execution
 from ukernel.runtime.kernel import Kernel
@@ -33,7 +32,6 @@ from ukernel.runtime.signature import Signature
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_log = logging.getLogger("ukernel")
 # Every call reads these, so they are spared a lookup in their modules.
 _entries, _recent, _frozen = oneshot.entries, oneshot.recent, oneshot.frozen
 _with_tensors = tensors.attempt
@@ -194,17 +192,24 @@ class Operator(Selectable, Generic[P, R]):
         return self.select(problem, policy, pin)
 
     def _choose(
-        self, args: Sequence[Any], out: Any, pin: str | None, kw: Mapping[str, Any]
+        self,
+        args: Sequence[Any],
+        out: Any,
+        pin: str | None,
+        kw: Mapping[str, Any],
+        is_one_shot: bool = False,
     ) -> oneshot.Choice:
         with float_mode.standard():  # the kernel outlives the caller's mode
             selection = self._select(args, out, pin, kw, keeps_params=True)
             problem, row = selection.problem, selection.chosen()
-            _log.debug("%s: chose %s (%s)", problem, row.name, row.backend)
+            selection.log()
             params = outlined(problem.params).items()
             kept = {name: x.as_it_is_now() for name, x in params if isinstance(x, Operator)}
             reduced = _configure, (self, problem.inputs, problem.outputs, problem.params, kept, pin)
             definition, threads = self.definition_for(problem), current_policy().threads
-            execution = Execution(definition, selection, threads, reduced)
+            label = watching.Label(selection, is_one_shot)
+            with watching.compiling(label):
+                execution = Execution(definition, selection, threads, reduced, label)
         return oneshot.Choice(Kernel(row.name, row.backend, problem, execution), selection)
 
     def _keyed(
@@ -281,7 +286,7 @@ class Operator(Selectable, Generic[P, R]):
     def _cached_choice(
         self, read: Sequence[Any], out: Any, pin: Any, kw: dict[str, Any], policy: Policy
     ) -> oneshot.Choice:
-        choose = functools.partial(self._choose, read, out, pin, kw)
+        choose = functools.partial(self._choose, read, out, pin, kw, is_one_shot=True)
         try:
             params = tuple(map(_frozen, (pin, *kw, *kw.values())))
         except oneshot.Uncacheable:

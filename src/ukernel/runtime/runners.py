@@ -21,7 +21,7 @@ from ukernel.native.launch import FixedPlan, NeedsContiguous
 from ukernel.native.pool import MOST_THREADS
 from ukernel.native.recording import Recording
 from ukernel.native.strided import Strided
-from ukernel.runtime import scheduler
+from ukernel.runtime import scheduler, watching
 
 _PLANS_KEPT = 16
 # A function like the reference makes wide temporaries. In blocks of this size, they stay small.
@@ -114,9 +114,11 @@ class Runner(abc.ABC):
 class NativeRunner(Runner):
     """Runs a plan."""
 
-    def __init__(self, terms: Terms, plan: Callable[..., None], keepalive: object) -> None:
+    def __init__(
+        self, terms: Terms, plan: Callable[..., None], keepalive: object, label: watching.Label
+    ) -> None:
         super().__init__(terms)
-        self._plan, self._keepalive = plan, keepalive
+        self._plan, self._keepalive, self._label = plan, keepalive, label
         self._plans: dict[object, FixedPlan] = {}
 
     def record(self, recording: Recording, arrays: Sequence[Strided]) -> None:
@@ -129,7 +131,7 @@ class NativeRunner(Runner):
         if plan is None:
             if len(self._plans) >= _PLANS_KEPT:
                 self._plans.clear()
-            with float_mode.standard():
+            with float_mode.standard(), watching.compiling(self._label):
                 plan = self._plans[layout] = FixedPlan(self._plan, arrays, window.bounds, threads)
         plan.run(arrays)
 

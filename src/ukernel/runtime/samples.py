@@ -15,6 +15,7 @@ from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.registry.policy import current_policy
+from ukernel.registry.rows import Row
 from ukernel.runtime.cases import Case
 from ukernel.runtime.cores import Cores, Dimensions
 from ukernel.runtime.dispatch import Dispatched
@@ -43,7 +44,7 @@ def cases_of(operator: AnyOperator, given: Iterable[Any] | None = None) -> list[
     own = operator.cases if isinstance(operator, Dispatched) else operator.definition.cases
     if given is None and own is None:
         return [case for case in _guesses(operator) if is_valid(operator, case)]
-    return [_as_case(case) for case in (own() if own and given is None else given or ())]
+    return [as_case(case) for case in (own() if own and given is None else given or ())]
 
 
 def typical_cases(operator: AnyOperator) -> dict[str, Case]:
@@ -153,9 +154,9 @@ def _dimension_names(operator: AnyOperator, case: Case) -> dict[Place, list[str]
     infos, cores = described(operator, case), core_dimensions(operator)
     if cores is None or isinstance(operator, Dispatched):
         are_open = [info for info in infos.values() if None in info.shape]
-        is_free = isinstance(operator, Dispatched) and len(are_open) == 1
+        is_free = operator.elementwise or (isinstance(operator, Dispatched) and len(are_open) == 1)
         return {
-            place: [f"axis {axis}" if is_free else "any axis" for axis in range(info.ndim)]
+            place: [f"axis {axis}" if is_free else "any axis" for axis in range(-info.ndim, 0)]
             for place, info in infos.items()
         }
     axis, names = axis_of(operator, case), {}
@@ -180,7 +181,8 @@ def _known_sizes(
     }
 
 
-def _as_case(case: Any) -> Case:
+def as_case(case: Any) -> Case:
+    """A case, from a tuple of inputs or from one input if need be."""
     if isinstance(case, Case):
         return case
     return Case(*case) if isinstance(case, tuple) else Case(case)
@@ -196,7 +198,7 @@ def _guesses(operator: AnyOperator) -> Iterator[Case]:
 
 def _forms(operator: AnyOperator) -> Iterator[tuple[_Shapes, dict[str, Any]]]:
     """Shapes of the inputs to try, each with parameters."""
-    settings = _settings_of_rows(operator)
+    settings = settings_of(operator.rows())
     if isinstance(operator, Dispatched):
         if "self" not in operator.python_signature.parameters:
             count = _required_positions(operator.python_signature)
@@ -230,14 +232,18 @@ def _open_shapes(count: int, rank: int) -> _Shapes:
     return [[None] * rank for _ in range(count)]
 
 
-def _settings_of_rows(operator: AnyOperator) -> list[dict[str, Any]]:
+def settings_of(rows: Iterable[Row]) -> list[dict[str, Any]]:
     """The defaults, then the parameters that rows ask for: all of a row's, and each `param`'s."""
     settings: dict[str, dict[str, Any]] = {"": {}}
-    for row in operator.rows():
+    for row in rows:
         required = {
             name: value for part in row.conditions if not part.parts for name, value in part.values
         }
-        for values in (required, *(required | dict(leaf.values) for leaf in row.when.leaves())):
+        choices = [[leaf.values for leaf in part.asking()] for part in row.conditions if part.parts]
+        firsts = {name: value for each in choices for name, value in next(filter(None, each), ())}
+        alone = (required | dict(leaf.values) for leaf in row.when.leaves())
+        together = (required | firsts | dict(values) for each in choices for values in each)
+        for values in (required, *alone, *together):
             settings.setdefault(repr(sorted(values.items())) if values else "", values)
     return list(settings.values())
 

@@ -1,7 +1,7 @@
 """The selector type, what it may read, and its three-valued logic."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from ukernel.core.errors import RegistrationError, summary
@@ -12,7 +12,8 @@ Reads: TypeAlias = frozenset[str]
 
 # What a selector's answer may depend on. They combine with `|`.
 NOTHING: Reads = frozenset()
-DTYPE = frozenset({"dtype"})  # also an array's class, and whether and along what it is quantized
+DTYPE = frozenset({"dtype"})  # also whether and along what an array is quantized
+CLASS = frozenset({"class"})
 RANK = frozenset({"rank"})
 SIZE = frozenset({"size"})  # which side of the selector's `sizes` the largest operand is on
 SHAPE = frozenset({"shape"})  # any size of any operand
@@ -23,7 +24,7 @@ HOST = frozenset({"host"})  # the CPU, and the installed packages
 STATE = frozenset({"state"})  # something outside the problem, so the answer may change
 
 ARRAYS = SIZE | SHAPE | LAYOUT
-SETTINGS = DTYPE | RANK | SCALE | PARAMETERS  # what stays the same for the life of a kernel
+SETTINGS = DTYPE | CLASS | RANK | SCALE | PARAMETERS  # what stays the same for the life of a kernel
 ANYTHING = ARRAYS | SETTINGS | HOST | STATE
 
 
@@ -35,6 +36,7 @@ class Selector:
     part of the problem that was tested. `reads` is what the answer may depend on, besides the
     parameters that are compared with `values`. `sizes` are the element counts at which the answer
     may change, and `operand` is the one input that is tested, if it is not all of them.
+    `wanted` has the dtypes, numbers of axes, classes or CPU features that a simple selector names.
     """
 
     description: str
@@ -46,6 +48,7 @@ class Selector:
     values: tuple[tuple[str, Any], ...] = ()
     sizes: tuple[int, ...] = ()
     operand: int | str | None = None
+    wanted: tuple[Any, ...] = ()
 
     def __call__(self, problem: Problem) -> bool:
         """Whether the problem is known to meet this condition."""
@@ -67,6 +70,26 @@ class Selector:
     def leaves(self) -> list["Selector"]:
         """The simple selectors that this one is made of."""
         return [leaf for part in self.parts for leaf in part.leaves()] or [self]
+
+    def asking(self) -> list["Selector"]:
+        """Those of them that ask for something, which is all that are not negated."""
+        if self.joiner == "not":
+            return []
+        return [leaf for part in self.parts for leaf in part.asking()] if self.parts else [self]
+
+    def named(self, facts: Reads) -> list[Any]:
+        """What it asks for of one kind, such as the dtypes for `DTYPE`."""
+        leaves = [leaf for leaf in self.asking() if leaf.reads >= facts]
+        return list(dict.fromkeys(value for leaf in leaves for value in leaf.wanted))
+
+    def seeing(self, change: Callable[[Any], Problem]) -> "Selector":
+        """The same condition, on what a function makes of each problem."""
+        return replace(
+            self,
+            test=lambda problem: self.test(change(problem)),
+            found=lambda problem: self.found(change(problem)),
+            parts=tuple(part.seeing(change) for part in self.parts),
+        )
 
     def reads_parameter(self, name: str) -> bool:
         """Whether the answer may depend on this parameter's value."""

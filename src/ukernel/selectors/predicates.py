@@ -1,20 +1,22 @@
 """The standard selectors."""
 
+import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Iterable
-from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ukernel.core import dtypes
-from ukernel.core.calls import PLAIN_ARRAYS
-from ukernel.core.cpu import FEATURES, feature_name
+from ukernel.core.calls import PLAIN_ARRAYS, Call
 from ukernel.core.errors import RegistrationError, ValidationError
+from ukernel.core.features import FEATURES, feature_name
+from ukernel.core.forms import normal_form
 from ukernel.core.packages import is_installed
 from ukernel.core.problem import Problem, shown
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.selectors.base import DTYPE, HOST, LAYOUT, NOTHING, RANK, SIZE, Reads, Selector
+from ukernel.selectors.base import CLASS, DTYPE, HOST, LAYOUT, NOTHING, RANK, SIZE, Reads, Selector
 from ukernel.selectors.values import same_value
 
 Operand: TypeAlias = int | str | None
@@ -35,7 +37,7 @@ def dtype(*wanted: Any, operand: Operand = None) -> Selector:
         raise RegistrationError("dtype() needs at least one dtype")
     names = [_dtype_name(spec) for spec in wanted]
     reads = DTYPE if dtypes.available(names) else DTYPE | HOST
-    return _each_among("/".join(names), names, attrgetter("dtype_name"), operand, reads)
+    return _each_among("/".join(names), names, _dtype_of, operand, reads)
 
 
 def ndim(*wanted: int, operand: Operand = None) -> Selector:
@@ -43,7 +45,8 @@ def ndim(*wanted: int, operand: Operand = None) -> Selector:
     if not wanted or not all(isinstance(count, int) and count >= 0 for count in wanted):
         raise RegistrationError(f"ndim() needs integers from 0 up; given {wanted}")
     names = [f"{count}-d" for count in wanted]
-    return _each_among("/".join(names), names, lambda info: f"{info.ndim}-d", operand, RANK)
+    selector = _each_among("/".join(names), names, lambda info: f"{info.ndim}-d", operand, RANK)
+    return dataclasses.replace(selector, wanted=wanted)
 
 
 def array_type(*paths: str, operand: Operand = None) -> Selector:
@@ -57,6 +60,8 @@ def array_type(*paths: str, operand: Operand = None) -> Selector:
     where = _where(operand)
 
     def kinds(problem: Problem) -> list[type]:
+        if isinstance(problem, Call) and operand in problem.params:  # such as a list
+            return [type(problem.params[str(operand)])]
         return [getattr(info, "kind", np.ndarray) for info in problem.operands_at(operand)]
 
     def test(problem: Problem) -> bool:
@@ -66,17 +71,16 @@ def array_type(*paths: str, operand: Operand = None) -> Selector:
     def found(problem: Problem) -> str:
         return _given(kind.__name__ for kind in kinds(problem))
 
-    return Selector("/".join(paths) + where, test, found, DTYPE, operand=operand)
+    return Selector("/".join(paths) + where, test, found, CLASS, operand=operand, wanted=paths)
 
 
 def cpu(*features: str, arch: str | None = None) -> Selector:
     """The CPU has all of these features, and is of this architecture if one is given."""
     names = [feature_name(feature, RegistrationError) for feature in features]
-    architectures = {arch for feature in FEATURES.values() for arch in feature.architectures}
     if not names and not arch:
         raise RegistrationError("cpu() needs at least one feature")
-    if arch and arch not in architectures:
-        raise RegistrationError(f"arch must be among {sorted(architectures)}; given {arch!r}")
+    if arch and arch not in FEATURES:
+        raise RegistrationError(f"arch must be among {sorted(FEATURES)}; given {arch!r}")
     needed = frozenset(names)
 
     def test(problem: Problem) -> bool:
@@ -93,18 +97,25 @@ def cpu(*features: str, arch: str | None = None) -> Selector:
             return f"{missing[0]} is {note}"
         return "this CPU has none" if missing == names else f"this CPU lacks {', '.join(missing)}"
 
-    return Selector("+".join(names) or str(arch), test, found, HOST)
+    return Selector("+".join(names) or str(arch), test, found, HOST, wanted=(*names,))
 
 
 def contiguous() -> Selector:
     """Every input and output is C-contiguous. The row is then never given anything else."""
 
     def test(problem: Problem) -> bool | None:
-        return None if problem.not_plain else all(info.contiguous for info in problem.operands)
+        kinds = (getattr(info, "kind", np.ndarray) for info in problem.inputs)
+        if problem.not_plain or not all(kind in PLAIN_ARRAYS for kind in kinds):
+            return None
+        return all(info.contiguous for info in problem.operands)
 
     def found(problem: Problem) -> str:
-        usual = "all are contiguous" if test(problem) else "given a strided array"
-        return problem.not_plain or usual
+        answers = {
+            True: "all are contiguous",
+            False: "given a strided array",
+            None: problem.not_plain or "that can be told only of plain arrays",
+        }
+        return answers[test(problem)]
 
     return Selector("contiguous arrays", test, found, LAYOUT)
 
@@ -149,7 +160,7 @@ def param(**wanted: Any) -> Selector:
     def matches(problem: Problem, name: str, value: Any) -> bool:
         if name in problem.forms:
             try:
-                value = problem.forms[name](value)
+                value = normal_form(problem.forms[name], value, problem.params)
             except (ValueError, TypeError):
                 return False
         return name in problem.params and same_value(problem.params[name], value)
@@ -180,6 +191,30 @@ def importable(package: str) -> Selector:
     return Selector(package, lambda _: is_installed(package), found, HOST)
 
 
+def admitting(when: Selector) -> Callable[[Selector], Selector]:
+    """What lets a dispatched row's selectors read the other classes that its `when` asks for.
+
+    It asks with `array_type`, or by naming the argument in `param`.
+    """
+    asking = [leaf for leaf in when.asking() if leaf.reads == CLASS or leaf.values]
+
+    def is_asked_for(call: Call, name: str, kind: type) -> bool:
+        for leaf in asking:
+            names = [leaf.operand, *(x.name for x in call.operands_at(leaf.operand))]  # type: ignore[attr-defined]
+            if name in names and any(_is_a(kind, path) for path in leaf.wanted):
+                return True
+        return name in call.params and any(leaf.reads_parameter(name) for leaf in asking)
+
+    def admitted(call: Call) -> Call:
+        return call.admitting(functools.partial(is_asked_for, call)) if call.not_plain else call
+
+    return lambda selector: selector.seeing(admitted) if asking else selector
+
+
+def _dtype_of(info: TensorInfo) -> str:
+    return info.dtype_name.removeprefix("torch.")
+
+
 def _each_among(
     description: str,
     wanted: Iterable[str],
@@ -187,7 +222,7 @@ def _each_among(
     operand: Operand,
     reads: Reads,
 ) -> Selector:
-    allowed = frozenset(wanted)
+    allowed = frozenset(wanted := tuple(wanted))
 
     def test(problem: Problem) -> bool | None:
         if problem.not_plain:
@@ -198,7 +233,9 @@ def _each_among(
     def found(problem: Problem) -> str:
         return problem.not_plain or _given(map(read, problem.operands_at(operand)))
 
-    return Selector(description + _where(operand), test, found, reads, operand=operand)
+    return Selector(
+        description + _where(operand), test, found, reads, operand=operand, wanted=wanted
+    )
 
 
 def _where(operand: Operand) -> str:

@@ -7,11 +7,13 @@ from typing import Any
 from ukernel.core.errors import ValidationError, unknown
 from ukernel.fusion.operators import Fused
 from ukernel.registry.plugins import backend_names
+from ukernel.registry.policy import current_policy, under
 from ukernel.registry.rows import REFERENCE, Row
-from ukernel.registry.selectable import operators
+from ukernel.registry.selectable import operators, waiting_rows
 from ukernel.registry.table import TABLE
 from ukernel.runtime.samples import AnyOperator, cases_of
 from ukernel.testing.chains import sample_for
+from ukernel.testing.lookup import import_for_waiting_rows
 from ukernel.testing.reproduction import ConformanceError
 from ukernel.testing.subject import Result, Subject, check_each
 
@@ -28,9 +30,14 @@ def subjects(
         raise ValidationError(unknown("backend", backend, backend_names()))
     if cases is not None and operator is None:
         raise ValidationError("cases= needs the operator that they are for")
-    for loaded in TABLE.backends():
-        if loaded.name == backend and loaded.error:
-            raise ConformanceError(f"backend {backend!r} failed to load: {loaded.error}")
+    with under(current_policy().with_every_row()):
+        if operator is None:
+            import_for_waiting_rows(backend)
+        for each in operators().values() if operator is None else [operator]:
+            each.rows()  # so that rows by name have shown their faults
+        for loaded in TABLE.backends():
+            if loaded.name == backend and loaded.error:
+                raise ConformanceError(f"backend {backend!r} failed to load: {loaded.error}")
 
     def is_wanted(row: Row) -> bool:
         if row.name == REFERENCE and REFERENCE not in (kernel, backend):
@@ -45,6 +52,7 @@ def subjects(
         if rows := list(filter(is_wanted, each.rows())):
             own = cases_of(each, cases)
             found += [Subject(each, row, own, cases is not None) for row in rows]
+    TABLE.complete(Fused)
     for row in filter(is_wanted, Fused.own_rows.values() if operator is None else []):
         chain, samples = sample_for(row)
         found.append(Subject(chain, row, samples))
@@ -78,6 +86,9 @@ def tests_for(
     import pytest
 
     found = subjects(operator, backend=backend, cases=cases)
+    for row in waiting_rows() if operator is None and backend else ():
+        if row.backend == backend:
+            raise ConformanceError(f"row {row.name} is for {row.operator}, which cannot be found")
     if not found:  # pytest would skip an empty list, and the run would pass
         raise ConformanceError("there are no rows to check; import the module that registers them")
 

@@ -80,14 +80,14 @@ class FunctionHarness:
     def __init__(self, function: Dispatched[..., Any]) -> None:
         self._function, self._reference = function, function.pinned(REFERENCE)
 
-    def trials(self, row: Row, cases: Sequence[Case]) -> Iterator[Trial]:
+    def trials(self, row: Row, cases: Sequence[Case], thinning: int = 1) -> Iterator[Trial]:
         function, random = self._function, np.random.default_rng(0)
         for case in cases:
-            if not lengths.could_match(row, problem_of(function, case)):
-                continue
             usual = lengths.usual_lengths(function, row, case)
-            for each, _ in lengths.in_many_sizes(function, case, usual, Effort.EVERY_LENGTH):
-                yield _trial(lengths.filled(function, each, random))
+            for each, about in lengths.in_many_sizes(
+                function, row, case, Effort.EVERY_LENGTH, thinning
+            ):
+                yield replace(_trial(lengths.filled(function, each, random)), about=about)
             data = lengths.filled(function, sized(function, case, usual.__getitem__), random)
             yield from (replace(_trial(data), layout=layout) for layout in LAYOUTS)
             yield replace(_trial(data), read_only=True)

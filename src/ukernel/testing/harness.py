@@ -14,6 +14,7 @@ from ukernel.testing.memory import CONTIGUOUS
 class Trial:
     """One run of a row: its inputs, what it is configured with, and how the arrays are laid out.
 
+    With `only`, the layout is that of one input, or of `"out"`, and the others are contiguous.
     `in_place` is the position of the input that is also the output. `windows` is how many parts
     the work is done in, or 0 to do it at once. With `any_size`, the kernel is configured for
     unknown sizes. With `after`, the run is a one-shot call that follows some on those inputs. For a
@@ -30,6 +31,13 @@ class Trial:
     any_size: bool = False
     read_only: bool = False
     after: Sequence[Any] | None = None
+    only: int | str | None = None
+    #: The size that is being varied, and its length.
+    about: tuple[str, int] | None = field(default=None, repr=False, compare=False)
+
+    def layout_of(self, place: int | str) -> str:
+        """That of an input, or of `"out"`."""
+        return self.layout if self.only in (None, place) else CONTIGUOUS
 
 
 class NotForThisRow(Exception):
@@ -47,8 +55,8 @@ class Fault(Exception):
 class Harness(Protocol):
     """Runs one operator's rows beside its reference, in this process."""
 
-    def trials(self, row: Row, cases: Sequence[Case]) -> Iterator[Trial]:
-        """Everything to try on a row, from small to large. The sequence is seeded."""
+    def trials(self, row: Row, cases: Sequence[Case], thinning: int = 1) -> Iterator[Trial]:
+        """Everything to try on a row; or with one in so many lengths. The sequence is seeded."""
 
     def examine(self, row: Row, trial: Trial) -> bool:
         """Raises a `Fault`, or `NotForThisRow`. Returns whether there was a result to compare."""

@@ -4,7 +4,7 @@ import copy
 import enum
 import tracemalloc
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.registry.policy import current_policy, under
 from ukernel.registry.rows import REFERENCE, Row
-from ukernel.runtime.cases import Case
+from ukernel.runtime.cases import Case, Resizable
 from ukernel.runtime.dispatch import Dispatched
 from ukernel.runtime.samples import (
     AnyOperator,
@@ -35,8 +35,7 @@ SHORT_LENGTHS = range(132)  # two of the widest vectors, and every tail
 LONG_LENGTHS = (255, 256, 257, 1025, 4099, 70_001)  # where rows tend to change method
 THRESHOLDS = [2**power + more for power in range(7, 23) for more in (0, 1)]
 
-_SOME_LENGTHS = (0, 1, 2, 7, 8, 16, 17, 33, 63, 64, 131, 257)
-_A_FEW_LENGTHS = (0, 1, 67)
+_ROUND = 64  # the widest tile; it suits a row that wants a multiple of its own
 _USUAL_LENGTHS = (19, 5, 3, 7, 2)  # unlike, so that two axes cannot be mixed up unnoticed
 _MOST_ELEMENTS = 1 << 19
 _PROBE_ELEMENTS = 1024
@@ -48,50 +47,87 @@ def could_match(row: Row, problem: Problem) -> bool:
     return all(part.reads & ARRAYS or part(problem) for part in row.conditions)
 
 
+def at_lengths(operator: AnyOperator, case: Case, lengths: Mapping[str, int]) -> Case | None:
+    """The case with these lengths for the sizes that it lets vary; `None` if that is not valid."""
+    try:
+        if isinstance(case, Resizable):
+            case = case.make(**lengths)
+        else:
+            case = sized(operator, case, lengths.__getitem__)
+    except ValidationError:
+        return None
+    return case if is_valid(operator, case) else None
+
+
 def usual_lengths(operator: AnyOperator, row: Row, case: Case) -> dict[str, int]:
-    """A small length for each open dimension, but for the first if the row takes nothing small."""
-    names = open_dimensions(operator, case)
-    usual = {name: _USUAL_LENGTHS[k % len(_USUAL_LENGTHS)] for k, name in enumerate(names)}
-    for larger in ({}, *({first: length} for first in names[:1] for length in THRESHOLDS)):
-        candidate = sized(operator, case, (usual | larger).__getitem__)
-        if is_valid(operator, candidate):
+    """A small length for each size that can vary; or a round or a large one, to suit the row."""
+    names = enumerate(open_dimensions(operator, case))
+    usual = {name: _USUAL_LENGTHS[k % len(_USUAL_LENGTHS)] for k, name in names}
+    usual, bounded = (case.usual, case.largest) if isinstance(case, Resizable) else (usual, {})
+    free = [name for name in usual if name not in bounded]
+    rounded = [dict.fromkeys(some, _ROUND) for some in (*([name] for name in free), free)]
+    larger = [{first: length} for first in free[:1] for length in THRESHOLDS]
+    for change in ({}, *rounded, *larger):
+        if candidate := at_lengths(operator, case, usual | change):
             problem = problem_of(operator, candidate)
             if (problem.size or 0) > 2 * THRESHOLDS[-1]:
                 break
             if row.when(problem):
-                return usual | larger
+                return usual | change
     return usual
 
 
 class Effort(enum.Enum):
-    """How many lengths each open dimension takes."""
+    """The lengths that each size takes."""
 
-    EVERY_LENGTH = enum.auto()  # for core dimensions, or else the first; the others take some
-    SOME = enum.auto()
-    A_FEW = enum.auto()
+    EVERY_LENGTH = (*SHORT_LENGTHS, *LONG_LENGTHS)
+    EVERY_REMAINDER = (*range(_ROUND + 4), 131, 257)
+    A_FEW = (0, 1, 67)
 
 
 def in_many_sizes(
-    operator: AnyOperator, case: Case, usual: dict[str, int], effort: Effort
-) -> Iterator[tuple[Case, Problem]]:
-    """The case with each of its open dimensions varied in turn, the others staying as is usual."""
-    least = problem_of(operator, sized(operator, case, usual.__getitem__)).size or 0
-    for place, name in enumerate(usual):
-        lengths: list[int] = list(_A_FEW_LENGTHS if effort is Effort.A_FEW else _SOME_LENGTHS)
-        if effort is Effort.EVERY_LENGTH and (place == 0 or name.isidentifier()):
-            is_short = is_hungry(operator, case)
-            lengths = [*SHORT_LENGTHS, *(n for n in LONG_LENGTHS if n < 1000 or not is_short)]
-        if usual[name] > max(_USUAL_LENGTHS):  # the row takes nothing short, so try its tails here
+    operator: AnyOperator, row: Row, case: Case, effort: Effort, thinning: int
+) -> Iterator[tuple[Case, tuple[str, int]]]:
+    """The case with each of its sizes varied in turn, the others staying as is usual.
+
+    Each comes with the name and the length of that size. One in every `thinning` is kept.
+    """
+    usual = usual_lengths(operator, row, case)
+    if not (usual and (as_usual := at_lengths(operator, case, usual))):
+        return
+    problem = problem_of(operator, as_usual)
+    least = problem.size or 0
+    is_resizable = isinstance(case, Resizable)
+    longest = 4099 if is_resizable else 999 if is_hungry(operator, case) else LONG_LENGTHS[-1]
+    for name in usual:
+        limit = getattr(case, "largest", {}).get(name, longest)
+        lengths = [length for length in effort.value if length <= limit]
+        if _is_too_short(operator, row, case, usual, name):  # so its tails are tried further up
             extras = [n for n in lengths if n in SHORT_LENGTHS] if least < 1 << 15 else [1, 19]
-            lengths = [usual[name] + extra for extra in extras]
-        for length in lengths:
-            candidate = sized(operator, case, (usual | {name: length}).__getitem__)
-            try:
-                problem = problem_of(operator, candidate)
-            except ValidationError:
+            lengths += [usual[name] + extra for extra in extras]
+        for length in lengths[len(name) % thinning :: thinning]:
+            if not (candidate := at_lengths(operator, case, usual | {name: length})):
                 continue
-            if length in SHORT_LENGTHS or (problem.size or 0) <= max(_MOST_ELEMENTS, 2 * least):
-                yield candidate, problem
+            other = problem_of(operator, candidate)
+            if length != usual[name] and _shapes(other) == _shapes(problem):  # its axis is gone
+                continue
+            if (other.size or 0) <= max(_MOST_ELEMENTS, 4 * least):
+                yield candidate, (name, length)
+
+
+def _is_too_short(
+    operator: AnyOperator, row: Row, case: Case, usual: dict[str, int], name: str
+) -> bool:
+    """Whether the row needs this size to be longer than the short lengths."""
+    if usual[name] < THRESHOLDS[0]:
+        return False
+    shorter = at_lengths(operator, case, usual | {name: _ROUND})
+    return shorter is None or not row.when(problem_of(operator, shorter))
+
+
+def _shapes(problem: Problem) -> list[Any]:
+    settings = [np.shape(x) if isinstance(x, np.ndarray) else x for x in problem.params.values()]
+    return [info.shape for info in problem.operands] + [x for x in settings if type(x) is tuple]
 
 
 def for_timing(operator: AnyOperator, case: Case) -> Case:

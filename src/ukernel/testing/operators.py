@@ -14,7 +14,6 @@ from ukernel.core.dtypes import Array, DType
 from ukernel.core.errors import ValidationError, summary
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.registry.policy import current_policy
 from ukernel.registry.rows import REFERENCE, Row
 from ukernel.runtime.cases import Case
 from ukernel.runtime.kernel import Kernel
@@ -37,8 +36,8 @@ class OperatorHarness:
         # Each row's latest kernel, which also keeps its tables alive for the next trial.
         self._latest: dict[Row, tuple[list[Any], Kernel]] = {}
 
-    def trials(self, row: Row, cases: Sequence[Case]) -> Iterator[Trial]:
-        return trials(self._operator, row, cases)
+    def trials(self, row: Row, cases: Sequence[Case], thinning: int = 1) -> Iterator[Trial]:
+        return trials(self._operator, row, cases, thinning)
 
     def examine(self, row: Row, trial: Trial) -> bool:
         """A fault is shown on one element alone, if that is enough."""
@@ -82,7 +81,7 @@ class OperatorHarness:
     def _examine(self, row: Row, trial: Trial) -> bool:
         operator = self._operator
         inputs = {
-            place: Guarded(x.shape, x.dtype, trial.layout)
+            place: Guarded(x.shape, x.dtype, trial.layout_of(place))
             for place, x in enumerate(trial.inputs)
             if isinstance(x, np.ndarray)
         }
@@ -149,10 +148,10 @@ class OperatorHarness:
             return self._latest[row][1]
         try:
             kernel = operator.configure(*infos, kernel=row.name, **keywords)
-        except ValidationError:
-            problem = operator.problem(*infos, **keywords)
-            selection = operator.select(problem, current_policy(), row.name)
-            raise NotForThisRow(selection.verdict(row).reason) from None
+        except ValidationError as error:
+            verdicts = operator.explain(*infos, kernel=row.name, **keywords).verdicts
+            reasons = (verdict.reason for verdict in verdicts if verdict.name == row.name)
+            raise NotForThisRow(next(reasons, str(error))) from None
         except Exception as error:
             raise Fault(f"raised {summary(error)}", trial) from None
         self._latest[row] = request, kernel
@@ -220,7 +219,7 @@ def _run_in_windows(
 def _outputs(
     trial: Trial, inputs: dict[int, Guarded], infos: Sequence[TensorInfo]
 ) -> list[Guarded]:
-    outputs = [Guarded(info.shape, info.dtype, trial.layout) for info in infos]  # type: ignore[arg-type]
+    outputs = [Guarded(info.shape, info.dtype, trial.layout_of("out")) for info in infos]  # type: ignore[arg-type]
     for guarded in outputs:
         _prefill(guarded.array)
     if trial.in_place is not None:

@@ -16,6 +16,7 @@ from ukernel.core.tensor_info import TensorInfo
 from ukernel.registry.policy import current_policy, under
 from ukernel.runtime.samples import AnyOperator, cases_of
 from ukernel.testing.chains import samples_for
+from ukernel.testing.derived import cases_for
 from ukernel.testing.harness import Fault, NotForThisRow, Trial
 from ukernel.testing.lookup import find_operator, harness_for
 
@@ -35,20 +36,24 @@ def replay(
     kernel: str,
     trial: Trial | int,
     cases: Iterable[Any] | None = None,
+    thinning: int = 1,
 ) -> None:
     """Run one trial on one row, in this process, where a debugger can follow it.
 
     A number picks from the trials that `check` makes. Raises `ConformanceError` for a fault.
     """
     operator = find_operator(operator) if isinstance(operator, str) else operator
-    rows = {row.name: row for row in operator.rows()}
+    rows = {row.name: row for row in operator.rows(current_policy().with_every_row())}
     if kernel not in rows:
         raise ValidationError(unknown("kernel", kernel, rows))
     harness = harness_for(operator)
     with under(current_policy().with_every_row()):
         if isinstance(trial, int):
             chosen = cases_of(operator, samples_for(operator) if cases is None else cases)
-            numbered = next(islice(harness.trials(rows[kernel], chosen), trial, None), None)
+            chosen = cases_for(operator, rows[kernel], chosen, derives=cases is None)
+            numbered = next(
+                islice(harness.trials(rows[kernel], chosen, thinning), trial, None), None
+            )
             if numbered is None:
                 raise ValidationError(f"these cases give row {kernel} no trial {trial}")
             trial = numbered
@@ -60,13 +65,13 @@ def replay(
             raise ConformanceError(f"{operator.name}: row {kernel} {fault}") from None
 
 
-def as_code(operator: str, row: str, trial: Trial, number: int, needs_cases: bool) -> str:
-    """Indented lines that repeat a trial: with its data if that is short, or else by number."""
+def as_code(operator: str, row: str, trial: Trial, numbered: str) -> str:
+    """Indented lines that repeat a trial: with its data if that is short, or else as `numbered`."""
     default = Trial(())
     options = {
         field.name: getattr(trial, field.name)
         for field in dataclasses.fields(trial)[1:]
-        if getattr(trial, field.name) != getattr(default, field.name)
+        if field.repr and getattr(trial, field.name) != getattr(default, field.name)
     }
     try:
         arguments = [_code(list(trial.inputs)), *(f"{k}={_code(v)}" for k, v in options.items())]
@@ -75,7 +80,7 @@ def as_code(operator: str, row: str, trial: Trial, number: int, needs_cases: boo
         how = [f"{k}={v!r}" for k, v in options.items() if k not in ("keywords", "quants", "after")]
         how += [f"after a call on {', '.join(map(_in_brief, trial.after))}"] if trial.after else []
         first = "# " + ", ".join([*map(_in_brief, trial.inputs), *how])
-        which = f"trial={number}, cases=cases" if needs_cases else f"trial={number}"
+        which = numbered
     return f"    {first}\n    uk.testing.replay({operator!r}, {row!r}, {which})"
 
 

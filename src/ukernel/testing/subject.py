@@ -21,7 +21,9 @@ from ukernel.registry.rows import Row
 from ukernel.runtime.cases import Case
 from ukernel.runtime.samples import AnyOperator, problem_of
 from ukernel.selectors.base import HOST, STATE
-from ukernel.testing.harness import Fault, NotForThisRow, Trial
+from ukernel.testing.coverage import Coverage
+from ukernel.testing.derived import cases_for
+from ukernel.testing.harness import Fault, Harness, NotForThisRow, Trial
 from ukernel.testing.lookup import harness_for
 from ukernel.testing.reproduction import as_code
 
@@ -33,7 +35,10 @@ _Status = Literal["passed", "failed", "skipped"]
 
 @dataclass(frozen=True)
 class Result:
-    """How one row fared. `detail` is the failure, or the reason for a skip."""
+    """How one row fared. `detail` is the failure, or the reason for a skip.
+
+    `covered` has the dtypes, sizes and layouts of the trials that it passed.
+    """
 
     operator: str
     kernel: str
@@ -41,38 +46,53 @@ class Result:
     status: _Status
     trials: int = 0
     detail: str = ""
+    covered: str = ""
 
     def __str__(self) -> str:
-        detail = self.detail or f"{self.trials} trials"
+        detail = self.detail or f"{self.trials:,} trials ({self.covered})"
         return f"{self.operator}: row {self.kernel} ({self.backend}) {self.status}: {detail}"
 
 
 @dataclass(frozen=True)
 class Subject:
-    """A row to check, with the cases to check it on."""
+    """A row to check, with the cases to check it on. With a `thinning`, it is only sampled."""
 
     operator: AnyOperator
     row: Row
     cases: Sequence[Case] = field(repr=False)
     cases_were_given: bool = field(default=False, repr=False)
+    thinning: int = field(default=1, repr=False)
 
     def __str__(self) -> str:
         return f"{self.row.operator}-{self.row.name}"
 
     def __reduce__(self) -> Any:
         """Where there is no fork, the child finds the row again: selectors do not pickle."""
-        return _subject, (self.operator, self.row.name, self.cases, self.cases_were_given)
+        return _subject, (
+            self.operator,
+            self.row.name,
+            self.cases,
+            self.cases_were_given,
+            self.thinning,
+        )
 
     def check(self) -> Result:
         """Run every trial. This does not raise for a faulty row."""
         (result,) = check_each([self])
         return result
 
-    def _result(self, status: _Status, count: int, detail: str) -> Result:
-        return Result(self.row.operator, self.row.name, self.row.backend, status, count, detail)
+    def _result(self, status: _Status, count: int, detail: str, covered: str = "") -> Result:
+        row = self.row
+        return Result(row.operator, row.name, row.backend, status, count, detail, covered)
+
+    def _trials(self, harness: Harness) -> Iterator[Trial]:
+        cases = cases_for(self.operator, self.row, self.cases, derives=not self.cases_were_given)
+        return harness.trials(self.row, cases, self.thinning)
 
     def _failure(self, what: str, trial: Trial, number: int) -> Result:
-        code = as_code(self.operator.name, self.row.name, trial, number, self.cases_were_given)
+        numbered = f"trial={number}" + ", cases=cases" * self.cases_were_given
+        numbered += f", thinning={self.thinning}" * (self.thinning > 1)
+        code = as_code(self.operator.name, self.row.name, trial, numbered)
         return self._result("failed", number + 1, f"{what}\n{code}")
 
     def _kept_from_running(self) -> str:
@@ -85,23 +105,26 @@ class Subject:
         return ""
 
     def _try_all(self, progress: Any) -> Result:
-        harness, count, passed_over = harness_for(self.operator), 0, ""
-        for number, trial in enumerate(harness.trials(self.row, self.cases)):
+        harness, coverage, passed_over = harness_for(self.operator), Coverage(), ""
+        for number, trial in enumerate(self._trials(harness)):
             progress.value = number
             try:
-                count += harness.examine(self.row, trial)
+                if harness.examine(self.row, trial):
+                    coverage.add(trial)
             except NotForThisRow as reason:
                 passed_over = passed_over or str(reason)
             except Fault as fault:
                 return self._failure(str(fault), fault.trial, number)
-        if count:
-            return self._result("passed", count, "")
+        if coverage.trials:
+            return self._result("passed", coverage.trials, "", str(coverage))
         if self.row.operator != self.operator.name:
             return self._result("skipped", 0, "it does not apply to this chain")
         # A selector that is any function may be asking about the machine. Other rows are untested.
         if passed_over and any(part.reads >= STATE for part in self.row.conditions):
             return self._result("skipped", 0, passed_over)
-        return self._result("failed", 0, f"no case reaches it; add one that meets: {self.row.when}")
+        return self._result(
+            "failed", 0, f"no case reaches it; give it cases= that meet: {self.row.when}"
+        )
 
 
 def check_each(subjects: Iterable[Subject], jobs: int = 1) -> Iterator[Result]:
@@ -175,7 +198,7 @@ class _Child:
         subject, number = self._subject, self._progress.value
         if number < 0:
             return subject._result("failed", 0, f"{how} before its first trial")
-        trials = harness_for(subject.operator).trials(subject.row, subject.cases)
+        trials = subject._trials(harness_for(subject.operator))
         fatal = next(islice(trials, number, None))
         return subject._failure(how, fatal, number)
 
@@ -197,5 +220,5 @@ def _in_the_child(
 
 def _subject(operator: AnyOperator, name: str, *rest: Any) -> Subject:
     with warnings.catch_warnings(action="ignore", category=BackendWarning):  # the parent gave it
-        rows = {row.name: row for row in operator.rows()}
+        rows = {row.name: row for row in operator.rows(current_policy().with_every_row())}
     return Subject(operator, rows[name], *rest)

@@ -12,7 +12,7 @@ from ukernel.core.numbers import NUMBER_TYPES, data_beside
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.registry.rows import Row
-from ukernel.runtime.cases import Case
+from ukernel.runtime.cases import Case, Resizable
 from ukernel.runtime.operator import Operator
 from ukernel.runtime.samples import (
     axis_of,
@@ -22,61 +22,72 @@ from ukernel.runtime.samples import (
     problem_of,
     replaced,
     reshaped,
-    sized,
 )
 from ukernel.testing import lengths
+from ukernel.testing.derived import kind_of
 from ukernel.testing.harness import Trial
-from ukernel.testing.lengths import LONG_LENGTHS, SHORT_LENGTHS, THRESHOLDS, Effort
+from ukernel.testing.lengths import THRESHOLDS, Effort
 from ukernel.testing.memory import LAYOUTS
 from ukernel.testing.values import combined_extremes, ordinary
 
-_A_FEW_LENGTHS = (1, 19, 200)
 _ROUND_LENGTH = 192  # suits a row that wants a multiple of its vector
-_CASES_IN_EVERY_LAYOUT = 3
+_CASES_IN_EVERY_LAYOUT = 8  # of each kind, besides the first
 # The batch shape of the first input, and that of the others.
 _BATCHES = (((), ()), ((2, 3), (2, 3)), ((4, 1), (3,)), ((), (3,)), ((3,), ()))
+
+_MIXED_LAYOUTS = ("Fortran order", "every other element")  # of one operand alone
 
 _Shapes = Sequence[tuple[int, ...]]
 
 
-def trials(operator: Operator[..., Any], row: Row, cases: Sequence[Case]) -> Iterator[Trial]:
-    """Everything to try. Some may not match the row, and are passed over."""
+def trials(
+    operator: Operator[..., Any], row: Row, cases: Sequence[Case], thinning: int
+) -> Iterator[Trial]:
+    """Everything to try. Some may not match the row, and are passed over.
+
+    The first case of each kind of dtypes takes every length, and later ones fewer.
+    """
     random = np.random.default_rng(0)
 
     def trial_of(case: Case) -> Trial:
         problem = problem_of(operator, case)
         return _trial(problem, inputs_for(case, problem, random))
 
-    reached: list[object] = []  # the kind of each case that the row has taken
+    swept: list[object] = []  # the kind of each case whose sizes the row has had varied
+    reached: list[object] = []
     for case in cases:
         problem = problem_of(operator, case)
-        if not lengths.could_match(row, problem):
-            continue
-        kind = [(info.dtype, bool(info.quant)) for info in problem.inputs]
-        is_by_columns = axis_of(operator, case) == 0  # for which a row has another loop, as a rule
-        is_open = any(None in info.shape for info in problem.inputs)
+        kind = kind_of(problem, operator.elementwise)
+        usual = lengths.usual_lengths(operator, row, case)
+        as_usual = lengths.at_lengths(operator, case, usual)
+        is_taken = as_usual is not None and row.when(problem_of(operator, as_usual))
+        is_new = kind not in swept
         any_size = row.any_size and _is_wholly_open(problem) and operator.offers(row, problem)
-        if not (is_open and operator.elementwise):
-            usual = lengths.usual_lengths(operator, row, case)
-            effort = Effort.SOME if is_by_columns else Effort.A_FEW
-            effort = effort if kind in reached else Effort.EVERY_LENGTH
-            for each, its_problem in lengths.in_many_sizes(operator, case, usual, effort):
-                trial = _trial(its_problem, inputs_for(each, its_problem, random))
-                yield replace(trial, any_size=any_size)  # as users get it, and quicker
-            as_given = sized(operator, case, usual.__getitem__)
-            if is_valid(operator, as_given):
-                yield (trial := trial_of(as_given))
-                if reached.count(kind) < _CASES_IN_EVERY_LAYOUT or is_by_columns:
-                    yield from _variations(trial)
-                    yield from _with_awkward_values(trial)
-                    yield from map(trial_of, _in_other_batches(operator, as_given))
+
+        effort = Effort.A_FEW if operator.elementwise else Effort.EVERY_REMAINDER
+        if is_new or (operator.elementwise and _has_new_axes(case, problem)):
+            effort = Effort.EVERY_LENGTH if is_new else Effort.EVERY_REMAINDER
+        for each, about in lengths.in_many_sizes(operator, row, case, effort, thinning):
+            yield replace(trial_of(each), any_size=any_size, about=about)  # as users get it
+
+        if as_usual is not None:
+            yield (trial := trial_of(as_usual))
+            is_by_columns = axis_of(operator, case) == 0  # for which a row has another loop
+            if reached.count(kind) < _CASES_IN_EVERY_LAYOUT // thinning + 1 or is_by_columns:
+                yield from _variations(trial)
+                yield from _with_awkward_values(trial)
+                yield from map(trial_of, _in_other_batches(operator, as_usual))
         if operator.elementwise and problem.inputs and problem.output.ndim:
-            yield from _any_length(random, case, problem, row, thorough=kind not in reached)
-        if row.any_size and is_open and kind not in reached:
-            usual = lengths.usual_lengths(operator, row, case)
-            yield from _in_turn(operator, case, usual, trial_of, any_size)
-        if operator.elementwise or is_open or row.when(problem):
-            reached.append(kind)
+            yield from _elementwise(random, case, problem, row, thorough=is_new)
+        if row.any_size and is_new:
+            yield from _in_turn(operator, case, usual, trial_of)
+        reached += [kind] * is_taken
+        swept += [kind] * (is_taken and bool(usual))
+
+
+def _has_new_axes(case: Case, problem: Problem) -> bool:
+    """Whether an elementwise case has more than one size to vary, which the first may not have."""
+    return isinstance(case, Resizable) or problem.output.shape.count(None) > 1
 
 
 def inputs_for(case: Case, problem: Problem, random: np.random.Generator) -> list[Any]:
@@ -97,16 +108,15 @@ def _in_turn(
     case: Case,
     usual: dict[str, int],
     trial_of: Callable[[Case], Trial],
-    any_size: bool,
 ) -> Iterator[Trial]:
-    """Sizes that what was prepared for another, or with `any_size` for none, has to serve."""
+    """Sizes that what was prepared for another, or for none, has to serve."""
     for name in usual:
-        pair = [
-            sized(operator, case, (usual | {name: usual[name] + k}).__getitem__) for k in (0, 3)
-        ]
-        if all(is_valid(operator, each) for each in pair):
-            smaller, larger = map(trial_of, pair)
-            yield replace(larger, any_size=any_size)
+        small, large = (
+            lengths.at_lengths(operator, case, usual | {name: usual[name] + k}) for k in (0, 3)
+        )
+        if small and large:
+            smaller, larger = trial_of(small), trial_of(large)
+            yield replace(larger, any_size=True)
             if not smaller.quants:  # which have no one-shot form
                 yield replace(larger, after=smaller.inputs)
                 yield replace(smaller, after=larger.inputs)
@@ -136,10 +146,10 @@ def _trial(problem: Problem, inputs: Sequence[Any]) -> Trial:
     return Trial(inputs, keywords, quants if any(quants) else ())
 
 
-def _any_length(
+def _elementwise(
     random: np.random.Generator, case: Case, problem: Problem, row: Row, thorough: bool
 ) -> Iterator[Trial]:
-    """Trials of an elementwise case, whose first axis is given many lengths."""
+    """Extremes in every pairing, and layouts and broadcasts of more elements."""
     ndim, types = problem.output.ndim, [info.dtype for info in problem.inputs]
     if -ndim in problem.fixed_axes():
         return
@@ -159,12 +169,6 @@ def _any_length(
 
     enough = (n + _ROUND_LENGTH for n in (0, *THRESHOLDS))
     base = next((n for n in enough if _takes(row, problem, shapes(n))), _ROUND_LENGTH)
-    is_affordable = thorough and base < 1 << 17
-    for length in (*SHORT_LENGTHS, *LONG_LENGTHS) if is_affordable else _A_FEW_LENGTHS:
-        yield filled(shapes(length))
-        if base > _ROUND_LENGTH:  # the row takes nothing short, so its tails are tried here
-            yield filled(shapes(base + length % len(SHORT_LENGTHS)))
-
     pools = combined_extremes(random, types)
     room = base + len(pools[0]) // _ROUND_LENGTH * _ROUND_LENGTH
     yield beside_numbers(map(np.resize, pools, shapes(room)))
@@ -190,6 +194,9 @@ def _takes(row: Row, problem: Problem, shapes: _Shapes) -> bool:
 def _variations(trial: Trial) -> Iterator[Trial]:
     yield from (replace(trial, layout=layout) for layout in LAYOUTS)
     arrays = [place for place, x in enumerate(trial.inputs) if isinstance(x, np.ndarray)]
+    places: list[int | str] = [*arrays, "out"] if arrays else []
+    for place, layout in itertools.product(places, _MIXED_LAYOUTS):
+        yield replace(trial, layout=layout, only=place)
     yield from (replace(trial, in_place=place) for place in arrays)
     yield replace(trial, windows=3)
 

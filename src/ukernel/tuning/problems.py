@@ -43,14 +43,12 @@ _NOT_INDICES = (*FLOATS, *BYTES)  # so any values will do in their place
 def selection_by(operator: AnyOperator, problem: Problem, evidence: Evidence | None) -> Selection:
     """The selection with this evidence in place of the profile's."""
     policy = current_policy()
-    return Selection(problem, operator.rows(policy.backends), policy, None, operator.new, evidence)
+    return Selection(problem, operator.rows(policy), policy, None, operator.new, evidence)
 
 
 def contenders(operator: AnyOperator, problem: Problem) -> list[Row]:
     """The rows between which a measurement may choose."""
-    return selection_by(operator, problem, None).contenders(
-        operator.rows(current_policy().backends)
-    )
+    return selection_by(operator, problem, None).contenders(operator.rows())
 
 
 def thresholds(operator: AnyOperator, case: Case) -> list[int]:

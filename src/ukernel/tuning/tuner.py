@@ -13,7 +13,7 @@ from ukernel.registry.profile_format import entry_for
 from ukernel.registry.selectable import Selectable, operators
 from ukernel.runtime.cases import Case
 from ukernel.runtime.samples import AnyOperator, cases_of, problem_of
-from ukernel.testing.lookup import find_operator
+from ukernel.testing.lookup import find_operator, import_for_waiting_rows
 from ukernel.tuning.contest import Contest
 from ukernel.tuning.problems import given_cases, has_a_choice, own_cases
 from ukernel.tuning.progress import with_progress
@@ -109,6 +109,8 @@ def _work(operator: Any, cases: Iterable[Any] | None, tuning: Tuning) -> list[_J
         timed = [case for case in given if has_a_choice(chosen, case)]
         return [_Job(chosen, timed, [*cases_of(chosen), *given])] if timed else []
     work = []
+    if chosen is None:
+        import_for_waiting_rows()
     for each in operators().values() if chosen is None else [chosen]:
         try:
             own = cases_of(each)

@@ -13,6 +13,7 @@ from ukernel.native.strided import Strided
 from ukernel.registry.rows import Registry
 from ukernel.runtime.cores import Cores
 from ukernel.selectors import Selector
+from ukernel.vector.formula import Formula
 from ukernel.vector.planner import Planner
 from ukernel.vector.rows import targets
 
@@ -44,6 +45,11 @@ class PlannedRow:
             return "\n".join(program.assembly() for program in [*used] or self.programs(problem))
 
         return Planned(traced, self.axes, self.in_place, assembly)
+
+    def lend(self, problem: Problem) -> Formula | None:
+        """Its body, if it is a row-wise kernel."""
+        is_rowwise = self.cores is not None and self.cores.is_rowwise
+        return getattr(self.prepare(problem, self.target), "formula", None) if is_rowwise else None
 
     def programs(self, problem: Problem) -> list[Program]:
         """The code for a problem in C order, whether or not this CPU can run it."""

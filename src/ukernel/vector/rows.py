@@ -1,10 +1,10 @@
 """Rows made from one vector body: one for each target."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from ukernel.core.numbers import data_beside
 from ukernel.core.problem import Problem
 from ukernel.native.loops import NativeLoop
 from ukernel.registry.policy import current_policy
-from ukernel.registry.rows import Named, Registry
+from ukernel.registry.rows import Named, Registry, Row
 from ukernel.registry.selection import problem_for
 from ukernel.registry.table import TABLE
 from ukernel.selectors import Selector, cpu, dtype, quantized
@@ -37,6 +37,10 @@ class VectorRow:
     def __call__(self, problem: Problem) -> NativeLoop:
         return Compiled(self.target, self.formula(problem), problem).loop()
 
+    def lend(self, problem: Problem) -> Formula:
+        """Its body."""
+        return self.formula(problem)
+
     def programs(self, problem: Problem) -> list[Program]:
         """The code for a problem, whether or not this CPU can run it."""
         return [Compiled(self.target, self.formula(problem), problem).program]
@@ -45,16 +49,31 @@ class VectorRow:
 def formula_of(operator: Any, problem: Problem) -> Formula | None:
     """An elementwise operator's vector body for a problem, to be made part of another kernel.
 
-    It is `None` if no row that the policy allows has one. The built-in rows are asked first, so as
-    to give their bits.
+    It is that of the first row that matches, is allowed and has one; or else `None`.
     """
+    return lent(operator, problem).formula
+
+
+class Loan(NamedTuple):
+    """A body, and the rows that came before its own but have none."""
+
+    formula: Formula | None
+    passed_over: list[Row]
+
+
+def lent(operator: Any, problem: Problem) -> Loan:
+    """The body of an elementwise or a row-wise operator."""
     policy = current_policy()
-    for row in operator.rows(backends=("simd",)):
-        is_allowed = isinstance(row.prepare, VectorRow) and not policy.objection(row)
-        if is_allowed and operator.offers(row, problem):
-            formula: Formula = row.prepare.formula(problem_for(row, problem, operator.new))
-            return formula
-    return None
+    passed_over: list[Row] = []
+    allowed = (row for row in operator.rows(policy) if not policy.objection(row))
+    matching = [row for row in allowed if operator.offers(row, problem)]
+    for row in sorted(matching, key=lambda row: not row.is_preferred(problem)):
+        if lend := getattr(row.prepare, "lend", None):
+            seen = operator.definition.for_rows(problem_for(row, problem, operator.new))
+            if (formula := lend(seen)) is not None:
+                return Loan(formula, passed_over)
+        passed_over.append(row)
+    return Loan(None, passed_over)
 
 
 def targets(capabilities: Collection[str] = ()) -> Iterator[tuple[Target, Selector]]:
@@ -85,6 +104,7 @@ def add_rows(
     priority: int = 0,
     takes: Collection[str] = (),
     any_size: bool = False,
+    cases: Iterable[Any] = (),
 ) -> None:
     """Add the row `<target>_<name>` for each target. `formula(problem)` says what it computes.
 
@@ -101,6 +121,7 @@ def add_rows(
             priority=priority,
             any_size=any_size,
             takes=takes,
+            cases=cases,
         )
 
 

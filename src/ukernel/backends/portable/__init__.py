@@ -1,47 +1,29 @@
 """Rows in plain NumPy that beat the reference, for CPUs with no vector target."""
 
 import functools
+import importlib
 from collections.abc import Callable
-from typing import Any
-
-import numpy as np
 
 import ukernel as uk
-from ukernel.backends.portable import fusion, products, reductions, tables
-from ukernel.selectors import dtype, param, quantized
-from ukernel.toolkit import FLOATS, INTEGERS
 
 PRIORITY = -200
 
-_FLOATS = dtype(*FLOATS)
-_PLAIN = ~quantized()
-_NEVER_OVERFLOWS = _FLOATS | dtype(*INTEGERS) & _PLAIN & param(overflow="wrap")
-_IEEE = ("float16", "float32", "float64")
-
-# NumPy's own loops, and where they meet the specification.
-_LOOPS: list[tuple[Any, Callable[..., object], Any]] = [
-    (uk.add, np.add, _NEVER_OVERFLOWS),
-    (uk.subtract, np.subtract, _NEVER_OVERFLOWS),
-    (uk.multiply, np.multiply, _NEVER_OVERFLOWS),
-    (uk.divide, np.divide, _FLOATS),
-    (uk.minimum, lambda a, b, out: np.minimum(a, b, out=out), _PLAIN),
-    (uk.maximum, lambda a, b, out: np.maximum(a, b, out=out), _PLAIN),
-    (uk.relu, lambda x, out: np.maximum(x, x.dtype.type(0), out=out), _PLAIN),
-    (uk.abs, np.abs, _FLOATS),
-    (uk.square, np.square, _FLOATS),
-    (uk.sqrt, np.sqrt, _FLOATS),
-    (uk.cast, lambda x, out: np.copyto(out, x), dtype(*_IEEE) & dtype(*_IEEE, operand="out")),
-]
+# Each module here, and those whose operators it has rows for. It is imported at their first use.
+_FAMILIES = {
+    "ufuncs": ["ukernel.ops.arithmetic", "ukernel.ops.activations", "ukernel.ops.conversion"],
+    "tables": ["ukernel.ops.activations"],
+    "reductions": ["ukernel.ops.reductions"],
+    "products": ["ukernel.ops.products", "ukernel.ops.convolution"],
+    "fusion": ["ukernel.fusion"],
+}
 
 
 @uk.hookimpl
 def ukernel_register(registry: uk.Registry) -> None:
     add = functools.partial(registry.add, priority=PRIORITY, any_size=True)
-    for operator, loop, when in _LOOPS:
-        add(operator, f"numpy_{operator.name}", when=when, prepare=functools.partial(_as_is, loop))
-    for family in (tables, reductions, products, fusion):
-        family.register(add)
+    for family, modules in _FAMILIES.items():
+        registry.on_first_use(modules, functools.partial(_register, family, add))
 
 
-def _as_is(loop: Callable[..., object], problem: uk.Problem) -> Callable[..., object]:
-    return loop
+def _register(family: str, add: Callable[..., None]) -> None:
+    importlib.import_module(f"{__name__}.{family}").register(add)

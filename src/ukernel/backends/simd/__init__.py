@@ -1,52 +1,36 @@
 """Vector kernels, written in Python and compiled for each target."""
 
+import functools
+import importlib
+
 import ukernel as uk
-from ukernel.backends.simd import (
-    activations,
-    arithmetic,
-    blocks,
-    conversion,
-    convolution,
-    fusion,
-    matrices,
-    packing,
-    ranges,
-    reductions,
-    top_k,
-    winograd,
-)
 
-_FAMILIES = (
-    arithmetic,
-    activations,
-    conversion,
-    blocks,
-    ranges,
-    reductions,
-    top_k,
-    matrices,
-    packing,
-    winograd,
-    convolution,
-    fusion,
-)
-
-# In these, neither the target nor the method changes a result, so tuning may choose any row.
-_SAME_BITS = {
-    arithmetic,
-    activations,
-    conversion,
-    ranges,
-    reductions,
-    top_k,
-    blocks,
-    matrices,
-    packing,
-    winograd,
+# Each module here, and those whose operators it has rows for. It is imported at their first use.
+_FAMILIES = {
+    "arithmetic": ["ukernel.ops.arithmetic"],
+    "activations": ["ukernel.ops.activations"],
+    "conversion": ["ukernel.ops.conversion"],
+    "blocks": ["ukernel.ops.conversion"],
+    "ranges": ["ukernel.ops.ranges"],
+    "reductions": ["ukernel.ops.reductions", "ukernel.ops.norms"],
+    "top_k": ["ukernel.ops.reductions"],
+    "matrices": ["ukernel.ops.products"],
+    "packing": ["ukernel.ops.packing"],
+    "winograd": ["ukernel.ops.winograd"],
+    "convolution": ["ukernel.ops.convolution", "ukernel.ops.pooling"],
+    "fusion": ["ukernel.fusion"],
 }
+
+# In the others, neither the target nor the method changes a result, so tuning may choose any row.
+_BITS_BY_METHOD = ("convolution", "fusion")
 
 
 @uk.hookimpl
 def ukernel_register(registry: uk.Registry) -> None:
-    for family in _FAMILIES:
-        family.register(registry.with_same_bits() if family in _SAME_BITS else registry)
+    for family, modules in _FAMILIES.items():
+        own = registry if family in _BITS_BY_METHOD else registry.with_same_bits()
+        registry.on_first_use(modules, functools.partial(_register, family, own))
+
+
+def _register(family: str, registry: uk.Registry) -> None:
+    importlib.import_module(f"{__name__}.{family}").register(registry)

@@ -68,13 +68,16 @@ def _is_out_of_range(mean_square: Vec) -> Vec:
 
 
 def _scale_for(x: Vec, eps: Vec) -> tuple[Vec, Vec]:
-    """A power of two that brings a row near 2³², where its squares are safe; and eps to match."""
+    """A power of two that brings a row near 2³², where its squares are safe; and eps to match.
+
+    Each element proposes one, so that no arithmetic is left for the rows that skip this pass.
+    """
     info, integer = np.finfo(x.dtype), f"int{bits(x.dtype)}"
     floor = v.at_least(v.sqrt(eps), float(info.tiny) * 2**32)
-    peak = v.at_least(v.max(abs(x), keep_nan=False), floor)
-    exponent = peak.view(integer) >> info.nmant
+    exponent = v.at_least(abs(x), floor).view(integer) >> info.nmant
     scale = (2 * (info.maxexp - 1) + 32 - exponent << info.nmant).view(x.dtype)
-    return scale, v.where(eps > 0, v.at_least(eps * scale * scale, float(info.tiny)), 0)
+    scaled_eps = v.where(eps > 0, v.at_least(eps * scale * scale, float(info.tiny)), 0)
+    return v.min(scale, keep_nan=False), v.min(scaled_eps, keep_nan=False)
 
 
 def _moments(x: Vec, eps: Vec) -> tuple[Vec, Vec, Vec]:

@@ -1,0 +1,184 @@
+"""`uk.watch`: what ran, for how long, and what fell back."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ukernel.core.lock import at_fork
+from ukernel.core.parameters import outlined
+from ukernel.core.problem import shown
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.native.records import WATCHER
+from ukernel.registry.measurements import duration
+from ukernel.registry.selection import Selection
+
+_MOST_LINES = 1000  # beyond these, a row's problems share one
+_OTHERS = "(other problems)"
+
+is_on = False
+
+_watches: tuple["Watch", ...] = ()
+_lock = threading.RLock()
+at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class _Thread(threading.local):
+    compiling = 0.0  # seconds so far
+
+
+_thread = _Thread()
+
+
+@dataclass
+class Activity:
+    """The calls of one row on one kind of problem. `reason` says why, if that row is a fallback."""
+
+    operator: str
+    problem: str
+    row: str
+    backend: str
+    reason: str = ""
+    count: int = 0
+    seconds: float = 0.0
+    compiling: float = 0.0
+
+
+class Label:
+    """What a watch is told of a kernel. It is put into words only if one is on."""
+
+    def __init__(self, selection: Selection, of_any_size: bool) -> None:
+        self._selection, self._of_any_size = selection, of_any_size
+
+    @functools.cached_property
+    def words(self) -> tuple[str, str, str, str, str]:
+        """The first fields of an `Activity`."""
+        problem, row = self._selection.problem, self._selection.chosen()
+        params = [f"{name}={self._value(x)}" for name, x in outlined(problem.params).items()]
+        described = ", ".join([*map(self._operand, problem.inputs), *params])
+        reason = self._selection.why_it_fell_back()
+        return problem.operator, described, row.name, row.backend, reason
+
+    def _operand(self, info: TensorInfo) -> str:
+        if not self._of_any_size:
+            return str(info)
+        kind = getattr(info, "kind", np.ndarray)
+        prefix = "" if kind is np.ndarray else f"{kind.__name__} of "
+        return f"{prefix}{info.dtype_name}[{', '.join('?' * info.ndim)}]"
+
+    def _value(self, value: Any) -> str:
+        """A one-shot call's kernel may serve other numbers and arrays than its first."""
+        items = value if isinstance(value, tuple) else [value]
+        is_a_setting = all(isinstance(item, str | int | None) for item in items)
+        if is_a_setting or not self._of_any_size or hasattr(value, "__name__"):
+            return getattr(value, "__name__", None) or shown(value)[:40]
+        return "?"
+
+
+class Watch:
+    """What `uk.watch` has seen so far. Print it, or take `calls` or `as_dict()`."""
+
+    def __init__(self) -> None:
+        self._activities: dict[tuple[str, ...], Activity] = {}
+
+    @property
+    def calls(self) -> list[Activity]:
+        """One for each row and kind of problem, the longest first."""
+        with _lock:
+            copies = list(map(dataclasses.replace, self._activities.values()))
+        return sorted(copies, key=lambda each: -each.seconds)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The same as plain data."""
+        return {"calls": list(map(dataclasses.asdict, self.calls))}
+
+    def __repr__(self) -> str:
+        calls = self.calls
+        if not calls:
+            return "no operator or dispatched function was called"
+        table: list[tuple[str, ...]] = [
+            ("time", "compiling", "calls", "operator", "row (backend)", "problem")
+        ]
+        for each in calls:
+            times = (duration(x) if x else "-" for x in (each.seconds, each.compiling))
+            row = f"{each.row} ({each.backend})"
+            table.append((*times, f"{each.count:,}", each.operator, row, each.problem))
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = []
+        for cells, reason in zip(table, ["", *(each.reason for each in calls)], strict=True):
+            numbers, words = (
+                map(str.rjust, cells[:3], widths),
+                map(str.ljust, cells[3:], widths[3:]),
+            )
+            lines.append("  ".join([*numbers, *words]).rstrip())
+            if reason:
+                lines.append(" " * (sum(widths[:3]) + 6) + f"why: {reason}")
+        return "\n".join(lines)
+
+    def _activity(self, words: tuple[str, ...]) -> Activity:
+        operator, _, row, backend, reason = words
+        key = words[:4]
+        if key not in self._activities and len(self._activities) >= _MOST_LINES:
+            key = operator, _OTHERS, row, backend
+        if key not in self._activities:
+            self._activities[key] = Activity(key[0], key[1], row, backend, reason)
+        return self._activities[key]
+
+
+@contextlib.contextmanager
+def watch() -> Iterator[Watch]:
+    """Count and time every call inside the `with`, in all threads, by row and kind of problem."""
+    seen = Watch()
+    try:
+        with _lock:
+            _set((*_watches, seen))
+        yield seen
+    finally:
+        with _lock:
+            _set(tuple(other for other in _watches if other is not seen))
+
+
+def _set(watches: tuple[Watch, ...]) -> None:
+    global _watches, is_on
+    _watches, is_on = watches, bool(watches)
+    WATCHER.value = id(_HOOKS) if watches else 0
+
+
+def clock() -> float:
+    """Seconds, on a clock that stands still while this thread is compiling."""
+    return time.perf_counter() - _thread.compiling
+
+
+def note(label: Label, started: float) -> None:
+    """Count a call that began at this time on the `clock`."""
+    _add(label, count=1, seconds=clock() - started)
+
+
+@contextlib.contextmanager
+def compiling(label: Label) -> Iterator[None]:
+    """Count the time inside as that of making a kernel ready."""
+    started = clock() if is_on else None
+    yield
+    if started is not None:
+        seconds = clock() - started
+        _thread.compiling += seconds
+        _add(label, compiling=seconds)
+
+
+def _add(label: Label, count: int = 0, seconds: float = 0.0, compiling: float = 0.0) -> None:
+    words = label.words
+    with _lock:
+        for each in _watches:
+            activity = each._activity(words)
+            activity.count += count
+            activity.seconds += seconds
+            activity.compiling += compiling
+
+
+_HOOKS = clock, note
