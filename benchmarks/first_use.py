@@ -1,5 +1,6 @@
 """What a new process pays. This module imports no peer, so that such a process starts quickly."""
 
+import os
 import subprocess
 import sys
 
@@ -15,12 +16,16 @@ start = perf_counter()
 import numpy
 between = perf_counter()
 import ukernel
+from ukernel.selectors import cpu, dtype
+function = ukernel.dispatch(lambda x: 1)
+function.implementation("row", when=dtype("float32") & ~cpu("sve"))(lambda x: 2)
+assert function(numpy.ones(3, "float32")) == 2
 print(between - start, perf_counter() - between)
 """
 
 
 def import_seconds() -> tuple[float, ...]:
-    """Importing NumPy, and then ukernel."""
+    """Importing NumPy; and then importing ukernel, and making a first dispatched call."""
     return tuple(map(float, subprocess.check_output([sys.executable, "-c", _IMPORTS]).split()))
 
 
@@ -32,6 +37,7 @@ def start_up() -> float:
 
 def first_use(operator: uk.Operator, *description: object) -> tuple[float, float, float]:
     """The seconds of start-up, of a task's first `configure`, and of that kernel's first run."""
+    os.environ["UKERNEL_CACHE"] = "off"
     with uk.use(threads=1):
         started, task, kernels = start_up(), Task(operator, *description), []
         configured = once(lambda: kernels.append(task.configure()))

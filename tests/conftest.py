@@ -12,6 +12,10 @@ from ukernel.selectors.host import host_without
 # Tests, and the Pythons that they start, must not meet the developer's own profile.
 _EMPTY_FOLDER = tempfile.TemporaryDirectory()
 os.environ["UKERNEL_PROFILE"] = os.path.join(_EMPTY_FOLDER.name, "profile.json")  # noqa: PTH118
+# Nor their cache of code. The processes of one run share a new one.
+os.environ["UKERNEL_CACHE"] = os.environ.setdefault(
+    "UKERNEL_TEST_CACHE", _EMPTY_FOLDER.name + "/code"
+)
 
 
 @pytest.fixture
@@ -22,9 +26,9 @@ def scratch_table():
     for holder in holders:
         TABLE.complete(holder)
     rows = {row for holder in holders for row in holder.own_rows.values()}
-    by_name, features = TABLE.by_name(), dict(DEFINED)
+    by_name, backends, features = TABLE.by_name(), dict(TABLE._backends), dict(DEFINED)
     yield
-    TABLE._by_name = by_name
+    TABLE._by_name, TABLE._backends = by_name, backends
     if features != DEFINED:
         DEFINED.clear()
         DEFINED.update(features)

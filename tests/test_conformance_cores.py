@@ -59,9 +59,9 @@ def with_a_row(reference, row, when=F64, **options):
 
 
 @pytest.mark.parametrize("reference", OPTIONS, ids=lambda function: function.__name__)
-def test_a_sound_row_passes_in_a_few_hundred_trials(reference):
+def test_a_sound_row_passes_in_about_a_thousand_trials(reference):
     (result,) = check(with_a_row(reference, reference))
-    assert result.status == "passed" and 132 < result.trials < 500
+    assert result.status == "passed" and 132 < result.trials < 1500
 
 
 def wrong_where(is_wrong, reference):

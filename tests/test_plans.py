@@ -58,7 +58,7 @@ def test_a_tape_gives_what_python_would_or_declines(seed):
     x = recording.array(np.empty((5, 4)), may_vary=[True, True])
     recording.new_output((), np.dtype("f4"))
     recording.call(address_of(loop), [], function(*x.shape))
-    entry.add(recording.finish(in_place=False, returns_scalars=False))
+    entry.add(recording.finish(in_place=False, returns_scalars=False, label=None))
     replayed = [s for s in np.ndindex(9, 9) if entry.attempt(np.empty(s)) is not None]
     assert (5, 4) in replayed
     assert seen == [function(*shape) for shape in replayed]

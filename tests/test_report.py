@@ -57,7 +57,8 @@ def test_another_cpu_gets_its_own_rows_and_nothing_is_compiled(monkeypatch):
     facts = uk.report(board("aarch64", "asimd", "asimdhp")).as_dict()
     assert facts["operators"]["add"]["float16"]["kernel"] == "neonfp16_f16_add"
     assert facts["vector"] == {"targets": ["neonfp16", "neon"], "reason": None}
-    assert facts["features"]["dotprod"] == {"present": False, "note": "not listed by py-cpuinfo"}
+    dotprod = {"present": False, "note": "not listed by py-cpuinfo", "used": True}
+    assert facts["features"]["dotprod"] == dotprod
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import ukernel as uk
 from benchmarks import timing
 from benchmarks.arrays import empty, random
 from benchmarks.tables import Table
-from ukernel.selectors import contiguous, dtype, param, size
+from ukernel.selectors import contiguous, dtype, param, predicate, size
 
 BASELINE = "np.add(a, b, out=out)"
 # More sizes and scales than any cache holds, in tensors so small that only the call counts.
@@ -76,6 +76,20 @@ def prepare_python(problem):
     return lambda a, b, out: None  # the call is what is timed
 
 
+@uk.fuse
+def blend(x, y):
+    return np.exp(x) * 0.25 + y
+
+
+@uk.operator("benchmarks.doubted", elementwise=True)
+def doubted(x):
+    return np.exp(x)
+
+
+uk.vector.body(doubted, "float32", name="exp")(lambda x: uk.vector.exp(x))
+doubted.implementation("never", when=predicate(lambda problem: False), priority=1)(np.exp)
+
+
 def small_calls() -> dict[str, tuple[Timer, int]]:
     """Each case's timer, and the number of calls in one turn of it."""
     a, b, out, total = random(16), random(16), empty(16, "float32"), np.empty((), "float32")
@@ -89,6 +103,9 @@ def small_calls() -> dict[str, tuple[Timer, int]]:
         "open_add": uk.add.configure(any_length, any_length),
         "tensors": [np.ones(shape, "float32") for shape in SHAPES],
         "quantizations": [uk.Quantization(scale) for scale in SCALES],
+        "bounds": SCALES.tolist(),
+        "same": [a] * len(vectors),
+        "infos": [uk.TensorInfo(shape, "float32") for shape in SHAPES],
         "ta": torch.from_numpy(a),
         "tb": torch.from_numpy(b),
     }
@@ -114,6 +131,13 @@ def small_calls() -> dict[str, tuple[Timer, int]]:
         "`uk.add`, with a new shape each time": each("uk.add(x, x)", "x", "tensors"),
         "`uk.quantize`, with a new scale each time": each(
             "uk.quantize(a, quant=quant, dtype='int8')", "quant", "quantizations"
+        ),
+        "`uk.clamp`, with a new bound each time": each("uk.clamp(a, 0.0, high)", "high", "bounds"),
+        "`exp`, where a row has a predicate that says no": each("doubted(a)"),
+        "`configure`, with a new shape each time": each("uk.add.configure(x, x)", "x", "infos"),
+        "A fused function": each("blend(x, x)", "x", "same"),
+        "The same fused function, with a new size each time": each(
+            "blend(x, x)", "x, _, _, _", "vectors"
         ),
         "`uk.multiply(x, 2.0)`": each("uk.multiply(a, 2.0)"),
         "`uk.add` on PyTorch tensors": each("uk.add(ta, tb)"),

@@ -223,7 +223,36 @@ def _start_up(wanted: Callable[[str], bool]) -> Table:
     return table
 
 
+# Each reads its weights, and embeds 16 tokens.
+_STARTS = {
+    "ukernel": """
+import json, sys, numpy, safetensors.numpy
+from examples.minilm import MiniLM
+model = MiniLM(json.load(open(sys.argv[1])), safetensors.numpy.load_file(sys.argv[2]))
+model(numpy.arange(1000, 1016)[None])
+""",
+    onnx_runtime.NAME: """
+import sys, numpy, onnxruntime
+ids = numpy.arange(1000, 1016)[None]
+feed = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+onnxruntime.InferenceSession(sys.argv[3]).run(None, feed)
+""",
+}
+
+
+def _warm_start(wanted: Callable[[str], bool]) -> Table:
+    table = Table("From process start to MiniLM's first result, with a warm cache (s)")
+    if wanted("warm start"):
+        files = [hf_hub_download(minilm.MODEL, x) for x in ("config.json", "model.safetensors")]
+        files.append(hf_hub_download(MINILM_IN_ONNX, "onnx/model.onnx"))
+        start = functools.partial(subprocess.run, check=True, cwd=EXAMPLES.parent)
+        commands = {name: [sys.executable, "-c", text, *files] for name, text in _STARTS.items()}
+        seconds = timing.race({name: functools.partial(start, x) for name, x in commands.items()})
+        table.rows.append({**seconds, "ratio": seconds["ukernel"] / seconds[onnx_runtime.NAME]})
+    return table
+
+
 def run(wanted: Callable[[str], bool]) -> Iterator[Table]:
-    for measure in (_networks, _generation, _start_up):
+    for measure in (_networks, _generation, _start_up, _warm_start):
         if (table := measure(wanted)).rows:
             yield table

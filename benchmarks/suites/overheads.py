@@ -47,13 +47,17 @@ def importing() -> Table:
     numpy, ours = map(median, zip(*(import_seconds() for _ in range(IMPORTS)), strict=True))
     rows = [
         {"statement": "`import numpy`", "ms": numpy * 1e3},
-        {"statement": "`import ukernel`, after that", "ms": ours * 1e3},
+        {"statement": "`import ukernel` and a first dispatched call", "ms": ours * 1e3},
     ]
-    return Table(f"Importing (median of {IMPORTS} fresh processes)", rows)
+    return Table(
+        f"Importing (median of {IMPORTS} fresh processes)",
+        rows,
+        [f"Over NumPy's: {ours / numpy:.2f}."],
+    )
 
 
 def configuring(*names: str) -> Table:
-    table, start_ups = Table("Configuring (each first use in a fresh process)"), []
+    table, start_ups = Table("Configuring (each first use in a fresh process, with no cache)"), []
     for name in names:
         task = CASES[name].task(SMALL)
         description = task.operator, task.inputs, task.params, task.quants

@@ -9,7 +9,7 @@ uk.sigmoid(x)                       # configure (cached) and run
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from ukernel import ops, selectors, vector
+from ukernel import selectors
 from ukernel.core.cpu import Cpu
 from ukernel.core.errors import (
     BackendError,
@@ -23,44 +23,65 @@ from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.version import __version__ as __version__
-from ukernel.core.window import Window
-from ukernel.fusion.function import fuse
-from ukernel.native.launch import Launch, NeedsContiguous
-from ukernel.native.loops import NativeLoop, Planned
-from ukernel.native.strided import Strided
-from ukernel.ops import *  # noqa: F403
 from ukernel.registry.plugins import hookimpl
 from ukernel.registry.policy import use
 from ukernel.registry.rows import Registry
 from ukernel.registry.selectable import operators
 from ukernel.registry.selection import Explanation
 from ukernel.runtime.cases import Accuracy, Case
-from ukernel.runtime.define import operator
 from ukernel.runtime.dispatch import Dispatched, dispatch
-from ukernel.runtime.kernel import Kernel
-from ukernel.runtime.loops import Windowed
-from ukernel.runtime.oneshot import clear_cache
-from ukernel.runtime.operator import Operator
 from ukernel.runtime.watching import Watch, watch
 from ukernel.selectors.host import define_feature, host_cpu
 
+# A library that only dispatches needs none of these, so each is imported when it is asked for.
+_ON_DEMAND = {
+    "core.window": ["Window"],
+    "fusion.function": ["fuse"],
+    "native.launch": ["Launch", "NeedsContiguous"],
+    "native.loops": ["NativeLoop", "Planned"],
+    "native.strided": ["Strided"],
+    "reporting": ["Report", "report"],
+    "runtime.define": ["operator"],
+    "runtime.kernel": ["Kernel"],
+    "runtime.loops": ["Windowed"],
+    "runtime.oneshot": ["clear_cache"],
+    "runtime.operator": ["Operator"],
+    "tuning": ["Tuning", "tune"],
+}
+
 if TYPE_CHECKING:
-    from ukernel import testing
+    from ukernel import ops, testing, vector
+    from ukernel.core.window import Window
+    from ukernel.fusion.function import fuse
+    from ukernel.native.launch import Launch, NeedsContiguous
+    from ukernel.native.loops import NativeLoop, Planned
+    from ukernel.native.strided import Strided
+    from ukernel.ops import *  # noqa: F403
     from ukernel.reporting import Report, report
+    from ukernel.runtime.define import operator
+    from ukernel.runtime.kernel import Kernel
+    from ukernel.runtime.loops import Windowed
+    from ukernel.runtime.oneshot import clear_cache
+    from ukernel.runtime.operator import Operator
     from ukernel.tuning import Tuning, tune
 else:
-    # These bring in multiprocessing and more, which a program that only computes can do without.
+
     def __getattr__(name: str) -> object:
-        if name == "testing":
-            return _import_module("ukernel.testing")
-        if name in ("Report", "report"):
-            return getattr(_import_module("ukernel.reporting"), name)
-        if name in ("Tuning", "tune"):
-            return getattr(_import_module("ukernel.tuning"), name)
-        raise AttributeError(f"module 'ukernel' has no attribute {name!r}")
+        if name in ("ops", "testing", "vector"):
+            return _import_module(f"ukernel.{name}")
+        if name == "__all__":
+            return [*_PUBLIC, *_import_module("ukernel.ops").__all__]
+        home = next((module for module, names in _ON_DEMAND.items() if name in names), "ops")
+        # `from ukernel import toolkit` asks here first, while the operators may be half imported.
+        module = (
+            None if name.startswith("_") or name == "toolkit" else _import_module(f"ukernel.{home}")
+        )
+        if name not in _PUBLIC and name not in getattr(module, "__all__", ()):
+            raise AttributeError(f"module 'ukernel' has no attribute {name!r}")
+        return globals().setdefault(name, getattr(module, name))
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__} - {"TYPE_CHECKING"})
+        return sorted({*globals(), *__getattr__("__all__")} - {"TYPE_CHECKING"})
 
 
 __all__ = [
@@ -107,4 +128,7 @@ __all__ = [
     "vector",
     "watch",
 ]
-__all__ += ops.__all__
+if TYPE_CHECKING:
+    __all__ += ops.__all__
+else:  # the operators' names would import them
+    _PUBLIC = globals().pop("__all__")

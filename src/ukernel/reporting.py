@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ukernel.codegen import jit
+from ukernel.codegen import cache, jit
 from ukernel.codegen.targets import TARGETS
 from ukernel.core.cpu import Cpu
 from ukernel.core.dtypes import short_name
@@ -48,6 +48,7 @@ class Report:
             _backend_lines(facts["backends"], facts["waiting"]),
             _policy_lines(facts["policy"]),
             _profile_lines(facts["profile"]),
+            cache_lines(facts["cache"]),
             _row_lines(facts["operators"], facts["unreported"]),
         ]
         return "\n\n".join("\n".join(lines) for lines in sections)
@@ -85,6 +86,7 @@ def report(cpu: Cpu | None = None) -> Report:
                 "threads": policy.threads,
             },
             "profile": _profile_facts(policy.cpu(cpu)),
+            "cache": cache_facts(),
             "operators": chosen,
             "unreported": unreported,
         }
@@ -127,6 +129,26 @@ def machine_lines(facts: Mapping[str, Any]) -> Iterator[str]:
         yield from wrapped("  also   ", f"{' '.join(unused)}: no row asks for these")
     none = f"none, because {vector['reason']}; rows come from portable, or else the reference"
     yield from wrapped("Vector targets: ", ", ".join(vector["targets"]) or none)
+
+
+def cache_facts() -> dict[str, Any]:
+    """The report's `cache` entry."""
+    place, files = cache.folder(), cache.contents()
+    return {
+        "path": place and str(place),
+        "fault": (place and cache.objection(place)) or None,
+        "files": len(files),
+        "bytes": sum(status.st_size for _, status in files),
+    }
+
+
+def cache_lines(facts: Mapping[str, Any]) -> list[str]:
+    """`cache_facts`, for reading."""
+    if facts["path"] is None:
+        return ["Cache of machine code", "  off, as UKERNEL_CACHE says"]
+    size = f"{facts['files']} files, {facts['bytes'] / 2**20:.1f} MB of {cache.MOST_BYTES >> 20}"
+    state = f"not used, because {facts['fault']}" if facts["fault"] else size
+    return ["Cache of machine code", f"  {facts['path']}", f"  {state}"]
 
 
 def aligned(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:

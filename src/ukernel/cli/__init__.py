@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn, TextIO
 
-from ukernel.cli import bench, check, demo, explain, listing, report, tune, watch
+from ukernel.cli import bench, cache, check, demo, explain, listing, report, tune, watch
 from ukernel.core.errors import BackendError, ValidationError, summary
 from ukernel.core.version import __version__
 
@@ -23,6 +23,7 @@ _COMMANDS = {
     "bench": bench,
     "tune": tune,
     "watch": watch,
+    "cache": cache,
     "demo": demo,
 }
 _BAD_INPUT, _IO_FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 74, 130, 141

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from ukernel.codegen import cache
 from ukernel.codegen.ir import Function
 from ukernel.codegen.targets import Target
 from ukernel.core.cpu import interpreter_architecture
@@ -15,6 +16,7 @@ from ukernel.core.errors import BackendError, summary
 from ukernel.core.lock import BUILD_LOCK, at_fork, built_once
 from ukernel.core.packages import is_installed
 from ukernel.core.threads import apart
+from ukernel.core.version import __version__
 from ukernel.selectors.host import host_cpu
 
 _Result = TypeVar("_Result")
@@ -74,6 +76,7 @@ class Program:
         }
         definitions = [function.text() for function in functions]
         self.ir = "\n".join([*definitions, *declarations.values(), _ATTRIBUTES])
+        self.multiply_adds = self.ir.count("@llvm.fma")
 
     def address(self, name: str | None = None) -> int:
         """Where a function starts; by default, the first."""
@@ -106,15 +109,23 @@ class Program:
     def _link(self) -> Any:
         if reason := _present_obstacle():  # a sandbox may have closed since `obstacle` looked
             raise BackendError(f"cannot compile, because {reason}")
-        with self._optimised() as module:
-            library = _llvm().JITLibraryBuilder()
-            library.add_object_img(_machine(self.target).emit_object(module))
-            for name, address in {**_stack_probe(), **self._imports}.items():
-                library.import_symbol(name, address)
-            for name in self._names:
-                library.export_symbol(name)
-            number = next(_library_numbers)
-            return library.link(_linker(number // _PROGRAMS_PER_LINKER), f"ukernel{number}")
+        library = _llvm().JITLibraryBuilder()
+        library.add_object_img(self._code())
+        for name, address in {**_stack_probe(), **self._imports}.items():
+            library.import_symbol(name, address)
+        for name in self._names:
+            library.export_symbol(name)
+        number = next(_library_numbers)
+        return library.link(_linker(number // _PROGRAMS_PER_LINKER), f"ukernel{number}")
+
+    def _code(self) -> bytes:
+        tools = __version__, _llvm().llvm_version_info, _PASSES, _machine_settings(self.target)
+        recipe = f"{tools}\n{self.ir}"
+        if (code := cache.load(recipe)) is None:
+            with self._optimised() as module:
+                code = bytes(_machine(self.target).emit_object(module))
+            cache.store(recipe, code)
+        return code
 
 
 def _run_passes(llvm: Any, module: Any, machine: Any) -> None:
@@ -160,18 +171,20 @@ def _linker(generation: int) -> Any:
 
 @functools.cache
 def _machine(target: Target) -> Any:
-    llvm = _llvm()
+    triple, options = _machine_settings(target)
+    return _llvm().Target.from_triple(triple).create_target_machine(**options, jit=True)
+
+
+def _machine_settings(target: Target) -> tuple[str, dict[str, str]]:
     is_host = target.arch == interpreter_architecture()
-    triple = llvm.get_process_triple() if is_host else f"{target.arch}-unknown-linux-gnu"
     # On Arm, Windows's large model reaches no further, and cannot reach the stack probe.
     is_scattered = is_host and not _HAS_JIT_LINK and target.arch == "x86_64"
-    return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=_GENERIC_CPUS[target.arch],
-        features=",".join(f"+{_LLVM_FEATURES.get(name, name)}" for name in target.features),
-        reloc="pic",
-        codemodel="large" if is_scattered else "small",
-        jit=True,
-    )
+    return _llvm().get_process_triple() if is_host else f"{target.arch}-unknown-linux-gnu", {
+        "cpu": _GENERIC_CPUS[target.arch],
+        "features": ",".join(f"+{_LLVM_FEATURES.get(name, name)}" for name in target.features),
+        "reloc": "pic",
+        "codemodel": "large" if is_scattered else "small",
+    }
 
 
 def _before_fork() -> None:

@@ -1,10 +1,11 @@
-"""Loading and storing some consecutive elements, at any stride, touching nothing beyond them."""
+"""Loading and storing some consecutive elements, at any stride, with no effect beyond them."""
 
+import math
 from dataclasses import dataclass
 
-from ukernel.codegen.control import counting, when
+from ukernel.codegen.control import Variable, counting, when
 from ukernel.codegen.ir import typed
-from ukernel.codegen.lanes import lane
+from ukernel.codegen.lanes import join, lane
 from ukernel.codegen.memory import Index, Pointer, stack, word
 from ukernel.codegen.operations import clamp
 from ukernel.codegen.values import Operand, Vec, constant, lane_numbers, llvm_type, where
@@ -12,6 +13,10 @@ from ukernel.core.dtypes import bits
 
 # LLVM 20 needs this operand in a masked load or store. Later ones drop it as they parse.
 _UNALIGNED = "i32 1"
+_SMALLEST_PAGE = 4096
+
+#: Strides, in elements, at which whole registers are loaded and their lanes picked out.
+QUICK_STEPS = (-1, 2, 3, 4)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,16 +57,26 @@ def load(at: Pointer, stride: Index, dtype: str, span: Span) -> Vec:
     zeros = constant(fn, 0, f"uint{8 * size}", lanes).view(dtype)
     if is_known(stride, 0):
         return span.filled(at.load(dtype), zeros)
+    if span.count is None and is_known(stride, size):
+        return at.load(dtype, lanes)
     if span.count is None:
-        return at.load(dtype, lanes) if is_known(stride, size) else _gather(at, stride, zeros)
+        step = next((k for k in QUICK_STEPS if is_known(stride, k * size)), None)
+        return _picked(at, step, dtype, lanes) if step and lanes > 1 else _gather(at, stride, zeros)
     if is_known(stride, size) and size in fn.target.masked:
         mask = _first_lanes(word(fn, span.count), lanes)
         ref = fn.call(zeros.type, f"llvm.masked.load.{_suffix(zeros)}", at, _UNALIGNED, mask, zeros)
         return Vec(fn, dtype, lanes, ref)
-    spare = stack(fn, lanes * size)
-    spare.store(zeros)
-    _copy(at, stride, spare, size, dtype, word(fn, span.count), lanes)
-    return spare.load(dtype, lanes)
+    # A whole vector within the first element's page cannot fault, and its excess is dropped.
+    count, spare, loaded = word(fn, span.count), stack(fn, lanes * size), Variable(zeros)
+    room = _SMALLEST_PAGE - lanes * size if is_known(stride, size) else -1
+    is_safe = (at.number() & _SMALLEST_PAGE - 1 <= room) & (count > 0)
+    with when(is_safe):
+        loaded.value = span.filled(at.load(dtype, lanes), zeros)
+    with when(~is_safe & (count > 0)):
+        spare.store(zeros)
+        _copy(at, stride, spare, size, dtype, count, lanes)
+        loaded.value = spare.load(dtype, lanes)
+    return loaded.value
 
 
 def store(at: Pointer, stride: Index, x: Vec, span: Span) -> None:
@@ -69,6 +84,8 @@ def store(at: Pointer, stride: Index, x: Vec, span: Span) -> None:
     fn, size, lanes = at.fn, bits(x.dtype) // 8, span.lanes
     if span.count is None and is_known(stride, size):
         at.store(x)
+    elif span.count is None and is_known(stride, -size):
+        (at + (1 - lanes) * size).store(x.pick(range(lanes)[::-1]))
     elif span.count is None:
         for index in range(lanes):
             (at + stride * index).store(lane(x, index))
@@ -101,6 +118,21 @@ def _first_lanes(count: Vec, lanes: int) -> Vec:
 def _suffix(x: Vec) -> str:
     kind = "f" if x.dtype in ("float32", "float64") else "i"
     return f"v{x.lanes}{kind}{bits(x.dtype)}.p0"
+
+
+def _picked(at: Pointer, step: int, dtype: str, lanes: int) -> Vec:
+    """A register at a time. The last load of each is moved back, to end with the last element."""
+    size, side = bits(dtype) // 8, math.gcd(lanes, at.fn.target.lanes(dtype))
+    if step < 0:
+        return (at + (1 - lanes) * size).load(dtype, lanes).pick(range(lanes)[::-1])
+    starts = [min(k * side, (side - 1) * step + 1 - side) for k in range(step)]
+    places = [k for start in starts for k in range(start, start + side)]
+    wanted = [places.index(k * step) for k in range(side)]
+    registers = (
+        join(*((at + (first + start) * size).load(dtype, side) for start in starts)).pick(wanted)
+        for first in range(0, lanes * step, side * step)
+    )
+    return join(*registers)
 
 
 def _gather(at: Pointer, stride: Index, result: Vec) -> Vec:

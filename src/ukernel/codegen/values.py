@@ -45,6 +45,7 @@ _COMPARISONS = {
 }
 
 
+@functools.cache
 def llvm_type(dtype: str, lanes: int | None = None) -> str:
     """The IR type of a vector, or of a scalar if `lanes` is `None`."""
     if dtype not in _ELEMENT_TYPES:
@@ -207,6 +208,10 @@ def lane_numbers(fn: Function, dtype: str, lanes: int) -> Vec:
 def alike(*operands: Operand, lanes: int | None = None) -> list[Vec]:
     """The operands as values of one dtype and width."""
     values = [operand for operand in operands if isinstance(operand, Vec)]
+    if len(operands) == len(values) == 2 and not lanes:
+        a, b = values
+        if a.dtype == b.dtype and a.lanes == b.lanes:  # as most are, and tracing delays a start
+            return values
     if len({value.dtype for value in values}) != 1:
         given = " and ".join(value.dtype for value in values) or "only Python numbers"
         raise TypeError(f"wanted vectors of one dtype; given {given}; convert with .to()")

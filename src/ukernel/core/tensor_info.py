@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -31,6 +31,8 @@ class TensorInfo:
     contiguous: bool
     device: str
     weak: bool
+    #: Such as `"float32"`.
+    dtype_name: str = field(init=False, repr=False, compare=False)
 
     def __init__(
         self,
@@ -50,6 +52,7 @@ class TensorInfo:
         assign = object.__setattr__
         assign(self, "shape", sizes)
         assign(self, "dtype", dtype)
+        assign(self, "dtype_name", dtypes.name_of(dtype))
         assign(self, "quant", quant)
         assign(self, "contiguous", bool(contiguous))
         assign(self, "device", device)
@@ -60,11 +63,6 @@ class TensorInfo:
         """Describe an array or a tensor, optionally as quantized data."""
         array = as_array(array)
         return cls(array.shape, array.dtype, quant, contiguous=array.flags.c_contiguous)
-
-    @property
-    def dtype_name(self) -> str:
-        """Such as `"float32"`."""
-        return dtypes.name_of(self.dtype)
 
     @property
     def ndim(self) -> int:

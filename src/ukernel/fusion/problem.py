@@ -80,7 +80,7 @@ def _not_a_table(problem: ChainProblem) -> str:
     chain, first = problem.chain, problem.chain.infos[0]
     is_one_byte = len(chain.inputs) == 1 and first.dtype_name in dtypes.BYTES and first.ndim
     if not (is_one_byte and len(chain.results) == 1 and problem.output.dtype.kind != "c"):
-        return f"given {', '.join(map(str, problem.inputs))}"
+        return f"given {', '.join(x.dtype_name for x in problem.inputs)}"  # a size would be pinned
     if problem.fixed_axes():
         return "given values per channel"
     for step in chain.steps:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ukernel.codegen.spans import QUICK_STEPS
 from ukernel.codegen.targets import Target
 from ukernel.core.sizes import least, most
 from ukernel.native import moves
@@ -12,7 +13,6 @@ from ukernel.native.batches import along
 from ukernel.native.launch import Launch
 from ukernel.native.strided import Axis, Strided
 
-_WIDEST_COPY = 32  # bytes
 _SLACK = 64  # a shuffle stores a whole register, however little of it is wanted
 
 
@@ -29,6 +29,12 @@ class Buffer:
 
     def fill(self, source: Any, count: Any) -> None:
         """Copy `count` rows in."""
+        launch, size = self._launch, self._row.itemsize
+        step = next((k for k in QUICK_STEPS if not self._row.ndim and self._pitch == k * size), 0)
+        if step and size <= 8:
+            function = launch.function(moves.picking, self._target, size, step)
+            launch.call(function, [source, self.address], [count])
+            return
         done = self._shuffle(source, count)
         ends = [source + done * self._pitch, self.address + done * self._packed]
         self._copy(ends, count - done, direction=1)
@@ -41,7 +47,7 @@ class Buffer:
         """A piece of every row at a time. `ends` are in the array and in the buffer."""
         row, packed, launch = self._row, self._packed, self._launch
         if row.is_contiguous:
-            size = min(1 << packed.bit_length() - 1, _WIDEST_COPY)
+            size = min(1 << packed.bit_length() - 1, moves.SIZES[-1])
             axes = [Axis(packed // size, (size, size))]
             last = [[at + packed - size for at in ends]] if packed % size else []
         else:
@@ -50,7 +56,8 @@ class Buffer:
             axes, last = list(map(Axis, row.shape, strides)), []
 
         def copy(places: Sequence[Any]) -> None:
-            function, steps = moves.copying(self._target, size).address(), [self._pitch, packed]
+            function = launch.function(moves.copies, self._target, name=f"copy{size}")
+            steps = [self._pitch, packed]
             launch.call(function, places[::direction], [count], steps[::direction])
 
         for places in along(launch, ends, axes):
@@ -74,10 +81,17 @@ class Buffer:
         starts = np.add.outer(np.arange(together) * pitch, offsets)
         pattern = np.resize(np.add.outer(starts, np.arange(row.itemsize)), width).astype(np.uint8)
         self._launch.call(
-            moves.shuffling(self._target).address(),
+            self._launch.function(moves.copies, self._target, name="shuffle"),
             [source, self.address],
             dims=[loads],
             steps=[together * pitch, together * self._packed],
             data=self._launch.keep(pattern).address,
         )
         return loads * together
+
+
+def turn_over(launch: Launch, target: Target, source: Strided, sink: Strided) -> None:
+    """Copy a matrix whose columns are contiguous to one whose rows are."""
+    function = launch.function(moves.transposing, target, source.itemsize)
+    steps = source.strides[1], sink.strides[0]
+    launch.call(function, [source.address, sink.address], source.shape, steps)

@@ -6,16 +6,18 @@ cut into blocks, and each awkward operand passes through a buffer.
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from ukernel.codegen.targets import Target
+from ukernel.codegen.targets import Target, best_target
 from ukernel.core.errors import ValidationError
+from ukernel.core.problem import Problem
 from ukernel.core.sizes import least
 from ukernel.core.tensor_info import broadcasts_to
-from ukernel.native import moves
+from ukernel.native import moves, pool
 from ukernel.native.batches import along, each_place, moved_by
-from ukernel.native.buffers import Buffer
-from ukernel.native.launch import Launch
+from ukernel.native.buffers import Buffer, turn_over
+from ukernel.native.launch import WORTH_SHARING, Launch
 from ukernel.native.loops import NativeLoop
 from ukernel.native.strided import Axis, Strided, merged_axes
 
@@ -43,10 +45,21 @@ def plan_elementwise(
             )
     constants = [launch.keep(array).broadcast_to(shape) for array in loop.constants]
     operands = [*arrays[:-outputs], *constants, *arrays[-outputs:]]
-    data = loop.data
-    if loop.data_is_quantization and launch.quantization is not None:
-        data = launch.quantization
+    data = loop.data if launch.numbers is None else launch.numbers
     _Planner(loop, data, target, launch, operands, outputs, repeats_inputs).plan()
+
+
+def prepare_for_loop(loop: NativeLoop, problem: Problem, threads: int) -> None:
+    """Build what a loop's plan may need on arrays in C order. Tracing it would take longer."""
+    shapes = {*(x.shape for x in problem.operands), *(x.shape for x in loop.constants)} - {()}
+    shape: Any = problem.output.shape
+    if len(shape) > 1 and (len(shapes) > 1 or None in shape):
+        moves.copies(best_target(problem.cpu)).address()
+    widths = 16 * (len(problem.operands) + len(loop.constants)) * _BUFFERING_COST
+    if threads > 1 and (
+        None in shape or loop.nanoseconds(math.prod(shape) * widths) >= WORTH_SHARING
+    ):
+        pool.addresses()
 
 
 def bytes_touched(arrays: Sequence[Strided], axes: Sequence[Axis]) -> Any:
@@ -180,8 +193,6 @@ class _Planner:
         sizes = {k: self._operands[k].itemsize for k in awkward}
         height = least(rows.length, _TILE_HEIGHT_BYTES // max(sizes.values()))
         width = least(row.length, _TILE_WIDTH)
-        # A tile at an edge is moved back, to be as large as the transposition needs. Only the
-        # buffer gets the extra elements, since computing them twice would be wrong in place.
         pitches = {k: (width + 16) * size for k, size in sizes.items()}
         time = self._loop.nanoseconds(self._touched * _BUFFERING_COST)
         for top, count in launch.blocks(rows.length, height, launch.is_worth_sharing(time)):
@@ -190,16 +201,13 @@ class _Planner:
                 for left, length in launch.blocks(row.length, width):
                     here = moved_by(moved_by(start, rows, top), row, left)
                     steps, row_steps = list(row.strides), list(rows.strides)
-                    above, before = 16 - least(count, 16), 16 - least(length, 16)
                     for k, size in sizes.items():
-                        launch.call(
-                            moves.transposing(self._target, size).address(),
-                            [here[k] - above * size - before * steps[k], buffers[k]],
-                            dims=[count + above, length + before],
-                            steps=[steps[k], pitches[k]],
+                        tile = Strided(
+                            here[k], (count, length), (size, steps[k]), self._operands[k].dtype
                         )
-                        here[k] = buffers[k] + above * pitches[k] + before * size
-                        steps[k], row_steps[k] = size, pitches[k]
+                        turned = replace(tile, address=buffers[k], strides=(pitches[k], size))
+                        turn_over(launch, self._target, tile, turned)
+                        here[k], steps[k], row_steps[k] = buffers[k], size, pitches[k]
                     self._call(here, Axis(length, (*steps,)), Axis(count, (*row_steps,)), 0)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from ukernel.codegen.control import Variable, counting, give_back, when
 from ukernel.codegen.ir import Function
-from ukernel.codegen.jit import obstacle
+from ukernel.codegen.jit import Program, obstacle
 from ukernel.codegen.memory import Index, Pointer, choose, pointer_parameters, stack, word
 from ukernel.codegen.targets import BASELINES, Target
 from ukernel.codegen.values import Vec, where
@@ -95,10 +95,15 @@ class _MethodDef(ctypes.Structure):
 
 
 @built_once
-def _compiled() -> tuple[Any, _MethodDef]:
+def program() -> Program:
+    """The cheap call, with the interpreter of tapes."""
     target = python.baseline()
-    program = python.program(_run(target), _try_records(target), walker.walk(target))
-    definition = _MethodDef(b"run", program.address(), _METH_FASTCALL | _METH_KEYWORDS, _DOC)
+    return python.program(_run(target), _try_records(target), walker.walk(target))
+
+
+@built_once
+def _compiled() -> tuple[Any, _MethodDef]:
+    definition = _MethodDef(b"run", program().address(), _METH_FASTCALL | _METH_KEYWORDS, _DOC)
     python.keep_for_ever(definition)  # Python reads it when it frees a function
     bind = ctypes.PYFUNCTYPE(
         ctypes.py_object, ctypes.POINTER(_MethodDef), ctypes.py_object, ctypes.c_void_p

@@ -7,18 +7,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ukernel.codegen.jit import Program
 from ukernel.core.alignment import CACHE_LINE, aligned
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import BackendError
 from ukernel.core.lock import built_once
 from ukernel.core.sizes import Int, Op, Section, Tape, least, most, word
-from ukernel.native import pool, python, walker
+from ukernel.native import entry, pool, python, walker
+from ukernel.native.repertoire import Repertoire
 from ukernel.native.strided import Strided
 from ukernel.registry.cpus import cpus_in_affinity
 
 Bounds: TypeAlias = Sequence[tuple[Int, Int]]
 
-_WORTH_SHARING = 12_000  # ns; a hand-off takes about 1 µs, and waking a worker several
+WORTH_SHARING = 12_000  # ns; a hand-off takes about 1 µs, and waking a worker several
 
 
 class NeedsContiguous(Exception):
@@ -35,13 +37,14 @@ class Launch:
     first output, for a plan that has declared axes to be cut along.
     """
 
-    def __init__(self, threads: int = 1) -> None:
+    def __init__(self, threads: int = 1, repertoire: Repertoire | None = None) -> None:
+        self.repertoire = repertoire or Repertoire()
         self.tape, self.threads = Tape(), min(threads, pool.MOST_THREADS)
         self.window: Bounds = ()
         self.kept: list[object] = []
         self.memory_bytes: Any = 0
-        #: The address of the call's own scale and zero point, where a loop can take them.
-        self.quantization: Any = None
+        #: The address of a one-shot call's own parameters, where a loop takes them as its data.
+        self.numbers: Any = None
         self._memory = self.tape.body.variable()  # slot 0
         self._sections, self._thread = [self.tape.body], None
 
@@ -59,6 +62,11 @@ class Launch:
             raise BackendError(f"a native call has {len(operands)} operands, which is too many")
         head = [Op.CALL, 8 * (6 + len(operands)), word(function), word(data)]
         self._sections[-1].words += [*head, len(addresses), len(dims), *operands]
+
+    def function(self, build: Callable[..., Program], *key: Any, name: str | None = None) -> int:
+        """The address of a function in the program `build(*key)`."""
+        program = self.keep(self.repertoire.program(build, *key))
+        return program.address(name) if program else 0
 
     def read(self, address: Int) -> Any:
         """The int64 there at this point of the run. Like an index, it cannot be compared."""
@@ -94,7 +102,7 @@ class Launch:
 
     def is_worth_sharing(self, nanoseconds: Int) -> bool:
         """Whether work of about this length gains from threads. A float would pin the sizes."""
-        return self.threads > 1 and self._thread is None and nanoseconds >= _WORTH_SHARING
+        return self.threads > 1 and self._thread is None and nanoseconds >= WORTH_SHARING
 
     def memory(self, size: Int) -> Any:
         """The address of `size` bytes for this run. In a shared loop, each thread has its own."""
@@ -121,10 +129,9 @@ class FixedPlan:
     """A plan for exactly one layout, which is run from Python on arrays that were checked there."""
 
     def __init__(
-        self, plan: Callable[..., None], arrays: Sequence[Strided], window: Bounds, threads: int
+        self, plan: Callable[..., None], arrays: Sequence[Strided], window: Bounds, launch: Launch
     ) -> None:
-        self._launch = launch = Launch(threads)
-        launch.window = window
+        self._launch, launch.window = launch, window
         plan(
             launch, *[replace(x, address=launch.tape.body.variable(), source=None) for x in arrays]
         )
@@ -138,18 +145,20 @@ class FixedPlan:
         memory = aligned((size,), np.dtype(np.uint8)) if size else None
         start = 0 if memory is None else memory.ctypes.data
         frame = (ctypes.c_int64 * self._launch.tape.slots)(start, *[x.address for x in arrays])
-        _walk()(self._first, self._first + len(self._words), frame)
+        interpreter()(self._first, self._first + len(self._words), frame)
 
 
 def run_once(plan: Callable[..., None], *arrays: Array, threads: int = 1) -> None:
     """Trace a plan and run it, with no checks. This is for trying a plan by itself."""
     strided = [Strided.of(array) for array in arrays]
     whole = [(0, size) for size in arrays[-1].shape]
-    FixedPlan(plan, strided, whole, threads).run(strided)
+    FixedPlan(plan, strided, whole, Launch(threads)).run(strided)
 
 
 @built_once
-def _walk() -> Callable[..., int]:
-    """The interpreter, which every plan shares."""
+def interpreter() -> Callable[..., int]:
+    """The function that walks a tape, which every plan shares."""
     kind = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)
+    if entry.is_available():
+        return kind(entry.program().address("walk"))
     return kind(python.program(walker.walk(python.baseline())).address())

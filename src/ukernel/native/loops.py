@@ -29,7 +29,8 @@ class NativeLoop:
     `two_dimensional` loop does `dims[1]` rows per call, with the rows' steps after the elements'
     steps; `dims[2]` is the bytes of the whole run, or 0 if it is on buffers. `data_is_quantization`
     says that `data` holds only the scale and zero point of the parameter `quant`, as float32s 8
-    bytes apart, so that one-shot calls can pass their own.
+    bytes apart, so that one-shot calls can pass their own. `data_is_parameters` says the same of
+    an activation's numbers, in their order, and names their dtype.
     """
 
     address: Any
@@ -42,6 +43,7 @@ class NativeLoop:
     width: int = 32
     two_dimensional: bool = False
     data_is_quantization: bool = False
+    data_is_parameters: str = ""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "keepalive", (self.keepalive, self.address, self.data))

@@ -29,7 +29,9 @@ class Strided:
 
     @classmethod
     def of(cls, array: Array) -> "Strided":
-        """An array that is at hand."""
+        """An array that is at hand. NumPy gives an empty one any strides."""
+        if not array.size:
+            return replace(cls.packed(array.ctypes.data, array.shape, array.dtype), source=array)
         return cls(array.ctypes.data, array.shape, array.strides, array.dtype, source=array)
 
     @classmethod
@@ -68,21 +70,19 @@ class Strided:
         """These axes, in this order. `None` is a new one of length 1."""
         shape = tuple([1 if axis is None else self.shape[axis] for axis in axes])
         strides = tuple([0 if axis is None else self.strides[axis] for axis in axes])
-        return replace(self, shape=shape, strides=strides)
+        return self._with(self.address, shape, strides)
 
     def broadcast_to(self, shape: Sequence[Any]) -> "Strided":
         """Repeated to fill `shape`, as in NumPy."""
         axes = zip(self.shape, self.strides, shape[len(shape) - self.ndim :], strict=True)
         strides = [stride if size == wanted else 0 for size, stride, wanted in axes]
-        return replace(
-            self, shape=tuple(shape), strides=(0,) * (len(shape) - self.ndim) + (*strides,)
-        )
+        return self._with(self.address, shape, [0] * (len(shape) - self.ndim) + strides)
 
     def sliced(self, axis: int, first: Any, count: Any) -> "Strided":
         """`count` places along one axis, from `first` on."""
         shape = list(self.shape)
         shape[axis] = count
-        return replace(self, address=self.address + first * self.strides[axis], shape=tuple(shape))
+        return self._with(self.address + first * self.strides[axis], shape, self.strides)
 
     def at(self, axis: int, index: Any) -> "Strided":
         """One place along an axis, which is then gone."""
@@ -94,7 +94,12 @@ class Strided:
         shape, strides, axis = list(self.shape), list(self.strides), axis % self.ndim
         shape[axis : axis + 1] = count, size
         strides.insert(axis, strides[axis] * size)
-        return replace(self, shape=tuple(shape), strides=tuple(strides))
+        return self._with(self.address, shape, strides)
+
+    def _with(self, address: Any, shape: Sequence[Any], strides: Sequence[Any]) -> "Strided":
+        return Strided(
+            address, (*shape,), (*strides,), self.dtype, self.core, self.is_spread, self.source
+        )
 
     def is_like(self, other: "Strided") -> bool:
         """Whether the two are laid out alike."""

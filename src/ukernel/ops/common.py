@@ -99,7 +99,7 @@ def any_length(dtype: str, quant: Quantization | None = None) -> TensorInfo:
     return TensorInfo((None, 3) if quant and quant.axis is not None else (None,), dtype, quant)
 
 
-def samples(random: np.random.Generator, dtype: str, *shape: int) -> Array:
+def samples(random: "np.random.Generator", dtype: str, *shape: int) -> Array:
     """A case's array: normal floats, or integers from the whole range."""
     if dtype in dtypes.FLOATS:
         return convert(random.normal(size=shape), dtypes.resolve(dtype))

@@ -1,8 +1,9 @@
 """`cast`, `quantize` and `dequantize`."""
 
+import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from ukernel.ops.common import (
     sample_per_channel,
     sample_quantization,
 )
+from ukernel.runtime import oneshot
 from ukernel.runtime.cases import Case, Resizable
 from ukernel.runtime.define import operator, shared_plain_dtype
 from ukernel.selectors import Selector
@@ -154,6 +156,15 @@ def _quantize_cases() -> Iterator[Case]:
     yield from _block_cases("float32", "int8")
 
 
+def _scale_as_numbers(keywords: Mapping[str, Any]) -> tuple[Sequence[Any], Hashable]:
+    """So that a one-shot call with a new scale finds the same records."""
+    quant = keywords.get("quant")
+    if type(quant) is not Quantization or quant.axis is not None:
+        return (), None
+    rest = {**keywords, "quant": None}
+    return (quant.scale, quant.zero_point), (*rest, *map(oneshot.frozen, rest.values()))
+
+
 @_conversion(
     "quantize",
     _infer_quantize,
@@ -200,3 +211,7 @@ def _dequantize_cases() -> Iterator[Case]:
 )
 def dequantize(q: Any, *, quant: Quantization | None = None, dtype: Any = "float32") -> Any:
     """The real values (q − zero_point)·scale, computed in float32."""
+
+
+quantize.definition = dataclasses.replace(quantize.definition, as_numbers=_scale_as_numbers)
+dequantize.definition = dataclasses.replace(dequantize.definition, as_numbers=_scale_as_numbers)

@@ -108,7 +108,7 @@ def _norm_cases(inputs: int) -> Iterator[Case]:
 def _layer_norm_accuracy(problem: Problem) -> Accuracy:
     def slack(expected: Array, x: Array, *given: Array) -> Any:
         weight = given[0] if given else problem.params["weight"]
-        axis = problem.params.get("axis", -1)
+        axis = problem.params.get("axis", -1) if x.ndim > 1 else -1
         wide, eps = _in_range(x, problem.params["eps"], axis)
         scale = np.sqrt(wide.var(axis, keepdims=True) + eps)
         normal = np.abs(wide - wide.mean(axis, keepdims=True)) / scale

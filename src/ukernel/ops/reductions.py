@@ -228,7 +228,7 @@ def _infer_top_k(x: TensorInfo, k: int, axis: Axes, largest: bool) -> Any:
 
 
 def _top_k_case(rows: int, n: int, k: int) -> Case:
-    return Case(TensorInfo((rows, n), "float32"), k=min(k, n))
+    return Case(TensorInfo((rows, n), "float32"), k=k if k < n else n)
 
 
 def _top_k_cases() -> Iterator[Case]:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,7 @@ ACTIVATIONS: dict[Operator[..., Any], "Activation"] = {}
 
 
 _NO_BOUND = {"low": -math.inf, "high": math.inf}
+_EXACT = 2.0**53
 
 
 def _is_per_tensor(problem: Problem) -> bool:
@@ -88,6 +89,9 @@ class Activation:
             new=self.new,
             inputs=1,
         )(formula)
+        self._defaults = made.signature.defaults
+        if names and not any(isinstance(x, str) for x in self._defaults.values()):
+            made.definition = dataclasses.replace(made.definition, as_numbers=self._as_numbers)
         ACTIVATIONS[made] = self
         return made
 
@@ -104,6 +108,20 @@ class Activation:
         scales = [scale_and_zero(info)[0] for info in problem.operands]
         key = problem.operator, "entries", problem.inputs[0].quant, problem.output.quant
         return shared_table(key, lambda: entries_for(lambda x: self._rounded(problem, x), *scales))
+
+    def _as_numbers(self, keywords: Mapping[str, Any]) -> tuple[Sequence[Any], Hashable]:
+        """Besides their values, rows may tell apart which are `None`, and the sign of a zero."""
+        numbers, marks = [], ""
+        for name, value in {**self._defaults, **keywords}.items():
+            if type(value) in (float, int) and -_EXACT < value < _EXACT:
+                marks += "n" if value else repr(value)
+            elif value is None and name in _NO_BOUND:
+                value, marks = _NO_BOUND[name], marks + "-"
+            else:
+                return (), None
+            numbers.append(value)
+        is_refused = len(numbers) > len(self._defaults) or (self.check and numbers[0] > numbers[1])
+        return ((), None) if is_refused else (numbers, marks)
 
     def _infer(self, x: TensorInfo, out: TensorInfo | None, **params: Any) -> TensorInfo:
         if not x.quant:

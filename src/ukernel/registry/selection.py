@@ -155,13 +155,14 @@ class Selection:
         """Whether the selectors for which this is true could have changed the choice."""
 
         def could_change(row: Row) -> bool:
-            deciding = row.when, row.prefer
+            untaken = (is_new for name, is_new in self._new.items() if name not in row.takes)
+            deciding = row.when, row.prefer, *untaken
             if not any(each is not None and is_affected(each) for each in deciding):
                 return False
             steady = [c for c in row.conditions if not (is_affected(c) or c.reads >= STATE)]
             return not self._policy.objection(row) and all(c(self.problem) for c in steady)
 
-        return any(map(is_affected, self._new.values())) or any(map(could_change, self._tried))
+        return any(map(could_change, self._tried))
 
     def verdict(self, row: Row) -> Verdict:
         """What became of one row."""

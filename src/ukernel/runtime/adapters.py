@@ -66,7 +66,9 @@ class Site:
         return Terms(
             self.label,
             len(self.problem.inputs),
-            batch=self._batch(getattr(prepared, "constants", ())) if axes is None else {},
+            functools.partial(self._batch, getattr(prepared, "constants", ()))
+            if axes is None
+            else dict,
             own_axes=None if axes is None else self._own_axes(axes),
             in_place=in_place or self.is_elementwise,
             assembly=getattr(prepared, "assembly", None),

@@ -27,6 +27,7 @@ from ukernel.runtime.cores import Cores
 Infer: TypeAlias = Callable[..., Any]
 Forms: TypeAlias = Mapping[str, Callable[[Any], Any]]
 AxisKeys: TypeAlias = Callable[..., Sequence[Sequence[Hashable]]]
+AsNumbers: TypeAlias = Callable[[Mapping[str, Any]], tuple[Sequence[Any], Hashable]]
 Widens: TypeAlias = Callable[[TensorInfo, Mapping[str, Any]], Sequence[str]]
 
 
@@ -36,6 +37,9 @@ class Definition:
 
     `optional` names the inputs that may be left out, or given as parameters. With `adds_axis`,
     callers may give an `axis` that the function itself does not take.
+
+    `as_numbers(keywords)` takes out of a one-shot call the parameters that a row might read as
+    data, if they are valid. It gives their numbers, and a key for all else about the keywords.
     """
 
     infer: Infer
@@ -53,6 +57,7 @@ class Definition:
     widens: Widens | None = None
     scalars: bool = False
     axis_keys: AxisKeys | None = None
+    as_numbers: AsNumbers | None = None
 
     def normalised(self, params: Mapping[str, Any], are_kept: bool) -> dict[str, Any]:
         """Parameters in the one form that selectors, rows and caches read."""

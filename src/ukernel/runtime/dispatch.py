@@ -143,6 +143,7 @@ class Dispatched(Selectable, Generic[P, R]):
         return f"<dispatched function {self.name}{self.python_signature}>"
 
     def selectors_for(self, when: Selector) -> Callable[[Selector], Selector]:
+        """Its selectors pass over what is not an array, unless the row asks for it."""
         return admitting(when)
 
     def _rebuilding(self) -> Any:

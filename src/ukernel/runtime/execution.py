@@ -4,6 +4,7 @@ A call that needs no copy is recorded, and the cheap call takes any like it from
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
@@ -19,16 +20,18 @@ from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.window import Window
 from ukernel.native import entry
-from ukernel.native.launch import NeedsContiguous
+from ukernel.native.elementwise import prepare_for_loop
+from ukernel.native.launch import NeedsContiguous, interpreter
+from ukernel.native.loops import NativeLoop
 from ukernel.native.recording import Recording, placeholder
 from ukernel.native.records import MOST_ARRAYS, Record
 from ukernel.native.strided import Strided
 from ukernel.registry.rows import failure_in_prepare
 from ukernel.registry.selection import Selection
-from ukernel.runtime import checks, watching
+from ukernel.runtime import checks, rehearsal, watching
 from ukernel.runtime.adapters import Site, runner_for
 from ukernel.runtime.definition import Definition
-from ukernel.runtime.runners import NotRecordable
+from ukernel.runtime.runners import NativeRunner, NotRecordable
 
 Infos: TypeAlias = Sequence[TensorInfo]
 
@@ -77,6 +80,29 @@ class Execution:
     def entry(self) -> Callable[..., Any]:
         """The quickest way in to `run`."""
         return self._entry.function(self.run)
+
+    def rehearse(self, values: Sequence[Any], out: Any) -> None:
+        """Build the code for every size. Arrays among these show the layout that is to come."""
+        problem = self._problem
+        if type(self._runner) is not NativeRunner:
+            return
+        interpreter()
+        is_a_loop = type(self.prepared) is NativeLoop and self._cores and not self._cores.signature
+        if is_a_loop and all(x.contiguous for x in problem.operands):
+            prepare_for_loop(self.prepared, problem, self._threads)
+            return
+        count, samples = len(problem.inputs), []
+        arrays = [*[*values, *[None] * count][:count], *checks.listed_outputs(out)]
+        stated = [
+            n for x in outlined(problem.params).values() if type(x) is np.ndarray for n in x.shape
+        ]
+        for infos in rehearsal.spanning(problem.inputs, stated, lambda x: self._inferred(x, ())):
+            laid_out = list(itertools.starmap(_laid_out, itertools.zip_longest(infos, arrays)))
+            inputs, outputs = laid_out[:count], laid_out[count:]
+            if any(x.size for x in outputs):
+                whole = [(0, size) for size in outputs[0].shape]
+                samples.append((self._arranged(inputs, outputs), whole))
+        self._runner.rehearse(samples, self._threads)
 
     def window(self, *values: Any) -> Window:
         """The whole of the work for these inputs."""
@@ -247,6 +273,12 @@ def _prepare(site: Site, problem: Problem) -> Any:
         return site.row.prepare(problem)
     except Exception as error:
         raise failure_in_prepare(site.row, problem, error) from error
+
+
+def _laid_out(info: TensorInfo, given: Any) -> Strided:
+    array = Strided.packed(0, info.shape, info.dtype)
+    is_a_model = type(given) is np.ndarray and not given.flags.c_contiguous
+    return dataclasses.replace(array, strides=given.strides) if is_a_model else array
 
 
 def _may_vary(info: TensorInfo, scope: Scope) -> list[bool]:

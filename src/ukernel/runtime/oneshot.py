@@ -1,9 +1,19 @@
-"""The bounded caches behind `uk.exp(x)`: records for the cheap call, and kernels for the rest."""
+"""What an operator keeps between calls such as `uk.exp(x)`.
+
+Each operator has one `Calls`, which goes with it. A call is tried in three ways:
+
+1. Its key, which is the policy and its parameters, leads to records. One that fits the arrays runs
+   in generated code. A record owns the code and tables that it uses.
+2. Failing that, a kernel that was configured for the same key and layouts runs, and is recorded.
+3. Failing that, one is configured.
+
+The oldest keys and kernels make way for new ones, and `uk.clear_cache` drops them all.
+"""
 
 import contextlib
 import dataclasses
-import functools
 import struct
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -11,9 +21,10 @@ import numpy as np
 
 from ukernel.core import dtypes
 from ukernel.core.dtypes import Array
-from ukernel.core.numbers import Numbers
+from ukernel.core.numbers import Numbers, plain_range
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
+from ukernel.core.tensor_info import TensorInfo
 from ukernel.native.entry import Entry
 from ukernel.native.recording import Recording
 from ukernel.registry.selectable import Selectable
@@ -24,80 +35,90 @@ from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.runners import NotRecordable
 
 _KEPT = 256
-_KERNELS_WITH_ARRAYS_KEPT = 32  # weights can be megabytes each
+_KEPT_WITH_ARRAYS = 32  # weights can be megabytes each
 _PLAIN = frozenset({str, int, bool, type(None), Quantization})
 
-#: By operator, policy, the table's version and parameters.
-entries: dict[Hashable, Entry] = {}
-#: For each operator, the policy and version under which it was last called, and its plain entry.
-recent: dict[object, tuple[object, int, Callable[..., Any]]] = {}
+_everyones: "weakref.WeakSet[Calls]" = weakref.WeakSet()
 
 
 class Uncacheable(Exception):
     """A parameter is of a kind whose equality cannot be trusted."""
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Choice:
-    """A kernel, and the selection that led to it."""
+    """A kernel, and the selection that led to it. It `serves` calls that are described so."""
 
     kernel: Kernel
     selection: Selection
+    serves: object = None
     was_used: bool = False
     defies_recording: bool = False
 
+    def __post_init__(self) -> None:
+        #: `None`, or a function that asks again the predicates which had a say.
+        self.recheck = self.selection.recheck
+
     def is_worth_recording(self, inputs: Sequence[Any], outputs: Sequence[Array]) -> bool:
         """A record that serves only one shape is made when that shape comes again."""
-        row, is_volatile = self.selection.chosen(), self.selection.recheck is not None
-        may_recur = self.was_used or row.any_size
-        is_hopeless = is_volatile or self.defies_recording
+        may_recur = self.was_used or self.selection.chosen().any_size
+        is_hopeless = self.recheck is not None or self.defies_recording
         return may_recur and not is_hopeless and self.kernel.execution.can_record(inputs, outputs)
 
-    def stands(self) -> bool:
-        """Whether selecting again would give the same row."""
-        recheck = self.selection.recheck
-        return recheck is None or recheck()
+
+class Calls:
+    """One operator's records and kernels. Threads share it with no lock, so lists are replaced."""
+
+    def __init__(self) -> None:
+        self.clear()
+        _everyones.add(self)
+
+    def clear(self) -> None:
+        self.records: dict[Hashable, Entry] = {}
+        #: The policy and the table's version at the last call with no keywords, and its `attempt`.
+        self.latest: tuple[object, int, Any] = None, 0, None
+        self._choices: list[Choice] = []
+
+    def make_room_for(self, key: Hashable) -> None:
+        """Calls with this key are recorded from the next one on."""
+        if len(self.records) >= _KEPT:
+            with contextlib.suppress(RuntimeError, StopIteration):  # another thread is at it too
+                self.records.pop(next(iter(self.records)), None)
+        self.records[key] = Entry()
+
+    def choice_for(self, call: object) -> Choice | None:
+        """An earlier call's choice, if selecting again would give the same row."""
+        for choice in self._choices:
+            if choice.serves == call:
+                return choice if choice.recheck is None or choice.recheck() else None
+        return None
+
+    def keep(self, choice: Choice, call: object, has_arrays: bool) -> None:
+        """`call` is compared and never hashed, so an array in it costs little if it differs."""
+        choice.serves = call
+        others = [other for other in self._choices if other.serves != call]
+        self._choices = [choice, *others[: (_KEPT_WITH_ARRAYS if has_arrays else _KEPT) - 1]]
 
 
 def clear_cache() -> None:
     """Drop the kernels, and so the tables, that one-shot calls have kept."""
-    _slot.cache_clear()
-    _slot_with_arrays.cache_clear()
-    entries.clear()
-    recent.clear()
-
-
-def add_entry(key: Hashable) -> None:
-    """Make room for the records of calls with this key, dropping the oldest if need be."""
-    if len(entries) >= _KEPT:
-        with contextlib.suppress(RuntimeError, StopIteration):  # another thread is at it too
-            entries.pop(next(iter(entries)), None)
-        recent.clear()
-    entries[key] = Entry()
-
-
-def choice_for(key: Hashable, has_arrays: bool, choose: Callable[[], Choice]) -> Choice:
-    """The choice for a call, made now or by an earlier one."""
-    slot = (_slot_with_arrays if has_arrays else _slot)(key)
-    if slot and (choice := slot[0]).stands():
-        return choice
-    slot[:] = [choice := choose()]
-    return choice
+    for calls in list(_everyones):
+        calls.clear()
 
 
 def frozen(value: Any) -> object:
-    """A key that is equal only for parameters that no operator could tell apart."""
+    """What is equal only for parameters that no operator could tell apart."""
     kind = type(value)
     if kind is str or value is None:
         return value
+    if kind is float:
+        return struct.pack("d", value)  # keeps -0.0 from 0.0, and lets NaN equal itself
     if isinstance(value, Selectable):
         return value.as_key()
     if kind in _PLAIN or isinstance(value, type | np.dtype) or kind.__module__ == "torch":
         if hasattr(kind, "shape") and not isinstance(value, np.dtype):
             raise Uncacheable
         return kind, value
-    if kind is float:
-        return struct.pack("d", value)  # keeps -0.0 from 0.0, and lets NaN equal itself
     if kind in (tuple, list):
         return kind, *map(frozen, value)
     if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
@@ -107,18 +128,18 @@ def frozen(value: Any) -> object:
 
 def layout(value: Array | Numbers) -> object:
     """What selection can tell of an operand."""
-    if isinstance(value, Numbers):
+    if type(value) is Numbers:
         return value.kinds, value.shape
-    return value.dtype, value.shape, value.flags.c_contiguous
+    return value.dtype, value.shape, value.flags.c_contiguous  # type: ignore[union-attr]
 
 
 def scope_for(
     choice: Choice,
     definition: Definition,
     select: Callable[[Problem], Selection],
-    quant: Quantization | None,
+    numbers: Sequence[Any],
 ) -> Scope:
-    """The calls that may share this choice. `quant` is the one that is passed as two numbers."""
+    """The calls that may share this choice. They pass some parameters as `numbers`."""
     problem, row = choice.selection.problem, choice.selection.chosen()
 
     def outputs_for(inputs: Infos, out: Infos) -> Infos:
@@ -131,10 +152,35 @@ def scope_for(
         return outputs
 
     def add_arguments(recording: Recording) -> None:
-        if quant is not None:
-            _add_quantization(recording, choice, quant)
+        if as_data := numbers and _as_data(choice, numbers):
+            places = [
+                recording.number(type(x), *how) for x, how in zip(numbers, as_data, strict=True)
+            ]
+            recording.numbers = places[0].address
+            return
+        for number in numbers:
+            recording.number(type(number), np.dtype(np.float64), number, number)
 
     return Scope(outputs_for, row.any_size, _narrower(definition, problem), add_arguments)
+
+
+def _as_data(choice: Choice, numbers: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """A dtype and a range for each number, if the row would serve for any in those ranges."""
+    loop, problem = choice.kernel.execution.prepared, choice.kernel.problem
+    if "quant" in problem.params:
+        is_data = getattr(loop, "data_is_quantization", False)
+        if not is_data or choice.selection.reads_parameter("quant"):
+            return []
+        codes = next(x.dtype_name for x in problem.operands if x.dtype_name in dtypes.CODES)
+        real = np.dtype(np.float32)
+        return [(real, 2.0**-126, 2.0**127), (real, *dtypes.limits(codes))]
+    name = getattr(loop, "data_is_parameters", "")
+    if not name or any(map(choice.selection.reads_parameter, problem.params)):
+        return []
+    info = TensorInfo((), name)
+    no_bounds = (np.inf, -np.inf) if name in dtypes.FLOATS else ()
+    ranges = [(x, x) if x in no_bounds else plain_range(x, info) for x in numbers]
+    return [(info.dtype, *each) for each in ranges if each] if all(ranges) else []
 
 
 def _narrower(definition: Definition, problem: Problem) -> Mapping[int, Sequence[str]]:
@@ -145,27 +191,3 @@ def _narrower(definition: Definition, problem: Problem) -> Mapping[int, Sequence
         return {}
     tried = [model.dtype_name, *definition.widens(model, problem.params)]
     return {k: tried[: tried.index(name)] for k, name in weak.items()}
-
-
-def _add_quantization(recording: Recording, choice: Choice, quant: Quantization) -> None:
-    """Any scale and zero point, if the row takes them as data. Otherwise only these."""
-    scales: Any = quant.scale, quant.scale
-    zero_points: Any = quant.zero_point, quant.zero_point
-    is_data = getattr(choice.kernel.execution.prepared, "data_is_quantization", False)
-    is_data = is_data and not choice.selection.reads_parameter("quant")
-    if is_data:
-        codes = next(x for x in choice.kernel.problem.operands if x.dtype_name in dtypes.CODES)
-        scales, zero_points = (2.0**-126, 2.0**127), dtypes.limits(codes.dtype_name)
-    scale = recording.number(float, np.dtype(np.float32), *scales)
-    recording.number(int, np.dtype(np.float32), *zero_points)
-    recording.quantization = scale.address if is_data else None
-
-
-@functools.lru_cache(_KEPT)
-def _slot(key: Hashable) -> list[Choice]:
-    return []
-
-
-@functools.lru_cache(_KERNELS_WITH_ARRAYS_KEPT)
-def _slot_with_arrays(key: Hashable) -> list[Choice]:
-    return []

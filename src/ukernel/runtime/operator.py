@@ -15,7 +15,6 @@ from ukernel.core.errors import Status, ValidationError
 from ukernel.core.numbers import SCALAR_TYPES, Numbers
 from ukernel.core.parameters import Parameters, outlined
 from ukernel.core.problem import Problem
-from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.registry.policy import Policy, current_policy
 from ukernel.registry.rows import Prepare
@@ -33,8 +32,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # Every call reads these, so they are spared a lookup in their modules.
-_entries, _recent, _frozen = oneshot.entries, oneshot.recent, oneshot.frozen
-_with_tensors = tensors.attempt
+_frozen, _layout = oneshot.frozen, oneshot.layout
+_ARRAYS = frozenset({np.ndarray})
 
 
 class Symbolic:
@@ -57,7 +56,7 @@ class Operator(Selectable, Generic[P, R]):
     """
 
     def __init__(self, name: str, function: Callable[P, R], definition: Definition) -> None:
-        self.definition = definition
+        self.definition, self.calls = definition, oneshot.Calls()
         self.signature = Signature(name, function, definition.inputs, definition.adds_axis)
         super().__init__(name, function, definition.reference, definition.new)
         self.argument_names = (*self.signature.inputs, *self.signature.parameters)
@@ -74,28 +73,33 @@ class Operator(Selectable, Generic[P, R]):
     def __call__(self, *args: Any, kernel: str | None, **kw: Any) -> R: ...
     def __call__(self, *args: Any, out: Any = None, **kw: Any) -> Any:
         """Configure (through a bounded cache) and run."""
-        policy = current_policy()
-        last = None if kw else _recent.get(self)
-        if last and last[0] is policy and last[1] == TABLE.version:
-            result = last[2](*args, out=out)
+        policy, calls = current_policy(), self.calls
+        was_under, version, attempt = calls.latest
+        if not kw and was_under is policy and version == TABLE.version:
+            result = attempt(*args, out=out)
             if result is not None:
                 return result
-        else:
-            last = None
         if args and isinstance(args[0], Symbolic):
             return args[0].apply(self, args, out, kw)
-        if last and (result := _with_tensors(last[2], args, out)) is not None:
-            return result
 
-        key, inputs, arguments, kw = self._keyed(policy, args, kw)
-        if entry := _entries.get(key):
+        key, inputs, numbers, kw = self._keyed(policy, args, kw)
+        if records := calls.records.get(key):
+            attempt, arguments = records.attempt, (*inputs, *numbers)
             if not kw:
-                _recent[self] = policy, TABLE.version, entry.attempt
-            run = entry.attempt
-            result = run(*arguments, out=out)
-            if result is not None or (result := _with_tensors(run, arguments, out)) is not None:
+                calls.latest = policy, TABLE.version, attempt
+            if (result := attempt(*arguments, out=out)) is not None:
                 return result
-        return self._call(key, inputs, arguments[len(inputs) :], out, kw)
+            if (result := tensors.attempt(attempt, arguments, out)) is not None:
+                return result
+            if (
+                not kw
+                and _ARRAYS.issuperset(map(type, inputs))
+                and (out is None or type(out) in _ARRAYS)
+            ):
+                choice = calls.choice_for(self._call_of(policy, inputs, out, kw))
+                if choice and choice.recheck:  # no record can ask a predicate
+                    return choice.kernel.run(*inputs, out=out)
+        return self._call(key, inputs, numbers, out, kw)
 
     @tensors.untraced
     def validate(self, *args: Any, out: Any = None, kernel: str | None = None, **kw: Any) -> Status:
@@ -210,33 +214,38 @@ class Operator(Selectable, Generic[P, R]):
             label = watching.Label(selection, is_one_shot)
             with watching.compiling(label):
                 execution = Execution(definition, selection, threads, reduced, label)
+                if not is_one_shot:
+                    execution.rehearse(args, out)
         return oneshot.Choice(Kernel(row.name, row.backend, problem, execution), selection)
 
     def _keyed(
         self, policy: Policy, args: Sequence[Any], kw: dict[str, Any]
     ) -> tuple[Hashable, Sequence[Any], Sequence[Any], dict[str, Any]]:
-        """A call's key, its inputs, its arguments for the cheap call, and its other keywords."""
+        """The key of a call's records, its inputs, the numbers that follow them, and its keywords.
+
+        The key is `None` if no record could tell this call's parameters from another's.
+        """
         inputs = args
         if len(args) != self.signature.plain_count:
             try:
                 inputs, kw = self.signature.split(args, kw)
             except ValidationError as error:
                 raise ValidationError(f"{self.name}: {error}") from None
-        key, arguments = [self, policy, TABLE.version, *kw], inputs
-        for name, value in kw.items():
-            if type(value) is str:
-                key.append(value)
-            elif type(value) is Quantization and name == "quant" and value.axis is None:
-                key.append(Quantization)  # so that a new scale finds the same records
-                arguments = (*inputs, value.scale, value.zero_point)
-            elif type(value) is np.ndarray:  # too large to keep many keys of
-                return None, inputs, inputs, kw
-            else:
-                try:
-                    key.append(_frozen(value))
-                except oneshot.Uncacheable:
-                    return None, inputs, inputs, kw
-        return tuple(key), inputs, arguments, kw
+        if not kw:
+            return (policy, TABLE.version), inputs, (), kw
+        try:
+            if as_numbers := self.definition.as_numbers:
+                numbers, rest = as_numbers(kw)
+                if numbers:
+                    return (policy, TABLE.version, rest), inputs, numbers, kw
+            key = [policy, TABLE.version, *kw]
+            for value in kw.values():
+                if type(value) is np.ndarray:
+                    return None, inputs, (), kw
+                key.append(value if type(value) is str else _frozen(value))
+        except oneshot.Uncacheable:
+            return None, inputs, (), kw
+        return tuple(key), inputs, (), kw
 
     @tensors.untraced
     def _call(
@@ -247,7 +256,7 @@ class Operator(Selectable, Generic[P, R]):
         out: Any,
         kw: dict[str, Any],
     ) -> Any:
-        """A one-shot call that no record fits as it stands. `numbers` follow the inputs in one."""
+        """A one-shot call that no record fits as it stands."""
         kw, policy = dict(kw), current_policy()
         pin = kw.pop("kernel", None)
         for value in (*values, *kw.values()):
@@ -259,47 +268,50 @@ class Operator(Selectable, Generic[P, R]):
             if len(values) + len(outputs) + len(kw) > 1:
                 self.definition.require_aligned(values, out, self.signature.defaults | kw)
         given = None if out is None else tuple(outputs)
-        # The cheap call takes a number as it is, but a list only through a kernel.
+        # A record takes a number as it is, but a list only through a kernel.
         plain = [
             value if type(value) in SCALAR_TYPES else x
             for value, x in zip(values, read, strict=True)
         ]
-        entry = _entries.get(key)
-        if entry is not None:
-            result = entry.attempt(*plain, *numbers, out=given)
-            if result is not None:
-                return result if out is None else checks.as_returned(out)
+        records = self.calls.records.get(key)
+        if records and (result := records.attempt(*plain, *numbers, out=given)) is not None:
+            return result if out is None else checks.as_returned(out)
 
-        choice = self._cached_choice(read, given, pin, kw, policy)
-        result, execution = choice.kernel.run(*read, out=out), choice.kernel.execution
-        if entry is None and key is not None:
-            oneshot.add_entry(key)
-        elif entry and choice.is_worth_recording(plain, outputs) and entry.has_room():
+        choice = self._kept_choice(read, given, pin, kw, policy)
+        result = choice.kernel.run(*read, out=out)
+        if records is None and key is not None:
+            self.calls.make_room_for(key)
+        elif records and choice.is_worth_recording(plain, outputs) and records.has_room():
             select = functools.partial(self.select, policy=policy, pin=pin)
-            quant = kw["quant"] if numbers else None
-            scope = oneshot.scope_for(choice, self.definition, select, quant)
-            record = execution.record(plain, outputs, scope)
-            choice.defies_recording = record is None or not entry.add(record)
+            scope = oneshot.scope_for(choice, self.definition, select, numbers)
+            record = choice.kernel.execution.record(plain, outputs, scope)
+            choice.defies_recording = record is None or not records.add(record)
         choice.was_used = True
         return result
 
-    def _cached_choice(
+    def _kept_choice(
         self, read: Sequence[Any], out: Any, pin: Any, kw: dict[str, Any], policy: Policy
     ) -> oneshot.Choice:
-        choose = functools.partial(self._choose, read, out, pin, kw, is_one_shot=True)
+        TABLE.load(policy.admits)
         try:
-            params = tuple(map(_frozen, (pin, *kw, *kw.values())))
+            call = self._call_of(policy, read, out, kw if pin is None else kw | {"kernel": pin})
         except oneshot.Uncacheable:
-            return choose()
-        TABLE.load()
-        layouts = [*map(oneshot.layout, read), None, *map(oneshot.layout, out or ())]
+            return self._choose(read, out, pin, kw, is_one_shot=True)
         if self.definition.widens and Numbers in map(type, read):  # the dtype depends on the value
             with self._named_in_errors():
-                layouts += self.definition.describe(read, self.signature.defaults | kw)
-        has_arrays = any(type(value) in (np.ndarray, list) for value in kw.values())
-        return oneshot.choice_for(
-            (self, policy, TABLE.version, *params, *layouts), has_arrays, choose
-        )
+                call += self.definition.describe(read, self.signature.defaults | kw)
+        if (choice := self.calls.choice_for(call)) is None:
+            choice = self._choose(read, out, pin, kw, is_one_shot=True)
+            self.calls.keep(choice, call, any(type(x) in (np.ndarray, list) for x in kw.values()))
+        return choice
+
+    @staticmethod
+    def _call_of(policy: Policy, read: Sequence[Any], out: Any, kw: Mapping[str, Any]) -> list[Any]:
+        """All that a kernel depends on, with what is likeliest to differ first."""
+        call = [*map(_layout, read), policy, TABLE.version]
+        if out is not None:
+            call += map(_layout, out if type(out) is tuple else (out,))
+        return [*call, *kw, *map(_frozen, kw.values())] if kw else call
 
 
 def _describe_outputs(out: Any) -> list[TensorInfo]:

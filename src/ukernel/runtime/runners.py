@@ -1,27 +1,32 @@
 """Runners: the one form in which the runtime knows a row, whatever `prepare` returned."""
 
 import abc
+import contextlib
 import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ukernel.core import dtypes, float_mode
 from ukernel.core.dtypes import Array
-from ukernel.core.errors import BackendError
+from ukernel.core.errors import BackendError, ValidationError
 from ukernel.core.rounding import convert
 from ukernel.core.tensors import untraced
 from ukernel.core.threads import share
 from ukernel.core.window import Window
-from ukernel.native.launch import FixedPlan, NeedsContiguous
+from ukernel.native.launch import Bounds, FixedPlan, Launch, NeedsContiguous
 from ukernel.native.pool import MOST_THREADS
 from ukernel.native.recording import Recording
+from ukernel.native.repertoire import Repertoire
 from ukernel.native.strided import Strided
 from ukernel.runtime import scheduler, watching
+
+#: Arranged arrays that need not exist, and the window of all their work.
+Sample: TypeAlias = tuple[Sequence[Strided], Bounds]
 
 _PLANS_KEPT = 16
 # A function like the reference makes wide temporaries. In blocks of this size, they stay small.
@@ -43,10 +48,14 @@ class Terms:
 
     label: str
     inputs: int
-    batch: dict[int, int]
+    find_batch: Callable[[], dict[int, int]]
     own_axes: tuple[int, ...] | None
     in_place: bool
     assembly: Callable[[], str] | None
+
+    @functools.cached_property
+    def batch(self) -> dict[int, int]:
+        return self.find_batch()
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -120,9 +129,27 @@ class NativeRunner(Runner):
         super().__init__(terms)
         self._plan, self._keepalive, self._label = plan, keepalive, label
         self._plans: dict[object, FixedPlan] = {}
+        self._repertoire = Repertoire()
+
+    def rehearse(self, samples: Sequence[Sample], threads: int) -> None:
+        """Build all the code that these runs need, and so any run between them."""
+
+        def trace(arrays: Sequence[Strided], window: Bounds) -> None:
+            FixedPlan(self._plan, arrays, window, Launch(threads, self._repertoire))
+
+        def trace_all() -> None:
+            for arrays, window in samples:
+                with contextlib.suppress(ValidationError):  # such sizes will be refused
+                    try:
+                        trace(arrays, window)
+                    except NeedsContiguous:
+                        trace(list(map(_as_if_copied, arrays)), window)
+
+        self._repertoire.rehearse(trace_all)
 
     def record(self, recording: Recording, arrays: Sequence[Strided]) -> None:
         recording.keep(self._keepalive)
+        recording.repertoire = self._repertoire
         self._plan(recording, *arrays)
 
     def _run_as_is(self, arrays: Sequence[Strided], window: Window, threads: int) -> None:
@@ -132,7 +159,8 @@ class NativeRunner(Runner):
             if len(self._plans) >= _PLANS_KEPT:
                 self._plans.clear()
             with float_mode.standard(), watching.compiling(self._label):
-                plan = self._plans[layout] = FixedPlan(self._plan, arrays, window.bounds, threads)
+                launch = Launch(threads, self._repertoire)
+                plan = self._plans[layout] = FixedPlan(self._plan, arrays, window.bounds, launch)
         plan.run(arrays)
 
 
@@ -295,6 +323,13 @@ def _is_plain(array: Strided) -> bool:
 
 def _is_packed(array: Strided) -> bool:
     return _is_plain(array) and array.is_contiguous and not array.is_spread
+
+
+def _as_if_copied(array: Strided) -> Strided:
+    shape = array.shape
+    if array.is_spread:
+        shape = (*shape[: -array.core], math.prod(shape[-array.core :]))
+    return replace(Strided.packed(0, shape, array.dtype), core=1 if array.is_spread else array.core)
 
 
 def _copy(array: Strided, is_input: bool, may_repeat: bool) -> Strided:

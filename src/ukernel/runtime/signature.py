@@ -76,6 +76,9 @@ class Signature:
 
         Optional inputs that are declared as such count as inputs by keyword too.
         """
+        count = len(self.inputs)
+        if not (keywords or self.optional) and count <= len(arguments) <= len(self._positional):
+            return arguments[:count], dict(zip(self._positional[count:], arguments[count:]))  # noqa: B905
         given = self._by_name(arguments, keywords)
         if not all(map(given.__contains__, self.inputs)):
             self.bind(arguments, keywords)

@@ -228,7 +228,10 @@ def _each_among(
         if problem.not_plain:
             return None  # so that the opposite does not hold either
         infos = problem.operands_at(operand)
-        return bool(infos) and allowed.issuperset(map(read, infos))
+        for info in infos:
+            if read(info) not in allowed:
+                return False
+        return bool(infos)
 
     def found(problem: Problem) -> str:
         return problem.not_plain or _given(map(read, problem.operands_at(operand)))

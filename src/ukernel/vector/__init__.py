@@ -51,7 +51,7 @@ from ukernel.codegen.values import Vec, where
 from ukernel.codegen.views import View
 from ukernel.core.sizes import least, most
 from ukernel.native.strided import Strided
-from ukernel.vector.formula import Formula, Lookup, OfQuantization, Unrolled
+from ukernel.vector.formula import Formula, Lookup, OfParameters, OfQuantization, Unrolled
 from ukernel.vector.functions.exponential import (
     coarse_tanh,
     exp,
@@ -99,6 +99,7 @@ __all__ = [
     "HALF_ARITHMETIC",
     "Formula",
     "Lookup",
+    "OfParameters",
     "OfQuantization",
     "Planner",
     "RowPlan",

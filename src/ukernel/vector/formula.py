@@ -49,6 +49,10 @@ class OfQuantization(Formula):
     """
 
 
+class OfParameters(Formula):
+    """The same for one whose numbers are an activation's parameters, in order and of one dtype."""
+
+
 @dataclass(frozen=True, eq=False)
 class Lookup:
     """A table of 2ᵏ entries, to be indexed by the low k bits of an 8- or 16-bit vector."""
@@ -111,15 +115,20 @@ class Compiled:
         data = self._arguments.data()
         return NativeLoop(
             self.program.address(),
-            data.ctypes.data,
+            data.ctypes.data if data.size else 0,
             keepalive=(self.program, data, self._arguments.tables),
             constants=tuple(self._arguments.streams),
             width=self._width,
             two_dimensional=True,
             data_is_quantization=type(self._formula) is OfQuantization,
-            cost=1 + self.program.ir.count("@llvm.fma") // _MULTIPLY_ADDS_PER_COPY,
+            data_is_parameters=self._dtype_of_parameters(),
+            cost=1 + self.program.multiply_adds // _MULTIPLY_ADDS_PER_COPY,
             assembly=self.program.assembly,
         )
+
+    def _dtype_of_parameters(self) -> str:
+        numbers = [x for x in self._formula.arguments.values() if isinstance(x, np.generic)]
+        return name_of(numbers[0].dtype) if type(self._formula) is OfParameters and numbers else ""
 
 
 def _build(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,12 +14,15 @@ from ukernel.core.problem import Problem
 from ukernel.core.sizes import Int, least
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.native.batches import each_place
+from ukernel.native.buffers import turn_over
 from ukernel.native.elementwise import plan_elementwise
 from ukernel.native.launch import Launch, run_once
 from ukernel.native.pool import PARTS_PER_THREAD
 from ukernel.native.strided import Strided, merged_axes
 from ukernel.selectors.host import host_cpu
 from ukernel.vector.formula import Arguments, Compiled, Formula
+
+_Variant = TypeVar("_Variant")
 
 
 class Planner:
@@ -83,6 +86,14 @@ class Planner:
         """Whether work that takes about this long gains from threads."""
         return self._launch.is_worth_sharing(nanoseconds)
 
+    def variant(self, name: str, best: _Variant, *few: _Variant) -> _Variant:
+        """A static argument that depends on sizes, such as lanes. `name` tells it from others.
+
+        It is `best`, unless the kernel was configured for open sizes among which that differs.
+        Then it is the first of the `few` that is no greater, or else the last, which must suit all.
+        """
+        return self._launch.repertoire.variant(name, best, few)
+
     def workspace(self, dtype: str, *shape: Int) -> Strided:
         """An array with stale contents, on a cache line. In a shared loop, each thread has one."""
         kind = dtypes.resolve(dtype)
@@ -112,13 +123,33 @@ class Planner:
             loop = self._launch.keep(compiled.loop())
             plan_elementwise(loop, self.target, len(outputs), True, self._launch, *inputs, *outputs)
 
+    def copy(self, source: Strided, sink: Strided) -> None:
+        """Copy an array to one of the same shape and dtype, in any layout."""
+        words = np.dtype(f"u{source.itemsize}")
+        source, sink = (replace(x, dtype=words, core=0, is_spread=False) for x in (source, sink))
+        self.elementwise(Formula(_same), [source], [sink])
+
+    def turn_over(self, source: Strided, sink: Strided) -> None:
+        """The same from a matrix whose columns are contiguous to one whose rows are.
+
+        Their sizes may be those of a turn of a loop.
+        """
+        if self._links:
+            turn_over(self._launch, self.target, source, sink)
+
     def _call(
-        self, program: Program, addresses: Sequence[Int], sizes: Sequence[Int], rest: Arguments
+        self, recipe: Sequence[Any], addresses: Sequence[Int], sizes: Sequence[Int], rest: Arguments
     ) -> None:
+        if (program := self._launch.repertoire.program(*recipe)) is None:
+            return
         self.programs.append(program)
         self._launch.keep((program, rest.tables))
         function = program.address() if self._links else 0
         self._launch.call(function, addresses, sizes, data=self.keep(rest.data()).address)
+
+
+def _same(x: Any) -> Any:
+    return x
 
 
 def run_plan(

@@ -45,8 +45,8 @@ class Routine:
             shapes.append(("target", block.static(planner.target)))
         if block.constants.streams:
             raise TypeError("a routine takes an array as planner.keep(array), not in a Formula")
-        program = _program(planner.target, self.body, tuple(shapes))
-        planner._call(program, block.addresses, block.integers, block.constants)
+        recipe = _program, planner.target, self.body, tuple(shapes)
+        planner._call(recipe, block.addresses, block.integers, block.constants)
 
 
 def routine(body: Callable[..., None]) -> Routine:

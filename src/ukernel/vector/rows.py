@@ -132,14 +132,15 @@ def body(
     registry: Registry | None = None,
     name: str | None = None,
     arguments: Callable[[Problem], Mapping[str, Any]] | None = None,
+    kind: type[Formula] = Formula,
     **options: Any,
 ) -> Callable[[_Body], _Body]:
     """Make the decorated function of vectors a row of an elementwise operator, on every target.
 
     It takes the inputs, then the parameters by name. Numbers arrive as vectors of the inputs'
-    dtype, and strings as they are; or `arguments(problem)` gives them, as for a `Formula`. The
-    rows have the function's name, or `name`. A backend passes its `registry`. `options` go to
-    `add_rows`.
+    dtype, and strings as they are; or `arguments(problem)` gives them, as for a `Formula` of
+    this `kind`. The rows have the function's name, or `name`. A backend passes its `registry`.
+    `options` go to `add_rows`.
     """
     if not getattr(operator, "elementwise", False):
         raise RegistrationError(f"a vector body needs an elementwise operator; given {operator!r}")
@@ -148,7 +149,7 @@ def body(
 
     def decorate(function: _Body) -> _Body:
         def formula(problem: Problem) -> Formula:
-            return Formula(function, **(arguments or _arguments)(problem))
+            return kind(function, **(arguments or _arguments)(problem))
 
         for each in dtypes:
             suits = plain(each) if arguments else plain(each) & _PARAMETERS_FIT

@@ -47,7 +47,9 @@ def _rounded(problem: uk.Problem) -> dict[str, Any]:
     return rounded_parameters(problem.inputs[0], problem.params)
 
 
-body = functools.partial(v.body, registry=_ROWS, arguments=_rounded, priority=PRIORITY)
+body = functools.partial(
+    v.body, registry=_ROWS, arguments=_rounded, kind=v.OfParameters, priority=PRIORITY
+)
 
 
 def _finite_if_zero(factor: Vec, x: Vec) -> Vec:

@@ -1,4 +1,4 @@
-"""Routines whose lanes run across the batch. Operands are (core axes..., rows), or (rows,)."""
+"""Routines whose lanes run across the batch. Operands are (length, rows), or (rows,)."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -10,7 +10,7 @@ from ukernel.codegen.spans import Span
 from ukernel.codegen.values import Vec
 from ukernel.codegen.views import View
 from ukernel.vector.routines import routine
-from ukernel.vector.rowwise.along import PAGE, unravelled
+from ukernel.vector.rowwise.along import PAGE, with_steps
 from ukernel.vector.rowwise.order import BLOCK, GROUP, LANES, Reduction, Total
 from ukernel.vector.rowwise.passes import Passes, Reader
 from ukernel.vector.rowwise.reductions import Trace
@@ -29,12 +29,13 @@ def short_rows(
     length: int,
     lanes: int,
     prefetches: bool,
+    steps: Sequence[int | None],
 ) -> None:
     """Every pass over rows that are shorter than a group, with all their elements at hand.
 
     An operand whose rows follow each other with no gap is given as one flat axis.
     """
-    body = passes.body
+    body, operands = passes.body, with_steps(operands, steps)
     inputs, outputs = operands[: len(body.inputs)], operands[len(body.inputs) :]
     for span in over(rows, lanes):
         reader = Reader(passes, data.start, constant(length, "int64"))
@@ -112,13 +113,14 @@ def reduce_block(
     has_groups: bool,
     is_packed: bool,
     is_whole: bool,
+    steps: Sequence[int | None],
 ) -> None:
     """One pass over one block of a strip of rows. If it `is_whole`, the `results` are finished.
 
     `running` has a line for each of the order's lanes and `QUARTER` more, padded to whole spans.
     Lanes are worked on a few at a time, so that memory is read in a few long streams.
     """
-    strip = _Strip(Reader(passes, data.start, length), operands, found, number)
+    strip = _Strip(Reader(passes, data.start, length), with_steps(operands, steps), found, number)
     with when(strip.is_needed(lanes)):
         _reduce_block(strip, first, running, results, lanes, has_groups, is_packed, is_whole)
 
@@ -212,8 +214,10 @@ def write_strip(
     passes: Passes,
     lanes: int,
     writes_rows: bool,
+    steps: Sequence[int | None],
 ) -> None:
     """The last pass over some elements of a strip; or else the outputs that are not rows."""
+    operands = with_steps(operands, steps)
     strip = _Strip(Reader(passes, data.start, length), operands, found, len(passes.reducing))
     outputs = operands[len(passes.body.inputs) :]
     if not writes_rows:
@@ -225,7 +229,7 @@ def write_strip(
         for span in over(strip.rows, lanes):
             for out, value in zip(outputs, strip.trace(i, span).outputs, strict=True):
                 if out.ndim > 1:
-                    _element(out, i)[span] = value
+                    out[i, span] = value
 
 
 class _Strip:
@@ -259,17 +263,12 @@ class _Strip:
     def trace(self, i: Vec, span: Span) -> Trace:
         """The body on element i of some rows."""
         passes, values = self.reader.passes, self.per_row(span)
-        values |= {k: _element(self._operands[k], i)[span] for k in self._reads if k not in values}
+        values |= {k: self._operands[k][i, span] for k in self._reads if k not in values}
         if passes.kept is None or self.number < passes.kept[0]:
             return self.reader.trace(values, i)
-        holder = _element(self._operands[len(passes.body.inputs) + passes.kept[1]], i)
+        holder = self._operands[len(passes.body.inputs) + passes.kept[1]][i]
         if self.number > passes.kept[0]:
             return self.reader.trace(values, i, recalled=holder[span])
         trace = self.reader.trace(values, i)
         holder[span] = cast(Vec, trace.kept)
         return trace
-
-
-def _element(x: View, i: Vec) -> View:
-    element: View = x[unravelled(i, x.shape[:-1])]
-    return element

@@ -1,6 +1,7 @@
-"""Routines whose lanes run along a row. Operands are (rows, core axes...), or (rows,)."""
+"""Routines whose lanes run along a row. Operands are (rows, length), or (rows,)."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from ukernel.codegen.control import Variable, when
 from ukernel.codegen.lanes import any_lane, lane, lowest_bit, mask_bits
@@ -20,23 +21,30 @@ from ukernel.vector.statements import as_long_as, constant, lane_numbers, loop, 
 CACHED = 1 << 17  # elements that a later pass should still find in the cache
 PAGE = 4096  # bytes; the CPU's own prefetcher stops at the end of each
 
-#: An operand, and for one whose rows are not contiguous, a buffer of `BLOCK` elements.
-Buffered = tuple[View, View | None]
+
+def with_steps(operands: Sequence[View], steps: Sequence[int | None]) -> list[View]:
+    """The operands, with those last strides that are known, in bytes, as constants."""
+    return [
+        x if step is None else replace(x, strides=(*x.strides[:-1], step))
+        for x, step in zip(operands, steps, strict=True)
+    ]
 
 
 @routine
 def whole_rows(
-    operands: Sequence[Buffered],
+    operands: Sequence[View],
     data: View,
     length: Vec,
     *,
     passes: Passes,
     longest: int | None,
     prefetches: bool,
+    steps: Sequence[int | None],
     target: Target,
 ) -> None:
     """Every pass over each row in turn. `longest` is a bound on the length, if there is one."""
-    for index in loop(operands[0][0].shape[0]):
+    operands = with_steps(operands, steps)
+    for index in loop(operands[0].shape[0]):
         row = _Row(Reader(passes, data.start, length), operands, index, longest, prefetches, target)
         for number in range(len(passes.reducing)):
             for results in row.reader.finding(number, row.per_row, lanes=None):
@@ -50,7 +58,7 @@ def whole_rows(
 
 @routine
 def part_of_a_row(
-    operands: Sequence[Buffered],
+    operands: Sequence[View],
     data: View,
     length: Vec,
     start: Vec,
@@ -61,9 +69,11 @@ def part_of_a_row(
     passes: Passes,
     number: int,
     prefetches: bool,
+    steps: Sequence[int | None],
     target: Target,
 ) -> None:
     """One pass over some blocks of the first row. Each block's results go to `partials`."""
+    operands = with_steps(operands, steps)
     row = _Row(Reader(passes, data.start, length), operands, 0, None, prefetches, target)
     row.reader.found = {k: result[0] for k, result in enumerate(found) if result is not None}
     if number < len(passes.reducing):
@@ -86,7 +96,7 @@ class _Row:
     def __init__(
         self,
         reader: Reader,
-        operands: Sequence[Buffered],
+        operands: Sequence[View],
         index: Index,
         longest: int | None,
         prefetches: bool,
@@ -97,12 +107,10 @@ class _Row:
         self._inputs = len(reader.passes.body.inputs)
         self._longest, self._prefetches = longest or NOWHERE, prefetches
         self._at_once = 4 * target.lanes("float32")  # which hides the latency of a long body
-        self.per_row = {
-            k: x[index] for k, (x, _) in enumerate(operands[: self._inputs]) if x.ndim == 1
-        }
+        self.per_row = {k: x[index] for k, x in enumerate(operands[: self._inputs]) if x.ndim == 1}
         # A short row's stores would not have landed by the time that they were read back.
         self._kept = self._passes.kept if self._longest >= GROUP * LANES else None
-        if self._kept and operands[self._inputs + self._kept[1]][1] is not None:
+        if self._kept and not operands[self._inputs + self._kept[1]].is_contiguous:
             self._kept = None
 
     def blocks(self, start: Index, stop: Vec) -> Iterator[tuple[Index, Vec]]:
@@ -128,7 +136,7 @@ class _Row:
 
     def reduce(self, number: int, first: Index, count: Vec) -> dict[int, Vec]:
         """The results of a pass over one block."""
-        block, lanes = self._block(number, first, count), self._lanes(number)
+        block, lanes = self._block(number, first), self._lanes(number)
         reductions = {k: self._passes.reductions[k] for k in self._passes[number].finds}
         if self._is_a_search(number):
             return {k: self._search(number, block, first, count) for k in reductions}
@@ -148,25 +156,18 @@ class _Row:
     def write(self, first: Index, count: Vec) -> None:
         """The last pass over one block."""
         number = len(self._passes.reducing)
-        block = self._block(number, first, count)
-        outputs = {
-            k: (x[self._index], buffer)
-            for k, (x, buffer) in enumerate(self._operands[self._inputs :])
-            if x.ndim > 1
-        }
+        block, outputs = self._block(number, first), self._operands[self._inputs :]
         for span in self._spans(count, self._at_once, LANES):
-            results = self._trace(number, block, first, span).outputs
-            for k, (row, buffer) in outputs.items():
-                (row[first:] if buffer is None else buffer)[span] = results[k]
-        for row, buffer in outputs.values():
-            if buffer is not None:
-                for in_row, in_buffer in _pieces(row, buffer, first, count):
-                    _copy(in_buffer, in_row, self._target)
+            for out, result in zip(
+                outputs, self._trace(number, block, first, span).outputs, strict=True
+            ):
+                if out.ndim > 1:
+                    out[self._index, span + first] = result
 
     def write_per_row(self) -> None:
         """The outputs that are not rows."""
         for k, value in self.reader.per_row(self.per_row).items():
-            self._operands[self._inputs + k][0][self._index] = lane(value, 0)
+            self._operands[self._inputs + k][self._index] = lane(value, 0)
 
     def _is_a_search(self, number: int) -> bool:
         """Whether the pass may stop at its first hit."""
@@ -200,16 +201,10 @@ class _Row:
             return LANES
         return max(LANES, min(map(self._target.lanes, dtypes)))
 
-    def _block(self, number: int, first: Index, count: Vec) -> dict[int, View]:
-        """A contiguous view of one block of each row that a pass reads."""
-        views = {}
-        for k in sorted(self._passes[number].reads - self.per_row.keys()):
-            x, buffer = self._operands[k]
-            views[k] = x[self._index, first:] if buffer is None else buffer
-            if buffer is not None:
-                for in_row, in_buffer in _pieces(x[self._index], buffer, first, count):
-                    _copy(in_row, in_buffer, self._target)
-        return views
+    def _block(self, number: int, first: Index) -> dict[int, View]:
+        """Each row that a pass reads, from a block's start."""
+        rows = sorted(self._passes[number].reads - self.per_row.keys())
+        return {k: self._operands[k][self._index, first:] for k in rows}
 
     def _trace(self, number: int, block: dict[int, View], first: Index, span: Span) -> Trace:
         if self._prefetches:
@@ -218,7 +213,7 @@ class _Row:
         position = lane_numbers("int64", span.lanes) + (span.start + first)
         if self._kept is None or number < self._kept[0]:
             return self.reader.trace(values, position)
-        holder = self._operands[self._inputs + self._kept[1]][0][self._index, first:]
+        holder = self._operands[self._inputs + self._kept[1]][self._index, first:]
         if number > self._kept[0]:
             return self.reader.trace(values, position, recalled=holder[span])
         trace = self.reader.trace(values, position)
@@ -227,40 +222,9 @@ class _Row:
 
     def _prefetch(self, number: int, inputs: Iterable[int], span: Span) -> None:
         """The first pass looks ahead. The second, with memory idle, fetches the next row."""
-        for x, buffer in (self._operands[k] for k in inputs):
-            if buffer is None and number == 0:
+        for x in (self._operands[k] for k in inputs):
+            if number == 0:
                 x.prefetch(self._index, span, ahead=PAGE)
-            elif buffer is None and number == 1:
+            elif number == 1:
                 fits_the_cache = self.reader.length <= CACHED
                 x.prefetch(fits_the_cache.wrap("int64") + self._index, span)
-
-
-def _pieces(row: View, buffer: View, first: Index, count: Vec) -> Iterator[tuple[View, View]]:
-    """The stretches of a row's last axis that make up a block, each with its place in a buffer."""
-    if row.ndim == 1:
-        yield row[first : first + count], buffer[:count]
-        return
-    run = row.shape[-1]
-    zero = constant(0, "int64")
-    done, number, offset = map(Variable, (zero, (zero + first) // run, (zero + first) % run))
-    with as_long_as(lambda: done.value < count):
-        size = at_most(count - done.value, run - offset.value)
-        stretch = row[unravelled(number.value, row.shape[:-1])]
-        yield stretch[offset.value : offset.value + size], buffer[done.value : done.value + size]
-        done.value, number.value, offset.value = done.value + size, number.value + 1, zero
-
-
-def _copy(source: View, sink: View, target: Target) -> None:
-    is_contiguous = source.is_contiguous and sink.is_contiguous
-    lanes = target.lanes(source.dtype)
-    for span in over(source.shape[0], *([4 * lanes, lanes] if is_contiguous else [8, 1])):
-        sink[span] = source[span]
-
-
-def unravelled(number: Vec, shape: Sequence[Index]) -> tuple[Vec, ...]:
-    """The index of the element with this number, in C order."""
-    index = []
-    for size in reversed(shape[1:]):
-        index.append(number % size)
-        number //= size
-    return number, *reversed(index)

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ukernel.codegen.spans import QUICK_STEPS
+from ukernel.core.alignment import CACHE_LINE
 from ukernel.core.dtypes import Array, name_of
 from ukernel.core.sizes import least, most
 from ukernel.native.strided import Axis, Strided, merged_axes
@@ -14,7 +16,7 @@ from ukernel.vector.rowwise.order import BLOCK, GROUP, LANES
 from ukernel.vector.rowwise.passes import Passes
 
 _LARGE = 4 << 20  # bytes, from which the data is unlikely to be in a near cache
-_LONGEST = (GROUP * LANES - 1, BLOCK)  # rows within each of these bounds have code of their own
+_TO_TURN, _TO_END_A_PASS = 3, 24  # cycles
 _STREAMS = 24  # places in memory that can be read at once without evicting each other
 _TURN = 16 * BLOCK  # elements that a thread takes at a time
 _QUICKLY_COMPILED = 256  # instructions for a whole short row, which take about 50 ms
@@ -24,24 +26,35 @@ _STRIP = 2048  # rows, at most; a strip's running values should stay in the cach
 
 def plan_rows(passes: Passes, data: Array, planner: Planner, *arrays: Strided) -> None:
     """The arrays have their batch axes first, and `data` has the numbers of the body's formula."""
-    work = _Work(passes, planner.keep(data), planner, arrays)
-    lead = work.operands[work.lead]
-    row_stride, *_, element_stride = map(abs, lead.strides)
-    is_contiguous = element_stride == lead.itemsize and (lead.ndim == 2 or lead.shape[-1] >= LANES)
-    short = LANES if is_contiguous else _STREAMS
-    is_short = lead.ndim == 2 and 0 < work.length <= short and work.rows >= LANES and work.is_flat
-    if is_short and (not is_contiguous or work.repays_code_for_its_length()):
-        work.short_rows()
-    elif not is_contiguous and work.rows > 1 and row_stride < max(map(abs, lead.strides[1:])):
-        work.across()
-    elif work.is_shared and work.rows * work.places < 2 * planner.threads:
-        work.along_in_parts()
-    else:
-        work.along()
+    count = len(passes.body.inputs)
+    flat = [_in_one_axis(planner, x) if x.core > 1 else (x, x) for x in arrays]
+    for x, (copy, _) in zip(arrays[:count], flat, strict=False):
+        if copy is not x and x.size:
+            planner.copy(x, copy)
+    _Work(passes, planner.keep(data), planner, [x for _, x in flat]).plan()
+    for x, (copy, _) in zip(arrays[count:], flat[count:], strict=True):
+        if copy is not x and x.size:
+            planner.copy(copy, x)
+
+
+def _in_one_axis(planner: Planner, x: Strided) -> tuple[Strided, Strided]:
+    """Room for rows that no one stride can walk: in their shape, and flat."""
+    room, batch = planner.workspace(name_of(x.dtype), *x.shape), x.shape[: -x.core]
+    flat = Strided.packed(room.address, (*batch, math.prod(x.shape[-x.core :])), x.dtype)
+    return room, replace(flat, core=1)
+
+
+def _cycles_to_load(stride: Any, itemsize: int) -> int:
+    """For 16 lanes. It is rough, but it only has to tell one direction from the other."""
+    if stride == 0 or stride == itemsize:
+        return 1
+    if any(stride == step * itemsize for step in QUICK_STEPS):
+        return 4
+    return LANES if abs(stride) < CACHE_LINE else 3 * LANES
 
 
 class _Work:
-    """The operands as (rows, core axes...), which repeat at each place along the `outer` axes."""
+    """The operands as (rows, length) or (rows,), at each place along the `outer` axes."""
 
     def __init__(
         self, passes: Passes, data: Strided, planner: Planner, arrays: Sequence[Strided]
@@ -62,11 +75,63 @@ class _Work:
             )
             for x, stride in zip(arrays, inner.strides, strict=True)
         ]
-        self.is_flat = all(x.core <= 1 for x in arrays)
         picoseconds = 5 * lead.itemsize * passes.usual + passes.steps
         time = self.places * self.rows * (self.length + LANES) * picoseconds // 1000
-        self.is_large = self.places * self.rows * self.length * lead.itemsize >= _LARGE
+        is_large = self.places * self.rows * self.length * lead.itemsize >= _LARGE
+        self.is_large = planner.variant("prefetches", is_large, True)
         self.is_shared = planner.is_worth_sharing(time)
+
+    def plan(self) -> None:
+        """Lanes run along a row or across the rows, whichever takes fewer cycles."""
+        planner, lead = self.planner, self.operands[self.lead]
+        is_contiguous = lead.strides[1] == lead.itemsize
+        is_short = 0 < self.length <= (LANES if is_contiguous else _STREAMS)
+        is_short = planner.variant("short rows", is_short, False) and self.rows >= LANES
+        is_across = self.rows > 1 and self.length > 1
+        lies_across = is_across and abs(lead.strides[0]) < abs(lead.strides[1])
+        is_across = is_across and self._cycles(True) < self._cycles(False)
+        is_across = planner.variant("across", is_across, lies_across)
+        if is_short and (not is_contiguous or self.repays_code_for_its_length()):
+            self.short_rows()
+        elif is_across:
+            self.across()
+        elif (
+            self.is_shared and self.rows * self.places < 2 * planner.threads and self.length > _TURN
+        ):
+            self.along_in_parts()
+        else:
+            self.along()
+
+    def _cycles(self, across: bool) -> Any:
+        rows = [x for x in self.operands if x.core]
+        if across and all(x.strides[1] in (0, x.itemsize) and x.strides[0] for x in rows):
+            return math.inf  # so that rows in C order have the same code at any size
+        loads = sum(
+            _TO_TURN
+            if not across and self._is_turned(x)
+            else _cycles_to_load(x.strides[not across], x.itemsize)
+            for x in rows
+        )
+        lines, length = (self.length, self.rows) if across else (self.rows, self.length)
+        vectors = (length + (LANES - 1)) // LANES
+        ends = self.passes.usual * _TO_END_A_PASS * (vectors if across else lines)
+        return lines * vectors * (loads * self.passes.usual + self.passes.steps // 2) + ends
+
+    def _is_turned(self, x: Strided) -> bool:
+        """Whether rows that lie side by side are first transposed, to be gone along."""
+        if not (x.core and self.passes.writes_rows and self.rows > max(QUICK_STEPS)):
+            return False
+        lead_out = next(y for y in reversed(self.operands) if y.core)
+        is_mixed = any(y.core and y.strides[1] == y.itemsize for y in (self.operands[0], lead_out))
+        return bool(is_mixed and x.strides[0] == x.itemsize and x.strides[1] not in (0, x.itemsize))
+
+    def _steps(self, operands: Sequence[Strided]) -> tuple[int | None, ...]:
+        """The last strides that are worth code of their own."""
+        steps = tuple(
+            next((k * x.itemsize for k in QUICK_STEPS if x.strides[-1] == k * x.itemsize), None)
+            for x in operands
+        )
+        return self.planner.variant("steps", steps, (None,) * len(steps))
 
     def _inner(self, axes: Sequence[Axis]) -> int:
         """The batch axis for the routines to loop over: the closest in memory, unless tiny."""
@@ -110,9 +175,11 @@ class _Work:
             return _rows_last(x)
 
         for operands in self._whole_rows():
+            turned = tuple(map(arranged, operands))
             across.short_rows(
                 self.planner,
-                operands=tuple(map(arranged, operands)),
+                operands=turned,
+                steps=self._steps(turned),
                 data=self.data,
                 rows=operands[0].shape[0],
                 passes=self.passes,
@@ -122,17 +189,31 @@ class _Work:
             )
 
     def along(self) -> None:
-        longest = next((bound for bound in _LONGEST if self.length <= bound), None)
-        for operands in self._whole_rows():
+        planner, count = self.planner, len(self.passes.body.inputs)
+        longest = BLOCK if planner.variant("within a block", self.length <= BLOCK, False) else None
+        if planner.variant("within a group", self.length < GROUP * LANES, True, False):
+            longest = GROUP * LANES - 1
+        turned = [k for k, x in enumerate(self.operands) if self._is_turned(x)]
+        height = least(most(_TURN // (self.length + 1) // LANES, 1) * LANES, self.rows)
+        for given in self.turns(height, self.is_shared) if turned else self._whole_rows():
+            operands = list(given)
+            for k in turned:
+                room = planner.workspace(name_of(given[k].dtype), height, self.length + LANES)
+                operands[k] = replace(room, shape=given[k].shape, core=1)
+                if k < count:
+                    planner.turn_over(given[k], operands[k])
             along.whole_rows(
-                self.planner,
-                operands=self._buffered(operands),
+                planner,
+                operands=tuple(operands),
+                steps=self._steps(operands),
                 data=self.data,
                 length=self.length,
                 passes=self.passes,
                 longest=longest,
-                prefetches=self.is_large,
+                prefetches=self.is_large and not turned,
             )
+            for k in (k for k in turned if k >= count):
+                planner.turn_over(_rows_last(operands[k]), _rows_last(given[k]))
 
     def along_in_parts(self) -> None:
         """Threads share each pass over each row."""
@@ -144,7 +225,8 @@ class _Work:
                 for first, count in self.planner.blocks(self.length if walks else 1, _TURN, walks):
                     along.part_of_a_row(
                         self.planner,
-                        operands=self._buffered(operands),
+                        operands=tuple(operands),
+                        steps=self._steps(operands),
                         data=self.data,
                         length=self.length,
                         start=first,
@@ -161,7 +243,8 @@ class _Work:
         """Strips of rows. Threads share the strips, or if those are few, each pass over each."""
         planner, passes = self.planner, self.passes
         register = planner.target.lanes("float32")
-        lanes = next((n for n in (4 * register, register) if self.rows >= n), register)
+        lanes = 4 * register if self.rows >= 4 * register else register
+        lanes = planner.variant("lanes", lanes, 4 * register)
         width = _STRIP
         if passes.usual > 1:
             width = least(width, most(along.CACHED // (self.length + 1), 256))
@@ -174,7 +257,8 @@ class _Work:
         for strip in self.turns(width, shared=self.is_shared and not by_blocks):
             found: list[Any] = [None] * len(passes.reductions)
             common = {
-                "operands": tuple(map(_rows_last, strip)),
+                "operands": (operands := tuple(map(_rows_last, strip))),
+                "steps": self._steps(operands),
                 "data": self.data,
                 "length": self.length,
                 "passes": passes,
@@ -193,7 +277,10 @@ class _Work:
     def _reduce_strip(
         self, number: int, found: list[Any], width: Any, shared: bool, common: dict[str, Any]
     ) -> None:
-        is_whole, has_groups = self.length <= BLOCK, self.length >= GROUP * LANES
+        variant = self.planner.variant
+        is_whole = variant("one block", self.length <= BLOCK, False)
+        has_groups = variant("groups", self.length >= GROUP * LANES, True)
+        is_packed = variant(f"packed {number}", self._is_packed(number, width), False)
         results = (
             self._each(number, "result", 1, width) if is_whole else self._partials(number, width)
         )
@@ -206,7 +293,7 @@ class _Work:
                 results=tuple(x.at(0, block) for x in results),
                 number=number,
                 has_groups=has_groups,
-                is_packed=has_groups and self._is_packed(number, width),
+                is_packed=has_groups and is_packed,
                 is_whole=is_whole,
                 **common,
             )
@@ -245,13 +332,6 @@ class _Work:
             across.combine_blocks(
                 self.planner, blocks, found[k], self.length, reduction=reduction, lanes=lanes
             )
-
-    def _buffered(self, operands: Sequence[Strided]) -> tuple[tuple[Strided, Strided | None], ...]:
-        def buffer(x: Strided) -> Strided | None:
-            is_direct = x.core == 0 or (x.core == 1 and x.strides[-1] in (x.itemsize, 0))
-            return None if is_direct else self.planner.workspace(name_of(x.dtype), BLOCK)
-
-        return tuple((x, buffer(x)) for x in operands)
 
 
 def _lead(arrays: Sequence[Strided]) -> int:

@@ -119,7 +119,8 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
 
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
         down, across = taps_on(x, window)
-        pixels = next(count for count in _PIXELS if out.shape[2] >= count)
+        best = next(count for count in _PIXELS if out.shape[2] >= count)
+        pixels = planner.variant("pixels", best, *_PIXELS)
         for lines in shared_lines(planner, out, out.size * down.size * across.size // (4 * lanes)):
             depthwise(
                 planner,

@@ -78,6 +78,13 @@ def lanes_within(channels: Any, target: Target, dtype: str = "float32", register
     return lanes
 
 
+def lanes_for(planner: Planner, length: Any, dtype: str = "float32", registers: int = 1) -> int:
+    """`lanes_within`, for a length that may be open."""
+    one = planner.target.lanes(dtype)
+    best = lanes_within(length, planner.target, dtype, registers)
+    return planner.variant("lanes", best, registers * one, one // 2, 1)
+
+
 def overlapping(length: Any, lanes: int) -> Iterator[Span]:
     """Whole vectors that cover at least `lanes` elements. The last overlaps the one before it."""
     for first in v.loop(0, length, lanes):

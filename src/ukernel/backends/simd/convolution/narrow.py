@@ -13,7 +13,7 @@ from ukernel.backends.simd.convolution.images import (
     Lines,
     Taps,
     is_outside,
-    lanes_within,
+    lanes_for,
     overlapping,
     shared_lines,
     taps_on,
@@ -140,7 +140,7 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
                 inner=(start * channels, start * channels + length),
                 channels=channels,
                 offsets=offsets,
-                lanes=lanes_within(length, target, registers=_REGISTERS),
+                lanes=lanes_for(planner, length, registers=_REGISTERS),
             )
 
     return plan

@@ -110,6 +110,7 @@ class Product:
                 steps = least(depth, form.arithmetic.run) // form.arithmetic.group + form.lanes
                 spare = planner.workspace(form.arithmetic.right, steps * form.line)
             is_brief = self._has_brief_finish and depth <= form.arithmetic.run
+            is_brief = planner.variant("brief", is_brief, False)
             many_rows(planner, *operands, sums, spare, form=form, is_brief=is_brief)
 
     def _weights(
@@ -121,7 +122,10 @@ class Product:
             values, scales, zeros, offsets = (_kept(planner, array) for array in arrays)
             return Weights(values, depth, block, scales, zeros, offsets), right.form
 
-        form = Format.choose(self._target, self._arithmetic, right.shape[1])
+        best = Format.choose(self._target, self._arithmetic, right.shape[1])
+        form = planner.variant(
+            "format", best, Format.choose(self._target, self._arithmetic, 1 << 20)
+        )
         scales, zeros = self._scales_and_zeros(1, form)
         if right.dtype == np.uint8:
             zeros = per_column(np.array(-128, np.int8), 1, form)

@@ -68,7 +68,8 @@ class Reader:
             left.fill(block, batches.first, tops.first)
         else:
             block = tops.of(batches.of(left, 0), 1)
-        if self._can_read(block, isinstance(left, Gathered), columns):
+        can_read = self._can_read(block, isinstance(left, Gathered), columns)
+        if planner.variant("rows in place", can_read, False):
             return Rows(block, zero)
         is_quantized_here = self.arithmetic.is_integer and self.dtype in toolkit.FLOATS
         rows = Rows(
