@@ -42,7 +42,9 @@ _FORMATS = {
 
 def kernels(op, *args, vector=True, **kw):
     """A kernel for each row that matches. If `vector`, one of them must be a simd row."""
-    verdicts = op.explain(*args, **kw).verdicts
+    verdicts = uk.Operator.explain(
+        op, *args, **kw
+    ).verdicts  # of a fused function's kernel, not its call
     matching = [v for v in verdicts if v.status not in ("rejected", "excluded")]
     assert matching, op.validate(*args, **kw).reason
     if vector and HAS_SIMD:

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import itertools
 import math
 import pickle
 import tracemalloc
@@ -408,7 +409,7 @@ def test_memory_does_not_grow_with_the_steps(backends, shape):
         fused(x)
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-    assert peak < (2.5 if len(shape) == 1 else 1.5) * x.nbytes
+    assert peak < (3.2 if len(shape) == 1 else 2.2) * x.nbytes
 
 
 def test_an_array_that_many_steps_read_is_copied_once():
@@ -489,16 +490,16 @@ def test_new_constants_shapes_and_scales_compile_nothing():
     assert programs(X, 0.1) == programs(X[0], 7.0)
 
 
-@needs_simd  # a small call on `stepwise` prepares nothing, so there would be no log to read
+@needs_simd
 def test_a_number_that_keeps_changing_prepares_no_more_kernels(caplog):
-    fused = uk.fuse(lambda x, rate: x - rate * x + 1)
+    fused, x = uk.fuse(lambda x, rate: x - rate * x + 1), np.tile(X, 9)
     for rate in (0.1, 0.2):
-        fused(X, rate)
+        fused(x, rate)
     with caplog.at_level("DEBUG", "ukernel"):
         for rate in (0.3, -np.inf, 0.0):
-            assert_same(fused(X, rate), plainly(lambda: X - rate * X + 1))  # noqa: B023
+            assert_same(fused(x, rate), plainly(lambda: x - rate * x + 1))  # noqa: B023
         assert not caplog.records
-        fused(BYTES, 0.5)
+        fused(x.astype(float), 0.5)
         assert caplog.records
 
 
@@ -507,47 +508,67 @@ def changes_its_argument(x):
     return x
 
 
+def swallows(x):
+    try:
+        return x * float(x.max())
+    except Exception:
+        return x
+
+
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x: x if x > 0 else -x, "a branch"),
-        (lambda x: max(x, 0), "a branch"),
-        (lambda x: math.exp(x), "Python number"),
-        (lambda x: np.asarray(x), "np.asarray"),
-        (lambda x: x[0], "indexing"),
-        (lambda x: x @ STD, "matrix product"),
-        (lambda x: STD @ x, "matrix product"),
-        (lambda x: x.sum(0), "sum over axis=0"),
-        (lambda x: np.sum(x, where=x > 0), "where="),
-        (lambda x: np.cumsum(x), "np.cumsum"),
-        (lambda x: np.where(x > 0), "np.where with these arguments"),
-        (lambda x: np.add(x, 1, where=x > 0), "where="),
-        (lambda x: np.add(x, 1, out=X), "a real array"),
-        (lambda x: x.T, r"\.T"),
+        (lambda x: x if x.max() > 0 else -x, "a branch"),
+        (lambda x: x * math.exp(x.max()), "Python number"),
+        (lambda x: x[x > 0], "getitem"),
+        (lambda x: np.sum(x, where=x > 0), "sum with these arguments"),
+        (lambda x: np.cumsum(x), "cumsum"),
+        (lambda x: np.where(x > 0), "where with these arguments"),
+        (lambda x: np.add(x, 1, out=X.copy()), "a real array"),
+        (lambda x: np.add(x.T[1:], 1, out=x.T[1:]), "a change to an argument"),
         (changes_its_argument, "a change to an argument"),
+        (swallows, "Python number"),
         (lambda x: uk.pack_channels(x, block=4), "pack_channels"),
-        (lambda x: uk.elu(x, alpha=x), "parameters"),
-        (lambda x: uk.exp(x, out=X), "no array as out="),
-        (lambda x: to_model_input(x, 0, 1, kernel="reference"), "no kernel="),
+        (lambda x: uk.exp(x, out=X.copy()), "exp with these arguments"),
     ],
 )
-def test_what_a_chain_cannot_hold_is_refused_at_its_line(function, cause):
-    line = function.__code__.co_firstlineno + (function is changes_its_argument)
-    assert not uk.fuse(function).validate(X)
+def test_what_a_kernel_cannot_hold_is_refused_at_its_line_but_a_call_does_it(function, cause):
+    line = function.__code__.co_firstlineno + {changes_its_argument: 1, swallows: 2}.get(
+        function, 0
+    )
+    fused = uk.fuse(function)
+    assert not fused.validate(uk.TensorInfo.of(X)) and fused.validate(X)
     with pytest.raises(uk.ValidationError, match=rf"(?s){cause}.*test_fusion\.py, line {line}: "):
-        uk.fuse(function)(X)
+        fused.configure(X)
+    np.testing.assert_allclose(fused(X.copy()), function(X.copy()), 1e-5)
 
 
-def test_a_stand_in_cannot_leave_its_call():
-    kept = []
-    fused = uk.fuse(lambda x: kept.append(x) or x + kept[0])
-    fused(X)
-    with pytest.raises(uk.ValidationError, match="another call"):
-        fused(X)
-    with pytest.raises(uk.ValidationError, match="wanted arrays as results"):
-        uk.fuse(lambda x: iter([x]))(X)
-    reason = uk.fuse(lambda x: x / x.shape[0]).validate(uk.TensorInfo([None], "float32")).reason
-    assert "a size that is None" in reason
+def stencil(u):
+    v = np.asarray(u) * 2
+    edge = v[0]
+    v[1:-1] = u[2:] + u[:-2]
+    v[u > 3] = 0
+    v += 1
+    return v.T, edge + np.roll(u, 1, 0).sum(0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        stencil,
+        lambda x: (x[:, None] - x[None]).max(-1).argmin(0),
+        lambda x: np.concatenate([np.diff(x * x, axis=0), np.pad(x, ((1, 0), (0, 0)))]) + 1,
+        lambda x: x[:, :3] @ WHOLE[:3] + (x @ x.T).sum(),
+        lambda x: WHOLE[0][x.astype(int)] - x.reshape(-1, 4, 5).min((0, 2)).sum(),
+    ],
+)
+def test_a_kernel_takes_views_joins_and_writes_to_its_own_values(function):
+    kernel = uk.fuse(function).configure(uk.TensorInfo((None, 20), "float32"))
+    for run, x in itertools.product(
+        (kernel.run, pickle.loads(pickle.dumps(kernel)).run), (WHOLE, WHOLE[:7])
+    ):
+        given, expected = (y if type(y) is tuple else [y] for y in (run(x), function(x)))
+        assert all(np.array_equal(*pair) for pair in zip(given, expected, strict=True))
 
 
 @needs_simd

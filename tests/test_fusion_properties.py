@@ -1,6 +1,7 @@
 """Random functions, as source code, whose fused form must give what the plain one does."""
 
 import contextlib
+import linecache
 import random
 
 import numpy as np
@@ -96,14 +97,22 @@ def random_function(seed):
     unused = [f"v{k}" for k in range(8) if f"v{k}" not in "".join(lines[k + 1 :])]
     results = unused if seed % 3 else unused[-1:]
     source = "\n".join(["def f(x, y, z):", *lines, f"    return {', '.join(results)},"])
-    exec(source, scope)
+    define(source, scope)
     return source, scope["f"], arguments
+
+
+def define(source, scope):
+    """As a notebook does, so that the source can be found."""
+    name = f"<cell {hash(source)}>"
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    exec(compile(source, name, "exec"), scope)
 
 
 def code_names(code):
     return compile(code, "", "eval").co_names
 
 
+@np.errstate(all="ignore")
 def check_exact(seed):
     with np.errstate(all="ignore"):
         source, function, arguments = random_function(seed)
@@ -112,7 +121,7 @@ def check_exact(seed):
     chosen = fused.explain(*arguments).chosen
     ways = {
         "call": lambda: fused(*arguments),
-        "kernel": lambda: fused(*arguments, kernel=chosen),
+        "deferred": lambda: deferred(fused, *arguments),
         "reference": lambda: fused(*arguments, kernel="reference"),
     }
     for way, run in ways.items():
@@ -120,6 +129,11 @@ def check_exact(seed):
             label = f"{way}, on {[(x.dtype.name, x.shape) for x in arguments]}:\n{source}\n"
             assert_same(np.asarray(given), np.asarray(wanted), label)
     return chosen
+
+
+def deferred(fused, *arguments):
+    with uk.use(exclude=["nothing"]):  # under a policy, even small steps go to the rows
+        return fused(*arguments)
 
 
 @pytest.mark.filterwarnings("ignore:Mean of empty slice")
@@ -203,7 +217,7 @@ def check_inexact(seed):
         lines.append(f"    v{k} = {code}")
         names.append(f"v{k}")
     source = "\n".join(["def f(x, y, z):", *lines, "    return v4, (v3 + x).mean(-1)"])
-    exec(source, scope := {"np": np, "uk": uk})
+    define(source, scope := {"np": np, "uk": uk})
     fused, tolerance = uk.fuse(scope["f"]), 300 * np.finfo(dtype).eps
     for given, wanted in zip(fused(*arguments), scope["f"](*arguments), strict=True):
         assert (given.dtype, given.shape) == (wanted.dtype, wanted.shape), source

@@ -113,7 +113,7 @@ def lookup(table: Pointer, dtype: str, size: int, x: Vec) -> Vec:
         suits = bits(x.dtype) == bits(dtype) == entry_bits and size in sizes
         if suits and name in x.fn.target.intrinsics:
             return method(name, table, size, index).view(dtype)
-    return _gather(table, dtype, index)
+    return gather(table, dtype, index)
 
 
 def _slices(table: Pointer, size: int, dtype: str, lanes: int) -> list[Vec]:
@@ -170,8 +170,8 @@ _IN_REGISTERS = {
 }
 
 
-def _gather(table: Pointer, dtype: str, index: Vec) -> Vec:
-    """Scalar loads, which beat the gather instructions of AMD's CPUs."""
+def gather(table: Pointer, dtype: str, index: Vec) -> Vec:
+    """A table's entries at unsigned indices, by scalar loads: they beat AMD's gathers."""
     result = Vec(index.fn, dtype, index.lanes, "poison")
     for lane, one in enumerate(_each_lane(index)):
         entry = (table + one * (bits(dtype) // 8)).load(dtype)

@@ -11,6 +11,7 @@ import numpy as np
 from ukernel.core.dtypes import Array
 from ukernel.fusion.chain import Chain
 from ukernel.fusion.stages import Frame, Stage, Use, stages
+from ukernel.native.recording import placeholder
 
 BLOCK = 1 << 14  # elements; a few temporaries of this size stay in the second-level cache
 
@@ -41,17 +42,13 @@ class Program:
         last = pieces[-1]
         self._writer = last if last.takes_out and tuple(last.results) == chain.results else None
 
-    def results(self, inputs: Sequence[Array]) -> Any:
-        """The result, or a tuple of them."""
-        return self._results(self._values(inputs, self._pieces))
-
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        """The same, written to the outputs: by the last piece itself, if it can."""
+        """Write the results to the outputs: by the last piece itself, if it can."""
         if self._writer:
             values = self._values(inputs, self._pieces[:-1])
             self._writer.run(*[values[k] for k in self._writer.operands], out=tuple(outputs))
             return
-        results = self.results(inputs)
+        results = self._results(self._values(inputs, self._pieces))
         for out, result in zip(outputs, results if len(outputs) > 1 else [results], strict=True):
             out[...] = result
 
@@ -85,7 +82,7 @@ class Blockwise:
         whole = arrays[count].shape
         if window.shape != whole:
             arrays = [_cropped(array, window.slices, whole) for array in arrays]
-        if are_one_block(arrays):
+        if max(map(_SIZE, arrays)) <= BLOCK and chain.keeps_places:
             return self._whole.run(arrays[:count], arrays[count:])
 
         shapes, in_order = self._staged(tuple([array.shape for array in arrays[:count]]))
@@ -96,9 +93,16 @@ class Blockwise:
             for value, _ in stage.outputs:
                 if value not in values:
                     values[value] = np.empty(shapes[value], chain.infos[value].dtype)
+            for value in {use.value for use in stage.inputs} - values.keys():  # a fact
+                step = chain.step(value)
+                about = values.get(
+                    step.operands[0], placeholder(shapes[step.operands[0]], np.dtype(bool))
+                )
+                values[value] = step.action.alone(None)(about)
             self._run_stage(stage, values)
             for value in dead:
-                del values[value]
+                if value >= chain.leaves:
+                    del values[value]
         return None
 
     def _staged(self, layout: tuple[Any, ...]) -> tuple[list[Any], list[Stage]]:
@@ -117,17 +121,18 @@ class Blockwise:
         program, frame = self._programs[key], stage.frame
 
         def cropped(use: Use, block: Sequence[slice]) -> Array:
-            ndim = len(frame.shape) - use.lacks
-            return _cropped(values[use.value], block[:ndim], frame.shape[:ndim])
+            if len(use.index) < values[use.value].ndim:  # a table
+                return values[use.value]
+            return values[use.value][
+                (*(block[k] if k >= 0 else slice(None) for k in use.index), ...)
+            ]
 
-        for block in _blocks(frame, stage.chain.fixed_axes):
+        whole = stage.chain.fixed_axes
+        for block in _blocks(
+            frame, range(-len(frame.shape), 0) if whole and not self._chain.keeps_places else whole
+        ):
             inputs = [cropped(use, block) for use in stage.inputs]
             program.run(inputs, [cropped(use, block) for use in stage.outputs])
-
-
-def are_one_block(arrays: Sequence[Array]) -> bool:
-    """Whether these are small enough to be taken whole."""
-    return max(map(_SIZE, arrays)) <= BLOCK  # type: ignore[no-any-return]
 
 
 def _blocks(frame: Frame, fixed_axes: Collection[int]) -> Iterator[tuple[slice, ...]]:

@@ -161,6 +161,15 @@ def _power(a: Vec, b: Vec) -> Vec:
     return result.value
 
 
+def _power_of_one(a: Vec, b: Vec) -> Vec:
+    is_a_root, result = v.lane(b, 0) == 0.5, v.Variable(a)
+    with v.when(is_a_root):
+        result.value = v.sqrt(a)
+    with v.when(~is_a_root):
+        result.value = v.power(a, b)
+    return result.value
+
+
 def _raised(x: Vec, exponent: int) -> Vec:
     if x.dtype in HALF_FLOATS:
         return _raised(x.to("float32"), exponent).to(x.dtype)
@@ -176,7 +185,8 @@ def _times_ratio(above: float, below: float) -> Callable[[Vec], Vec]:
     return scaled
 
 
-def _converted(x: Vec, dtype: str) -> Vec:
+def converted(x: Vec, dtype: str) -> Vec:
+    """`astype`."""
     if dtype == "bool":
         return _truth(x)
     if dtype in INTEGERS:
@@ -248,13 +258,10 @@ _BODIES: dict[Any, Body] = {
     np.tanh: Body(v.tanh, "f", is_exact=False),
     np.power: Body(_power, "f", is_exact=False),  # NumPy refuses a negative integer exponent
     primitives.natural_power: Body(_power, "i"),
+    primitives.power_of_one: Body(_power_of_one, "f", is_exact=False),
     primitives.raised: Body(_raised, "f", is_exact=False),
-    primitives.converted: Body(_converted, "bif"),
+    primitives.converted: Body(converted, "bif"),
     primitives.filled: Body(lambda like, value: value, "bif"),
-    primitives.total: Body(lambda x, dtype: _converted(v.sum(x), dtype), "bif", is_exact=False),
-    primitives.highest: Body(v.max, "bif"),
-    primitives.lowest: Body(v.min, "bif"),
-    primitives.count: Body(lambda x: v.length(), "bif"),
 }
 _IN_SCIPY = {"erf": Body(v.erf, "f", is_exact=False), "expit": Body(v.sigmoid, "f", is_exact=False)}
 

@@ -1,63 +1,142 @@
-"""From a traced one-shot call to the operator that runs it."""
+"""A call that the graph has, on operands of certain kinds. All that is not data is worked out once.
 
-import marshal
-import operator
-from collections.abc import Collection, Sequence
-from typing import Any
+A function runs at every one-shot call, so a step that has been seen before costs one look-up.
+"""
 
-from ukernel.fusion.nodes import ArrayLeaf, Node, NumberLeaf, ancestors, as_chain
-from ukernel.fusion.operators import Chained, quickest_call
-from ukernel.fusion.results import as_steps
-from ukernel.fusion.tracing import Trace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
 
-_INDEX = operator.attrgetter("index")
-# The bits of some numbers, for which == will not do at −0 and NaN. Version 2 notes no identities.
-_fingerprint = marshal.dumps
+import numpy as np
+
+from ukernel.core.dtypes import ALL, name_of
+from ukernel.core.tensor_info import Shape, TensorInfo, broadcast_shape
+from ukernel.fusion.actions import Rearrange
+from ukernel.fusion.errors import cannot_fuse
+from ukernel.fusion.nodes import ArrayLeaf, Computed, Node, Number, NumberLeaf, ancestors, as_chain
+from ukernel.native.entry import can_walk
+
+Options: TypeAlias = tuple[tuple[str, Any], ...]
+#: The axes from the slowest in memory to the fastest; `None` for C order.
+Order: TypeAlias = tuple[int, ...] | None
+
+_KEPT = 4096
+_SHAPES_KEPT = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Meaning:
+    """`build(*nodes, **options)` gives a call's node, and `in_numpy` does the same on arrays.
+
+    NumPy lays the result out as it would iterate over the operands ("K"), like the first of them,
+    in Fortran order only if that is ("A"), or in C order.
+    """
+
+    build: Callable[..., Any]
+    in_numpy: Callable[..., Any] | None
+    order: Literal["K", "like", "A", "C"] = "K"
 
 
 class Call:
-    """The operator for every call that gives these results.
+    """`samples` has a leaf or a number for each operand. `kind` is what later calls know it by."""
 
-    A number is one of the chain's constants, which costs nothing and allows a table, until it is
-    seen to change. From then on it is among the `varying`, which are inputs.
-    """
-
-    def __init__(
-        self, name: str, results: Sequence[Node], trace: Trace, varying: Collection[int] = ()
-    ) -> None:
-        self._name, self._results, self._varying = name, results, varying
-        results = as_steps(results)
-        nodes = ancestors(results)
-        arrays = sorted((x for x in nodes if isinstance(x, ArrayLeaf)), key=_INDEX)
-        numbers = sorted((x for x in nodes if isinstance(x, NumberLeaf)), key=_INDEX)
-        inputs = [x for x in numbers if x.index in varying]
-        constants = {x: x.convert(trace.numbers[x.index]) for x in numbers if x not in inputs}
-        chain = as_chain(results, [[x] for x in (*arrays, *inputs)], constants)  # type: ignore[arg-type]
-        self.operator = Chained(name, chain, any(x.is_scalar for x in results))
-        self.run = quickest_call(self.operator)
-        self._arrays = [x.index for x in arrays]
-        self._numbers = [(x.index, x.convert) for x in inputs]
-        self._fixed = {x.index: trace.numbers[x.index] for x in constants}
-        self._fingerprint = _fingerprint(list(self._fixed.values()), 2)
-
-    def inputs(self, trace: Trace) -> list[Any] | None:
-        """The operator's inputs, or `None` if one of its constants has changed."""
-        arrays, numbers = trace.arrays, trace.numbers
-        fixed = numbers if len(numbers) == len(self._fixed) else [numbers[k] for k in self._fixed]
-        if _fingerprint(fixed, 2) != self._fingerprint:
-            return None
-        inputs = (
-            arrays[:] if len(arrays) == len(self._arrays) else [arrays[k] for k in self._arrays]
+    def __init__(self, meaning: Meaning, options: Options, samples: Sequence[Any]) -> None:
+        self.meaning, self.options, self.samples = meaning, options, samples
+        self.node: Node = self.build(samples)
+        self.kind = kind_of_node(self.node)
+        nodes = ancestors([self.node])
+        steps = [x for x in nodes if isinstance(x, Computed)]
+        self.cost = sum(x.action.cost for x in steps)
+        self.is_elementwise = all(
+            x.action.is_elementwise and not x.action.fixed_axes for x in steps
         )
-        for index, convert in self._numbers:
-            inputs.append(convert(numbers[index]))
-        return inputs
+        #: Whether NumPy's own call gives the same bits.
+        self.is_numpys = meaning.in_numpy is not None and (
+            not can_walk()
+            or all(x.action.has_numpys_bits([y.info for y in x.operands], x.info) for x in steps)
+        )
+        last = steps[-1].action if steps else None
+        self.axes = last.order if isinstance(last, Rearrange) else None
+        numbers = {x: np.zeros(()) for x in nodes if isinstance(x, NumberLeaf)}
+        self._chain = as_chain([self.node], [[x] for x in samples if isinstance(x, Node)], numbers)  # type: ignore[arg-type]
+        self._shapes: dict[tuple[Shape, ...], Shape] = {}
 
-    def loosened(self, trace: Trace) -> "Call":
-        """The same, with the numbers that have changed as inputs."""
-        changed = {
-            index
-            for index, number in self._fixed.items()
-            if _fingerprint(number, 2) != _fingerprint(trace.numbers[index], 2)
-        }
-        return Call(self._name, self._results, trace, {*self._varying, *changed})
+    def build(self, operands: Sequence[Any]) -> Any:
+        """Its node, for these leaves, steps and numbers."""
+        return self.meaning.build(*operands, **dict(self.options))
+
+    def in_numpy(self, *operands: Any) -> Any:
+        assert self.meaning.in_numpy is not None
+        return self.meaning.in_numpy(*operands, **dict(self.options))
+
+    def shape(self, shapes: tuple[Shape, ...]) -> Shape:
+        """From those of the operands that are arrays. Raises `ValidationError` if they do not fit."""
+        shape = self._shapes.get(shapes)
+        if shape is None:
+            if len(self._shapes) >= _SHAPES_KEPT:
+                self._shapes = {}
+            if self.is_elementwise:
+                shape = broadcast_shape(shapes)
+            else:
+                shape = self._chain.shapes(shapes)[self._chain.results[0]]
+            self._shapes[shapes] = shape
+        return shape
+
+    def order(self, strides: Sequence[Sequence[int]]) -> Order:
+        """From the operands' strides, which are not negative, and 0 along a length of 1."""
+        rule, ndim = self.meaning.order, max(map(len, strides))
+        if rule == "C":
+            return None
+        if rule == "K":
+            order = _as_iterated([(0,) * (ndim - len(each)) + tuple(each) for each in strides])
+        else:
+            order = sorted(range(ndim), key=lambda axis: -strides[0][axis])
+        if rule == "A" and [n for n in strides[0] if n] != sorted(n for n in strides[0] if n):
+            return None
+        if self.axes is not None:
+            new = [k for k, axis in enumerate(self.axes) if axis is None]
+            order = new + [self.axes.index(axis) for axis in order if axis in self.axes]
+        return None if order == sorted(order) else tuple(order)
+
+
+#: By meaning, options and the kinds of operands. One that the graph does not have is the reason.
+KNOWN: dict[Hashable, Call | str] = {}
+
+
+def remember(key: Hashable, call: Call | str) -> None:
+    if len(KNOWN) >= _KEPT:
+        KNOWN.clear()
+    KNOWN[key] = call
+
+
+def kind_of_node(node: Node) -> Hashable:
+    """An array at hand is known by (dtype, ndim), and so is a plain node."""
+    if node.info.quant or node.info.weak:
+        return node.info
+    return node.dtype, None if node.is_scalar else node.ndim
+
+
+def sample_for(kind: Any, source: Any, index: int) -> Node | Number | None:
+    """A leaf of this kind, or else the number that `source` is."""
+    if isinstance(kind, TensorInfo):
+        return ArrayLeaf(kind, index)
+    if not (type(kind) is tuple and isinstance(kind[0], np.dtype)):
+        return None if source is None else Number(getattr(source, "value", source), index)
+    dtype, ndim = kind
+    if name_of(dtype) not in ALL:
+        raise cannot_fuse(f"{dtype} data", "a chain holds only numbers")
+    return ArrayLeaf(TensorInfo([None] * (ndim or 0), dtype), index, is_scalar=ndim is None)
+
+
+def _as_iterated(strides: Sequence[Sequence[int]]) -> list[int]:
+    """NumPy's order: an axis goes inside another if every operand that moves along both says so."""
+    inner_first: list[int] = []
+    for axis in reversed(range(len(strides[0]))):
+        place = len(inner_first)
+        for position, other in reversed(list(enumerate(inner_first))):
+            votes = [each[axis] < each[other] for each in strides if each[axis] and each[other]]
+            if votes and not all(votes):
+                break
+            place = position if votes else place
+        inner_first.insert(place, axis)
+    return inner_first[::-1]

@@ -1,4 +1,4 @@
-"""A chain: what a function did to its arrays, as a list of steps."""
+"""A chain: the graph of what a function did to its arrays, with its steps in order."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -57,7 +57,12 @@ class Chain:
         leaves = [frozenset([k] if x.ndim else []) for k, x in enumerate(self.infos[: self.leaves])]
         sources = self.propagated(leaves, lambda step, sets: frozenset().union(*sets))
         is_whole = all(sources[k] == frozenset().union(*leaves) for k in self.results)
-        return is_whole and bool(self.inputs) and not self.has_rows
+        return is_whole and bool(self.inputs) and self.keeps_places
+
+    @functools.cached_property
+    def keeps_places(self) -> bool:
+        """Whether every step is elementwise."""
+        return all(step.action.is_elementwise for step in self.steps)
 
     @functools.cached_property
     def fixed_axes(self) -> set[int]:

@@ -1,18 +1,18 @@
-"""Refusing what cannot be fused, at the user's own line."""
+"""The user's own line, and what a configured kernel refuses there."""
 
 import inspect
 import linecache
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple
 
 from ukernel.core.errors import ValidationError
 
-OUTSIDE = "do that outside the fused function, and pass the result in"
+OUTSIDE = "call the function in place of configuring it, or do that outside it"
 
-_LIBRARIES = ("ukernel.fusion.", "ukernel.runtime.", "ukernel.core.", "numpy.", "scipy.")
+_LIBRARIES = ("ukernel.fusion.", "ukernel.runtime.", "ukernel.core.", "numpy.")
 
 
 class TracingError(ValidationError, TypeError):
@@ -50,12 +50,3 @@ class Line(NamedTuple):
 def cannot_fuse(call: str, why: str) -> TracingError:
     """The error for a call on the line that is being traced."""
     return TracingError(f"cannot fuse {call}: {why}{Line.current().quoted()}")
-
-
-def refused(call: str, why: str) -> Callable[..., NoReturn]:
-    """A function that raises that error, whatever it is given."""
-
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise cannot_fuse(call, why)
-
-    return refuse

@@ -1,15 +1,20 @@
 """What `explain` adds for a fused function: which steps share a loop, and why others do not."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, cast
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, cast
 
+from ukernel.core.cpu import Cpu
 from ukernel.fusion.actions import OperatorCall
 from ukernel.fusion.chain import Step
 from ukernel.fusion.operators import STEPWISE
 from ukernel.fusion.problem import HAS_BODIES, ONE_BYTE_IN, ChainProblem
-from ukernel.registry.policy import current_policy
-from ukernel.registry.rows import Row
+from ukernel.fusion.programs import Program, Programs
+from ukernel.fusion.stages import by_single_axes, stages
+from ukernel.fusion.unguarded import Unguarded
+from ukernel.registry.policy import current_policy, under
+from ukernel.registry.rows import REFERENCE, Row
 from ukernel.registry.selection import Explanation, Selection
 from ukernel.registry.table import TABLE
 from ukernel.selectors.base import HOST
@@ -25,21 +30,80 @@ class StepVerdict(NamedTuple):
     passed_over: str = ""
 
 
+class Loop(NamedTuple):
+    """One graph that settled: its row, its number of steps, and the passes over memory they took."""
+
+    row: str
+    steps: int
+    stages: int
+
+
+class Exit(NamedTuple):
+    """A place where the function left the graph."""
+
+    line: str
+    reason: str
+
+
 @dataclass(frozen=True, slots=True)
 class ChainExplanation(Explanation):
-    """Every row's verdict, and then every step's."""
+    """Every row's verdict on the function's largest graph; then every step's, loop by loop."""
 
     steps: tuple[StepVerdict, ...] = ()
+    loops: tuple[Loop, ...] = ()
+    exits: tuple[Exit, ...] = ()
+    note: str = ""
 
     def __str__(self) -> str:
-        width = max(len(f"{step.name} -> {step.dtype}") for step in self.steps)
-        lines = [
-            f"  {number:3}  {'alone' if step.reason else 'fused'}  "
-            f"{f'{step.name} -> {step.dtype}':{width}}  {step.line}  "
-            f"{step.reason or step.passed_over}".rstrip()
-            for number, step in enumerate(self.steps, 1)
-        ]
-        return "\n".join([Explanation.__str__(self), "steps:", *lines])
+        width = max((len(f"{step.name} -> {step.dtype}") for step in self.steps), default=0)
+        lines, numbered = [Explanation.__str__(self) or self.problem], enumerate(self.steps, 1)
+        for loop in self.loops:
+            lines.append(f"steps, on {loop.row}, in {loop.stages} loop{'s' * (loop.stages != 1)}:")
+            lines += [
+                f"  {number:3}  {'alone' if step.reason else 'fused'}  "
+                f"{f'{step.name} -> {step.dtype}':{width}}  {step.line}  "
+                f"{step.reason or step.passed_over}".rstrip()
+                for number, step in itertools.islice(numbered, loop.steps)
+            ]
+        lines += ["it leaves the graph at:"] * bool(self.exits)
+        lines += [f"  {each.line}  {each.reason}" for each in self.exits]
+        return "\n".join([*lines, *[self.note] * bool(self.note)])
+
+
+class Explaining(Unguarded):
+    """A call that keeps an explanation of each graph that it runs. It serves either kind of code."""
+
+    def __init__(self, name: str, pin: str | None, home: Any, cpu: Cpu | None) -> None:
+        super().__init__(Programs(name), 0, pin, home)
+        self.exits, self._cpu = {}, cpu
+        self._graphs: dict[object, ChainExplanation] = {}
+
+    def run(self, program: Program, inputs: Sequence[Any], out: Any) -> Any:
+        if program not in self._graphs and any(x.ndim for x in inputs):
+            selection = program.operator._select(inputs, out, self.pin, {}, self._cpu)
+            self._graphs[program] = with_steps(selection, program.operator.rows())
+        with under(current_policy().with_reference()):
+            return program.operator(*inputs, out=out)
+
+    def explanation(self, why_plain: str) -> ChainExplanation:
+        """Of the call so far."""
+        graphs = list({(x.steps, x.loops): x for x in self._graphs.values()}.values())
+        main = max(graphs, key=lambda x: (x.chosen is None, len(x.steps)), default=None)
+        gains = any(
+            step.name not in ("astype", "fill") and not step.reason
+            for x in graphs
+            for step in x.steps
+        )
+        note = "" if gains else "fusing it gains nothing: no step on whole arrays is in a loop"
+        return replace(
+            main or ChainExplanation(self.programs.name, REFERENCE),
+            steps=tuple(step for x in graphs for step in x.steps),
+            loops=tuple(loop for x in graphs for loop in x.loops),
+            exits=tuple(Exit(str(line), reason) for line, reason in self.exits or ()),
+            note=f"the plain function runs, and gains nothing, because {why_plain}"
+            if why_plain
+            else note,
+        )
 
 
 def with_steps(selection: Selection, rows: Sequence[Row]) -> ChainExplanation:
@@ -58,9 +122,21 @@ def with_steps(selection: Selection, rows: Sequence[Row]) -> ChainExplanation:
             _passed_over(problem, step),
         )
         for step, formula in zip(problem.chain.steps, problem.formulas, strict=True)
+        if step.action.cost
+    )
+    shapes = [[100 if n is None else n for n in x.shape] for x in problem.fed or problem.inputs]
+    chain = by_single_axes(problem.chain, problem.chain.shapes(map(tuple, shapes)))
+    loop = Loop(
+        str(of_rows.chosen), len(steps), len(stages(chain, chain.shapes(map(tuple, shapes))))
     )
     return ChainExplanation(
-        of_rows.problem, of_rows.chosen, of_rows.verdicts, of_rows.reason, of_rows.measured, steps
+        of_rows.problem,
+        of_rows.chosen,
+        of_rows.verdicts,
+        of_rows.reason,
+        of_rows.measured,
+        steps,
+        (loop,),
     )
 
 

@@ -15,8 +15,8 @@ from ukernel.core.dtypes import Array, DType, name_of
 from ukernel.core.numbers import NUMBER_TYPES, data_beside
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion import primitives
-from ukernel.fusion.actions import NumPyCall, OperatorCall, of_any_size
-from ukernel.fusion.errors import cannot_fuse
+from ukernel.fusion.actions import Fact, Gather, NumPyCall, OperatorCall, Rearrange, of_any_size
+from ukernel.fusion.errors import OUTSIDE, cannot_fuse
 from ukernel.fusion.nodes import Computed, Node, Number, Operand
 from ukernel.runtime.operator import Operator
 
@@ -31,9 +31,12 @@ def ufunc(function: np.ufunc, *operands: Operand, dtype: Any = None) -> Any:
     if function is np.divmod:
         parts = np.floor_divide, np.remainder
         return tuple(ufunc(part, *operands, dtype=dtype) for part in parts)
-    result = _tried(function, *operands, **({} if dtype is None else {"dtype": dtype}))
+    result = tried(function, *operands, **({} if dtype is None else {"dtype": dtype}))
     given = (*map(_promoted_as, operands), *[None] * function.nout)
-    signature = (*[None] * function.nin, *[dtype] * function.nout)
+    signature = (
+        *[None] * function.nin,
+        *[None if dtype is None else np.dtype(dtype)] * function.nout,
+    )
     loop = function.resolve_dtypes(given, signature=signature)[: function.nin]
     if function in _COMPARISONS and any(map(_is_out_of_range, operands, loop)):
         like = next(x for x in operands if isinstance(x, Node))
@@ -47,16 +50,19 @@ def ufunc(function: np.ufunc, *operands: Operand, dtype: Any = None) -> Any:
 
 def power(function: Callable[..., Any], base: Operand, exponent: Operand) -> Node:
     """`**` or `np.power`, which differ in their short cuts."""
-    dtype = _tried(function, base, exponent).dtype
+    dtype = tried(function, base, exponent).dtype
     x, kind = cast(base, dtype), dtypes.kind_of(dtype)
     value = exponent.sample if isinstance(exponent, Number) else None
     if isinstance(exponent, Number) and exponent.index is None:
         if value in (3, 4) and kind == "f":
             return _step(primitives.raised, [x], dtype, "power", exponent=int(value))
-        if value == 2 or (kind == "f" and (value != 0.5 or _takes_a_root(function, x, value))):
+        if value == 2 or (kind == "f" and (value != 0.5 or _takes_a_root(function, x, exponent))):
             return _step(SHORT_POWERS[value], [x], dtype)
     is_natural = kind == "i" and (value is not None or dtype.kind == "u")
-    how = primitives.natural_power if is_natural else np.power
+    is_single = kind == "f" and not getattr(exponent, "ndim", 0)
+    how: Any = primitives.natural_power if is_natural else np.power
+    if is_single and _takes_a_root(function, x, exponent):
+        how = primitives.power_of_one
     return _step(how, [x, cast(exponent, dtype)], dtype, "power")
 
 
@@ -69,7 +75,9 @@ def cast(x: Operand, dtype: DType) -> Node:
 
 def astype(x: Node, dtype: Any, casting: str = "unsafe") -> Node:
     """A new array, even in the same dtype."""
-    kind = _tried(lambda sample: sample.astype(dtype, casting=casting), x).dtype
+    if x.dtype.kind == "c" and np.dtype(dtype).kind not in "cb":
+        raise cannot_fuse("astype from complex numbers", "it warns; take .real")
+    kind = tried(lambda sample: sample.astype(dtype, casting=casting), x).dtype
     if not kind.isnative:
         raise cannot_fuse(f"astype({kind.str!r})", "results are in the machine's byte order")
     name = name_of(dtypes.resolve(kind))
@@ -78,22 +86,13 @@ def astype(x: Node, dtype: Any, casting: str = "unsafe") -> Node:
 
 def full_like(like: Node, value: Operand, dtype: Any = None, is_scalar: bool = False) -> Node:
     """`np.full_like`."""
-    kind = _tried(np.full_like, like, value, dtype=dtype).dtype
+    kind = tried(np.full_like, like, value, dtype=dtype).dtype
     return _step(primitives.filled, [like, cast(value, kind)], kind, "fill", is_scalar=is_scalar)
-
-
-def written_to(target: Node, value: Node) -> Node:
-    """What `target` holds after it has been the `out` of a ufunc."""
-    if not np.can_cast(value.dtype, target.dtype, "same_kind"):
-        raise TypeError(f"cannot write {value.dtype} in place to an array of {target.dtype}")
-    if value.ndim > target.ndim:
-        raise ValueError(f"cannot write {value.ndim} axes in place to an array of {target.ndim}")
-    return full_like(target, value)
 
 
 def where(mask: Operand, a: Operand, b: Operand) -> Node:
     """`np.where`."""
-    dtype = _tried(np.where, mask, a, b).dtype
+    dtype = tried(np.where, mask, a, b).dtype
     choices = [x.as_dtype(dtype, _chosen) if isinstance(x, Number) else x for x in (a, b)]
     operands = [cast(mask, np.dtype(bool)), *(cast(x, dtype) for x in choices)]
     return _step(np.where, operands, dtype, is_scalar=False)
@@ -101,7 +100,7 @@ def where(mask: Operand, a: Operand, b: Operand) -> Node:
 
 def clip(x: Operand, low: Operand | None, high: Operand | None) -> Node:
     """`np.clip`."""
-    dtype = _tried(np.clip, x, low, high).dtype
+    dtype = tried(np.clip, x, low, high).dtype
     bounds = [
         bound.as_dtype(dtype, _saturated) if isinstance(bound, Number) else cast(bound, dtype)
         for bound in (low, high)
@@ -113,7 +112,7 @@ def clip(x: Operand, low: Operand | None, high: Operand | None) -> Node:
 
 def rounded(x: Node, decimals: int) -> Node:
     """`np.round`."""
-    dtype = _tried(np.round, x, decimals=decimals).dtype
+    dtype = tried(np.round, x, decimals=decimals).dtype
     if x.dtype.kind in "iu" and decimals >= 0:
         return astype(x, dtype)
     if x.dtype.kind == "c":
@@ -125,66 +124,67 @@ def rounded(x: Node, decimals: int) -> Node:
     return cast(ufunc(back, ufunc(np.rint, ufunc(there, x, scale)), scale), dtype)
 
 
-def total(x: Node, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Node:
-    """`np.sum`."""
-    kind = _tried(np.sum, x, axis=axis, dtype=dtype).dtype
-    is_widening = x.dtype.kind in "iub" and kind.kind in "iu"  # which the sum does by itself
-    terms = x if is_widening else cast(x, kind)
-    return _reduction(primitives.total, "sum", terms, kind, axis, keepdims, dtype=name_of(kind))
+def select(*operands: Operand) -> Node:
+    """`np.select`, from its conditions, its choices and its default."""
+    count = len(operands) // 2
+    kind = tried(lambda *x: np.select(x[:count], x[count:-1], x[-1]), *operands).dtype
+    result = cast(operands[-1], kind)
+    for mask, choice in reversed(list(zip(operands[:count], operands[count:-1], strict=True))):
+        result = where(mask, cast(choice, kind), result)
+    return result
 
 
-def highest(x: Node, axis: Any = None, keepdims: bool = False) -> Node:
-    """`np.max`."""
-    return _reduction(primitives.highest, "max", x, x.dtype, axis, keepdims)
+def nan_to_num(x: Node, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Node:
+    """`np.nan_to_num`."""
+    if x.dtype.kind != "f":
+        raise cannot_fuse("nan_to_num", "it is supported on floats")
+    largest, result = float(np.finfo(x.dtype).max), where(ufunc(np.isnan, x), Number(float(nan)), x)
+    for sign, given in ((1, posinf), (-1, neginf)):
+        is_infinite = ufunc(np.equal, x, Number(sign * np.inf))
+        result = where(
+            is_infinite, Number(float(sign * largest if given is None else given)), result
+        )
+    result.is_scalar = not x.ndim
+    return result
 
 
-def lowest(x: Node, axis: Any = None, keepdims: bool = False) -> Node:
-    """`np.min`."""
-    return _reduction(primitives.lowest, "min", x, x.dtype, axis, keepdims)
+def rearranged(x: Node, order: Sequence[int | None]) -> Node:
+    """A view with these of x's axes, where `None` is a new one."""
+    if list(order) == list(range(x.ndim)):
+        return x
+    info = TensorInfo([None] * len(order), x.dtype, x.info.quant)
+    return Computed(Rearrange(order=tuple(order)), [x], info, is_scalar=False)
 
 
-def any_of(x: Node, axis: Any = None, keepdims: bool = False) -> Node:
-    """`np.any`."""
-    return total(x, axis, bool, keepdims)
+def fact(name: str, x: Node, along: Sequence[int] = ()) -> Node:
+    """See `Fact`."""
+    return Computed(Fact(name=name, along=tuple(along)), [x], TensorInfo((), "int64"), True)
 
 
-def all_of(x: Node, axis: Any = None, keepdims: bool = False) -> Node:
-    """`np.all`."""
-    none: Node = ufunc(np.logical_not, any_of(ufunc(np.logical_not, x), axis, keepdims))
-    return none
+def gathered(table: Node, *indices: Node) -> Node:
+    """`table[indices]`, with an array of valid integers for each axis."""
+    if table.info.dtype_name not in dtypes.REAL:
+        raise cannot_fuse(f"indexing {table.dtype}", OUTSIDE)
+    place: Any = None
+    for axis, given in enumerate(indices):
+        length, index = (astype(x, "int32") for x in (fact("size", table, [axis]), given))
+        if given.dtype.kind == "i":
+            index = where(ufunc(np.less, index, Number(0)), ufunc(np.add, index, length), index)
+        place = ufunc(np.add, ufunc(np.multiply, place, length), index) if axis else index
+    operands = fact("where", table), fact("size", table, range(table.ndim)), place
+    return Computed(Gather(), operands, TensorInfo(place.info.shape, table.dtype), True)
 
 
-def mean(x: Node, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Node:
-    """`np.mean`."""
-    kind = _tried(np.mean, x, axis=axis, dtype=dtype).dtype
-    summed_in = np.float32 if dtype is None and kind == np.float16 else kind
-    return cast(_average(x, axis, summed_in, keepdims), kind)
+def axes_of(x: Node, axis: Any) -> list[int]:
+    """Those that `axis` names, in order."""
+    tried(np.sum, x, axis=axis)
+    named = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]
+    return sorted(operator.index(each) % x.ndim for each in named) if x.ndim else []
 
 
-def var(
-    x: Node, axis: Any = None, dtype: Any = None, ddof: Any = 0, keepdims: bool = False
-) -> Node:
-    """`np.var`."""
-    summed_in = np.float64 if dtype is None and x.dtype.kind in "iub" else dtype
-    deviation = ufunc(np.subtract, x, _average(x, axis, summed_in, keepdims=True))
-    return _average(_squared_magnitude(deviation), axis, summed_in, keepdims, ddof)
-
-
-def std(
-    x: Node, axis: Any = None, dtype: Any = None, ddof: Any = 0, keepdims: bool = False
-) -> Node:
-    """`np.std`."""
-    variance = var(x, axis, dtype, ddof, keepdims)
-    return cast(ufunc(np.sqrt, variance), variance.dtype)
-
-
-def norm(x: Node, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Node:
-    """`np.linalg.norm`, where it is the Euclidean one."""
-    if ord is not None and not (ord == 2 and (isinstance(axis, int) or x.ndim == 1)):
-        raise cannot_fuse(f"norm with ord={ord!r}", "write it with sum or max")
-    real = x if x.dtype.kind in "fc" else astype(x, np.float64)
-    root: Node = ufunc(np.sqrt, total(_squared_magnitude(real), axis, keepdims=keepdims))
-    return root
+def moved_last(x: Node, axes: Sequence[int]) -> Node:
+    """A view that has these axes last."""
+    return rearranged(x, [*(k for k in range(x.ndim) if k not in axes), *axes])
 
 
 def operator_call(function: Operator[..., Any], *operands: Operand, **keywords: Any) -> Node:
@@ -200,9 +200,12 @@ def operator_call(function: Operator[..., Any], *operands: Operand, **keywords: 
 
     ndim, axes = max(info.ndim for info in problem.inputs), 0
     if cores.signature:
-        axes = _last_axes(function.name, params["axis"], ndim)
+        named = axes_of(Node(TensorInfo([None] * ndim, "bool")), params["axis"])
+        axes, are_last = len(named), named == list(range(ndim - len(named), ndim))
         ranks = {ndim} if axes > 1 else {ndim, 1}  # at which an axis is the same for all
-        if not axes or (params["axis"] != -1 and {x.ndim for x in problem.inputs} - ranks):
+        if not (axes and are_last) or (
+            params["axis"] != -1 and {x.ndim for x in problem.inputs} - ranks
+        ):
             raise cannot_fuse(function.name, "give it arrays with axes, and axis=-1")
     action = OperatorCall(
         name=function.name if "." in function.name else f"uk.{function.name}",
@@ -241,53 +244,9 @@ def _step(
     return Computed(action, operands, info, is_scalar)
 
 
-def _reduction(
-    function: Any, name: str, x: Node, kind: DType, axis: Any, keepdims: bool, **options: Any
-) -> Node:
-    _tried(np.sum, x, axis=axis)
-    if not x.ndim:
-        value = Number(1) if function is primitives.count else x
-        return full_like(x, value, kind, is_scalar=True)
-    axes = _last_axes(name, axis, x.ndim)
-    action = NumPyCall(
-        name=name,
-        axes=axes,
-        drops_axes=not keepdims,
-        function=function,
-        options=options,
-        reduction={"axis": -1 if axes == 1 else None, "keepdims": bool(keepdims)},
-    )
-    info = TensorInfo([None] * (x.ndim if keepdims else x.ndim - axes), kind)
-    return Computed(action, [x], info, is_scalar=True)
-
-
-def _last_axes(name: str, axis: Any, ndim: int) -> int:
-    """How many axes are reduced, if they are the last or all."""
-    named = range(ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]
-    axes = {operator.index(each) % ndim for each in named}
-    if axes != {ndim - 1} and len(axes) != ndim:
-        raise cannot_fuse(
-            f"{name} over axis={axis}",
-            "only the last axis or all axes can be reduced; do it outside, or pass a transpose",
-        )
-    return len(axes)
-
-
-def _average(x: Node, axis: Any, dtype: Any, keepdims: bool, ddof: Any = 0) -> Node:
-    summed = total(x, axis, dtype, keepdims)
-    terms = _reduction(primitives.count, "size", x, np.dtype(np.int64), axis, keepdims)
-    if ddof:
-        terms = ufunc(np.maximum, ufunc(np.subtract, terms, Number(ddof)), Number(0))
-    return cast(ufunc(np.divide, summed, terms), summed.dtype)
-
-
-def _squared_magnitude(x: Node) -> Node:
-    squared: Node = ufunc(np.square, ufunc(np.absolute, x) if x.dtype.kind == "c" else x)
-    return squared
-
-
 @np.errstate(all="ignore")
-def _tried(function: Callable[..., Any], *operands: Operand | None, **keywords: Any) -> Any:
+def tried(function: Callable[..., Any], *operands: Operand | None, **keywords: Any) -> Any:
+    """What NumPy gives for samples of the operands."""
     return function(*(None if x is None else x.sample for x in operands), **keywords)
 
 
@@ -304,9 +263,11 @@ def _is_out_of_range(x: Operand, dtype: DType) -> bool:
 
 
 @np.errstate(all="ignore")
-def _takes_a_root(function: Callable[..., Any], x: Node, half: Any) -> bool:
-    """Whether this NumPy computes the power as a square root, which differs at −∞ and −0."""
-    return bool(np.isnan(function(x.sample * x.dtype.type(-np.inf), half)))
+def _takes_a_root(function: Callable[..., Any], x: Node, like: Operand) -> bool:
+    """Whether this NumPy computes a power of 0.5 as a square root, which differs at −∞ and −0."""
+    base = np.full((2,) * min(x.ndim, 1), -np.inf, x.dtype)
+    half = 0.5 if type(like.sample) in (int, float, bool) else x.dtype.type(0.5)
+    return bool(np.isnan(function(base[()] if x.is_scalar else base, half)).all())
 
 
 @np.errstate(all="ignore")

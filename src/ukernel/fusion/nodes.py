@@ -1,8 +1,6 @@
-"""The values of a function while it is traced, and how they become a chain.
+"""The typed nodes that a meaning is written with, and how they become a chain. They hold no data."""
 
-Nodes hold no data, so every call that takes the same steps finds the same nodes.
-"""
-
+import bisect
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,6 +19,8 @@ from ukernel.fusion.errors import Line
 #: The classes whose objects are numbers to a trace. Anything else is an array.
 NUMBERS = SCALAR_TYPES | {np.bool_}
 
+# Between two of these, every dtype holds all ints or none.
+_LIMITS = sorted([0, *(sign * 2**n for n in (7, 8, 15, 16, 31, 32, 63, 64) for sign in (1, -1))])
 _serials = itertools.count()
 
 
@@ -41,8 +41,8 @@ class Node:
 class ArrayLeaf(Node):
     """The call's array with this index."""
 
-    def __init__(self, info: TensorInfo, index: int) -> None:
-        super().__init__(info)
+    def __init__(self, info: TensorInfo, index: int, is_scalar: bool = False) -> None:
+        super().__init__(info, is_scalar)
         self.index = index
 
 
@@ -69,7 +69,7 @@ class Computed(Node):
         self, action: Action, operands: Sequence[Node], info: TensorInfo, is_scalar: bool
     ) -> None:
         super().__init__(info, is_scalar and not info.ndim)
-        self.action, self.operands, self.line = action, operands, Line.current()
+        self.action, self.operands, self.line = action, operands, Line("", 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +100,24 @@ def _as_numpy(dtype: DType, number: Any) -> Array:
         with np.errstate(over="ignore"):
             return np.array(number, dtype)
     return np.array(number, dtype)
+
+
+def kind_of(number: Any) -> Any:
+    """What NumPy's and ukernel's treatment of a number can depend on."""
+    kind = type(number)
+    if (kind is int and not 0 <= number < 128) or isinstance(number, np.signedinteger):
+        return kind, bisect.bisect(_LIMITS, int(number))
+    return kind
+
+
+def range_of(number: Any) -> str:
+    """The same for a Python int, in words."""
+    if type(number) is not int:
+        return "not an int"
+    place = bisect.bisect(_LIMITS, number)
+    if place in (0, len(_LIMITS)):
+        return "an int below -2**64" if number < 0 else "an int from 2**64 up"
+    return f"an int from {_LIMITS[place - 1]} to {_LIMITS[place] - 1}"
 
 
 def ancestors(results: Iterable[Node]) -> list[Node]:

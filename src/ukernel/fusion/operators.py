@@ -15,13 +15,13 @@ from ukernel.core.errors import ValidationError
 from ukernel.core.labels import keys_by_broadcasting
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion.blocks import Blockwise, Piece, Program, are_one_block
+from ukernel.fusion.actions import Fact, Gather
+from ukernel.fusion.blocks import Blockwise, Piece, Program
 from ukernel.fusion.chain import Chain
 from ukernel.fusion.problem import ChainProblem
 from ukernel.fusion.stages import Use, part
 from ukernel.registry.policy import Policy, current_policy, under
 from ukernel.registry.rows import REFERENCE
-from ukernel.registry.table import TABLE
 from ukernel.runtime.cases import Accuracy, slack_for_sums
 from ukernel.runtime.cores import Cores
 from ukernel.runtime.definition import Definition
@@ -29,7 +29,6 @@ from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.loops import Windowed
 from ukernel.runtime.operator import Operator, P
 from ukernel.runtime.tables import shared_table
-from ukernel.selectors.base import ARRAYS
 from ukernel.vector import Formula
 
 STEPWISE = "stepwise"
@@ -43,6 +42,8 @@ class Fused(Operator[P, Any]):
 
     name = "fuse"
     home = "ukernel.fusion"
+    #: Those of `out` and `kernel` that are not the function's own arguments.
+    lifecycle_keywords = frozenset({"out", "kernel"})
 
 
 class Chained(Fused[...]):
@@ -68,29 +69,6 @@ class Chained(Fused[...]):
     ) -> Problem:
         problem = super()._describe(values, out, params, cpu)
         return ChainProblem(self.name, problem.inputs, problem.outputs, params, cpu, self.chain)
-
-
-def quickest_call(operator: Chained) -> Callable[..., Any]:
-    """The operator; or if its row is `stepwise`, a function that goes straight to that row's steps.
-
-    On one block, the runtime's checks and copies would cost several times as much as they do.
-    """
-    chain, policy = operator.chain, current_policy()
-    selection = operator.select(operator.problem(*chain.inputs), policy)
-    is_settled = selection.recheck is None and not selection.reads(ARRAYS)
-    has_axes = all(chain.infos[k].ndim for k in chain.results)
-    if not (selection.row and selection.row.name == STEPWISE and is_settled and has_axes):
-        return operator
-    program, version = Program(chain, _pieces(operator.name, policy, chain)), TABLE.version
-    results = np.errstate(all="ignore")(program.results)
-
-    def call(*inputs: Array, out: Any) -> Any:
-        is_current = current_policy() == policy and TABLE.version == version
-        if out is None and is_current and are_one_block(inputs):
-            return results(inputs)
-        return operator(*inputs, out=out)
-
-    return call
 
 
 def definition_of(infer: Callable[..., Any], is_elementwise: bool, scalars: bool) -> Definition:
@@ -125,13 +103,17 @@ def _runs(name: str, chain: Chain) -> Iterator[tuple[range, Kernel | None]]:
     inputs = chain.inputs
     problem = ChainProblem(name, inputs, chain.outputs(*inputs), {}, current_policy().cpu(), chain)
     start = chain.leaves
-    for has_bodies, steps in itertools.groupby(problem.formulas, lambda x: isinstance(x, Formula)):
+    pairs = zip(chain.steps, problem.formulas, strict=True)
+    can_join = (
+        isinstance(x, Formula) and not isinstance(step.action, Fact | Gather) for step, x in pairs
+    )
+    for has_bodies, steps in itertools.groupby(can_join):
         positions = range(start, start := start + len(list(steps)))
         yield from _fused(name, chain, positions) if has_bodies else _singly(positions)
 
 
 def _fused(name: str, chain: Chain, positions: range) -> Iterator[tuple[range, Kernel | None]]:
-    run, _ = part(chain, [*map(Use, positions)], [*map(Use, _results_of(chain, positions))])
+    run, _ = _part(chain, positions)
     operator, policy = Chained(name, run), current_policy()
     with under(policy._replace(excluded=policy.excluded + _NOT_ONE_LOOP)):
         try:
@@ -145,6 +127,11 @@ def _fused(name: str, chain: Chain, positions: range) -> Iterator[tuple[range, K
         yield from _fused(name, chain, positions[len(positions) // 2 :])
     else:
         yield from _singly(positions)
+
+
+def _part(chain: Chain, positions: range) -> tuple[Chain, list[Use]]:
+    operands = {Use(k, ()): [Use(x, ()) for x in chain.step(k).operands] for k in positions}
+    return part(chain, operands, [Use(k, ()) for k in _results_of(chain, positions)])
 
 
 def _singly(positions: range) -> Iterator[tuple[range, None]]:
@@ -164,7 +151,7 @@ def _pieces(name: str, policy: Policy, chain: Chain) -> list[Piece]:
             alone = step.action.alone(None)
             return Piece(alone, step.operands, positions, takes_out=isinstance(alone, np.ufunc))
         results = _results_of(chain, positions)
-        _, inputs = part(chain, [*map(Use, positions)], [*map(Use, results)])
+        _, inputs = _part(chain, positions)
         return Piece(kernel.run, [use.value for use in inputs], results, takes_out=True)
 
     with under(policy._replace(threads=1)):  # the threads share the blocks

@@ -35,23 +35,6 @@ def natural_power(base: Any, exponent: Any) -> Any:
     return np.power(base, exponent)
 
 
-def total(x: Any, dtype: str, axis: int | None, keepdims: Any) -> Any:
-    """The sum, as `dtype`."""
-    return np.add.reduce(x, axis, dtype, keepdims=keepdims)
-
-
-def highest(x: Any, axis: int | None, keepdims: Any) -> Any:
-    """The maximum."""
-    return np.maximum.reduce(x, axis, keepdims=keepdims)
-
-
-def lowest(x: Any, axis: int | None, keepdims: Any) -> Any:
-    """The minimum."""
-    return np.minimum.reduce(x, axis, keepdims=keepdims)
-
-
-def count(x: Any, axis: int | None, keepdims: Any) -> Any:
-    """The number of terms that a sum would have."""
-    if axis is None:
-        return np.full((1,) * x.ndim * keepdims, x.size, np.int64)
-    return np.full(x.shape[:-1] + (1,) * keepdims, x.shape[-1], np.int64)
+def power_of_one(base: Any, exponent: Any) -> Any:
+    """A power with a single exponent, which NumPy takes for a square root if that is 0.5."""
+    return np.power(base, exponent)

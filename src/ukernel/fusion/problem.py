@@ -34,8 +34,8 @@ class ChainProblem(Problem):
         shapes = chain.shapes(info.shape for info in self.fed or self.inputs)
 
         def formula(position: int, step: Step) -> Formula | str:
-            if chain.has_rows and step.action.fixed_axes:
-                return "its scales per channel cannot share a loop with a reduction"
+            if not chain.keeps_places and step.action.fixed_axes:
+                return "its scales per channel cannot share a loop with a reduction or a view"
             *operands, result = (
                 with_shape(chain.infos[k], shapes[k]) for k in (*step.operands, position)
             )
@@ -73,7 +73,9 @@ def _steps_without_a_body(problem: ChainProblem) -> str:
 def _not_elementwise(problem: ChainProblem) -> str:
     if problem.chain.is_elementwise:
         return ""
-    return "it reduces" if problem.chain.has_rows else "its results may differ in shape"
+    if problem.chain.keeps_places:
+        return "its results may differ in shape"
+    return "it reduces" if problem.chain.has_rows else "it moves axes or gathers"
 
 
 def _not_a_table(problem: ChainProblem) -> str:

@@ -17,7 +17,7 @@ from ukernel.codegen.values import Vec, where
 from ukernel.core.sizes import Op
 
 MOST_SLOTS = 2048
-MOST_OPERANDS = 256  # of one call
+MOST_OPERANDS = 512  # of one call
 
 
 class Share(NamedTuple):

@@ -1,5 +1,6 @@
 """What operators and dispatched functions share: rows, selection, pickling and the catalogue."""
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -61,9 +62,10 @@ class Selectable:
         """`reference` is the last row's `prepare`, if that is not simply made from `function`."""
         functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
         self.name, self.own_rows, self._function = name, {}, function
-        arguments = inspect.signature(function).parameters
-        if not any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values()):
-            self.argument_names = tuple(arguments)
+        with contextlib.suppress(ValueError):  # a built-in function may have no signature
+            arguments = inspect.signature(function).parameters
+            if not any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values()):
+                self.argument_names = tuple(arguments)
         self.new = {key: checked(condition, self) for key, condition in (new or {}).items()}
         self._reference = Row(
             name,

@@ -57,7 +57,7 @@ class Operator(Selectable, Generic[P, R]):
 
     def __init__(self, name: str, function: Callable[P, R], definition: Definition) -> None:
         self.definition, self.calls = definition, oneshot.Calls()
-        self.signature = Signature(name, function, definition.inputs, definition.adds_axis)
+        self.signature = self._signature_of(name, function)
         super().__init__(name, function, definition.reference, definition.new)
         self.argument_names = (*self.signature.inputs, *self.signature.parameters)
         self.cores = definition.cores
@@ -147,6 +147,9 @@ class Operator(Selectable, Generic[P, R]):
     def __repr__(self) -> str:
         bare = [a.replace(annotation=a.empty) for a in self.__signature__.parameters.values()]
         return f"<operator {self.name}{inspect.Signature(bare)}>"
+
+    def _signature_of(self, name: str, function: Callable[..., Any]) -> Signature:
+        return Signature(name, function, self.definition.inputs, self.definition.adds_axis)
 
     def _prepare_from(self, function: Callable[..., Any]) -> Prepare:
         return lambda problem: Returning(functools.partial(function, **problem.params))

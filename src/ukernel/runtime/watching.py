@@ -30,7 +30,7 @@ at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_loc
 
 
 class _Thread(threading.local):
-    compiling = 0.0  # seconds so far
+    compiling = noted = 0.0  # seconds so far
 
 
 _thread = _Thread()
@@ -157,7 +157,19 @@ def clock() -> float:
 
 def note(label: Label, started: float) -> None:
     """Count a call that began at this time on the `clock`."""
-    _add(label, count=1, seconds=clock() - started)
+    seconds = clock() - started
+    _thread.noted += seconds
+    _add(label.words, count=1, seconds=seconds)
+
+
+def time_apart() -> float:
+    """Seconds, on a clock that also stands still during the calls that are noted."""
+    return clock() - _thread.noted
+
+
+def note_apart(words: tuple[str, ...], started: float) -> None:
+    """Count a call of something that is no row, which began at this `time_apart`."""
+    _add(words, count=1, seconds=max(time_apart() - started, 0))
 
 
 @contextlib.contextmanager
@@ -168,11 +180,12 @@ def compiling(label: Label) -> Iterator[None]:
     if started is not None:
         seconds = clock() - started
         _thread.compiling += seconds
-        _add(label, compiling=seconds)
+        _add(label.words, compiling=seconds)
 
 
-def _add(label: Label, count: int = 0, seconds: float = 0.0, compiling: float = 0.0) -> None:
-    words = label.words
+def _add(
+    words: tuple[str, ...], count: int = 0, seconds: float = 0.0, compiling: float = 0.0
+) -> None:
     with _lock:
         for each in _watches:
             activity = each._activity(words)

@@ -51,7 +51,7 @@ def short_rows(
                 traces = _traces(reader, elements)
                 for k in reducing.finds:
                     reduction = passes.reductions[k]
-                    total = _short_total(reduction, [trace.term(k) for trace in traces], lanes)
+                    total = reduction.of_few([trace.term(k) for trace in traces], lanes)
                     results[k] = reduction.finished(total, reader.length)
         traces = _traces(reader, elements) if passes.writes_rows else []
         for k, out in enumerate(outputs):
@@ -59,12 +59,6 @@ def short_rows(
                 _store_columns(out, span, [trace.outputs[k] for trace in traces])
         for k, value in reader.per_row(per_row).items():
             outputs[k][span] = value
-
-
-def _short_total(reduction: Reduction, terms: Sequence[Vec], lanes: int) -> Vec:
-    dealt = [terms[j::LANES] for j in range(min(len(terms), LANES))]
-    total = reduction.by_halves(list(map(reduction.in_order, dealt)))
-    return reduction.combine(reduction.nothing(lanes), total)  # a sum is never −0
 
 
 def _traces(reader: Reader, elements: Sequence[dict[int, Vec]]) -> list[Trace]:

@@ -81,6 +81,12 @@ class Reduction:
             left = [*map(self.combine, left, left[half:]), *left[len(left) - half : half]]
         return left[0]
 
+    def of_few(self, terms: Sequence[Vec], lanes: int | None) -> Vec:
+        """Steps 2 and 3 on less than a group of terms, each for as many rows as it has lanes."""
+        dealt = [terms[j::LANES] for j in range(min(len(terms), LANES))]
+        total = self.by_halves(list(map(self.in_order, dealt)))
+        return self.combine(self.nothing(lanes), total)  # a sum is never −0
+
 
 @dataclass(frozen=True)
 class Sum(Reduction):
@@ -126,6 +132,18 @@ class WrappingSum(Sum):
         if count > lanes:
             terms = terms.pick(range(0, count, 2)) + terms.pick(range(1, count, 2))
         return split(terms, lanes)
+
+
+@dataclass(frozen=True)
+class Product(Reduction):
+    """Of floats, or of integers in their own dtype."""
+
+    @property
+    def identity(self) -> float:
+        return 1
+
+    def combine(self, a: Vec, b: Vec) -> Vec:
+        return a * b
 
 
 @dataclass(frozen=True)

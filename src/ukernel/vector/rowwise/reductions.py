@@ -53,29 +53,29 @@ def sum(x: Vec, wrap: bool = False) -> Vec:
 
     With `wrap`, integers are added in their own dtype, which is quicker.
     """
-    return _reduced(WrappingSum if wrap and x.dtype in INTEGERS else Sum, x)
+    return reduced(WrappingSum if wrap and x.dtype in INTEGERS else Sum, x)
 
 
 def mean(x: Vec) -> Vec:
     """The sum over the length: float32 of 16-bit floats, and float64 of integers or a mask."""
-    return _reduced(Mean, x)
+    return reduced(Mean, x)
 
 
 def max(x: Vec, keep_nan: bool = True) -> Vec:
     """The highest value in the row; NaN if any is. Without `keep_nan`, a NaN gives any result."""
-    return _reduced(Extreme, x, True, keep_nan)
+    return reduced(Extreme, x, True, keep_nan)
 
 
 def min(x: Vec, keep_nan: bool = True) -> Vec:
     """The lowest value in the row, likewise."""
-    return _reduced(Extreme, x, False, keep_nan)
+    return reduced(Extreme, x, False, keep_nan)
 
 
 def first(mask: Vec) -> Vec:
     """The first position in the row at which a mask holds, or else the length, as an int64."""
     if getattr(mask, "dtype", None) != "bool":
         raise TypeError(f"first needs a mask, such as x > 0; given {getattr(mask, 'dtype', mask)}")
-    return _reduced(Search, mask)
+    return reduced(Search, mask)
 
 
 def position() -> Vec:
@@ -116,7 +116,8 @@ def only_where(condition: Vec) -> Iterator[None]:
     trace.condition = outer
 
 
-def _reduced(kind: Callable[..., Reduction], x: Vec, *options: bool) -> Vec:
+def reduced(kind: Callable[..., Reduction], x: Vec, *options: bool) -> Vec:
+    """The result of `kind(x.dtype, *options)` along the row."""
     trace = _trace()
     if not isinstance(x, Vec):
         raise TypeError(f"a reduction needs a vector; given {x!r}")

@@ -1,0 +1,98 @@
+"""Arrays that are made of pieces of others, as `roll`, `pad` and `concatenate` make them.
+
+A *joined* value has its pieces as sources, and the corner of each among its `places`. A part of one
+has it as its only source, with a corner before the part's own. A loop over such values runs once for
+each box in which they are all single pieces, so that they need not be copied together.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ukernel.core.dtypes import Array
+from ukernel.fusion.calls import Order
+from ukernel.fusion.values import Value
+
+Corner = tuple[int, ...]
+
+_BYTES_PER_VIEW = 16_000  # that NumPy copies while Python finds one array's part of one box
+
+
+def joined(pieces: Sequence[Any], corners: Sequence[Corner], shape: Corner, order: Order) -> Value:
+    """The value that has these arrays or values, of one dtype, at these corners."""
+    dtype = pieces[0].dtype
+    value = Value(None, pieces, shape, order, dtype, (dtype, len(shape)))
+    value.places, value.reach = corners, value.size
+    return value
+
+
+def is_joined(source: Any) -> bool:
+    return type(source) is Value and source.array is None and source.call is None
+
+
+def boxes(arrays: Sequence[Any], shape: Corner) -> list[tuple[Corner, Corner]]:
+    """The corner and the shape of each box. There are none if copying would be quicker."""
+    patchworks, cuts = list(filter(is_joined, arrays)), [{0, n} for n in shape]
+    for value in patchworks:
+        if value.shape != shape or not _add_cuts(value, (0,) * len(shape), cuts):
+            return []
+    spans = [
+        list(itertools.pairwise(sorted(k for k in each if 0 <= k <= n)))
+        for each, n in zip(cuts, shape, strict=True)
+    ]
+    wholes = {id(_whole(value)): value.size * value.dtype.itemsize for value in patchworks}
+    if math.prod(map(len, spans)) * (len(arrays) + 2) * _BYTES_PER_VIEW > sum(wholes.values()):
+        return []
+    return [
+        (tuple(start for start, _ in box), tuple(stop - start for start, stop in box))
+        for box in itertools.product(*spans)
+    ]
+
+
+def part_of(source: Any, corner: Corner, shape: Corner) -> Array:
+    """What a box needs of an array that is broadcast against it, or of a joined value."""
+    while is_joined(source):
+        for piece, origin in zip(source.sources, source.places, strict=True):
+            within = [k - start for k, start in zip(corner, origin, strict=True)]
+            if all(0 <= k < n for k, n in zip(within, piece.shape, strict=True)):
+                source, corner = piece, tuple(within)
+                break
+    array = source.array if type(source) is Value else source
+    own = zip(
+        corner[len(corner) - array.ndim :],
+        shape[len(shape) - array.ndim :],
+        array.shape,
+        strict=True,
+    )
+    return array[(*[slice(None) if size == 1 else slice(k, k + n) for k, n, size in own], ...)]  # type: ignore[no-any-return]
+
+
+def is_a_part(value: Value) -> bool:
+    """Whether it is a box within one other value, and so a view of that once it is computed."""
+    return len(value.sources) == 1 and is_joined(value) and type(value.sources[0]) is Value
+
+
+def pieces_in(value: Value, array: Array) -> Iterator[tuple[Any, Array]]:
+    """Each piece, with its place in an array of the value's shape."""
+    for piece, corner in zip(value.sources, value.places, strict=True):
+        yield (
+            piece,
+            array[(*(slice(k, k + n) for k, n in zip(corner, piece.shape, strict=True)), ...)],
+        )
+
+
+def _whole(value: Value) -> Value:
+    return _whole(value.sources[0]) if is_a_part(value) else value
+
+
+def _add_cuts(source: Any, origin: Corner, cuts: Sequence[set[int]]) -> bool:
+    """Returns whether every piece is at hand."""
+    for axis, start in enumerate(origin):
+        cuts[axis].add(start)
+    if not is_joined(source):
+        return type(source) is not Value or source.array is not None
+    return all(
+        _add_cuts(piece, tuple(map(sum, zip(origin, corner, strict=True))), cuts)
+        for piece, corner in zip(source.sources, source.places, strict=True)
+    )

@@ -1,0 +1,450 @@
+"""The trace of a function at configure, where there is no data. What cannot wait goes on a tape."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, cast
+
+import numpy as np
+
+from ukernel.core.arrays import as_array
+from ukernel.core.dtypes import Array
+from ukernel.core.errors import ValidationError
+from ukernel.core.numbers import NUMBER_TYPES, plain_range
+from ukernel.core.tensor_info import TensorInfo
+from ukernel.fusion import meanings, numpy_calls
+from ukernel.fusion.actions import of_any_size, rearranged, with_shape
+from ukernel.fusion.arguments import Argument, Tape, settled
+from ukernel.fusion.calls import Call, Meaning, Options
+from ukernel.fusion.chain import Chain
+from ukernel.fusion.errors import OUTSIDE, Line, TracingError, cannot_fuse
+from ukernel.fusion.guards import Guards
+from ukernel.fusion.nodes import (
+    NUMBERS,
+    ArrayLeaf,
+    NumberLeaf,
+    ancestors,
+    as_chain,
+    kind_of,
+    range_of,
+)
+from ukernel.fusion.operators import Chained, Fused
+from ukernel.fusion.programs import Programs, as_steps
+from ukernel.fusion.standins import Method, StandIn
+from ukernel.fusion.values import Graph, Value, pending_under
+
+Feed = tuple[int, Callable[[Any], Any] | None]
+
+# The calls that NumPy makes again at each run. Their results' shapes do not depend on the data.
+_REPLAYED = """
+    getitem matmul dot reshape ravel flatten broadcast_to flip roll pad take gradient concatenate
+    stack vstack hstack dstack column_stack
+""".split()  # noqa: SIM905
+_SAMPLE_SIZES = (48, 72)  # for one that is open
+_RESULT = Meaning(lambda x: meanings.astype(x, x.dtype), None)
+
+
+@dataclass
+class Stage:
+    """A chain, and how the tape's values feed it. An earlier one is a call on the tape."""
+
+    operator: Chained
+    fed: tuple[TensorInfo, ...]
+    feeds: tuple[Feed, ...]
+    numbers_are_plain: bool
+    run: Any = None
+
+    @property
+    def chain(self) -> Chain:
+        return self.operator.chain
+
+    def __call__(self, *values: Any) -> Any:
+        return self.run(
+            *[make(x) if make else x for x, (_, make) in zip(values, self.feeds, strict=True)]
+        )
+
+
+class Recorder(Guards):
+    """Stand-ins go everywhere here, and refuse what needs their data.
+
+    The `array` of a value that is at hand is an `Argument`: its place on the tape.
+    """
+
+    has_data = False
+
+    def __init__(self, name: str, tape: Tape, function: Any, exponents: Sequence[Any] = ()) -> None:
+        super().__init__(Programs(name), 0, None, getattr(function, "__globals__", None))
+        self.tape, self.exits, self.exponents = tape, {}, list(exponents)
+        self.refusal: TracingError | None = None
+        self.inputs: dict[int, TensorInfo] = {}
+        self.fed_positions: set[int] = set()
+        self.array_calls: list[Any] = []
+        self._borrowed: set[int] = set()  # places on the tape that share an input's memory
+        self._captured: dict[int, tuple[Array, Value]] = {}
+        self._sample_shapes: dict[Value, list[Any]] = {}
+        self._declined = ""
+
+    def input(self, position: int, info: TensorInfo) -> StandIn:
+        """The stand-in for one of the kernel's arrays."""
+        self.inputs[position] = info
+        self._borrowed.add(position)
+        kind = of_any_size(info) if info.quant or info.weak else None
+        return StandIn(
+            self, Value.at_hand(Argument(self.tape, position, info), info.shape, info.dtype, kind)
+        )
+
+    def as_a_step(self, result: Any) -> Value:
+        """One of the function's results, as a pending value of its own."""
+        if type(result) is not StandIn:
+            is_noted = type(result) is Argument
+            sample = result.value if is_noted else result
+            array = np.array(sample)
+            kind = array.dtype, None if isinstance(sample, np.generic) else array.ndim
+            result = StandIn(
+                self, Value.at_hand(result if is_noted else array, array.shape, array.dtype, kind)
+            )
+        value: Value = (
+            result.value if result.value.array is None else self.apply(_RESULT, [result]).value
+        )
+        return value
+
+    def outline(self, graph: Graph) -> object:
+        """All that two traces must agree on, for the numbers to have been only data."""
+        numbers = [repr(getattr(x, "value", x)) for x in graph.numbers]
+        return (
+            [(x.meaning, x.options) if hasattr(x, "meaning") else x for x in graph.key],
+            numbers,
+            self.array_calls,
+        )
+
+    def stage_for(self, graph: Graph) -> Stage:
+        results = as_steps(graph.results())
+        groups: dict[tuple[int, str], list[Any]] = {}
+        constants, feeds, fed, used, are_plain = {}, {}, {}, set(), True
+        for leaf in (x for x in ancestors(results) if isinstance(x, ArrayLeaf | NumberLeaf)):
+            is_a_number = isinstance(leaf, NumberLeaf)
+            source = (graph.numbers if is_a_number else graph.arrays)[leaf.index]
+            used.add((is_a_number, leaf.index))
+            if type(source) is not Argument:
+                constants[leaf] = (
+                    leaf.convert(source)
+                    if isinstance(leaf, NumberLeaf)
+                    else np.array(source, leaf.dtype, order="C")
+                )
+                continue
+            key, value = (source.position, str(leaf.info)), source.value
+            groups.setdefault(key, []).append(leaf)
+            fed[key], feeds[key] = value, None
+            if isinstance(leaf, NumberLeaf):
+                fed[key] = leaf.info
+                feeds[key] = functools.partial(
+                    _as_data, leaf.info, leaf.convert, isinstance(value, float | np.floating)
+                )
+                are_plain &= _is_plain(value, leaf.info)
+            elif type(value) is not TensorInfo:
+                fed[key], feeds[key] = with_shape(leaf.info, np.shape(value)), _as_it_is
+        for index, number in enumerate(
+            graph.numbers
+        ):  # it may have settled a step, as in uint8 < 300
+            if type(number) is Argument and (True, index) not in used:
+                settled(number.noting(range_of, number))
+        keys = sorted(groups)
+        self.fed_positions |= {position for position, _ in keys}
+        chain = as_chain(results, [groups[key] for key in keys], constants)  # type: ignore[arg-type]
+        return Stage(
+            Chained(self.programs.name, chain),
+            tuple(fed[key] for key in keys),
+            tuple((key[0], feeds[key]) for key in keys),
+            are_plain,
+        )
+
+    def refuse(self, what: str, why: str = OUTSIDE) -> NoReturn:
+        self.refusal = self.refusal or cannot_fuse(what, why)
+        raise self.refusal
+
+    def apply(self, meaning: Meaning, operands: Sequence[Any], options: Options = ()) -> Any:
+        if {StandIn, Value}.isdisjoint(map(type, operands)):
+            return NotImplemented
+        self._run, self.load = _unchecked, 0
+        options = tuple(
+            (name, settled(x)) if type(x) in (Argument, tuple) else (name, x) for name, x in options
+        )
+        return super().apply(meaning, list(map(self._operand, operands)), options)
+
+    def value_of(
+        self, call: Call, sources: Sequence[Any], arrays: Sequence[Any], shape: Any
+    ) -> Value:
+        value = super().value_of(call, sources, arrays, shape)
+        with contextlib.suppress(ValidationError):  # open sizes need not all be alike
+            samples = zip(*map(self._sized, arrays), strict=True)
+            self._sample_shapes[value] = list(map(call.shape, samples))
+        return value
+
+    def compute(self, roots: Sequence[Value], outs: Sequence[Any] = ()) -> None:
+        for root in roots:
+            stage = self.stage_for(Graph(pending_under([root]), [root]))
+            root.settle_as(
+                self._noted(stage, [k for k, _ in stage.feeds], TensorInfo(root.shape, root.dtype))
+            )
+            self.array_calls.append(len(stage.chain.steps))
+
+    def real(self, x: Any, why: str = "") -> Any:
+        if type(x) is StandIn:
+            self.refuse(why or "a use of an array's values")
+        return x
+
+    def known(self, x: Any) -> Any:
+        return x
+
+    packed = spent = each = turns = entering = known
+
+    def owner(self, x: Any, name: str, is_called: bool = False) -> Any:
+        return x
+
+    def settle(self) -> None:
+        """Nothing that a later run reads can change now."""
+
+    def may_change(self, number: Any) -> bool:
+        return repr(number) in self.exponents
+
+    def with_exponent(self, result: Any, exponent: Any) -> Any:
+        """A power, of which NumPy refuses a negative one of integers."""
+        if type(exponent) is Argument and result is not NotImplemented:
+            self.exponents.append(repr(exponent.value))
+            if result.dtype.kind == "i" and type(exponent.value) in NUMBERS:
+                settled(exponent.noting(_sign_of, exponent))
+        return result
+
+    def outside(self, function: Callable[..., Any], *operands: Any) -> Any:
+        return self._outside(function, operands, {})()
+
+    def call(self, function: Any, /, *args: Any, **keywords: Any) -> Callable[[], Any]:
+        self._declined = ""
+        if type(function) is not Method:
+            return super().call(function, *args, **keywords)
+        if (result := self._as_a_step(function, args, keywords)) is not NotImplemented:
+            return [result].pop
+        return self._outside(getattr(np.ndarray, function.name), (function.owner, *args), keywords)
+
+    def store(self, value: Any, x: Any, index: Any) -> None:
+        if type(x) is StandIn and self._store_as_a_step(value, x, index, False) is NotImplemented:
+            self._replay(operator.setitem, (self.target(x), index, value), {})
+        elif type(x) is not StandIn:
+            if type(x) is np.ndarray and _has_a_stand_in([value, index]):
+                self.refuse(
+                    "a write to a real array", "make it with np.zeros_like or np.empty_like"
+                )
+            x[index] = value
+
+    def update(self, name: str, x: Any, y: Any) -> Any:
+        if type(x) is not StandIn and type(y) is not StandIn:
+            return getattr(operator, f"__i{name}__")(x, y)
+        result = self.operate(name, (x, y))
+        if not isinstance(x, np.ndarray):
+            return result
+        if numpy_calls.into(self, x, result) is NotImplemented:
+            raise TypeError(f"cannot write {result!r} in place to {x!r}")
+        return x
+
+    def target(self, x: Any) -> Any:
+        if type(x) is not StandIn:
+            self.refuse("a write to a real array", "write y = y + x in place of y += x or out=y")
+        if self._on_the_tape(x).position in self._borrowed:
+            self.refuse("a change to an argument", "write x = x + y in place of x += y")
+        self.compute_all(self._alive())
+        return x
+
+    def write(self, target: Any, source: Any) -> None:
+        self._replay(operator.setitem, (target, ..., source), {})
+
+    def _outside(
+        self, function: Any, args: Sequence[Any], keywords: dict[str, Any]
+    ) -> Callable[[], Any]:
+        name, module = (
+            getattr(function, "__name__", ""),
+            getattr(function, "__module__", None) or "numpy",
+        )
+        is_ours = (
+            module.startswith(("numpy", "_operator"))
+            or isinstance(function, np.ufunc)
+            or hasattr(function, "definition")
+        )
+        if not (is_ours and _has_a_stand_in([*args, *keywords.values()])):
+            return functools.partial(function, *args, **keywords)
+        if isinstance(function, Fused) and function.lifecycle_keywords.isdisjoint(keywords):
+            return functools.partial(function.__wrapped__, *args, **keywords)  # type: ignore[attr-defined]
+        if name == "getitem" and type(args[0]) not in (np.ndarray, StandIn):
+            return functools.partial(function, *args)
+        has_a_mask = any(
+            getattr(x, "dtype", None) == np.bool_ for x in _flat(args[1:]) if type(x) is StandIn
+        )
+        if name in _REPLAYED and "out" not in keywords and not (name == "getitem" and has_a_mask):
+            return [self._replay(function, args, keywords)].pop
+        if self._declined:
+            self.refusal = self.refusal or TracingError(self._declined + Line.current().quoted())
+        self.refuse(f"{name} with these arguments")
+
+    def _replay(self, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        """Note a call for NumPy to make at each run. Samples show what it will give."""
+        operands: list[Argument] = []
+        stand_ins: list[StandIn] = []
+
+        def outlined(x: Any) -> Any:
+            if type(x) in (list, tuple):
+                return type(x)(map(outlined, x))
+            if type(x) is slice:
+                return slice(*map(settled, (x.start, x.stop, x.step)))
+            if type(x) is not StandIn:
+                return x.copy() if type(x) is np.ndarray else settled(x)
+            operands.append(self._on_the_tape(x))
+            stand_ins.append(x)
+            return _Hole(len(operands) - 1)
+
+        call = functools.partial(
+            _filled_in,
+            function,
+            outlined(tuple(args)),
+            {k: outlined(x) for k, x in keywords.items()},
+        )
+        self.array_calls.append(function)
+        samples = [
+            [np.zeros(self._sized(x.value)[k], x.dtype) for x in stand_ins] for k in range(2)
+        ]
+        first, second = (call(*arrays) for arrays in samples)
+        if first is None:
+            return self._noted(call, [x.position for x in operands], None)
+        if not isinstance(first, np.ndarray | np.generic):
+            self.refuse(f"{function.__name__} that gives several arrays")
+        shape = [a if a == b else None for a, b in zip(first.shape, second.shape, strict=True)]
+        place = self._noted(call, [x.position for x in operands], TensorInfo(shape, first.dtype))
+        if any(
+            x.position in self._borrowed and np.may_share_memory(first, y)
+            for x, y in zip(operands, samples[0], strict=True)
+        ):
+            self._borrowed.add(place.position)
+        kind = first.dtype, None if isinstance(first, np.generic) else first.ndim
+        value = Value.at_hand(place, tuple(shape), first.dtype, kind)
+        self._sample_shapes[value] = [first.shape, second.shape]
+        return StandIn(self, value)
+
+    def _sized(self, value: Value) -> list[Any]:
+        """Its shape in each of the two samples."""
+        usual = [tuple(n if size is None else size for size in value.shape) for n in _SAMPLE_SIZES]
+        return self._sample_shapes.get(value, usual)
+
+    def _on_the_tape(self, x: StandIn) -> Argument:
+        if x.base is not None:  # a view must share its base's memory from now on
+            order = (
+                dict(x.value.call.options)["order"]
+                if x.value is not x.base.value
+                else range(x.ndim)
+            )
+            x.value, x.base = self._replay(rearranged, (x.base, tuple(order)), {}).value, None
+        self.compute_all([x.value])
+        return cast(Argument, x.value.array)
+
+    def _noted(
+        self, function: Callable[..., Any], positions: list[Any], info: TensorInfo | None
+    ) -> Argument:
+        self.tape.calls.append((function, positions))
+        return Argument(self.tape, self.tape.count + len(self.tape.calls) - 1, info)
+
+    def _operand(self, x: Any) -> Any:
+        """An array that is not an input is copied, since the function may yet change it."""
+        if (
+            type(x) is StandIn
+            and x.base is not None
+            and x.base.value.array is not None
+            and self.array_calls
+        ):
+            self._on_the_tape(x)
+        if type(x) is Argument and type(x.value) not in NUMBERS:
+            sample = np.array(x.value)
+            return Value.at_hand(x, sample.shape, sample.dtype)
+        if type(x) in (StandIn, Value, Argument, *NUMBERS) or x is None:
+            return x
+        array = read(settled(x))
+        seen, value = self._captured.get(id(x), (None, None))
+        if (
+            value is None
+            or seen.dtype != array.dtype
+            or seen.shape != array.shape
+            or seen.tobytes() != array.tobytes()
+        ):  # type: ignore[union-attr]
+            value = Value.at_hand(seen := array.copy(), array.shape, array.dtype)
+            self._captured[id(x)] = seen, value
+        return value
+
+    def _kind_of_other(self, operand: Any) -> Any:
+        return kind_of(operand.value)
+
+    def _decline(self, why: str) -> Any:
+        self._declined = why
+        return NotImplemented
+
+    def _has_refused(self) -> bool:
+        return self.refusal is not None
+
+
+def read(value: Any) -> Array:
+    """Anything like an array, as one."""
+    if isinstance(value, np.matrix):
+        raise cannot_fuse("a np.matrix", "its * is a matrix product; pass np.asarray of it")
+    try:
+        return as_array(value)
+    except ValidationError as error:
+        raise cannot_fuse(f"a {type(value).__name__}", str(error)) from None
+
+
+@dataclass(frozen=True)
+class _Hole:
+    number: int
+
+
+def _filled_in(function: Any, args: Any, keywords: dict[str, Any], *arrays: Any) -> Any:
+    def filled(x: Any) -> Any:
+        if type(x) in (list, tuple):
+            return type(x)(map(filled, x))
+        return read(arrays[x.number]) if type(x) is _Hole else x
+
+    return function(*filled(args), **{name: filled(x) for name, x in keywords.items()})
+
+
+def _flat(values: Sequence[Any]) -> list[Any]:
+    return [y for x in values for y in (_flat(x) if type(x) in (list, tuple) else [x])]
+
+
+def _has_a_stand_in(values: Sequence[Any]) -> bool:
+    return StandIn in map(type, _flat(values))
+
+
+def _unchecked(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+def _sign_of(exponent: Any) -> str:
+    return "negative" if exponent < 0 else "not negative"
+
+
+def _as_it_is(value: Any) -> Any:
+    return value
+
+
+def _is_plain(number: Any, info: TensorInfo) -> bool:
+    has_another_dtype = type(number) not in NUMBER_TYPES and number.dtype != info.dtype
+    return not has_another_dtype and plain_range(number, info) is not None
+
+
+def _as_data(
+    info: TensorInfo, convert: Callable[[Any], Array], takes_fractions: bool, value: Any
+) -> Any:
+    """The kernel itself checks what needs no conversion of NumPy's, or cannot have one."""
+    is_a_fraction = info.dtype.kind in "iu" and isinstance(value, float | np.floating)
+    if type(value) not in NUMBERS or (is_a_fraction and not takes_fractions):
+        return value
+    try:
+        return convert(value)
+    except (OverflowError, TypeError, ValueError) as error:
+        raise ValidationError(f"this kernel takes that number as {info.dtype}: {error}") from None
