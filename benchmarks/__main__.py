@@ -19,6 +19,7 @@ SUITES = (
     "calls",
     "threads",
     "fusion",
+    "programs",
     "chains",
     "conv",
     "reductions",

@@ -59,6 +59,13 @@ def sin_fit(end, terms):
     return Fit(lambda z: (sin_ratio(z) - 1) / z, weight, (0, end**2), terms)
 
 
+def odd_fit(function, end, terms):
+    """(f(t) − t) / t³ in t²."""
+    return Fit(
+        lambda z: (function(mp.sqrt(z)) / mp.sqrt(z) - 1) / z, lambda z: z, (0, end**2), terms
+    )
+
+
 FITS = {
     "expm1": Fit(
         lambda r: (mp.expm1(r) - r) / r**2,
@@ -66,6 +73,10 @@ FITS = {
         (-0.3466, 0.3466),
         {"float32": (6, 0), "float64": (10, 0)},
     ),
+    "arctan": odd_fit(mp.atan, 0.4143, {"float32": (5, 0), "float64": (11, 0)}),
+    "arcsin": odd_fit(mp.asin, 0.5, {"float32": (5, 0), "float64": (12, 0)}),
+    "tan": odd_fit(mp.tan, 0.7855, {"float32": (7, 0), "float64": (15, 0)}),
+    "cbrt": Fit(mp.cbrt, lambda t: 1 / mp.cbrt(t), (0.75, 6), {"float32": (6, 0)}),
     "tanh": Fit(lambda z: (tanh_ratio(z) - 1) / z, lambda z: z, (0, 0.03003), {"float64": (6, 0)}),
     "log": Fit(
         lambda z: 2 * (atanh_ratio(z) - 1) / z,

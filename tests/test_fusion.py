@@ -492,7 +492,7 @@ def test_new_constants_shapes_and_scales_compile_nothing():
 
 @needs_simd
 def test_a_number_that_keeps_changing_prepares_no_more_kernels(caplog):
-    fused, x = uk.fuse(lambda x, rate: x - rate * x + 1), np.tile(X, 9)
+    fused, x = uk.fuse(lambda x, rate: x - rate * x + 1), np.tile(X, 40)
     for rate in (0.1, 0.2):
         fused(x, rate)
     with caplog.at_level("DEBUG", "ukernel"):

@@ -61,18 +61,23 @@ SQUARES = """
     np.roll({a}, 1, 0) | np.roll({a}, (2, -1), (0, 1)) | np.roll(np.roll({a}, 1, 1), n, 0)
     np.concatenate([{a}[:2], {b}[2:]]) | np.hstack(({a}[:, 3:], {b}[:, :3] * 2))
     np.stack([{a}[k] + k for k in range(6)], axis=1) | np.stack([{a}, {b}], -1).sum(-1)
-    np.pad({a}, 1)[2:, :-2] | np.pad({a}, 2, "reflect")[1:7, 4:] | np.pad({a}[1:], ((1, 0), (0, 0)), "edge")
+    np.pad({a}, 1)[2:, :-2] | np.pad({a}, 2, "reflect")[1:7, 4:]
+    np.pad({a}[1:], ((1, 0), (0, 0)), "edge")
     np.pad(np.diff({a}, axis=1), ((0, 0), (0, 1)), "wrap") | np.gradient({a} * 2.0, axis=0) // 1
     TABLE[({a} % 5).astype(int)] | TABLE[{a}.astype(int) % 7 - 2] | np.outer({a}[0], {b}[1]) % 5
     G[{a}.astype(int) % 6, {b}.astype(int) % 6] | np.cumsum({a}, axis=1) | np.sort({a}, axis=0)
-    np.select([{a} > 4, {b} > 2], [{b}, {c}], 1) | np.nan_to_num({a} / ({b} % 3), posinf=1, neginf=2) // 1
+    np.select([{a} > 4, {b} > 2], [{b}, {c}], 1)
+    np.nan_to_num({a} / ({b} % 3), posinf=1, neginf=2) // 1
     {a} + np.nansum(np.where({b} > 3, np.nan, {b}), axis=0) | {a} + np.count_nonzero({b}, axis=1)
     helper({a}) | helper({a}, n, {b}, plus={c}) | writer({a}) | box.scaled({a}) | {a} + box.bumped
-    inner({a}) | (lambda v: v + {b})({a}) | sum(x for x in ({a}, {b})) | sum([{a} * k for k in range(3)])
+    inner({a}) | (lambda v: v + {b})({a}) | sum(x for x in ({a}, {b}))
+    sum([{a} * k for k in range(3)])
     {a} if {b}.sum() > 90 else {c} | {a} + float({b}.max()) | {a} + len({b}) + {c}.shape[1]
-    {a} + ({a} is {b}) + np.iterable({c}) | {a} + (type({b}) is np.ndarray) + isinstance({c}, np.ndarray)
+    {a} + ({a} is {b}) + np.iterable({c})
+    {a} + (type({b}) is np.ndarray) + isinstance({c}, np.ndarray)
     [{a}, {b} + 1][n % 2] | dict(k={a} + 1)["k"] | {{"k": {a} - 1}}["k"] | {a} + np.diag({b})
-    {a} + {b}[:5] | 2 ** ({a}.astype(int) % 4 - n % 2) | np.add({a}, 1, dtype="float64") | divmod({a}, 3)[1]
+    {a} + {b}[:5] | 2 ** ({a}.astype(int) % 4 - n % 2) | np.add({a}, 1, dtype="float64")
+    divmod({a}, 3)[1]
     sum({a}[k % 6] * G.T[k % 5] for k in range(120)) % 7 + {b}
 """
 EXPRESSIONS = [x.strip() for line in SQUARES.strip().splitlines() for x in line.split(" | ")]
@@ -183,7 +188,7 @@ FIRST, COUNT = (int(x) for x in os.environ.get("PROGRAMS", "0 40").split())
 )
 def test_a_random_program_does_the_same_fused(first, count, tmp_path, monkeypatch):
     # So that the squares are deferred and their lines are not, as with large arrays.
-    monkeypatch.setattr(fusing, "WORTH_DEFERRING", 8)
+    monkeypatch.setattr(fusing, "WORTH_DEFERRING", 64)
     monkeypatch.setattr(joins, "_BYTES_PER_VIEW", 0)
     warnings.simplefilter("ignore")
     loops, run = [], Settling.run

@@ -96,6 +96,13 @@ def widen(x: Vec) -> Vec:
     return x.wrap(f"{'int' if x.is_signed else 'uint'}{2 * bits(x.dtype)}")
 
 
+def bitwise_count(x: Vec) -> Vec:
+    """The number of set bits in the magnitude of an integer, as a uint8."""
+    if x.dtype not in INTEGERS:
+        raise TypeError(f"bitwise_count takes integers; given {x.dtype}")
+    return intrinsic("ctpop", abs(x) if x.is_signed else x).wrap("uint8")
+
+
 def polynomial(x: Vec, *coefficients: Operand) -> Vec:
     """c₀ + c₁·x + c₂·x² + …, by Horner's rule with fused multiply-adds."""
     _, result = alike(x, coefficients[-1])

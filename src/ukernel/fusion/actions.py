@@ -29,7 +29,12 @@ Infos = Sequence[TensorInfo]
 
 #: The cost of a function such as `exp`, or of a reduction.
 COSTLY = 8
-_COSTS: dict[Any, int] = {np.divide: 4, np.sqrt: 4, np.floor_divide: 8, np.remainder: 8, np.fmod: 8}
+_COSTS: dict[Any, int] = {
+    **dict.fromkeys([np.divide, np.sqrt], COSTLY // 2),
+    **dict.fromkeys([np.floor_divide, np.remainder, np.fmod, np.sin, np.cos], 2 * COSTLY),
+    **dict.fromkeys([np.tan, np.power, primitives.power_of_one], 3 * COSTLY),
+    primitives.raised: 3,
+}
 
 # Each has NumPy's function, and then the vector code's reduction with its options.
 _REDUCTIONS: dict[str, tuple[Any, ...]] = {
@@ -191,7 +196,7 @@ class Rearrange(Action):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Fact(Action):
-    """One number about a whole array, which a loop is told: the `size` of some axes, or `where` it is.
+    """A number that a loop is told about an array: the `size` of some axes, or `where` it is.
 
     Only a `Gather` can use the second, which outside generated code is the array itself.
     """

@@ -123,9 +123,8 @@ class Blockwise:
         def cropped(use: Use, block: Sequence[slice]) -> Array:
             if len(use.index) < values[use.value].ndim:  # a table
                 return values[use.value]
-            return values[use.value][
-                (*(block[k] if k >= 0 else slice(None) for k in use.index), ...)
-            ]
+            box: Any = (*(block[k] if k >= 0 else slice(None) for k in use.index), ...)
+            return values[use.value][box]  # type: ignore[no-any-return]
 
         whole = stage.chain.fixed_axes
         for block in _blocks(

@@ -3,6 +3,8 @@
 A function runs at every one-shot call, so a step that has been seen before costs one look-up.
 """
 
+import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -43,7 +45,11 @@ class Call:
     def __init__(self, meaning: Meaning, options: Options, samples: Sequence[Any]) -> None:
         self.meaning, self.options, self.samples = meaning, options, samples
         self.node: Node = self.build(samples)
-        self.kind = kind_of_node(self.node)
+        self.in_numpy: Any = meaning.in_numpy and functools.partial(
+            meaning.in_numpy, **dict(options)
+        )
+        self.kind, self.dtype = kind_of_node(self.node), self.node.dtype
+        self.itemsize = self.dtype.itemsize
         nodes = ancestors([self.node])
         steps = [x for x in nodes if isinstance(x, Computed)]
         self.cost = sum(x.action.cost for x in steps)
@@ -57,30 +63,31 @@ class Call:
         )
         last = steps[-1].action if steps else None
         self.axes = last.order if isinstance(last, Rearrange) else None
+        moved = [axis for axis in self.axes or () if axis is not None]
+        self.keeps_c_order = moved == sorted(moved)
         numbers = {x: np.zeros(()) for x in nodes if isinstance(x, NumberLeaf)}
         self._chain = as_chain([self.node], [[x] for x in samples if isinstance(x, Node)], numbers)  # type: ignore[arg-type]
-        self._shapes: dict[tuple[Shape, ...], Shape] = {}
+        #: What `shape_and_size` has lately given.
+        self.shapes: dict[tuple[Shape, ...], tuple[Shape, int]] = {}
 
     def build(self, operands: Sequence[Any]) -> Any:
         """Its node, for these leaves, steps and numbers."""
         return self.meaning.build(*operands, **dict(self.options))
 
-    def in_numpy(self, *operands: Any) -> Any:
-        assert self.meaning.in_numpy is not None
-        return self.meaning.in_numpy(*operands, **dict(self.options))
+    def shape_and_size(self, shapes: tuple[Shape, ...]) -> tuple[Shape, int]:
+        """From the shapes of the arrays among the operands. The size is 0 if any of those is empty.
 
-    def shape(self, shapes: tuple[Shape, ...]) -> Shape:
-        """From those of the operands that are arrays. Raises `ValidationError` if they do not fit."""
-        shape = self._shapes.get(shapes)
-        if shape is None:
-            if len(self._shapes) >= _SHAPES_KEPT:
-                self._shapes = {}
-            if self.is_elementwise:
-                shape = broadcast_shape(shapes)
-            else:
-                shape = self._chain.shapes(shapes)[self._chain.results[0]]
-            self._shapes[shapes] = shape
-        return shape
+        Raises `ValidationError` if they do not fit.
+        """
+        if len(self.shapes) >= _SHAPES_KEPT:
+            self.shapes = {}
+        if self.is_elementwise:
+            every = [broadcast_shape(shapes)]
+        else:
+            every = self._chain.shapes(shapes)[: self._chain.results[0] + 1]
+        sizes = [math.prod(n for n in shape if n is not None) for shape in every]
+        self.shapes[shapes] = found = every[-1], min(sizes) and max(sizes)
+        return found
 
     def order(self, strides: Sequence[Sequence[int]]) -> Order:
         """From the operands' strides, which are not negative, and 0 along a length of 1."""

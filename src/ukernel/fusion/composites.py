@@ -6,7 +6,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,8 +16,11 @@ from ukernel.fusion.calls import Meaning, Options
 from ukernel.fusion.errors import cannot_fuse
 from ukernel.fusion.nodes import NUMBERS, Node, Number
 from ukernel.fusion.standins import Pack, StandIn
-from ukernel.fusion.trace import COPY, Trace
+from ukernel.fusion.trace import COPY
 from ukernel.fusion.values import Value, is_in_c_order, strides_of
+
+if TYPE_CHECKING:
+    from ukernel.fusion.guards import Guards
 
 _ARRAYS = (np.ndarray, StandIn)
 _SHORT = 4  # the depth of a product, or the length of a gathered row, that is done in a loop
@@ -35,7 +38,7 @@ _LOWEST, _HIGHEST = (
 def on_a_source(recipe: Callable[..., Any]) -> Callable[..., Any]:
     """For a recipe that has nothing to do unless its array is pending."""
 
-    def checked(trace: Trace, a: Any, *args: Any, **keywords: Any) -> Any:
+    def checked(trace: "Guards", a: Any, *args: Any, **keywords: Any) -> Any:
         is_pending = type(a) is StandIn and type(a.source()) is Value
         return recipe(trace, a, *args, **keywords) if is_pending else NotImplemented
 
@@ -43,7 +46,7 @@ def on_a_source(recipe: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @functools.lru_cache(1024)
-def _meaning_of(function: np.ufunc) -> Meaning | None:
+def meaning_of(function: np.ufunc) -> Meaning | None:
     """Another library's ufunc may do anything."""
     homes = np, sys.modules.get("scipy.special")
     if not any(getattr(home, function.__name__, None) is function for home in homes):
@@ -60,19 +63,19 @@ def _meaning_of(function: np.ufunc) -> Meaning | None:
 
 
 def is_known(function: np.ufunc) -> bool:
-    return _meaning_of(function) is not None
+    return meaning_of(function) is not None
 
 
 def ufunc_step(
-    trace: Trace, function: np.ufunc, operands: Sequence[Any], options: Options = ()
+    trace: "Guards", function: np.ufunc, operands: Sequence[Any], options: Options = ()
 ) -> Any:
     """One result of a ufunc."""
     if function is np.power and not options:
         return power(trace, function, *operands)
-    if (meaning := _meaning_of(function)) is None:
+    if (meaning := meaning_of(function)) is None:
         return NotImplemented
     first = operands[0]
-    if isinstance(first, np.generic) and type(first) is not StandIn:
+    if issubclass(type(first), np.generic):
         body = body_of(function)
         if body and not body.is_exact:  # a scalar gets the bits that it would in an array
             operands = [np.asarray(first), *operands[1:]]
@@ -86,11 +89,12 @@ def _raised(function: Any, base: Any, exponent: Any = None, by: Any = None) -> N
         getattr(getattr(node, "action", None), "function", None) is np.power
         and node.dtype.kind == "i"
     ):
-        raise cannot_fuse(RAISES_ON_ITS_DATA, "NumPy refuses a negative one")
+        raise cannot_fuse(
+            "an exponent that is an array of signed integers", "NumPy refuses a negative one"
+        )
     return node
 
 
-RAISES_ON_ITS_DATA = "an exponent that is an array of signed integers"
 _POWERS = {
     function: Meaning(
         functools.partial(_raised, function),
@@ -101,7 +105,7 @@ _POWERS = {
 _ANY_POWER = {f: Meaning(functools.partial(meanings.power, f), f) for f in _POWERS}
 
 
-def power(trace: Trace, function: Any, base: Any, exponent: Any) -> Any:
+def power(trace: "Guards", function: Any, base: Any, exponent: Any) -> Any:
     """`**` or `np.power`."""
     if (
         type(exponent) in (int, float)
@@ -111,10 +115,10 @@ def power(trace: Trace, function: Any, base: Any, exponent: Any) -> Any:
         return trace.apply(_POWERS[function], [base], (("by", (type(exponent), exponent)),))
     if trace.has_data:
         return trace.apply(_POWERS[function], [base, exponent])
-    return trace.with_exponent(trace.apply(_ANY_POWER[function], [base, exponent]), exponent)  # type: ignore[attr-defined]
+    return trace.with_exponent(trace.apply(_ANY_POWER[function], [base, exponent]), exponent)
 
 
-def convert(trace: Trace, a: Any, dtype: Any, order: str = "K", casting: str = "unsafe") -> Any:
+def convert(trace: "Guards", a: Any, dtype: Any, order: str = "K", casting: str = "unsafe") -> Any:
     """`astype`, which makes a new array."""
     if order not in ("K", "C") or type(a) not in _ARRAYS:
         return NotImplemented
@@ -132,7 +136,7 @@ def _short_product(a: Node, b: Node) -> Node:
 _PRODUCT = Meaning(_short_product, np.matmul, "C")
 
 
-def matmul(trace: Trace, a: Any, b: Any) -> Any:
+def matmul(trace: "Guards", a: Any, b: Any) -> Any:
     """A product of floats whose depth is short. Any other is quicker in NumPy's BLAS."""
     if type(a) not in _ARRAYS or type(b) not in _ARRAYS or a.ndim < 2 or b.ndim not in (1, 2):
         return NotImplemented
@@ -142,7 +146,7 @@ def matmul(trace: Trace, a: Any, b: Any) -> Any:
     return trace.apply(_PRODUCT, [a, b]) if is_short and are_floats else NotImplemented
 
 
-def gather(trace: Trace, table: Any, indices: Sequence[Any]) -> Any:
+def gather(trace: "Guards", table: Any, indices: Sequence[Any]) -> Any:
     """`table[indices]`, for arrays of integers. It is here and now that they are checked."""
     sources = [x.source() if type(x) is StandIn else x for x in indices]
     are_integers = all(
@@ -151,7 +155,7 @@ def gather(trace: Trace, table: Any, indices: Sequence[Any]) -> Any:
     if not (trace.has_data and are_integers and len(indices) <= table.ndim):
         return NotImplemented
     row = table.shape[len(indices) :]
-    is_large = max(x.size for x in sources) >= max(trace.least, 1) and 0 < table.size < 2**31
+    is_large = max(x.size for x in sources) * 8 >= max(trace.least, 1) and 0 < table.size < 2**31
     if not (
         is_large
         and all(map(_is_in_c_order, sources))
@@ -174,11 +178,11 @@ def gather(trace: Trace, table: Any, indices: Sequence[Any]) -> Any:
         indices = [
             *(trace.item(x, (..., None)) for x in indices),
             np.arange(row[0], dtype=np.uint8),
-        ]  # type: ignore[attr-defined]
+        ]
     return trace.apply(_GATHER, [table, *indices])
 
 
-def _take(trace: Trace, a: Any, indices: Any, axis: Any = None) -> Any:
+def _take(trace: "Guards", a: Any, indices: Any, axis: Any = None) -> Any:
     is_by_rows = type(a) in _ARRAYS and (axis == 0 or (axis is None and a.ndim == 1))
     return gather(trace, a, [indices]) if is_by_rows else NotImplemented
 
@@ -194,18 +198,18 @@ def _is_in_c_order(source: Any) -> bool:
     return source.order is None if type(source) is Value else is_in_c_order(source)
 
 
-def _can_be_joined(trace: Trace, arrays: Sequence[Any], total: int = 0) -> bool:
+def _can_be_joined(trace: "Guards", arrays: Sequence[Any]) -> bool:
     if not (
         trace.has_data
         and 1 < len(arrays) <= _MOST_PIECES
         and all(type(x) in _ARRAYS and x.size for x in arrays)
     ):
         return False
-    is_large = max(total, sum(x.size for x in arrays)) >= 4 * trace.least
+    is_large = sum(x.size * x.itemsize for x in arrays) >= 2 * trace.least
     return is_large and all(x.dtype.kind in "fiub" and x.dtype.isnative for x in arrays)
 
 
-def _concatenated(trace: Trace, arrays: Sequence[Any], axis: int, order: Any = None) -> Any:
+def _concatenated(trace: "Guards", arrays: Sequence[Any], axis: int, order: Any = None) -> Any:
     dtype, first = np.result_type(*(x.dtype for x in arrays)), arrays[0].shape
     if not -len(first) <= axis < len(first):
         return NotImplemented
@@ -228,7 +232,7 @@ def _sources(arrays: Sequence[Any]) -> list[Any]:
     return [x.source() if type(x) is StandIn else x for x in arrays]
 
 
-def concatenate(trace: Trace, arrays: Any, axis: int = 0) -> Any:
+def concatenate(trace: "Guards", arrays: Any, axis: int = 0) -> Any:
     items = listed(arrays)
     if not (
         _can_be_joined(trace, items)
@@ -239,7 +243,18 @@ def concatenate(trace: Trace, arrays: Any, axis: int = 0) -> Any:
     return _concatenated(trace, items, operator.index(axis))
 
 
-def stack(trace: Trace, arrays: Any, axis: int = 0) -> Any:
+def _interleaved(channels: Node, *arrays: Node) -> Node:
+    """A stack along a new last axis, as a choice by the place on it."""
+    result, *others = (meanings.rearranged(x, [*range(x.ndim), None]) for x in arrays)
+    for place, other in enumerate(others, 1):
+        result = meanings.where(meanings.ufunc(np.equal, channels, Number(place)), other, result)
+    return result
+
+
+_INTERLEAVED = Meaning(_interleaved, lambda channels, *arrays: np.stack(arrays, -1), "C")
+
+
+def stack(trace: "Guards", arrays: Any, axis: int = 0) -> Any:
     items = listed(arrays)
     if not _can_be_joined(trace, items) or len({x.shape for x in items}) > 1:
         return NotImplemented
@@ -247,13 +262,15 @@ def stack(trace: Trace, arrays: Any, axis: int = 0) -> Any:
     if not (ndim > 1 and -ndim <= axis < ndim and all(map(_is_in_c_order, _sources(items)))):
         return NotImplemented
     index = (*[_ALL] * (axis % ndim), None)
-    return _concatenated(trace, [trace.item(x, index) for x in items], axis)  # type: ignore[attr-defined]
+    if axis % ndim == ndim - 1 and len(items) <= _SHORT and len({x.dtype for x in items}) == 1:
+        return trace.apply(_INTERLEAVED, [np.arange(len(items), dtype=np.int32), *items])
+    return _concatenated(trace, [trace.item(x, index) for x in items], axis)
 
 
 def _stacking(ways: dict[int, tuple[Callable[..., Any], int]]) -> Callable[..., Any]:
     """By the arrays' number of axes, what joins them and along which."""
 
-    def recipe(trace: Trace, arrays: Any) -> Any:
+    def recipe(trace: "Guards", arrays: Any) -> Any:
         ranks = {getattr(x, "ndim", 0) for x in listed(arrays)}
         if len(ranks) != 1 or (way := ways.get(ranks.pop())) is None:
             return NotImplemented
@@ -262,14 +279,11 @@ def _stacking(ways: dict[int, tuple[Callable[..., Any], int]]) -> Callable[..., 
     return recipe
 
 
-def _roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Any:
-    if (
-        not _can_be_joined(trace, [a, a])
-        or a.size < 4 * trace.least
-        or (axis is None and a.ndim != 1)
-    ):
+def _roll(trace: "Guards", a: Any, shift: Any, axis: Any = None) -> Any:
+    if not _can_be_joined(trace, [a, a]) or (axis is None and a.ndim != 1):
         return NotImplemented
-    axes, shifts = ([*x] if type(x) in (tuple, list) else [x] for x in (axis or 0, shift))
+    given: Any = axis or 0, shift
+    axes, shifts = ([*x] if type(x) in (tuple, list) else [x] for x in given)
     shifts *= len(axes) if len(shifts) == 1 else 1
     if len(axes) != len(shifts) or not all(type(n) is int for n in (*axes, *shifts)):
         return NotImplemented
@@ -287,6 +301,7 @@ def _roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Any:
     ]
     if not any(moves):
         return convert(trace, a, a.dtype)
+    # Along each axis, where each part starts, its length, and where it goes.
     parts = [
         [(n - move, move, 0), (0, n - move, move)][not move :]
         for n, move in zip(a.shape, moves, strict=True)
@@ -314,7 +329,7 @@ _MARGINS: dict[str, Callable[[int, int, int], tuple[Any, Any]]] = {
 }
 
 
-def _pad(trace: Trace, array: Any, pad_width: Any, mode: Any = "constant", **more: Any) -> Any:
+def _pad(trace: "Guards", array: Any, pad_width: Any, mode: Any = "constant", **more: Any) -> Any:
     filler = more.pop("constant_values", 0) if mode == "constant" else 0
     if (
         more
@@ -324,11 +339,7 @@ def _pad(trace: Trace, array: Any, pad_width: Any, mode: Any = "constant", **mor
     ):
         return NotImplemented
     widths = np.asarray(pad_width)
-    if (
-        array.size < 4 * trace.least
-        or widths.dtype.kind != "i"
-        or widths.shape not in ((), (2,), (array.ndim, 2))
-    ):
+    if widths.dtype.kind != "i" or widths.shape not in ((), (2,), (array.ndim, 2)):
         return NotImplemented
     pairs = np.broadcast_to(widths, (array.ndim, 2)).tolist()
     is_narrow = all(
@@ -354,12 +365,12 @@ def _pad(trace: Trace, array: Any, pad_width: Any, mode: Any = "constant", **mor
     return trace.stand_in(joins.joined(pieces, corners, whole, None))
 
 
-def _along(trace: Trace, a: Any, axis: int, start: Any, stop: Any) -> Any:
-    return trace.item(a, (*[_ALL] * (axis % a.ndim), slice(start, stop)))  # type: ignore[attr-defined]
+def _along(trace: "Guards", a: Any, axis: int, start: Any, stop: Any) -> Any:
+    return trace.item(a, (*[_ALL] * (axis % a.ndim), slice(start, stop)))
 
 
-def _diff(trace: Trace, a: Any, n: int = 1, axis: int = -1) -> Any:
-    is_small = type(a) is np.ndarray and a.size < trace.least
+def _diff(trace: "Guards", a: Any, n: int = 1, axis: int = -1) -> Any:
+    is_small = type(a) is np.ndarray and a.nbytes < trace.least
     if type(a) not in _ARRAYS or is_small or not (0 < n <= 4 and -a.ndim <= axis < a.ndim):
         return NotImplemented
     function = np.not_equal if a.dtype == np.bool_ else np.subtract
@@ -372,7 +383,7 @@ def _diff(trace: Trace, a: Any, n: int = 1, axis: int = -1) -> Any:
     return a
 
 
-def _gradient(trace: Trace, f: Any, *spacings: Any, axis: Any = None) -> Any:
+def _gradient(trace: "Guards", f: Any, *spacings: Any, axis: Any = None) -> Any:
     """At an even spacing."""
     if not _can_be_joined(trace, [f, f]) or f.dtype.char not in "fd" or min(f.shape, default=0) < 3:
         return NotImplemented
@@ -418,17 +429,17 @@ def _gradient(trace: Trace, f: Any, *spacings: Any, axis: Any = None) -> Any:
     return results[0] if len(results) == 1 else Pack(tuple(results))
 
 
-def outer(trace: Trace, function: np.ufunc, a: Any, b: Any) -> Any:
+def outer(trace: "Guards", function: np.ufunc, a: Any, b: Any) -> Any:
     """A ufunc's `outer`."""
     if type(a) not in _ARRAYS or type(b) not in _ARRAYS or not (a.ndim and function.nout == 1):
         return NotImplemented
-    return ufunc_step(trace, function, [trace.item(a, (..., *[None] * b.ndim)), b])  # type: ignore[attr-defined]
+    return ufunc_step(trace, function, [trace.item(a, (..., *[None] * b.ndim)), b])
 
 
-def _flip(trace: Trace, a: Any, axis: int) -> Any:
+def _flip(trace: "Guards", a: Any, axis: int) -> Any:
     if not -a.ndim <= axis < a.ndim:
         return NotImplemented
-    return trace.item(a, (*[_ALL] * (axis % a.ndim), slice(None, None, -1)))  # type: ignore[attr-defined]
+    return trace.item(a, (*[_ALL] * (axis % a.ndim), slice(None, None, -1)))
 
 
 RECIPES: dict[str, Callable[..., Any]] = {

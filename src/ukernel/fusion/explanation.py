@@ -31,7 +31,7 @@ class StepVerdict(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """One graph that settled: its row, its number of steps, and the passes over memory they took."""
+    """One graph that settled: its row, its number of steps, and the loops that they took."""
 
     row: str
     steps: int
@@ -71,7 +71,7 @@ class ChainExplanation(Explanation):
 
 
 class Explaining(Unguarded):
-    """A call that keeps an explanation of each graph that it runs. It serves either kind of code."""
+    """A call, guarded or not, that keeps an explanation of each graph that it runs."""
 
     def __init__(self, name: str, pin: str | None, home: Any, cpu: Cpu | None) -> None:
         super().__init__(Programs(name), 0, pin, home)

@@ -84,7 +84,7 @@ class FusedFunction(Fused[P]):
         return Signature(name, outline)
 
     @untraced
-    def __call__(self, *args: Any, **kw: Any) -> Any:  # type: ignore[override]
+    def __call__(self, *args: Any, **kw: Any) -> Any:
         """Run the function, with its steps fused wherever they can be."""
         out = pin = None
         if kw and not self.lifecycle_keywords.isdisjoint(kw):
@@ -331,14 +331,14 @@ def _copied(value: Any, copies: dict[int, Any]) -> Any:
         return type(value)(_copied(item, copies) for item in value)
     if type(value) is dict:
         return {key: _copied(item, copies) for key, item in value.items()}
-    if is_array_class(type(value)) and id(value) not in copies:
+    if is_array_class(cast(Any, type(value))) and id(value) not in copies:
         copies[id(value)] = copy.deepcopy(value)
     return copies.get(id(value), value)
 
 
 @contextlib.contextmanager
 def _watched(name: str, reason: Callable[[], str]) -> Iterator[None]:
-    """Show a watch the time that a call spends in NumPy and Python, if there is a reason for any."""
+    """Show a watch the time that a call spends in NumPy and Python, if it leaves the graph."""
     started = watching.time_apart() if watching.is_on else None
     yield
     if started is not None and (why := reason()):

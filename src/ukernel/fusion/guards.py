@@ -14,6 +14,7 @@ import numpy as np
 
 from ukernel.fusion import composites, harmless, numpy_calls, operator_calls, source, views
 from ukernel.fusion.bodies import body_of
+from ukernel.fusion.calls import KNOWN
 from ukernel.fusion.nodes import NUMBERS
 from ukernel.fusion.operators import Fused
 from ukernel.fusion.programs import Programs
@@ -39,6 +40,10 @@ _STAND_INS = frozenset({StandIn, Pack})
 _ARRAYS = frozenset({_ndarray, StandIn})
 _BASIC = frozenset({int, slice, type(None), type(...), np.int64, np.int32})
 _ITERATORS = (zip, enumerate, reversed)
+_WIDE_FLOATS = frozenset({np.float32, np.float64})
+_IN_C = frozenset({types.BuiltinFunctionType, np.ufunc, type(np.sum)})
+_CALLABLE = _IN_C | {types.FunctionType, types.MethodType}
+_NOTHING = object()
 _A_TURNS_WORTH = MOST_PENDING // 3
 
 
@@ -71,10 +76,10 @@ class Guards(Trace):
         """What a variable keeps after its last use. Nothing need be computed for its sake."""
         return None if type(x) in _STAND_INS else x
 
-    def packed(self, items: Any) -> Any:
+    def packed(self, x: Any) -> Any:
         """A tuple, list or dict that has just been made."""
-        inside = items.values() if type(items) is dict else items
-        return items if _STAND_INS.isdisjoint(map(type, inside)) else Pack(items)
+        inside = x.values() if type(x) is dict else x
+        return x if _STAND_INS.isdisjoint(map(type, inside)) else Pack(x)
 
     def each(self, x: Any) -> Any:
         """x, to be unpacked."""
@@ -90,14 +95,14 @@ class Guards(Trace):
         if self.load > _A_TURNS_WORTH:
             self.settle()
 
-    def entering(self, manager: Any) -> Any:
+    def entering(self, x: Any) -> Any:
         """Before a `with`, and again at its end."""
         self._run = None
-        return self.known(manager)
+        return self.known(x)
 
     def owner(self, x: Any, name: str, is_called: bool = False) -> Any:
         """x, for an attribute to be read from."""
-        kind = type(x)
+        kind: Any = type(x)
         if kind is StandIn and type(x.source()) is Value:
             if name in (numpy_calls.METHODS if is_called else PROPERTIES):
                 return x
@@ -109,9 +114,11 @@ class Guards(Trace):
 
     def item(self, x: Any, index: Any) -> Any:
         """`x[index]`."""
+        if type(x) is StandIn and x.plain is not None:
+            x = x.plain
         kind, how = type(x), type(index)
         is_basic = how in _BASIC or (how is tuple and _BASIC.issuperset(map(type, index)))
-        if kind is _ndarray and is_basic:
+        if is_basic and (kind is _ndarray or kind is tuple or kind is list):
             return x[index]
         result = NotImplemented
         if kind is StandIn and is_basic and type(x.source()) is Value:
@@ -128,6 +135,8 @@ class Guards(Trace):
 
     def store(self, value: Any, x: Any, index: Any) -> None:
         """`x[index] = value`."""
+        if type(x) is StandIn and x.plain is not None:
+            x = x.plain
         kind, how = type(x), type(index)
         is_basic = how in _BASIC or (how is tuple and _BASIC.issuperset(map(type, index)))
         if kind is _ndarray and is_basic and not self.pending and type(value) not in _STAND_INS:
@@ -162,6 +171,8 @@ class Guards(Trace):
     def update(self, name: str, x: Any, y: Any) -> Any:
         """The same in place: what `x += y` leaves x as."""
         kind = type(x)
+        if kind in NUMBERS and type(y) in NUMBERS:
+            return _OPERATORS[name](x, y)
         if kind in NUMBERS or (kind is StandIn and x.value.is_scalar):
             return getattr(self, name)(x, y)
         is_simple = (
@@ -204,16 +215,40 @@ class Guards(Trace):
 
     def call(self, function: Any, /, *args: Any, **keywords: Any) -> Callable[[], Any]:
         """The call, for the function to make itself, so that no frame of ours comes between."""
-        result = self._as_a_step(function, args, keywords)
-        if result is not NotImplemented:
-            return [result].pop
-        if (helper := source.helper(function, args, keywords, self.home)) is not None:
+        kind = type(function)
+        if kind is not types.FunctionType or id(function) in numpy_calls.FUNCTIONS:
+            result = self._as_a_step(function, args, keywords)
+            if result is not NotImplemented:
+                return [result].pop
+        if kind not in _IN_C and (helper := source.helper(function, args, keywords, self.home)):
             return _partial(helper, *args, _uk_=self, **keywords)
+        has_stand_ins = not _STAND_INS.isdisjoint(map(type, (*args, *keywords.values())))
+        if kind in _CALLABLE and not (self.pending or has_stand_ins) and self.exits is None:
+            self._run = None
+            return _partial(function, *args, **keywords)
         if type(function) is Method:
             function = getattr(
                 self.real(function.owner, f".{function.name} is not a step here"), function.name
             )
         return self._outside(function, args, keywords)
+
+    def call_on(self, function: Any, a: Any, b: Any = _NOTHING) -> Any:
+        """The result of `call` with one argument or two, for a function of Python's or NumPy's.
+
+        Loops over single elements are made of these.
+        """
+        if type(a) in NUMBERS:
+            if id(function) in harmless.FUNCTIONS:
+                if b is _NOTHING:
+                    return function(a)
+                if type(b) in NUMBERS:
+                    return function(a, b)
+            elif b is _NOTHING and type(function) is np.ufunc:
+                if _is_exact(function):
+                    return function(a)
+                if type(a) in _WIDE_FLOATS:
+                    return self._of_a_scalar(function, a)
+        return self.call(function, a)() if b is _NOTHING else self.call(function, a, b)()
 
     def outside(self, function: Callable[..., Any], *operands: Any) -> Any:
         """An operator or an index that Python and NumPy see to."""
@@ -264,11 +299,25 @@ class Guards(Trace):
                 raise
             return NotImplemented
 
+    def _of_a_scalar(self, function: np.ufunc, x: Any) -> Any:
+        """It gets the bits that it would in an array."""
+        key: Any = function, type(x)
+        run = self.programs.of_scalars.get(key)
+        if run is not None and self.least and (self._run or self.runner()) is not operator.call:
+            return run(x)[()]
+        if (
+            self.least
+            and (call := KNOWN.get((composites.meaning_of(function), (), (x.dtype, 0))))
+            in self.programs
+        ):
+            self.programs.of_scalars[key] = self.programs[call].operator
+        return self.call(function, x)()
+
     def _has_refused(self) -> bool:
         return False
 
     def _is_numpys_anyway(self, function: np.ufunc, x: Any) -> bool:
-        is_small = type(x) is _ndarray and x.size < self.least and not self.pending
+        is_small = type(x) is _ndarray and x.nbytes < self.least and not self.pending
         return (is_small or type(x) in NUMBERS) and _is_exact(function)
 
     def _outside(
@@ -319,7 +368,7 @@ class Guards(Trace):
                 x.dtype.kind not in "fiub"
                 or not x.ndim
                 or index.ndim != x.ndim
-                or (type(x) is _ndarray and x.size < self.least)
+                or (type(x) is _ndarray and x.nbytes < self.least)
             ):
                 return NotImplemented
             filler = np.empty((), x.dtype)
@@ -343,22 +392,25 @@ class Guards(Trace):
 
 
 def _operator(name: str) -> Callable[..., Any]:
-    function, is_exact = _OPERATORS[name], name not in _INEXACT
+    function = _OPERATORS[name]
+    meaning = None if name in _INEXACT else composites.meaning_of(_UFUNCS[name])
 
     def guard(self: Guards, a: Any, b: Any) -> Any:
         first, second = type(a), type(b)
         if first in NUMBERS and second in NUMBERS:
             return function(a, b)
-        if is_exact and not self.pending:
-            # Two arrays broadcast to no more than the product of their sizes.
-            size = a.size if first is _ndarray else 1 if first in NUMBERS else self.least
-            if second is _ndarray:
+        if meaning is None or not (first in _ARRAYS or second in _ARRAYS):
+            if first in _ARRAYS or second in _ARRAYS:
+                return self.operate(name, (a, b))
+            return function(self.known(a), self.known(b))
+        if not self.pending:
+            size = a.nbytes if first is _ndarray else 8 if first in NUMBERS else self.least
+            if second is _ndarray:  # two arrays broadcast to no more than their sizes' product
                 size = size if first is _ndarray and a.shape == b.shape else size * b.size
             if size < self.least and (second is _ndarray or second in NUMBERS):
                 return (self._run or self.runner())(function, a, b)
-        if first in _ARRAYS or second in _ARRAYS:
-            return self.operate(name, (a, b))
-        return function(self.known(a), self.known(b))
+        result = self.apply(meaning, (a, b))
+        return self.outside(function, a, b) if result is NotImplemented else result
 
     return guard
 

@@ -19,7 +19,7 @@ _DTYPES = {type(np.dtype(kind)) for kind in _SCALARS}
 CLASSES = frozenset(
     {*_SCALARS, *_DTYPES, type(None), type(...), str, bytes, slice, range, type, types.ModuleType}
     | {tuple, list, dict, set, frozenset, np.ndarray, np.finfo, np.iinfo, np.errstate, np.ufunc}
-    | {type(view) for view in ({}.keys(), {}.values(), {}.items())}
+    | {type(view) for view in (vars(math).keys(), vars(math).values(), vars(math).items())}
 )
 _CONTAINERS = (tuple, list, set, frozenset)
 _LONGEST_SEARCHED = 64
@@ -43,6 +43,7 @@ _OF_NUMPY = """
     tensordot einsum kron cross convolve correlate cov corrcoef interp polyval sinc angle isclose
     allclose array_equal
 """
+_OF_MATH = [x for module in (math, cmath) for x in vars(module).values() if inspect.isbuiltin(x)]
 _FUNCTIONS = [
     *(getattr(builtins, name) for name in _OF_PYTHON.split()),
     *(getattr(np, name) for name in _OF_NUMPY.split()),
@@ -50,12 +51,14 @@ _FUNCTIONS = [
         getattr(np.linalg, name)
         for name in ("norm", "solve", "inv", "det", "cholesky", "eigh", "svd")
     ),
-    *(x for module in (math, cmath) for x in vars(module).values() if inspect.isbuiltin(x)),
+    *_OF_MATH,
     *_SCALARS,
     np.lib.stride_tricks.sliding_window_view,
 ]
 #: By identity.
 FUNCTIONS = frozenset(map(id, _FUNCTIONS))
+#: Those that loops over single elements call.
+OF_NUMBERS = frozenset(map(id, (*_OF_MATH, min, max, abs, round, int, float, range)))
 #: An array's.
 METHODS = frozenset(_OF_NUMPY.split()) - {"sort", "partition"} | {
     "item",
@@ -84,7 +87,7 @@ _WITH_NO_OUT = frozenset(
 
 
 def may_write(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-    """Whether one of these functions or methods has been given somewhere to write, or code to run."""
+    """Whether one of the above has been given somewhere to write, or code to run."""
     if keywords and not {"out", "overwrite_input"}.isdisjoint(keywords):
         return True
     if id(function) not in _WITH_NO_OUT and np.ndarray in map(type, args[2:]):
@@ -106,7 +109,7 @@ def are_plain(values: Iterable[Any], depth: int = 3) -> bool:
 
 
 @functools.lru_cache(4096)
-def is_a_plain_attribute(kind: type, name: str) -> bool:
+def is_a_plain_attribute(kind: Any, name: str) -> bool:
     """Whether reading it runs no code, as a property would."""
     if (
         name.startswith("__")

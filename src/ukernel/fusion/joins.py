@@ -1,12 +1,13 @@
 """Arrays that are made of pieces of others, as `roll`, `pad` and `concatenate` make them.
 
 A *joined* value has its pieces as sources, and the corner of each among its `places`. A part of one
-has it as its only source, with a corner before the part's own. A loop over such values runs once for
-each box in which they are all single pieces, so that they need not be copied together.
+has it as its only source, with a corner before the part's own. A loop over such values runs once
+for each box in which they are all single pieces, so that they need not be copied together.
 """
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,11 +17,11 @@ from ukernel.fusion.values import Value
 
 Corner = tuple[int, ...]
 
-_BYTES_PER_VIEW = 16_000  # that NumPy copies while Python finds one array's part of one box
+_BYTES_PER_VIEW = 12_000  # that NumPy copies while Python finds one array's part of one box
 
 
 def joined(pieces: Sequence[Any], corners: Sequence[Corner], shape: Corner, order: Order) -> Value:
-    """The value that has these arrays or values, of one dtype, at these corners."""
+    """The value that has these arrays or values, of one dtype, at these corners in C order."""
     dtype = pieces[0].dtype
     value = Value(None, pieces, shape, order, dtype, (dtype, len(shape)))
     value.places, value.reach = corners, value.size
@@ -52,20 +53,21 @@ def boxes(arrays: Sequence[Any], shape: Corner) -> list[tuple[Corner, Corner]]:
 
 def part_of(source: Any, corner: Corner, shape: Corner) -> Array:
     """What a box needs of an array that is broadcast against it, or of a joined value."""
-    while is_joined(source):
-        for piece, origin in zip(source.sources, source.places, strict=True):
-            within = [k - start for k, start in zip(corner, origin, strict=True)]
-            if all(0 <= k < n for k, n in zip(within, piece.shape, strict=True)):
-                source, corner = piece, tuple(within)
-                break
+    while type(source) is Value and source.array is None:
+        if len(source.sources) == 1:
+            source, origin = source.sources[0], source.places[0]
+        else:  # the pieces are in C order, so it is the last that starts in time
+            pieces = zip(reversed(source.sources), reversed(source.places), strict=True)
+            source, origin = next(x for x in pieces if all(map(operator.le, x[1], corner)))
+        corner = tuple(map(operator.sub, corner, origin))
     array = source.array if type(source) is Value else source
-    own = zip(
-        corner[len(corner) - array.ndim :],
-        shape[len(shape) - array.ndim :],
-        array.shape,
-        strict=True,
-    )
-    return array[(*[slice(None) if size == 1 else slice(k, k + n) for k, n, size in own], ...)]  # type: ignore[no-any-return]
+    if not array.ndim:
+        return array  # type: ignore[no-any-return]
+    box = map(slice, corner, map(operator.add, corner, shape))
+    if array.ndim < len(shape) or 1 in array.shape:
+        own = zip([*box][-array.ndim :], array.shape, strict=True)
+        box = (slice(None) if n == 1 else cut for cut, n in own)  # type: ignore[assignment]
+    return array[tuple(box)]  # type: ignore[no-any-return]
 
 
 def is_a_part(value: Value) -> bool:
@@ -76,10 +78,8 @@ def is_a_part(value: Value) -> bool:
 def pieces_in(value: Value, array: Array) -> Iterator[tuple[Any, Array]]:
     """Each piece, with its place in an array of the value's shape."""
     for piece, corner in zip(value.sources, value.places, strict=True):
-        yield (
-            piece,
-            array[(*(slice(k, k + n) for k, n in zip(corner, piece.shape, strict=True)), ...)],
-        )
+        box: Any = [slice(k, k + n) for k, n in zip(corner, piece.shape, strict=True)]
+        yield piece, array[tuple(box)]
 
 
 def _whole(value: Value) -> Value:

@@ -104,7 +104,7 @@ class _Plan:
     def _reader_by_blocks(
         self, stage: Stage, in_order: Sequence[Stage], taken: Collection[int]
     ) -> tuple[int, int] | None:
-        """For a stage with one large output: the one that reads it, and a batch axis of them both."""
+        """For a stage with one large output: the stage that reads it, and a batch axis of both."""
         (value, index), *others = stage.outputs
         readers = [
             (k, x) for k, each in enumerate(in_order) for x in each.inputs if x.value == value
@@ -182,7 +182,7 @@ class _Plan:
         return self._values[value]
 
     def _packed(self, array: Strided, use: Use, frame: Frame) -> tuple[Strided, Index]:
-        """An input with its fixed places taken. It is copied if it is strided, and read many times."""
+        """An input at its fixed places. It is copied if it is strided, and read many times."""
         for axis in reversed(range(array.ndim)):
             array = array.at(axis, ~use.index[axis]) if use.index[axis] < 0 else array
         index = tuple(k for k in use.index if k >= 0)

@@ -1,4 +1,4 @@
-"""The typed nodes that a meaning is written with, and how they become a chain. They hold no data."""
+"""The typed nodes that a meaning is written with, and how they become a chain."""
 
 import bisect
 import functools

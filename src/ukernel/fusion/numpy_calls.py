@@ -7,7 +7,7 @@ raises `TypeError`, for arguments that are left to NumPy.
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,9 +15,11 @@ from ukernel.fusion import composites, meanings, statistics, views
 from ukernel.fusion.calls import Meaning
 from ukernel.fusion.composites import convert, on_a_source, ufunc_step
 from ukernel.fusion.standins import Pack, StandIn
-from ukernel.fusion.trace import Trace
 from ukernel.fusion.values import Value
 from ukernel.native.recording import placeholder
+
+if TYPE_CHECKING:
+    from ukernel.fusion.guards import Guards
 
 Recipe = Callable[..., Any]
 
@@ -28,11 +30,11 @@ _NAN_TO_NUM = Meaning(meanings.nan_to_num, np.nan_to_num, "like")
 _SELECT = Meaning(
     meanings.select, lambda *x: np.select(x[: len(x) // 2], x[len(x) // 2 : -1], x[-1]), "C"
 )
-_ROUNDINGS = {order: Meaning(meanings.rounded, np.round, order) for order in ("K", "A")}  # type: ignore[arg-type]
+_ROUNDINGS = {order: Meaning(meanings.rounded, np.round, order) for order in ("K", "A")}
 
 
 def ufunc(
-    trace: Trace,
+    trace: "Guards",
     function: np.ufunc,
     *args: Any,
     out: Any = None,
@@ -61,7 +63,7 @@ def ufunc(
     return into(trace, outs[0], result, where) if outs else result
 
 
-def into(trace: Trace, out: Any, result: Any, where: Any = True) -> Any:
+def into(trace: "Guards", out: Any, result: Any, where: Any = True) -> Any:
     """`out`, once it has been given a step's result."""
     if out is None or result is NotImplemented:
         return result
@@ -94,11 +96,11 @@ def _reducing(function: Any, meaning: Any, *names: str, order: Any = "K") -> Rec
     """For a reduction whose arguments, after the array and its axes, have this order."""
     step = Meaning(functools.partial(statistics.reducing, meaning), function, order)
 
-    def recipe(trace: Trace, a: Any, *args: Any, **keywords: Any) -> Any:
+    def recipe(trace: "Guards", a: Any, *args: Any, **keywords: Any) -> Any:
         if not (args or keywords):
             return trace.apply(step, [a])
         given = (*zip(names, args, strict=False), *keywords.items())
-        options = [(name, x) for name, x in given if x is not None and x is not np._NoValue]  # type: ignore[attr-defined]
+        options = [(name, x) for name, x in given if x is not None and x is not np._NoValue]
         return trace.apply(step, [a], tuple(options)) if len(args) <= len(names) else NotImplemented
 
     return recipe
@@ -107,7 +109,7 @@ def _reducing(function: Any, meaning: Any, *names: str, order: Any = "K") -> Rec
 def _position(function: Any, meaning: Any) -> Recipe:
     along_an_axis = _reducing(function, meaning, "axis", "out", order="C")
 
-    def recipe(trace: Trace, a: Any, *args: Any, **keywords: Any) -> Any:
+    def recipe(trace: "Guards", a: Any, *args: Any, **keywords: Any) -> Any:
         is_flat = type(a) is np.ndarray and a.flags.c_contiguous and not (args or keywords)
         return along_an_axis(trace, a.ravel() if is_flat else a, *args, **keywords)
 
@@ -115,7 +117,7 @@ def _position(function: Any, meaning: Any) -> Recipe:
 
 
 def _average(
-    trace: Trace, a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = False
+    trace: "Guards", a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = False
 ) -> Any:
     if weights is None:
         return REDUCTIONS["mean"](trace, a, axis, keepdims=keepdims)
@@ -149,7 +151,7 @@ def _average(
 
 
 def _clip(
-    trace: Trace,
+    trace: "Guards",
     a: Any,
     a_min: Any = None,
     a_max: Any = None,
@@ -162,7 +164,7 @@ def _clip(
     return into(trace, out, trace.apply(_CLIP, [a, *bounds]))
 
 
-def _round(trace: Trace, a: Any, decimals: int = 0, out: Any = None) -> Any:
+def _round(trace: "Guards", a: Any, decimals: int = 0, out: Any = None) -> Any:
     if trace.has_data and getattr(getattr(a, "dtype", None), "kind", "") != "f":
         return NotImplemented  # NumPy may give the array itself
     return into(
@@ -172,7 +174,7 @@ def _round(trace: Trace, a: Any, decimals: int = 0, out: Any = None) -> Any:
     )
 
 
-def _select(trace: Trace, conditions: Any, choices: Any, default: Any = 0) -> Any:
+def _select(trace: "Guards", conditions: Any, choices: Any, default: Any = 0) -> Any:
     masks, values = composites.listed(conditions), composites.listed(choices)
     return (
         trace.apply(_SELECT, [*masks, *values, default])
@@ -181,14 +183,14 @@ def _select(trace: Trace, conditions: Any, choices: Any, default: Any = 0) -> An
     )
 
 
-def _nan_to_num(trace: Trace, x: Any, **replacements: Any) -> Any:
+def _nan_to_num(trace: "Guards", x: Any, **replacements: Any) -> Any:
     return trace.apply(_NAN_TO_NUM, [x], tuple(replacements.items()))
 
 
-def _full_like(trace: Trace, a: Any, fill_value: Any, dtype: Any = None) -> Any:
+def _full_like(trace: "Guards", a: Any, fill_value: Any, dtype: Any = None) -> Any:
     if (
         isinstance(fill_value, list | tuple)
-        or getattr(fill_value, "ndim", 0)
+        or getattr(fill_value, "ndim", 0) > 0
         or not a.dtype.isnative
     ):
         return NotImplemented
@@ -204,14 +206,20 @@ def _full_like(trace: Trace, a: Any, fill_value: Any, dtype: Any = None) -> Any:
 
 
 @on_a_source
-def _empty_like(trace: Trace, a: StandIn, dtype: Any = None) -> Any:
+def _empty_like(trace: "Guards", a: StandIn, dtype: Any = None) -> Any:
     if not trace.has_data:
         return _full_like(trace, a, 0, dtype)
     return Value(None, (), a.shape, a.value.order, np.dtype(dtype or a.dtype), None).empty()
 
 
 def _astype(
-    trace: Trace, a: Any, dtype: Any, order: str = "K", casting: str = "unsafe", *, copy: Any = True
+    trace: "Guards",
+    a: Any,
+    dtype: Any,
+    order: str = "K",
+    casting: str = "unsafe",
+    *,
+    copy: Any = True,
 ) -> Any:
     is_in_order = order == "K" or (
         order == "C" and type(a) is StandIn and a.base is None and a.value.order is None
@@ -222,7 +230,7 @@ def _astype(
 
 
 def _as_array(
-    trace: Trace, a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None
+    trace: "Guards", a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None
 ) -> Any:
     if type(a) is Pack and dtype is None and order is None and copy is not False:
         return composites.stack(trace, a)
@@ -236,7 +244,7 @@ def _as_array(
 
 def _moving(name: str, is_a_method: bool = False) -> Recipe:
     @on_a_source
-    def recipe(trace: Trace, a: StandIn, *args: Any, **keywords: Any) -> Any:
+    def recipe(trace: "Guards", a: StandIn, *args: Any, **keywords: Any) -> Any:
         if is_a_method:
             return views.of_axes(trace, a, operator.methodcaller(name, *args, **keywords))
         return views.of_axes(trace, a, lambda x: getattr(np, name)(x, *args, **keywords))
@@ -245,7 +253,7 @@ def _moving(name: str, is_a_method: bool = False) -> Recipe:
 
 
 @on_a_source
-def _reshape(trace: Trace, a: StandIn, *sizes: Any) -> Any:
+def _reshape(trace: "Guards", a: StandIn, *sizes: Any) -> Any:
     """A view, if it only adds or drops axes of length 1."""
     if not trace.has_data or a.base is not None or a.value.order is not None:
         return NotImplemented
@@ -271,7 +279,7 @@ def _about(function: Callable[..., Any]) -> Recipe:
             return x
         return x.dtype.type(0) if x.value.is_scalar else placeholder([1] * x.ndim, x.dtype)
 
-    def recipe(trace: Trace, *args: Any) -> Any:
+    def recipe(trace: "Guards", *args: Any) -> Any:
         return function(*map(outline, args)) if StandIn in map(type, args) else NotImplemented
 
     return recipe
@@ -279,34 +287,25 @@ def _about(function: Callable[..., Any]) -> Recipe:
 
 _SUMS, _EXTREMES = ("axis", "dtype", "out", "keepdims"), ("axis", "out", "keepdims")
 _VARIANCES = ("axis", "dtype", "out", "ddof", "keepdims")
-REDUCTIONS: dict[str, Recipe] = {
+# Each one's meaning, and the order of its arguments after the array.
+_REDUCTIONS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "sum": (statistics.total, _SUMS),
+    "prod": (statistics.product, _SUMS),
+    **{name: (getattr(statistics, name), _SUMS) for name in ("mean", "nansum", "nanmean")},
+    **{
+        name: (getattr(statistics, name), _VARIANCES) for name in ("var", "std", "nanvar", "nanstd")
+    },
+    **dict.fromkeys(["max", "amax"], (statistics.highest, _EXTREMES)),
+    **dict.fromkeys(["min", "amin"], (statistics.lowest, _EXTREMES)),
+    **{name: (getattr(statistics, name), _EXTREMES) for name in ("nanmax", "nanmin")},
+    "any": (statistics.any_of, _EXTREMES),
+    "all": (statistics.all_of, _EXTREMES),
+    "ptp": (statistics.spread, _EXTREMES),
+    "count_nonzero": (statistics.count_nonzero, ("axis",)),
+}
+REDUCTIONS = {
     name: _reducing(getattr(np, name), meaning, *names)
-    for names, meanings_by_name in {
-        _SUMS: {
-            "sum": statistics.total,
-            "prod": statistics.product,
-            "mean": statistics.mean,
-            "nansum": statistics.nansum,
-            "nanmean": statistics.nanmean,
-        },
-        _VARIANCES: {
-            "var": statistics.var,
-            "std": statistics.std,
-            "nanvar": statistics.nanvar,
-            "nanstd": statistics.nanstd,
-        },
-        _EXTREMES: {
-            **dict.fromkeys(["max", "amax"], statistics.highest),
-            **dict.fromkeys(["min", "amin"], statistics.lowest),
-            "any": statistics.any_of,
-            "all": statistics.all_of,
-            "ptp": statistics.spread,
-            "nanmax": statistics.nanmax,
-            "nanmin": statistics.nanmin,
-        },
-        ("axis",): {"count_nonzero": statistics.count_nonzero},
-    }.items()
-    for name, meaning in meanings_by_name.items()
+    for name, (meaning, names) in _REDUCTIONS.items()
 }
 REDUCTIONS |= {
     name: _position(getattr(np, name), getattr(statistics, name)) for name in ("argmax", "argmin")

@@ -68,6 +68,8 @@ class Programs(dict[Hashable, Program]):
 
     def __init__(self, name: str) -> None:
         self.name, self.made = name, 0
+        #: By a ufunc and a scalar's class, the operator that a loop over elements calls.
+        self.of_scalars: dict[Hashable, Chained] = {}
         self._sightings: dict[int, int] = {}
 
     def add(self, key: Hashable, program: Program) -> Program:

@@ -34,6 +34,7 @@ from ukernel.fusion.operators import Chained, Fused
 from ukernel.fusion.programs import Programs, as_steps
 from ukernel.fusion.standins import Method, StandIn
 from ukernel.fusion.values import Graph, Value, pending_under
+from ukernel.runtime.oneshot import frozen
 
 Feed = tuple[int, Callable[[Any], Any] | None]
 
@@ -82,7 +83,7 @@ class Recorder(Guards):
         self.fed_positions: set[int] = set()
         self.array_calls: list[Any] = []
         self._borrowed: set[int] = set()  # places on the tape that share an input's memory
-        self._captured: dict[int, tuple[Array, Value]] = {}
+        self._captured: dict[int, Value] = {}
         self._sample_shapes: dict[Value, list[Any]] = {}
         self._declined = ""
 
@@ -114,7 +115,7 @@ class Recorder(Guards):
         """All that two traces must agree on, for the numbers to have been only data."""
         numbers = [repr(getattr(x, "value", x)) for x in graph.numbers]
         return (
-            [(x.meaning, x.options) if hasattr(x, "meaning") else x for x in graph.key],
+            [(x.meaning, x.options) if isinstance(x, Call) else x for x in graph.key],
             numbers,
             self.array_calls,
         )
@@ -122,7 +123,8 @@ class Recorder(Guards):
     def stage_for(self, graph: Graph) -> Stage:
         results = as_steps(graph.results())
         groups: dict[tuple[int, str], list[Any]] = {}
-        constants, feeds, fed, used, are_plain = {}, {}, {}, set(), True
+        feeds: dict[tuple[int, str], Any] = {}
+        constants, fed, used, are_plain = {}, {}, set(), True
         for leaf in (x for x in ancestors(results) if isinstance(x, ArrayLeaf | NumberLeaf)):
             is_a_number = isinstance(leaf, NumberLeaf)
             source = (graph.numbers if is_a_number else graph.arrays)[leaf.index]
@@ -179,7 +181,7 @@ class Recorder(Guards):
         value = super().value_of(call, sources, arrays, shape)
         with contextlib.suppress(ValidationError):  # open sizes need not all be alike
             samples = zip(*map(self._sized, arrays), strict=True)
-            self._sample_shapes[value] = list(map(call.shape, samples))
+            self._sample_shapes[value] = [call.shape_and_size(each)[0] for each in samples]
         return value
 
     def compute(self, roots: Sequence[Value], outs: Sequence[Any] = ()) -> None:
@@ -284,7 +286,7 @@ class Recorder(Guards):
             return [self._replay(function, args, keywords)].pop
         if self._declined:
             self.refusal = self.refusal or TracingError(self._declined + Line.current().quoted())
-        self.refuse(f"{name} with these arguments")
+        return self.refuse(f"{name} with these arguments")
 
     def _replay(self, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
         """Note a call for NumPy to make at each run. Samples show what it will give."""
@@ -366,19 +368,13 @@ class Recorder(Guards):
         if type(x) in (StandIn, Value, Argument, *NUMBERS) or x is None:
             return x
         array = read(settled(x))
-        seen, value = self._captured.get(id(x), (None, None))
-        if (
-            value is None
-            or seen.dtype != array.dtype
-            or seen.shape != array.shape
-            or seen.tobytes() != array.tobytes()
-        ):  # type: ignore[union-attr]
-            value = Value.at_hand(seen := array.copy(), array.shape, array.dtype)
-            self._captured[id(x)] = seen, value
+        value = self._captured.get(id(x))
+        if value is None or frozen(value.array) != frozen(array):
+            value = self._captured[id(x)] = Value.at_hand(array.copy(), array.shape, array.dtype)
         return value
 
-    def _kind_of_other(self, operand: Any) -> Any:
-        return kind_of(operand.value)
+    def _kind_of_a_number(self, x: Any) -> Any:
+        return kind_of(x.value if type(x) is Argument else x)
 
     def _decline(self, why: str) -> Any:
         self._declined = why

@@ -6,17 +6,21 @@ sees, in packs, and on their way between guards.
 """
 
 import ast
+import builtins
 import itertools
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
+
+from ukernel.fusion import harmless
 from ukernel.fusion.liveness import last_reads
 
 #: The keyword by which a guarded function is given its guards.
 GUARDS = "_uk_"
 
-_OPERATORS = {
+_OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Mod: "mod"},
     **{ast.FloorDiv: "floordiv", ast.Pow: "pow", ast.MatMult: "matmul", ast.BitXor: "xor"},
     **{ast.BitAnd: "and", ast.BitOr: "or", ast.LShift: "lshift", ast.RShift: "rshift"},
@@ -24,6 +28,7 @@ _OPERATORS = {
     **{ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"},
 }
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)
+_Node = TypeVar("_Node", bound=ast.AST)
 _LOAD, _STORE = ast.Load(), ast.Store()
 
 
@@ -54,7 +59,7 @@ class _Rewriter:
         self._local = own | {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
         self._scope, self._last_reads = scope, last_reads(function.body)
         self._temporaries = (f"{GUARDS}{k}" for k in itertools.count())
-        summed = [x.args[0] for x in nodes if self._is_a_sum(x)]
+        summed = [x.args[0] for x in nodes if isinstance(x, ast.Call) and self._is_a_sum(x)]
         inner = [
             y for x in nodes if isinstance(x, _SCOPES) and x not in summed for y in ast.walk(x)
         ]
@@ -110,10 +115,10 @@ class _Rewriter:
                 self._children(node)
         yield node
 
-    def lazy(self, node: Any) -> ast.expr:
+    def lazy(self, node: ast.expr) -> ast.expr:
         return node if _is_constant(node) else _placed(self._expression(node), node)
 
-    def real(self, node: Any) -> ast.expr:
+    def real(self, node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Starred):
             return ast.Starred(self.real(node.value), _LOAD)
         if isinstance(node, ast.FormattedValue | ast.JoinedStr):
@@ -137,6 +142,8 @@ class _Rewriter:
                 node.left = lazy(node.left)
             case ast.Call(args=[terms, *start]) if self._is_a_sum(node):
                 return _guard("total", self._comprehension(terms), *map(lazy, start))
+            case ast.Call(args=[_] | [_, _], keywords=[]) if self._is_built_in(node):
+                return _guard("call_on", node.func, *map(lazy, node.args))
             case ast.Call():
                 callee = (
                     self._attribute(node.func, True)
@@ -208,7 +215,7 @@ class _Rewriter:
     def _index(self, node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Tuple):
             return ast.Tuple(list(map(self._index, node.elts)), _LOAD)
-        return self._children(node) if isinstance(node, ast.Slice) else self.lazy(node)  # type: ignore[no-any-return]
+        return self._children(node) if isinstance(node, ast.Slice) else self.lazy(node)
 
     def _comprehension(self, node: Any) -> ast.expr:
         for loop in node.generators:
@@ -292,6 +299,16 @@ class _Rewriter:
             found = vars(outer).get(node.attr)
         return found if type(found) is types.ModuleType else None
 
+    def _is_built_in(self, node: ast.Call) -> bool:
+        """Whether a call is of something that does not care which frame calls it."""
+        callee, found = node.func, None
+        if isinstance(callee, ast.Name) and callee.id not in self._local:
+            found = self._scope.get(callee.id, getattr(builtins, callee.id, None))
+        elif isinstance(callee, ast.Attribute) and (module := self._module(callee.value)):
+            found = vars(module).get(callee.attr)
+        is_known = type(found) is np.ufunc or id(found) in harmless.OF_NUMBERS
+        return is_known and not any(isinstance(x, ast.Starred) for x in node.args)
+
     def _is_a_sum(self, node: ast.AST) -> Any:
         match node:
             case ast.Call(func=ast.Name(id="sum"), args=[ast.GeneratorExp(), *start], keywords=[]):
@@ -335,6 +352,6 @@ def _assign(name: str, value: ast.expr) -> ast.stmt:
     return ast.Assign([ast.Name(name, _STORE)], value)
 
 
-def _placed(new: Any, old: ast.AST) -> Any:
+def _placed(new: _Node, old: ast.AST) -> _Node:
     """So that tracebacks show the user's own lines."""
     return ast.copy_location(new, old)

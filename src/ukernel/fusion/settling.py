@@ -14,11 +14,11 @@ from ukernel.fusion.actions import COSTLY
 from ukernel.fusion.programs import Program, Programs
 from ukernel.fusion.values import Graph, Value, pending_under
 
-#: Below this many elements, NumPy does an exact step sooner than it can be noted.
-WORTH_DEFERRING = 4096
-_WORTH_A_LOOP = 1 << 16  # elements, for a single step that NumPy could do
+#: Below this many bytes, NumPy does an exact step sooner than it can be noted.
+WORTH_DEFERRING = 1 << 18
+_WORTH_A_LOOP = 1 << 18  # elements, for a single step that NumPy could do
 _TOO_LARGE_TO_STORE = 1 << 24  # elements of a spread value
-_COMPILING_BUDGET = 320  # the cost of the graphs that one call may compile; it is about a second
+_COMPILING_BUDGET = 288  # the cost of the graphs that one call may compile; it is about a second
 _LEAST_CHARGE = 24
 _MANY_PROGRAMS = 64
 
@@ -35,25 +35,30 @@ _modes: list[tuple[object, bool]] = [(None, False)]
 
 
 class Settling:
-    """The part of a call that runs things. `least` is the size from which steps are deferred."""
+    """The part of a call that runs things. `least` is the bytes from which steps are deferred."""
 
-    __slots__ = ("_budget", "_run", "least", "pin", "programs")
+    __slots__ = ("_budget", "_quietly", "_run", "_state", "least", "pin", "programs")
 
     def __init__(self, programs: Programs, least: int, pin: str | None) -> None:
         self.programs, self.least, self.pin = programs, least, pin
         self._budget = _COMPILING_BUDGET
-        self._run: Any = None
+        self._run: Any = None  # it is `None` whenever the `errstate` may have changed
+        self._state: Any = ...
+        self._quietly: Any = None
 
     def runner(self) -> Callable[..., Any]:
-        """What calls NumPy with no warnings; or `operator.call`, under an `errstate` that raises."""
-        state, (seen, is_strict) = _ERRSTATE.get(None), _modes[0]
-        if state is not seen:
-            is_strict = not {"ignore", "warn"}.issuperset(np.geterr().values())
-            _modes[0] = state, is_strict
-        context = contextvars.copy_context()
-        context.run(_ERRSTATE.set, _QUIET)
-        self._run = run = operator.call if is_strict else context.run
-        return run  # type: ignore[return-value]
+        """What calls NumPy with no warnings. Under an `errstate` that raises, `operator.call`."""
+        state = _ERRSTATE.get(None)
+        if state is not self._state:
+            seen, is_strict = _modes[0]
+            if state is not seen:
+                is_strict = not {"ignore", "warn"}.issuperset(np.geterr().values())
+                _modes[0] = state, is_strict
+            context = contextvars.copy_context()
+            context.run(_ERRSTATE.set, _QUIET)
+            self._state, self._quietly = state, operator.call if is_strict else context.run
+        self._run = self._quietly
+        return self._quietly  # type: ignore[no-any-return]
 
     def compute(self, roots: Sequence[Value], outs: Sequence[Array | None] = ()) -> None:
         """Give these pending values their arrays, which are the `outs` if there are any."""
@@ -112,7 +117,7 @@ class Settling:
     def _as_one(self, program: Program, graph: Graph, outs: list[Array | None]) -> None:
         roots, boxes = graph.roots, None
         if Value in map(type, graph.arrays):
-            if program.operator.chain.is_elementwise:
+            if program.operator.chain.keeps_places and len({x.shape for x in roots}) == 1:
                 boxes = joins.boxes(graph.arrays, roots[0].shape)
             if not boxes:
                 graph.arrays = list(map(self._at_hand, graph.arrays))
@@ -170,7 +175,7 @@ class Settling:
 
 
 def _is_wanted(value: Value) -> bool:
-    """Whether the function still has a name for a value, which is better stored than found again."""
+    """Whether the function will use a value again, which is then better stored."""
     if value.owner is None or value.owner() is None:
         return False
     return not value.is_spread or (value.size < _TOO_LARGE_TO_STORE and not value.call.is_numpys)

@@ -63,6 +63,12 @@ def helper(function: Any, args: Sequence[Any], keywords: Mapping[str, Any], home
     That is the program's own code and that of the module `home`, where it is given an array.
     """
     kind = type(function)
+    if (
+        kind is types.FunctionType
+        and function.__globals__ is not home
+        and not _is_the_programs(function.__code__.co_filename)
+    ):
+        return None
     if kind is functools.partial:
         inner = helper(function.func, (*function.args, *args), keywords, home)
         return inner and functools.partial(inner, *function.args, **function.keywords)
@@ -90,11 +96,11 @@ def helper(function: Any, args: Sequence[Any], keywords: Mapping[str, Any], home
 
 
 def _has_an_array(values: Any) -> bool:
-    return any(
-        issubclass(type(x), _ARRAYS)
-        or (type(x) in (list, tuple) and any(issubclass(type(y), _ARRAYS) for y in x[:8]))
-        for x in values
-    )
+    for x in values:
+        kind = type(x)
+        if issubclass(kind, _ARRAYS) or (kind in (list, tuple) and _has_an_array(x[:8])):
+            return True
+    return False
 
 
 @functools.lru_cache(256)

@@ -30,7 +30,7 @@ Index = tuple[int, ...]
 
 
 class Use(NamedTuple):
-    """A value in a stage. For each of its axes, `index` has the frame's axis, or ~ a fixed place."""
+    """A value in a stage. For each axis, `index` has the frame's axis, or ~ a fixed place."""
 
     value: int
     index: Index  # type: ignore[assignment]
@@ -101,7 +101,7 @@ def by_single_axes(chain: Chain, shapes: Sequence[Any]) -> Chain:
 
 
 def stages(chain: Chain, shapes: Sequence[Any], longest_row: int | None = None) -> list[Stage]:
-    """The stages in order. `longest_row` is for NumPy, which gives a longer one to one step only."""
+    """The stages in order. `longest_row` is for NumPy, where a longer one has only one step."""
     cutter, waiting, found = _Cutter(chain, shapes, longest_row), set(chain.results), []
     while waiting:
         found.append(stage := cutter.last_stage(waiting))
@@ -144,6 +144,10 @@ class _Cutter:
     def __init__(self, chain: Chain, shapes: Sequence[Any], longest_row: int | None) -> None:
         self._chain, self._shapes, self._longest_row = chain, shapes, longest_row
         self._unrolled: set[int] = set()
+        self._is_viewed = chain.propagated(
+            [False] * chain.leaves,
+            lambda step, earlier: any(earlier) or isinstance(step.action, Rearrange),
+        )
         numbered = list(enumerate(chain.steps, chain.leaves))
         self._before = [1 << k for k in range(chain.leaves)]  # a bit for each value that one needs
         for position, step in numbered:
@@ -220,10 +224,13 @@ class _Cutter:
             is_allowed = rowwise.value == value or not self._is_too_long(frame)
             if is_whole and is_allowed and self._fits(_seen(rowwise, use), frame):
                 return frame, use
-        return Frame(tuple(shape), 0), Use(value, tuple(range(len(shape))))
+        # A short last axis, as of points or pixels, is best taken apart in registers, as a row is.
+        is_short = self._longest_row is None and len(shape) > 1 and self._is_viewed[value]
+        is_short = is_short and 1 < shape[-1] <= FEW_TERMS
+        return Frame(tuple(shape), int(is_short)), Use(value, tuple(range(len(shape))))
 
     def _walk(self, frame: Frame, outputs: Sequence[Use]) -> tuple[dict[Use, list[Use]], set[Use]]:
-        """The steps that are taken in this stage, with their operands; and the values that it reads."""
+        """The steps of this stage, with their operands; and the values that it reads."""
         stored: set[int] = set()
         while True:
             steps, inputs, waiting = {}, set(), list(outputs)
@@ -256,8 +263,10 @@ class _Cutter:
             return isinstance(self._chain.step(value).action, Rearrange)
         if self._has_rows(value):
             return self._fits(use, frame)
-        is_repeated = len({k for k in use.index if k >= 0}) < len(frame.shape)
-        if not is_repeated or self._costs[value] <= 1:
+        missing = [k for k in range(len(frame.shape)) if k not in use.index]
+        if not missing or self._costs[value] <= 1:
+            return True
+        if missing == [len(frame.batch)] and frame.axes == 1 and frame.row[0] <= FEW_TERMS:
             return True
         if any(self._fits(rowwise, frame) for rowwise in self._rows_under(use)):
             return True
@@ -315,7 +324,7 @@ class _Cutter:
     def _without_a_short_axis(
         self, frame: Frame, outputs: list[Use], steps: Collection[Use]
     ) -> tuple[Frame, list[Use]]:
-        """Write out an axis along which a costly, spread value would be repeated, as forces' are."""
+        """Write out an axis along which a costly, spread value would be repeated."""
         for axis, length in enumerate(frame.batch if self._longest_row is None else ()):
             repeated = (x for x, index in steps if axis not in index and self._costs[x] >= COSTLY)
             if any(map(self._is_spread, repeated)) and 1 < length <= FEW_TERMS:
@@ -329,7 +338,7 @@ class _Cutter:
         return frame, outputs
 
     def _is_better_unrolled(self, position: int, step: Step) -> bool:
-        """A loop of its own would leave what it gives in memory, for another reduction or spread."""
+        """A loop of its own would store its result, though that is spread or reduced again."""
         if not isinstance(step.action, Reduce):
             return False
         (length,), later = (

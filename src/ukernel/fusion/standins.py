@@ -49,29 +49,28 @@ def python_operator(name: str) -> Callable[..., Any]:
 class StandIn(Symbolic):
     """It stands for one array object. If that is a view, `view(base's array)` makes it."""
 
-    __slots__ = ("__weakref__", "base", "has_views", "trace", "value", "view")
+    __slots__ = ("__weakref__", "base", "has_views", "plain", "trace", "value", "view")
 
     def __init__(
         self, trace: Any, value: Value, base: "StandIn | None" = None, view: Any = None
     ) -> None:
-        self.trace, self.value, self.base, self.view, self.has_views = (
-            trace,
-            value,
-            base,
-            view,
-            False,
-        )
+        self.trace, self.value, self.base, self.view = trace, value, base, view
+        self.has_views = False
+        self.plain: Any = None
 
     def source(self) -> Any:
         """What a step is to read: its value; or once that is computed, its plain array."""
+        if self.plain is not None:
+            return self.plain
         value = self.value
         if self.base is not None and type(array := self.base.source()) is np.ndarray:
             array, self.base = self.view(array), None
             self.value = value = Value.at_hand(array, array.shape, array.dtype)
         is_plain = type(value.array) is np.ndarray and type(value.kind) is tuple
-        if is_plain and self.trace.has_data:
-            return value.array[()] if value.kind[1] is None else value.array  # type: ignore[index]
-        return value
+        if not (is_plain and self.base is None and self.trace.has_data):
+            return value
+        self.plain = value.array[()] if value.kind[1] is None else value.array
+        return self.plain
 
     @property
     def dtype(self) -> Any:
@@ -109,7 +108,7 @@ class StandIn(Symbolic):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Code that asks `isinstance(x, np.ndarray)` must go the way that it goes for an array."""
-        return self.dtype.type if self.value.is_scalar else np.ndarray  # type: ignore[no-any-return]
+        return self.dtype.type if self.value.is_scalar else np.ndarray
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -119,7 +118,8 @@ class StandIn(Symbolic):
     def __iter__(self) -> Iterator[Any]:
         if self.ndim > 1 and len(self) <= _MOST_UNPACKED:
             return iter([self[k] for k in range(len(self))])
-        return iter(self.trace.real(self, "iterating"))
+        rows: Iterator[Any] = iter(self.trace.real(self, "iterating"))
+        return rows
 
     def __getitem__(self, index: Any) -> Any:
         return self.trace.shown(self.trace.item(self, index))
@@ -189,7 +189,7 @@ class Pack:
         self.items, self.is_settled = items, False
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.items)
+        yield from self.items
 
 
 class _OpenSize:
@@ -227,6 +227,7 @@ for _name in (*BINARY, *(f"i{name}" for name in BINARY), *COMPARISONS, *UNARY):
     setattr(StandIn, f"__{_name}__", _forwarded(_name))
 for _name in BINARY:
     setattr(StandIn, f"__r{_name}__", _forwarded(_name, reflected=True))
+_function: Any
 for _function in (bool, operator.contains):
     setattr(
         StandIn,

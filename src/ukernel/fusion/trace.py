@@ -3,7 +3,6 @@
 Arrays that are at hand stay real. Only a value that has yet to be computed has a stand-in.
 """
 
-import math
 import operator
 import weakref
 from collections.abc import Sequence
@@ -35,6 +34,7 @@ from ukernel.fusion.values import (
 MOST_PENDING = 144
 _COST_OF_AN_ARRAY = 2  # so that a graph has no more than a loop can take
 _ndarray = np.ndarray
+_PENDING = 1 << 62
 
 COPY = Meaning(meanings.astype, lambda x, **how: x.astype(**how), "like")
 
@@ -57,7 +57,7 @@ class Trace(Settling):
 
     def apply(self, meaning: Meaning, operands: Sequence[Any], options: Options = ()) -> Any:
         """The result of a step: a stand-in, or if it is small, the array."""
-        key, sources, arrays, is_pending = [meaning, options], [], [], False
+        key, sources, arrays, shapes, largest = [meaning, options], [], [], [], 0
         for x in operands:
             kind: Any = type(x)
             if kind is StandIn:
@@ -66,42 +66,35 @@ class Trace(Settling):
                 if not NUMBERS.issuperset(map(type, x)):
                     return NotImplemented
                 x, kind = np.array(x), _ndarray
+            sources.append(x)
             if kind is _ndarray:
                 key.append((x.dtype, x.ndim))
-                arrays.append(x)
+                largest = x.nbytes if x.nbytes > largest else largest
             elif kind is Value:
                 key.append(x.kind)
-                arrays.append(x)
-                is_pending = True
-            elif kind in NUMBERS or x is None:
-                key.append(kind if kind is float else kind_of(x))
-            elif (other := self._kind_of_other(x)) is not None:
-                key.append(other)
+                largest = _PENDING
             else:
-                return NotImplemented
-            sources.append(x)
+                key.append(kind if kind is float else self._kind_of_a_number(x))
+                continue
+            arrays.append(x)
+            shapes.append(x.shape)
         try:
             call = KNOWN.get(tuple(key)) or self._learn(tuple(key), sources)
+            if type(call) is str:
+                return self._decline(call)
+            shape, size = call.shapes.get(tuple(shapes)) or call.shape_and_size(tuple(shapes))  # type: ignore[union-attr]
         except TypeError:  # an option that is an array
             return NotImplemented
-        run = self._run or self.runner()
-        if isinstance(call, str) or not arrays or run is operator.call:
-            return self._decline(call if isinstance(call, str) else "")
-        shapes = tuple([x.shape for x in arrays])
-        try:
-            shape: Any = call.shape(shapes)
         except ValidationError as error:
             return self._decline(str(error))
-        if self.has_data:
-            size = max([math.prod(shape), *[x.size for x in arrays if type(x) is _ndarray]])
-            if 0 in shape or (not call.is_elementwise and any(0 in each for each in shapes)):
-                return NotImplemented
-            if not is_pending and size < self.least and type(call.kind) is tuple:
-                return (
-                    run(call.in_numpy, *sources)
-                    if call.is_numpys
-                    else self._at_once(call, sources, arrays, shape)
-                )
+        assert not isinstance(call, str)
+        run = self._run or self.runner()
+        if run is operator.call or not arrays or (not size and self.has_data):
+            return NotImplemented
+        if largest < self.least > size * call.itemsize and type(call.kind) is tuple:
+            if call.is_numpys:
+                return run(call.in_numpy, *sources)
+            return self._at_once(call, sources, arrays, shape)
         return self.stand_in(self.value_of(call, sources, arrays, shape))
 
     def value_of(
@@ -111,23 +104,17 @@ class Trace(Settling):
         cost, load, reach, is_in_order = call.cost, call.cost, 1, True
         for x in arrays if self.has_data else ():
             if type(x) is Value and x.array is None:
-                cost, reach, is_in_order = (
-                    cost + x.cost,
-                    max(reach, x.reach),
-                    is_in_order and x.order is None,
-                )
-                load += 0 if x.call else _COST_OF_AN_ARRAY
+                cost, size = cost + x.cost, x.reach
+                is_in_order = is_in_order and x.order is None
             else:
                 x = x.array if type(x) is Value else x
-                load, reach, is_in_order = (
-                    load + _COST_OF_AN_ARRAY,
-                    max(reach, x.size),
-                    is_in_order and is_in_c_order(x),
-                )
-        is_in_order = not self.has_data or (is_in_order and call.axes is None)
-        order = None if is_in_order or len(shape) < 2 else call.order(list(map(strides_of, arrays)))
-        value = Value(call, sources, shape, order, call.node.dtype, call.kind)
-        value.cost, value.reach = min(cost, MOST_PENDING), reach
+                load, size = load + _COST_OF_AN_ARRAY, x.size
+                is_in_order = is_in_order and (x.ndim < 2 or is_in_c_order(x))
+            reach = size if size > reach else reach
+        value = Value(call, sources, shape, None, call.dtype, call.kind)
+        if len(shape) > 1 and self.has_data and not (is_in_order and call.keeps_c_order):
+            value.order = call.order(list(map(strides_of, arrays)))
+        value.cost, value.reach = cost if cost < MOST_PENDING else MOST_PENDING, reach
         self.load += load
         if self.exits is not None:
             value.line = Line.current()
@@ -149,7 +136,8 @@ class Trace(Settling):
             if type(source := x.source()) is not Value:
                 return source
             self.leave(why)
-            self.compute_all(values_in(x))
+            self.compute_all(values_in(x) if x.base is not None else [source])
+            self._alive()
             return source.array if type(source := x.source()) is Value else source
         if type(x) is Pack:
             if not x.is_settled:
@@ -213,16 +201,22 @@ class Trace(Settling):
         """What to `write` to, for an array or a stand-in."""
         return self.real(x)
 
+    def with_exponent(self, result: Any, exponent: Any) -> Any:
+        """A power whose exponent is data."""
+        return result
+
     def may_change(self, number: Any) -> bool:
         """Whether a kernel must take a number as data, for all that it looks like a constant."""
         return False
 
     def _alive(self) -> list[Value]:
-        alive = [
-            x for x in map(operator.call, self.pending) if x is not None and x.value.array is None
-        ]
-        self.pending = list(map(weakref.ref, alive))
-        return [x.value for x in alive]
+        references, values = [], []
+        for reference in self.pending:
+            if (x := reference()) is not None and x.value.array is None:
+                references.append(reference)
+                values.append(x.value)
+        self.pending = references
+        return values
 
     def _at_once(self, call: Call, sources: list[Any], arrays: list[Any], shape: Any) -> Any:
         """A small step whose bits are its body's."""
@@ -236,7 +230,7 @@ class Trace(Settling):
             inputs = self.programs.add(call, program).inputs(arrays, numbers) or []
         if len(shape) < 2 or all(map(is_in_c_order, arrays)):
             result = program.operator(*inputs)
-            return result[()] if call.node.is_scalar else result
+            return result if shape or not call.node.is_scalar else result[()]
         order = call.order(list(map(strides_of, arrays)))
         return program.operator(
             *inputs, out=Value(call, (), shape, order, call.node.dtype, None).empty()
@@ -262,8 +256,9 @@ class Trace(Settling):
     def _decline(self, why: str) -> Any:
         return NotImplemented
 
-    def _kind_of_other(self, operand: Any) -> Any:
-        return None
+    def _kind_of_a_number(self, x: Any) -> Any:
+        """Anything else gets a kind that cannot be looked up."""
+        return kind_of(x) if type(x) in NUMBERS or x is None else []
 
 
 def values_in(x: Any) -> list[Value]:

@@ -1,4 +1,4 @@
-"""A function that has no source runs on stand-ins alone, if its bytecode shows that they suffice."""
+"""A function with no source runs on stand-ins alone, if its bytecode shows that they suffice."""
 
 import builtins
 import dis
@@ -29,7 +29,7 @@ _SIMPLE = NUMBERS | {str, type(None)}
 
 
 class Unguarded(Guards):
-    """Every array that such a function has is a stand-in, but for the globals that it only reads."""
+    """Every array of such a function is a stand-in, but for the globals that it only reads."""
 
     __slots__ = ()
 
@@ -70,7 +70,9 @@ _paths: dict[types.CodeType, Any] = {}
 
 def _read_by(code: types.CodeType) -> tuple[set[tuple[str, ...]], bool] | None:
     """The paths from globals and closures that it reads, and whether it may write in place."""
-    paths, path, writes = set(), (), False
+    paths: set[tuple[str, ...]] = set()
+    path: tuple[str, ...] = ()
+    writes = False
     for each in dis.get_instructions(code):
         name, value = each.opname, each.argval
         if name in ("LOAD_ATTR", "LOAD_METHOD") and path:

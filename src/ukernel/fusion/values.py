@@ -50,7 +50,8 @@ class Value:
         kind: Hashable,
     ) -> None:
         self.call, self.sources, self.shape, self.order = call, sources, shape, order
-        self.dtype, self.kind, self.serial = dtype, kind, next(_serials)
+        self.dtype, self.serial = dtype, next(_serials)
+        self.kind: Any = kind
         self.array: Any = None
         self.owner: Any = None
         self.places: Any = None
@@ -114,12 +115,15 @@ def strides_of(source: Any) -> list[int]:
 
 def is_in_c_order(array: Array) -> bool:
     """Whether no axis has longer steps than one before it."""
-    if array.ndim < 2 or array.flags.c_contiguous:
+    if array.flags.c_contiguous:
         return True
-    strides = strides_of(array)
-    return 0 not in array.strides and all(
-        a >= b for a, b in itertools.pairwise(filter(None, strides))
-    )
+    before = math.inf
+    for length, step in zip(array.shape, array.strides, strict=True):
+        if length != 1:
+            if not 0 < abs(step) <= before:
+                return array.ndim < 2
+            before = abs(step)
+    return True
 
 
 def pending_under(roots: Iterable[Value], into_joins: bool = False) -> list[Value]:
@@ -145,7 +149,7 @@ def arrays_read(root: Value) -> Iterator[Array]:
 
 
 class Graph:
-    """The steps that give some values. Graphs with one `key` differ only in `arrays` and `numbers`."""
+    """The steps that give some values. Those with one `key` differ only in their data."""
 
     __slots__ = ("arrays", "key", "numbers", "roots", "steps")
 
@@ -174,7 +178,9 @@ class Graph:
 
     def results(self) -> list[Node]:
         """The roots as nodes. A leaf's index is its place among the arrays, or the numbers."""
-        key, nodes, numbers = iter(self.key), {}, itertools.count()
+        key: Iterator[Any] = iter(self.key)
+        nodes: dict[int, Any] = {}
+        numbers = itertools.count()
         for number, step in enumerate(self.steps):
             call: Call = next(key)
             operands: list[Any] = []

@@ -1,4 +1,4 @@
-"""Views of pending values. A slice of an elementwise step is that step on slices of its operands."""
+"""Views of pending values. A slice of an elementwise step is that step on slices."""
 
 import functools
 import math
@@ -40,7 +40,8 @@ def of_axes(trace: Trace, x: StandIn, function: Callable[[Any], Any]) -> Any:
 
 def indexed(trace: Trace, x: StandIn, index: tuple[Any, ...]) -> Any:
     """`x[index]`, for an index of integers, slices, `None` and an ellipsis."""
-    value, order, slices = x.source(), [], []
+    value, order = x.source(), []
+    slices: list[slice] = []
     ndim, taken = len(value.shape), sum(item is not None and item is not ... for item in index)
     if taken > ndim or index.count(...) > 1 or not ndim:
         return NotImplemented

@@ -24,6 +24,7 @@ from ukernel.codegen.lanes import (
 from ukernel.codegen.operations import (
     at_least,
     at_most,
+    bitwise_count,
     clamp,
     copysign,
     floor,
@@ -52,19 +53,24 @@ from ukernel.codegen.views import View
 from ukernel.core.sizes import least, most
 from ukernel.native.strided import Strided
 from ukernel.vector.formula import Formula, Lookup, OfParameters, OfQuantization, Unrolled
+from ukernel.vector.functions.angles import arccos, arcsin, arctan, arctan2
 from ukernel.vector.functions.exponential import (
     coarse_tanh,
+    cosh,
     exp,
+    exp2,
     expm1,
     sigmoid,
+    sinh,
     softplus,
     tanh,
     whole_part,
 )
 from ukernel.vector.functions.gaussian import erf, gelu, gelu_tanh, normal_tail
-from ukernel.vector.functions.logarithm import log, log1p, log2, log10
+from ukernel.vector.functions.logarithm import log, log1p, log2, log10, logaddexp
 from ukernel.vector.functions.powers import power
-from ukernel.vector.functions.trigonometry import cos, sin
+from ukernel.vector.functions.roots import cbrt, hypot
+from ukernel.vector.functions.trigonometry import cos, sin, tan
 from ukernel.vector.planner import Planner, run_plan
 from ukernel.vector.plans import add_plans
 from ukernel.vector.routines import routine
@@ -115,17 +121,25 @@ __all__ = [
     "add_plans",
     "add_rows",
     "any_lane",
+    "arccos",
+    "arcsin",
+    "arctan",
+    "arctan2",
     "as_long_as",
     "at_least",
     "at_most",
+    "bitwise_count",
     "body",
+    "cbrt",
     "clamp",
     "coarse_tanh",
     "constant",
     "copysign",
     "cos",
+    "cosh",
     "erf",
     "exp",
+    "exp2",
     "expm1",
     "first",
     "floor",
@@ -134,6 +148,7 @@ __all__ = [
     "formula_of",
     "gelu",
     "gelu_tanh",
+    "hypot",
     "in_any_order",
     "instruction",
     "isnan",
@@ -148,6 +163,7 @@ __all__ = [
     "log1p",
     "log2",
     "log10",
+    "logaddexp",
     "loop",
     "lowest_bit",
     "mask_bits",
@@ -175,11 +191,13 @@ __all__ = [
     "scale_by_any_power_of_two",
     "sigmoid",
     "sin",
+    "sinh",
     "softplus",
     "split",
     "sqrt",
     "stack",
     "sum",
+    "tan",
     "tanh",
     "targets",
     "transpose",

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from ukernel.codegen.control import usually
 from ukernel.codegen.instructions import FLOAT_LAYOUTS, scale_by_power_of_two
-from ukernel.codegen.operations import at_least, at_most, clamp, copysign, fma, polynomial
+from ukernel.codegen.operations import at_least, at_most, clamp, copysign, fma, polynomial, rint
 from ukernel.codegen.values import Vec, alike, in_float32, where
 from ukernel.vector.functions.polynomials import estrin
 
@@ -84,6 +84,32 @@ def expm1(x: Vec) -> Vec:
     # At the very top, 2ⁿ overflows before the result does.
     at_the_top = scale_by_power_of_two(rest + 1, n)
     return copysign(where(x > overflow - 1, at_the_top, fma(rest, power, power - 1)), x)
+
+
+@in_float32
+def exp2(x: Vec) -> Vec:
+    """2ˣ, which is exact for whole numbers."""
+    x = clamp(x, *(bound * LOG2_E for bound in EXP_RANGE[x.dtype]))
+    return scale_by_power_of_two(_series((x - rint(x)) * math.log(2), _EXP), rint(x))
+
+
+@in_float32
+def sinh(x: Vec) -> Vec:
+    """The hyperbolic sine."""
+    rest, n, power = expm1_in_parts(at_most(abs(x), EXP_RANGE[x.dtype][1] + 1))
+    less_one = fma(rest, power, power - 1)
+    moderate = (less_one + less_one / (less_one + 1)) * 0.5
+    return copysign(
+        where(abs(x) > _NEGLIGIBLE[x.dtype], scale_by_power_of_two(rest + 1, n - 1), moderate), x
+    )
+
+
+@in_float32
+def cosh(x: Vec) -> Vec:
+    """The hyperbolic cosine."""
+    r, n, _ = _reduced(at_most(abs(x), EXP_RANGE[x.dtype][1] + 1))
+    half = scale_by_power_of_two(_series(r, _EXP), n - 1)
+    return half + 0.25 / half
 
 
 @in_float32

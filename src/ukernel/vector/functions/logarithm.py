@@ -4,7 +4,8 @@ import math
 
 from ukernel.codegen.instructions import mantissa_and_exponent
 from ukernel.codegen.operations import fma
-from ukernel.codegen.values import Vec, in_float32, where
+from ukernel.codegen.values import Operand, Vec, alike, in_float32, where
+from ukernel.vector.functions.exponential import exp
 from ukernel.vector.functions.polynomials import estrin
 
 # fmt: off
@@ -49,6 +50,13 @@ def log1p(x: Vec) -> Vec:
     m, k = mantissa_and_exponent(1 + x)
     of_m = _log1p_of_small(where(k == 0, x, m - 1))
     return where(k == 0, of_m, fma(k, math.log(2), of_m))
+
+
+@in_float32
+def logaddexp(a: Operand, b: Operand) -> Vec:
+    """ln(eᵃ + eᵇ). Where its two terms cancel, its error is in ULPs of the larger."""
+    a, b = alike(a, b)
+    return where(a == b, a + math.log(2), where(a > b, a, b) + log1p(exp(-abs(a - b))))
 
 
 def _log1p_of_small(f: Vec) -> Vec:

@@ -18,3 +18,9 @@ def estrin(x: Vec, *coefficients: Operand) -> Vec:
         terms = [even if odd is None else fma(odd, x, even) for even, odd in pairs]
         x = x * x
     return terms[0]
+
+
+def odd_series(x: Vec, first: float, *others: float) -> Vec:
+    """x + c₀·x³ + c₁·x⁵ + …"""
+    z = x * x
+    return fma(x * z, fma(z, estrin(z, *others), first), x)

@@ -1,4 +1,4 @@
-"""The sine and cosine. Each finds an angle within about ±π/2 whose sine is the result."""
+"""The sine, cosine and tangent. Each finds an angle within about ±π/2 that has the same sine."""
 
 import functools
 import math
@@ -8,10 +8,10 @@ from ukernel.codegen.control import Variable, counting, when
 from ukernel.codegen.instructions import FLOAT_LAYOUTS
 from ukernel.codegen.lanes import any_lane
 from ukernel.codegen.memory import stack, word
-from ukernel.codegen.operations import clamp, fma, polynomial, rint
+from ukernel.codegen.operations import clamp, copysign, fma, rint
 from ukernel.codegen.values import Vec, constant, in_float32, where
 from ukernel.core.dtypes import bits
-from ukernel.vector.functions.polynomials import estrin
+from ukernel.vector.functions.polynomials import odd_series
 
 # fmt: off
 _SINE = {  # (sin r − r) / r³ in r²
@@ -20,6 +20,18 @@ _SINE = {  # (sin r − r) / r³ in r²
         -0.16666666666666666, 0.008333333333333191, -0.00019841269841203762, 2.755731920975564e-06,
         -2.5052106719531515e-08, 1.6058931090320163e-10, -7.642751031472169e-13,
         2.718526530163943e-15,
+    ),
+}
+_TANGENT = {  # likewise, for |r| ≤ π/4
+    "float32": (
+        0.33333352, 0.13332583, 0.05406865, 0.02123861, 0.010945545, -4.6190224e-05, 0.004441832,
+    ),
+    "float64": (
+        0.3333333333333338, 0.13333333333325265, 0.05396825397295827, 0.021869488397774972,
+        0.008863237945461363, 0.0035921006718869094, 0.0014560467705985198, 0.0005888598188602696,
+        0.00024376347797120342, 8.353845279572909e-05, 6.723933955690534e-05,
+        -2.563160287228815e-05, 4.861462804197604e-05, -2.4254109638432937e-05,
+        9.792657820690186e-06,
     ),
 }
 # fmt: on
@@ -61,17 +73,30 @@ def cos(x: Vec) -> Vec:
     return _shifted_sine(abs(x), shift=0.5)
 
 
+@in_float32
+def tan(x: Vec) -> Vec:
+    """The tangent. Large angles take a slower path, as for `sin`."""
+    _, _, unsigned = FLOAT_LAYOUTS[x.dtype]
+    # These have the sine and the cosine of |x| as their sines, and one is within ±π/4.
+    first, second = (_reduced_anywhere(abs(x), shift) for shift in (0, 0.5))
+    is_steep = abs(first) > abs(second)
+    small = odd_series(abs(where(is_steep, second, first)), *_TANGENT[x.dtype])
+    sign = (x.view(unsigned) ^ first.view(unsigned) ^ second.view(unsigned)).view(x.dtype)
+    return copysign(where(is_steep, 1 / small, small), sign)
+
+
 def _shifted_sine(angle: Vec, shift: float) -> Vec:
     """sin(angle + shift·π), for an angle that is not negative."""
+    # Callers go on to take √(1 − s²) or the arcsine, so rounding must not carry it past 1.
+    return clamp(odd_series(_reduced_anywhere(angle, shift), *_SINE[angle.dtype]), -1, 1)
+
+
+def _reduced_anywhere(angle: Vec, shift: float) -> Vec:
     is_huge, reduced = angle > _HUGE[angle.dtype], Variable(_reduced(angle, shift))
     with when(any_lane(is_huge), rarely=True):
         exactly = functools.partial(_reduced_exactly, shift=shift)
         reduced.value = where(is_huge, _one_register_at_a_time(exactly, angle), reduced.value)
-    r = reduced.value
-    z = r * r
-    first, *others = _SINE[r.dtype]
-    # Callers go on to take √(1 − s²) or the arcsine, so rounding must not carry it past 1.
-    return clamp(fma(r * z, polynomial(z, first, estrin(z, *others)), r), -1, 1)
+    return reduced.value
 
 
 def _reduced(angle: Vec, shift: float) -> Vec:
