@@ -12,6 +12,7 @@ import ukernel as uk
 from benchmarks import chart, machine
 
 SUITES = (
+    "chance",
     "operators",
     "families",
     "layouts",

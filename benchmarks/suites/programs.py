@@ -78,7 +78,12 @@ def _measure(name: str, dtype: str, size: int) -> dict[str, Any]:
         try:
             with warnings.catch_warnings(action="ignore"):
                 first[peer], calls[peer] = timing.once(call), call
-        except (TypeError, OverflowError, numba.NumbaError, numba.core.errors.UnsupportedBytecodeError):
+        except (
+            TypeError,
+            OverflowError,
+            numba.NumbaError,
+            numba.core.errors.UnsupportedBytecodeError,
+        ):
             pass  # JAX has no stores, and Numba lacks much of NumPy
     seconds = timing.race(calls)
     ratios = {f"over {x}": seconds[x] / seconds["ukernel"] for x in seconds if x != "ukernel"}

@@ -84,7 +84,7 @@ def into(trace: "Guards", out: Any, result: Any, where: Any = True) -> Any:
             return out
     if type(target := trace.target(out)) is not np.ndarray and trace.has_data:
         return NotImplemented
-    trace.write(target, result)
+    trace.write(target, result, is_spent=True)
     return out
 
 

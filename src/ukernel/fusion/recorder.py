@@ -258,7 +258,7 @@ class Recorder(Guards):
         self.compute_all(self._alive())
         return x
 
-    def write(self, target: Any, source: Any) -> None:
+    def write(self, target: Any, source: Any, is_spent: bool = False) -> None:
         self._replay(operator.setitem, (target, ..., source), {})
 
     def _outside(

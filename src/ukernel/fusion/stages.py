@@ -155,7 +155,16 @@ class _Cutter:
             for k in () if isinstance(step.action, Fact) else step.operands:
                 self._before[position] |= self._before[k]
         if longest_row is None:
-            self._unrolled = {k for k, step in numbered if self._is_better_unrolled(k, step)}
+            copies = [1] * chain.leaves  # of a value's leaves in the code that computes it
+            for position, step in numbered:
+                copies.append(max(copies[k] for k in step.operands))
+                if self._is_better_unrolled(position, step):
+                    count = copies[-1] * int(self._row_of(position)[0])
+                    if count <= _MOST_UNROLLED:
+                        self._unrolled.add(position)
+                        copies[-1] = count
+                if step.action.axes and position not in self._unrolled:
+                    copies[-1] = 1
         steps = [
             replace(x, action=replace(x.action, axes=0)) if k in self._unrolled else x
             for k, x in numbered

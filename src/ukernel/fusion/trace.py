@@ -169,15 +169,20 @@ class Trace(Settling):
             return self.settle()
         return self.compute_all([x for x in self._alive() if x is not but and _reads(x, target)])
 
-    def write(self, target: Array, source: Any) -> None:
-        """`target[...] = source`, for a stand-in or an array of its shape and dtype."""
+    def write(self, target: Array, source: Any, is_spent: bool = False) -> None:
+        """`target[...] = source`, for a stand-in or an array of its shape and dtype.
+
+        One that `is_spent` is never read again.
+        """
         is_alone = type(source) is StandIn and source.base is None and not source.has_views
         if self.pending:
             self.before_writing(target, but=source.value if is_alone else None)
         value = source.source() if type(source) is StandIn else source
         if type(value) is Value and value.array is None and _can_go_straight(value, target):
             self.compute([value.twin()], [target])
-            if is_alone:  # which has lost its own sources, if the function still has a use for it
+            if is_spent:
+                value.settle_as(target)
+            elif is_alone:  # which has lost its own sources, if the function still has a use for it
                 copy = self.apply(COPY, [target], (("dtype", target.dtype),))
                 source.value = (
                     copy.value

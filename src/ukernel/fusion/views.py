@@ -1,10 +1,9 @@
 """Views of pending values. A slice of an elementwise step is that step on slices."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from ukernel.native.recording import placeholder
 REARRANGE = Meaning(meanings.rearranged, rearranged)
 
 _WHOLE = slice(None)
+_ARRAYS = (Value, np.ndarray)
 _BYTE = np.dtype(np.uint8)
 
 
@@ -54,15 +54,13 @@ def indexed(trace: Trace, x: StandIn, index: tuple[Any, ...]) -> Any:
             slices.append(slice(item % length, item % length + 1))
         else:
             return NotImplemented
-    if any(each != _WHOLE for each in slices):
+    if slices.count(_WHOLE) < ndim:
         if not (trace.has_data and order):
             return NotImplemented
-        shape = _sliced_shape(value.shape, slices)
-        # A stencil on a costly value would compute it once for each neighbour.
-        is_most = 2 * math.prod(shape) > value.size
-        if 0 in shape or (is_most and value.cost >= COSTLY and not value.is_spread):
+        box = _Box.of(slices, value.shape)
+        if 0 in box.shape or not (value.is_spread or _is_better_sliced(value, box, trace.least)):
             return NotImplemented
-        value = _sliced(trace, value, slices, {})
+        value = _sliced(trace, value, box, {})
     return _view(trace, x, value, order, operator.itemgetter(index))
 
 
@@ -80,62 +78,66 @@ def _view(trace: Trace, x: StandIn, source: Any, order: Sequence[int | None], fu
     return StandIn(trace, source, x, function)
 
 
-def _sliced_shape(shape: Sequence[int], slices: Sequence[slice]) -> tuple[int, ...]:
-    return tuple(len(range(*each.indices(n))) for each, n in zip(slices, shape, strict=True))
+class _Box(NamedTuple):
+    """A slice for each axis, and the shape that they leave."""
+
+    slices: tuple[slice, ...]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, slices: Sequence[slice], shape: Sequence[int]) -> "_Box":
+        return cls(tuple(slices), tuple(map(len, map(operator.getitem, map(range, shape), slices))))
 
 
-def _sliced(trace: Trace, source: Any, slices: Sequence[slice], done: dict[Any, Any]) -> Any:
+def _is_better_sliced(value: Value, box: _Box, least: int) -> bool:
+    """Slicing a step takes Python as long as storing `least` bytes takes a loop.
+
+    And a stencil on a costly value would compute it once for each neighbour.
+    """
+    size = value.size
+    is_repeated = 2 * math.prod(box.shape) > size and value.cost >= COSTLY
+    return not is_repeated and size * value.dtype.itemsize >= value.cost * least
+
+
+def _sliced(trace: Trace, source: Any, box: _Box, done: dict[Any, Any]) -> Any:
     """A part of an array or a value, with as many axes. `done` has those that were found so far."""
-    if type(source) is Value and source.array is not None:
-        source = source.array
-    if all(each == _WHOLE for each in slices):
-        return source
-    key = id(source), repr(slices)
+    array = source if type(source) is np.ndarray else source.array
+    key = id(source), id(box)
     if key not in done:
-        done[key] = (
-            source,
-            source[(*slices,)]
-            if type(source) is np.ndarray
-            else _pushed(trace, source, slices, done),
-        )
-    return done[key][1]
+        part = _pushed(trace, source, box, done) if array is None else array[box.slices]
+        done[key] = part, source, box  # which keeps their identities apart
+    return done[key][0]
 
 
-def _pushed(trace: Trace, value: Value, slices: Sequence[slice], done: dict[Any, Any]) -> Any:
-    call, shape = value.call, _sliced_shape(value.shape, slices)
-    bounds = [each.indices(n) for each, n in zip(slices, value.shape, strict=True)]
-    if call is None and all(step == 1 for _, _, step in bounds):
-        return joins.joined([value], [tuple(-start for start, _, _ in bounds)], shape, value.order)
-    part = functools.partial(_sliced, trace, done=done)
-    if call is not None and call.meaning is REARRANGE:
-        (source,), order = value.sources, dict(call.options)["order"]
-        sources = [
-            part(
-                source,
-                [
-                    slices[order.index(k)] if k in order else _WHOLE
-                    for k in range(len(source.shape))
-                ],
-            )
-        ]
-    elif call is not None and call.is_elementwise:
-        sources = [
-            part(
-                x,
-                [
-                    slices[k] if x.shape[k] == value.shape[k] else _WHOLE
-                    for k in range(-len(x.shape), 0)
-                ],
-            )
-            if type(x) in (Value, np.ndarray)
-            else x
-            for x in value.sources
-        ]
-    else:
+def _pushed(trace: Trace, value: Value, box: _Box, done: dict[Any, Any]) -> Any:
+    call, slices = value.call, box.slices
+    if call is None and all(each.step in (None, 1) for each in slices):
+        corner = tuple(-each.indices(n)[0] for each, n in zip(slices, value.shape, strict=True))
+        return joins.joined([value], [corner], box.shape, value.order)
+    if call is None or not (call.is_elementwise or call.meaning is REARRANGE):
         trace.compute([value])
-        return value.array[(*slices,)]
-    result = trace.value_of(
-        call, sources, [x for x in sources if type(x) in (Value, np.ndarray)], shape
-    )
-    result.order, result.line = value.order, value.line
+        return value.array[slices]
+
+    def part(x: Any) -> Any:
+        if call.is_elementwise and x.shape == value.shape:
+            return _sliced(trace, x, box, done)
+        if call.is_elementwise:
+            own = [
+                slices[k] if x.shape[k] == value.shape[k] else _WHOLE
+                for k in range(-len(x.shape), 0)
+            ]
+        else:
+            own = [
+                slices[call.axes.index(k)] if k in call.axes else _WHOLE
+                for k in range(len(x.shape))
+            ]
+        return (
+            x if own.count(_WHOLE) == len(own) else _sliced(trace, x, _Box.of(own, x.shape), done)
+        )
+
+    # A step is younger than its sources, so these are made first.
+    sources = [part(x) if type(x) in _ARRAYS else x for x in value.sources]
+    result = value.twin()
+    result.sources, result.shape = sources, box.shape
+    trace.load += call.cost + 1
     return result

@@ -20,6 +20,7 @@ _TO_TURN, _TO_END_A_PASS = 3, 24  # cycles
 _STREAMS = 24  # places in memory that can be read at once without evicting each other
 _TURN = 16 * BLOCK  # elements that a thread takes at a time
 _QUICKLY_COMPILED = 256  # instructions for a whole short row, which take about 50 ms
+_MOST_WRITTEN_OUT = 4000  # instructions, likewise
 _MANY_ROWS = 8192
 _STRIP = 2048  # rows, at most; a strip's running values should stay in the cache
 
@@ -85,7 +86,10 @@ class _Work:
         """Lanes run along a row or across the rows, whichever takes fewer cycles."""
         planner, lead = self.planner, self.operands[self.lead]
         is_contiguous = lead.strides[1] == lead.itemsize
-        is_short = 0 < self.length <= (LANES if is_contiguous else _STREAMS)
+        longest = min(
+            LANES if is_contiguous else _STREAMS, _MOST_WRITTEN_OUT // (self.passes.steps + 1)
+        )
+        is_short = 0 < self.length <= max(longest, max(QUICK_STEPS))
         is_short = planner.variant("short rows", is_short, False) and self.rows >= LANES
         is_across = self.rows > 1 and self.length > 1
         lies_across = is_across and abs(lead.strides[0]) < abs(lead.strides[1])
