@@ -12,30 +12,7 @@ from ukernel.runtime.samples import cases_of
 
 pytest.importorskip("llvmlite")
 
-SIZES = [
-    0,
-    1,
-    2,
-    3,
-    4,
-    5,
-    7,
-    8,
-    15,
-    16,
-    17,
-    24,
-    33,
-    63,
-    64,
-    65,
-    130,
-    600,
-    1025,
-    5000,
-    70_000,
-    2**20,
-]
+SIZES = [*range(6), 7, 8, 15, 16, 17, 24, 33, 63, 64, 65, 130, 600, 1025, 5000, 70_000, 2**20]
 MOST_ELEMENTS = 2**21
 QUICK = ("add", "dense", "softmax", "sum", "conv2d")
 
@@ -95,7 +72,7 @@ def drawn_shapes(inputs, stated, draws):
 
 def sweep(operator, inputs, keywords, built, tries):
     kernel, draws, runs = operator.configure(*inputs, **keywords), random.Random(1), 0
-    stated = [n for x in keywords.values() for n in getattr(x, "shape", ())]
+    stated = [n for x in keywords.values() for n in getattr(x, "shape", ()) if n]
     stated += [n for x in inputs for n in x.shape if n] if stated else [4, 6, 8]
     built.clear()
     for _ in range(tries):

@@ -20,7 +20,7 @@ def param(subject):
 SUBJECTS = [each for name in ("simd", "portable") for each in uk.testing.subjects(backend=name)]
 
 
-@pytest.mark.parametrize("subject", map(param, SUBJECTS))
+@pytest.mark.parametrize("subject", [param(each) for each in SUBJECTS])
 def test_a_built_in_row(subject):
     result = dataclasses.replace(subject, thinning=THINNING).check()
     if result.status == "skipped":

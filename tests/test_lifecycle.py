@@ -11,6 +11,7 @@ import pytest
 from helpers import assert_same, kernels, needs_simd, python
 
 import ukernel as uk
+from ukernel.registry.table import TABLE
 from ukernel.selectors import cpu, dtype, importable, size
 
 X = np.linspace(-4, 4, 600, dtype=np.float32).reshape(200, 3)
@@ -122,6 +123,7 @@ def test_policy_from_the_environment():
     ],
 )
 def test_a_bad_policy_is_refused(policy, cause):
+    assert not [each.name for each in TABLE.backends() if each.error or each.is_left_out]
     with pytest.raises(uk.ValidationError, match=cause), uk.use(**policy):
         pass
 

@@ -63,7 +63,7 @@ def python(sites, *arguments, **variables):
 
 
 def survey(*sites, **variables):
-    done = python(sites, "-c", SURVEY, **variables)
+    done = python(sites, "-c", SURVEY, UKERNEL_CACHE="off", **variables)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 

@@ -30,7 +30,7 @@ from ukernel.ops.convolution import (
     enough_tiles,
     of_weights,
 )
-from ukernel.ops.linear import FLOAT_RUN
+from ukernel.ops.linear import FLOAT_RUN, INPUT_BLOCK
 from ukernel.ops.products import dense_in_numpy
 from ukernel.ops.sliding import Slide, slides
 from ukernel.ops.unary import ACTIVATIONS, PER_TENSOR, Activation, rounded_parameters
@@ -47,6 +47,7 @@ __all__ = [
     "FLOAT_RUN",
     "HALF_FLOATS",
     "HAS_BODIES",
+    "INPUT_BLOCK",
     "INTEGERS",
     "NARROW_FLOATS",
     "NARROW_INTEGERS",

@@ -1,5 +1,6 @@
 """How integer codes stand for real numbers."""
 
+import reprlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ class Quantization:
 
     With `block` too, each run of so many along the axis has its own, and the last may be short.
     `scale` is then an array of the tensor's shape, but for its number of blocks along the axis.
+    These scales may be negative or zero.
     """
 
     scale: float | tuple[float, ...] | Array
@@ -39,8 +41,10 @@ class Quantization:
             scales = _numbers("scale", scale, "fiu", "a number").astype(np.float32)
             values = scales.astype(np.float64)  # in which none is subnormal, whatever the mode
         zero_points = _numbers("zero_point", zero_point, "iu", "an integer")
-        if not (np.isfinite(values) & (values > 0)).all():
-            raise ValidationError(f"scale must be a positive finite float32; given {scale!r}")
+        if not (is_right := np.isfinite(values) & ((values > 0) | (block is not None))).all():
+            wanted = "a finite float32" if block else "a positive finite float32"
+            given = np.asarray(scale)[~is_right].flat[0]
+            raise ValidationError(f"scale must be {wanted}; given {given}")
         fields: tuple[Any, ...]
         if not (axis is None or is_integer(axis)):
             raise ValidationError(f"axis must be an integer; given {axis!r}")
@@ -76,6 +80,11 @@ class Quantization:
         if isinstance(self.scale, tuple):
             return f"{len(self.scale)} scales on axis {self.axis}"
         return f"scale {self.scale:g}, zero point {self.zero_point}"
+
+    @property
+    def is_positive(self) -> bool:
+        """Whether every scale is."""
+        return not self.block or bool(np.min(np.asarray(self.scale).view(np.int32), initial=1) > 0)
 
     def arrays(self, ndim: int, zero_dtype: str = "float32") -> tuple[Array, Array]:
         """The float32 scale and the zero point, shaped to broadcast against an `ndim`-d tensor."""
@@ -168,5 +177,7 @@ def _numbers(name: str, value: Any, kinds: str, wanted: str) -> Array:
     except (TypeError, ValueError):
         numbers = np.asarray(None)
     if numbers.dtype.kind not in kinds:
-        raise ValidationError(f"{name} must be {wanted}, or one per channel; given {value!r}")
+        raise ValidationError(
+            f"{name} must be {wanted}, or one per channel; given {reprlib.repr(value)}"
+        )
     return numbers

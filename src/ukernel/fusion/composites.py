@@ -6,7 +6,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +16,8 @@ from ukernel.fusion.calls import Meaning, Options
 from ukernel.fusion.errors import cannot_fuse
 from ukernel.fusion.nodes import NUMBERS, Node, Number
 from ukernel.fusion.standins import Pack, StandIn
-from ukernel.fusion.trace import COPY
+from ukernel.fusion.trace import COPY, Trace
 from ukernel.fusion.values import Value, is_in_c_order, strides_of
-
-if TYPE_CHECKING:
-    from ukernel.fusion.guards import Guards
 
 _ARRAYS = (np.ndarray, StandIn)
 _SHORT = 4  # the depth of a product, or the length of a gathered row, that is done in a loop
@@ -38,7 +35,7 @@ _LOWEST, _HIGHEST = (
 def on_a_source(recipe: Callable[..., Any]) -> Callable[..., Any]:
     """For a recipe that has nothing to do unless its array is pending."""
 
-    def checked(trace: "Guards", a: Any, *args: Any, **keywords: Any) -> Any:
+    def checked(trace: Trace, a: Any, *args: Any, **keywords: Any) -> Any:
         is_pending = type(a) is StandIn and type(a.source()) is Value
         return recipe(trace, a, *args, **keywords) if is_pending else NotImplemented
 
@@ -67,7 +64,7 @@ def is_known(function: np.ufunc) -> bool:
 
 
 def ufunc_step(
-    trace: "Guards", function: np.ufunc, operands: Sequence[Any], options: Options = ()
+    trace: Trace, function: np.ufunc, operands: Sequence[Any], options: Options = ()
 ) -> Any:
     """One result of a ufunc."""
     if function is np.power and not options:
@@ -105,7 +102,7 @@ _POWERS = {
 _ANY_POWER = {f: Meaning(functools.partial(meanings.power, f), f) for f in _POWERS}
 
 
-def power(trace: "Guards", function: Any, base: Any, exponent: Any) -> Any:
+def power(trace: Trace, function: Any, base: Any, exponent: Any) -> Any:
     """`**` or `np.power`."""
     if (
         type(exponent) in (int, float)
@@ -118,7 +115,7 @@ def power(trace: "Guards", function: Any, base: Any, exponent: Any) -> Any:
     return trace.with_exponent(trace.apply(_ANY_POWER[function], [base, exponent]), exponent)
 
 
-def convert(trace: "Guards", a: Any, dtype: Any, order: str = "K", casting: str = "unsafe") -> Any:
+def convert(trace: Trace, a: Any, dtype: Any, order: str = "K", casting: str = "unsafe") -> Any:
     """`astype`, which makes a new array."""
     if order not in ("K", "C") or type(a) not in _ARRAYS:
         return NotImplemented
@@ -136,7 +133,7 @@ def _short_product(a: Node, b: Node) -> Node:
 _PRODUCT = Meaning(_short_product, np.matmul, "C")
 
 
-def matmul(trace: "Guards", a: Any, b: Any) -> Any:
+def matmul(trace: Trace, a: Any, b: Any) -> Any:
     """A product of floats whose depth is short. Any other is quicker in NumPy's BLAS."""
     if type(a) not in _ARRAYS or type(b) not in _ARRAYS or a.ndim < 2 or b.ndim not in (1, 2):
         return NotImplemented
@@ -146,7 +143,7 @@ def matmul(trace: "Guards", a: Any, b: Any) -> Any:
     return trace.apply(_PRODUCT, [a, b]) if is_short and are_floats else NotImplemented
 
 
-def gather(trace: "Guards", table: Any, indices: Sequence[Any]) -> Any:
+def gather(trace: Trace, table: Any, indices: Sequence[Any]) -> Any:
     """`table[indices]`, for arrays of integers. It is here and now that they are checked."""
     sources = [x.source() if type(x) is StandIn else x for x in indices]
     are_integers = all(
@@ -182,7 +179,7 @@ def gather(trace: "Guards", table: Any, indices: Sequence[Any]) -> Any:
     return trace.apply(_GATHER, [table, *indices])
 
 
-def _take(trace: "Guards", a: Any, indices: Any, axis: Any = None) -> Any:
+def _take(trace: Trace, a: Any, indices: Any, axis: Any = None) -> Any:
     is_by_rows = type(a) in _ARRAYS and (axis == 0 or (axis is None and a.ndim == 1))
     return gather(trace, a, [indices]) if is_by_rows else NotImplemented
 
@@ -198,7 +195,7 @@ def _is_in_c_order(source: Any) -> bool:
     return source.order is None if type(source) is Value else is_in_c_order(source)
 
 
-def _can_be_joined(trace: "Guards", arrays: Sequence[Any]) -> bool:
+def _can_be_joined(trace: Trace, arrays: Sequence[Any]) -> bool:
     if not (
         trace.has_data
         and 1 < len(arrays) <= _MOST_PIECES
@@ -209,7 +206,7 @@ def _can_be_joined(trace: "Guards", arrays: Sequence[Any]) -> bool:
     return is_large and all(x.dtype.kind in "fiub" and x.dtype.isnative for x in arrays)
 
 
-def _concatenated(trace: "Guards", arrays: Sequence[Any], axis: int, order: Any = None) -> Any:
+def _concatenated(trace: Trace, arrays: Sequence[Any], axis: int, order: Any = None) -> Any:
     dtype, first = np.result_type(*(x.dtype for x in arrays)), arrays[0].shape
     if not -len(first) <= axis < len(first):
         return NotImplemented
@@ -232,7 +229,7 @@ def _sources(arrays: Sequence[Any]) -> list[Any]:
     return [x.source() if type(x) is StandIn else x for x in arrays]
 
 
-def concatenate(trace: "Guards", arrays: Any, axis: int = 0) -> Any:
+def concatenate(trace: Trace, arrays: Any, axis: int = 0) -> Any:
     items = listed(arrays)
     if not (
         _can_be_joined(trace, items)
@@ -254,7 +251,7 @@ def _interleaved(channels: Node, *arrays: Node) -> Node:
 _INTERLEAVED = Meaning(_interleaved, lambda channels, *arrays: np.stack(arrays, -1), "C")
 
 
-def stack(trace: "Guards", arrays: Any, axis: int = 0) -> Any:
+def stack(trace: Trace, arrays: Any, axis: int = 0) -> Any:
     items = listed(arrays)
     if not _can_be_joined(trace, items) or len({x.shape for x in items}) > 1:
         return NotImplemented
@@ -270,7 +267,7 @@ def stack(trace: "Guards", arrays: Any, axis: int = 0) -> Any:
 def _stacking(ways: dict[int, tuple[Callable[..., Any], int]]) -> Callable[..., Any]:
     """By the arrays' number of axes, what joins them and along which."""
 
-    def recipe(trace: "Guards", arrays: Any) -> Any:
+    def recipe(trace: Trace, arrays: Any) -> Any:
         ranks = {getattr(x, "ndim", 0) for x in listed(arrays)}
         if len(ranks) != 1 or (way := ways.get(ranks.pop())) is None:
             return NotImplemented
@@ -279,7 +276,7 @@ def _stacking(ways: dict[int, tuple[Callable[..., Any], int]]) -> Callable[..., 
     return recipe
 
 
-def _roll(trace: "Guards", a: Any, shift: Any, axis: Any = None) -> Any:
+def _roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Any:
     if not _can_be_joined(trace, [a, a]) or (axis is None and a.ndim != 1):
         return NotImplemented
     given: Any = axis or 0, shift
@@ -329,7 +326,7 @@ _MARGINS: dict[str, Callable[[int, int, int], tuple[Any, Any]]] = {
 }
 
 
-def _pad(trace: "Guards", array: Any, pad_width: Any, mode: Any = "constant", **more: Any) -> Any:
+def _pad(trace: Trace, array: Any, pad_width: Any, mode: Any = "constant", **more: Any) -> Any:
     filler = more.pop("constant_values", 0) if mode == "constant" else 0
     if (
         more
@@ -365,11 +362,11 @@ def _pad(trace: "Guards", array: Any, pad_width: Any, mode: Any = "constant", **
     return trace.stand_in(joins.joined(pieces, corners, whole, None))
 
 
-def _along(trace: "Guards", a: Any, axis: int, start: Any, stop: Any) -> Any:
+def _along(trace: Trace, a: Any, axis: int, start: Any, stop: Any) -> Any:
     return trace.item(a, (*[_ALL] * (axis % a.ndim), slice(start, stop)))
 
 
-def _diff(trace: "Guards", a: Any, n: int = 1, axis: int = -1) -> Any:
+def _diff(trace: Trace, a: Any, n: int = 1, axis: int = -1) -> Any:
     is_small = type(a) is np.ndarray and a.nbytes < trace.least
     if type(a) not in _ARRAYS or is_small or not (0 < n <= 4 and -a.ndim <= axis < a.ndim):
         return NotImplemented
@@ -383,7 +380,7 @@ def _diff(trace: "Guards", a: Any, n: int = 1, axis: int = -1) -> Any:
     return a
 
 
-def _gradient(trace: "Guards", f: Any, *spacings: Any, axis: Any = None) -> Any:
+def _gradient(trace: Trace, f: Any, *spacings: Any, axis: Any = None) -> Any:
     """At an even spacing."""
     if not _can_be_joined(trace, [f, f]) or f.dtype.char not in "fd" or min(f.shape, default=0) < 3:
         return NotImplemented
@@ -429,14 +426,14 @@ def _gradient(trace: "Guards", f: Any, *spacings: Any, axis: Any = None) -> Any:
     return results[0] if len(results) == 1 else Pack(tuple(results))
 
 
-def outer(trace: "Guards", function: np.ufunc, a: Any, b: Any) -> Any:
+def outer(trace: Trace, function: np.ufunc, a: Any, b: Any) -> Any:
     """A ufunc's `outer`."""
     if type(a) not in _ARRAYS or type(b) not in _ARRAYS or not (a.ndim and function.nout == 1):
         return NotImplemented
     return ufunc_step(trace, function, [trace.item(a, (..., *[None] * b.ndim)), b])
 
 
-def _flip(trace: "Guards", a: Any, axis: int) -> Any:
+def _flip(trace: Trace, a: Any, axis: int) -> Any:
     if not -a.ndim <= axis < a.ndim:
         return NotImplemented
     return trace.item(a, (*[_ALL] * (axis % a.ndim), slice(None, None, -1)))

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from ukernel.core.quantization import Quantization
+from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion.nodes import NUMBERS
 
 _SCALARS = {*NUMBERS, *np.sctypeDict.values()} - {np.object_, np.void}
@@ -19,6 +21,7 @@ _DTYPES = {type(np.dtype(kind)) for kind in _SCALARS}
 CLASSES = frozenset(
     {*_SCALARS, *_DTYPES, type(None), type(...), str, bytes, slice, range, type, types.ModuleType}
     | {tuple, list, dict, set, frozenset, np.ndarray, np.finfo, np.iinfo, np.errstate, np.ufunc}
+    | {Quantization, TensorInfo}
     | {type(view) for view in (vars(math).keys(), vars(math).values(), vars(math).items())}
 )
 _CONTAINERS = (tuple, list, set, frozenset)
@@ -53,6 +56,8 @@ _FUNCTIONS = [
     ),
     *_OF_MATH,
     *_SCALARS,
+    Quantization,
+    TensorInfo,
     np.lib.stride_tricks.sliding_window_view,
 ]
 #: By identity.

@@ -193,6 +193,10 @@ class Trace(Settling):
         else:
             target[...] = self.real(source)
 
+    def item(self, x: Any, index: Any) -> Any:
+        """`x[index]`."""
+        raise NotImplementedError
+
     def leave(self, why: str) -> None:
         """Note that the function leaves the graph on the present line."""
         if self.exits is not None and why:

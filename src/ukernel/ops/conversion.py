@@ -74,6 +74,20 @@ BY_BLOCK = Selector(
 )
 
 
+def _has_signed_scales(problem: Problem) -> bool:
+    params = problem.params
+    quants = params.get("quant"), params.get("weights_quant"), problem.inputs[0].quant
+    return any(quant and not quant.is_positive for quant in quants)
+
+
+SIGNED_SCALES = Selector(
+    "a scale that is negative or zero",
+    _has_signed_scales,
+    lambda problem: f"given {'some' if _has_signed_scales(problem) else 'none'}",
+    DTYPE,
+)
+
+
 def _sized(info: TensorInfo, array: Array) -> TensorInfo:
     """Blocks are laid out for the shape at hand. Other scales broadcast."""
     is_by_block = info.quant and info.quant.block
@@ -136,6 +150,11 @@ def _infer_quantize(x: TensorInfo, quant: Any, dtype: Any, rounding: Any) -> Ten
     if quant is None:
         raise ValidationError("quant must be a uk.Quantization; given None")
     output = TensorInfo(x.shape, dtype, quant)
+    if not quant.is_positive:
+        raise ValidationError(
+            f"wanted positive scales; given {np.min(quant.scale)}. "
+            "Only dequantize and dense take others"
+        )
     require_dtype(output, _WRITTEN_CODES, "dtype")
     return output
 
@@ -207,7 +226,12 @@ def _dequantize_cases() -> Iterator[Case]:
     _infer_dequantize,
     reference=_reference(_dequantize),
     cases=_dequantize_cases,
-    new={"uint16": of_dtype("uint16"), "int32": of_dtype("int32"), "block": BY_BLOCK},
+    new={
+        "uint16": of_dtype("uint16"),
+        "int32": of_dtype("int32"),
+        "block": BY_BLOCK,
+        "signed_scales": SIGNED_SCALES,
+    },
 )
 def dequantize(q: Any, *, quant: Quantization | None = None, dtype: Any = "float32") -> Any:
     """The real values (q − zero_point)·scale, computed in float32."""

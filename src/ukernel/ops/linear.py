@@ -24,6 +24,9 @@ from ukernel.runtime.operator import Operator
 #: Floats are summed in runs of at most this many terms. The bound on the error rests on that.
 FLOAT_RUN = 256
 
+#: The length of the blocks in which `quantize_input` takes weights by block.
+INPUT_BLOCK = 32
+
 _UNIT = 2.0**-24
 _ANY_FLOAT32 = TensorInfo([None], "float32")
 
@@ -105,10 +108,12 @@ def infer_linear(
     floats = FLOATS if x.dtype_name == "float64" else NARROW_FLOATS
     require_dtype(weights, (*floats, "int8"), "weights")
     if is_integer or weights_quant is not None or weights.dtype_name == "int8":
-        _require_codes(weights, weights_quant, is_integer)
+        _require_codes(weights, weights_quant, quantize_input)
     if bias is not None:
         require_dtype(bias, (*floats, "int32") if x.quant else floats, "bias")
-    if is_integer:
+    if x.quant and weights_quant.block:
+        raise ValidationError("weights that are quantized by block need float x")
+    if is_integer and not weights_quant.block:
         codes = x if x.quant else TensorInfo((), "int8")
         require_exact_depth(weights.shape[1], codes, replace(weights, quant=weights_quant))
     if not x.quant:
@@ -124,7 +129,7 @@ def infer_linear(
     return TensorInfo((), out.dtype, out.quant)
 
 
-def _require_codes(weights: TensorInfo, quant: Any, is_integer: bool) -> None:
+def _require_codes(weights: TensorInfo, quant: Any, quantize_input: bool) -> None:
     if weights.dtype_name != "int8" or not isinstance(quant, Quantization):
         raise ValidationError(
             "wanted int8 weights with a uk.Quantization as weights_quant; given "
@@ -136,10 +141,28 @@ def _require_codes(weights: TensorInfo, quant: Any, is_integer: bool) -> None:
             "weights are quantized per tensor, per output (axis=0), or per block of the depth "
             f"(axis=1 with block=); given {quant}"
         )
-    if quant.block and is_integer:
+    if quant.block and quantize_input and (quant.block != INPUT_BLOCK or np.any(quant.zero_point)):
         raise ValidationError(
-            "weights that are quantized by block need float x, and quantize_input=False"
+            f"quantize_input takes blocks of {INPUT_BLOCK} with a zero point of 0; given {quant}"
+            f"{', with zero points' * bool(np.any(quant.zero_point))}. Leave it out for these"
         )
+
+
+def _quantized(x: Array) -> tuple[Array, Array]:
+    """The codes and the scale of each row."""
+    x = convert(x, np.dtype(np.float32))
+    largest = np.abs(x).max(axis=-1, keepdims=True, initial=0)
+    scale = np.where(np.isfinite(largest), largest / np.float32(127), np.float32("nan"))
+    return convert(x / scale, np.dtype(np.int8)), scale
+
+
+def _by_block(x: Array) -> Array:
+    """What x stands for, once each of its blocks is quantized."""
+    depth = x.shape[-1]
+    padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -depth % INPUT_BLOCK)])
+    codes, scale = _quantized(padded.reshape(-1, INPUT_BLOCK))
+    real: Array = np.maximum(codes, -127) * scale.astype(np.float64)
+    return real.reshape(padded.shape)[..., :depth]
 
 
 class Linear:
@@ -153,7 +176,8 @@ class Linear:
         params, self._output = problem.params, problem.output
         self._x_quant, self._quant = problem.inputs[0].quant, params["weights_quant"]
         self._quantizes_input = params.get("quantize_input", False)
-        self._is_integer = bool(self._x_quant or self._quantizes_input)
+        self._block = self._quant and self._quant.block
+        self._is_integer = bool(self._x_quant or self._quantizes_input) and not self._block
         is_double = self._output.dtype_name == "float64"
         self._real = np.dtype(np.float64 if is_double else np.float32)
         self._precision = np.float32 if multiply else np.float64
@@ -181,10 +205,13 @@ class Linear:
             sums = self._sums(x, weights, None)
             bound = 6 * _UNIT * (np.abs(sums) + np.abs(self._sums(x, weights, bias) - sums))
         else:
-            magnitude = self._product(np.abs(x.astype(np.float64)), np.abs(self._weights(weights)))
+            real = np.abs(_by_block(x) if self._quantizes_input else x.astype(np.float64))
+            magnitude = self._product(real, np.abs(self._weights(weights)))
             magnitude += 0 if bias is None else np.abs(bias.astype(np.float64))
-            block = self._quant and self._quant.block
-            bound = error_per_magnitude(weights.shape[1], block) * magnitude + more
+            error = error_per_magnitude(weights.shape[1], self._block)
+            if self._real == np.float64 and not self._quantizes_input:  # the reference's own too
+                error = error * 2.0**-29 + weights.shape[1] * 2.0**-53
+            bound = error * magnitude + more
         if self._activation is not None and not isinstance(self._activation, str):
             y = self._sums(x, weights, bias)
             low, middle, high = (self._activated(y + side * bound) for side in (-1, 0, 1))
@@ -215,11 +242,10 @@ class Linear:
         if self._x_quant:
             scale, zero = self._x_quant.arrays(0, "float64")
             x = x - zero
+        elif self._quantizes_input and self._block:
+            x = _by_block(x)
         elif self._quantizes_input:
-            x = convert(x, np.dtype(np.float32))
-            largest = np.abs(x).max(axis=-1, keepdims=True, initial=0)
-            scale = np.where(np.isfinite(largest), largest / np.float32(127), np.float32("nan"))
-            x = convert(x / scale, np.dtype(np.int8))
+            x, scale = _quantized(x)
         sums = self._product(x.astype(self._precision, copy=False), self._weights(weights))
         if self._is_integer:
             scale = scale.astype(np.float64) * self._quant.arrays(1)[0]

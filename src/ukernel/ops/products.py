@@ -22,6 +22,7 @@ from ukernel.ops.common import (
     sample_quantization,
     samples,
 )
+from ukernel.ops.conversion import SIGNED_SCALES
 from ukernel.ops.linear import (
     Linear,
     array_parameter,
@@ -32,6 +33,8 @@ from ukernel.ops.linear import (
 )
 from ukernel.runtime.cases import Accuracy, Case, Resizable
 from ukernel.runtime.define import operator
+from ukernel.selectors import Selector
+from ukernel.selectors.base import DTYPE
 
 
 def _infer_matmul(a: TensorInfo, b: TensorInfo, dtype: str | None) -> TensorInfo:
@@ -101,7 +104,7 @@ def _matmul_cases() -> Iterator[Case]:
     def resizable(name: str, a: str, b: str, **sizes: Any) -> Case:
         return Resizable(functools.partial(_matmul_case, [name] * 2, a.split(), b.split()), **sizes)
 
-    for name in ("float32", "int8"):
+    for name in ("float32", "float64", "int8"):
         yield resizable(name, "rows depth", "depth columns", rows=23, depth=300, columns=61)
     for name in (*available(HALF_FLOATS), "uint8"):
         sizes = {"batch": (3, 9), "rows": 5, "depth": 37, "columns": 9}
@@ -172,7 +175,7 @@ def _dense_accuracy(problem: Problem) -> Accuracy:
 def _dense_case(
     name: str, kind: str, as_inputs: bool, *, rows: int, depth: int, outputs: int, **params: Any
 ) -> Case:
-    """x has this dtype. The `kind` of weights is a dtype, "codes", or "blocks" of 4-bit codes."""
+    """x has this dtype. The `kind` of weights is a dtype, "codes", 4-bit "blocks", or GGUF's."""
     random = np.random.default_rng(0)
     weights = samples(random, kind if kind in FLOATS else "int8", outputs, depth)
     x, bias = TensorInfo((rows, depth), name), samples(random, "float32", outputs)
@@ -182,6 +185,10 @@ def _dense_case(
         scales = random.uniform(0.01, 0.1, (outputs, math.ceil(depth / 32)))
         zeros, weights = random.integers(-3, 3, scales.shape), weights >> 4
         params["weights_quant"] = Quantization(scales, zeros, axis=1, block=32)
+    elif kind in ("Q4_0", "Q8_0"):
+        scales = random.uniform(-0.01, 0.01, (outputs, math.ceil(depth / 32)))
+        weights = weights >> 4 if kind == "Q4_0" else weights
+        params["weights_quant"] = Quantization(scales, axis=1, block=32)
     if name in BYTES:
         x = TensorInfo(x.shape, name, sample_quantization(name, 8, 5))
         params["out"] = TensorInfo((rows, outputs), name, sample_quantization(name, 12, -20))
@@ -204,8 +211,21 @@ def _dense_cases() -> Iterator[Case]:
     yield resizable("float32", "codes")
     yield resizable("float32", "blocks")
     yield resizable("float32", "codes", quantize_input=True)
+    yield from (resizable("float32", kind, quantize_input=True) for kind in ("Q4_0", "Q8_0"))
     yield resizable("int8", "codes")
     yield resizable("uint8", "codes", as_inputs=True)
+
+
+def _has_input_blocks(problem: Problem) -> bool:
+    return bool(problem.params["quantize_input"] and problem.params["weights_quant"].block)
+
+
+_INPUT_BLOCKS = Selector(
+    "quantize_input with weights by block",
+    _has_input_blocks,
+    lambda problem: f"given {problem.params['weights_quant']}",
+    DTYPE,
+)
 
 
 @operator(
@@ -222,6 +242,7 @@ def _dense_cases() -> Iterator[Case]:
         "quantize_input": functools.partial(as_flag, "quantize_input"),
     },
     numbers="beside",
+    new={"signed_scales": SIGNED_SCALES, "input_blocks": _INPUT_BLOCKS},
 )
 def dense(
     x: Any,
@@ -236,5 +257,5 @@ def dense(
 
     Weights that `configure` is given by keyword are packed once. They are floats, or int8 codes
     with `weights_quant`. `activation` is `"relu"`, `"relu6"` or an elementwise operator. With
-    `quantize_input`, each row of x is quantized to int8 on the way.
+    `quantize_input`, each row of x, or each block of one, is quantized to int8 on the way.
     """

@@ -63,7 +63,7 @@ class Site:
         self, prepared: Any, axes: Sequence[int] | None = None, in_place: bool = False
     ) -> Terms:
         """The terms for a row that the runtime cuts, or that divides its own work along `axes`."""
-        return Terms(
+        terms = Terms(
             self.label,
             len(self.problem.inputs),
             functools.partial(self._batch, getattr(prepared, "constants", ()))
@@ -73,6 +73,9 @@ class Site:
             in_place=in_place or self.is_elementwise,
             assembly=getattr(prepared, "assembly", None),
         )
+        if not self.row.any_size:  # its selectors may be anyone's code, which a run never calls
+            _ = terms.batch
+        return terms
 
     def _batch(self, constants: Sequence[Array]) -> dict[int, int]:
         """A row whose selector depends on sizes might not take a part, so it gets the whole."""

@@ -41,6 +41,7 @@ def register(add: Callable[..., None]) -> None:
         "numpy_dense",
         when=floats & param(quantize_input=False),
         prepare=lambda problem: dense_in_numpy(problem, _in_runs),
+        takes=uk.dense.new,
     )
     add(
         uk.conv2d,

@@ -40,7 +40,6 @@ _ON_HALVES: list[tuple[Any, _Body, Selector]] = [
     (uk.tanh, halves.tanh, dtype("float16") & param(alpha=1, beta=1)),
 ]
 _WIDE = cpu("avx512f")  # with narrower registers, the table of 65,536 entries is faster
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 def _rounded(problem: uk.Problem) -> dict[str, Any]:
@@ -54,7 +53,7 @@ body = functools.partial(
 
 def _finite_if_zero(factor: Vec, x: Vec) -> Vec:
     """x, with its infinities reined in where they would turn a product with 0 into NaN."""
-    bound = v.where(factor == 0, _LARGEST, factor * 0 + math.inf)
+    bound = v.where(factor == 0, float(np.finfo(x.dtype).max), factor * 0 + math.inf)
     return v.clamp(x, -bound, bound)
 
 
@@ -103,8 +102,10 @@ def tanh(x: Vec, alpha: Vec, beta: Vec) -> Vec:
     return v.tanh(x)
 
 
-@body(uk.tanh, "float32", when=~param(alpha=1, beta=1))
+@body(uk.tanh, *_WIDE_FLOATS, when=~param(alpha=1, beta=1))
 def tanh_scaled(x: Vec, alpha: Vec, beta: Vec) -> Vec:
+    if x.dtype == "float64":
+        return alpha * v.tanh(beta * _finite_if_zero(beta, x))
     # In float32, beta·x can underflow, and two more roundings would pass 4 ULP.
     x, alpha, beta = (value.to("float64") for value in (_finite_if_zero(beta, x), alpha, beta))
     return (alpha * v.coarse_tanh(beta * x)).to("float32")
@@ -125,7 +126,7 @@ def clamp(x: Vec, low: Vec, high: Vec) -> Vec:
     return v.clamp(x, low.to(x.dtype), high.to(x.dtype))
 
 
-@body(uk.linear, "float32")
+@body(uk.linear, *_WIDE_FLOATS)
 def linear(x: Vec, alpha: Vec, beta: Vec) -> Vec:
     return v.fma(alpha, _finite_if_zero(alpha, x), beta)
 
@@ -145,28 +146,30 @@ def sqrt(x: Vec) -> Vec:
     return v.sqrt(x)
 
 
-@body(uk.leaky_relu, "float32")
+@body(uk.leaky_relu, *_WIDE_FLOATS)
 def leaky_relu(x: Vec, alpha: Vec) -> Vec:
     return v.where(x > 0, x, alpha * _finite_if_zero(alpha, x))
 
 
-@body(uk.elu, "float32")
+@body(uk.elu, *_WIDE_FLOATS)
 def elu(x: Vec, alpha: Vec) -> Vec:
     return v.where(x >= 0, x, alpha * v.expm1(x))
 
 
-@body(uk.softplus, "float32")
+@body(uk.softplus, *_WIDE_FLOATS)
 def softplus(x: Vec) -> Vec:
+    if x.dtype == "float64":
+        return v.at_least(x, 0) + v.log1p(v.exp(-abs(x)))
     return v.softplus(x)
 
 
-@body(uk.swish, "float32")
+@body(uk.swish, *_WIDE_FLOATS)
 def swish(x: Vec, alpha: Vec) -> Vec:
     gate = v.sigmoid(alpha * _finite_if_zero(alpha, x))
     return gate * v.where(gate == 0, v.copysign(1, x), x)
 
 
-@body(uk.hard_swish, "float32")
+@body(uk.hard_swish, *_WIDE_FLOATS)
 def hard_swish(x: Vec) -> Vec:
     return v.at_least(x, -3) * (v.clamp(x + 3, 0, 6) * (1 / 6))
 

@@ -34,7 +34,15 @@ def subtract(a: Vec, b: Vec, saturate: bool = False) -> Vec:
 
 
 def multiply(a: Vec, b: Vec, saturate: bool = False) -> Vec:
-    return (v.widen(a) * v.widen(b)).to(a.dtype) if saturate else a * b
+    if not saturate:
+        return a * b
+    if bits(a.dtype) < 64:
+        return (v.widen(a) * v.widen(b)).to(a.dtype)
+    # A product that has wrapped is 2⁶⁴ or more from the true one, which floats can tell.
+    wrapped, rough = a * b, a.to("float64") * b.to("float64")
+    low, high = limits(a.dtype)
+    limit = v.where(rough < 0, low, v.constant(high, a.dtype))
+    return v.where(abs(rough - wrapped.to("float64")) > 2.0**63, limit, wrapped)
 
 
 def divide(a: Vec, b: Vec, saturate: bool = False) -> Vec:
@@ -96,16 +104,16 @@ def folded_sum(a: Vec, b: Vec, gain_a: Vec, gain_b: Vec, offset: Vec) -> Vec:
     return v.nearest(steps).to(a.dtype)
 
 
-# Each body, and the integers that it takes. Products of 64 bits would need 128.
+# Each body, and the integers that it takes.
 _BODIES: dict[Any, tuple[Callable[..., Vec], tuple[str, ...]]] = {
     uk.add: (add, INTEGERS),
     uk.subtract: (subtract, INTEGERS),
-    uk.multiply: (multiply, NARROW_INTEGERS),
+    uk.multiply: (multiply, INTEGERS),
     uk.divide: (divide, NARROW_INTEGERS),
     uk.minimum: (minimum, INTEGERS),
     uk.maximum: (maximum, INTEGERS),
     uk.squared_difference: (squared_difference, INTEGERS),
-    uk.prelu: (prelu, NARROW_INTEGERS),
+    uk.prelu: (prelu, INTEGERS),
 }
 _SIGNS = {uk.add: 1, uk.subtract: -1}
 

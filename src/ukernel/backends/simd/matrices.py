@@ -15,14 +15,14 @@ from ukernel.backends.simd.product import (
 )
 from ukernel.backends.simd.rows import add_plans
 from ukernel.selectors import dtype, param
-from ukernel.toolkit import BYTES, NARROW_FLOATS
+from ukernel.toolkit import BYTES, FLOATS, NARROW_FLOATS
 from ukernel.vector import Planner, Strided, Target
 
 
 def _matmul(problem: uk.Problem, target: Target) -> Callable[..., None]:
     product = functools.partial(Product, target, out=problem.output)
     as_given, swapped = map(product, problem.inputs)
-    is_float = problem.inputs[0].dtype_name in NARROW_FLOATS
+    is_float = problem.inputs[0].dtype_name in FLOATS
 
     def plan(planner: Planner, a: Strided, b: Strided, out: Strided) -> None:
         for left, right, result in planner.batches(*_as_matrices(a, b, out)):
@@ -98,11 +98,11 @@ def _dense(problem: uk.Problem, target: Target) -> Callable[..., None]:
 
 
 def register(registry: uk.Registry) -> None:
-    is_float, is_byte = dtype(*NARROW_FLOATS, operand=0), dtype(*BYTES, operand=0)
+    is_float, is_byte = dtype(*FLOATS, operand=0), dtype(*BYTES, operand=0)
     integers = {"capabilities": INTEGER_CAPABILITIES}
     add_plans(registry, uk.matmul, "float_matmul", is_float, _matmul)
     add_plans(registry, uk.matmul, "int8_matmul", is_byte, _matmul, **integers)
     in_floats = is_float & param(quantize_input=False)
-    in_integers = is_byte | is_float & param(quantize_input=True)
+    in_integers = is_byte | dtype(*NARROW_FLOATS, operand=0) & param(quantize_input=True)
     add_plans(registry, uk.dense, "float_dense", in_floats & HAS_A_BODY, _dense)
     add_plans(registry, uk.dense, "int8_dense", in_integers & HAS_A_BODY, _dense, **integers)

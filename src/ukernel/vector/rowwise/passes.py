@@ -12,9 +12,10 @@ from ukernel.codegen.lanes import any_lane
 from ukernel.codegen.memory import Pointer, pointer_parameters
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec
+from ukernel.core.dtypes import FLOATS
 from ukernel.core.lock import built_once
 from ukernel.vector.formula import rebuilt
-from ukernel.vector.rowwise.order import LANES, Reduction, Search
+from ukernel.vector.rowwise.order import LANES, Extreme, Reduction, Search
 from ukernel.vector.rowwise.reductions import Trace
 from ukernel.vector.statements import constant
 from ukernel.vector.tracing import naming_the_line, writing
@@ -76,6 +77,13 @@ class Passes:
     @property
     def writes_rows(self) -> bool:
         return any(output.is_row for output in self.body.outputs)
+
+    @property
+    def takes_any_order(self) -> bool:
+        """Whether the order of the one row's elements changes nothing."""
+        rows = sum(x.is_row for x in (*self.body.inputs, *self.body.outputs))
+        rounds = any(x.working in FLOATS and not isinstance(x, Extreme) for x in self.reductions)
+        return rows == 1 and not rounds and all(each.is_plain for each in self.reducing)
 
     @property
     def usual(self) -> int:

@@ -9,7 +9,7 @@ from ukernel.codegen.spans import QUICK_STEPS
 from ukernel.core.alignment import CACHE_LINE
 from ukernel.core.dtypes import Array, name_of
 from ukernel.core.sizes import least, most
-from ukernel.native.strided import Axis, Strided, merged_axes
+from ukernel.native.strided import Axis, Strided, as_one_dimension, merged_axes
 from ukernel.vector.planner import Planner
 from ukernel.vector.rowwise import across, along
 from ukernel.vector.rowwise.order import BLOCK, GROUP, LANES
@@ -28,6 +28,8 @@ _STRIP = 2048  # rows, at most; a strip's running values should stay in the cach
 def plan_rows(passes: Passes, data: Array, planner: Planner, *arrays: Strided) -> None:
     """The arrays have their batch axes first, and `data` has the numbers of the body's formula."""
     count = len(passes.body.inputs)
+    if passes.takes_any_order:
+        arrays = tuple(_in_memory_order(x) if x.core > 1 else x for x in arrays)
     flat = [_in_one_axis(planner, x) if x.core > 1 else (x, x) for x in arrays]
     for x, (copy, _) in zip(arrays[:count], flat, strict=False):
         if copy is not x and x.size:
@@ -38,11 +40,33 @@ def plan_rows(passes: Passes, data: Array, planner: Planner, *arrays: Strided) -
             planner.copy(copy, x)
 
 
+def _in_memory_order(x: Strided) -> Strided:
+    batch = x.ndim - x.core
+    for axis in (k for k in range(batch, x.ndim) if x.strides[k] < 0):
+        strides = (*x.strides[:axis], -x.strides[axis], *x.strides[axis + 1 :])
+        x = replace(x.sliced(axis, x.shape[axis] - 1, x.shape[axis]), strides=strides)
+    order = sorted(range(batch, x.ndim), key=lambda k: -x.strides[k])
+    axes = as_one_dimension([Axis(x.shape[k], (x.strides[k],)) for k in order], x.itemsize)
+    shape = (*x.shape[:batch], *(axis.length for axis in axes))
+    strides = (*x.strides[:batch], *(axis.strides[0] for axis in axes))
+    return replace(x, shape=shape, strides=strides, core=len(axes))
+
+
 def _in_one_axis(planner: Planner, x: Strided) -> tuple[Strided, Strided]:
-    """Room for rows that no one stride can walk: in their shape, and flat."""
-    room, batch = planner.workspace(name_of(x.dtype), *x.shape), x.shape[: -x.core]
-    flat = Strided.packed(room.address, (*batch, math.prod(x.shape[-x.core :])), x.dtype)
-    return room, replace(flat, core=1)
+    """Room for rows that no one stride can walk: in their shape, and flat.
+
+    Rows that lie side by side stay so, which spares transposing them.
+    """
+    batch, order = x.ndim - x.core, list(range(x.ndim))
+    closest = min(order, key=lambda k: abs(x.strides[k]) if x.shape[k] > 1 else math.inf)
+    if closest < batch:
+        order.append(order.pop(closest))
+    room = planner.workspace(name_of(x.dtype), *(x.shape[k] for k in order))
+    room = room.with_axes([order.index(k) for k in range(x.ndim)])
+    shape = (*x.shape[:batch], math.prod(x.shape[batch:]))
+    return room, replace(
+        room, shape=shape, strides=(*room.strides[:batch], room.strides[-1]), core=1
+    )
 
 
 def _cycles_to_load(stride: Any, itemsize: int) -> int:

@@ -25,7 +25,7 @@ def register(registry: uk.Registry) -> None:
         name = f"f32_conv2d_winograd{side}x{side}"
         prepare = functools.partial(winograd.Winograd, side)
         add(name, winograd.SUITS & HAS_A_BODY, prepare, prefer=prefer)
-    add("float_conv2d", _FLOATS & HAS_A_BODY, general.prepare)
+    add("float_conv2d", dtype(*toolkit.FLOATS) & HAS_A_BODY, general.prepare)
     add("int8_conv2d", _BYTES & HAS_A_BODY, general.prepare, capabilities=INTEGER_CAPABILITIES)
 
     add_plans(

@@ -1,5 +1,6 @@
-"""Convolution whose filters each see one channel. Lanes run along the channels."""
+"""Convolution whose filters each see one channel, or a few. Lanes run along the channels."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from ukernel.backends.simd.convolution.filters import IS_ONE_RUN, Filters
 from ukernel.backends.simd.convolution.images import (
     Lines,
     Taps,
+    densely,
     is_outside,
     lanes_within,
     overlapping,
@@ -23,19 +25,20 @@ from ukernel.selectors import quantized
 from ukernel.vector import Planner, Span, Strided, Target, Vec, View
 
 _LONGEST_SIDE = 63  # the taps of a line are unrolled
-_MULTIPLIERS = (1, 2, 4)  # filters for each channel; they divide every target's lanes
+_MULTIPLIERS = (1, 2, 4, 8)  # filters in a group; they divide a vector's lanes
+_MOST_CHANNELS = 8  # in a group
 _PIXELS = (7, 4, 1)  # at once; most networks' widths are multiples of 7
 
 
 def _is_depthwise(shape: tuple[int, ...], groups: int) -> bool:
     filters, height, width, channels = shape
-    return (
-        channels == 1 and filters // groups in _MULTIPLIERS and max(height, width) <= _LONGEST_SIDE
-    )
+    has_few = groups > 1 and 1 < channels <= _MOST_CHANNELS and width * channels <= _LONGEST_SIDE
+    is_small = channels == 1 or (has_few and height * width * channels <= toolkit.FLOAT_RUN)
+    return is_small and filters // groups in _MULTIPLIERS and max(height, width) <= _LONGEST_SIDE
 
 
 SUITS = toolkit.of_weights(
-    f"1, 2 or 4 filters for each channel, at most {_LONGEST_SIDE}×{_LONGEST_SIDE}", _is_depthwise
+    f"small groups of 1, 2, 4 or 8 filters, at most {_LONGEST_SIDE}×{_LONGEST_SIDE}", _is_depthwise
 ) & (~quantized() | IS_ONE_RUN)
 
 
@@ -74,20 +77,22 @@ def depthwise(
     *,
     strip: Strip,
     multiplier: int,
+    depth: int,
     is_one_run: bool,
 ) -> None:
     """`padding` is a pixel of zeros. The last strip of a line overlaps the one before it.
 
+    A group has `depth` channels and `multiplier` filters.
     If the taps are too many for one run, each line of them is summed by itself.
     """
     _, height, width, channels = x.shape
     zero = v.constant(0, "float32", strip.lanes)
-    repeated = [lane // multiplier for lane in range(strip.lanes)]
+    repeated = [lane // multiplier * depth for lane in range(strip.lanes)]
     for image, line in lines.each(out):
         for place in (span.start for span in overlapping(out.shape[2], strip.pixels)):
             left = place * strip.across.stride - margin
             for span in overlapping(out.shape[3], strip.lanes):
-                inputs = Span(span.start // multiplier, strip.lanes // multiplier)
+                inputs = Span(span.start // multiplier * depth, strip.lanes // multiplier * depth)
                 sums = v.Tile(strip.pixels, filters.start(span))
                 for ky in v.loop(down.size):
                     y = down.pixel(line, ky)
@@ -100,11 +105,14 @@ def depthwise(
                         pixel = source[column * pitch :]
                         if strip.may_be_padding(column):
                             pixel = pixel.unless(is_outside(left + column, width), padding)
-                        value = pixel[inputs].to("float32").pick(repeated)
-                        for at, tap in uses:
-                            if tap not in weights:  # loaded late, to spare registers
-                                weights[tap] = filters.weights[ky, tap, span]
-                            part[at] = v.fma(value, weights[tap], part[at])
+                        loaded = pixel[inputs].to("float32")
+                        for channel, (at, tap) in itertools.product(range(depth), uses):
+                            if (
+                                term := tap * depth + channel
+                            ) not in weights:  # late, to spare registers
+                                weights[term] = filters.weights[ky, term, span]
+                            value = loaded.pick([lane + channel for lane in repeated])
+                            part[at] = v.fma(value, weights[term], part[at])
                     for at in () if is_one_run else range(strip.pixels):
                         sums[at] += part[at]
                 for at, result in enumerate(filters.outputs(list(sums), span)):
@@ -113,18 +121,20 @@ def depthwise(
 
 def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
     filters, window, (info,) = Filters.of(problem), toolkit.slides(problem.params), problem.inputs
-    channels, outputs = problem.params["groups"], filters.weights.shape[2]
-    padding = np.full(channels, info.quant.zero_point if info.quant else 0, info.dtype)
-    lanes = lanes_within(outputs, target)
+    groups, (outputs, _, _, depth) = problem.params["groups"], problem.params["weights"].shape
+    padding = np.full(groups * depth, info.quant.zero_point if info.quant else 0, info.dtype)
+    lanes = max(lanes_within(outputs, target), outputs // groups)
 
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
-        down, across = taps_on(x, window)
+        x, (down, across) = densely(planner, x, 2), taps_on(x, window)
         best = next(count for count in _PIXELS if out.shape[2] >= count)
         pixels = planner.variant("pixels", best, *_PIXELS)
-        for lines in shared_lines(planner, out, out.size * down.size * across.size // (4 * lanes)):
+        for lines in shared_lines(
+            planner, out, out.size * down.size * across.size * depth // (4 * lanes)
+        ):
             depthwise(
                 planner,
-                x=with_dense(x, 2),
+                x=x,
                 padding=planner.keep(padding),
                 filters=filters.kept(planner),
                 out=with_dense(out, 1),
@@ -132,7 +142,8 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
                 down=down,
                 margin=across.margin,
                 strip=Strip(pixels, lanes, window[1]),
-                multiplier=outputs // channels,
+                multiplier=outputs // groups,
+                depth=depth,
                 is_one_run=IS_ONE_RUN(problem),
             )
 

@@ -1,8 +1,9 @@
-"""The numbers of a convolution whose channels stay apart, which is summed in float32.
+"""The numbers of a convolution whose groups are small, which is summed in float32.
 
 Integers are too, and exactly: one run of products of 8-bit codes stays under 2²⁴.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,12 +17,12 @@ from ukernel.toolkit import Array, aligned
 from ukernel.vector import Planner, Span, Vec
 
 IS_ONE_RUN = toolkit.of_weights(
-    f"at most {toolkit.FLOAT_RUN} taps", lambda shape, _: shape[1] * shape[2] <= toolkit.FLOAT_RUN
+    f"at most {toolkit.FLOAT_RUN} taps", lambda shape, _: math.prod(shape[1:]) <= toolkit.FLOAT_RUN
 )
 
 
 class Filters(NamedTuple):
-    """`weights` are (kh, kw, filters). The other arrays have an entry for each filter, or are None.
+    """`weights` are (kh, kw·c, filters). The others have an entry for each filter, or are None.
 
     A sum of codes starts at `starts`, which takes out x's zero point, and ends times `scales`.
     """
@@ -36,7 +37,9 @@ class Filters(NamedTuple):
         """As NumPy arrays."""
         params, out = problem.params, problem.output
         x_quant: Any = problem.inputs[0].quant
-        weights = np.moveaxis(params["weights"][..., 0], 0, -1).astype(np.float32)
+        filters, height, width, channels = params["weights"].shape
+        weights = params["weights"].reshape(filters, height, width * channels)
+        weights = np.moveaxis(weights, 0, -1).astype(np.float32)
         bias, starts, scales = params["bias"], None, None
         with np.errstate(all="ignore"):
             if quant := params["weights_quant"]:

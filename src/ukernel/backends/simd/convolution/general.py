@@ -11,7 +11,7 @@ import numpy as np
 import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
-from ukernel.backends.simd.convolution.images import Taps, is_outside, taps_on, with_dense
+from ukernel.backends.simd.convolution.images import Taps, densely, is_outside, taps_on, with_dense
 from ukernel.backends.simd.product import Gathered, Product
 from ukernel.backends.simd.product.formats import integers_on
 from ukernel.backends.simd.product.rows import shift_between
@@ -124,15 +124,18 @@ def copy_patches(
                 copy_at_edge(block[group, origin + place], image, top, across.pixel(place))
 
 
+def _is_ragged(images: Strided) -> bool:
+    """Whether no one stride leads from each pixel to the next."""
+    (count, height, width, _), strides = images.shape, images.strides
+    if width == 1 or (height > 1 and strides[1] != width * strides[2]):
+        return True
+    return bool(count > 1 and strides[0] != height * width * strides[2])
+
+
 def _by_group(images: Strided, groups: int) -> Strided:
     """As (groups, pixels, channels of a group)."""
     (count, height, width, channels), strides = images.shape, images.strides
-    if width == 1 or (height > 1 and strides[1] != width * strides[2]):
-        pitch = with_dense(images, 4).strides[2]
-    elif count > 1 and strides[0] != height * width * strides[2]:
-        raise uk.NeedsContiguous
-    else:
-        pitch = strides[2]
+    pitch = with_dense(images, 4).strides[2] if _is_ragged(images) else strides[2]
     flat = replace(images, shape=(count * height * width, channels), strides=(pitch, strides[3]))
     return flat.split(1, groups, channels // groups).with_axes([1, 0, 2])
 
@@ -173,12 +176,12 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
 
     def patches(planner: Planner, x: Strided, out: Strided) -> Strided | Gathered:
         if is_pointwise:
-            return _by_group(x, groups)
+            return _by_group(densely(planner, x, 4) if _is_ragged(x) else x, groups)
         down, across = taps_on(x, window)
         fill = functools.partial(
             copy_patches,
             planner,
-            x=with_dense(x, 2),
+            x=densely(planner, x, 2),
             down=down,
             across=across,
             out_shape=out.shape[1:3],

@@ -47,6 +47,16 @@ def with_dense(x: Strided, axes: int) -> Strided:
     return replace(x, strides=(*x.strides[:-axes], *packed.strides[-axes:]))
 
 
+def densely(planner: Planner, x: Strided, axes: int) -> Strided:
+    """The same for an input, which is copied within the plan if need be."""
+    try:
+        return with_dense(x, axes)
+    except uk.NeedsContiguous:
+        copy = planner.workspace(x.dtype.name, *x.shape)
+        planner.copy(x, copy)
+        return copy
+
+
 class Lines(NamedTuple):
     """Some lines of the output, counted through all its images."""
 

@@ -12,6 +12,7 @@ from ukernel.backends.simd.convolution.filters import IS_ONE_RUN, Filters
 from ukernel.backends.simd.convolution.images import (
     Lines,
     Taps,
+    densely,
     is_outside,
     lanes_for,
     overlapping,
@@ -124,13 +125,13 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
     )
 
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
-        down, across = taps_on(x, window)
+        x, (down, across) = densely(planner, x, 2), taps_on(x, window)
         start = v.least(across.margin, out.shape[2])
         length = v.most(x.shape[2] - window[1].reach + 1, 0) * channels
         for lines in shared_lines(planner, out, out.size * down.size * across.size // 32):
             narrow(
                 planner,
-                x=with_dense(x, 2),
+                x=x,
                 padding=planner.keep(padding),
                 filters=tuple(each.kept(planner) for each in filters),
                 out=with_dense(out, 2),

@@ -10,6 +10,7 @@ from ukernel import vector as v
 from ukernel.backends.simd.convolution.images import (
     Lines,
     Taps,
+    densely,
     lanes_for,
     overlapping,
     shared_lines,
@@ -76,7 +77,7 @@ def _prepare(reduce: Any, problem: uk.Problem, target: Target) -> Callable[..., 
     window, dtype = toolkit.slides(problem.params), toolkit.widened(problem.output.dtype_name)
 
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
-        x, out, (down, across) = with_dense(x, 1), with_dense(out, 1), taps_on(x, window)
+        x, out, (down, across) = densely(planner, x, 1), with_dense(out, 1), taps_on(x, window)
         lanes = lanes_for(planner, x.shape[3], dtype, _REGISTERS)
         for lines in shared_lines(planner, out, out.size * down.size * across.size // lanes):
             pool(planner, x, out, lines, down, across, reduce=reduce, lanes=lanes)

@@ -9,7 +9,7 @@ import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.convolution import outliers, transforms
-from ukernel.backends.simd.convolution.images import lanes_within, taps_on, with_dense
+from ukernel.backends.simd.convolution.images import densely, lanes_within, taps_on, with_dense
 from ukernel.backends.simd.convolution.tiling import Padded, Tiles
 from ukernel.backends.simd.product import Gathered, Packed, Product
 from ukernel.backends.simd.product.finish import Finish, activation_formula
@@ -76,7 +76,7 @@ class Winograd:
         problem.take_over("weights", lambda: plain.unpack().reshape(shape))
 
     def __call__(self, planner: Planner, x: Strided, out: Strided) -> None:
-        x, out, side = with_dense(x, 1), with_dense(out, 1), self._side
+        x, out, side = densely(planner, x, 1), with_dense(out, 1), self._side
         images, height, width, filters = out.shape
         total = images * ((height + (side - 1)) // side) * ((width + (side - 1)) // side)
         count, _, channels = self._transformed.shape

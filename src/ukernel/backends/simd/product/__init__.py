@@ -1,7 +1,7 @@
 """The one matrix product under `matmul`, `dense` and convolution.
 
 `formats` has the ways to load weights and to multiply them, `runs` the order of the sums, and
-`tiles`, `one_row` and `one_sum` the loops around those. `weights` and `rows` bring the two operands
+`tiles`, `few_rows` and `one_sum` the loops around those. `weights` and `rows` bring the operands
 into a format, `finish` turns sums into outputs, and `parts` divides the work. `plan` puts them
 together.
 """

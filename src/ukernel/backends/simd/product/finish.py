@@ -9,7 +9,7 @@ import numpy as np
 import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
-from ukernel.backends.simd.product.formats import Format
+from ukernel.backends.simd.product.formats import Format, floats
 from ukernel.backends.simd.product.rows import Rows
 from ukernel.backends.simd.product.weights import Weights
 from ukernel.selectors import Selector
@@ -50,7 +50,7 @@ def _whole_or_part(left: Vec, width: int) -> Iterator[Span]:
 
 
 def _from_floats(bias: Vec | None, total: Vec, at: Any) -> Vec:
-    return total if bias is None else total + bias.to("float32")
+    return total if bias is None else total + bias.to(total.dtype)
 
 
 def _from_integers(
@@ -84,24 +84,25 @@ def activated(y: Vec, finish: Finish) -> Vec:
     return y
 
 
-def activation_formula(activation: Any) -> Formula | None:
+def activation_formula(activation: Any, dtype: str = "float32") -> Formula | None:
     """The vector body of what `dense` takes as an activation; `None` if there is none."""
     if activation is None:
         return None
     if isinstance(activation, str):
-        low, high = map(np.float32, toolkit.ACTIVATION_BOUNDS[activation])
+        low, high = map(np.dtype(dtype).type, toolkit.ACTIVATION_BOUNDS[activation])
         return Formula(v.clamp, low=low, high=high)
-    return v.formula_of(activation, activation.problem(uk.TensorInfo([None], "float32")))
+    return v.formula_of(activation, activation.problem(uk.TensorInfo([None], dtype)))
 
 
 def _has_a_body(problem: uk.Problem) -> bool:
     activation = problem.params["activation"]
-    return activation is None or activation_formula(activation) is not None
+    dtype = floats(problem.output.dtype_name).sums
+    return activation is None or activation_formula(activation, dtype) is not None
 
 
 #: The parameter `activation` can be part of a product.
 HAS_A_BODY = Selector(
     "an activation with a vector body",
     _has_a_body,
-    lambda problem: f"{problem.params['activation'].name} has none for float32",
+    lambda problem: f"{problem.params['activation'].name} has none for these sums",
 )

@@ -6,11 +6,11 @@ and a line has, column by column, the `group` consecutive weights that one instr
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ukernel import vector as v
-from ukernel.toolkit import FLOAT_RUN
+from ukernel.toolkit import FLOAT_RUN, INPUT_BLOCK
 from ukernel.vector import Span, Target, Tile, Vec, View
 
 #: Those of the targets that have integer rows of their own.
@@ -27,6 +27,9 @@ class Arithmetic:
 
     The left operand is read as `left`, and weights that were not packed ahead are copied as
     `right`. An instruction takes `rows` rows at once. The depth is done a `run` at a time.
+
+    With `of_blocks`, a block of the depth is summed in that integer dtype, and then scaled into
+    the float `sums`. Its weights are multiplied as if they were greater by `excess`.
     """
 
     add: Callable[[Tile, Sequence[View], Vec, Vec], None]
@@ -36,10 +39,17 @@ class Arithmetic:
     group: int = 1
     rows: int = 1
     run: int = 1024
+    of_blocks: str | None = None
+    excess: int = 0
 
     @property
     def is_integer(self) -> bool:
         return self.sums == "int32"
+
+    @property
+    def block_pitch(self) -> int:
+        """A left block's elements: its codes, then a word each for its scale and its excess."""
+        return INPUT_BLOCK + (8 if self.left == "int8" else 4)
 
 
 @dataclass(frozen=True)
@@ -57,8 +67,10 @@ class Format:
         cls, target: Target, arithmetic: Arithmetic, columns: Any, nibbles: bool = False
     ) -> "Format":
         """The target's tile, or a narrower one if too much of that would be padding."""
-        height, registers = target.tiles.get(arithmetic.sums, target.tiles["float32"])
         lanes = target.lanes(arithmetic.sums)
+        if arithmetic.of_blocks:  # both the integer and the float sums want registers
+            return cls(arithmetic, 6 if target.registers > 16 else 4, 2, lanes, nibbles)
+        height, registers = target.tiles.get(arithmetic.sums, target.tiles["float32"])
         needed = (columns + (lanes - 1)) // lanes
         if registers > 2 and (-needed % registers) // 2 * 16 > needed:
             height, registers = _HEIGHT_OF_NARROW_TILES, 2
@@ -74,12 +86,12 @@ class Format:
     @property
     def line(self) -> int:
         """The elements of a line. Nibbles share an element, one for each register."""
-        return self.lanes if self.nibbles else self.width * self.arithmetic.group
+        return (self.lanes if self.nibbles else self.width) * self.arithmetic.group
 
     @property
     def heights(self) -> list[int]:
         """Those that there is code for."""
-        return [1, 2, 4, self.height]
+        return sorted({1, 2, 4, self.height})
 
     @property
     def panels_for_one_row(self) -> int:
@@ -89,10 +101,14 @@ class Format:
     def load(self, line: View, target: Target) -> Vec:
         """A line of weights, as the arithmetic takes it."""
         stored: Vec = line[Span(0, self.line)]
+        if self.arithmetic.of_blocks and self.nibbles:
+            return v.join(stored & 15, stored >> 4).view("int8")
+        if self.arithmetic.of_blocks:
+            return stored ^ -128 if self.arithmetic.excess else stored
         if self.nibbles:
             words = stored.wrap("int32")
             return v.join(*(_nibble(words, place, target) for place in range(self.registers)))
-        return stored if self.arithmetic.is_integer else stored.to("float32")
+        return stored if self.arithmetic.is_integer else stored.to(self.arithmetic.sums)
 
 
 def _nibble(words: Vec, place: int, target: Target) -> Vec:
@@ -130,6 +146,19 @@ def _quads(wanted: str, tile: Tile, rows: Sequence[View], step: Vec, line: Vec) 
         tile[r] = v.instruction(f"dot_{wanted}", "int32", tile[r], *operands)
 
 
+def _unsigned_quads(tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
+    """Here the weights are the operand that x86 takes as unsigned."""
+    for r, row in enumerate(rows):
+        operands = (v.reinterpret(x, "int32") for x in (line, _repeated(row, step, line)))
+        tile[r] = v.instruction("dot_uint8", "int32", tile[r], *operands)
+
+
+def _nibble_pairs(tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
+    """Sums of 16 bits. Half a block of products of nibbles and codes cannot overflow them."""
+    for r, row in enumerate(rows):
+        tile[r] += v.instruction("dot byte pairs", "int16", line, _repeated(row, step, line))
+
+
 def _matrices(tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
     """Each instruction gives 2×2 sums, so a pair of rows is held as `in_rows` describes."""
     for r in range(0, len(rows), 2):
@@ -164,7 +193,11 @@ def _repeated(row: View, step: Vec, line: Vec) -> Vec:
     return v.reinterpret(word.spread((line.lanes or 0) // group), row.dtype)
 
 
-FLOATS = Arithmetic(_fused, left="float32", right="float32", sums="float32", run=FLOAT_RUN)
+def floats(name: str) -> Arithmetic:
+    """For outputs of this dtype."""
+    name = name if name == "float64" else "float32"
+    return Arithmetic(_fused, left=name, right=name, sums=name, run=FLOAT_RUN)
+
 
 # By the instruction that each needs, best first.
 _INTEGERS = {
@@ -179,3 +212,14 @@ _ANY_INTEGERS = Arithmetic(_widening, left="int16")
 def integers_on(target: Target) -> Arithmetic:
     """The target's best way to multiply bytes. Each is exact."""
     return next((a for name, a in _INTEGERS.items() if name in target.intrinsics), _ANY_INTEGERS)
+
+
+def blocks_on(target: Target, nibbles: bool) -> Arithmetic:
+    """The same, where each block of both operands has a scale."""
+    names, sums, excess = target.intrinsics, "int32", 8 * nibbles
+    integers = next((_INTEGERS[x] for x in ("dot_int8", "dot pairs") if x in names), _ANY_INTEGERS)
+    if "dot_uint8" in names:
+        integers, excess = Arithmetic(_unsigned_quads, left="int8", group=4), excess or 128
+    elif nibbles and "dot byte pairs" in names:
+        integers, sums = Arithmetic(_nibble_pairs, left="int8", group=4), "int16"
+    return replace(integers, sums="float32", run=1 << 40, of_blocks=sums, excess=excess)

@@ -8,9 +8,9 @@ import numpy as np
 import ukernel as uk
 from ukernel import toolkit
 from ukernel.backends.simd.conversion import quantizing
+from ukernel.backends.simd.product.few_rows import COLUMNS, FEW_ROWS, few_rows
 from ukernel.backends.simd.product.finish import Finish, activation_formula
-from ukernel.backends.simd.product.formats import FLOATS, Format, integers_on
-from ukernel.backends.simd.product.one_row import COLUMNS, one_row
+from ukernel.backends.simd.product.formats import Format, blocks_on, floats, integers_on
 from ukernel.backends.simd.product.parts import Part, parts
 from ukernel.backends.simd.product.rows import Gathered, Reader, shift_between
 from ukernel.backends.simd.product.tiles import many_rows
@@ -38,19 +38,25 @@ class Product:
     ) -> None:
         self._target, self._x, self._quant = target, x, weights_quant
         is_integer = quantize_input or x.dtype_name in toolkit.INTEGERS
-        self._arithmetic = integers_on(target) if is_integer else FLOATS
+        self._arithmetic = integers_on(target) if is_integer else floats(x.dtype_name)
+        if quantize_input and weights_quant and weights_quant.block:
+            self._arithmetic = blocks_on(target, nibbles=False)
         zero: Any = x.quant.zero_point if x.quant else 0
         self._zero = zero + shift_between(x.dtype_name, self._arithmetic.left)
-        self._activation = activation_formula(activation)
+        self._activation = activation_formula(activation, floats(x.dtype_name).sums)
         self._has_brief_finish = activation is None or isinstance(activation, str)
         self._quantize = quantizing(out) if out.quant else None
 
     def pack(self, weights: Array) -> Packed:
         """Weights of shape (batch, columns, depth), ready for any number of products."""
         batch, columns, depth = weights.shape
-        are_codes = weights.dtype == np.int8 and not self._arithmetic.is_integer
-        nibbles = are_codes and weights.min(initial=0) >= -8 and weights.max(initial=0) <= 7
-        form = Format.choose(self._target, self._arithmetic, columns, bool(nibbles))
+        arithmetic = self._arithmetic
+        nibbles = weights.dtype == np.int8 and arithmetic.sums == "float32"
+        nibbles = bool(nibbles and weights.min(initial=0) >= -8 and weights.max(initial=0) <= 7)
+        if arithmetic.of_blocks:
+            arithmetic = blocks_on(self._target, nibbles)
+            weights = np.pad(weights, [(0, 0), (0, 0), (0, -depth % toolkit.INPUT_BLOCK)])
+        form = Format.choose(self._target, arithmetic, columns, nibbles)
         values = in_panels(weights, form.width, form.arithmetic.group)
         values = as_nibbles(values, form) if nibbles else values
         offsets = None
@@ -83,13 +89,14 @@ class Product:
         out, bias = _plain_if_single(out), bias and _plain_if_single(bias)
         left = _plain_if_single(left) if isinstance(left, Strided) else left
         reader = Reader(
-            self._arithmetic,
+            form.arithmetic,
             self._x.dtype_name,
             self._zero,
             with_sums=self._arithmetic.is_integer and weights.zeros is not None,
         )
         is_plain = self._quant is None and not self._arithmetic.is_integer
-        is_one_row = not longest and out.shape[1] == 1 and (is_packed or is_plain)
+        few = 1 if is_packed else FEW_ROWS * is_plain
+        has_few_rows = not longest and few and 0 < out.shape[1] <= few
 
         for batches, tops, panels in parts(planner, form, out.shape, depth, longest, is_packed):
             first = panels.first * form.width
@@ -101,14 +108,20 @@ class Product:
                 tops.of(batches.of(out, 0), 1).sliced(2, first, count),
                 Finish(own_bias, self._activation, self._quantize),
             )
-            if is_one_row:
-                room = planner.workspace(form.arithmetic.sums, 2, COLUMNS)
-                one_row(planner, *operands, room, form=form)
+            if has_few_rows:
+                room = planner.workspace(form.arithmetic.sums, 2, few, COLUMNS + 64)
+                few_rows(planner, *operands, room, form=form)
                 continue
             sums, spare = planner.workspace(form.arithmetic.sums, tops.longest * form.width), None
-            if not is_packed:  # a transposed copy ends with a whole square
-                steps = least(depth, form.arithmetic.run) // form.arithmetic.group + form.lanes
+            if not is_packed:  # with room for a whole last square, or block
+                steps = least(depth, form.arithmetic.run) // form.arithmetic.group + 32
                 spare = planner.workspace(form.arithmetic.right, steps * form.line)
+            elif (
+                form.nibbles
+                and not form.arithmetic.of_blocks
+                and planner.variant("unpacks", tops.longest > 2 * form.height, True)
+            ):
+                spare = planner.workspace("float32", form.arithmetic.run * form.width)
             is_brief = self._has_brief_finish and depth <= form.arithmetic.run
             is_brief = planner.variant("brief", is_brief, False)
             many_rows(planner, *operands, sums, spare, form=form, is_brief=is_brief)
@@ -116,7 +129,8 @@ class Product:
     def _weights(
         self, planner: Planner, right: Strided | Packed, depth: Any
     ) -> tuple[Weights, Format]:
-        block = (self._quant and self._quant.block) or most(depth, 1)
+        in_one_run = self._arithmetic.of_blocks or not self._quant
+        block = (None if in_one_run else self._quant and self._quant.block) or most(depth, 1)
         if isinstance(right, Packed):
             arrays = right.values, right.scales, right.zeros, right.offsets
             values, scales, zeros, offsets = (_kept(planner, array) for array in arrays)

@@ -10,7 +10,7 @@ from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.product.formats import Arithmetic
 from ukernel.backends.simd.product.parts import Part
-from ukernel.toolkit import CACHE_LINE
+from ukernel.toolkit import CACHE_LINE, INPUT_BLOCK
 from ukernel.vector import Planner, Strided, Target, Vec, View
 
 _SLACK = 64  # elements after a copied row, for its last vector
@@ -68,6 +68,11 @@ class Reader:
             left.fill(block, batches.first, tops.first)
         else:
             block = tops.of(batches.of(left, 0), 1)
+        if self.arithmetic.of_blocks:
+            length = (depth // INPUT_BLOCK + 1) * self.arithmetic.block_pitch
+            blocks = room(self.arithmetic.left, _pitch(self.arithmetic.left, length))
+            quantize_blocks(planner, block, blocks, arithmetic=self.arithmetic)
+            return Rows(blocks)
         can_read = self._can_read(block, isinstance(left, Gathered), columns)
         if planner.variant("rows in place", can_read, False):
             return Rows(block, zero)
@@ -111,7 +116,7 @@ def copy_rows(x: View, rows: Rows, *, target: Target) -> None:
     """Convert `x`. Floats that are to be integers are quantized, each row at a scale of its own."""
     packed, depth = rows.values, x.shape[2]
     is_quantized_here = "float" in x.dtype and "int" in packed.dtype
-    lanes = target.lanes("float32" if "float" in x.dtype else packed.dtype)
+    lanes = target.lanes("float32" if is_quantized_here else packed.dtype)
     for batch in v.loop(x.shape[0]):
         for row in v.loop(x.shape[1]):
             source = x[batch, row]
@@ -134,10 +139,32 @@ def copy_rows(x: View, rows: Rows, *, target: Target) -> None:
                 rows.sums[batch, row] = v.fold(total.value, Vec.__add__) - excess
 
 
+@v.routine
+def quantize_blocks(x: View, out: View, *, arithmetic: Arithmetic) -> None:
+    """Each block of a row gets a scale of its own. A short last one is filled with zeros."""
+    for batch in v.loop(x.shape[0]):
+        for row in v.loop(x.shape[1]):
+            for span in v.over(x.shape[2], INPUT_BLOCK):
+                values = x[batch, row, span].to("float32")
+                scale = _scale_for(abs(values).view("int32"))
+                steps = v.clamp(values / scale, -_LARGEST_CODE, _LARGEST_CODE)
+                codes = v.nearest(v.where(scale > 0, steps, 0))
+                block = out[batch, row, span.start // INPUT_BLOCK * arithmetic.block_pitch :]
+                block[v.Span(0, INPUT_BLOCK)] = codes.wrap(out.dtype)
+                words = block[INPUT_BLOCK:].reshaped(2, dtype="int32")
+                words[0] = scale.view("int32")
+                if arithmetic.excess:
+                    words[1] = v.fold(codes, Vec.__add__) * arithmetic.excess
+
+
 def _scale_of(row: View, lanes: int) -> Vec:
-    """max|row| / 127, or NaN if the row is not finite."""
     largest = v.Variable(v.constant(0, "int32", lanes))
-    for span in v.over(row.shape[0], lanes):  # magnitudes are in the order of their bits, NaN last
+    for span in v.over(row.shape[0], lanes):
         largest.value = v.at_least(largest.value, abs(row[span].to("float32")).view("int32"))
-    bits = v.fold(largest.value, v.at_least)
+    return _scale_for(largest.value)
+
+
+def _scale_for(magnitudes: Vec) -> Vec:
+    """The largest over 127, or NaN if one is not finite. They are given as their bits."""
+    bits = v.fold(magnitudes, v.at_least)  # which are in the same order, with NaN last
     return v.where(bits < _INFINITY_BITS, bits.view("float32") / _LARGEST_CODE, float("nan"))

@@ -6,7 +6,10 @@ from typing import NamedTuple
 from ukernel import vector as v
 from ukernel.backends.simd.product.formats import Format, in_rows
 from ukernel.backends.simd.product.weights import Weights
-from ukernel.vector import Span, Target, Vec, View
+from ukernel.toolkit import INPUT_BLOCK, bits
+from ukernel.vector import Span, Target, Tile, Vec, View
+
+_BLOCKS_AHEAD = 8
 
 
 class Run(NamedTuple):
@@ -41,26 +44,55 @@ def loader(
     """From a step to a panel's weights. Integers leave their zero points until the end."""
     if own.zeros is None or form.arithmetic.is_integer:
         return lambda step: form.load(lines[step], target)
-    zeros = own.zeros[run.block, Span(0, form.width)].to("float32")
+    zeros = own.zeros[run.block, Span(0, form.width)].to(form.arithmetic.sums)
     return lambda step: form.load(lines[step], target) - zeros
 
 
 def sums_of_run(
-    left: Sequence[View], load: Callable[[Vec], Vec], run: Run, form: Format, panels: int = 1
+    left: Sequence[View], load: Callable[[Vec], Vec], run: Run, form: Format, *panels: Weights
 ) -> list[Vec]:
     """The innermost loop: the sums of these rows, with the weights that `load(step)` gives."""
-    tile = v.Tile(len(left), v.constant(0, form.arithmetic.sums, panels * form.width))
-    for step in v.loop(run.steps):
-        form.arithmetic.add(tile, left, step, load(step))
+    tile = v.Tile(len(left), v.constant(0, form.arithmetic.sums, len(panels) * form.width))
+    if form.arithmetic.of_blocks:
+        for block in v.loop((run.length + (INPUT_BLOCK - 1)) // INPUT_BLOCK):
+            _add_block(tile, left, load, block, form, panels)
+    else:
+        for step in v.loop(run.steps):
+            form.arithmetic.add(tile, left, step, load(step))
     return in_rows(tile, form.arithmetic)
 
 
-def added(total: Vec | None, sums: Vec, own: Weights, run: Run) -> Vec:
+def _add_block(
+    totals: Tile,
+    left: Sequence[View],
+    load: Callable[[Vec], Vec],
+    block: Vec,
+    form: Format,
+    panels: Sequence[Weights],
+) -> None:
+    arithmetic, whole = form.arithmetic, Span(0, form.width)
+    dtype, steps = str(arithmetic.of_blocks), INPUT_BLOCK // arithmetic.group
+    rows = [row[block * arithmetic.block_pitch :] for row in left]
+    tile = v.Tile(len(rows), v.constant(0, dtype, len(panels) * form.width * 32 // bits(dtype)))
+    for step in v.loop(steps):
+        arithmetic.add(tile, rows, step, load(block * steps + step))
+    for own in panels:
+        own.scales.prefetch(block + _BLOCKS_AHEAD)
+    scales = v.join(*(own.scales[block, whole].to("float32") for own in panels))
+    for r, (row, sums) in enumerate(zip(rows, tile, strict=True)):
+        if dtype == "int16":
+            sums = v.instruction("dot pairs", "int32", sums, v.constant(1, dtype, sums.lanes))
+        words = row[INPUT_BLOCK:].reshaped(2, dtype="int32")
+        exact = sums - words[1] if arithmetic.excess else sums
+        totals[r] = v.fma(exact.to("float32"), scales * words[0].view("float32"), totals[r])
+
+
+def added(total: Vec | None, sums: Vec, own: Weights, run: Run, form: Format) -> Vec:
     """A panel's total after one more run. `None` stands for zeros."""
     if not sums.is_float:
         return sums if total is None else total + sums
     # Adding to zero is not idle: it turns −0, which underflow can give, into 0.
     start = 0 if total is None else total
-    if own.scales is None:
+    if own.scales is None or form.arithmetic.of_blocks:
         return sums + start
-    return v.fma(sums, own.scales[run.block, Span(0, sums.lanes or 1)].to("float32"), start)
+    return v.fma(sums, own.scales[run.block, Span(0, sums.lanes or 1)].to(sums.dtype), start)

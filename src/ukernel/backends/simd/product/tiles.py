@@ -37,7 +37,8 @@ def many_rows(
     """`out` is (batch, rows, columns).
 
     A run of one panel serves all the rows while it is in cache. Between runs, their totals wait
-    in `sums`. Weights that are not packed are copied to `spare`, a run at a time.
+    in `sums`. Weights that are not packed are copied to `spare`, a run at a time. So are packed
+    ones, as floats, if it is given.
 
     If the finish `is_brief`, each row of a whole tile gets a copy of it, so that a product of one
     run goes straight from registers to `out`.
@@ -51,16 +52,20 @@ def many_rows(
         for panel in v.loop((columns + (form.width - 1)) // form.width):
             left_edge, own = panel * form.width, weights.of_panel(batch, panel)
             for run in runs(weights, form):
-                if spare is None:
+                if spare is None or weights.layout == "panels":
                     lines = weights.lines(batch, panel, form)[run.first_step :]
                 else:
                     lines = spare.reshaped(run.steps, form.line)
                     width = v.at_most(columns - left_edge, form.width)
                     copy_run(weights, batch, left_edge, width, run.start, run.length, lines, form)
                 load = loader(lines, own, run, form, target)
+                if spare is not None and weights.layout == "panels":
+                    load = _unpacked(load, lines, spare.reshaped(run.steps, form.width), form)
                 if spare is not None and rows.zero is not None:
                     own, so_far = own._replace(offsets=offsets), offsets.unless(run.is_first, zeros)
-                    offsets[whole] = so_far[whole] + _sums_of_constant(rows.zero, load, run, form)
+                    offsets[whole] = so_far[whole] + _sums_of_constant(
+                        rows.zero, load, run, form, own
+                    )
 
                 tiles = _Tiles(
                     left=rows.values[batch, :, run.start :],
@@ -78,6 +83,17 @@ def many_rows(
                     with v.when(run.is_first & run.is_last):
                         tiles.straight_to_the_output(count)
                 tiles.by_way_of(sums, zeros, count)
+
+
+def _unpacked(
+    load: Callable[[Vec], Vec], lines: View, floats: View, form: Format
+) -> Callable[[Vec], Vec]:
+    """A run's `load`, once it has been done for all the rows."""
+    whole = Span(0, form.width)
+    for step in v.loop(floats.shape[0]):
+        lines.prefetch(step, ahead=_LOOKAHEAD)
+        floats[step, whole] = load(step)
+    return lambda step: floats[step, whole]
 
 
 class _Fetcher:
@@ -129,7 +145,7 @@ class _Tiles:
         for write in self.writers():
             for top in v.loop(0, self.done.value, height):
                 for row, sums in enumerate(self._sums(top, height, self._start(top))):
-                    write(top + row, added(None, sums, self.own, self.run))
+                    write(top + row, added(None, sums, self.own, self.run, self.form))
 
     def by_way_of(self, memory: View, zeros: View, count: Any) -> None:
         """Add the remaining rows to their totals in memory, and finish them after the last run."""
@@ -140,7 +156,7 @@ class _Tiles:
             for height in _highest_within(count - top, self.form.heights):
                 for row, sums in enumerate(self._sums(top, height, load)):
                     so_far = totals[row].unless(run.is_first, zeros)
-                    totals[row, whole] = added(so_far[whole], sums, self.own, run)
+                    totals[row, whole] = added(so_far[whole], sums, self.own, run, self.form)
                 self.done.value = top + height
             with v.when(run.is_last):
                 for write in self.writers():
@@ -160,7 +176,7 @@ class _Tiles:
         """A lone row is repeated for an instruction that takes several."""
         count = max(height, self.form.arithmetic.rows)
         rows = [self.left[top + row % height] for row in range(count)]
-        return sums_of_run(rows, load, self.run, self.form)[:height]
+        return sums_of_run(rows, load, self.run, self.form, self.own)[:height]
 
 
 def _highest_within(rows: Vec, heights: Sequence[int]) -> Iterator[int]:
@@ -170,9 +186,11 @@ def _highest_within(rows: Vec, heights: Sequence[int]) -> Iterator[int]:
             yield height
 
 
-def _sums_of_constant(value: Vec, load: Callable[[Vec], Vec], run: Run, form: Format) -> Vec:
+def _sums_of_constant(
+    value: Vec, load: Callable[[Vec], Vec], run: Run, form: Format, own: Weights
+) -> Vec:
     """Those of a row that has this value throughout."""
     row = v.stack(form.arithmetic.left, form.arithmetic.run)
     for span in v.over(form.arithmetic.run, form.lanes):
         row[span] = value
-    return sums_of_run([row] * form.arithmetic.rows, load, run, form)[0]
+    return sums_of_run([row] * form.arithmetic.rows, load, run, form, own)[0]

@@ -55,7 +55,7 @@ class Packed:
         """The weights as they were given."""
         (batch, columns, depth), form = self.shape, self.form
         group, panels = form.arithmetic.group, self.values.shape[1]
-        steps = -(-depth // group)
+        steps = self.values.shape[2] // form.line
         values = _from_nibbles(self.values, form) if form.nibbles else self.values
         lines = values.reshape(batch, panels, steps, form.width, group)
         whole = lines.swapaxes(2, 3).reshape(batch, panels * form.width, steps * group)
@@ -85,8 +85,8 @@ def per_column(values: Array, batch: int, form: Format) -> Array:
 
 def as_nibbles(panels: Array, form: Format) -> Array:
     """Codes from −8 to 7, plus 8, with those of a line's registers side by side in one element."""
-    codes = panels.view(np.uint8).reshape(*panels.shape[:3], form.registers, form.lanes)
-    words = aligned((*panels.shape[:3], form.lanes), np.dtype(f"u{form.registers // 2}"))
+    codes = panels.view(np.uint8).reshape(*panels.shape[:3], form.registers, form.line)
+    words = aligned((*panels.shape[:3], form.line), np.dtype(f"u{form.registers // 2}"))
     words[...] = 0
     for place in range(form.registers):
         words |= (codes[..., place, :] + np.uint8(8)).astype(words.dtype) << 4 * place
@@ -94,7 +94,7 @@ def as_nibbles(panels: Array, form: Format) -> Array:
 
 
 def _from_nibbles(values: Array, form: Format) -> Array:
-    words = values.reshape(-1, form.lanes)
+    words = values.reshape(-1, form.line)
     nibbles = [(words >> 4 * place & 15).astype(np.int8) - 8 for place in range(form.registers)]
     return np.stack(nibbles, axis=1)
 

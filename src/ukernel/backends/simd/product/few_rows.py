@@ -1,4 +1,4 @@
-"""The product of a single row, which uses each weight once and so is bound by memory.
+"""The product of a few rows, which is bound by memory.
 
 Nothing is gained by copying weights, so they are read in the order in which they lie. The sums are
 those of `tiles`, bit for bit.
@@ -18,12 +18,13 @@ from ukernel.backends.simd.product.weights import Weights
 from ukernel.vector import Span, Target, Vec, View
 
 COLUMNS = 3072  # at a time, so that their sums stay in the first cache
+FEW_ROWS = 4
 _LOOKAHEAD = 4096  # bytes
 _LINES_AT_ONCE = 8
 
 
 @v.routine
-def one_row(
+def few_rows(
     rows: Rows,
     weights: Weights,
     out: View,
@@ -33,27 +34,27 @@ def one_row(
     form: Format,
     target: Target,
 ) -> None:
-    """`out` is (batch, 1, columns). Weights that are not packed must be plain floats.
+    """`out` is (batch, rows, columns). Weights are plain floats, or else packed and for one row.
 
-    `room` has two lines of `COLUMNS` sums, which would be too much for a thread's stack.
+    `room` has two lines of `COLUMNS` sums for each row, which would be too much for a stack.
     """
     totals, columns = room[0], out.shape[2]
     for batch in v.loop(out.shape[0]):
-        x = rows.values[batch, 0]
+        x = rows.values[batch, 0 : out.shape[1]]
         for first in v.loop(0, columns, COLUMNS):
             count = v.at_most(columns - first, COLUMNS)
             first_panel, panels = first // form.width, (count + (form.width - 1)) // form.width
             if weights.layout == "panels":
-                _by_panels(x, weights, batch, first_panel, panels, totals, form, target)
+                _by_panels(x[0], weights, batch, first_panel, panels, totals[0], form, target)
             elif weights.layout == "columns":
                 _by_columns(x, weights, weights.values[batch, first:], count, room, form)
             else:
                 _by_lines(x, weights, weights.values[batch, :, first:], count, room, form)
             for panel in v.loop(panels):
                 own, place = weights.of_panel(batch, first_panel + panel), panel * form.width
-                sums = totals[Span(place, form.width)]
                 for write in writers(out, batch, first + place, finish, rows, own, form):
-                    write(0, sums)
+                    for row in v.loop(x.shape[0]):
+                        write(row, totals[row, Span(place, form.width)])
 
 
 def _by_panels(
@@ -81,9 +82,9 @@ def _by_panels(
             is_ending = (run.first_step + run.steps // 2) * line_bytes + _LOOKAHEAD > panel_bytes
             ahead = _LOOKAHEAD + v.where(is_ending, (together - 1) * panel_bytes, 0)
             load = functools.partial(_joined_lines, streams, loads, ahead)
-            sums = sums_of_run([x[run.start :]] * form.arithmetic.rows, load, run, form, together)
+            sums = sums_of_run([x[run.start :]] * form.arithmetic.rows, load, run, form, *owns)
             for k, part in enumerate(v.split(sums[0], form.width)):
-                so_far[k] = added(so_far[k], part, owns[k], run)
+                so_far[k] = added(so_far[k], part, owns[k], run, form)
         for k, total in enumerate(so_far):
             totals[Span((first + k) * form.width, form.width)] = total
 
@@ -101,27 +102,29 @@ def _by_columns(
     x: View, weights: Weights, matrix: View, count: Vec, room: View, form: Format
 ) -> None:
     """Squares of weights are transposed in registers. Two take turns, to hide a sum's latency."""
-    side, totals, sums = form.lanes, room[0], room[1]
+    side, dtype, totals, sums = form.lanes, form.arithmetic.sums, room[0], room[1]
     for left_edge in v.loop(0, count, 2 * side):
         pair, stop = Span(left_edge, 2 * side), v.at_most(left_edge + 2 * side, count)
-        totals[pair] = 0
+        for row in v.loop(x.shape[0]):
+            totals[row, pair] = sums[row, pair] = 0
         for run in runs(weights, form):
-            sums[pair] = 0
             for span in v.over(run.length, side):
-                terms = x[run.start + span.start :]
+                terms = x[:, run.start + span.start :]
                 if span.count is not None:  # a term beyond the end is 0·0, which changes nothing
-                    terms = v.stack("float32", side)
-                    terms[Span(0, side)] = x[span + run.start]
+                    terms = v.stack(dtype, FEW_ROWS, side)
+                    for row in v.loop(x.shape[0]):
+                        terms[row, Span(0, side)] = x[row, span + run.start]
                 for first in v.loop(left_edge, stop, side):
                     columns = [v.at_most(first + k, count - 1) for k in range(side)]
                     for k in columns:
                         matrix.prefetch(k, run.start + span.start + 2 * side)
-                    square = [matrix[k, span + run.start].to("float32") for k in columns]
-                    part = sums[Span(first, side)]
-                    for step, line in enumerate(v.transpose(square)):
-                        part = v.fma(terms[step], line, part)
-                    sums[Span(first, side)] = part
-            totals[pair] += sums[pair]
+                    square = v.transpose([matrix[k, span + run.start].to(dtype) for k in columns])
+                    for row in v.loop(x.shape[0]):
+                        part = sums[row, Span(first, side)]
+                        for step, line in enumerate(square):
+                            part = v.fma(terms[row, step], line, part)
+                        sums[row, Span(first, side)] = part
+            _end_run(room, x.shape[0], pair)
 
 
 def _by_lines(
@@ -129,17 +132,27 @@ def _by_lines(
 ) -> None:
     """A few whole lines at a time are added to sums in memory."""
     lanes, totals, sums = form.lanes, room[0], room[1]
-    for first in v.loop(0, count, lanes):
-        sums[Span(first, lanes)] = totals[Span(first, lanes)] = 0
+    for row in v.loop(x.shape[0]):
+        for first in v.loop(0, count, lanes):
+            sums[row, Span(first, lanes)] = totals[row, Span(first, lanes)] = 0
     for run in runs(weights, form):
         for top, height in v.runs(run.length, _LINES_AT_ONCE, 1):
             depths = [run.start + top + k for k in range(height)]
-            terms = [x[depth] for depth in depths]
-            for span in v.over(count, lanes):
-                part = sums[Span(span.start, lanes)]
-                for term, depth in zip(terms, depths, strict=True):
-                    part = v.fma(term, matrix[depth, span].to("float32"), part)
-                sums[Span(span.start, lanes)] = part
+            for row in v.loop(x.shape[0]):
+                terms = [x[row, depth] for depth in depths]
+                for span in v.over(count, lanes):
+                    part = sums[row, Span(span.start, lanes)]
+                    for term, depth in zip(terms, depths, strict=True):
+                        part = v.fma(term, matrix[depth, span].to(part.dtype), part)
+                    sums[row, Span(span.start, lanes)] = part
+                    # The rows share the fetching of the next lines.
+                    for k in range(0, height, FEW_ROWS):
+                        matrix.prefetch(depths[-1] + 1 + k + row, span.start)
         for first in v.loop(0, count, lanes):
-            totals[Span(first, lanes)] += sums[Span(first, lanes)]
-            sums[Span(first, lanes)] = 0
+            _end_run(room, x.shape[0], Span(first, lanes))
+
+
+def _end_run(room: View, rows: Any, span: Span) -> None:
+    for row in v.loop(rows):
+        room[0, row, span] += room[1, row, span]
+        room[1, row, span] = 0
