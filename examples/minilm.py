@@ -8,10 +8,14 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TOKENS_AT_ONCE = 512  # more would push a layer's intermediate results out of the caches
 
 
-def linear(weights, bias, activation=None):
+def linear(weights, bias, activation=None, *, int8):
     """A function of any number of rows. The weights are packed once, here."""
-    rows = uk.TensorInfo((None, weights.shape[1]), "float32")
-    return uk.dense.configure(rows, weights=weights, bias=bias, activation=activation).run
+    rows, more = uk.TensorInfo((None, weights.shape[1]), "float32"), {}
+    if int8:  # with a scale for each output, and as it runs, one for each row
+        quant = uk.Quantization(np.abs(weights).max(axis=1, initial=1e-30) / 127, axis=0)
+        weights = uk.quantize(weights, quant=quant, dtype="int8")
+        more = {"weights_quant": quant, "quantize_input": True}
+    return uk.dense.configure(rows, weights=weights, bias=bias, activation=activation, **more).run
 
 
 def layer_norm(weight, bias, config):
@@ -20,7 +24,7 @@ def layer_norm(weight, bias, config):
 
 
 class Layer:
-    def __init__(self, config, state, prefix):
+    def __init__(self, config, state, prefix, int8):
         def arrays(name):
             return state[f"{prefix}.{name}.weight"], state[f"{prefix}.{name}.bias"]
 
@@ -29,11 +33,11 @@ class Layer:
         query, key, value = (arrays(f"attention.self.{name}") for name in ("query", "key", "value"))
         query = [array / np.sqrt(np.float32(self.head_size)) for array in query]
 
-        self.project = linear(*map(np.concatenate, zip(query, key, value, strict=True)))
-        self.mix = linear(*arrays("attention.output.dense"))
+        self.project = linear(*map(np.concatenate, zip(query, key, value, strict=True)), int8=int8)
+        self.mix = linear(*arrays("attention.output.dense"), int8=int8)
         self.norm_attention = layer_norm(*arrays("attention.output.LayerNorm"), config)
-        self.expand = linear(*arrays("intermediate.dense"), activation=uk.gelu)
-        self.contract = linear(*arrays("output.dense"))
+        self.expand = linear(*arrays("intermediate.dense"), activation=uk.gelu, int8=int8)
+        self.contract = linear(*arrays("output.dense"), int8=int8)
         self.norm_output = layer_norm(*arrays("output.LayerNorm"), config)
 
     def attend(self, x, length, hidden):
@@ -56,14 +60,14 @@ class Layer:
 class MiniLM:
     """`config` and `state` hold the model's config.json and model.safetensors."""
 
-    def __init__(self, config, state):
+    def __init__(self, config, state, int8=False):
         self.words = state["embeddings.word_embeddings.weight"]
         first_segment = state["embeddings.token_type_embeddings.weight"][0]
         self.positions = uk.add(state["embeddings.position_embeddings.weight"], first_segment)
         weight, bias = state["embeddings.LayerNorm.weight"], state["embeddings.LayerNorm.bias"]
         self.norm = layer_norm(weight, bias, config)
         self.layers = [
-            Layer(config, state, f"encoder.layer.{number}")
+            Layer(config, state, f"encoder.layer.{number}", int8)
             for number in range(config["num_hidden_layers"])
         ]
 

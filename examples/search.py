@@ -63,6 +63,7 @@ def main():
     parser.add_argument("query", help="what to look for, in your own words")
     parser.add_argument("--top", type=int, default=5, help="how many lines to print")
     parser.add_argument("--encoding", help="the file's, if it is not Unicode or Windows-1252")
+    parser.add_argument("--int8", action="store_true", help="faster, and slightly less exact")
     args = parser.parse_args()
     if args.top < 1 or not args.query.strip():
         parser.error("wanted a query that is not blank, and a --top of at least 1")
@@ -74,7 +75,7 @@ def main():
         parser.error(f"there is no text in {args.file}")
 
     config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_bytes())
-    model = MiniLM(config, load_file(hf_hub_download(MODEL, "model.safetensors")))
+    model = MiniLM(config, load_file(hf_hub_download(MODEL, "model.safetensors")), args.int8)
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
 
     encoded = tokenizer.encode_batch(

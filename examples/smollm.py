@@ -19,7 +19,7 @@ def swiglu(gate, up):
 
 
 class Steps:
-    """The kernels that all layers share. A fused function is traced at each call; these are not."""
+    """The kernels that all layers share. A fused function runs at each call; these do not."""
 
     def __init__(self, config):
         gain, rows, halves = (uk.TensorInfo([None] * ndim, "float32") for ndim in (1, 2, 4))
@@ -29,23 +29,25 @@ class Steps:
 
 
 def quantized(weights, bits):
-    """Codes of so many bits, and the smallest scales at which none is over half a step off."""
-    limit = 2 ** (bits - 1)
-    blocks = weights.reshape(len(weights), -1, BLOCK)
-    highest, lowest = (uk.cast(end(blocks, axis=2), "float32") for end in (uk.max, uk.min))
-    scale = np.maximum(highest / (limit - 0.5), lowest / -(limit + 0.5))
+    """The codes and scales of a GGUF file's Q8_0 or Q4_0 blocks."""
+    blocks = uk.cast(weights, "float32").reshape(len(weights), -1, BLOCK)
+    highest, lowest = uk.max(blocks, axis=2), uk.min(blocks, axis=2)
+    extreme = np.where(highest > -lowest, highest, lowest)
+    # With 4 bits, the weight that is farthest from zero gets the code −8, whatever its sign.
+    scale = np.abs(extreme) / 127 if bits == 8 else extreme / -8
+    codes = uk.cast(uk.divide(blocks, scale[..., None]), "int8").reshape(weights.shape)
     # `dense` stores scales in float16 if that holds them, and codes in 4 bits if they fit.
-    scale = uk.cast(uk.cast(uk.clamp(scale, low=2**-24), "float16"), "float32")
-    quant = uk.Quantization(scale, axis=1, block=BLOCK)
-    codes = uk.quantize(weights, quant=quant, dtype="int8")
-    return uk.clamp(codes, low=-limit, high=limit - 1, out=codes), quant
+    quant = uk.Quantization(uk.cast(scale, "float16"), axis=1, block=BLOCK)
+    return uk.clamp(codes, high=2 ** (bits - 1) - 1, out=codes), quant
 
 
 def linear(weights, bits):
     """A function of any number of float32 rows. The weights are packed once, here."""
-    weights, quant = (weights, None) if bits == 16 else quantized(weights, bits)
     rows = uk.TensorInfo((None, weights.shape[1]), "float32")
-    return uk.dense.configure(rows, weights=weights, weights_quant=quant).run
+    if bits == 16:
+        return uk.dense.configure(rows, weights=weights).run
+    codes, quant = quantized(weights, bits)
+    return uk.dense.configure(rows, weights=codes, weights_quant=quant, quantize_input=True).run
 
 
 def rotations(config, head_size, context):

@@ -210,16 +210,16 @@ def test_a_small_llama_matches_torch_however_its_tokens_arrive(example):
 
 
 @pytest.mark.parametrize("bits", [8, 4])
-def test_quantized_weights_use_every_code_and_are_within_half_a_step(example, bits):
-    weights = np.random.default_rng(0).normal(size=(200, 96)).astype(np.float16)
+def test_quantized_weights_are_those_of_a_gguf_file(example, bits):
+    gguf = pytest.importorskip("gguf")
+    weights = np.random.default_rng(0).normal(size=(200, 96)).astype(np.float32)
     weights[0], weights[1] = 0, np.abs(weights[1])
 
     codes, quant = example("smollm").quantized(weights, bits)
 
-    assert np.unique(codes).tolist() == list(range(-(2 ** (bits - 1)), 2 ** (bits - 1)))
-    rounding_of_the_scale = 2.0 ** (bits - 12)
-    steps_off = np.abs(codes - weights / quant.scale.repeat(32, axis=1))
-    assert steps_off.max() <= 0.501 + rounding_of_the_scale
+    kind = gguf.GGMLQuantizationType[f"Q{bits}_0"]
+    expected = gguf.dequantize(gguf.quantize(weights, kind), kind)
+    assert np.array_equal(uk.dequantize(codes, quant=quant), expected)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -311,4 +311,5 @@ def test_trained_smollm_matches_torch_on_the_weights_that_it_holds(example, bits
             held[name] = codes * quant.scale.repeat(32, axis=1)
     held["head"] = held.pop("model.embed_tokens.weight", state["model.embed_tokens.weight"])
     expected = llama_in_torch(config, tensors(state | held), tokens)[np.subtract(stops, 1)]
-    np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-3)
+    # With narrow weights the inputs are quantized too, which PyTorch's are not.
+    assert np.abs(logits - expected).mean() < (1e-4 if bits == 16 else 0.15)

@@ -5,6 +5,7 @@ import gc
 import itertools
 import pickle
 import tracemalloc
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -173,11 +174,23 @@ def test_a_list_takes_the_dtype_of_the_array_beside_it():
     assert_same(uk.matmul(np.ones((2, 3), np.float32), [1, 2, 3]), np.float32([6, 6]))
 
 
-def test_float64_runs_on_the_reference():
-    a, b = normal(3, 5, dtype="float64"), normal(5, 2, dtype="float64")
-    assert uk.matmul.configure(a, b).name == uk.dense.configure(a, b.T).name == "reference"
-    np.testing.assert_allclose(uk.matmul(a, b), a @ b, rtol=1e-14)
-    np.testing.assert_allclose(uk.dense(a, b.T, activation=uk.tanh), np.tanh(a @ b), rtol=1e-14)
+@needs_simd
+def test_float64_has_the_stated_order_in_any_layout_and_batch():
+    a, b = normal(6, 1100, dtype="float64"), normal(1100, 19, dtype="float64")
+    expected = np.zeros((6, 19))
+    for (i, j), start in itertools.product([(0, 0), (1, 7), (5, 18)], range(0, 1100, 256)):
+        run = 0.0
+        for x, y in zip(a[i, start : start + 256], b[start : start + 256, j], strict=True):
+            run = float(Fraction(x) * Fraction(y) + Fraction(run))
+        expected[i, j] += run
+    for kernel in vector_kernels(uk.matmul, *[any_shape(None, None, dtype="float64")] * 2):
+        whole = kernel.run(a, b)
+        assert_same(whole[expected != 0], expected[expected != 0], kernel.name)
+        for rows, columns, right in itertools.product([1, 3, 6], [1, 19], [b, b.T.copy().T]):
+            assert_same(kernel.run(a[:rows], right[:, :columns]), whole[:rows, :columns])
+    layer = uk.dense.configure(a, weights=b.T, activation=uk.tanh)
+    assert layer.backend == "simd"
+    assert_same(layer.run(a), uk.tanh(whole))
 
 
 @uk.fuse
@@ -200,7 +213,7 @@ def test_an_activation_gives_what_it_would_afterwards(activation):
 def test_an_activation_without_a_vector_body_is_left_to_numpy(scratch_table):
     cube = uk.operator("test_products.cube", elementwise=True)(lambda x: x**3)
     x, weights = normal(2, 3), normal(4, 3)
-    assert "has none for float32" in str(uk.dense.explain(x, weights, activation=cube))
+    assert "has none for these sums" in str(uk.dense.explain(x, weights, activation=cube))
     assert uk.dense.configure(x, weights, activation=cube).backend == "portable"
     np.testing.assert_allclose(uk.dense(x, weights, activation=cube), (x @ weights.T) ** 3, 1e-5)
 

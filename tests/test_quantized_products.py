@@ -1,12 +1,13 @@
 """Integer `matmul`, and `dense` with quantized weights or inputs."""
 
 import itertools
+import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same, kernels
-from test_products import any_shape, assert_within_bound, in_the_stated_order, normal
+from helpers import assert_same, kernels, needs_simd
+from test_products import any_shape, assert_within_bound, fma, in_the_stated_order, normal, vector_kernels
 
 import ukernel as uk
 
@@ -206,7 +207,7 @@ def test_blocks_compare_by_value():
         (lambda: uk.relu.configure(uk.TensorInfo((2, 8), "int8", BLOCKS)), "uk.dequantize"),
         (
             lambda: uk.dense(normal(8), codes(2, 8), weights_quant=BLOCKS, quantize_input=True),
-            "by block",
+            "takes blocks of 32",
         ),
     ],
 )
@@ -238,3 +239,47 @@ def test_a_quantized_layer_is_within_a_step_of_litert(dtype):
     for kernel in kernels(uk.dense, info, **options):
         errors = np.abs(kernel.run(x.astype(dtype)) - expected)
         assert errors.max() <= 1 and errors.mean() < 0.01, kernel.name
+
+
+def by_blocks_of_integers(x, weights, scales):
+    total = np.zeros((len(x), len(weights)), np.float32)
+    for number, first in enumerate(range(0, x.shape[1], 32)):
+        block = x[:, first : first + 32]
+        scale = np.abs(block).max(axis=1, keepdims=True) / np.float32(127)
+        with np.errstate(all="ignore"):
+            steps = np.where(scale > 0, np.rint(block / scale).clip(-127, 127), 0)
+        sums = exact(steps, weights[:, first : first + 32].T)
+        total = fma(sums.astype(np.float32), scale * scales[:, number], total)
+    return total
+
+
+@needs_simd
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("depth", [64, 333])
+def test_products_by_block_are_as_stated_in_any_batch_and_at_the_extremes(bits, depth):
+    x, weights = normal(15, depth), codes(45, depth) >> 8 - bits
+    x[0], x[1], x[2, :32], x[3] = 1, -1, 0, x[3] * 1e-42
+    weights[0], weights[1] = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
+    scales = normal(45, -(-depth // 32))
+    scales[2, 0] = 0
+    expected = by_blocks_of_integers(x, weights, scales)
+    given = {"weights_quant": uk.Quantization(scales, axis=1, block=32), "quantize_input": True}
+    for kernel in vector_kernels(uk.dense, any_shape(None, depth), weights=weights, **given):
+        assert "int8_dense" in kernel.name
+        for rows in (1, 2, 7, 15):
+            assert_same(kernel.run(x[:rows]), expected[:rows], kernel.name)
+        assert_same(uk.dense(x, weights, kernel=kernel.name, **given), expected)
+        spoilt = x[:3].copy()
+        spoilt[0, 40], spoilt[2, -1] = np.inf, np.nan
+        assert np.isnan(kernel.run(spoilt)).all(axis=1).tolist() == [True, False, True]
+    assert_same(pickle.loads(pickle.dumps(kernel)).run(x), expected)
+
+
+def test_signed_scales_are_for_reading_and_for_rows_that_take_them(scratch_table):
+    quant = uk.Quantization([[-0.5, 0]], axis=1, block=2)
+    uk.dequantize.register("earlier", takes=["block"])(lambda problem: 1 / 0)
+    assert uk.dequantize(np.int8([[2, -4, 5, 6]]), quant=quant).tolist() == [[-1, 2, 0, 0]]
+    with pytest.raises(uk.ValidationError, match=r"wanted positive scales; given -0\.5"):
+        uk.quantize(np.ones((1, 4)), quant=quant, dtype="int8")
+    with pytest.raises(uk.ValidationError, match=r"positive finite float32; given -1\.0$"):
+        uk.Quantization([1.0] * 500 + [-1.0], axis=0)

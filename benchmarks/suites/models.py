@@ -33,14 +33,8 @@ from examples import minilm, resnet18, smollm
 EXAMPLES = Path(resnet18.__file__).parent
 THREADS = (1, 2)
 MINILM_IN_ONNX = "Xenova/all-MiniLM-L6-v2"
-PROMPT_TOKENS, NEW_TOKENS = 64, 16
-PASSAGE = (
-    "The lighthouse stood on a rock at the mouth of the harbour. Every evening the keeper climbed "
-    "the stairs, trimmed the wick and lit the lamp, and every morning he put it out again. In "
-    "winter the storms were so fierce that no boat could reach him for weeks, and he lived on "
-    "biscuits and salted fish. He kept a diary, in which he wrote down the weather, the ships that "
-    "passed and the birds that came to rest on the rail."
-)
+PROMPTS, NEW_TOKENS, COMPARED_TOKENS = (64, 2000), 16, 800
+PASSAGE = (EXAMPLES.parent / "docs/lifecycle.md").read_text(encoding="utf-8")
 #: Each example's arguments.
 COMMANDS = {
     "ResNet-18": ["resnet18.py"],
@@ -85,16 +79,16 @@ def _minilm_graphs() -> dict[str, onnx.ModelProto]:
     return {"all optimisations": onnx.load(path), "its transformer optimiser": fused.model}
 
 
+def _embed_with(session: Any, tokens: np.ndarray) -> np.ndarray:
+    feed = {"input_ids": tokens, "attention_mask": tokens * 0 + 1, "token_type_ids": tokens * 0}
+    pooled = session.run(None, feed)[0].mean(axis=1)
+    return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
+
+
 def _minilm(shape: tuple[int, int], threads: int) -> Rivals:
     tokens = np.random.default_rng(0).integers(1000, 30000, shape)
-    feed = {"input_ids": tokens, "attention_mask": tokens * 0 + 1, "token_type_ids": tokens * 0}
-
-    def embed(session: Any) -> np.ndarray:
-        pooled = session.run(None, feed)[0].mean(axis=1)
-        return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
-
     return functools.partial(minilm.MiniLM(*_load(minilm.MODEL)), tokens), {
-        form: functools.partial(embed, onnx_runtime.session_for(graph, threads))
+        form: functools.partial(_embed_with, onnx_runtime.session_for(graph, threads), tokens)
         for form, graph in _minilm_graphs().items()
     }
 
@@ -105,6 +99,32 @@ NETWORKS = {
     "MiniLM 1 x 16": functools.partial(_minilm, (1, 16)),
     "MiniLM 16 x 128": functools.partial(_minilm, (16, 128)),
 }
+
+
+def _minilm_in_int8(wanted: Callable[[str], bool]) -> Table:
+    table = Table("MiniLM in int8, on one thread (ms)")
+    if not wanted("int8 MiniLM"):
+        return table
+    graph = onnx.load(hf_hub_download(MINILM_IN_ONNX, "onnx/model_quantized.onnx"))
+    session, weights = onnx_runtime.session_for(graph, 1), _load(minilm.MODEL)
+    tokenizer = Tokenizer.from_file(hf_hub_download(minilm.MODEL, "tokenizer.json")).compile()
+    text = [x for line in PASSAGE.splitlines() for x in tokenizer.encode(line, padding=None).ids]
+    with uk.use(threads=1):
+        exact, model = minilm.MiniLM(*weights), minilm.MiniLM(*weights, int8=True)
+    for shape in (1, 16), (16, 128):
+        tokens = np.resize(text, shape).astype(np.int64)
+        calls = {
+            "ukernel": functools.partial(model, tokens),
+            onnx_runtime.NAME: functools.partial(_embed_with, session, tokens),
+        }
+        with uk.use(threads=1):
+            seconds = timing.race_in_turns(calls)
+        row = {"case": "{} x {}".format(*shape), **{k: x * 1e3 for k, x in seconds.items()}}
+        row["speed-up"] = seconds[onnx_runtime.NAME] / seconds["ukernel"]
+        for name, call in calls.items():
+            row[f"{name}: 1 − cosine"] = 1 - float(np.vecdot(call(), exact(tokens)).mean())
+        table.rows.append(row)
+    return table
 
 
 def _beside_onnx_runtime(ours: Callable, forms: dict[str, Callable]) -> dict[str, Any]:
@@ -133,25 +153,36 @@ def _networks(wanted: Callable[[str], bool]) -> Table:
     return table
 
 
-def _divergence(model: Callable, exact: Callable, tokens: list[int]) -> float:
-    """The mean Kullback-Leibler divergence of a model's predictions from the exact ones."""
-    steps = [([token], start) for start, token in enumerate(tokens)]
-    p, q = (uk.log_softmax(np.array([f(*step).copy() for step in steps])) for f in (exact, model))
-    return float((np.exp(p) * (p - q)).sum(axis=1).mean())
+def _predictions(model: Callable, tokens: list[int]) -> np.ndarray:
+    steps = enumerate(tokens[:COMPARED_TOKENS])
+    return uk.log_softmax(np.array([model([token], start).copy() for start, token in steps]))
+
+
+def _divergence(given: np.ndarray, exact: np.ndarray) -> float:
+    """The mean Kullback-Leibler divergence of predictions from the exact ones."""
+    return float((np.exp(exact) * (exact - given)).sum(axis=1).mean())
+
+
+def _best_of_two(calls: dict[str, Callable]) -> dict[str, float]:
+    turns = [{name: timing.once(call) for name, call in calls.items()} for _ in range(2)]
+    return {name: min(turn[name] for turn in turns) for name in calls}
 
 
 def _beside_llama_cpp(ours: Callable, forms: dict[str, Callable], tokens: list[int]) -> dict:
+    length = len(tokens) - NEW_TOKENS
+
     def generate(model: Callable) -> None:
-        for position in range(PROMPT_TOKENS, len(tokens)):
+        for position in range(length, len(tokens)):
             model([tokens[position]], position)
 
     def read(model: Callable) -> None:
-        model(tokens[:PROMPT_TOKENS], 0)
+        model(tokens[:length], 0)
 
     row, models = {}, {"ukernel": ours, **forms}
-    for phase, work, count in [("prompt", read, PROMPT_TOKENS), ("new", generate, NEW_TOKENS)]:
+    for phase, work, count in [("prompt", read, length), ("new", generate, NEW_TOKENS)]:
         calls = {name: functools.partial(work, model) for name, model in models.items()}
-        rates = {name: count / seconds for name, seconds in timing.race_in_turns(calls).items()}
+        race = timing.race_in_turns if count < 1000 else _best_of_two
+        rates = {name: count / seconds for name, seconds in race(calls).items()}
         best = max(rates[form] for form in forms)
         row |= {
             f"{phase}: ukernel": rates["ukernel"],
@@ -175,7 +206,7 @@ def _generate_with(bits: int, thread_counts: list[int], path: Path, table: Table
 
     config, state = _load(smollm.MODEL)
     tokenizer = Tokenizer.from_file(hf_hub_download(smollm.MODEL, "tokenizer.json")).compile()
-    tokens = list(tokenizer.encode(PASSAGE).ids[: PROMPT_TOKENS + NEW_TOKENS])
+    tokens = list(tokenizer.encode(PASSAGE).ids[: max(PROMPTS) + NEW_TOKENS])
     llama_cpp.write(path, config, state, bits)
     for threads in thread_counts:
         forms = {
@@ -184,11 +215,12 @@ def _generate_with(bits: int, thread_counts: list[int], path: Path, table: Table
         }
         with uk.use(threads=threads):
             ours = smollm.SmolLM(config, state, bits, len(tokens))
-            row = _beside_llama_cpp(ours, forms, tokens)
-        table.rows.append({"bits": bits, "threads": threads, **row})
+            for length in PROMPTS:
+                row = _beside_llama_cpp(ours, forms, tokens[: length + NEW_TOKENS])
+                table.rows.append({"bits": bits, "threads": threads, "prompt": length, **row})
 
-    exact = smollm.SmolLM(config, state, 16, len(tokens))
-    own, theirs = (_divergence(model, exact, tokens) for model in (ours, forms["plain"]))
+    exact = _predictions(smollm.SmolLM(config, state, 16, len(tokens)), tokens)
+    own, theirs = (_divergence(_predictions(model, tokens), exact) for model in (ours, forms["plain"]))
     if not max(own, theirs) < 1:
         raise AssertionError(f"the {bits}-bit models disagree: divergences {own} and {theirs}")
     table.notes.append(
@@ -253,6 +285,6 @@ def _warm_start(wanted: Callable[[str], bool]) -> Table:
 
 
 def run(wanted: Callable[[str], bool]) -> Iterator[Table]:
-    for measure in (_networks, _generation, _start_up, _warm_start):
+    for measure in (_networks, _minilm_in_int8, _generation, _start_up, _warm_start):
         if (table := measure(wanted)).rows:
             yield table

@@ -149,7 +149,7 @@ NEON = Target(
         "lookup64": Intrinsic("llvm.aarch64.neon.tbx4.v16i8", 16),
         "shuffle": Intrinsic("llvm.aarch64.neon.tbl1.v16i8", 16),
     },
-    tiles={"float32": (6, 4)},
+    tiles={"float32": (5, 4)},
 )
 
 NEON_FP16 = NEON.extended("neonfp16", "fp16", HALF_ARITHMETIC)

@@ -27,6 +27,7 @@ from ukernel.runtime.samples import (
     settings_of,
 )
 from ukernel.selectors.base import DTYPE, RANK
+from ukernel.testing.chains import samples_for
 from ukernel.testing.lengths import could_match
 
 Change = Callable[[Case], Case]
@@ -87,7 +88,8 @@ def _changes(operator: AnyOperator, row: Row, case: Case) -> list[list[Change]]:
     infos, named = described(operator, case), row.when.named(DTYPE)
     is_negated = any(leaf.wanted for leaf in {*row.when.leaves()} - {*row.when.asking()})
     # A library's own cases may leave out dtypes that its function was never meant for.
-    names = dtypes.ALL if is_our_own(operator) and (is_negated or not named) else named
+    takes_any = is_our_own(operator) and samples_for(operator) is None
+    names = dtypes.ALL if takes_any and (is_negated or not named) else named
     pairs = itertools.product(dtypes.available(names), repeat=min(len(infos), 2))
     ranks = itertools.product([None, *row.when.named(RANK)], repeat=min(len(infos), 2))
     outputs = [leaf.wanted for leaf in row.when.asking() if leaf.operand == "out"]

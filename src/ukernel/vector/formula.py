@@ -21,6 +21,7 @@ from ukernel.vector.tracing import naming_the_line, writing
 
 _PROGRAMS_KEPT = 1024
 # A loop has its body twice, and about a dozen of these take as long as moving their data does.
+_FEW_LANES = 8  # NEON's, with which the loop around a brief body would be mostly overhead
 _MULTIPLY_ADDS_PER_COPY = 24
 
 
@@ -106,9 +107,11 @@ class Compiled:
         inputs += [name_of(array.dtype) for array in self._arguments.streams]
         outputs = [info.dtype_name for info in problem.outputs]
         self._width = lanes_for(target, inputs + outputs) * (2 if type(formula) is Unrolled else 1)
-        self.program: Program = _program(
-            target, self._width, shape, len(problem.inputs), (*inputs,), (*outputs,)
-        )
+        rest = shape, len(problem.inputs), (*inputs,), (*outputs,)
+        self.program: Program = _program(target, self._width, *rest)
+        if self._width == _FEW_LANES and not self.program.multiply_adds:
+            self._width *= 2
+            self.program = _program(target, self._width, *rest)
 
     def loop(self) -> NativeLoop:
         """The machine code, bound to its data."""

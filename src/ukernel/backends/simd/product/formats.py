@@ -7,7 +7,7 @@ and a line has, column by column, the `group` consecutive weights that one instr
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ukernel import vector as v
 from ukernel.toolkit import FLOAT_RUN, INPUT_BLOCK
@@ -32,7 +32,7 @@ class Arithmetic:
     the float `sums`. Its weights are multiplied as if they were greater by `excess`.
     """
 
-    add: Callable[[Tile, Sequence[View], Vec, Vec], None]
+    add: Callable[[Tile, Sequence[Any], Any, Vec], None]
     left: str
     right: str = "int8"
     sums: str = "int32"
@@ -41,6 +41,7 @@ class Arithmetic:
     run: int = 1024
     of_blocks: str | None = None
     excess: int = 0
+    by_lane: bool = False  # NEON has an instruction for it that takes one lane of a register
 
     @property
     def is_integer(self) -> bool:
@@ -61,6 +62,7 @@ class Format:
     registers: int
     lanes: int
     nibbles: bool = False
+    steps_held: int = 1  # of a row, in one register
 
     @classmethod
     def choose(
@@ -68,15 +70,16 @@ class Format:
     ) -> "Format":
         """The target's tile, or a narrower one if too much of that would be padding."""
         lanes = target.lanes(arithmetic.sums)
+        held = lanes if arithmetic.by_lane and target.arch == "aarch64" else 1
         if arithmetic.of_blocks:  # both the integer and the float sums want registers
-            return cls(arithmetic, 6 if target.registers > 16 else 4, 2, lanes, nibbles)
+            return cls(arithmetic, 6 if target.width > 32 else 4, 2, lanes, nibbles, held)
         height, registers = target.tiles.get(arithmetic.sums, target.tiles["float32"])
         needed = (columns + (lanes - 1)) // lanes
         if registers > 2 and (-needed % registers) // 2 * 16 > needed:
             height, registers = _HEIGHT_OF_NARROW_TILES, 2
         if needed <= 1 and not nibbles:
             height, registers = _HEIGHT_OF_NARROW_TILES, 1
-        return cls(arithmetic, height, registers, lanes, nibbles)
+        return cls(arithmetic, height, registers, lanes, nibbles, held)
 
     @property
     def width(self) -> int:
@@ -124,7 +127,7 @@ def _nibble(words: Vec, place: int, target: Target) -> Vec:
 
 def _fused(tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
     for r, row in enumerate(rows):
-        tile[r] = v.fma(row[step], line, tile[r])
+        tile[r] = v.fma(_word(row, step), line, tile[r])
 
 
 def _widening(tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
@@ -140,9 +143,9 @@ def _pairs(tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
 
 def _quads(wanted: str, tile: Tile, rows: Sequence[View], step: Vec, line: Vec) -> None:
     for r, row in enumerate(rows):
-        operands = [_shifted(_repeated(row, step, line), wanted), line]
+        operands = [line, _shifted(_repeated(row, step, line), wanted)]
         if wanted == "uint8":  # LLVM 20 takes x86's bytes only as words; later ones take either
-            operands = [v.reinterpret(x, "int32") for x in operands]
+            operands = [v.reinterpret(x, "int32") for x in reversed(operands)]
         tile[r] = v.instruction(f"dot_{wanted}", "int32", tile[r], *operands)
 
 
@@ -186,23 +189,39 @@ def _shifted(codes: Vec, dtype: str) -> Vec:
     return codes if codes.dtype == dtype else (codes ^ 128).view(dtype)
 
 
+class Held(NamedTuple):
+    """Some steps of a row, in a register. It stands in for the row, with Python ints as steps."""
+
+    words: Vec
+    dtype: str
+
+
+def as_words(row: View) -> View:
+    """A row with one element for each step."""
+    return row if "float" in row.dtype else row.reshaped(row.shape[0], dtype="int32")
+
+
+def _word(row: View | Held, step: Any) -> Vec:
+    word: Vec = v.lane(row.words, step) if isinstance(row, Held) else as_words(row)[step]
+    return word
+
+
 def _repeated(row: View, step: Vec, line: Vec) -> Vec:
     """A step's 32 bits of a row, once for each column."""
-    word = row.reshaped(row.shape[0], dtype="int32")[step]
     group = 2 if row.dtype == "int16" else 4
-    return v.reinterpret(word.spread((line.lanes or 0) // group), row.dtype)
+    return v.reinterpret(_word(row, step).spread((line.lanes or 0) // group), row.dtype)
 
 
 def floats(name: str) -> Arithmetic:
     """For outputs of this dtype."""
     name = name if name == "float64" else "float32"
-    return Arithmetic(_fused, left=name, right=name, sums=name, run=FLOAT_RUN)
+    return Arithmetic(_fused, left=name, right=name, sums=name, run=FLOAT_RUN, by_lane=True)
 
 
 # By the instruction that each needs, best first.
 _INTEGERS = {
     "matrix_int8": Arithmetic(_matrices, left="int8", group=8, rows=2),
-    "dot_int8": Arithmetic(functools.partial(_quads, "int8"), left="int8", group=4),
+    "dot_int8": Arithmetic(functools.partial(_quads, "int8"), left="int8", group=4, by_lane=True),
     "dot_uint8": Arithmetic(functools.partial(_quads, "uint8"), left="uint8", group=4),
     "dot pairs": Arithmetic(_pairs, left="int16", group=2),
 }

@@ -1,10 +1,10 @@
 """The order of a product's sums: runs along the depth, each summed in registers."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ukernel import vector as v
-from ukernel.backends.simd.product.formats import Format, in_rows
+from ukernel.backends.simd.product.formats import Format, Held, as_words, in_rows
 from ukernel.backends.simd.product.weights import Weights
 from ukernel.toolkit import INPUT_BLOCK, bits
 from ukernel.vector import Span, Target, Tile, Vec, View
@@ -57,9 +57,21 @@ def sums_of_run(
         for block in v.loop((run.length + (INPUT_BLOCK - 1)) // INPUT_BLOCK):
             _add_block(tile, left, load, block, form, panels)
     else:
-        for step in v.loop(run.steps):
-            form.arithmetic.add(tile, left, step, load(step))
+        _add_steps(tile, left, load, run.steps, form)
     return in_rows(tile, form.arithmetic)
+
+
+def _add_steps(
+    tile: Tile, rows: Sequence[View], load: Callable[[Vec], Vec], steps: Any, form: Format
+) -> None:
+    count = form.steps_held
+    done = 0 if count == 1 else steps & -count
+    for first in v.loop(0, done, count) if count > 1 else ():
+        held = [Held(as_words(row)[Span(first, count)], row.dtype) for row in rows]
+        for k in range(count):
+            form.arithmetic.add(tile, held, k, load(first + k))
+    for step in v.loop(done, steps):
+        form.arithmetic.add(tile, rows, step, load(step))
 
 
 def _add_block(
@@ -74,8 +86,7 @@ def _add_block(
     dtype, steps = str(arithmetic.of_blocks), INPUT_BLOCK // arithmetic.group
     rows = [row[block * arithmetic.block_pitch :] for row in left]
     tile = v.Tile(len(rows), v.constant(0, dtype, len(panels) * form.width * 32 // bits(dtype)))
-    for step in v.loop(steps):
-        arithmetic.add(tile, rows, step, load(block * steps + step))
+    _add_steps(tile, rows, lambda step: load(block * steps + step), steps, form)
     for own in panels:
         own.scales.prefetch(block + _BLOCKS_AHEAD)
     scales = v.join(*(own.scales[block, whole].to("float32") for own in panels))
