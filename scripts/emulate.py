@@ -4,7 +4,7 @@
     python scripts/emulate.py --full           # every row, on the least CPU that can run it
     python scripts/emulate.py --cpu cortex-a53 --rows '*_cast'
     python scripts/emulate.py --windows        # the quick tests, on Windows under Wine
-    python scripts/emulate.py --windows -n 2 tests/test_cpu.py
+    python scripts/emulate.py --windows -n 2 tests/selectors/test_cpu.py
 
 The first run sets up the emulators in `.emulators/`.
 """

@@ -59,7 +59,9 @@ def cycles(loop, core):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--show", metavar="NAME", help="also print the loops with this in their name")
+    parser.add_argument(
+        "--show", metavar="NAME", help="also print the loops with this in their name"
+    )
     args = parser.parse_args()
     print(f"{'':24}" + "".join(f"{core:>14}" for core in PIPES))
     for name, *problem in problems():

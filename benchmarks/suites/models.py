@@ -220,7 +220,9 @@ def _generate_with(bits: int, thread_counts: list[int], path: Path, table: Table
                 table.rows.append({"bits": bits, "threads": threads, "prompt": length, **row})
 
     exact = _predictions(smollm.SmolLM(config, state, 16, len(tokens)), tokens)
-    own, theirs = (_divergence(_predictions(model, tokens), exact) for model in (ours, forms["plain"]))
+    own, theirs = (
+        _divergence(_predictions(model, tokens), exact) for model in (ours, forms["plain"])
+    )
     if not max(own, theirs) < 1:
         raise AssertionError(f"the {bits}-bit models disagree: divergences {own} and {theirs}")
     table.notes.append(

@@ -10,7 +10,7 @@ import ukernel as uk
 from ukernel.core.dtypes import QUANTIZED, limits
 
 F32 = np.float32
-LITERT = np.load(Path(__file__).parent / "data" / "litert_exp.npz")
+LITERT = np.load(Path(__file__).parents[1] / "data" / "litert_exp.npz")
 
 
 def described(dtype, scale, zero_point=0, shape=(None,), axis=None):

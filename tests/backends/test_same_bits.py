@@ -131,7 +131,14 @@ def calls_by_row(operator):
 
 
 OPERATORS = list(dict.fromkeys(subject.operator for subject in baseline_rows()))
-each_operator = pytest.mark.parametrize("operator", OPERATORS, ids=lambda op: op.name)
+SLOW_TO_COMPILE = {"layer_norm", "rms_norm", "log_softmax", "vecdot", "argmin", "min", "mean"}
+each_operator = pytest.mark.parametrize(
+    "operator",
+    [
+        pytest.param(op, id=op.name, marks=[pytest.mark.slow] * (op.name in SLOW_TO_COMPILE))
+        for op in OPERATORS
+    ],
+)
 
 
 @pytest.mark.skipif(not OTHER_TARGETS, reason="this CPU runs only one target")
@@ -143,6 +150,7 @@ def test_the_hosts_targets_agree(operator):
             assert not call.difference(call.run(target), expected), target.name
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(BASELINE is not AVX2, reason="needs AVX2")
 @each_operator
 def test_portable_ir_at_the_width_of_avx512_agrees(operator, monkeypatch):

@@ -7,7 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import assert_same, kernels, needs_simd
-from test_products import any_shape, assert_within_bound, fma, in_the_stated_order, normal, vector_kernels
+from test_products import (
+    any_shape,
+    assert_within_bound,
+    fma,
+    in_the_stated_order,
+    normal,
+    vector_kernels,
+)
 
 import ukernel as uk
 
@@ -225,7 +232,7 @@ def test_a_row_that_does_not_know_of_blocks_is_not_offered_them(scratch_table):
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
 def test_a_quantized_layer_is_within_a_step_of_litert(dtype):
-    recorded = np.load(Path(__file__).parent / "data" / "litert_dense.npz")
+    recorded = np.load(Path(__file__).parents[1] / "data" / "litert_dense.npz")
     shift = 128 * (dtype == "uint8")
     x, expected = recorded["x"].astype(int) + shift, recorded["out"].astype(int) + shift
     options = {

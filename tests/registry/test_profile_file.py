@@ -16,7 +16,7 @@ from ukernel.registry.profile import read_profile
 from ukernel.registry.profile_format import entry_for
 from ukernel.tuning.saving import save
 
-SAMPLE = Path(__file__).parent / "data" / "profile-format-1.json"
+SAMPLE = Path(__file__).parents[1] / "data" / "profile-format-1.json"
 TEXT = SAMPLE.read_text("utf-8")
 MEASURED = read_profile(SAMPLE).measurements
 NEW = MEASURED[0]._replace(operator="sample.new")

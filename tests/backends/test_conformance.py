@@ -10,11 +10,13 @@ import pytest
 import ukernel as uk
 
 THINNING = 23
+LONGEST = ("_layer_norm", "_rms_norm")  # tests/ops has quicker tests of them, and CI runs these
 
 
 def param(subject):
     is_narrower = subject.row.name.startswith("avx2_") and "avx512f" in uk.host_cpu().features
-    return pytest.param(subject, id=str(subject), marks=[pytest.mark.slow] * is_narrower)
+    is_slow = is_narrower or subject.row.name.endswith(LONGEST)
+    return pytest.param(subject, id=str(subject), marks=[pytest.mark.slow] * is_slow)
 
 
 SUBJECTS = [each for name in ("simd", "portable") for each in uk.testing.subjects(backend=name)]

@@ -50,7 +50,7 @@ def operator_of(body, dtype):
 
 @needs_simd
 def test_hard_cases_are_within_the_bounds():
-    script = Path(__file__).parents[1] / "scripts" / "hard_cases.py"
+    script = Path(__file__).parents[2] / "scripts" / "hard_cases.py"
     done = subprocess.run(
         [sys.executable, script, "--count", "150"], capture_output=True, text=True
     )

@@ -121,7 +121,7 @@ def test_a_small_patch_of_codes_on_every_target():
 
 @pytest.mark.parametrize("kind", INTEGER_KINDS)
 def test_int8_is_within_one_step_of_litert(kind):
-    with np.load(Path(__file__).parent / "data" / "litert_conv.npz") as stored:
+    with np.load(Path(__file__).parents[1] / "data" / "litert_conv.npz") as stored:
         parts = (stored[f"{kind}_{part}"] for part in ("x", "weights", "bias", "scales", "out"))
         x, weights, bias, scales, expected = parts
     params = {

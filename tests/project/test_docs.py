@@ -14,7 +14,7 @@ from helpers import FLOATS, needs_simd
 
 import ukernel as uk
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
 

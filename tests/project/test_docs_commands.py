@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import needs_simd
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 GUIDE = DOCS / "guides" / "backend.md"
 # What the manual's commands mean by `mylib` and `myapp`.
 LIBRARY = """

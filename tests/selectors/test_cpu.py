@@ -17,7 +17,7 @@ from ukernel.core.cpu import architecture, listed_features
 from ukernel.core.features import FEATURES
 from ukernel.selectors import host, listing, names, system
 
-DATA = Path(__file__).parents[2] / "shared/data/cpus.json"
+DATA = Path(__file__).parents[3] / "shared/data/cpus.json"
 MACHINES = {m["name"]: m for m in json.loads(DATA.read_text())} if DATA.exists() else {}
 ORDINARY = [name for name, m in MACHINES.items() if not m["flags_miss"] + m["flags_overclaim"]]
 needs_data = pytest.mark.skipif(not MACHINES, reason=f"needs {DATA}")

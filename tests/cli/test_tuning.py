@@ -286,7 +286,7 @@ def test_built_in_contenders_give_the_same_bits():
             problem = problem_of(operator, case)
             rows = problems.contenders(operator, problem)
             assert len({row.backend for row in rows}) == 1
-            # tests/test_same_bits.py compares targets. These rows differ in method too.
+            # tests/backends/test_same_bits.py compares targets. These rows differ in method too.
             if len({row.name.partition("_")[2] for row in rows}) > 1:
                 data = uk.testing.trials.inputs_for(case, problem, random)
                 pinned = (

@@ -11,7 +11,7 @@ from helpers import not_under_wine
 
 import ukernel as uk
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 BESIDE_NUMPY = r"ukernel [\d.]+ (?:ms|µs), NumPy [\d.]+ (?:ms|µs)"
 
 
