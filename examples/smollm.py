@@ -6,6 +6,7 @@ import ukernel as uk
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = 32  # weights that share a scale
+TOKENS_AT_ONCE = 96  # so that few scores are masked, and all stay in the caches
 
 
 @uk.fuse
@@ -90,8 +91,8 @@ class Layer:
         queries = rotated[:, : self.heads].swapaxes(0, 1).reshape(groups, -1, size)
         scores = uk.matmul(queries, self.keys[:, :, :stop])
         if mask is not None:
-            by_head = scores.reshape(self.heads, count, stop)
-            uk.add(by_head, mask, out=by_head)
+            newest = scores.reshape(self.heads, count, stop)[..., start:]
+            uk.add(newest, mask, out=newest)
         attended = uk.matmul(uk.softmax(scores, out=scores), self.values[:, :stop])
         return self.mix(attended.reshape(self.heads, count, size).swapaxes(0, 1).reshape(count, -1))
 
@@ -120,11 +121,16 @@ class SmolLM:
 
     def __call__(self, tokens, start):
         """The next token's logits. Earlier calls have given the `start` tokens before these."""
+        for first in range(0, len(tokens), TOKENS_AT_ONCE):
+            x = self.read(tokens[first : first + TOKENS_AT_ONCE], start + first)
+        return self.logits(self.steps.normalize(x[-1:], self.gain))[0]
+
+    def read(self, tokens, start):
         stop, mask = start + len(tokens), None
         if len(tokens) > 1:  # no token may see a later one
-            mask = np.triu(np.full((len(tokens), stop), -np.inf, np.float32), start + 1)
+            mask = np.triu(np.full((len(tokens),) * 2, -np.inf, np.float32), 1)
         position = start, self.cos[start:stop], self.sin[start:stop], mask
         x = uk.cast(self.words[tokens], "float32")
         for layer in self.layers:
             x = layer(x, *position)
-        return self.logits(self.steps.normalize(x[-1:], self.gain))[0]
+        return x

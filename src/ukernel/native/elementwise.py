@@ -90,15 +90,15 @@ class _Planner:
     def plan(self) -> None:
         *outer, last = self._axes
         awkward = [k for k, stride in enumerate(last.strides) if not self._takes(k, stride)]
-        if outer and self._joins_rows(outer, last):
+        if awkward and (across := self._axis_to_transpose(awkward)) is not None:
+            self._transposed([*outer[:across], *outer[across + 1 :], outer[across], last], awkward)
+        elif outer and self._joins_rows(outer, last):
             inner = [last]
             while len(outer) > 1 and _length([outer[-1], *inner]) < self._loop.width:
                 inner.insert(0, outer.pop())
             self._in_blocks(outer, [Axis(int(length), strides) for length, strides in inner])
         elif not awkward:
             self._directly()
-        elif (across := self._axis_to_transpose(awkward)) is not None:
-            self._transposed([*outer[:across], *outer[across + 1 :], outer[across], last], awkward)
         else:
             self._in_blocks(self._axes, [])
 

@@ -33,7 +33,7 @@ def _matmul(problem: uk.Problem, target: Target) -> Callable[..., None]:
                 sums = result.at(1, 0).at(1, 0)
                 one_sum(planner, left=left.at(1, 0), right=right.at(1, 0), out=sums)
             # Vectors run along the columns. The transposed product has the same sums.
-            elif result.shape[2] == 1 and result.shape[1] > 1:
+            elif (result.shape[2] == 1 and result.shape[1] > 1) or _lies_in_columns(left, result):
                 swapped.plan(planner, right.sliced(0, 0, left.shape[0]), left, _transposed(result))
             else:
                 as_given.plan(planner, left, right, result)
@@ -54,6 +54,13 @@ def _as_matrices(a: Strided, b: Strided, out: Strided) -> list[Strided]:
 
 def _transposed(matrices: Strided) -> Strided:
     return matrices.with_axes([0, 2, 1])
+
+
+def _lies_in_columns(left: Strided, result: Strided) -> bool:
+    """Whether the left operand's columns are contiguous, and it is larger than the result."""
+    _, rows, depth = left.shape
+    is_turned = left.strides[2] != left.itemsize and left.strides[1] == left.itemsize
+    return bool(is_turned and rows >= 16 and depth > result.shape[2])
 
 
 def _has_even_rows(matrices: Strided) -> bool:

@@ -30,6 +30,9 @@ def plan_rows(passes: Passes, data: Array, planner: Planner, *arrays: Strided) -
     count = len(passes.body.inputs)
     if passes.takes_any_order:
         arrays = tuple(_in_memory_order(x) if x.core > 1 else x for x in arrays)
+    if passes.writes_rows:
+        out = next(x for x in arrays[count:] if x.core)
+        arrays = (*(_in_reach_of(planner, out, x) for x in arrays[:count]), *arrays[count:])
     flat = [_in_one_axis(planner, x) if x.core > 1 else (x, x) for x in arrays]
     for x, (copy, _) in zip(arrays[:count], flat, strict=False):
         if copy is not x and x.size:
@@ -52,17 +55,37 @@ def _in_memory_order(x: Strided) -> Strided:
     return replace(x, shape=shape, strides=strides, core=len(axes))
 
 
+def _closest(x: Strided) -> int:
+    """The axis along which elements are nearest to each other."""
+    return min(range(x.ndim), key=lambda k: abs(x.strides[k]) if x.shape[k] > 1 else math.inf)
+
+
+def _in_reach_of(planner: Planner, out: Strided, x: Strided) -> Strided:
+    """x, or a copy in the output's order if no direction of lanes would suit both."""
+    if x.ndim < 3 or x.strides[-1] == out.strides[-1] or x.shape != out.shape or 0 in x.strides:
+        return x
+    closest = _closest(out)
+    if not x.size or _closest(x) == closest or (closest == x.ndim - 1 and x.shape[-1] >= LANES):
+        return x
+    room = _room(planner, x, sorted(range(x.ndim), key=lambda k: -abs(out.strides[k])))
+    planner.copy(x, room)
+    return replace(room, core=x.core)
+
+
+def _room(planner: Planner, x: Strided, order: list[int]) -> Strided:
+    room = planner.workspace(name_of(x.dtype), *(x.shape[k] for k in order))
+    return room.with_axes([order.index(k) for k in range(x.ndim)])
+
+
 def _in_one_axis(planner: Planner, x: Strided) -> tuple[Strided, Strided]:
     """Room for rows that no one stride can walk: in their shape, and flat.
 
     Rows that lie side by side stay so, which spares transposing them.
     """
     batch, order = x.ndim - x.core, list(range(x.ndim))
-    closest = min(order, key=lambda k: abs(x.strides[k]) if x.shape[k] > 1 else math.inf)
-    if closest < batch:
+    if (closest := _closest(x)) < batch:
         order.append(order.pop(closest))
-    room = planner.workspace(name_of(x.dtype), *(x.shape[k] for k in order))
-    room = room.with_axes([order.index(k) for k in range(x.ndim)])
+    room = _room(planner, x, order)
     shape = (*x.shape[:batch], math.prod(x.shape[batch:]))
     return room, replace(
         room, shape=shape, strides=(*room.strides[:batch], room.strides[-1]), core=1

@@ -41,6 +41,8 @@ def few_rows(
     totals, columns = room[0], out.shape[2]
     for batch in v.loop(out.shape[0]):
         x = rows.values[batch, 0 : out.shape[1]]
+        if weights.layout != "panels":
+            x = x.loading(lambda term: term.to(form.arithmetic.sums))
         for first in v.loop(0, columns, COLUMNS):
             count = v.at_most(columns - first, COLUMNS)
             first_panel, panels = first // form.width, (count + (form.width - 1)) // form.width
@@ -70,7 +72,7 @@ def _by_panels(
     """Several panels at once give several streams from memory, and hide each sum's latency."""
     line_bytes = form.line * toolkit.bits(weights.values.dtype) // 8
     panel_bytes = weights.values.strides[1]
-    for first, together in v.runs(count, form.panels_for_one_row, 1):
+    for first, together in v.runs(count, *sorted({form.panels_for_one_row, 1}, reverse=True)):
         panels = [first_panel + first + k for k in range(together)]
         owns = [weights.of_panel(batch, panel) for panel in panels]
         so_far = v.Tile(together, v.constant(0, form.arithmetic.sums, form.width))
@@ -132,6 +134,7 @@ def _by_lines(
 ) -> None:
     """A few whole lines at a time are added to sums in memory."""
     lanes, totals, sums = form.lanes, room[0], room[1]
+    ahead = v.where(count < 256, 2 * _LINES_AT_ONCE * matrix.strides[0], 0)
     for row in v.loop(x.shape[0]):
         for first in v.loop(0, count, lanes):
             sums[row, Span(first, lanes)] = totals[row, Span(first, lanes)] = 0
@@ -146,8 +149,8 @@ def _by_lines(
                         part = v.fma(term, matrix[depth, span].to(part.dtype), part)
                     sums[row, Span(span.start, lanes)] = part
                     # The rows share the fetching of the next lines.
-                    for k in range(0, height, FEW_ROWS):
-                        matrix.prefetch(depths[-1] + 1 + k + row, span.start)
+                    for k in range(min(height, 3)):
+                        matrix.prefetch(depths[-1] + 1 + 3 * row + k, span.start, ahead=ahead)
         for first in v.loop(0, count, lanes):
             _end_run(room, x.shape[0], Span(first, lanes))
 

@@ -17,7 +17,10 @@ from ukernel.vector import Formula, Span, Vec, View
 
 
 class Finish(NamedTuple):
-    """What turns sums into outputs. `bias` is (batch, columns). Any part may be `None`."""
+    """What turns sums into outputs. Any part may be `None`.
+
+    `bias` is (batch, columns); or for floats, (batch, rows, 1).
+    """
 
     bias: Any
     activation: Any
@@ -32,9 +35,13 @@ def writers(
     def write(place: Span, biased: Callable[[Vec, Any], Vec], row: Any, totals: Vec) -> None:
         out[batch, row, place] = activated(biased(totals, (batch, row)), finish)
 
+    biased: Callable[[Vec, Any], Vec]
     for span in _whole_or_part(out.shape[2] - left_edge, form.width):
-        bias = None if finish.bias is None else finish.bias[batch, span + left_edge]
-        if form.arithmetic.is_integer:
+        is_by_row = finish.bias is not None and finish.bias.ndim == 3
+        bias = None if finish.bias is None or is_by_row else finish.bias[batch, span + left_edge]
+        if is_by_row:
+            biased = functools.partial(_by_row, finish.bias)
+        elif form.arithmetic.is_integer:
             biased = _from_integers(bias, rows, own, Span(0, form.width))
         else:
             biased = functools.partial(_from_floats, bias)
@@ -51,6 +58,10 @@ def _whole_or_part(left: Vec, width: int) -> Iterator[Span]:
 
 def _from_floats(bias: Vec | None, total: Vec, at: Any) -> Vec:
     return total if bias is None else total + bias.to(total.dtype)
+
+
+def _by_row(bias: View, total: Vec, at: Any) -> Vec:
+    return _from_floats(bias[*at, 0], total, at)
 
 
 def _from_integers(

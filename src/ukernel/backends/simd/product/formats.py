@@ -99,6 +99,8 @@ class Format:
     @property
     def panels_for_one_row(self) -> int:
         """How many a single row takes at once."""
+        if self.arithmetic.of_blocks:  # whose sums do not wait for each other
+            return 1
         return max(_CHAINS // (self.registers * self.arithmetic.rows), 1)
 
     def load(self, line: View, target: Target) -> Vec:

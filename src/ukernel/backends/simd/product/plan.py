@@ -12,11 +12,13 @@ from ukernel.backends.simd.product.few_rows import COLUMNS, FEW_ROWS, few_rows
 from ukernel.backends.simd.product.finish import Finish, activation_formula
 from ukernel.backends.simd.product.formats import Format, blocks_on, floats, integers_on
 from ukernel.backends.simd.product.parts import Part, parts
-from ukernel.backends.simd.product.rows import Gathered, Reader, shift_between
+from ukernel.backends.simd.product.rows import Gathered, Reader, Rows, shift_between
 from ukernel.backends.simd.product.tiles import many_rows
 from ukernel.backends.simd.product.weights import Packed, Weights, as_nibbles, in_panels, per_column
 from ukernel.toolkit import Array
 from ukernel.vector import Planner, Strided, Target, least, most
+
+_ENOUGH_TO_TURN = 16
 
 
 class Product:
@@ -97,6 +99,9 @@ class Product:
         is_plain = self._quant is None and not self._arithmetic.is_integer
         few = 1 if is_packed else FEW_ROWS * is_plain
         has_few_rows = not longest and few and 0 < out.shape[1] <= few
+        has_few_columns = is_plain and not (longest or has_few_rows) and 0 < columns <= FEW_ROWS
+        has_few_columns = has_few_columns and least(out.shape[1], depth) >= _ENOUGH_TO_TURN
+        has_few_columns = planner.variant("few columns", has_few_columns, False)
 
         for batches, tops, panels in parts(planner, form, out.shape, depth, longest, is_packed):
             first = panels.first * form.width
@@ -108,9 +113,10 @@ class Product:
                 tops.of(batches.of(out, 0), 1).sliced(2, first, count),
                 Finish(own_bias, self._activation, self._quantize),
             )
-            if has_few_rows:
-                room = planner.workspace(form.arithmetic.sums, 2, few, COLUMNS + 64)
-                few_rows(planner, *operands, room, form=form)
+            if has_few_rows or has_few_columns:
+                room = planner.workspace(form.arithmetic.sums, 2, FEW_ROWS, COLUMNS + 64)
+                turned = _transposed(*operands, form) if has_few_columns else operands
+                few_rows(planner, *turned, room, form=form)
                 continue
             sums, spare = planner.workspace(form.arithmetic.sums, tops.longest * form.width), None
             if not is_packed:  # with room for a whole last square, or block
@@ -164,6 +170,20 @@ class Product:
             given = np.asarray(self._quant.zero_point, np.int8)
             zeros = per_column(np.broadcast_to(given, scales.shape), batch, form)
         return per_column(scales, batch, form), zeros
+
+
+def _transposed(
+    rows: Rows, weights: Weights, out: Strided, finish: Finish, form: Format
+) -> tuple[Rows, Weights, Strided, Finish]:
+    """The same sums, with the lanes along the rows. The weights are one panel of plain floats."""
+    left, (batch, _, columns) = weights.values, out.shape
+    if weights.layout == "panels":
+        strides = left.strides[0], left.itemsize, form.width * left.itemsize
+        left = replace(left, shape=(batch, columns, weights.depth), strides=strides)
+    left = left.with_axes([0, 2, 1]) if weights.layout == "lines" else left
+    bias = finish.bias and finish.bias.with_axes([0, 1, None])
+    right = weights._replace(values=rows.values, layout="columns")
+    return Rows(left), right, out.with_axes([0, 2, 1]), finish._replace(bias=bias)
 
 
 def _cut_batch(array: Strided, batches: Part) -> Strided:

@@ -55,7 +55,7 @@ def sums_of_run(
     tile = v.Tile(len(left), v.constant(0, form.arithmetic.sums, len(panels) * form.width))
     if form.arithmetic.of_blocks:
         for block in v.loop((run.length + (INPUT_BLOCK - 1)) // INPUT_BLOCK):
-            _add_block(tile, left, load, block, form, panels)
+            _add_block(tile, left, load, block, form, *panels)
     else:
         _add_steps(tile, left, load, run.steps, form)
     return in_rows(tile, form.arithmetic)
@@ -80,16 +80,15 @@ def _add_block(
     load: Callable[[Vec], Vec],
     block: Vec,
     form: Format,
-    panels: Sequence[Weights],
+    own: Weights,
 ) -> None:
     arithmetic, whole = form.arithmetic, Span(0, form.width)
     dtype, steps = str(arithmetic.of_blocks), INPUT_BLOCK // arithmetic.group
     rows = [row[block * arithmetic.block_pitch :] for row in left]
-    tile = v.Tile(len(rows), v.constant(0, dtype, len(panels) * form.width * 32 // bits(dtype)))
+    tile = v.Tile(len(rows), v.constant(0, dtype, form.width * 32 // bits(dtype)))
     _add_steps(tile, rows, lambda step: load(block * steps + step), steps, form)
-    for own in panels:
-        own.scales.prefetch(block + _BLOCKS_AHEAD)
-    scales = v.join(*(own.scales[block, whole].to("float32") for own in panels))
+    own.scales.prefetch(block + _BLOCKS_AHEAD)
+    scales = own.scales[block, whole].to("float32")
     for r, (row, sums) in enumerate(zip(rows, tile, strict=True)):
         if dtype == "int16":
             sums = v.instruction("dot pairs", "int32", sums, v.constant(1, dtype, sums.lanes))
