@@ -1,21 +1,21 @@
 """Every built-in row, through the kit. To be registered is to be tested.
 
-The quick set takes a sample of each row's lengths, on the widest vectors.
+These take a sample of each row's lengths. The quick set has a quarter of the rows, and CI the rest.
 """
 
 import dataclasses
+import zlib
 
 import pytest
 
 import ukernel as uk
 
 THINNING = 23
-LONGEST = ("_layer_norm", "_rms_norm")  # tests/ops has quicker tests of them, and CI runs these
 
 
 def param(subject):
     is_narrower = subject.row.name.startswith("avx2_") and "avx512f" in uk.host_cpu().features
-    is_slow = is_narrower or subject.row.name.endswith(LONGEST)
+    is_slow = is_narrower or zlib.crc32(subject.row.name.partition("_")[2].encode()) % 4 > 0
     return pytest.param(subject, id=str(subject), marks=[pytest.mark.slow] * is_slow)
 
 

@@ -133,6 +133,7 @@ def test_neonfp16_rows_compute_in_half_precision(stem):
     assert stem == "fused" or "fcvt" not in code  # the sample chain ends with a cast
 
 
+@pytest.mark.slow
 def test_neon_rows_have_no_half_arithmetic_which_a_cortex_a53_lacks():
     for name, programs in programs_by_row(NEON).items():
         assert not any(HALF_ARITHMETIC.search(assembly(program)) for program in programs), name
@@ -176,7 +177,8 @@ def test_a_products_sums_stay_in_their_registers(target):
     problem = uk.dense.problem(x, weights=weights, weights_quant=quant, out=out, cpu=cpu)
     (row,) = (row for row in uk.dense.rows() if row.name == f"{target.name}_int8_dense")
     found = innermost_loops(assembly(row.prepare.programs(problem)[-1]))
-    (loop,) = (loop for loop in found if len(re.findall(r"\t(vpdpbusd|sdot)\t", loop)) == 24)
+    count = 80 if target is NEON_DOT else 24
+    (loop,) = (loop for loop in found if len(re.findall(r"\t(vpdpbusd|sdot)\t", loop)) == count)
     assert not re.search(r"%r[sb]p|\[sp|vmov\w+\t%zmm\d+, %zmm|\tmov\tv", loop)
 
 

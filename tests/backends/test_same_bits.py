@@ -93,10 +93,12 @@ def inputs_for(operator, problem):
         pools = [ordinary(rng, t, (11_003,)) for t in dtypes]
     else:  # sums spread a NaN far, so extremes are rare
         pools = [rng.permutation(np.append(ordinary(rng, t, (2000,)), extremes(t))) for t in dtypes]
-    return [
-        np.resize(pool, [len(pool) if size is None else size for size in info.shape])
-        for pool, info in zip(pools, problem.inputs, strict=True)
-    ]
+
+    def filled(pool, shape):
+        sizes = [*[5] * (len(shape) - 1), len(pool)]
+        return np.resize(pool, [sizes[k] if n is None else n for k, n in enumerate(shape)])
+
+    return [filled(pool, info.shape) for pool, info in zip(pools, problem.inputs, strict=True)]
 
 
 def along_the_leading_axis(case):

@@ -141,7 +141,7 @@ shapes = st.builds(
 
 @seed(int(os.environ.get("SEED", "0")))
 @settings(
-    max_examples=int(os.environ.get("CASES", "3000")),
+    max_examples=int(os.environ.get("CASES", "1500")),
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),

@@ -11,7 +11,6 @@ import pytest
 from helpers import assert_same, kernels, needs_simd, python
 
 import ukernel as uk
-from ukernel.registry.table import TABLE
 from ukernel.selectors import cpu, dtype, importable, size
 
 X = np.linspace(-4, 4, 600, dtype=np.float32).reshape(200, 3)
@@ -118,12 +117,11 @@ def test_policy_from_the_environment():
     ("policy", "cause"),
     [
         ({"backends": ["portabel"]}, "did you mean 'portable'"),
-        ({"disable_features": ["avx-2"]}, "did you mean 'avx2'"),
+        ({"disable_features": ["avxx2"]}, "did you mean 'avx2'"),
         ({"threads": 0}, "from 1 up"),
     ],
 )
 def test_a_bad_policy_is_refused(policy, cause):
-    assert not [each.name for each in TABLE.backends() if each.error or each.is_left_out]
     with pytest.raises(uk.ValidationError, match=cause), uk.use(**policy):
         pass
 

@@ -16,7 +16,7 @@ from ukernel.testing.lookup import harness_for
 pytestmark = pytest.mark.usefixtures("scratch_table")
 
 BUILT_IN = {name: getattr(uk, name) for name in uk.ops.__all__}
-QUICK = ("vecdot", "softmax", "add")
+QUICK = ("softmax", "add")
 HAS_A_BATCH_OF_IMAGES = ("conv2d", "max_pool2d", "avg_pool2d")
 
 

@@ -7,7 +7,7 @@ raises `TypeError`, for arguments that are left to NumPy.
 import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +15,9 @@ from ukernel.fusion import composites, meanings, statistics, views
 from ukernel.fusion.calls import Meaning
 from ukernel.fusion.composites import convert, on_a_source, ufunc_step
 from ukernel.fusion.standins import Pack, StandIn
+from ukernel.fusion.trace import Trace
 from ukernel.fusion.values import Value
 from ukernel.native.recording import placeholder
-
-if TYPE_CHECKING:
-    from ukernel.fusion.guards import Guards
 
 Recipe = Callable[..., Any]
 
@@ -34,7 +32,7 @@ _ROUNDINGS = {order: Meaning(meanings.rounded, np.round, order) for order in ("K
 
 
 def ufunc(
-    trace: "Guards",
+    trace: Trace,
     function: np.ufunc,
     *args: Any,
     out: Any = None,
@@ -63,7 +61,7 @@ def ufunc(
     return into(trace, outs[0], result, where) if outs else result
 
 
-def into(trace: "Guards", out: Any, result: Any, where: Any = True) -> Any:
+def into(trace: Trace, out: Any, result: Any, where: Any = True) -> Any:
     """`out`, once it has been given a step's result."""
     if out is None or result is NotImplemented:
         return result
@@ -96,7 +94,7 @@ def _reducing(function: Any, meaning: Any, *names: str, order: Any = "K") -> Rec
     """For a reduction whose arguments, after the array and its axes, have this order."""
     step = Meaning(functools.partial(statistics.reducing, meaning), function, order)
 
-    def recipe(trace: "Guards", a: Any, *args: Any, **keywords: Any) -> Any:
+    def recipe(trace: Trace, a: Any, *args: Any, **keywords: Any) -> Any:
         if not (args or keywords):
             return trace.apply(step, [a])
         given = (*zip(names, args, strict=False), *keywords.items())
@@ -109,7 +107,7 @@ def _reducing(function: Any, meaning: Any, *names: str, order: Any = "K") -> Rec
 def _position(function: Any, meaning: Any) -> Recipe:
     along_an_axis = _reducing(function, meaning, "axis", "out", order="C")
 
-    def recipe(trace: "Guards", a: Any, *args: Any, **keywords: Any) -> Any:
+    def recipe(trace: Trace, a: Any, *args: Any, **keywords: Any) -> Any:
         is_flat = type(a) is np.ndarray and a.flags.c_contiguous and not (args or keywords)
         return along_an_axis(trace, a.ravel() if is_flat else a, *args, **keywords)
 
@@ -117,7 +115,7 @@ def _position(function: Any, meaning: Any) -> Recipe:
 
 
 def _average(
-    trace: "Guards", a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = False
+    trace: Trace, a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = False
 ) -> Any:
     if weights is None:
         return REDUCTIONS["mean"](trace, a, axis, keepdims=keepdims)
@@ -151,7 +149,7 @@ def _average(
 
 
 def _clip(
-    trace: "Guards",
+    trace: Trace,
     a: Any,
     a_min: Any = None,
     a_max: Any = None,
@@ -164,7 +162,7 @@ def _clip(
     return into(trace, out, trace.apply(_CLIP, [a, *bounds]))
 
 
-def _round(trace: "Guards", a: Any, decimals: int = 0, out: Any = None) -> Any:
+def _round(trace: Trace, a: Any, decimals: int = 0, out: Any = None) -> Any:
     if trace.has_data and getattr(getattr(a, "dtype", None), "kind", "") != "f":
         return NotImplemented  # NumPy may give the array itself
     return into(
@@ -174,7 +172,7 @@ def _round(trace: "Guards", a: Any, decimals: int = 0, out: Any = None) -> Any:
     )
 
 
-def _select(trace: "Guards", conditions: Any, choices: Any, default: Any = 0) -> Any:
+def _select(trace: Trace, conditions: Any, choices: Any, default: Any = 0) -> Any:
     masks, values = composites.listed(conditions), composites.listed(choices)
     return (
         trace.apply(_SELECT, [*masks, *values, default])
@@ -183,11 +181,11 @@ def _select(trace: "Guards", conditions: Any, choices: Any, default: Any = 0) ->
     )
 
 
-def _nan_to_num(trace: "Guards", x: Any, **replacements: Any) -> Any:
+def _nan_to_num(trace: Trace, x: Any, **replacements: Any) -> Any:
     return trace.apply(_NAN_TO_NUM, [x], tuple(replacements.items()))
 
 
-def _full_like(trace: "Guards", a: Any, fill_value: Any, dtype: Any = None) -> Any:
+def _full_like(trace: Trace, a: Any, fill_value: Any, dtype: Any = None) -> Any:
     if (
         isinstance(fill_value, list | tuple)
         or getattr(fill_value, "ndim", 0) > 0
@@ -206,14 +204,14 @@ def _full_like(trace: "Guards", a: Any, fill_value: Any, dtype: Any = None) -> A
 
 
 @on_a_source
-def _empty_like(trace: "Guards", a: StandIn, dtype: Any = None) -> Any:
+def _empty_like(trace: Trace, a: StandIn, dtype: Any = None) -> Any:
     if not trace.has_data:
         return _full_like(trace, a, 0, dtype)
     return Value(None, (), a.shape, a.value.order, np.dtype(dtype or a.dtype), None).empty()
 
 
 def _astype(
-    trace: "Guards",
+    trace: Trace,
     a: Any,
     dtype: Any,
     order: str = "K",
@@ -230,7 +228,7 @@ def _astype(
 
 
 def _as_array(
-    trace: "Guards", a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None
+    trace: Trace, a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None
 ) -> Any:
     if type(a) is Pack and dtype is None and order is None and copy is not False:
         return composites.stack(trace, a)
@@ -244,7 +242,7 @@ def _as_array(
 
 def _moving(name: str, is_a_method: bool = False) -> Recipe:
     @on_a_source
-    def recipe(trace: "Guards", a: StandIn, *args: Any, **keywords: Any) -> Any:
+    def recipe(trace: Trace, a: StandIn, *args: Any, **keywords: Any) -> Any:
         if is_a_method:
             return views.of_axes(trace, a, operator.methodcaller(name, *args, **keywords))
         return views.of_axes(trace, a, lambda x: getattr(np, name)(x, *args, **keywords))
@@ -253,7 +251,7 @@ def _moving(name: str, is_a_method: bool = False) -> Recipe:
 
 
 @on_a_source
-def _reshape(trace: "Guards", a: StandIn, *sizes: Any) -> Any:
+def _reshape(trace: Trace, a: StandIn, *sizes: Any) -> Any:
     """A view, if it only adds or drops axes of length 1."""
     if not trace.has_data or a.base is not None or a.value.order is not None:
         return NotImplemented
@@ -279,7 +277,7 @@ def _about(function: Callable[..., Any]) -> Recipe:
             return x
         return x.dtype.type(0) if x.value.is_scalar else placeholder([1] * x.ndim, x.dtype)
 
-    def recipe(trace: "Guards", *args: Any) -> Any:
+    def recipe(trace: Trace, *args: Any) -> Any:
         return function(*map(outline, args)) if StandIn in map(type, args) else NotImplemented
 
     return recipe
