@@ -46,7 +46,7 @@ def test_to_every_dtype(source):
     with np.errstate(all="ignore"):
         x = samples(source)
     for target in [*FLOATS, *INTEGERS]:
-        expected, vector = oracle(x, target), "int64" not in source + target
+        expected, vector = oracle(x, target), not ("int64" in source and "float16" in target)
         for kernel in kernels(uk.cast, x, dtype=target, vector=vector):
             assert_same(kernel.run(x), expected, f"{kernel.name} to {target}")
 
@@ -68,8 +68,8 @@ def test_refusals(dtype, cause):
 @pytest.mark.parametrize("name", [*FLOATS, *INTEGERS])
 def test_to_and_from_bool_with_the_dtype_by_position(name):
     x = np.resize(extremes(resolve(name)), 200)
-    mask, is_vector = np.array([value != 0 for value in wide(x)]), "int64" not in name
-    for kernel in kernels(uk.cast, x, bool, vector=is_vector):
+    mask = np.array([value != 0 for value in wide(x)])
+    for kernel in kernels(uk.cast, x, bool):
         assert_same(kernel.run(x), mask, kernel.name)
-    for kernel in kernels(uk.cast, mask, name, vector=is_vector):
+    for kernel in kernels(uk.cast, mask, name):
         assert_same(kernel.run(mask), np.where(mask, 1, 0).astype(x.dtype), kernel.name)

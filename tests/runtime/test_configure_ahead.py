@@ -35,6 +35,7 @@ def built(monkeypatch):
 
 def opened(case, axes):
     def info(x):
+        x = uk.TensorInfo.of(x) if isinstance(x, np.ndarray) else x
         if not isinstance(x, uk.TensorInfo) or (x.quant and x.quant.axis is not None):
             return x
         shape = [None if k - x.ndim in axes else n for k, n in enumerate(x.shape)]

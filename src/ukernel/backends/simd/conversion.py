@@ -13,8 +13,10 @@ from ukernel.toolkit import (
     BY_BLOCK,
     CODES,
     FLOATS,
+    HALF_FLOATS,
     NARROW_INTEGERS,
     QUANTIZED,
+    REAL,
     bits,
     quantized_input,
     scale_and_zero,
@@ -22,7 +24,7 @@ from ukernel.toolkit import (
 )
 from ukernel.vector import Formula, OfQuantization, Vec
 
-_CASTABLE = (*FLOATS, *NARROW_INTEGERS, "bool")
+_NARROW = (*FLOATS, *NARROW_INTEGERS, "bool")
 _JUST_UNDER_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
 _STEP = 1 << 16  # in the fixed point of `quantize_by_product`
 # Within 256 steps, the quotient's rounding, the gain's and the product's come to under 3 units.
@@ -100,7 +102,9 @@ def _dequantize(problem: uk.Problem) -> Formula:
 _CONVERSIONS: list[
     tuple[Any, tuple[str, ...], tuple[str, ...], Callable[[uk.Problem], Formula]]
 ] = [
-    (uk.cast, _CASTABLE, _CASTABLE, _cast),
+    (uk.cast, _NARROW, REAL, _cast),
+    # To a 16-bit float, they would be rounded twice.
+    (uk.cast, ("int64", "uint64"), tuple(x for x in REAL if x not in HALF_FLOATS), _cast),
     (uk.quantize, FLOATS, (*QUANTIZED, "uint16"), _quantize),
     (uk.dequantize, CODES, FLOATS, _dequantize),
 ]

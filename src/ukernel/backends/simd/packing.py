@@ -8,11 +8,16 @@ import numpy as np
 import ukernel as uk
 from ukernel import vector as v
 from ukernel.backends.simd.rows import add_plans
-from ukernel.selectors import dtype
+from ukernel.selectors import Selector, dtype
 from ukernel.toolkit import ACTIVATION_BOUNDS
 from ukernel.vector import Planner, Span, Strided, Target, Vec, View
 
 _PIXELS_AT_ONCE = 32  # few enough that their rows stay in cache from one group to the next
+_KNOWN_BLOCK = Selector(  # each has code of its own, which is built at configure
+    "a known block",
+    lambda problem: problem.inputs[0].shape[2] is not None,
+    lambda problem: f"given {problem.inputs[0].shape}",
+)
 
 
 def _places(flat: View, block: int) -> Iterator[tuple[Vec, Span, Vec]]:
@@ -63,4 +68,11 @@ def register(registry: uk.Registry) -> None:
     add_plans(
         registry, uk.pack_channels, "f32_pack_channels", when, lambda *_: _plan_pack, axes=(1,)
     )
-    add_plans(registry, uk.unpack_channels, "f32_unpack_channels", when, _prepare_unpack, axes=(0,))
+    add_plans(
+        registry,
+        uk.unpack_channels,
+        "f32_unpack_channels",
+        when & _KNOWN_BLOCK,
+        _prepare_unpack,
+        axes=(0,),
+    )

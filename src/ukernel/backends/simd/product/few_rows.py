@@ -105,6 +105,8 @@ def _by_columns(
 ) -> None:
     """Squares of weights are transposed in registers. Two take turns, to hide a sum's latency."""
     side, dtype, totals, sums = form.lanes, form.arithmetic.sums, room[0], room[1]
+    is_short = weights.depth <= 8 * side  # so that the next columns are needed soon
+    ahead = v.where(is_short, 4 * side * matrix.strides[0], 2 * side * matrix.strides[1])
     for left_edge in v.loop(0, count, 2 * side):
         pair, stop = Span(left_edge, 2 * side), v.at_most(left_edge + 2 * side, count)
         for row in v.loop(x.shape[0]):
@@ -119,7 +121,7 @@ def _by_columns(
                 for first in v.loop(left_edge, stop, side):
                     columns = [v.at_most(first + k, count - 1) for k in range(side)]
                     for k in columns:
-                        matrix.prefetch(k, run.start + span.start + 2 * side)
+                        matrix.prefetch(k, run.start + span.start, ahead=ahead)
                     square = v.transpose([matrix[k, span + run.start].to(dtype) for k in columns])
                     for row in v.loop(x.shape[0]):
                         part = sums[row, Span(first, side)]

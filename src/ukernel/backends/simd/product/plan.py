@@ -100,7 +100,7 @@ class Product:
         few = 1 if is_packed else FEW_ROWS * is_plain
         has_few_rows = not longest and few and 0 < out.shape[1] <= few
         has_few_columns = is_plain and not (longest or has_few_rows) and 0 < columns <= FEW_ROWS
-        has_few_columns = has_few_columns and least(out.shape[1], depth) >= _ENOUGH_TO_TURN
+        has_few_columns = has_few_columns and out.shape[1] >= _ENOUGH_TO_TURN and depth > 0
         has_few_columns = planner.variant("few columns", has_few_columns, False)
 
         for batches, tops, panels in parts(planner, form, out.shape, depth, longest, is_packed):
@@ -108,7 +108,9 @@ class Product:
             count = least(panels.length * form.width, columns - first)
             own_bias = bias and _cut_batch(bias, batches).sliced(1, first, count)
             operands = (
-                reader.block(planner, left, batches, tops, columns),
+                Rows(tops.of(batches.of(left, 0), 1))
+                if has_few_columns and isinstance(left, Strided)
+                else reader.block(planner, left, batches, tops, columns),
                 _cut_weights(weights, batches, panels, form),
                 tops.of(batches.of(out, 0), 1).sliced(2, first, count),
                 Finish(own_bias, self._activation, self._quantize),
@@ -183,6 +185,8 @@ def _transposed(
     left = left.with_axes([0, 2, 1]) if weights.layout == "lines" else left
     bias = finish.bias and finish.bias.with_axes([0, 1, None])
     right = weights._replace(values=rows.values, layout="columns")
+    if rows.values.strides[2] != rows.values.itemsize or weights.depth < _ENOUGH_TO_TURN // 2:
+        right = right._replace(values=rows.values.with_axes([0, 2, 1]), layout="lines")
     return Rows(left), right, out.with_axes([0, 2, 1]), finish._replace(bias=bias)
 
 
