@@ -6,7 +6,7 @@ print(uk.sigmoid.explain(x))        # every row's verdict
 uk.sigmoid(x)                       # configure (cached) and run
 """
 
-from importlib import import_module as _import_module
+import importlib as _importlib
 from typing import TYPE_CHECKING
 
 from ukernel import selectors
@@ -19,6 +19,7 @@ from ukernel.core.errors import (
     Status,
     ValidationError,
 )
+from ukernel.core.lock import BUILD_LOCK as _BUILD_LOCK
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
@@ -65,6 +66,10 @@ if TYPE_CHECKING:
     from ukernel.runtime.operator import Operator
     from ukernel.tuning import Tuning, tune
 else:
+
+    def _import_module(name: str) -> object:
+        with _BUILD_LOCK:  # for which a fork waits
+            return _importlib.import_module(name)
 
     def __getattr__(name: str) -> object:
         if name in ("ops", "testing", "vector"):

@@ -53,7 +53,8 @@ def rows(scratch_table):
     twice.register("nowhere", when=cpu("neon") & cpu("avx2"))(print)
 
 
-def test_report(cli):
+def test_report(cli, monkeypatch):
+    monkeypatch.setenv("UKERNEL_CACHE", "off")  # which other tests are filling
     assert as_json(cli, "report") == uk.report().as_dict()
 
 

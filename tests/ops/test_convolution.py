@@ -389,3 +389,20 @@ def test_a_row_is_offered_new_forms_only_if_it_takes_them():
 def test_refusals(x, params, cause):
     with pytest.raises(uk.ValidationError, match=cause):
         uk.conv2d(x, **{"weights": W} | params)
+
+
+@needs_simd
+@pytest.mark.parametrize(("channels", "filters"), [(4, 4), (3, 2), (8, 8), (2, 1), (1, 8)])
+def test_small_groups_are_exact_on_whole_numbers_in_any_layout(channels, filters):
+    random, groups = np.random.default_rng(0), 5
+    x = random.integers(-9, 9, (2, 6, 11, groups * channels)).astype(np.float32)
+    weights = random.integers(-9, 9, (groups * filters, 3, 3, channels)).astype(np.float32)
+    padded = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]).reshape(2, 8, 13, groups, channels)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+    by_group = weights.reshape(groups, filters, 3, 3, channels)
+    expected = np.einsum("nhwgcyx,gfyxc->nhwgf", windows, by_group).reshape(2, 6, 11, -1)
+    given = {"weights": weights, "groups": groups, "padding": 1}
+    assert uk.conv2d.explain(x, **given).chosen.endswith("depthwise")
+    for kernel in kernels(uk.conv2d, x, **given):
+        assert np.array_equal(kernel.run(x), expected), kernel.name
+        assert np.array_equal(kernel.run(np.asfortranarray(x)), expected), kernel.name

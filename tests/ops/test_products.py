@@ -389,3 +389,16 @@ def test_a_row_by_a_column_has_the_bits_of_the_stated_order(depth, name):
         for kernel in vector_kernels(uk.matmul, a[0], column, dtype="float32"):
             assert kernel.run(a[0], column) == expected[0]
     assert_same(uk.matmul(a[:, None], b.T[..., None], dtype="float32").ravel(), expected)
+
+
+@needs_simd
+@pytest.mark.parametrize("depth", [3, 40, 300])
+@pytest.mark.parametrize("columns", [1, 3, 7])
+def test_few_columns_have_the_stated_order_in_any_layout(depth, columns):
+    x, weights, bias = normal(70, depth), normal(columns, depth), normal(columns)
+    plain = in_the_stated_order(x, weights.T)
+    for left in (x, np.asfortranarray(x), x.repeat(2, 1)[:, ::2]):
+        for kernel in vector_kernels(uk.dense, left, weights=weights, bias=bias):
+            assert_same(kernel.run(left), plain + bias, kernel.name)
+        assert_same(uk.dense(left, np.asfortranarray(weights), bias), plain + bias)
+        assert_same(uk.matmul(left, weights.T), plain)

@@ -437,3 +437,13 @@ def test_threads_share_an_extreme_row_in_place(op):
     with uk.use(threads=2):
         expected, huge = best(op, x, eps=0), x * np.float32(2.0**90)
         assert_same(op(huge, eps=0, out=huge), expected)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_several_axes_in_any_order_of_memory(order):
+    whole = np.random.default_rng(0).integers(-999, 999, (5, 19, 23)).astype(np.float32)
+    x = np.ascontiguousarray(whole[:, ::-1].transpose(order)).transpose(np.argsort(order))[:, ::-1]
+    for axes, name in itertools.product([None, (0, 1), (0, 2), (1, 2)], ["sum", "max"]):
+        assert np.array_equal(getattr(uk, name)(x, axes), getattr(whole, name)(axes))
+    for axis in range(3):
+        np.testing.assert_allclose(uk.softmax(x / 99, axis), uk.softmax(whole / 99, axis), 1e-5)

@@ -47,14 +47,15 @@ def test_first_calls_in_a_thread_with_a_small_stack():
                 print(uk.conv2d(image, weights=image[0, :32, :9].reshape(32, 3, 3, 32)).min())
                 print(uk.fuse(lambda x: (x * 2 - x.mean(-1, keepdims=True)).sum())(a))
 
-        threading.stack_size(65536)
+        threading.stack_size(SIZE)
         thread = threading.Thread(target=work)
         thread.start()
         thread.join()
         print(threading.stack_size())
     """
-    printed = [round(float(number)) for number in python(program).split()]
-    assert printed == [300, 300, 90000, 300, 288, 90000, 65536]
+    size = 65536 if sys.version_info < (3, 14) else 131072  # with less, it can import nothing
+    printed = [round(float(x)) for x in python(program.replace("SIZE", str(size))).split()]
+    assert printed == [300, 300, 90000, 300, 288, 90000, size]
 
 
 @on_linux
