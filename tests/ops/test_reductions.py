@@ -447,3 +447,17 @@ def test_several_axes_in_any_order_of_memory(order):
         assert np.array_equal(getattr(uk, name)(x, axes), getattr(whole, name)(axes))
     for axis in range(3):
         np.testing.assert_allclose(uk.softmax(x / 99, axis), uk.softmax(whole / 99, axis), 1e-5)
+
+
+@needs_simd
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("shape", [(700, 333), (3, 40_001), (2, 130, 37, 29)])
+def test_a_long_row_in_several_axes_has_the_bits_of_its_copy(shape, threads):
+    whole = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    axes = (1, 2, 3) if len(shape) == 4 else None
+    turned = np.ascontiguousarray(whole.swapaxes(-1, -2)).swapaxes(-1, -2)
+    with uk.use(threads=threads):
+        for x, op in itertools.product(
+            [turned, whole[..., 1:], whole[..., ::-2]], [uk.mean, uk.min]
+        ):
+            assert np.array_equal(op(x, axes), op(x.copy(), axes))

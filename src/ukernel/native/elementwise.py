@@ -90,7 +90,8 @@ class _Planner:
     def plan(self) -> None:
         *outer, last = self._axes
         awkward = [k for k, stride in enumerate(last.strides) if not self._takes(k, stride)]
-        is_wide = awkward and 2 * last.length > self._loop.width
+        # Short rows are better joined, unless that would read from very many places at once.
+        is_wide = awkward and last.length * min(len(outer), 2) >= self._loop.width
         if is_wide and (across := self._axis_to_transpose(awkward)) is not None:
             self._transposed([*outer[:across], *outer[across + 1 :], outer[across], last], awkward)
         elif outer and self._joins_rows(outer, last):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ukernel.core.errors import ProfileWarning
 from ukernel.core.lock import BUILD_LOCK
 from ukernel.registry.measurements import Measurement, Source
+from ukernel.registry.plugins import BUILT_IN
 from ukernel.registry.rows import LOCAL, REFERENCE, Row
 from ukernel.registry.table import TABLE
 
@@ -26,7 +27,7 @@ class Profile(NamedTuple):
 
         def is_current(measurement: Measurement) -> bool:
             measured = [row for row in rows if row.name in measurement.rows]
-            return all(measurement.rows[row.name] == source_of(row, module) for row in measured)
+            return all(_is_from(measurement.rows[row.name], row, module) for row in measured)
 
         return tuple(m for m in self.measurements if m.operator == operator and is_current(m))
 
@@ -84,6 +85,14 @@ def read_profile(path: Path) -> Profile:
             faults.append(f"entry {number}: {error}")
     fault = f"has entries that are not used, {len(faults)} in all; {faults[0]}" if faults else ""
     return Profile(path, tuple(measurements), fault)
+
+
+def _is_from(source: Source, row: Row, module: str) -> bool:
+    """ukernel's own rows count as the same in every release, so that an upgrade loses no tuning."""
+    is_our_reference = row.backend == REFERENCE and module.partition(".")[0] == "ukernel"
+    if is_our_reference or row.backend in BUILT_IN:
+        return source.backend == row.backend
+    return source == source_of(row, module)
 
 
 def source_of(row: Row, module: str) -> Source:

@@ -25,7 +25,8 @@ def _matmul(problem: uk.Problem, target: Target) -> Callable[..., None]:
     is_float = problem.inputs[0].dtype_name in FLOATS
 
     def plan(planner: Planner, a: Strided, b: Strided, out: Strided) -> None:
-        for left, right, result in planner.batches(*_as_matrices(a, b, out)):
+        matrices = _as_matrices(a, _with_a_contiguous_axis(planner, b), out)
+        for left, right, result in planner.batches(*matrices):
             right = _transposed(right)
             if right.strides[0] == 0 and _has_even_rows(left) and _has_even_rows(result):
                 left, result = _as_one_matrix(left), _as_one_matrix(result)
@@ -50,6 +51,20 @@ def _as_matrices(a: Strided, b: Strided, out: Strided) -> list[Strided]:
         a, axes = a.with_axes([None, 0]), [*axes[:-1], None, axes[-1]]
     out = out.with_axes(axes)
     return [replace(x.broadcast_to((*out.shape[:-2], *x.shape[-2:])), core=2) for x in (a, b, out)]
+
+
+def _with_a_contiguous_axis(planner: Planner, x: Strided) -> Strided:
+    """Matrices, or a copy of them: that is quicker than reading them lane by lane."""
+    if x.ndim < 2 or x.strides[-1] == x.itemsize or x.strides[-2] == x.itemsize or x.size == 0:
+        return x
+    own, order = x, list(range(x.ndim))
+    for axis in (k for k in order if x.strides[k] == 0 and k < x.ndim - 2):
+        own = own.sliced(axis, 0, 1)
+    if abs(x.strides[-2]) < abs(x.strides[-1]):
+        order[-2:] = order[-1], order[-2]
+    copy = planner.workspace(x.dtype.name, *(own.shape[k] for k in order)).with_axes(order)
+    planner.copy(own, copy)
+    return replace(copy.broadcast_to(x.shape), core=x.core)
 
 
 def _transposed(matrices: Strided) -> Strided:
@@ -91,6 +106,8 @@ def _dense(problem: uk.Problem, target: Target) -> Callable[..., None]:
         problem.take_over("weights", lambda: panels.unpack()[0])
 
     def plan(planner: Planner, *arrays: Strided) -> None:
+        if packed is None:
+            arrays = arrays[0], _with_a_contiguous_axis(planner, arrays[1]), *arrays[2:]
         for x, *given, out in planner.batches(*arrays):
             # What is given has been repeated for each row.
             weights, bias = [*(array.sliced(0, 0, 1) for array in given), None, None][:2]

@@ -33,6 +33,15 @@ def plan_rows(passes: Passes, data: Array, planner: Planner, *arrays: Strided) -
     if passes.writes_rows:
         out = next(x for x in arrays[count:] if x.core)
         arrays = (*(_in_reach_of(planner, out, x) for x in arrays[:count]), *arrays[count:])
+    if (long := _long_and_spread(passes, arrays)) is not None:
+        x, batch = arrays[long], arrays[long].ndim - arrays[long].core
+        shape, strides = (*x.shape[:batch], math.prod(x.shape[batch:])), x.strides[:batch]
+        as_if_flat = replace(x, shape=shape, strides=(*strides, x.itemsize), core=1)
+        work = _Work(
+            passes, planner.keep(data), planner, [*arrays[:long], as_if_flat, *arrays[long + 1 :]]
+        )
+        work.along_in_parts(Strided(0, x.shape[batch:], x.strides[batch:], x.dtype))
+        return
     flat = [_in_one_axis(planner, x) if x.core > 1 else (x, x) for x in arrays]
     for x, (copy, _) in zip(arrays[:count], flat, strict=False):
         if copy is not x and x.size:
@@ -53,6 +62,16 @@ def _in_memory_order(x: Strided) -> Strided:
     shape = (*x.shape[:batch], *(axis.length for axis in axes))
     strides = (*x.strides[:batch], *(axis.strides[0] for axis in axes))
     return replace(x, shape=shape, strides=strides, core=len(axes))
+
+
+def _long_and_spread(passes: Passes, arrays: Sequence[Strided]) -> int | None:
+    """The only row, if it has several axes, is read once, and is too long to copy whole."""
+    rows = [k for k, x in enumerate(arrays) if x.core]
+    x = arrays[rows[0]]
+    if x.core == 1 or len(rows) > 1 or len(passes.reducing) != 1 or passes.writes_rows:
+        return None
+    is_long = math.prod(x.shape[-x.core :]) > 4 * _TURN
+    return rows[0] if is_long and _closest(x) >= x.ndim - x.core else None
 
 
 def _closest(x: Strided) -> int:
@@ -266,18 +285,24 @@ class _Work:
             for k in (k for k in turned if k >= count):
                 planner.turn_over(_rows_last(operands[k]), _rows_last(given[k]))
 
-    def along_in_parts(self) -> None:
-        """Threads share each pass over each row."""
+    def along_in_parts(self, spread: Strided | None = None) -> None:
+        """Threads share each pass over each row. One that is `spread` so is copied in parts."""
+        turn: Any = _TURN
+        if spread is not None:  # with enough lines to transpose
+            turn = (most(math.prod(spread.shape[1:]) * 62, _TURN) // BLOCK + 1) * BLOCK
         for operands in self.turns(1, shared=False):
             found = [None] * len(self.passes.reductions)
             for number in range(len(self.passes.reducing) + 1):
                 partials = self._partials(number, width=1)
                 walks = number < len(self.passes.reducing) or self.passes.writes_rows
-                for first, count in self.planner.blocks(self.length if walks else 1, _TURN, walks):
+                for first, count in self.planner.blocks(self.length if walks else 1, turn, walks):
+                    given = list(operands)
+                    if spread is not None and walks:
+                        given[self.lead] = self._part(operands[self.lead], spread, first, turn)
                     along.part_of_a_row(
                         self.planner,
-                        operands=tuple(operands),
-                        steps=self._steps(operands),
+                        operands=tuple(given),
+                        steps=self._steps(given),
                         data=self.data,
                         length=self.length,
                         start=first,
@@ -289,6 +314,15 @@ class _Work:
                         prefetches=self.is_large,
                     )
                 self._combine(number, partials, found, width=1, lanes=1)
+
+    def _part(self, row: Strided, spread: Strided, first: Any, count: Any) -> Strided:
+        """A flat row, of which only these elements are there."""
+        lines, line = spread.shape[0], math.prod(spread.shape[1:])
+        height = least(count // line + 2, lines)
+        top = least(first // line, lines - height)
+        room = self.planner.workspace(name_of(row.dtype), height, *spread.shape[1:])
+        self.planner.copy(replace(spread, address=row.address).sliced(0, top, height), room)
+        return replace(row, address=room.address - top * line * row.itemsize)
 
     def across(self) -> None:
         """Strips of rows. Threads share the strips, or if those are few, each pass over each."""
