@@ -9,11 +9,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numba
 import numpy as np
 
 import ukernel as uk
 from benchmarks import programs, timing
+from benchmarks.peers.numba_loops import numba
 from benchmarks.programs import PROGRAMS
 from benchmarks.tables import Table
 
@@ -70,20 +70,15 @@ def _measure(name: str, dtype: str, size: int) -> dict[str, Any]:
     }
     first, expected = {"ukernel": timing.once(calls["ukernel"])}, calls["NumPy"]()
     assert _disagreement(calls["ukernel"](), expected) < 2e-3, name
-    peers = {
-        "JAX": _in_jax(function, inputs),
-        "Numba": functools.partial(numba.njit(function), *inputs),
-    }
+    peers, refusals = {"JAX": _in_jax(function, inputs)}, [TypeError, OverflowError]
+    if numba:
+        peers["Numba"] = functools.partial(numba.njit(function), *inputs)
+        refusals += [numba.NumbaError, numba.core.errors.UnsupportedBytecodeError]
     for peer, call in peers.items() if size == SIZE else ():
         try:
             with warnings.catch_warnings(action="ignore"):
                 first[peer], calls[peer] = timing.once(call), call
-        except (
-            TypeError,
-            OverflowError,
-            numba.NumbaError,
-            numba.core.errors.UnsupportedBytecodeError,
-        ):
+        except tuple(refusals):
             pass  # JAX has no stores, and Numba lacks much of NumPy
     seconds = timing.race(calls)
     ratios = {f"over {x}": seconds[x] / seconds["ukernel"] for x in seconds if x != "ukernel"}

@@ -127,3 +127,15 @@ def test_the_same_bits_on_each_target_and_number_of_threads():
         with uk.use(**policy):
             assert "_fused" in program.explain(u).chosen
             assert_same(program(u), expected)
+
+
+@needs_simd
+def test_a_map_that_is_unpacked_stays_in_the_graph(x):
+    @uk.fuse
+    def gap(a, b):
+        a, b = map(np.radians, (a, b))
+        return a - b * 2
+
+    assert [step.name for step in gap.explain(x, x + 1).steps].count("radians") == 2
+    for run in (gap, gap.configure(x, x).run):
+        assert_same(run(x, x + 1), gap.__wrapped__(x, x + 1))

@@ -236,10 +236,23 @@ class _Rewriter:
         if not all(map(self._takes_stand_ins, targets)):
             new = self.real(value)
         elif any(isinstance(x, ast.Tuple | ast.List) for x in targets):
-            new = _guard("each", self.lazy(value))
+            new = _guard("each", self.lazy(self._written_out(value)))
         else:
             new = self.lazy(value)
         return ast.Assign(list(map(self._target, targets)), new)
+
+    def _written_out(self, node: ast.expr) -> ast.expr:
+        """`map(np.f, (a, b))`, which is about to be unpacked, as `np.f(a), np.f(b)`."""
+        match node:
+            case ast.Call(
+                ast.Name("map"), [ast.Attribute() as f, ast.Tuple(items) | ast.List(items)], []
+            ):
+                are_names = all(isinstance(x, ast.Name) for x in items)
+                is_built_in = "map" not in self._local and "map" not in self._scope
+                if are_names and is_built_in and self._module(f.value):
+                    calls = [_placed(ast.Call(f, [x], []), node) for x in items]
+                    return _placed(ast.Tuple(list(calls), _LOAD), node)
+        return node
 
     def _update(self, node: ast.AugAssign) -> Iterator[ast.stmt]:
         target, name = node.target, ast.Constant(_OPERATORS[type(node.op)])

@@ -1,5 +1,6 @@
 """Which way to go through a layout: the plan of a row-wise kernel."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -33,6 +34,12 @@ def plan_rows(passes: Passes, data: Array, planner: Planner, *arrays: Strided) -
     if passes.writes_rows:
         out = next(x for x in arrays[count:] if x.core)
         arrays = (*(_in_reach_of(planner, out, x) for x in arrays[:count]), *arrays[count:])
+    elif (order := _other_batch_order(arrays)) is not None:
+        rooms = [_room(planner, out, order) for out in arrays[count:]]
+        plan_rows(passes, data, planner, *arrays[:count], *rooms)
+        for room, out in zip(rooms, arrays[count:], strict=True):
+            planner.copy(room, out)
+        return
     if (long := _long_and_spread(passes, arrays)) is not None:
         x, batch = arrays[long], arrays[long].ndim - arrays[long].core
         shape, strides = (*x.shape[:batch], math.prod(x.shape[batch:])), x.strides[:batch]
@@ -62,6 +69,16 @@ def _in_memory_order(x: Strided) -> Strided:
     shape = (*x.shape[:batch], *(axis.length for axis in axes))
     strides = (*x.strides[:batch], *(axis.strides[0] for axis in axes))
     return replace(x, shape=shape, strides=strides, core=len(axes))
+
+
+def _other_batch_order(arrays: Sequence[Strided]) -> list[int] | None:
+    """That of long rows, if their results lie in another, which would keep its axes apart."""
+    x, out = arrays[_lead(arrays)], arrays[-1]
+    if out.ndim < 2 or x.strides[-1] == x.itemsize or math.prod(x.shape[out.ndim :]) < LANES:
+        return None
+    order = sorted(range(out.ndim), key=lambda k: -abs(x.strides[k]))
+    steps = [abs(out.strides[k]) for k in order if out.shape[k] > 1]
+    return None if all(a >= b for a, b in itertools.pairwise(steps)) or not out.size else order
 
 
 def _long_and_spread(passes: Passes, arrays: Sequence[Strided]) -> int | None:
