@@ -98,6 +98,7 @@ def table():
     special = [target.name for target in TARGETS if target.capabilities]
     lines = [["Operator", "Takes", ", ".join(general), *special, "portable"]]
     lines.append(["---"] * len(lines[0]))
+    alike = {}
     for op in operators():
         takes = {kind: set() for kind in ("reference", "portable", *general, *special)}
         for case in cases(op):
@@ -111,7 +112,8 @@ def table():
                     )
         (vector,) = {listed(takes[name]) for name in general}  # the targets must not differ
         others = [listed(takes[kind]) for kind in (*special, "portable")]
-        lines.append([f"`{op.name}`", listed(takes["reference"]), vector, *others])
+        alike.setdefault((listed(takes["reference"]), vector, *others), []).append(f"`{op.name}`")
+    lines += [[", ".join(names), *cells] for cells, names in alike.items()]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
