@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from ukernel.codegen.control import Variable, when
-from ukernel.codegen.lanes import join, split
+from ukernel.codegen.lanes import join
 from ukernel.codegen.operations import at_most
 from ukernel.codegen.spans import Span
 from ukernel.codegen.values import Vec
@@ -80,10 +80,12 @@ def _store_columns(out: View, span: Span, columns: Sequence[Vec]) -> None:
         for i, column in enumerate(columns):
             out[i, span] = column
         return
-    by_column = join(*(column.to(out.dtype).spread(lanes) for column in columns))
-    flat = by_column.pick([i * lanes + row for row in range(lanes) for i in range(length)])
-    for part, value in zip(_flat_parts(span, length), split(flat, lanes), strict=True):
-        out[part] = value
+    # LLVM 20 aborts if narrow elements are shuffled in an odd number of vectors.
+    padded = [*columns, *[columns[0]] * ((1 << (length - 1).bit_length()) - length)]
+    by_column = join(*(column.to(out.dtype).spread(lanes) for column in padded))
+    places = [i * lanes + row for row in range(lanes) for i in range(length)]
+    for k, part in enumerate(_flat_parts(span, length)):
+        out[part] = by_column.pick(places[k * lanes : (k + 1) * lanes])
 
 
 def _flat_parts(span: Span, length: int) -> list[Span]:
