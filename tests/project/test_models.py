@@ -312,4 +312,4 @@ def test_trained_smollm_matches_torch_on_the_weights_that_it_holds(example, bits
     held["head"] = held.pop("model.embed_tokens.weight", state["model.embed_tokens.weight"])
     expected = llama_in_torch(config, tensors(state | held), tokens)[np.subtract(stops, 1)]
     # With narrow weights the inputs are quantized too, which PyTorch's are not.
-    assert np.abs(logits - expected).mean() < (1e-4 if bits == 16 else 0.15)
+    assert np.abs(logits - expected).mean() < (1e-4 if bits == 16 else 0.1 * expected.std())

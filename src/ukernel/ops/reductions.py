@@ -227,13 +227,14 @@ def _infer_top_k(x: TensorInfo, k: int, axis: Axes, largest: bool) -> Any:
     return shared_plain_dtype(x), np.dtype(np.int64)
 
 
-def _top_k_case(rows: int, n: int, k: int) -> Case:
-    return Case(TensorInfo((rows, n), "float32"), k=k if k < n else n)
+def _top_k_case(name: str, rows: int, n: int, k: int) -> Case:
+    return Case(TensorInfo((rows, n), name), k=k if k < n else n)
 
 
 def _top_k_cases() -> Iterator[Case]:
     yield Case(TensorInfo((None, None), "float32"), k=1)
-    yield Resizable(_top_k_case, rows=5, n=150, k=(3, 131))
+    for name in dtypes.available((*dtypes.FLOATS, *dtypes.INTEGERS)):
+        yield Resizable(functools.partial(_top_k_case, name), rows=5, n=150, k=(3, 131))
     yield Case(TensorInfo((None, None), "float32"), k=2, axis=0)
     yield Case(TensorInfo((37, 9), "float32"), k=3)
     yield Case(TensorInfo((2, 700), "float32"), k=40, largest=False)
