@@ -177,6 +177,7 @@ class Linear:
         self._x_quant, self._quant = problem.inputs[0].quant, params["weights_quant"]
         self._quantizes_input = params.get("quantize_input", False)
         self._block = self._quant and self._quant.block
+        # By block, x is rounded to its codes' values, and the product is then one of floats.
         self._is_integer = bool(self._x_quant or self._quantizes_input) and not self._block
         is_double = self._output.dtype_name == "float64"
         self._real = np.dtype(np.float64 if is_double else np.float32)

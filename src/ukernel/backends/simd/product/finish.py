@@ -35,9 +35,9 @@ def writers(
     def write(place: Span, biased: Callable[[Vec, Any], Vec], row: Any, totals: Vec) -> None:
         out[batch, row, place] = activated(biased(totals, (batch, row)), finish)
 
+    is_by_row = finish.bias is not None and finish.bias.ndim == 3
     biased: Callable[[Vec, Any], Vec]
     for span in _whole_or_part(out.shape[2] - left_edge, form.width):
-        is_by_row = finish.bias is not None and finish.bias.ndim == 3
         bias = None if finish.bias is None or is_by_row else finish.bias[batch, span + left_edge]
         if is_by_row:
             biased = functools.partial(_by_row, finish.bias)

@@ -97,8 +97,8 @@ class Product:
             with_sums=self._arithmetic.is_integer and weights.zeros is not None,
         )
         is_plain = self._quant is None and not self._arithmetic.is_integer
-        few = 1 if is_packed else FEW_ROWS * is_plain
-        has_few_rows = not longest and few and 0 < out.shape[1] <= few
+        few = 1 if is_packed else FEW_ROWS
+        has_few_rows = not longest and (is_packed or is_plain) and 0 < out.shape[1] <= few
         has_few_columns = is_plain and not (longest or has_few_rows) and 0 < columns <= FEW_ROWS
         has_few_columns = has_few_columns and out.shape[1] >= _ENOUGH_TO_TURN and depth > 0
         has_few_columns = planner.variant("few columns", has_few_columns, False)
@@ -137,8 +137,9 @@ class Product:
     def _weights(
         self, planner: Planner, right: Strided | Packed, depth: Any
     ) -> tuple[Weights, Format]:
-        in_one_run = self._arithmetic.of_blocks or not self._quant
-        block = (None if in_one_run else self._quant and self._quant.block) or most(depth, 1)
+        block = most(depth, 1)
+        if self._quant and self._quant.block and not self._arithmetic.of_blocks:
+            block = self._quant.block
         if isinstance(right, Packed):
             arrays = right.values, right.scales, right.zeros, right.offsets
             values, scales, zeros, offsets = (_kept(planner, array) for array in arrays)
