@@ -78,16 +78,16 @@ def reinterpret(x: Vec, dtype: str) -> Vec:
 
 
 def transpose(rows: Sequence[Vec]) -> list[Vec]:
-    """The columns of a square of vectors, whose side is a power of two."""
-    side = len(rows)
-    if side.bit_count() != 1 or any(row.lanes != side for row in rows):
-        raise TypeError(f"wanted 2ᵏ vectors of 2ᵏ lanes; given {[row.lanes for row in rows]}")
+    """The columns of a square of 2ᵏ vectors. Longer vectors hold several squares, side by side."""
+    side, lanes = len(rows), rows[0].lanes or 1
+    if side.bit_count() != 1 or lanes % side or any(row.lanes != lanes for row in rows):
+        raise TypeError(f"wanted 2ᵏ vectors of n·2ᵏ lanes; given {[row.lanes for row in rows]}")
     # Every target interleaves cheaply within 16 bytes. Beyond that, whole blocks are swapped.
     small = min(side, 128 // bits(rows[0].dtype))
     vectors = [x for top in range(0, side, small) for x in _squares_turned(rows[top : top + small])]
     for bit in (1 << k for k in range(small.bit_length() - 1, side.bit_length() - 1)):
-        lows = [side + i - bit if i & bit else i for i in range(side)]
-        highs = [side + i if i & bit else i + bit for i in range(side)]
+        lows = [lanes + i - bit if i & bit else i for i in range(lanes)]
+        highs = [lanes + i if i & bit else i + bit for i in range(lanes)]
         for upper in (i for i in range(side) if not i & bit):
             a, b = vectors[upper], vectors[upper + bit]
             vectors[upper], vectors[upper + bit] = a.pick(lows, b), a.pick(highs, b)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
 
 from ukernel.codegen import spans
-from ukernel.codegen.memory import Index, Pointer, choose
+from ukernel.codegen.memory import Index, Pointer, choose, word
 from ukernel.codegen.spans import Span, is_known
-from ukernel.codegen.values import Operand, Vec, constant
+from ukernel.codegen.values import Operand, Vec, constant, where
 from ukernel.core.alignment import CACHE_LINE
 from ukernel.core.dtypes import bits
 
@@ -111,12 +111,14 @@ class View:
         return dense_view(self.start, dtype or self.dtype, shape)
 
     def unless(self, condition: Vec, other: "View") -> "View":
-        """This row, or the `other` if a scalar condition holds: a row of padding, say."""
-        if not all(
-            x.ndim == 1 and x.is_contiguous and x.dtype == self.dtype for x in (self, other)
-        ):
-            raise TypeError("unless chooses between two contiguous rows of one dtype")
-        return replace(self, start=choose(condition, other.start, self.start))
+        """This view, or the `other` if a scalar condition holds: a row of padding, say."""
+        kind = self.ndim, self.dtype
+        if not all(x.is_contiguous and (x.ndim, x.dtype) == kind for x in (self, other)):
+            raise TypeError("unless chooses between two contiguous rows or matrices of one dtype")
+        pairs = zip(other.strides[:-1], self.strides[:-1], strict=True)
+        outer = [where(condition, *(word(condition.fn, x) for x in pair)) for pair in pairs]
+        start = choose(condition, other.start, self.start)
+        return replace(self, start=start, strides=(*outer, self.strides[-1]))
 
     def prefetch(self, *index: Index | Span, ahead: Index = 0) -> None:
         """Ask for the cache lines of an element or a span, or for those so many bytes `ahead`.

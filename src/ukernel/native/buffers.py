@@ -32,8 +32,8 @@ class Buffer:
         launch, size = self._launch, self._row.itemsize
         step = next((k for k in QUICK_STEPS if not self._row.ndim and self._pitch == k * size), 0)
         if step and size <= 8:
-            function = launch.function(moves.picking, self._target, size, step)
-            launch.call(function, [source, self.address], [count])
+            function = launch.function(moves.picking, self._target, size, step, name=f"pick{size}")
+            launch.call(function, [source, self.address], [1, count], [0, 0])
             return
         done = self._shuffle(source, count)
         ends = [source + done * self._pitch, self.address + done * self._packed]
@@ -92,6 +92,6 @@ class Buffer:
 
 def turn_over(launch: Launch, target: Target, source: Strided, sink: Strided) -> None:
     """Copy a matrix whose columns are contiguous to one whose rows are."""
-    function = launch.function(moves.transposing, target, source.itemsize)
+    function = launch.function(moves.transposing, target, source.itemsize, False)
     steps = source.strides[1], sink.strides[0]
     launch.call(function, [source.address, sink.address], source.shape, steps)

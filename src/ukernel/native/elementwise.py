@@ -1,12 +1,11 @@
 """The plan that gives an elementwise loop long contiguous runs, whatever the layout.
 
 Where rows are long and contiguous, the loop runs on the arrays themselves. Otherwise the work is
-cut into blocks, and each awkward operand passes through a buffer.
+cut into blocks or tiles, and each awkward operand passes through a buffer.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from ukernel.codegen.targets import Target, best_target
@@ -16,15 +15,16 @@ from ukernel.core.sizes import least
 from ukernel.core.tensor_info import broadcasts_to
 from ukernel.native import moves, pool
 from ukernel.native.batches import along, each_place, moved_by
-from ukernel.native.buffers import Buffer, turn_over
+from ukernel.native.buffers import Buffer
 from ukernel.native.launch import WORTH_SHARING, Launch
 from ukernel.native.loops import NativeLoop
 from ukernel.native.strided import Axis, Strided, merged_axes
+from ukernel.native.tiles import Tiles, closest_axis, length_of
 
 _BLOCK = 2048  # elements
 _FEW_ROWS = 4
 _LONGEST_JOINED_ROW = 256
-_TILE_HEIGHT_BYTES, _TILE_WIDTH = 256, 256
+_FEW_COPIES = 8
 _BUFFERING_COST = 3  # over the loop's own
 
 
@@ -90,49 +90,53 @@ class _Planner:
     def plan(self) -> None:
         *outer, last = self._axes
         awkward = [k for k, stride in enumerate(last.strides) if not self._takes(k, stride)]
-        # Short rows are better joined, unless that would read from very many places at once.
-        is_wide = awkward and last.length * min(len(outer), 2) >= self._loop.width
-        if is_wide and (across := self._axis_to_transpose(awkward)) is not None:
-            self._transposed([*outer[:across], *outer[across + 1 :], outer[across], last], awkward)
-        elif outer and self._joins_rows(outer, last):
-            inner = [last]
-            while len(outer) > 1 and _length([outer[-1], *inner]) < self._loop.width:
-                inner.insert(0, outer.pop())
+        joins_rows = bool(outer) and self._joins_rows(outer, last)
+        inner = [last]
+        while joins_rows and len(outer) > 1 and length_of([outer[-1], *inner]) < self._loop.width:
+            inner.insert(0, outer.pop())
+        if (awkward or joins_rows) and (lead := self._lead_of_tiles(awkward, inner)) is not None:
+            self._in_tiles(lead)
+        elif joins_rows:
             self._in_blocks(outer, [Axis(int(length), strides) for length, strides in inner])
-        elif not awkward:
-            self._directly()
-        else:
+        elif awkward:
             self._in_blocks(self._axes, [])
+        else:
+            self._directly()
 
     def _takes(self, k: int, stride: Any) -> bool:
         return bool(stride == self._operands[k].itemsize or (self._repeats_inputs and stride == 0))
 
     def _joins_rows(self, outer: Sequence[Axis], row: Axis) -> bool:
         """Short rows are joined; so are middling ones, if that takes only a repeated operand."""
-        if _length(outer) <= _FEW_ROWS or row.length > _LONGEST_JOINED_ROW:
+        if length_of(outer) <= _FEW_ROWS or row.length > _LONGEST_JOINED_ROW:
             return False
         if row.length < self._loop.width:
             return True
-        return _length([outer[-1], row]) >= 4 * _BLOCK and all(
+        return length_of([outer[-1], row]) >= 4 * _BLOCK and all(
             pitch == 0 or pitch == stride * row.length
             for pitch, stride in zip(outer[-1].strides, row.strides, strict=True)
         )
 
-    def _axis_to_transpose(self, awkward: Sequence[int]) -> int | None:
-        """An axis along which the awkward inputs are contiguous, if it is long enough for tiles."""
-        sizes = {k: self._operands[k].itemsize for k in awkward}
-        if awkward[-1] >= self._first_output or max(sizes.values()) > 8:
+    def _lead_of_tiles(self, awkward: Sequence[int], inner: Sequence[Axis]) -> int | None:
+        """The input that tiles would follow, if they beat blocks of rows of the `inner` axes."""
+        axes, outputs = self._axes, self._first_output
+        if len(axes) == 1 or any(k >= outputs for k in awkward) or not outputs:
             return None
-        for position, axis in enumerate(self._axes[:-1]):
-            if all(axis.strides[k] == size for k, size in sizes.items()):
-                return position if least(axis.length, self._axes[-1].length) >= 16 else None
-        return None
+        if length_of(axes) == 0 or any(x.itemsize > 8 for x in self._operands):
+            return None
+        crossing = [k for k in awkward if closest_axis(k, axes) is not axes[-1]]
+        block, row = axes[-len(inner) - 1 :], length_of(inner)
+        is_near = all(any(closest_axis(k, axes) is axis for axis in block) for k in crossing)
+        takes_few_copies = row <= _FEW_COPIES or not (awkward or inner[1:])
+        if is_near and takes_few_copies and length_of(block) >= _LONGEST_JOINED_ROW:
+            return None
+        return None if row >= _BLOCK and not crossing else [*crossing, *awkward, 0][0]
 
     def _places(
         self, axes: Sequence[Axis], inner: int, cost: int = 1, row_length: int = 1
     ) -> Iterator[tuple[list[Any], list[Axis]]]:
         widths = sum(operand.itemsize for operand in self._operands) * row_length
-        time = self._loop.nanoseconds(_length(axes) * widths * cost)
+        time = self._loop.nanoseconds(length_of(axes) * widths * cost)
         return each_place(self._launch, self._operands, axes, inner, time)
 
     def _call(self, addresses: Sequence[Any], row: Axis, rows: Axis | None, touched: Any) -> None:
@@ -151,7 +155,7 @@ class _Planner:
 
     def _in_blocks(self, axes: Sequence[Axis], inner: Sequence[Axis]) -> None:
         """Run on blocks of the last of `axes`, each place on which is a row of the `inner` axes."""
-        launch, row_length, pitches = self._launch, _length(inner), axes[-1].strides
+        launch, row_length, pitches = self._launch, length_of(inner), axes[-1].strides
         whole_vectors = 64 // math.gcd(64, row_length)
         fitting = max(_BLOCK // row_length, 1)
         per_block = least(axes[-1].length, fitting // whole_vectors * whole_vectors or fitting)
@@ -189,32 +193,14 @@ class _Planner:
                 for k in (k for k in moving if k >= self._first_output):
                     buffers[k].drain(here[k], count)
 
-    def _transposed(self, axes: Sequence[Axis], awkward: Sequence[int]) -> None:
-        """Run on tiles of the last two axes, turning the awkward inputs over into buffers."""
-        launch, (*outer, rows, row) = self._launch, axes
-        sizes = {k: self._operands[k].itemsize for k in awkward}
-        height = least(rows.length, _TILE_HEIGHT_BYTES // max(sizes.values()))
-        width = least(row.length, _TILE_WIDTH)
-        pitches = {k: (width + 16) * size for k, size in sizes.items()}
-        time = self._loop.nanoseconds(self._touched * _BUFFERING_COST)
-        for top, count in launch.blocks(rows.length, height, launch.is_worth_sharing(time)):
-            buffers = {k: launch.memory(height * pitch) for k, pitch in pitches.items()}
-            for start in along(launch, [x.address for x in self._operands], outer):
-                for left, length in launch.blocks(row.length, width):
-                    here = moved_by(moved_by(start, rows, top), row, left)
-                    steps, row_steps = list(row.strides), list(rows.strides)
-                    for k, size in sizes.items():
-                        tile = Strided(
-                            here[k], (count, length), (size, steps[k]), self._operands[k].dtype
-                        )
-                        turned = replace(tile, address=buffers[k], strides=(pitches[k], size))
-                        turn_over(launch, self._target, tile, turned)
-                        here[k], steps[k], row_steps[k] = buffers[k], size, pitches[k]
-                    self._call(here, Axis(length, (*steps,)), Axis(count, (*row_steps,)), 0)
-
-
-def _length(axes: Sequence[Axis]) -> Any:
-    return math.prod(axis.length for axis in axes)
+    def _in_tiles(self, lead: int) -> None:
+        launch, sizes = self._launch, [x.itemsize for x in self._operands]
+        outputs = range(self._first_output, len(sizes))
+        is_shared = launch.is_worth_sharing(self._loop.nanoseconds(self._touched * _BUFFERING_COST))
+        addresses = [x.address for x in self._operands]
+        tiles = Tiles(self._axes, sizes, outputs, lead, self._loop.width)
+        for tile in tiles.each(launch, self._target, addresses, self._repeats_inputs, is_shared):
+            self._call(*tile, 0)
 
 
 def _replaced(addresses: Sequence[Any], buffers: dict[int, Buffer]) -> list[Any]:

@@ -10,7 +10,7 @@ from ukernel.codegen.instructions import shuffle
 from ukernel.codegen.ir import Function
 from ukernel.codegen.jit import Program
 from ukernel.codegen.lanes import transpose
-from ukernel.codegen.memory import Pointer, pointer_parameters
+from ukernel.codegen.memory import Pointer, pointer_parameters, word
 from ukernel.codegen.operations import at_most
 from ukernel.codegen.spans import Span, load, store
 from ukernel.codegen.targets import Target
@@ -26,8 +26,11 @@ def copies(target: Target) -> Program:
     """`copy<size>` copies that many bytes at each step.
 
     `shuffle` copies a register, with its bytes in the order that the data pointer gives.
+    `pick<size>` packs `dims[0]` rows, a step apart, of the `dims[1]` elements whose offsets the
+    data pointer lists. `list` adds an outer axis of `dims[1]` places to `dims[0]` such offsets.
     """
     functions = [_move(target, f"copy{size}", size, lambda _: lambda x: x) for size in SIZES]
+    functions += [_listing(target), *(_picking(target, size, None) for size in (1, 2, 4, 8))]
     if instruction := target.intrinsics.get("shuffle"):
 
         def bind(data: Pointer) -> Callable[[Vec], Vec]:
@@ -59,41 +62,63 @@ def _move(
     return fn
 
 
+def _listing(target: Target) -> Function:
+    fn = Function(target, "list", "ptr", "ptr", "ptr", "ptr")
+    arrays, dims, steps, _ = pointer_parameters(fn, 4)
+    offsets, count, step = arrays.pointer(0), dims.word(0), steps.word(0)
+    offsets.store(word(fn, 0))
+    for place in counting(dims.word(1), start=1):
+        for i in counting(count):
+            (offsets + (place * count + i) * 8).store(offsets.word(i) + place * step)
+    return fn
+
+
+def _picking(target: Target, size: int, step: int | None) -> Function:
+    fn = Function(target, f"pick{size}", "ptr", "ptr", "ptr", "ptr")
+    arrays, dims, steps, offsets = pointer_parameters(fn, 4)
+    count, dtype = dims.word(1), f"uint{8 * size}"
+    lanes = target.width // size if step else 4
+    for row in counting(dims.word(0)):
+        source, destination = (arrays.pointer(k) + row * steps.word(k) for k in range(2))
+        for together, first in ((lanes, 0), (1, count & -lanes)):
+            for i in counting(count & -together, first, together):
+                if step:
+                    piece = load(source + i * (step * size), step * size, dtype, Span(0, together))
+                    (destination + i * size).store(piece)
+                    continue
+                for k in range(together):
+                    element = (source + offsets.word(i + k)).load(dtype)
+                    (destination + (i + k) * size).store(element)
+    return fn
+
+
 @built_once
 def picking(target: Target, size: int, step: int) -> Program:
-    """Packs `dims[0]` elements that lie so many apart, for one of the `QUICK_STEPS`."""
-    fn = Function(target, "pick", "ptr", "ptr", "ptr", "ptr")
-    arrays, dims, _, _ = pointer_parameters(fn, 4)
-    source, destination, count = arrays.pointer(0), arrays.pointer(1), dims.word(0)
-    lanes = target.width // size
-    for together, first in ((lanes, 0), (1, count & -lanes)):
-        for i in counting(count & -together, first, together):
-            piece = load(
-                source + i * (step * size), step * size, f"uint{8 * size}", Span(0, together)
-            )
-            (destination + i * size).store(piece)
-    return Program(fn)
+    """Like `pick<size>`, for elements that lie so many apart: one of the `QUICK_STEPS`."""
+    return Program(_picking(target, size, step))
 
 
 @built_once
-def transposing(target: Target, size: int) -> Program:
+def transposing(target: Target, size: int, is_listed: bool) -> Program:
     """Writes `dims[0]` contiguous rows of `dims[1]` elements, from as many contiguous columns.
 
-    The steps are those between the columns, and between the rows.
+    The steps are those between the columns, unless their offsets are listed, and between the rows.
     """
     fn = Function(target, "transpose", "ptr", "ptr", "ptr", "ptr")
-    arrays, dims, steps, _ = pointer_parameters(fn, 4)
+    arrays, dims, steps, offsets = pointer_parameters(fn, 4)
     source, destination = arrays.pointer(0), arrays.pointer(1)
     rows, columns, column_step, row_step = dims.word(0), dims.word(1), steps.word(0), steps.word(1)
     side, dtype = min(16, target.width // size), f"uint{8 * size}"
 
     def turn(top: Vec, left: Vec, height: Vec | None, width: Vec | None) -> None:
         """A square, or a part of one. Lines that are missing stand on the last, and go first."""
-        start = source + (left * column_step + top * size)
         end = destination + (top * row_step + left * size)
         tile = []
         for k in range(side):
-            line = start + column_step * (k if width is None else at_most(width - 1, k))
+            column = left + (k if width is None else at_most(width - 1, k))
+            line = (
+                source + top * size + (offsets.word(column) if is_listed else column * column_step)
+            )
             (line + _LOOKAHEAD).prefetch()
             tile.append(load(line, size, dtype, Span(0, side, height)))
         for k, row in reversed(list(enumerate(transpose(tile)))):

@@ -100,6 +100,18 @@ class Planner:
         address = self._launch.memory(math.prod(shape, start=kind.itemsize))
         return Strided.packed(address, shape, kind)
 
+    def workspace_like(self, x: Strided, order: Sequence[int] | None = None) -> Strided:
+        """One with x's shape and dtype, whose axes lie in this order in memory, outermost first."""
+        order = range(x.ndim) if order is None else order
+        room = self.workspace(dtypes.name_of(x.dtype), *(x.shape[k] for k in order))
+        return replace(room.with_axes([order.index(k) for k in range(x.ndim)]), core=x.core)
+
+    def packed(self, x: Strided, order: Sequence[int] | None = None) -> Strided:
+        """A copy of x in such a workspace."""
+        room = self.workspace_like(x, order)
+        self.copy(x, room)
+        return room
+
     def read(self, array: Strided) -> Any:
         """An array's first int64, which a routine has just stored, as a size for what follows."""
         if array.dtype != np.int64:

@@ -25,7 +25,9 @@ def _matmul(problem: uk.Problem, target: Target) -> Callable[..., None]:
     is_float = problem.inputs[0].dtype_name in FLOATS
 
     def plan(planner: Planner, a: Strided, b: Strided, out: Strided) -> None:
-        matrices = _as_matrices(a, _with_a_contiguous_axis(planner, b), out)
+        matrices = _as_matrices(
+            _with_matrices_apart(planner, a), _with_a_contiguous_axis(planner, b), out
+        )
         for left, right, result in planner.batches(*matrices):
             right = _transposed(right)
             if right.strides[0] == 0 and _has_even_rows(left) and _has_even_rows(result):
@@ -62,9 +64,14 @@ def _with_a_contiguous_axis(planner: Planner, x: Strided) -> Strided:
         own = own.sliced(axis, 0, 1)
     if abs(x.strides[-2]) < abs(x.strides[-1]):
         order[-2:] = order[-1], order[-2]
-    copy = planner.workspace(x.dtype.name, *(own.shape[k] for k in order)).with_axes(order)
-    planner.copy(own, copy)
-    return replace(copy.broadcast_to(x.shape), core=x.core)
+    return planner.packed(own, order).broadcast_to(x.shape)
+
+
+def _with_matrices_apart(planner: Planner, x: Strided) -> Strided:
+    """The left operand is copied a block at a time anyway, unless its matrices are interleaved."""
+    steps = [abs(stride) for size, stride in zip(x.shape, x.strides, strict=True) if size > 1]
+    is_interleaved = any(0 < step < min(steps[-2:]) for step in steps[:-2])
+    return _with_a_contiguous_axis(planner, x) if is_interleaved else x
 
 
 def _transposed(matrices: Strided) -> Strided:

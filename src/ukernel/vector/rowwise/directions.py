@@ -103,10 +103,11 @@ class Work:
 
     def _is_turned(self, x: Strided) -> bool:
         """Whether rows that lie side by side are first transposed, to be gone along."""
-        if not (x.core and self.passes.writes_rows and self.rows > max(QUICK_STEPS)):
+        if not (x.core and self.rows > max(QUICK_STEPS)):
             return False
-        lead_out = next(y for y in reversed(self.operands) if y.core)
-        is_mixed = any(y.core and y.strides[1] == y.itemsize for y in (self.operands[0], lead_out))
+        is_mixed = any(
+            y.core and y.strides[0] and y.strides[1] == y.itemsize for y in self.operands
+        )
         return bool(is_mixed and x.strides[0] == x.itemsize and x.strides[1] not in (0, x.itemsize))
 
     def _steps(self, operands: Sequence[Strided]) -> tuple[int | None, ...]:

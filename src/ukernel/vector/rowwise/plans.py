@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ukernel.core.dtypes import Array, name_of
+from ukernel.core.dtypes import Array
 from ukernel.native.strided import Axis, Strided, as_one_dimension
 from ukernel.vector.planner import Planner
 from ukernel.vector.rowwise.directions import TURN, Work, lead_among
@@ -22,7 +22,7 @@ def plan_rows(passes: Passes, data: Array, planner: Planner, *arrays: Strided) -
         out = next(x for x in arrays[count:] if x.core)
         arrays = (*(_in_reach_of(planner, out, x) for x in arrays[:count]), *arrays[count:])
     elif (order := _other_batch_order(arrays)) is not None:
-        rooms = [_room(planner, out, order) for out in arrays[count:]]
+        rooms = [planner.workspace_like(out, order) for out in arrays[count:]]
         plan_rows(passes, data, planner, *arrays[:count], *rooms)
         for room, out in zip(rooms, arrays[count:], strict=True):
             planner.copy(room, out)
@@ -59,9 +59,9 @@ def _in_memory_order(x: Strided) -> Strided:
 
 
 def _other_batch_order(arrays: Sequence[Strided]) -> list[int] | None:
-    """That of long rows, if their results lie in another, which would keep its axes apart."""
+    """That of the rows, if their results lie in another, which would keep its axes apart."""
     x, out = arrays[lead_among(arrays)], arrays[-1]
-    if out.ndim < 2 or x.strides[-1] == x.itemsize or math.prod(x.shape[out.ndim :]) < LANES:
+    if out.ndim < 2 or (x.strides[-1] == x.itemsize and math.prod(x.shape[out.ndim :]) > LANES):
         return None
     order = sorted(range(out.ndim), key=lambda k: -abs(x.strides[k]))
     steps = [abs(out.strides[k]) for k in order if out.shape[k] > 1]
@@ -90,14 +90,7 @@ def _in_reach_of(planner: Planner, out: Strided, x: Strided) -> Strided:
     closest = _closest(out)
     if not x.size or _closest(x) == closest or (closest == x.ndim - 1 and x.shape[-1] >= LANES):
         return x
-    room = _room(planner, x, sorted(range(x.ndim), key=lambda k: -abs(out.strides[k])))
-    planner.copy(x, room)
-    return replace(room, core=x.core)
-
-
-def _room(planner: Planner, x: Strided, order: list[int]) -> Strided:
-    room = planner.workspace(name_of(x.dtype), *(x.shape[k] for k in order))
-    return room.with_axes([order.index(k) for k in range(x.ndim)])
+    return planner.packed(x, sorted(range(x.ndim), key=lambda k: -abs(out.strides[k])))
 
 
 def _in_one_axis(planner: Planner, x: Strided) -> tuple[Strided, Strided]:
@@ -108,7 +101,7 @@ def _in_one_axis(planner: Planner, x: Strided) -> tuple[Strided, Strided]:
     batch, order = x.ndim - x.core, list(range(x.ndim))
     if (closest := _closest(x)) < batch:
         order.append(order.pop(closest))
-    room = _room(planner, x, order)
+    room = replace(planner.workspace_like(x, order), core=0)
     shape = (*x.shape[:batch], math.prod(x.shape[batch:]))
     return room, replace(
         room, shape=shape, strides=(*room.strides[:batch], room.strides[-1]), core=1

@@ -52,9 +52,7 @@ def densely(planner: Planner, x: Strided, axes: int) -> Strided:
     try:
         return with_dense(x, axes)
     except uk.NeedsContiguous:
-        copy = planner.workspace(x.dtype.name, *x.shape)
-        planner.copy(x, copy)
-        return copy
+        return planner.packed(x)
 
 
 class Lines(NamedTuple):

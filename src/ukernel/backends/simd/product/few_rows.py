@@ -15,12 +15,15 @@ from ukernel.backends.simd.product.formats import Format
 from ukernel.backends.simd.product.rows import Rows
 from ukernel.backends.simd.product.runs import added, loader, runs, sums_of_run
 from ukernel.backends.simd.product.weights import Weights
+from ukernel.toolkit import CACHE_LINE
 from ukernel.vector import Span, Target, Vec, View
 
 COLUMNS = 3072  # at a time, so that their sums stay in the first cache
 FEW_ROWS = 4
 _LOOKAHEAD = 4096  # bytes
 _LINES_AT_ONCE = 8
+_STREAMS = 16  # columns at once; more would evict each other at some strides
+_UNCACHED = 16 << 20  # bytes
 
 
 @v.routine
@@ -32,11 +35,13 @@ def few_rows(
     room: View,
     *,
     form: Format,
+    height: int,
     target: Target,
 ) -> None:
     """`out` is (batch, rows, columns). Weights are plain floats, or else packed and for one row.
 
     `room` has two lines of `COLUMNS` sums for each row, which would be too much for a stack.
+    Weights that lie as columns have code for a `height` of rows, or any fewer.
     """
     totals, columns = room[0], out.shape[2]
     for batch in v.loop(out.shape[0]):
@@ -49,7 +54,7 @@ def few_rows(
             if weights.layout == "panels":
                 _by_panels(x[0], weights, batch, first_panel, panels, totals[0], form, target)
             elif weights.layout == "columns":
-                _by_columns(x, weights, weights.values[batch, first:], count, room, form)
+                _by_columns(x, weights, weights.values[batch, first:], count, totals, form, height)
             else:
                 _by_lines(x, weights, weights.values[batch, :, first:], count, room, form)
             for panel in v.loop(panels):
@@ -101,34 +106,37 @@ def _joined_lines(
 
 
 def _by_columns(
-    x: View, weights: Weights, matrix: View, count: Vec, room: View, form: Format
+    x: View, weights: Weights, matrix: View, count: Vec, totals: View, form: Format, height: int
 ) -> None:
-    """Squares of weights are transposed in registers. Two take turns, to hide a sum's latency."""
-    side, dtype, totals, sums = form.lanes, form.arithmetic.sums, room[0], room[1]
-    is_short = weights.depth <= 8 * side  # so that the next columns are needed soon
-    ahead = v.where(is_short, 4 * side * matrix.strides[0], 2 * side * matrix.strides[1])
-    for left_edge in v.loop(0, count, 2 * side):
-        pair, stop = Span(left_edge, 2 * side), v.at_most(left_edge + 2 * side, count)
-        for row in v.loop(x.shape[0]):
-            totals[row, pair] = sums[row, pair] = 0
+    """Weights are transposed in registers. The loads, of half a register, do a part of that."""
+    dtype, size = form.arithmetic.sums, toolkit.bits(matrix.dtype) // 8
+    piece = max(form.lanes // 2, 128 // toolkit.bits(dtype))
+    rows = [x[v.at_most(v.constant(row, "int64"), x.shape[0] - 1)] for row in range(height)]
+    # The CPU follows one stream from memory better than many, so the next columns are read as one.
+    gap = matrix.strides[0] - weights.depth * size
+    batches, all_columns, _ = weights.values.shape
+    is_large = batches * all_columns * weights.depth * size >= _UNCACHED
+    prefetches = is_large & (abs(gap) <= CACHE_LINE)
+    for left_edge in v.loop(0, count, _STREAMS):
+        columns = [matrix[v.at_most(left_edge + k, count - 1)] for k in range(_STREAMS)]
+        so_far = v.Tile(height, v.constant(0, dtype, _STREAMS))
         for run in runs(weights, form):
-            for span in v.over(run.length, side):
-                terms = x[:, run.start + span.start :]
-                if span.count is not None:  # a term beyond the end is 0·0, which changes nothing
-                    terms = v.stack(dtype, FEW_ROWS, side)
-                    for row in v.loop(x.shape[0]):
-                        terms[row, Span(0, side)] = x[row, span + run.start]
-                for first in v.loop(left_edge, stop, side):
-                    columns = [v.at_most(first + k, count - 1) for k in range(side)]
-                    for k in columns:
-                        matrix.prefetch(k, run.start + span.start, ahead=ahead)
-                    square = v.transpose([matrix[k, span + run.start].to(dtype) for k in columns])
-                    for row in v.loop(x.shape[0]):
-                        part = sums[row, Span(first, side)]
-                        for step, line in enumerate(square):
-                            part = v.fma(terms[row, step], line, part)
-                        sums[row, Span(first, side)] = part
-            _end_run(room, x.shape[0], pair)
+            sums = v.Tile(height, v.constant(0, dtype, _STREAMS))
+            for first, steps in v.runs(run.length, piece, 1):
+                span = Span(run.start + first, steps)
+                with v.when(prefetches):
+                    for line in range(0, steps * _STREAMS * size, CACHE_LINE):
+                        ahead = span.start * (_STREAMS * size) + line
+                        matrix.prefetch(left_edge + _STREAMS, ahead=ahead)
+                pieces = [column[span] for column in columns]
+                squares = [v.join(*pieces[k::steps]).to(dtype) for k in range(steps)]
+                for step, terms in enumerate(v.transpose(squares)):
+                    for r, row in enumerate(rows):
+                        sums[r] = v.fma(row[span.start + step], terms, sums[r])
+            for r, part in enumerate(sums):
+                so_far[r] += part
+        for r, total in enumerate(so_far):
+            totals[r, Span(left_edge, _STREAMS)] = total
 
 
 def _by_lines(
@@ -154,10 +162,6 @@ def _by_lines(
                     for k in range(min(height, 3)):
                         matrix.prefetch(depths[-1] + 1 + 3 * row + k, span.start, ahead=ahead)
         for first in v.loop(0, count, lanes):
-            _end_run(room, x.shape[0], Span(first, lanes))
-
-
-def _end_run(room: View, rows: Any, span: Span) -> None:
-    for row in v.loop(rows):
-        room[0, row, span] += room[1, row, span]
-        room[1, row, span] = 0
+            for row in v.loop(x.shape[0]):
+                totals[row, Span(first, lanes)] += sums[row, Span(first, lanes)]
+                sums[row, Span(first, lanes)] = 0

@@ -93,8 +93,8 @@ class Format:
 
     @property
     def heights(self) -> list[int]:
-        """Those that there is code for."""
-        return sorted({1, 2, 4, self.height})
+        """Those that there is code for. A tile of under four sums would be no quicker."""
+        return sorted({h for h in (1, 2, 4) if h * self.registers >= _CHAINS} | {self.height})
 
     @property
     def panels_for_one_row(self) -> int:

@@ -19,6 +19,7 @@ from ukernel.toolkit import Array
 from ukernel.vector import Planner, Strided, Target, least, most
 
 _ENOUGH_TO_TURN = 16
+_CACHED = 1 << 17  # weights
 
 
 class Product:
@@ -99,6 +100,9 @@ class Product:
         is_plain = self._quant is None and not self._arithmetic.is_integer
         few = 1 if is_packed else FEW_ROWS
         has_few_rows = not longest and (is_packed or is_plain) and 0 < out.shape[1] <= few
+        if has_few_rows and weights.layout == "lines":  # tiles keep their sums in registers
+            is_deep = depth > (8 if depth * columns > _CACHED else 64) and columns > form.width
+            has_few_rows = planner.variant("streams", is_deep, True)
         has_few_columns = is_plain and not (longest or has_few_rows) and 0 < columns <= FEW_ROWS
         has_few_columns = has_few_columns and out.shape[1] >= _ENOUGH_TO_TURN and depth > 0
         has_few_columns = planner.variant("few columns", has_few_columns, False)
@@ -109,7 +113,9 @@ class Product:
             own_bias = bias and _cut_batch(bias, batches).sliced(1, first, count)
             operands = (
                 Rows(tops.of(batches.of(left, 0), 1))
-                if has_few_columns and isinstance(left, Strided)
+                if has_few_columns
+                and isinstance(left, Strided)
+                and left.itemsize in left.strides[1:]
                 else reader.block(planner, left, batches, tops, columns),
                 _cut_weights(weights, batches, panels, form),
                 tops.of(batches.of(out, 0), 1).sliced(2, first, count),
@@ -118,7 +124,10 @@ class Product:
             if has_few_rows or has_few_columns:
                 room = planner.workspace(form.arithmetic.sums, 2, FEW_ROWS, COLUMNS + 64)
                 turned = _transposed(*operands, form) if has_few_columns else operands
-                few_rows(planner, *turned, room, form=form)
+                height = columns if has_few_columns else out.shape[1]
+                height = int(height) if turned[1].layout == "columns" else FEW_ROWS
+                height = planner.variant("few rows", height, FEW_ROWS)
+                few_rows(planner, *turned, room, form=form, height=height)
                 continue
             sums, spare = planner.workspace(form.arithmetic.sums, tops.longest * form.width), None
             if not is_packed:  # with room for a whole last square, or block

@@ -83,7 +83,14 @@ class Reader:
             scales=room("float32") if is_quantized_here else None,
             sums=room("int32") if self.with_sums else None,
         )
-        copy_rows(planner, block, rows)
+        is_turned = block.strides[1] == block.itemsize != block.strides[2] and depth >= 4
+        is_turned = is_turned and self.dtype == self.arithmetic.left and "float" in self.dtype
+        if planner.variant("turned rows", is_turned and left.shape[1] >= 8, False):
+            for k in planner.repeat(batches.length):
+                planner.turn_over(block.at(0, k), rows.values.sliced(2, 0, depth).at(0, k))
+            return rows
+        step = next((k for k in (-1, 2) if block.strides[2] == k * block.itemsize), 0)
+        copy_rows(planner, block, rows, step=planner.variant("step", step, 0))
         return rows
 
     def _can_read(self, block: Strided, has_slack: bool, columns: Any) -> bool:
@@ -112,8 +119,13 @@ def shift_between(source: str, packed: str) -> int:
 
 
 @v.routine
-def copy_rows(x: View, rows: Rows, *, target: Target) -> None:
-    """Convert `x`. Floats that are to be integers are quantized, each row at a scale of its own."""
+def copy_rows(x: View, rows: Rows, *, step: int, target: Target) -> None:
+    """Convert `x`. Floats that are to be integers are quantized, each row at a scale of its own.
+
+    `step` is the last stride in elements, or 0 if that is not worth knowing.
+    """
+    if step:
+        x = replace(x, strides=(*x.strides[:2], step * toolkit.bits(x.dtype) // 8))
     packed, depth = rows.values, x.shape[2]
     is_quantized_here = "float" in x.dtype and "int" in packed.dtype
     lanes = target.lanes("float32" if is_quantized_here else packed.dtype)

@@ -12,7 +12,7 @@ from ukernel.backends.simd.product.finish import Finish, writers
 from ukernel.backends.simd.product.formats import Format
 from ukernel.backends.simd.product.rows import Rows
 from ukernel.backends.simd.product.runs import Run, added, loader, runs, sums_of_run
-from ukernel.backends.simd.product.weights import Weights, copy_run
+from ukernel.backends.simd.product.weights import Weights, lines_of_run
 from ukernel.toolkit import CACHE_LINE
 from ukernel.vector import Span, Target, Vec, View
 
@@ -37,7 +37,7 @@ def many_rows(
     """`out` is (batch, rows, columns).
 
     A run of one panel serves all the rows while it is in cache. Between runs, their totals wait
-    in `sums`. Weights that are not packed are copied to `spare`, a run at a time. So are packed
+    in `sums`. Weights that are not packed may be copied to `spare`, a run at a time. So are packed
     ones, as floats, if it is given.
 
     If the finish `is_brief`, each row of a whole tile gets a copy of it, so that a product of one
@@ -55,9 +55,7 @@ def many_rows(
                 if spare is None or weights.layout == "panels":
                     lines = weights.lines(batch, panel, form)[run.first_step :]
                 else:
-                    lines = spare.reshaped(run.steps, form.line)
-                    width = v.at_most(columns - left_edge, form.width)
-                    copy_run(weights, batch, left_edge, width, run.start, run.length, lines, form)
+                    lines = lines_of_run(weights, batch, left_edge, out, run, spare, form)
                 load = loader(lines, own, run, form, target)
                 if spare is not None and weights.layout == "panels":
                     load = _unpacked(load, lines, spare.reshaped(run.steps, form.width), form)
@@ -153,11 +151,11 @@ class _Tiles:
         with v.as_long_as(lambda: self.done.value < count):
             top = self.done.value
             totals, load = memory[v.where(run.is_first & run.is_last, 0, top) :], self._start(top)
-            for height in _highest_within(count - top, self.form.heights):
-                for row, sums in enumerate(self._sums(top, height, load)):
+            for height in _lowest_for(count - top, self.form.heights):
+                for row, sums in enumerate(self._sums(top, height, load, last=count - 1)):
                     so_far = totals[row].unless(run.is_first, zeros)
                     totals[row, whole] = added(so_far[whole], sums, self.own, run, self.form)
-                self.done.value = top + height
+                self.done.value = v.at_most(top + height, count)
             with v.when(run.is_last):
                 for write in self.writers():
                     for index in v.loop(top, self.done.value):
@@ -172,17 +170,19 @@ class _Tiles:
                 self.left.prefetch(top + row, ahead=offset)
         return self.fetcher.next()
 
-    def _sums(self, top: Vec, height: int, load: Callable[[Vec], Vec]) -> list[Vec]:
-        """A lone row is repeated for an instruction that takes several."""
-        count = max(height, self.form.arithmetic.rows)
-        rows = [self.left[top + row % height] for row in range(count)]
+    def _sums(
+        self, top: Vec, height: int, load: Callable[[Vec], Vec], last: Any = None
+    ) -> list[Vec]:
+        """The `last` row stands in for those beyond it."""
+        places = [top + row % height for row in range(max(height, self.form.arithmetic.rows))]
+        rows = [self.left[k if last is None else v.at_most(k, last)] for k in places]
         return sums_of_run(rows, load, self.run, self.form, self.own)[:height]
 
 
-def _highest_within(rows: Vec, heights: Sequence[int]) -> Iterator[int]:
-    """Trace each of the heights, of which one will run."""
-    for height, higher in itertools.zip_longest(heights, heights[1:]):
-        with v.when(rows >= height if higher is None else (rows >= height) & (rows < higher)):
+def _lowest_for(rows: Vec, heights: Sequence[int]) -> Iterator[int]:
+    """Trace each of the heights, of which one will run. One tile waits less for sums than two."""
+    for lower, height in itertools.pairwise([0, *heights]):
+        with v.when((rows > lower) & ((rows <= height) | (height == heights[-1]))):
             yield height
 
 

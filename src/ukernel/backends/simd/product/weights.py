@@ -11,6 +11,8 @@ from ukernel.backends.simd.product.formats import Format
 from ukernel.toolkit import Array, aligned
 from ukernel.vector import Span, Vec, View
 
+_FEW_LINES, _COMPACT = 8, 32 << 10  # what a first cache holds: lines at any stride, and bytes
+
 
 class Weights(NamedTuple):
     """What the product reads. Its arrays start with the batch; all but `values` may be `None`.
@@ -99,22 +101,30 @@ def _from_nibbles(values: Array, form: Format) -> Array:
     return np.stack(nibbles, axis=1)
 
 
-def copy_run(
-    weights: Weights,
-    batch: Vec,
-    left_edge: Vec,
-    width: Vec,
-    start: Vec,
-    length: Vec,
-    lines: View,
-    form: Format,
-) -> None:
-    """In a routine, pack one run of one panel. Columns beyond `width` get any value."""
-    matrix = weights.values[batch]
+def lines_of_run(
+    weights: Weights, batch: Vec, left_edge: Vec, out: View, run: Any, spare: View, form: Format
+) -> View:
+    """In a routine, one run of one panel. Columns beyond those of `out` get any value."""
+    matrix, lines = weights.values[batch], spare.reshaped(run.steps, form.line)
+    width = v.at_most(out.shape[2] - left_edge, form.width)
     if weights.layout == "columns":
-        _copy_columns(matrix[left_edge:, start:], width, length, lines, form)
-    else:
-        _copy_lines(matrix[start:, left_edge:], width, length, lines, form)
+        _copy_columns(matrix[left_edge:, run.start :], width, run.length, lines, form)
+        return lines
+    source: View = matrix[run.start :, left_edge:]
+    if not (source.is_contiguous and source.dtype == lines.dtype and form.arithmetic.group == 1):
+        _copy_lines(source, width, run.length, lines, form)
+        return lines
+    # A copy pays if many tiles read it, and its lines would otherwise evict each other.
+    pitch: Any = source.strides[0]
+    is_cheap = (run.length <= _FEW_LINES) | (run.length * abs(pitch) <= _COMPACT)
+    is_cheap = is_cheap & (out.shape[1] <= 8 * form.height) | (out.shape[1] <= form.height)
+    # A part of a panel reads on into the next lines, if that is all that lies there.
+    is_dense = pitch == matrix.shape[1] * (toolkit.bits(source.dtype) // 8)
+    has_more = run.start + run.length + form.width <= weights.depth
+    stays = is_cheap & ((width == form.width) | is_dense & has_more)
+    with v.when(~stays):
+        _copy_lines(source, width, run.length, lines, form)
+    return lines.unless(stays, source)
 
 
 def _copy_lines(source: View, width: Vec, length: Vec, lines: View, form: Format) -> None:

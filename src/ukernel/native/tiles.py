@@ -1,0 +1,153 @@
+"""Tiles: how an elementwise plan goes through operands whose axes are short or in another order.
+
+A tile's columns are the output's last axes, as many as make a long row. Its rows run along the
+axis on which an input's elements are closest, so that whole cache lines are read and written.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ukernel.codegen.spans import QUICK_STEPS
+from ukernel.codegen.targets import Target
+from ukernel.core.sizes import least, most
+from ukernel.native import moves
+from ukernel.native.batches import moved_by
+from ukernel.native.launch import Launch
+from ukernel.native.strided import Axis
+
+_HEIGHT_BYTES, _WIDTH, _AREA = 256, 256, 2048
+_SQUARE, _FEWEST_TO_TURN = 16, 4
+
+
+def is_packed(k: int, itemsize: int, axes: Sequence[Axis]) -> bool:
+    """Whether operand k is contiguous along these axes."""
+    return all(
+        axis.strides[k] == itemsize * length_of(axes[position + 1 :])
+        for position, axis in enumerate(axes)
+    )
+
+
+def length_of(axes: Sequence[Axis]) -> Any:
+    """The number of places along these axes."""
+    return math.prod(axis.length for axis in axes)
+
+
+def closest_axis(k: int, axes: Sequence[Axis]) -> Axis:
+    """That along which operand k moves least, if it moves."""
+    closest: Axis = min(reversed(axes), key=lambda axis: abs(axis.strides[k]) or math.inf)
+    return closest
+
+
+class Tiles:
+    """The operands have these item `sizes`, and the outputs are contiguous along the last axis.
+
+    `lead` is the input whose memory is followed, and `shortest` the row that the loop wants.
+    """
+
+    def __init__(
+        self, axes: Sequence[Axis], sizes: Sequence[int], outputs: range, lead: int, shortest: int
+    ) -> None:
+        self._sizes, self._lead, closest = sizes, lead, closest_axis(lead, axes)
+        *outer, last = axes
+        columns = [last]
+
+        def can_join() -> bool:
+            return bool(outer) and all(
+                is_packed(k, sizes[k], [outer[-1], *columns]) for k in outputs
+            )
+
+        has_rows = closest is not last
+        while can_join() and length_of(columns) < (_WIDTH if has_rows else _SQUARE):
+            if outer[-1] is closest and length_of(columns) >= _SQUARE:
+                break
+            columns.insert(0, outer.pop())
+        nearby = outer[-1] if outer else Axis(1, (0,) * len(sizes))
+        rows = closest if any(axis is closest for axis in outer) else nearby
+        #: Whether the loop takes a tile as one row.
+        self._is_flat = rows is nearby and can_join() and length_of(columns) < max(shortest, 64)
+        self._outer = [axis for axis in outer if axis is not rows]
+        self._rows, self._columns = rows, columns
+
+        most_rows = most(_HEIGHT_BYTES // sizes[lead], _AREA // length_of(columns))
+        self._height = _evenly(rows.length, most_rows)
+        widest = most(_AREA // self._height, _WIDTH) // length_of(columns[1:])
+        self._places = _evenly(columns[0].length, most(widest, 1))
+
+    def each(
+        self,
+        launch: Launch,
+        target: Target,
+        addresses: Sequence[Any],
+        takes_scalars: bool,
+        is_shared: bool,
+    ) -> Iterator[tuple[list[Any], Axis, Axis | None]]:
+        """For each tile, the loop's addresses, its row and its rows. Inputs are packed for it."""
+        rows, (cut, *whole) = self._rows, self._columns
+        axes = [rows, cut, *whole] if self._is_flat else self._columns
+        steps, fillers = list(self._sizes), {}
+        for k, size in enumerate(self._sizes):
+            if takes_scalars and all(axis.strides[k] == 0 for axis in axes):
+                steps[k] = 0
+            elif not is_packed(k, size, axes):
+                fillers[k] = self._filler(launch, target, k)
+
+        loops = [*((axis, 1) for axis in self._outer), (cut, self._places), (rows, self._height)]
+        order = sorted(range(len(loops)), key=lambda k: -abs(loops[k][0].strides[self._lead]))
+        if is_shared:
+            longest = max(order, key=lambda k: loops[k][0].length // loops[k][1])
+            order.sort(key=lambda k: k != longest)
+        for here, counts in _blocks(launch, addresses, [loops[k] for k in order], is_shared):
+            places, height = (counts[order.index(len(loops) - k)] for k in (2, 1))
+            width, pitches = places * length_of(whole), list(rows.strides)
+            for k, fill in fillers.items():
+                padding = 0 if self._is_flat else _SQUARE  # so that rows do not meet in a cache
+                pitches[k] = (self._places * length_of(whole) + padding) * steps[k]
+                buffer = launch.memory(self._height * pitches[k])
+                fill([here[k], buffer], [height, width], pitches[k])
+                here[k] = buffer
+            if self._is_flat:
+                yield here, Axis(height * width, (*steps,)), None
+            else:
+                yield here, Axis(width, (*steps,)), Axis(height, (*pitches,))
+
+    def _filler(self, launch: Launch, target: Target, k: int) -> Callable[..., None]:
+        """What copies a tile of operand k to a buffer."""
+        size, rows, (cut, *whole) = self._sizes[k], self._rows, self._columns
+        is_turned = rows.strides[k] == size and rows.length >= _FEWEST_TO_TURN
+        is_turned = is_turned and self._columns[-1].strides[k] != 0
+        step = next((n for n in QUICK_STEPS if not whole and cut.strides[k] == n * size), None)
+        offsets = 0
+        if whole or not (is_turned or step):
+            offsets, count = launch.memory(8 * self._places * length_of(whole)), 1
+            for length, strides in reversed([Axis(self._places, cut.strides), *whole]):
+                listing = launch.function(moves.copies, target, name="list")
+                launch.call(listing, [offsets], [count, length], [strides[k]])
+                count *= length
+        if is_turned:
+            function = launch.function(moves.transposing, target, size, bool(whole))
+        else:
+            build = (moves.picking, target, size, step) if step else (moves.copies, target)
+            function = launch.function(*build, name=f"pick{size}")
+        first = (cut if is_turned else rows).strides[k]
+        return lambda ends, dims, pitch: launch.call(function, ends, dims, [first, pitch], offsets)
+
+
+def _evenly(total: Any, longest: Any) -> Any:
+    """The length of as few parts as can be. Unless short, it is one of whole squares."""
+    parts = (total + (longest - 1)) // longest
+    each = (total + (parts - 1)) // parts
+    return least(least((each + (_SQUARE - 1)) // _SQUARE * _SQUARE, longest), total)
+
+
+def _blocks(
+    launch: Launch, addresses: Sequence[Any], loops: Sequence[tuple[Axis, Any]], is_shared: bool
+) -> Iterator[tuple[list[Any], list[Any]]]:
+    """The addresses and the lengths of blocks, for a length along each axis."""
+    if not loops:
+        yield list(addresses), []
+        return
+    (axis, length), *inner = loops
+    for first, count in launch.blocks(axis.length, length, is_shared):
+        for here, counts in _blocks(launch, moved_by(addresses, axis, first), inner, False):
+            yield here, [count, *counts]
