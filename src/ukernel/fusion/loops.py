@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ukernel import vector as v
-from ukernel.core.dtypes import Array, name_of
+from ukernel.core.dtypes import Array
 from ukernel.fusion.actions import Action, Rearrange, Reduce, unrolled
 from ukernel.fusion.chain import Chain, Step
 from ukernel.fusion.problem import ChainProblem
@@ -188,9 +188,7 @@ class _Plan:
         index = tuple(k for k in use.index if k >= 0)
         is_strided = index and all(stride not in (0, array.itemsize) for stride in array.strides)
         if is_strided and math.prod(frame.shape) > _WORTH_PACKING * array.size:
-            copy = self._planner.workspace(name_of(array.dtype), *array.shape)
-            self._planner.copy(array, copy)
-            return copy, index
+            return self._planner.packed(array), index
         return array, index
 
     def _room_for(self, value: int, shape: Sequence[Any]) -> Strided:
@@ -210,4 +208,5 @@ def _arranged(array: Strided, index: Index, frame: Frame) -> Strided:
     row = as_one_dimension(row, array.itemsize)
     shape = (*frame.batch, *(axis.length for axis in row))
     steps = (*strides[:batch], *(axis.strides[0] for axis in row))
-    return Strided(address, shape, steps, array.dtype, len(row), len(row) > 1)
+    line = frame.row[-1] if frame.axes > 1 else 0
+    return Strided(address, shape, steps, array.dtype, len(row), len(row) > 1, line=line)

@@ -16,6 +16,7 @@ class Strided:
     """Strides are in bytes. The last `core` axes hold core dimensions; the others are a batch.
 
     If the array `is_spread`, those axes are all one dimension, which no single stride can walk.
+    `line` is the length of the last axis that the caller gave for a dimension, if it gave several.
     `source` is the array whose memory this is, or what stands for it while a plan is traced.
     """
 
@@ -26,6 +27,7 @@ class Strided:
     core: int = 0
     is_spread: bool = False
     source: Any = None
+    line: Any = 0
 
     @classmethod
     def of(cls, array: Array) -> "Strided":
@@ -97,9 +99,8 @@ class Strided:
         return self._with(self.address, shape, strides)
 
     def _with(self, address: Any, shape: Sequence[Any], strides: Sequence[Any]) -> "Strided":
-        return Strided(
-            address, (*shape,), (*strides,), self.dtype, self.core, self.is_spread, self.source
-        )
+        rest = self.core, self.is_spread, self.source, self.line
+        return Strided(address, (*shape,), (*strides,), self.dtype, *rest)
 
     def is_like(self, other: "Strided") -> bool:
         """Whether the two are laid out alike."""

@@ -152,9 +152,10 @@ class Cores:
             array = [*inputs, *outputs][position]
             batch, core = self._split(names, array.ndim, params, position >= len(inputs))
             axes = [Axis(array.shape[axis], (array.strides[axis],)) for axis in core]
+            line = axes[-1].length if len(axes) > len(names) else 0
             if len(axes) != len(names):
                 axes = as_one_dimension(axes, array.itemsize)
-            arranged.append((array.with_axes(batch), axes, len(axes) > len(names)))
+            arranged.append((array.with_axes(batch), axes, len(axes) > len(names), line))
         shape = arranged[len(inputs)][0].shape
         return [_with_core(batch.broadcast_to(shape), *core) for batch, *core in arranged]
 
@@ -253,9 +254,9 @@ def _stated(name: str | int, params: Mapping[str, Any]) -> int | None:
     return None if size is None else as_count(str(name), size)
 
 
-def _with_core(batch: Strided, core: Any, is_spread: Any) -> Strided:
+def _with_core(batch: Strided, core: Any, is_spread: Any, line: Any) -> Strided:
     shape = (*batch.shape, *(axis.length for axis in core))
     strides = (*batch.strides, *(axis.strides[0] for axis in core))
     return dataclasses.replace(
-        batch, shape=shape, strides=strides, core=len(core), is_spread=is_spread
+        batch, shape=shape, strides=strides, core=len(core), is_spread=is_spread, line=line
     )

@@ -329,7 +329,11 @@ def _as_if_copied(array: Strided) -> Strided:
     shape = array.shape
     if array.is_spread:
         shape = (*shape[: -array.core], math.prod(shape[-array.core :]))
-    return replace(Strided.packed(0, shape, array.dtype), core=1 if array.is_spread else array.core)
+    return _with_the_core_of(array, Strided.packed(0, shape, array.dtype))
+
+
+def _with_the_core_of(array: Strided, copy: Strided) -> Strided:
+    return replace(copy, core=1 if array.is_spread else array.core, line=array.line)
 
 
 def _copy(array: Strided, is_input: bool, may_repeat: bool) -> Strided:
@@ -345,4 +349,4 @@ def _copy(array: Strided, is_input: bool, may_repeat: bool) -> Strided:
     copy = array.array().astype(dtype, order="C") if is_input else np.empty(array.shape, dtype)
     if array.is_spread:
         copy = copy.reshape(*array.shape[: -array.core], math.prod(array.shape[-array.core :]))
-    return replace(Strided.of(copy), core=1 if array.is_spread else array.core)
+    return _with_the_core_of(array, Strided.of(copy))

@@ -76,6 +76,8 @@ from ukernel.vector.plans import add_plans
 from ukernel.vector.routines import routine
 from ukernel.vector.rows import Rows, add_rows, body, formula_of, plain, targets
 from ukernel.vector.rowwise.reductions import (
+    argmax,
+    argmin,
     first,
     kept,
     length,
@@ -125,6 +127,8 @@ __all__ = [
     "arcsin",
     "arctan",
     "arctan2",
+    "argmax",
+    "argmin",
     "as_long_as",
     "at_least",
     "at_most",

@@ -39,11 +39,11 @@ def min(x: Vec) -> Vec:
 
 
 def argmax(x: Vec) -> Vec:
-    return v.first((x == v.max(x)) | v.isnan(x))
+    return v.argmax(x)
 
 
 def argmin(x: Vec) -> Vec:
-    return v.first((x == v.min(x)) | v.isnan(x))
+    return v.argmin(x)
 
 
 def vecdot(a: Vec, b: Vec) -> Vec:

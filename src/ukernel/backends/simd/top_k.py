@@ -10,8 +10,6 @@ from ukernel.backends.simd.rows import add_plans
 from ukernel.selectors import always
 from ukernel.vector import Planner, Span, Strided, Target, Variable, Vec, View
 
-_MOST_INSERTED = 32  # a larger k always takes a heap
-
 #: What is ranked: a key, and the complement of an index. Where the two fit, they share a word.
 _Entry = Sequence[Vec]
 
@@ -30,11 +28,13 @@ def _key(x: Vec, largest: bool) -> Vec:
 
 
 @v.routine
-def by_insertion(x: View, values: View, indices: View, *, largest: bool, target: Target) -> None:
+def by_insertion(
+    x: View, values: View, indices: View, keys: View, places: View, *, largest: bool, target: Target
+) -> None:
     """Short rows, one to a lane, as (n, rows). Each element sinks through the best so far."""
     lanes, k = target.lanes("int32"), values.shape[0]
-    keys = v.stack("int64" if x.dtype.endswith("64") else "int32", _MOST_INSERTED + 1, lanes)
-    places, all_lanes = v.stack("int32", _MOST_INSERTED + 1, lanes), Span(0, lanes)
+    keys, places = (held.reshaped(k + 1, lanes) for held in (keys, places))
+    all_lanes = Span(0, lanes)
     for rows in v.over(x.shape[1], lanes):
         for i in v.loop(x.shape[0]):
             new, filled = _key(x[i, rows], largest), v.at_most(i, k)
@@ -115,11 +115,14 @@ def by_heap(
     k = top + values.shape[1]
     for row in v.loop(x.shape[0]):
         keys = x[row].loading(lambda value: _key(value, largest))
+        floor = Variable(keys[x.shape[1] - 1])  # k values reach it, which helps if they rise
         for i in v.loop(k):
             heap.sink(heap.entry(keys[i], i), k - 1 - i, k)
+            floor.value = v.at_most(floor.value, keys[x.shape[1] - 1 - i])
         for span in v.over(x.shape[1] - k, 2 * target.lanes("int32")):
             these = keys[span + k]
-            beats = span.filled(these > heap.top()[0].wrap(these.dtype), False)
+            beats = (these > heap.top()[0].wrap(these.dtype)) & (these >= floor.value)
+            beats = span.filled(beats, False)
             with v.when(v.any_lane(beats), rarely=True):
                 left = Variable(v.mask_bits(beats))
                 with v.as_long_as(lambda: left.value != 0):  # noqa: B023 (traced at once)
@@ -166,11 +169,17 @@ def _prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
                 for row in planner.repeat(batch[0].shape[0]):
                     in_parts(planner, *(each.sliced(0, row, 1) for each in batch))
             return
-        # A heap pays for a branch that goes astray at each change, and for any stride.
-        is_short = n <= 256 or (x.strides[-1] != x.itemsize and n < 2**31 and k <= 8)
+        # In quarter cycles. A heap pays for branches that go astray, and for any stride.
+        is_strided, lanes = x.strides[-1] != x.itemsize, target.lanes("int32")
+        wide = 2 if x.itemsize == 8 else 1
+        to_insert = n * (k + 2) * (6 * wide) // v.least(rows + 1, lanes)
+        to_heap = n * (8 if is_strided else 1) + k * (700 if n > 2 * k else 300)
+        keys_dtype = f"int{32 * wide}"
         for batch in planner.batches(*arrays, nanoseconds=time):
-            if is_short and k <= _MOST_INSERTED and rows >= 4:
-                by_insertion(planner, *(each.with_axes([1, 0]) for each in batch), largest=largest)
+            if to_insert <= to_heap and n < 2**31:
+                room = [planner.workspace(name, (k + 1) * lanes) for name in (keys_dtype, "int32")]
+                turned = (each.with_axes([1, 0]) for each in batch)
+                by_insertion(planner, *turned, *room, largest=largest)
             else:
                 with_a_heap(planner, *batch, origins=0, length=n)
 

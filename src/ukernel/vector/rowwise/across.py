@@ -5,13 +5,12 @@ from typing import cast
 
 from ukernel.codegen.control import Variable, when
 from ukernel.codegen.lanes import join
-from ukernel.codegen.operations import at_most
 from ukernel.codegen.spans import Span
 from ukernel.codegen.values import Vec
 from ukernel.codegen.views import View
 from ukernel.vector.routines import routine
 from ukernel.vector.rowwise.along import PAGE, with_steps
-from ukernel.vector.rowwise.order import BLOCK, GROUP, LANES, Reduction, Total
+from ukernel.vector.rowwise.order import GROUP, LANES, Reduction, Total
 from ukernel.vector.rowwise.passes import Passes, Reader
 from ukernel.vector.rowwise.reductions import Trace
 from ukernel.vector.statements import constant, loop, over
@@ -99,6 +98,7 @@ def reduce_block(
     data: View,
     length: Vec,
     first: Vec,
+    stop: Vec,
     found: Sequence[View | None],
     running: Sequence[View],
     results: Sequence[View],
@@ -118,12 +118,13 @@ def reduce_block(
     """
     strip = _Strip(Reader(passes, data.start, length), with_steps(operands, steps), found, number)
     with when(strip.is_needed(lanes)):
-        _reduce_block(strip, first, running, results, lanes, has_groups, is_packed, is_whole)
+        _reduce_block(strip, first, stop, running, results, lanes, has_groups, is_packed, is_whole)
 
 
 def _reduce_block(
     strip: "_Strip",
     first: Vec,
+    stop: Vec,
     running: Sequence[View],
     results: Sequence[View],
     lanes: int,
@@ -133,7 +134,6 @@ def _reduce_block(
 ) -> None:
     passes, length = strip.reader.passes, strip.reader.length
     reductions = [passes.reductions[k] for k in passes[strip.number].finds]
-    stop = at_most(first + BLOCK, length)
     grouped = stop - (stop - first) % (GROUP * LANES) if has_groups else first
     halved = [held[LANES:] for held in running]
     if is_packed:
@@ -143,15 +143,15 @@ def _reduce_block(
     for j in loop(QUARTER):
         for span in over(strip.rows, lanes):
             padded, quarters = Span(span.start, lanes), []
-            for lane in (j + k for k in range(0, LANES, QUARTER)):
+            for own in (j + k for k in range(0, LANES, QUARTER)):
                 totals = [Variable(reduction.nothing(lanes)) for reduction in reductions]
-                for i in loop(grouped + lane, stop, LANES):
+                for i in loop(grouped + own, stop, LANES):
                     terms = strip.terms(i, span)
                     for reduction, total, term in zip(reductions, totals, terms, strict=True):
                         total.value = reduction.combine(total.value, term)
                 for reduction, total, held in zip(reductions, totals, running, strict=True):
                     if has_groups:
-                        total.value = reduction.combine(held[lane, padded], total.value)
+                        total.value = reduction.combine(held[own, padded], total.value)
                 quarters.append([total.value for total in totals])
             for reduction, held, *four in zip(reductions, halved, *quarters, strict=True):
                 held[j, padded] = reduction.by_halves(four)
@@ -191,11 +191,21 @@ def combine_blocks(
     partials: View, results: View, length: Vec, *, reduction: Reduction, lanes: int
 ) -> None:
     """Finished results from those of the blocks, which are (blocks, rows)."""
-    for first in loop(0, results.shape[0], lanes):
-        span, total = Span(first, lanes), Total(reduction, lanes)
+    for span in over(results.shape[0], lanes):
+        total = Total(reduction, lanes)
         for block in loop(partials.shape[0]):
             total.add(partials[block, span])
         results[span] = reduction.finished(total.value, length)
+
+
+@routine
+def survey_blocks(partials: View, notes: View, *, reduction: Reduction) -> None:
+    """For one row: the number of the block that decides its result, and 1 if that is settled."""
+    total = Total(reduction, None)
+    for block in loop(partials.shape[0]):
+        total.add(partials[block, 0], block)
+    is_settled = reduction.is_settled(total.value)
+    notes[0], notes[1] = total.place.value, 0 if is_settled is None else is_settled.wrap("int64")
 
 
 @routine

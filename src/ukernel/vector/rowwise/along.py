@@ -13,7 +13,16 @@ from ukernel.codegen.values import Vec, where
 from ukernel.codegen.views import View
 from ukernel.core.dtypes import FLOATS
 from ukernel.vector.routines import routine
-from ukernel.vector.rowwise.order import BLOCK, GROUP, LANES, NOWHERE, Running, Search, Total
+from ukernel.vector.rowwise.order import (
+    BLOCK,
+    GROUP,
+    LANES,
+    NOWHERE,
+    Running,
+    Search,
+    Total,
+    block_at,
+)
 from ukernel.vector.rowwise.passes import Passes, Reader
 from ukernel.vector.rowwise.reductions import Trace
 from ukernel.vector.statements import as_long_as, constant, lane_numbers, loop, over
@@ -35,6 +44,7 @@ def whole_rows(
     operands: Sequence[View],
     data: View,
     length: Vec,
+    line: Vec,
     *,
     passes: Passes,
     longest: int | None,
@@ -48,10 +58,10 @@ def whole_rows(
         row = _Row(Reader(passes, data.start, length), operands, index, longest, prefetches, target)
         for number in range(len(passes.reducing)):
             for results in row.reader.finding(number, row.per_row, lanes=None):
-                for k, total in row.totals(number).items():
+                for k, total in row.totals(number, line).items():
                     results[k] = passes.reductions[k].finished(total, length)
         if passes.writes_rows:
-            for first, count in row.blocks(0, length):
+            for first, count in row.blocks():
                 row.write(first, count)
         row.write_per_row()
 
@@ -61,6 +71,7 @@ def part_of_a_row(
     operands: Sequence[View],
     data: View,
     length: Vec,
+    line: Vec,
     start: Vec,
     stop: Vec,
     found: Sequence[View | None],
@@ -72,20 +83,20 @@ def part_of_a_row(
     steps: Sequence[int | None],
     target: Target,
 ) -> None:
-    """One pass over some blocks of the first row. Each block's results go to `partials`."""
+    """One pass over some blocks of the first row, by number. Their results go to `partials`."""
     operands = with_steps(operands, steps)
     row = _Row(Reader(passes, data.start, length), operands, 0, None, prefetches, target)
     row.reader.found = {k: result[0] for k, result in enumerate(found) if result is not None}
     if number < len(passes.reducing):
         with when(row.reader.needs(number, row.per_row)):
-            for first, count in row.blocks(start, stop):
-                results = row.reduce(number, first, count).values()
+            for block in loop(start, stop):
+                results = row.reduce(number, *block_at(block, line, at_most)).values()
                 for partial, result in zip(partials, results, strict=True):
-                    partial[first // BLOCK, 0] = result
+                    partial[block, 0] = result
         return
     if passes.writes_rows:
-        for first, count in row.blocks(start, stop):
-            row.write(first, count)
+        for block in loop(start, stop):
+            row.write(*block_at(block, line, at_most))
     with when(start == 0):
         row.write_per_row()
 
@@ -106,6 +117,7 @@ class _Row:
         self._operands, self._index = operands, index
         self._inputs = len(reader.passes.body.inputs)
         self._longest, self._prefetches = longest or NOWHERE, prefetches
+        self._best_blocks: dict[int, Variable[Vec]] = {}
         self._at_once = 4 * target.lanes("float32")  # which hides the latency of a long body
         self.per_row = {k: x[index] for k, x in enumerate(operands[: self._inputs]) if x.ndim == 1}
         # A short row's stores would not have landed by the time that they were read back.
@@ -113,32 +125,42 @@ class _Row:
         if self._kept and not operands[self._inputs + self._kept[1]].is_contiguous:
             self._kept = None
 
-    def blocks(self, start: Index, stop: Vec) -> Iterator[tuple[Index, Vec]]:
+    def blocks(self) -> Iterator[tuple[Index, Vec]]:
         """(first, count) for each block."""
+        length = self.reader.length
         if self._longest <= BLOCK:
-            yield start, stop
+            yield 0, length
             return
-        for first in loop(start, stop, BLOCK):
-            yield first, at_most(stop - first, BLOCK)
+        for first in loop(0, length, BLOCK):
+            yield first, at_most(length - first, BLOCK)
 
-    def totals(self, number: int) -> dict[int, Vec]:
-        """The totals of a pass over the whole row."""
+    def totals(self, number: int, line: Vec) -> dict[int, Vec]:
+        """The totals of a pass over the whole row, or over as much as decides them."""
+        passes, length = self._passes, self.reader.length
         if self._longest <= BLOCK:
-            return self.reduce(number, 0, self.reader.length)
-        totals = {k: Total(self._passes.reductions[k], None) for k in self._passes[number].finds}
-        for first, count in self.blocks(0, self.reader.length):
-            if self._is_a_search(number):
-                (total,) = totals.values()
-                count = where(total.value == NOWHERE, count, 0)
-            for k, result in self.reduce(number, first, count).items():
-                totals[k].add(result)
+            return self.reduce(number, 0, length)
+        totals = {k: Total(passes.reductions[k], None) for k in passes[number].finds}
+        self._best_blocks |= {k: total.place for k, total in totals.items()}
+        first, stop, end = Variable(constant(0, "int64")), Variable(length), Variable(line)
+        if (followed := passes.follows(number)) is not None:
+            first.value, end.value = self._best_blocks[followed].value, length
+        with as_long_as(lambda: first.value < stop.value):
+            count = at_most(end.value - first.value, BLOCK)
+            for k, result in self.reduce(number, first.value, count).items():
+                totals[k].add(result, first.value if passes.is_followed(k) else None)
+            first.value += count
+            end.value += where(first.value == end.value, line, 0)
+            lone = passes.lone(number)
+            if lone and (is_settled := lone.is_settled(totals[k].value)) is not None:
+                with when(is_settled, rarely=True):
+                    stop.value = first.value
         return {k: total.value for k, total in totals.items()}
 
     def reduce(self, number: int, first: Index, count: Vec) -> dict[int, Vec]:
         """The results of a pass over one block."""
         block, lanes = self._block(number, first), self._lanes(number)
         reductions = {k: self._passes.reductions[k] for k in self._passes[number].finds}
-        if self._is_a_search(number):
+        if isinstance(self._passes.lone(number), Search):
             return {k: self._search(number, block, first, count) for k in reductions}
         running = {k: Running(reduction, lanes) for k, reduction in reductions.items()}
         for span in self._spans(count, GROUP * lanes, lanes):
@@ -168,11 +190,6 @@ class _Row:
         """The outputs that are not rows."""
         for k, value in self.reader.per_row(self.per_row).items():
             self._operands[self._inputs + k][self._index] = lane(value, 0)
-
-    def _is_a_search(self, number: int) -> bool:
-        """Whether the pass may stop at its first hit."""
-        finds, keeps = self._passes[number].finds, self._kept and self._kept[0] == number
-        return len(finds) == 1 and type(self._passes.reductions[finds[0]]) is Search and not keeps
 
     def _search(self, number: int, block: dict[int, View], first: Index, count: Vec) -> Vec:
         (k,) = self._passes[number].finds

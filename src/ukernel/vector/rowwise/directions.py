@@ -12,13 +12,20 @@ from ukernel.core.sizes import least, most
 from ukernel.native.strided import Axis, Strided, merged_axes
 from ukernel.vector.planner import Planner
 from ukernel.vector.rowwise import across, along
-from ukernel.vector.rowwise.order import BLOCK, GROUP, LANES
+from ukernel.vector.rowwise.order import (
+    BLOCK,
+    GROUP,
+    LANES,
+    SHORTEST_LINE,
+    block_at,
+    blocks_in,
+)
+from ukernel.vector.rowwise.parts import TURN, along_in_parts
 from ukernel.vector.rowwise.passes import Passes
 
 _LARGE = 4 << 20  # bytes, from which the data is unlikely to be in a near cache
 _TO_TURN, _TO_END_A_PASS = 3, 24  # cycles
 _STREAMS = 24  # places in memory that can be read at once without evicting each other
-TURN = 16 * BLOCK  # elements that a thread takes at a time
 _QUICKLY_COMPILED = 256  # instructions for a whole short row, which take about 50 ms
 _MOST_WRITTEN_OUT = 4000  # instructions, likewise
 _MANY_ROWS = 8192
@@ -44,6 +51,9 @@ class Work:
         self.lead = lead_among(arrays)
         lead = arrays[self.lead]
         self.length = math.prod(lead.shape[lead.ndim - lead.core :])
+        #: The terms that are cut into blocks by themselves.
+        self.line = line_of(passes, arrays) or most(self.length, 1)
+        self.blocks = self.length // self.line * blocks_in(self.line)
         axes = [Axis(length, steps[:-1]) for length, steps in merged_axes([*arrays, lead])]
         inner = axes.pop(self._inner(axes))
         self.rows, self.outer = inner.length, axes
@@ -82,7 +92,7 @@ class Work:
         elif (
             self.is_shared and self.rows * self.places < 2 * planner.threads and self.length > TURN
         ):
-            self.along_in_parts()
+            along_in_parts(self)
         else:
             self.along()
 
@@ -110,7 +120,7 @@ class Work:
         )
         return bool(is_mixed and x.strides[0] == x.itemsize and x.strides[1] not in (0, x.itemsize))
 
-    def _steps(self, operands: Sequence[Strided]) -> tuple[int | None, ...]:
+    def steps(self, operands: Sequence[Strided]) -> tuple[int | None, ...]:
         """The last strides that are worth code of their own."""
         steps = tuple(
             next((k * x.itemsize for k in QUICK_STEPS if x.strides[-1] == k * x.itemsize), None)
@@ -164,7 +174,7 @@ class Work:
             across.short_rows(
                 self.planner,
                 operands=turned,
-                steps=self._steps(turned),
+                steps=self.steps(turned),
                 data=self.data,
                 rows=operands[0].shape[0],
                 passes=self.passes,
@@ -175,7 +185,7 @@ class Work:
 
     def along(self) -> None:
         planner, count = self.planner, len(self.passes.body.inputs)
-        longest = BLOCK if planner.variant("within a block", self.length <= BLOCK, False) else None
+        longest = BLOCK if planner.variant("within a block", self.blocks <= 1, False) else None
         if planner.variant("within a group", self.length < GROUP * LANES, True, False):
             longest = GROUP * LANES - 1
         turned = [k for k, x in enumerate(self.operands) if self._is_turned(x)]
@@ -190,54 +200,16 @@ class Work:
             along.whole_rows(
                 planner,
                 operands=tuple(operands),
-                steps=self._steps(operands),
+                steps=self.steps(operands),
                 data=self.data,
                 length=self.length,
+                line=self.line,
                 passes=self.passes,
                 longest=longest,
                 prefetches=self.is_large and not turned,
             )
             for k in (k for k in turned if k >= count):
                 planner.turn_over(_rows_last(operands[k]), _rows_last(given[k]))
-
-    def along_in_parts(self, spread: Strided | None = None) -> None:
-        """Threads share each pass over each row. One that is `spread` so is copied in parts."""
-        turn: Any = TURN
-        if spread is not None:  # with enough lines to transpose
-            turn = (most(math.prod(spread.shape[1:]) * 62, TURN) // BLOCK + 1) * BLOCK
-        for operands in self.turns(1, shared=False):
-            found = [None] * len(self.passes.reductions)
-            for number in range(len(self.passes.reducing) + 1):
-                partials = self._partials(number, width=1)
-                walks = number < len(self.passes.reducing) or self.passes.writes_rows
-                for first, count in self.planner.blocks(self.length if walks else 1, turn, walks):
-                    given = list(operands)
-                    if spread is not None and walks:
-                        given[self.lead] = self._part(operands[self.lead], spread, first, turn)
-                    along.part_of_a_row(
-                        self.planner,
-                        operands=tuple(given),
-                        steps=self._steps(given),
-                        data=self.data,
-                        length=self.length,
-                        start=first,
-                        stop=first + count,
-                        found=tuple(found),
-                        partials=partials,
-                        passes=self.passes,
-                        number=number,
-                        prefetches=self.is_large,
-                    )
-                self._combine(number, partials, found, width=1, lanes=1)
-
-    def _part(self, row: Strided, spread: Strided, first: Any, count: Any) -> Strided:
-        """A flat row, of which only these elements are there."""
-        lines, line = spread.shape[0], math.prod(spread.shape[1:])
-        height = least(count // line + 2, lines)
-        top = least(first // line, lines - height)
-        room = self.planner.workspace(name_of(row.dtype), height, *spread.shape[1:])
-        self.planner.copy(replace(spread, address=row.address).sliced(0, top, height), room)
-        return replace(row, address=room.address - top * line * row.itemsize)
 
     def across(self) -> None:
         """Strips of rows. Threads share the strips, or if those are few, each pass over each."""
@@ -258,7 +230,7 @@ class Work:
             found: list[Any] = [None] * len(passes.reductions)
             common = {
                 "operands": (operands := tuple(map(_rows_last, strip))),
-                "steps": self._steps(operands),
+                "steps": self.steps(operands),
                 "data": self.data,
                 "length": self.length,
                 "passes": passes,
@@ -278,16 +250,18 @@ class Work:
         self, number: int, found: list[Any], width: Any, shared: bool, common: dict[str, Any]
     ) -> None:
         variant = self.planner.variant
-        is_whole = variant("one block", self.length <= BLOCK, False)
+        is_whole = variant("one block", self.blocks <= 1, False)
         has_groups = variant("groups", self.length >= GROUP * LANES, True)
         is_packed = variant(f"packed {number}", self._is_packed(number, width), False)
         results = (
-            self._each(number, "result", 1, width) if is_whole else self._partials(number, width)
+            self._each(number, "result", 1, width) if is_whole else self.partials(number, width)
         )
-        for block in self.planner.repeat(1 if is_whole else self._blocks, shared):
+        for block in self.planner.repeat(1 if is_whole else self.blocks, shared):
+            first, count = (0, self.length) if is_whole else block_at(block, self.line, least)
             across.reduce_block(
                 self.planner,
-                first=block * BLOCK,
+                first=first,
+                stop=first + count,
                 found=tuple(found),
                 running=self._each(number, "working", LANES + across.QUARTER, width + LANES),
                 results=tuple(x.at(0, block) for x in results),
@@ -298,7 +272,7 @@ class Work:
                 **common,
             )
         if not is_whole:
-            self._combine(number, results, found, width, LANES)
+            self.combine(number, results, found, width, LANES)
             return
         for k, result in zip(self.passes[number].finds, results, strict=True):
             found[k] = result.at(0, 0)
@@ -311,19 +285,15 @@ class Work:
         inputs = [self.operands[k] for k in reading.reads]
         return all(x.strides == (x.itemsize, self.rows * x.itemsize) for x in inputs)
 
-    @property
-    def _blocks(self) -> Any:
-        return (self.length + BLOCK - 1) // BLOCK
-
-    def _partials(self, number: int, width: Any) -> tuple[Any, ...]:
-        return self._each(number, "working", self._blocks, width)
+    def partials(self, number: int, width: Any) -> tuple[Any, ...]:
+        return self._each(number, "working", self.blocks, width)
 
     def _each(self, number: int, dtype: str, *shape: Any) -> tuple[Any, ...]:
         """Workspace for each reduction that a pass finds, in the dtype with this role."""
         reductions = [self.passes.reductions[k] for k in self.passes[number].finds]
         return tuple(self.planner.workspace(getattr(each, dtype), *shape) for each in reductions)
 
-    def _combine(
+    def combine(
         self, number: int, partials: Sequence[Strided], found: list[Any], width: Any, lanes: int
     ) -> None:
         for k, blocks in zip(self.passes[number].finds, partials, strict=True):
@@ -344,6 +314,12 @@ def lead_among(arrays: Sequence[Strided]) -> int:
         )
 
     return rows[0] if len(rows) == 1 else next((k for k in rows if is_whole(arrays[k])), rows[0])
+
+
+def line_of(passes: Passes, arrays: Sequence[Strided]) -> Any:
+    """The length of a line, where rows have several axes and sums end a block with each; or 0."""
+    lines = (x.line for x in arrays if passes.rounds and x.core and x.line >= SHORTEST_LINE)
+    return next(lines, 0)
 
 
 def _rows_last(x: Strided) -> Strided:

@@ -1,6 +1,7 @@
 """The reductions, and the one order in which every layout and target combines a row's terms.
 
-1. The row is cut into blocks of `BLOCK` terms.
+1. The row is cut into blocks of `BLOCK` terms. If it has several axes, and the last has at least
+   `SHORTEST_LINE` places, each line along that is cut by itself.
 2. A block is dealt out to `LANES` running values. Each group of `GROUP`·`LANES` terms gives every
    lane four, which it takes as ((a + b) + c) + d. A short last group gives fewer, taken likewise.
 3. The high half of the lanes is combined with the low half, until one is left.
@@ -13,8 +14,9 @@ Integers are exact in any order.
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ukernel.codegen.control import Variable
 from ukernel.codegen.lanes import any_lane, fold, split
@@ -24,6 +26,7 @@ from ukernel.core.dtypes import FLOATS, bits, limits, widened
 from ukernel.vector.statements import constant
 
 BLOCK, LANES, GROUP = 1024, 16, 4
+SHORTEST_LINE = 64
 NOWHERE = limits("int64")[1]
 
 
@@ -60,6 +63,15 @@ class Reduction:
     def finished(self, total: Vec, length: Vec) -> Vec:
         """The result, from a total in the working or the running dtype."""
         return total != 0 if self.result == "bool" else total.to(self.result)
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the order of the terms changes the result."""
+        return self.working in FLOATS
+
+    def is_settled(self, total: Vec) -> Vec | None:
+        """Whether no later term can change a total; `None` for a kind that needs them all."""
+        return None
 
     def nothing(self, lanes: int | None) -> Vec:
         """The result of a block with no terms."""
@@ -168,6 +180,16 @@ class Extreme(Reduction):
         low, high = (-math.inf, math.inf) if self.given in FLOATS else limits(self.working)
         return low if self.is_highest else high
 
+    @property
+    def rounds(self) -> bool:
+        return False
+
+    def is_settled(self, total: Vec) -> Vec | None:
+        if self.given in FLOATS:
+            return isnan(total) if self.keeps_nan else None
+        low, high = (0, 1) if self.given == "bool" else limits(self.given)
+        return total == (high if self.is_highest else low)
+
     def combine(self, a: Vec, b: Vec) -> Vec:
         better = (at_least if self.is_highest else at_most)(a, b)
         if not (a.is_float and self.keeps_nan):
@@ -178,7 +200,12 @@ class Extreme(Reduction):
 
 @dataclass(frozen=True)
 class Search(Reduction):
-    """The first position at which a mask holds."""
+    """The first position at which a mask holds.
+
+    If it `follows` an `Extreme`, by number, that is in the first block which has that result.
+    """
+
+    follows: int | None = None
 
     @property
     def working(self) -> str:
@@ -200,6 +227,9 @@ class Search(Reduction):
 
     def finished(self, total: Vec, length: Vec) -> Vec:
         return at_most(total, length)
+
+    def is_settled(self, total: Vec) -> Vec | None:
+        return total != NOWHERE
 
 
 class Running:
@@ -231,18 +261,23 @@ class Running:
 
 
 class Total:
-    """Step 4. float64 has no wider type, so the rounding errors of its sum are added up apart."""
+    """Step 4. float64 has no wider type, so the rounding errors of its sum are added up apart.
+
+    `place` is that of the last block to change the total, if blocks are given with theirs.
+    """
 
     def __init__(self, reduction: Reduction, lanes: int | None) -> None:
         self._reduction = reduction
         start = constant(reduction.identity, reduction.running, lanes)
-        self._total = Variable(start)
+        self._total, self.place = Variable(start), Variable(constant(0, "int64"))
         is_compensated = isinstance(reduction, Sum) and reduction.working == "float64"
         self._lost = Variable(start) if is_compensated else None
 
-    def add(self, block: Vec) -> None:
+    def add(self, block: Vec, place: Vec | None = None) -> None:
         before, block = self._total.value, block.to(self._reduction.running)
         self._total.value = after = self._reduction.combine(before, block)
+        if place is not None:
+            self.place.value = where((after == before) | isnan(before), self.place.value, place)
         if self._lost is not None:  # Knuth's two-sum
             taken = after - before
             self._lost.value += (before - (after - taken)) + (block - taken)
@@ -253,3 +288,15 @@ class Total:
         if self._lost is None:
             return total
         return where(isnan(self._lost.value), total, total + self._lost.value)
+
+
+def blocks_in(line: Any) -> Any:
+    """Step 1: how many blocks a line has."""
+    return (line + (BLOCK - 1)) // BLOCK
+
+
+def block_at(number: Any, line: Any, smaller: Callable[[Any, int], Any]) -> tuple[Any, Any]:
+    """A block's first term and its count of terms, in a plan or in a routine."""
+    whole = number // blocks_in(line)
+    within = (number - whole * blocks_in(line)) * BLOCK
+    return whole * line + within, smaller(line - within, BLOCK)

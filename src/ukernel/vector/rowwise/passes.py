@@ -1,9 +1,10 @@
 """The passes that a row-wise body needs, worked out from what each of its values depends on."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ukernel.codegen.control import Variable, when
@@ -12,10 +13,9 @@ from ukernel.codegen.lanes import any_lane
 from ukernel.codegen.memory import Pointer, pointer_parameters
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec
-from ukernel.core.dtypes import FLOATS
 from ukernel.core.lock import built_once
 from ukernel.vector.formula import rebuilt
-from ukernel.vector.rowwise.order import LANES, Extreme, Reduction, Search
+from ukernel.vector.rowwise.order import LANES, Mean, Reduction, Search, Sum
 from ukernel.vector.rowwise.reductions import Trace
 from ukernel.vector.statements import constant
 from ukernel.vector.tracing import naming_the_line, writing
@@ -31,18 +31,24 @@ class Operand(NamedTuple):
 
 
 class Body(NamedTuple):
-    """A formula's shape and its operands. Its `arrays` constants are the last of the inputs."""
+    """A formula's shape and its operands. Its `arrays` constants are the last of the inputs.
+
+    One that `is_raw` returns the results of its reductions, and not what it makes of them.
+    """
 
     shape: tuple[Any, ...]
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     arrays: int
+    is_raw: bool = False
 
     def run(self, trace: Trace, data: Pointer, values: Sequence[Vec]) -> Trace:
         given = len(values) - self.arrays
         with trace.running():
             returned = rebuilt(self.shape, data, values[given:])(*values[:given])
         trace.outputs = returned if isinstance(returned, tuple) else (returned,)
+        if self.is_raw:
+            trace.outputs = tuple(itertools.starmap(trace.result_of, enumerate(trace.reductions)))
         return trace
 
 
@@ -82,8 +88,40 @@ class Passes:
     def takes_any_order(self) -> bool:
         """Whether the order of the one row's elements changes nothing."""
         rows = sum(x.is_row for x in (*self.body.inputs, *self.body.outputs))
-        rounds = any(x.working in FLOATS and not isinstance(x, Extreme) for x in self.reductions)
-        return rows == 1 and not rounds and all(each.is_plain for each in self.reducing)
+        return rows == 1 and not self.rounds and all(each.is_plain for each in self.reducing)
+
+    @property
+    def rounds(self) -> bool:
+        """Whether any of the reductions does."""
+        return any(each.rounds for each in self.reductions)
+
+    @property
+    def only_reduces(self) -> bool:
+        """Whether it is one plain pass over rows alone, so that any part of them may go first."""
+        is_one = len(self.reducing) == 1 and self[0].is_plain and not self[0].is_rare
+        return is_one and not self.writes_rows and all(x.is_row for x in self.body.inputs)
+
+    @functools.cached_property
+    def for_blocks(self) -> "Passes":
+        """The same one pass, for rows that are blocks. Its outputs are their totals."""
+        totals = tuple(Sum(x.given) if isinstance(x, Mean) else x for x in self.reductions)
+        outputs = tuple(Operand(each.result, False) for each in totals)
+        body = self.body._replace(outputs=outputs, is_raw=True)
+        return replace(self, body=body, reductions=totals, last=Pass(frozenset(), ()))
+
+    def lone(self, number: int) -> Reduction | None:
+        """A pass's reduction, if it does nothing else, and so may stop when that is settled."""
+        finds, keeps = self[number].finds, self.kept and self.kept[0] == number
+        return self.reductions[finds[0]] if len(finds) == 1 and not keeps else None
+
+    def follows(self, number: int) -> int | None:
+        """The reduction in whose best block a pass may start."""
+        search = self.lone(number)
+        return search.follows if isinstance(search, Search) else None
+
+    def is_followed(self, k: int) -> bool:
+        """Whether a pass wants the place of this reduction's best block."""
+        return k in map(self.follows, range(len(self.reducing)))
 
     @property
     def usual(self) -> int:

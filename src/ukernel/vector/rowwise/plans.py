@@ -4,12 +4,15 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from ukernel.core.dtypes import Array
+from ukernel.core.dtypes import Array, resolve
 from ukernel.native.strided import Axis, Strided, as_one_dimension
 from ukernel.vector.planner import Planner
-from ukernel.vector.rowwise.directions import TURN, Work, lead_among
-from ukernel.vector.rowwise.order import LANES
+from ukernel.vector.rowwise import across
+from ukernel.vector.rowwise.directions import Work, lead_among, line_of
+from ukernel.vector.rowwise.order import BLOCK, LANES, blocks_in
+from ukernel.vector.rowwise.parts import TURN, along_in_parts
 from ukernel.vector.rowwise.passes import Passes
 
 
@@ -27,6 +30,9 @@ def plan_rows(passes: Passes, data: Array, planner: Planner, *arrays: Strided) -
         for room, out in zip(rooms, arrays[count:], strict=True):
             planner.copy(room, out)
         return
+    if line := _line_to_reduce_first(passes, arrays[:count]):
+        _by_lines(passes, data, planner, arrays[:count], arrays[count:], line)
+        return
     if (long := _long_and_spread(passes, arrays)) is not None:
         x, batch = arrays[long], arrays[long].ndim - arrays[long].core
         shape, strides = (*x.shape[:batch], math.prod(x.shape[batch:])), x.strides[:batch]
@@ -34,7 +40,7 @@ def plan_rows(passes: Passes, data: Array, planner: Planner, *arrays: Strided) -
         work = Work(
             passes, planner.keep(data), planner, [*arrays[:long], as_if_flat, *arrays[long + 1 :]]
         )
-        work.along_in_parts(Strided(0, x.shape[batch:], x.strides[batch:], x.dtype))
+        along_in_parts(work, Strided(0, x.shape[batch:], x.strides[batch:], x.dtype))
         return
     flat = [_in_one_axis(planner, x) if x.core > 1 else (x, x) for x in arrays]
     for x, (copy, _) in zip(arrays[:count], flat, strict=False):
@@ -68,11 +74,72 @@ def _other_batch_order(arrays: Sequence[Strided]) -> list[int] | None:
     return None if all(a >= b for a, b in itertools.pairwise(steps)) or not out.size else order
 
 
+def _line_to_reduce_first(passes: Passes, inputs: Sequence[Strided]) -> Any:
+    """For rows that no one stride can walk: a length of their last axis that spares a copy."""
+    x = inputs[0]
+    if (
+        x.core < 2
+        or not passes.only_reduces
+        or not x.size
+        or any(y.shape != x.shape for y in inputs)
+    ):
+        return 0
+    if passes.rounds:
+        return line_of(passes, inputs)
+    return x.shape[-1] if x.shape[-1] >= LANES else 0
+
+
+def _by_lines(
+    passes: Passes,
+    data: Array,
+    planner: Planner,
+    inputs: Sequence[Strided],
+    outputs: Sequence[Strided],
+    line: Any,
+) -> None:
+    """Each block is reduced as a row of its own, in any direction, and then they are combined."""
+    lines = [replace(x.split(-1, x.shape[-1] // line, line), core=1, line=0) for x in inputs]
+    batch, (whole, rest) = outputs[0].ndim, divmod(line, BLOCK)
+    shape = (*lines[0].shape[:-1], blocks_in(line))
+    order = [*range(batch, len(shape)), *range(batch)]
+    partials = [
+        planner.workspace_like(Strided.packed(0, shape, resolve(each.dtype)), order)
+        for each in passes.for_blocks.body.outputs
+    ]
+    if whole:
+        blocks = [x.split(-1, whole, BLOCK) for x in lines]
+        totals = [x.sliced(-1, 0, whole) for x in partials]
+        plan_rows(passes.for_blocks, data, planner, *blocks, *totals)
+    if rest:
+        blocks = [x.sliced(-1, line - rest, rest) for x in lines]
+        plan_rows(passes.for_blocks, data, planner, *blocks, *(x.at(-1, whole) for x in partials))
+
+    rows, length = outputs[0].size, math.prod(inputs[0].shape[batch:])
+    found = tuple(planner.workspace(each.result, rows) for each in passes.reductions)
+    flat = [Strided.packed(x.address, [math.prod(shape[batch:]), rows], x.dtype) for x in partials]
+    for reduction, *ends in zip(passes.reductions, flat, found, strict=True):
+        lanes = LANES if batch else 1
+        across.combine_blocks(planner, *ends, length, reduction=reduction, lanes=lanes)
+    rooms = [x if x.is_contiguous else planner.workspace_like(x) for x in outputs]
+    operands = (
+        *[flat[0]] * len(inputs),
+        *(Strided.packed(x.address, [rows], x.dtype) for x in rooms),
+    )
+    last = {"lanes": LANES, "writes_rows": False, "steps": (None,) * len(operands)}
+    across.write_strip(
+        planner, operands, planner.keep(data), length, 0, 0, found, passes=passes, **last
+    )
+    for room, out in zip(rooms, outputs, strict=True):
+        if room is not out:
+            planner.copy(room, out)
+
+
 def _long_and_spread(passes: Passes, arrays: Sequence[Strided]) -> int | None:
     """The only row, if it has several axes, is read once, and is too long to copy whole."""
     rows = [k for k, x in enumerate(arrays) if x.core]
     x = arrays[rows[0]]
-    if x.core == 1 or len(rows) > 1 or len(passes.reducing) != 1 or passes.writes_rows:
+    walks = sum(passes.follows(number) is None for number in range(len(passes.reducing)))
+    if x.core == 1 or len(rows) > 1 or walks != 1 or passes.writes_rows or line_of(passes, arrays):
         return None
     is_long = math.prod(x.shape[-x.core :]) > 4 * TURN
     return rows[0] if is_long and _closest(x) >= x.ndim - x.core else None

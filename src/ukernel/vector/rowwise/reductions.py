@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
 from ukernel.codegen.ir import typed
+from ukernel.codegen.operations import isnan
 from ukernel.codegen.values import Vec, where
 from ukernel.core.dtypes import INTEGERS
 from ukernel.vector.rowwise.order import Extreme, Mean, Reduction, Search, Sum, WrappingSum
@@ -78,6 +79,20 @@ def first(mask: Vec) -> Vec:
     return reduced(Search, mask)
 
 
+def argmax(x: Vec) -> Vec:
+    """The first position of the highest value in the row, or of a NaN, as an int64."""
+    return _first_of(x, max(x))
+
+
+def argmin(x: Vec) -> Vec:
+    """That of the lowest, likewise."""
+    return _first_of(x, min(x))
+
+
+def _first_of(x: Vec, extreme: Vec) -> Vec:
+    return reduced(Search, (x == extreme) | isnan(x), len(_trace().reductions) - 1)
+
+
 def position() -> Vec:
     """Each element's place in its row, as an int64."""
     return _trace().position
@@ -116,7 +131,7 @@ def only_where(condition: Vec) -> Iterator[None]:
     trace.condition = outer
 
 
-def reduced(kind: Callable[..., Reduction], x: Vec, *options: bool) -> Vec:
+def reduced(kind: Callable[..., Reduction], x: Vec, *options: int) -> Vec:
     """The result of `kind(x.dtype, *options)` along the row."""
     trace = _trace()
     if not isinstance(x, Vec):
