@@ -40,6 +40,18 @@ _FORMATS = {
 }
 
 
+def shuffled_in_memory(random, values):
+    """A copy whose axes lie in any order, and are reversed, strided or cut from more at random."""
+    order = random.permutation(values.ndim)
+    steps = random.choice([1, 1, 1, -1, 2, 3], values.ndim)
+    margins = random.choice([0, 0, 0, 2], values.ndim)
+    whole = np.empty((np.multiply(values.shape, abs(steps)) + margins)[order], values.dtype)
+    view = whole.transpose(np.argsort(order))[tuple(map(slice, margins, [None] * 9, [1] * 9))]
+    view = view[tuple(slice(None, None, step) for step in steps)]
+    view[...] = values
+    return view
+
+
 def kernels(op, *args, vector=True, **kw):
     """A kernel for each row that matches. If `vector`, one of them must be a simd row."""
     verdicts = uk.Operator.explain(

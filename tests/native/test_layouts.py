@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import assert_same, kernels
+from helpers import assert_same, kernels, shuffled_in_memory
 
 import ukernel as uk
 from ukernel.selectors import contiguous, predicate
@@ -151,3 +151,22 @@ def test_a_row_never_sees_what_its_selector_excluded(scratch_table):
         for part in kernel.window(a, b).split(4):
             kernel.run(placed(a, layout), b, out=out, window=part)
         assert (out == a + b).all()
+
+
+@pytest.mark.parametrize(("dtype", "threads"), [("int8", 1), ("float32", 3), ("float64", 1)])
+def test_axes_of_any_length_in_any_order(dtype, threads):
+    random = np.random.default_rng(threads)
+    with uk.use(threads=threads):
+        for turn in range(60):
+            shape = random.choice([1, 2, 3, 5, 12, 17, 33, 70, 300], random.integers(2, 5))
+            if shape.prod() > 200_000:
+                continue
+            a, b = (
+                noise(shape, dtype),
+                noise(np.where(random.random(len(shape)) < 0.8, shape, 1), dtype),
+            )
+            x, y = (shuffled_in_memory(random, each) for each in (a, b))
+            assert_same(uk.subtract(x, y), a - b, turn)
+            assert_same(uk.subtract(a, b), a - b, turn)
+            assert_same(uk.subtract(x, y, out=shuffled_in_memory(random, a)), a - b, turn)
+            assert_same(uk.subtract(x, y, out=x), a - b, turn)

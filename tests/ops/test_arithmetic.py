@@ -71,6 +71,14 @@ def test_wider_integers(name, dtype):
     agrees_with_python()
 
 
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint64"])
+def test_products_at_the_edge_of_half_the_bits(dtype):
+    root, (low, _) = 1 << 4 * np.dtype(dtype).itemsize, limits(dtype)
+    near = [sign * (n + k) for sign in (1, -1) for n in (root // 2, root) for k in (-1, 0, 1)]
+    for pair in itertools.product([n for n in (3, *near) if n >= low], repeat=2):
+        check_integers("multiply", dtype, [pair] * 70)
+
+
 # float64 has over twice the digits of the narrower types, so rounding its result is correct.
 ON_FLOATS = {
     "add": lambda a, b, _: a + b,

@@ -43,10 +43,17 @@ def any_layer(random, kind):
         stride, dilation = (stride[0], 1), (1, 1)
     elif kind == "winograd":
         size, stride, dilation, groups, channels = (3, 3), (1, 1), (1, 1), 1, 19
+    elif kind == "planar":
+        size, stride = (
+            tuple(random.integers(4, 8, 2).tolist()),
+            tuple(random.integers(1, 3, 2).tolist()),
+        )
+        dilation, groups, filters = (1, 1), 1, random.integers(2, 9)
     elif random.random() < 0.25:
         size, stride = (1, 1), (1, 1)
     width = random.integers(7, 200 if kind == "narrow" else 24)
     image = random.integers(1, 3), random.integers(7, 13), width, groups * channels
+    image = (image[0], 30 + image[1], 30 + width, image[3]) if kind == "planar" else image
     window = {"stride": stride, "dilation": dilation, "padding": any_padding(random, (4, 4))}
     return image, (groups * filters, *size, channels), {"groups": int(groups), **window}
 
@@ -89,7 +96,7 @@ def check_codes(kind, name, seed):
         assert (kernel.run(x) == expected).all(), (kernel.name, seed)
 
 
-KINDS = ["float_conv2d", "depthwise", "narrow", "winograd"]
+KINDS = ["float_conv2d", "depthwise", "narrow", "planar", "winograd"]
 INTEGER_KINDS = ["int8_conv2d", "depthwise", "narrow"]
 
 
@@ -100,7 +107,7 @@ def test_float32_agrees_with_the_oracle(kind):
 
 
 @pytest.mark.parametrize("name", HALF_FLOATS)
-@pytest.mark.parametrize("kind", KINDS[:3])
+@pytest.mark.parametrize("kind", KINDS[:4])
 def test_16_bit_floats_agree_with_the_oracle(kind, name):
     check_floats(kind, name, seed=7)
 
@@ -174,6 +181,7 @@ LAYERS = {
     "winograd2x2": ((3, 7, 7, 192), (192, 3, 3, 192), 1),
     "float_conv2d": ((3, 30, 30, 16), (32, 5, 5, 16), 1),
     "depthwise": ((3, 30, 30, 128), (128, 3, 3, 1), 128),
+    "planar": ((3, 150, 90, 7), (9, 5, 5, 7), 1),
     "narrow": ((3, 300, 300, 1), (1, 3, 3, 1), 1),
 }
 
@@ -324,6 +332,7 @@ def test_a_bias_of_any_kind_is_copied(wrapped):
         (224, (32, 3, 3, 3), {}, "float_conv2d"),
         (56, (64, 5, 5, 1), {"groups": 64}, "conv2d_depthwise"),
         (224, (1, 3, 3, 1), {}, "conv2d_narrow"),
+        (224, (3, 3, 3, 64), {}, "conv2d_planar"),
     ],
 )
 def test_the_algorithm_depends_on_neither_the_cpu_nor_the_batch(side, shape, params, row):
@@ -406,3 +415,26 @@ def test_small_groups_are_exact_on_whole_numbers_in_any_layout(channels, filters
     for kernel in kernels(uk.conv2d, x, **given):
         assert np.array_equal(kernel.run(x), expected), kernel.name
         assert np.array_equal(kernel.run(np.asfortranarray(x)), expected), kernel.name
+
+
+@needs_simd
+@pytest.mark.parametrize("seed", range(6))
+def test_planes_give_the_bits_of_patches_whatever_the_padding(seed):
+    random = np.random.default_rng(seed)
+    size, stride = random.integers(1, 6, 2).tolist(), random.integers(1, 3, 2).tolist()
+    params = {
+        "weights": noise(7, *size, 13),
+        "stride": stride,
+        "padding": any_padding(random, (9, 9)),
+    }
+    target, any_size = (
+        uk.exp.configure(X).name.split("_")[0],
+        uk.TensorInfo([None] * 3 + [13], "float32"),
+    )
+    planes, patches = (
+        uk.conv2d.configure(any_size, kernel=f"{target}_{row}", **params)
+        for row in ("conv2d_planar", "float_conv2d")
+    )
+    for shape in [(2, 5, 5), (1, 200, 77), (0, 9, 9)]:
+        x = noise(*shape, 13)
+        assert_same(planes.run(x), patches.run(x), shape)

@@ -9,7 +9,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from helpers import HALF_FLOATS, assert_same, kernels, needs_simd, rounded
+from helpers import HALF_FLOATS, assert_same, kernels, needs_simd, rounded, shuffled_in_memory
 
 import ukernel as uk
 from ukernel import vector
@@ -402,3 +402,17 @@ def test_few_columns_have_the_stated_order_in_any_layout(depth, columns):
             assert_same(kernel.run(left), plain + bias, kernel.name)
         assert_same(uk.dense(left, np.asfortranarray(weights), bias), plain + bias)
         assert_same(uk.matmul(left, weights.T), plain)
+
+
+@needs_simd
+@pytest.mark.parametrize("threads", [1, 2])
+def test_thin_products_have_the_stated_order_in_any_layout(threads):
+    random = np.random.default_rng(threads)
+    sizes = [1, 2, 3, 4, 5, 7, 9, 13, 17, 70, 256, 300]
+    with uk.use(threads=threads):
+        for turn in range(40):
+            rows, depth, columns = random.choice(sizes, 3)
+            a, b = normal(2, rows, depth), normal(depth, columns)
+            expected = np.array([in_the_stated_order(each, b) for each in a])
+            assert_same(uk.matmul(a[0], b), expected[0], turn)
+            assert_same(uk.matmul(*(shuffled_in_memory(random, x) for x in (a, b))), expected, turn)

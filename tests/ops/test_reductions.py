@@ -7,7 +7,16 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from helpers import FLOATS, HALF_FLOATS, HAS_SIMD, assert_same, kernels, needs_simd, wide
+from helpers import (
+    FLOATS,
+    HALF_FLOATS,
+    HAS_SIMD,
+    assert_same,
+    kernels,
+    needs_simd,
+    shuffled_in_memory,
+    wide,
+)
 
 import ukernel as uk
 from ukernel.codegen.jit import Program
@@ -461,3 +470,62 @@ def test_a_long_row_in_several_axes_has_the_bits_of_its_copy(shape, threads):
             [turned, whole[..., 1:], whole[..., ::-2]], [uk.mean, uk.min]
         ):
             assert np.array_equal(op(x, axes), op(x.copy(), axes))
+
+
+def by_the_stated_order(lines):
+    """The float32 sum of a matrix whose rows are cut into blocks by themselves."""
+    total = 0.0
+    for line, first in itertools.product(lines, range(0, lines.shape[1], 1024)):
+        block, lanes = line[first : first + 1024], np.zeros(16, np.float32)
+        for a, b, c, d in np.pad(block, (0, -len(block) % 64)).reshape(-1, 4, 16):
+            lanes += ((a + b) + c) + d
+        while len(lanes) > 1:
+            lanes = lanes[: len(lanes) // 2] + lanes[len(lanes) // 2 :]
+        total += float(lanes[0])
+    return np.float32(total)
+
+
+@needs_simd
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("shape", [(3, 40, 63), (3, 40, 64), (20, 7, 2100), (1, 300, 200)])
+def test_long_lines_are_summed_by_themselves_in_any_layout(shape, threads):
+    x, random = normal(*shape), np.random.default_rng(0)
+    lines = x if shape[2] >= 64 else x.reshape(len(x), 1, -1)
+    expected = np.array([by_the_stated_order(each) for each in lines])
+    with uk.use(threads=threads):
+        swapped, side_by_side = x.astype(">f4"), np.moveaxis(np.moveaxis(x, 0, 2).copy(), 2, 0)
+        for given in (x, x.T.copy().T, swapped, side_by_side, shuffled_in_memory(random, x)):
+            assert_same(uk.sum(given, (1, 2)), expected)
+            assert_same(uk.mean(given, (1, 2)), uk.mean(x, (1, 2)))
+            assert_same(uk.softmax(given, (1, 2)), uk.softmax(x, (1, 2)))
+        assert_same(uk.fuse(lambda y: uk.sum(y + 0, (1, 2)))(x), expected)
+
+
+@each([uk.argmax, uk.argmin, uk.max])
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("name", ["float32", "uint8", "bool"])
+def test_a_search_may_end_early_but_finds_the_first(op, name, threads):
+    settling = {
+        "float32": np.nan,
+        "uint8": 255 * (op is not uk.argmin),
+        "bool": op is not uk.argmin,
+    }
+    lesser = -5 if op is uk.argmin else 250
+    plain = np.random.default_rng(0).integers(9, 99, 300_000).astype(name)
+    plain = np.full_like(plain, op is uk.argmin) if name == "bool" else plain
+    values = [settling[name], *[abs(lesser) if name == "uint8" else lesser] * (name != "bool")]
+    with uk.use(threads=threads):
+        for first, value in itertools.product([0, 1023, 1024, 17_000, 299_998], values):
+            x = plain.copy()
+            x[[first, (first + 300_000) // 2, -1]] = value
+            for given in (x, x.reshape(500, 600).T.copy().T):
+                assert_same(best(op, given), getattr(np, op.name)(x), (first, value))
+
+
+@pytest.mark.parametrize(("length", "k"), [(5000, 7), (5000, 90), (200, 90)])
+@pytest.mark.parametrize("largest", [True, False])
+def test_top_k_of_values_that_rise_or_fall(length, k, largest):
+    rising = np.arange(length, dtype=np.float32) // 3
+    x = np.array([rising, -rising, rising % 700, rising + normal(length)] * 5)
+    order = np.argsort(-x if largest else x, kind="stable")[:, :k]
+    assert_same(best(uk.top_k, x, k=k, largest=largest)[1], order)

@@ -308,5 +308,6 @@ def test_the_first_call_asks_py_cpuinfo_but_starts_no_process_and_writes_no_file
         print(started, uk.host_cpu().notes["sse2"], "cpuinfo.cpuinfo" in sys.modules)
     """
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "LOCALAPPDATA"], str(tmp_path))
-    assert python(program, os.environ | homes) == "[] found by py-cpuinfo and the OS False"
+    sources = "py-cpuinfo and the OS" if sys.platform == "linux" else "the OS"
+    assert python(program, os.environ | homes) == f"[] found by {sources} False"
     assert not list(tmp_path.iterdir())

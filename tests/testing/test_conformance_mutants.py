@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -149,6 +150,7 @@ def test_a_rows_own_selector_gives_its_cases(operator, when, is_wrong):
     assert not is_caught(operator, add_row(operator, lambda arrays: False, when))
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="rows made in a test need fork")
 def test_a_row_may_bring_cases_and_a_result_says_what_was_covered():
     def is_gentle(problem):
         return problem.params["eps"] == 0.25

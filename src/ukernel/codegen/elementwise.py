@@ -21,6 +21,7 @@ Body = Callable[..., Vec | tuple[Vec, ...]]
 _WORTH_ALIGNING = 4096  # bytes of output in a row
 _WORTH_PREFETCHING = 16 << 20  # bytes in the whole run
 _WORTH_STREAMING = 24 << 20  # below this, an output's next reader gains more from finding it cached
+_LONG_ENOUGH_TO_STREAM = 32 << 10  # bytes; a line that a row's ends share is slow to stream
 _PREFETCH_AHEAD = 8192  # bytes; the CPU's own prefetcher stops at the end of each page
 
 
@@ -65,7 +66,7 @@ def elementwise_loop(
         # A long row is done in two spans, so that the second stores whole cache lines.
         misfit = (-out.start.number() & CACHE_LINE - 1) >> (out.itemsize.bit_length() - 1)
         is_long = length >= _WORTH_ALIGNING // out.itemsize
-        streams = is_huge & is_long
+        streams = is_huge & (length >= _LONG_ENOUGH_TO_STREAM // out.itemsize)
         for source in sources:  # in place, the output's lines are in the cache already
             streams &= source.start.number() != out.start.number()
         done = Variable(word(fn, 0))

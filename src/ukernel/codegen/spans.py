@@ -7,13 +7,14 @@ from ukernel.codegen.control import Variable, counting, when
 from ukernel.codegen.ir import typed
 from ukernel.codegen.lanes import join, lane
 from ukernel.codegen.memory import Index, Pointer, stack, word
-from ukernel.codegen.operations import clamp
+from ukernel.codegen.operations import at_most, clamp
 from ukernel.codegen.values import Operand, Vec, constant, lane_numbers, llvm_type, where
 from ukernel.core.dtypes import bits
 
 # LLVM 20 needs this operand in a masked load or store. Later ones drop it as they parse.
 _UNALIGNED = "i32 1"
 _SMALLEST_PAGE = 4096
+_MOST_GATHERED = 16  # lanes of a partial span; more take a loop
 
 #: Strides, in elements, at which whole registers are loaded and their lanes picked out.
 QUICK_STEPS = (-1, 2, 3, 4)
@@ -66,8 +67,13 @@ def load(at: Pointer, stride: Index, dtype: str, span: Span) -> Vec:
         mask = _first_lanes(word(fn, span.count), lanes)
         ref = fn.call(zeros.type, f"llvm.masked.load.{_suffix(zeros)}", at, _UNALIGNED, mask, zeros)
         return Vec(fn, dtype, lanes, ref)
+    count, loaded = word(fn, span.count), Variable(zeros)
+    if not is_known(stride, size) and lanes <= _MOST_GATHERED:
+        with when(count > 0):
+            loaded.value = span.filled(_gather(at, stride, zeros, last=count - 1), zeros)
+        return loaded.value
     # A whole vector within the first element's page cannot fault, and its excess is dropped.
-    count, spare, loaded = word(fn, span.count), stack(fn, lanes * size), Variable(zeros)
+    spare = stack(fn, lanes * size)
     room = _SMALLEST_PAGE - lanes * size if is_known(stride, size) else -1
     is_safe = (at.number() & _SMALLEST_PAGE - 1 <= room) & (count > 0)
     with when(is_safe):
@@ -135,9 +141,12 @@ def _picked(at: Pointer, step: int, dtype: str, lanes: int) -> Vec:
     return join(*registers)
 
 
-def _gather(at: Pointer, stride: Index, result: Vec) -> Vec:
+def _gather(at: Pointer, stride: Index, result: Vec, last: Vec | None = None) -> Vec:
+    """Lanes beyond the `last` repeat it."""
     for index in range(result.lanes or 1):
-        element = (at + stride * index).load(result.dtype)
+        element = (at + stride * (index if last is None else at_most(last, index))).load(
+            result.dtype
+        )
         result = result.emit(f"insertelement {typed(result)}, {typed(element)}, i32 {index}")
     return result
 

@@ -35,6 +35,11 @@ class Buffer:
             function = launch.function(moves.picking, self._target, size, step, name=f"pick{size}")
             launch.call(function, [source, self.address], [1, count], [0, 0])
             return
+        if self._packed > 16 and size <= 8 and self._row.size > 1 and not any(self._row.strides):
+            function = launch.function(moves.copies, self._target, name=f"spread{size}")
+            dims, steps = [count, self._row.size], [self._pitch, self._packed]
+            launch.call(function, [source, self.address], dims, steps)
+            return
         done = self._shuffle(source, count)
         ends = [source + done * self._pitch, self.address + done * self._packed]
         self._copy(ends, count - done, direction=1)

@@ -35,6 +35,7 @@ def plan_elementwise(
     repeats_inputs: bool,
     launch: Launch,
     *arrays: Strided,
+    is_a_copy: bool = False,
 ) -> None:
     """The arrays have one shape. `repeats_inputs` says whether the loop takes a step of 0."""
     shape = arrays[-1].shape
@@ -46,7 +47,7 @@ def plan_elementwise(
     constants = [launch.keep(array).broadcast_to(shape) for array in loop.constants]
     operands = [*arrays[:-outputs], *constants, *arrays[-outputs:]]
     data = loop.data if launch.numbers is None else launch.numbers
-    _Planner(loop, data, target, launch, operands, outputs, repeats_inputs).plan()
+    _Planner(loop, data, target, launch, operands, outputs, repeats_inputs).plan(is_a_copy)
 
 
 def prepare_for_loop(loop: NativeLoop, problem: Problem, threads: int) -> None:
@@ -87,15 +88,17 @@ class _Planner:
         self._axes = merged_axes(operands)
         self._touched = bytes_touched(operands, self._axes)
 
-    def plan(self) -> None:
+    def plan(self, is_a_copy: bool) -> None:
         *outer, last = self._axes
         awkward = [k for k, stride in enumerate(last.strides) if not self._takes(k, stride)]
         joins_rows = bool(outer) and self._joins_rows(outer, last)
         inner = [last]
         while joins_rows and len(outer) > 1 and length_of([outer[-1], *inner]) < self._loop.width:
             inner.insert(0, outer.pop())
-        if (awkward or joins_rows) and (lead := self._lead_of_tiles(awkward, inner)) is not None:
-            self._in_tiles(lead)
+        if (awkward or joins_rows) and (
+            lead := self._lead_of_tiles(awkward, inner, is_a_copy)
+        ) is not None:
+            self._in_tiles(lead, is_a_copy)
         elif joins_rows:
             self._in_blocks(outer, [Axis(int(length), strides) for length, strides in inner])
         elif awkward:
@@ -117,7 +120,9 @@ class _Planner:
             for pitch, stride in zip(outer[-1].strides, row.strides, strict=True)
         )
 
-    def _lead_of_tiles(self, awkward: Sequence[int], inner: Sequence[Axis]) -> int | None:
+    def _lead_of_tiles(
+        self, awkward: Sequence[int], inner: Sequence[Axis], is_a_copy: bool
+    ) -> int | None:
         """The input that tiles would follow, if they beat blocks of rows of the `inner` axes."""
         axes, outputs = self._axes, self._first_output
         if len(axes) == 1 or any(k >= outputs for k in awkward) or not outputs:
@@ -127,7 +132,9 @@ class _Planner:
         crossing = [k for k in awkward if closest_axis(k, axes) is not axes[-1]]
         block, row = axes[-len(inner) - 1 :], length_of(inner)
         is_near = all(any(closest_axis(k, axes) is axis for axis in block) for k in crossing)
-        takes_few_copies = row <= _FEW_COPIES or not (awkward or inner[1:])
+        takes_few_copies = (row <= _FEW_COPIES and not (is_a_copy and crossing)) or not (
+            awkward or inner[1:]
+        )
         if is_near and takes_few_copies and length_of(block) >= _LONGEST_JOINED_ROW:
             return None
         return None if row >= _BLOCK and not crossing else [*crossing, *awkward, 0][0]
@@ -193,14 +200,17 @@ class _Planner:
                 for k in (k for k in moving if k >= self._first_output):
                     buffers[k].drain(here[k], count)
 
-    def _in_tiles(self, lead: int) -> None:
-        launch, sizes = self._launch, [x.itemsize for x in self._operands]
-        outputs = range(self._first_output, len(sizes))
-        is_shared = launch.is_worth_sharing(self._loop.nanoseconds(self._touched * _BUFFERING_COST))
-        addresses = [x.address for x in self._operands]
-        tiles = Tiles(self._axes, sizes, outputs, lead, self._loop.width)
-        for tile in tiles.each(launch, self._target, addresses, self._repeats_inputs, is_shared):
-            self._call(*tile, 0)
+    def _in_tiles(self, lead: int, is_a_copy: bool) -> None:
+        launch, loop = self._launch, self._loop
+        is_shared = launch.is_worth_sharing(loop.nanoseconds(self._touched * _BUFFERING_COST))
+        tiles = Tiles(
+            launch, self._target, self._operands, self._axes, self._first_output, lead, loop.width
+        )
+        if is_a_copy and tiles.can_copy:
+            tiles.copy(is_shared)
+            return
+        for addresses, row, rows in tiles.calls(self._repeats_inputs, is_shared):
+            self._call(addresses, row, rows, 0)
 
 
 def _replaced(addresses: Sequence[Any], buffers: dict[int, Buffer]) -> list[Any]:

@@ -26,6 +26,7 @@ from ukernel.selectors.host import host_cpu
 _RECORDS_KEPT = 64
 _MISSES_PER_REPLACEMENT = 32
 _WORTH_RELEASING_THE_GIL = 500  # elements, as in NumPy
+_MOST_SPARE_BYTES = 8 << 20
 _METH_FASTCALL, _METH_KEYWORDS = 0x80, 0x02
 _DOC = b"run(*inputs, out=None, window=None)\n--\n\nSee help(ukernel.Kernel)."
 
@@ -349,8 +350,8 @@ def _run_natively(call: _Call) -> Vec:
     size, null = operand(call.frame, header.memory), Pointer(fn, "null")
     memory, thread = Variable(null), Variable(null)
     with when(size != 0):
-        memory.value = python.call(fn, "PyMem_RawMalloc", size + CACHE_LINE)
-        call.frame.store(memory.value + (-memory.value.number() & CACHE_LINE - 1))
+        memory.value = _take_memory(size + CACHE_LINE)
+        call.frame.store(memory.value + (CACHE_LINE - (memory.value.number() & CACHE_LINE - 1)))
     ok = (size == 0) | (memory.value.number() != 0)
     with when(~ok):
         python.call(fn, "PyErr_NoMemory")
@@ -362,8 +363,35 @@ def _run_natively(call: _Call) -> Vec:
         with when(releases_gil):
             fn.call("void", "PyEval_RestoreThread", thread.value)
         with when(size != 0):
+            with when(memory.value.word() <= _MOST_SPARE_BYTES):
+                memory.value = _swap_with_the_spare(memory.value)
             fn.call("void", "PyMem_RawFree", memory.value)
     return ok
+
+
+def _take_memory(size: Vec) -> Pointer:
+    """A block that starts with its size, or null.
+
+    The last run's is used again: one that is freed with an output may go back to the system, and
+    every run would then fault on its pages.
+    """
+    fn = size.fn
+    block, fits = Variable(_swap_with_the_spare(Pointer(fn, "null"))), Variable(size < 0)
+    with when(block.value.number() != 0):
+        fits.value = block.value.word() >= size
+    with when(~fits.value):
+        fn.call("void", "PyMem_RawFree", block.value)
+        block.value = python.call(fn, "PyMem_RawMalloc", size)
+        with when(block.value.number() != 0):
+            block.value.store(size)
+    return block.value
+
+
+def _swap_with_the_spare(block: Pointer) -> Pointer:
+    spare = python.variable(block.fn, "spare")
+    return Pointer(
+        block.fn, block.fn.emit(f"atomicrmw xchg ptr {spare.ref}, ptr {block.ref} acq_rel")
+    )
 
 
 def _outputs(call: _Call, out: Pointer) -> Pointer:

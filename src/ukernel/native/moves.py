@@ -28,9 +28,12 @@ def copies(target: Target) -> Program:
     `shuffle` copies a register, with its bytes in the order that the data pointer gives.
     `pick<size>` packs `dims[0]` rows, a step apart, of the `dims[1]` elements whose offsets the
     data pointer lists. `list` adds an outer axis of `dims[1]` places to `dims[0]` such offsets.
+    `spread<size>` makes such rows of one element each, and may write a register too much.
     """
     functions = [_move(target, f"copy{size}", size, lambda _: lambda x: x) for size in SIZES]
-    functions += [_listing(target), *(_picking(target, size, None) for size in (1, 2, 4, 8))]
+    functions.append(_listing(target))
+    for size in (1, 2, 4, 8):
+        functions += [_picking(target, size, None), _spreading(target, size)]
     if instruction := target.intrinsics.get("shuffle"):
 
         def bind(data: Pointer) -> Callable[[Vec], Vec]:
@@ -70,6 +73,20 @@ def _listing(target: Target) -> Function:
     for place in counting(dims.word(1), start=1):
         for i in counting(count):
             (offsets + (place * count + i) * 8).store(offsets.word(i) + place * step)
+    return fn
+
+
+def _spreading(target: Target, size: int) -> Function:
+    fn = Function(target, f"spread{size}", "ptr", "ptr", "ptr", "ptr")
+    arrays, dims, steps, _ = pointer_parameters(fn, 4)
+    rows, count, lanes = dims.word(0), dims.word(1), target.width // size
+    (source, read_step), (destination, write_step) = (
+        (arrays.pointer(k), steps.word(k)) for k in range(2)
+    )
+    for row in counting(rows):
+        element = (source + row * read_step).load(f"uint{8 * size}").spread(lanes)
+        for i in counting(count, step=lanes):
+            (destination + (row * write_step + i * size)).store(element)
     return fn
 
 

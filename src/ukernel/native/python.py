@@ -14,7 +14,7 @@ from ukernel.codegen.ir import Function, Value
 from ukernel.codegen.jit import Program
 from ukernel.codegen.memory import Pointer
 from ukernel.codegen.targets import BASELINES, Target
-from ukernel.native.records import WATCHER
+from ukernel.native.records import SPARE, WATCHER
 from ukernel.selectors.host import host_cpu
 
 _OBJECT = object.__basicsize__
@@ -44,6 +44,7 @@ _VARIABLES = {
     "ndarray": id(np.ndarray),
     "out": id(OUT := sys.intern("out")),
     "watcher": ctypes.addressof(WATCHER),
+    "spare": ctypes.addressof(SPARE),
 }
 
 

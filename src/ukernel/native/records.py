@@ -15,6 +15,10 @@ Record: TypeAlias = tuple[bytes, Callable[..., Any] | None, Any, object, object]
 #: `note(label, clock())` around each replay.
 WATCHER = ctypes.c_void_p(0)
 
+#: A block of memory that the last run has left for the next.
+SPARE = ctypes.c_void_p(0)
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(SPARE))  # runs may come late in a shutdown
+
 MOST_ARRAYS = 64
 ALLOCATED, ON_THE_TEMPLATE = -1, -2
 

@@ -14,13 +14,14 @@ from ukernel.core.sizes import least, most
 from ukernel.native import moves
 from ukernel.native.batches import moved_by
 from ukernel.native.launch import Launch
-from ukernel.native.strided import Axis
+from ukernel.native.strided import Axis, Strided
 
 _HEIGHT_BYTES, _WIDTH, _AREA = 256, 256, 2048
+_CROWDING = 1024  # bytes; rows that are a multiple of this apart evict each other
 _SQUARE, _FEWEST_TO_TURN = 16, 4
 
 
-def is_packed(k: int, itemsize: int, axes: Sequence[Axis]) -> bool:
+def _is_packed(k: int, itemsize: int, axes: Sequence[Axis]) -> bool:
     """Whether operand k is contiguous along these axes."""
     return all(
         axis.strides[k] == itemsize * length_of(axes[position + 1 :])
@@ -40,25 +41,32 @@ def closest_axis(k: int, axes: Sequence[Axis]) -> Axis:
 
 
 class Tiles:
-    """The operands have these item `sizes`, and the outputs are contiguous along the last axis.
+    """The outputs, from `first_output` on, are contiguous along the last axis.
 
     `lead` is the input whose memory is followed, and `shortest` the row that the loop wants.
     """
 
     def __init__(
-        self, axes: Sequence[Axis], sizes: Sequence[int], outputs: range, lead: int, shortest: int
+        self,
+        launch: Launch,
+        target: Target,
+        operands: Sequence[Strided],
+        axes: Sequence[Axis],
+        first_output: int,
+        lead: int,
+        shortest: int,
     ) -> None:
-        self._sizes, self._lead, closest = sizes, lead, closest_axis(lead, axes)
-        *outer, last = axes
+        self._launch, self._target, self._lead = launch, target, lead
+        self._addresses = [x.address for x in operands]
+        self._sizes = sizes = [x.itemsize for x in operands]
+        closest, (*outer, last) = closest_axis(lead, axes), axes
         columns = [last]
 
         def can_join() -> bool:
-            return bool(outer) and all(
-                is_packed(k, sizes[k], [outer[-1], *columns]) for k in outputs
-            )
+            outputs = range(first_output, len(sizes))
+            return all(outer and _is_packed(k, sizes[k], [outer[-1], *columns]) for k in outputs)
 
-        has_rows = closest is not last
-        while can_join() and length_of(columns) < (_WIDTH if has_rows else _SQUARE):
+        while can_join() and length_of(columns) < (_SQUARE if closest is last else _WIDTH):
             if outer[-1] is closest and length_of(columns) >= _SQUARE:
                 break
             columns.insert(0, outer.pop())
@@ -66,60 +74,76 @@ class Tiles:
         rows = closest if any(axis is closest for axis in outer) else nearby
         #: Whether the loop takes a tile as one row.
         self._is_flat = rows is nearby and can_join() and length_of(columns) < max(shortest, 64)
-        self._outer = [axis for axis in outer if axis is not rows]
-        self._rows, self._columns = rows, columns
+        self._rows, self._columns, self._unit = rows, columns, length_of(columns[1:])
 
         most_rows = most(_HEIGHT_BYTES // sizes[lead], _AREA // length_of(columns))
         self._height = _evenly(rows.length, most_rows)
-        widest = most(_AREA // self._height, _WIDTH) // length_of(columns[1:])
+        widest = most(_AREA // self._height, _WIDTH) // self._unit
         self._places = _evenly(columns[0].length, most(widest, 1))
+        #: Each axis, and how far a tile reaches along it.
+        self._loops = [(axis, 1) for axis in outer if axis is not rows]
+        self._loops += [(columns[0], self._places), (rows, self._height)]
 
-    def each(
-        self,
-        launch: Launch,
-        target: Target,
-        addresses: Sequence[Any],
-        takes_scalars: bool,
-        is_shared: bool,
+    @property
+    def can_copy(self) -> bool:
+        """Whether an input had better be packed straight into the output than into a buffer."""
+        return bool(self._rows.strides[1] % _CROWDING != 0 or self._rows.length == 1)
+
+    def copy(self, is_shared: bool) -> None:
+        """Do so. There is one of each."""
+        fill = self._filler(0)
+        for addresses, shape in self._each(is_shared):
+            fill(addresses, shape, self._rows.strides[1])
+
+    def calls(
+        self, takes_scalars: bool, is_shared: bool
     ) -> Iterator[tuple[list[Any], Axis, Axis | None]]:
         """For each tile, the loop's addresses, its row and its rows. Inputs are packed for it."""
-        rows, (cut, *whole) = self._rows, self._columns
-        axes = [rows, cut, *whole] if self._is_flat else self._columns
-        steps, fillers = list(self._sizes), {}
+        launch, largest = self._launch, [self._height, self._places * self._unit]
+        axes = [self._rows, *self._columns] if self._is_flat else self._columns
+        steps, pitches, fillers, fixed = list(self._sizes), list(self._rows.strides), {}, {}
         for k, size in enumerate(self._sizes):
             if takes_scalars and all(axis.strides[k] == 0 for axis in axes):
                 steps[k] = 0
-            elif not is_packed(k, size, axes):
-                fillers[k] = self._filler(launch, target, k)
+            elif not _is_packed(k, size, axes):
+                pitches[k] = (largest[1] + (0 if self._is_flat else _SQUARE)) * size
+                fillers[k] = self._filler(k)
+                if all(axis.strides[k] == 0 or axis.length <= reach for axis, reach in self._loops):
+                    fixed[k] = launch.memory(self._height * pitches[k])
+                    fillers.pop(k)([self._addresses[k], fixed[k]], largest, pitches[k])
 
-        loops = [*((axis, 1) for axis in self._outer), (cut, self._places), (rows, self._height)]
+        for addresses, (height, width) in self._each(is_shared):
+            buffers = {k: launch.memory(self._height * pitches[k]) for k in fillers}
+            for k, fill in fillers.items():
+                fill([addresses[k], buffers[k]], [height, width], pitches[k])
+            given = [(fixed | buffers).get(k, at) for k, at in enumerate(addresses)]
+            if self._is_flat:
+                yield given, Axis(height * width, (*steps,)), None
+            else:
+                yield given, Axis(width, (*steps,)), Axis(height, (*pitches,))
+
+    def _each(self, is_shared: bool) -> Iterator[tuple[list[Any], list[Any]]]:
+        """Each tile's addresses and shape, in the order of the lead's memory."""
+        loops = self._loops
         order = sorted(range(len(loops)), key=lambda k: -abs(loops[k][0].strides[self._lead]))
         if is_shared:
             longest = max(order, key=lambda k: loops[k][0].length // loops[k][1])
             order.sort(key=lambda k: k != longest)
-        for here, counts in _blocks(launch, addresses, [loops[k] for k in order], is_shared):
+        nested = _blocks(self._launch, self._addresses, [loops[k] for k in order], is_shared)
+        for addresses, counts in nested:
             places, height = (counts[order.index(len(loops) - k)] for k in (2, 1))
-            width, pitches = places * length_of(whole), list(rows.strides)
-            for k, fill in fillers.items():
-                padding = 0 if self._is_flat else _SQUARE  # so that rows do not meet in a cache
-                pitches[k] = (self._places * length_of(whole) + padding) * steps[k]
-                buffer = launch.memory(self._height * pitches[k])
-                fill([here[k], buffer], [height, width], pitches[k])
-                here[k] = buffer
-            if self._is_flat:
-                yield here, Axis(height * width, (*steps,)), None
-            else:
-                yield here, Axis(width, (*steps,)), Axis(height, (*pitches,))
+            yield addresses, [height, places * self._unit]
 
-    def _filler(self, launch: Launch, target: Target, k: int) -> Callable[..., None]:
+    def _filler(self, k: int) -> Callable[..., None]:
         """What copies a tile of operand k to a buffer."""
+        launch, target = self._launch, self._target
         size, rows, (cut, *whole) = self._sizes[k], self._rows, self._columns
         is_turned = rows.strides[k] == size and rows.length >= _FEWEST_TO_TURN
         is_turned = is_turned and self._columns[-1].strides[k] != 0
         step = next((n for n in QUICK_STEPS if not whole and cut.strides[k] == n * size), None)
         offsets = 0
         if whole or not (is_turned or step):
-            offsets, count = launch.memory(8 * self._places * length_of(whole)), 1
+            offsets, count = launch.memory(8 * self._places * self._unit), 1
             for length, strides in reversed([Axis(self._places, cut.strides), *whole]):
                 listing = launch.function(moves.copies, target, name="list")
                 launch.call(listing, [offsets], [count, length], [strides[k]])

@@ -221,4 +221,8 @@ def _in_the_child(
 def _subject(operator: AnyOperator, name: str, *rest: Any) -> Subject:
     with warnings.catch_warnings(action="ignore", category=BackendWarning):  # the parent gave it
         rows = {row.name: row for row in operator.rows(current_policy().with_every_row())}
+    if name not in rows:
+        raise SystemExit(
+            f"a new process has no row {name!r}; register it when a module is imported"
+        )
     return Subject(operator, rows[name], *rest)

@@ -133,13 +133,15 @@ class Planner:
         self.programs.append(compiled.program)
         if self._links:
             loop = self._launch.keep(compiled.loop())
-            plan_elementwise(loop, self.target, len(outputs), True, self._launch, *inputs, *outputs)
+            how = loop, self.target, len(outputs), True, self._launch
+            arrays = (replace(x, core=0, is_spread=False) for x in (*inputs, *outputs))
+            plan_elementwise(*how, *arrays, is_a_copy=formula is _COPY)
 
     def copy(self, source: Strided, sink: Strided) -> None:
         """Copy an array to one of the same shape and dtype, in any layout."""
         words = np.dtype(f"u{source.itemsize}")
-        source, sink = (replace(x, dtype=words, core=0, is_spread=False) for x in (source, sink))
-        self.elementwise(Formula(_same), [source], [sink])
+        source, sink = (replace(x, dtype=words) for x in (source, sink))
+        self.elementwise(_COPY, [source], [sink])
 
     def turn_over(self, source: Strided, sink: Strided) -> None:
         """The same from a matrix whose columns are contiguous to one whose rows are.
@@ -162,6 +164,9 @@ class Planner:
 
 def _same(x: Any) -> Any:
     return x
+
+
+_COPY = Formula(_same)
 
 
 def run_plan(

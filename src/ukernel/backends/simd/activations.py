@@ -36,6 +36,7 @@ _ROWS = v.Rows()
 _WIDE_FLOATS = ("float32", "float64")
 _ON_HALVES: list[tuple[Any, _Body, Selector]] = [
     (uk.exp, halves.exp, dtype("float16")),
+    (uk.hard_swish, halves.hard_swish, dtype("float16")),
     (uk.sigmoid, halves.sigmoid, dtype("float16")),
     (uk.tanh, halves.tanh, dtype("float16") & param(alpha=1, beta=1)),
 ]
@@ -153,7 +154,10 @@ def leaky_relu(x: Vec, alpha: Vec) -> Vec:
 
 @body(uk.elu, *_WIDE_FLOATS)
 def elu(x: Vec, alpha: Vec) -> Vec:
-    return v.where(x >= 0, x, alpha * v.expm1(x))
+    result = v.Variable(x)
+    with v.when(v.any_lane(~(x >= 0))):
+        result.value = v.where(x >= 0, x, alpha * v.expm1(x))
+    return result.value
 
 
 @body(uk.softplus, *_WIDE_FLOATS)

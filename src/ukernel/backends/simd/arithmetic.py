@@ -36,6 +36,17 @@ def subtract(a: Vec, b: Vec, saturate: bool = False) -> Vec:
 def multiply(a: Vec, b: Vec, saturate: bool = False) -> Vec:
     if not saturate:
         return a * b
+    if bits(a.dtype) < 32 or a.lanes is None:
+        return _saturated_product(a, b)
+    # Factors of half the bits cannot overflow, and most are.
+    half = bits(a.dtype) // 2
+    shift, narrow = a.is_signed << half - 1, a.dtype.replace(str(2 * half), str(half))
+    doubt = (a + shift | b + shift).view(f"uint{2 * half}") >> half
+    guess = a.wrap(narrow).wrap(a.dtype) * b.wrap(narrow).wrap(a.dtype) if half == 32 else a * b
+    return v.usually(doubt, guess, lambda: _saturated_product(a, b))
+
+
+def _saturated_product(a: Vec, b: Vec) -> Vec:
     if bits(a.dtype) < 64:
         return (v.widen(a) * v.widen(b)).to(a.dtype)
     # A product that has wrapped is 2⁶⁴ or more from the true one, which floats can tell.

@@ -41,3 +41,9 @@ def tanh(half: Vec) -> Vec:
     x = v.clamp(half.to("float32"), -4.75, 4.75)
     above, below = v.polynomial(x * x, *_TANH_ABOVE), v.polynomial(x * x, *_TANH_BELOW)
     return (x * above / below).to("float16")
+
+
+def hard_swish(half: Vec) -> Vec:
+    x = half.to("float32")
+    result = (v.at_least(x, -3) * (v.clamp(x + 3, 0, 6) * (1 / 6))).to("float16")
+    return v.where(half.view("uint16") == 1, 1, result.view("uint16")).view("float16")  # near a tie

@@ -9,6 +9,7 @@ from ukernel.codegen.spans import QUICK_STEPS
 from ukernel.core.alignment import CACHE_LINE
 from ukernel.core.dtypes import name_of
 from ukernel.core.sizes import least, most
+from ukernel.native import batches
 from ukernel.native.strided import Axis, Strided, merged_axes
 from ukernel.vector.planner import Planner
 from ukernel.vector.rowwise import across, along
@@ -156,10 +157,14 @@ class Work:
             yield operands
 
     def _whole_rows(self) -> Iterator[list[Strided]]:
-        if not self.is_shared and not self.outer:
-            return iter([self.operands])
-        rows = TURN // (self.length + 1) + 1 if self.is_shared else self.rows
-        return self.turns(rows if self.length > LANES else _padded(rows), self.is_shared)
+        if not self.is_shared:
+            return self._each_place(self.operands, self.outer)
+        rows = TURN // (self.length + 1) + 1
+        return self.turns(rows if self.length > LANES else _padded(rows), shared=True)
+
+    def _each_place(self, operands: list[Strided], axes: Sequence[Axis]) -> Iterator[list[Strided]]:
+        for addresses in batches.along(self.planner._launch, [x.address for x in operands], axes):
+            yield [replace(x, address=at) for x, at in zip(operands, addresses, strict=True)]
 
     def short_rows(self) -> None:
         length, lanes = int(self.length), self.planner.target.lanes("float32")

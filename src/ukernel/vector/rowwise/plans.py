@@ -30,7 +30,8 @@ def plan_rows(passes: Passes, data: Array, planner: Planner, *arrays: Strided) -
         for room, out in zip(rooms, arrays[count:], strict=True):
             planner.copy(room, out)
         return
-    if line := _line_to_reduce_first(passes, arrays[:count]):
+    line = _line_to_reduce_first(passes, arrays[:count])
+    if any(x.line for x in arrays) and planner.variant("by lines", bool(line), False):
         _by_lines(passes, data, planner, arrays[:count], arrays[count:], line)
         return
     if (long := _long_and_spread(passes, arrays)) is not None:

@@ -1,15 +1,15 @@
 """Rows for `conv2d` and pooling.
 
-`general` and `winograd` are built on the matrix product. `depthwise`, `narrow` and `pooling` have
-loops of their own. `images` has what they share. Which of them runs never depends on the CPU or the
-batch, so neither do the bits.
+`general` and `winograd` are built on the matrix product. `depthwise`, `narrow`, `planar` and
+`pooling` have loops of their own. `images` has what they share. Which of them runs never depends on
+the CPU or the batch, so neither do the bits.
 """
 
 import functools
 
 import ukernel as uk
 from ukernel import toolkit
-from ukernel.backends.simd.convolution import depthwise, general, narrow, pooling, winograd
+from ukernel.backends.simd.convolution import depthwise, general, narrow, planar, pooling, winograd
 from ukernel.backends.simd.product import HAS_A_BODY, INTEGER_CAPABILITIES
 from ukernel.backends.simd.rows import add_plans
 from ukernel.selectors import dtype
@@ -25,6 +25,12 @@ def register(registry: uk.Registry) -> None:
         name = f"f32_conv2d_winograd{side}x{side}"
         prepare = functools.partial(winograd.Winograd, side)
         add(name, winograd.SUITS & HAS_A_BODY, prepare, prefer=prefer)
+    add(
+        "conv2d_planar",
+        _FLOATS & planar.SUITS & HAS_A_BODY,
+        planar.prepare,
+        prefer=planar.PREFERRED,
+    )
     add("float_conv2d", dtype(*toolkit.FLOATS) & HAS_A_BODY, general.prepare)
     add("int8_conv2d", _BYTES & HAS_A_BODY, general.prepare, capabilities=INTEGER_CAPABILITIES)
 
