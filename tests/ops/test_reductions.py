@@ -496,8 +496,15 @@ def test_long_lines_are_summed_by_themselves_in_any_layout(shape, threads):
         swapped, side_by_side = x.astype(">f4"), np.moveaxis(np.moveaxis(x, 0, 2).copy(), 2, 0)
         for given in (x, x.T.copy().T, swapped, side_by_side, shuffled_in_memory(random, x)):
             assert_same(uk.sum(given, (1, 2)), expected)
+            assert_same(
+                uk.vecdot(given, np.ones_like(x, order="F")[:, ::-1], axis=(1, 2)), expected
+            )
             assert_same(uk.mean(given, (1, 2)), uk.mean(x, (1, 2)))
             assert_same(uk.softmax(given, (1, 2)), uk.softmax(x, (1, 2)))
+        cube = np.stack([x, x], axis=2)  # whose last axes merge, and whose first does not
+        turned = np.ones((*cube.shape[:1:-1], *cube.shape[:2]), np.float32).transpose(2, 3, 1, 0)
+        axes = (1, 2, 3)
+        assert_same(uk.vecdot(cube[:, ::-1], turned, axis=axes), uk.sum(cube[:, ::-1], axes))
         assert_same(uk.fuse(lambda y: uk.sum(y + 0, (1, 2)))(x), expected)
 
 

@@ -66,8 +66,10 @@ class Tiles:
             outputs = range(first_output, len(sizes))
             return all(outer and _is_packed(k, sizes[k], [outer[-1], *columns]) for k in outputs)
 
-        while can_join() and length_of(columns) < (_SQUARE if closest is last else _WIDTH):
-            if outer[-1] is closest and length_of(columns) >= _SQUARE:
+        # Columns take in the axis that would have been the rows, if such a tile were too small.
+        while can_join() and length_of(columns) < _WIDTH:
+            is_enough = length_of(columns) >= _SQUARE and length_of([outer[-1], *columns]) >= _WIDTH
+            if is_enough and (closest is outer[-1] or closest is last):
                 break
             columns.insert(0, outer.pop())
         nearby = outer[-1] if outer else Axis(1, (0,) * len(sizes))

@@ -104,7 +104,8 @@ class Planner:
         """One with x's shape and dtype, whose axes lie in this order in memory, outermost first."""
         order = range(x.ndim) if order is None else order
         room = self.workspace(dtypes.name_of(x.dtype), *(x.shape[k] for k in order))
-        return replace(room.with_axes([order.index(k) for k in range(x.ndim)]), core=x.core)
+        strides = room.with_axes([order.index(k) for k in range(x.ndim)]).strides
+        return replace(x, address=room.address, strides=strides, source=None)
 
     def packed(self, x: Strided, order: Sequence[int] | None = None) -> Strided:
         """A copy of x in such a workspace."""

@@ -36,7 +36,9 @@ def _matmul(problem: uk.Problem, target: Target) -> Callable[..., None]:
                 sums = result.at(1, 0).at(1, 0)
                 one_sum(planner, left=left.at(1, 0), right=right.at(1, 0), out=sums)
             # Vectors run along the columns. The transposed product has the same sums.
-            elif (result.shape[2] == 1 and result.shape[1] > 1) or _lies_in_columns(left, result):
+            elif (not is_float and result.shape[2] == 1 < result.shape[1]) or _lies_in_columns(
+                left, result
+            ):
                 swapped.plan(planner, right.sliced(0, 0, left.shape[0]), left, _transposed(result))
             else:
                 as_given.plan(planner, left, right, result)

@@ -77,7 +77,7 @@ def _scale_for(x: Vec, eps: Vec) -> tuple[Vec, Vec]:
     exponent = v.at_least(abs(x), floor).view(integer) >> info.nmant
     scale = (2 * (info.maxexp - 1) + 32 - exponent << info.nmant).view(x.dtype)
     scaled_eps = v.where(eps > 0, v.at_least(eps * scale * scale, float(info.tiny)), 0)
-    return v.min(scale, keep_nan=False), v.min(scaled_eps, keep_nan=False)
+    return v.min(v.where(v.isnan(x), x, scale)), v.min(scaled_eps, keep_nan=False)
 
 
 def _moments(x: Vec, eps: Vec) -> tuple[Vec, Vec, Vec]:
@@ -94,7 +94,8 @@ def layer_norm(x: Vec, weight: Vec | None, bias: Vec | None, eps: Vec) -> Vec:
     is_extreme = _is_out_of_range(usual[-1])
     with v.only_where(is_extreme):
         scale, scaled_eps = _scale_for(x, eps)
-        scaled = _moments(x * scale, scaled_eps)
+        with v.only_where(~v.isnan(scale)):
+            scaled = _moments(x * scale, scaled_eps)
     centre, correction, variance = map(functools.partial(v.where, is_extreme), scaled, usual)
     residual = v.fma(x, v.where(is_extreme, scale, 1), -centre)
     y = (residual - correction) * (1 / v.sqrt(variance))

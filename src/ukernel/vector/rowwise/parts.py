@@ -34,7 +34,8 @@ class _Row:
         self._turn = TURN // least(work.line, BLOCK)
         if spread is not None:  # with enough lines to transpose
             line = math.prod(spread.shape[1:])
-            self._turn = most(least(line * 254, most(line * 62, _ROOMY)), TURN) // BLOCK + 1
+            lines = 62 if abs(spread.strides[0]) < abs(spread.strides[-1]) else 6
+            self._turn = most(least(line * 254, most(line * lines, _ROOMY)), TURN) // BLOCK + 1
 
     def reduce(self, number: int) -> None:
         passes, partials = self._passes, self._work.partials(number, width=1)

@@ -156,7 +156,9 @@ def _in_reach_of(planner: Planner, out: Strided, x: Strided) -> Strided:
     if x.ndim < 3 or x.strides[-1] == out.strides[-1] or x.shape != out.shape or 0 in x.strides:
         return x
     closest = _closest(out)
-    if not x.size or _closest(x) == closest or (closest == x.ndim - 1 and x.shape[-1] >= LANES):
+    if not x.size or _closest(x) == closest:
+        return x
+    if closest == x.ndim - 1 and x.shape[-1] >= LANES and x.shape[_closest(x)] >= LANES:
         return x
     return planner.packed(x, sorted(range(x.ndim), key=lambda k: -abs(out.strides[k])))
 
@@ -169,7 +171,7 @@ def _in_one_axis(planner: Planner, x: Strided) -> tuple[Strided, Strided]:
     batch, order = x.ndim - x.core, list(range(x.ndim))
     if (closest := _closest(x)) < batch:
         order.append(order.pop(closest))
-    room = replace(planner.workspace_like(x, order), core=0)
+    room = planner.workspace_like(x, order)
     shape = (*x.shape[:batch], math.prod(x.shape[batch:]))
     return room, replace(
         room, shape=shape, strides=(*room.strides[:batch], room.strides[-1]), core=1

@@ -5,6 +5,7 @@ those of `tiles`, bit for bit.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ FEW_ROWS = 4
 _LOOKAHEAD = 4096  # bytes
 _LINES_AT_ONCE = 8
 _STREAMS = 16  # columns at once; more would evict each other at some strides
+_SUMS_AT_ONCE = 8
 _UNCACHED = 16 << 20  # bytes
 
 
@@ -33,15 +35,18 @@ def few_rows(
     out: View,
     finish: Finish,
     room: View,
+    size: Vec,
     *,
     form: Format,
     height: int,
+    narrow: int | None,
     target: Target,
 ) -> None:
     """`out` is (batch, rows, columns). Weights are plain floats, or else packed and for one row.
 
     `room` has two lines of `COLUMNS` sums for each row, which would be too much for a stack.
-    Weights that lie as columns have code for a `height` of rows, or any fewer.
+    `size` is the bytes of the whole product's weights. There is code for a `height` of rows, or any
+    fewer. Weights that lie as lines may be `narrow`: so many lanes then hold all the columns.
     """
     totals, columns = room[0], out.shape[2]
     for batch in v.loop(out.shape[0]):
@@ -54,9 +59,21 @@ def few_rows(
             if weights.layout == "panels":
                 _by_panels(x[0], weights, batch, first_panel, panels, totals[0], form, target)
             elif weights.layout == "columns":
-                _by_columns(x, weights, weights.values[batch, first:], count, totals, form, height)
+                matrix, is_large = weights.values[batch, first:], size >= _UNCACHED
+                _by_columns(_padded(x, height), weights, matrix, count, totals, form, is_large)
+            elif narrow:
+                _by_runs(
+                    _padded(x, height),
+                    weights,
+                    weights.values[batch],
+                    Span(0, narrow, count),
+                    totals,
+                    form,
+                )
             else:
-                _by_lines(x, weights, weights.values[batch, :, first:], count, room, form)
+                _by_lines(
+                    _padded(x, height), weights, weights.values[batch, :, first:], count, room, form
+                )
             for panel in v.loop(panels):
                 own, place = weights.of_panel(batch, first_panel + panel), panel * form.width
                 for write in writers(out, batch, first + place, finish, rows, own, form):
@@ -105,23 +122,56 @@ def _joined_lines(
     return v.join(*(load(step) for load in loads))
 
 
+def _padded(x: View, height: int) -> list[View]:
+    """The last row stands in for any that are missing."""
+    return [x[v.at_most(v.constant(row, "int64"), x.shape[0] - 1)] for row in range(height)]
+
+
+def _by_runs(
+    rows: Sequence[View], weights: Weights, matrix: View, span: Span, totals: View, form: Format
+) -> None:
+    """Each sum would wait for its last term, so several runs of it are under way at once."""
+    dtype, run = form.arithmetic.sums, form.arithmetic.run
+    zeros = v.constant(0, dtype, span.lanes)
+    so_far = v.Tile(len(rows), zeros)
+
+    def add(starts: Sequence[Vec], length: Any) -> None:
+        tiles = [v.Tile(len(rows), zeros) for _ in starts]
+        for step in v.loop(length):
+            for start, sums in zip(starts, tiles, strict=True):
+                line = matrix[start + step, span].to(dtype)
+                for r, row in enumerate(rows):
+                    sums[r] = v.fma(row[start + step], line, sums[r])
+        for sums, r in itertools.product(tiles, range(len(rows))):
+            so_far[r] += sums[r]
+
+    for first, together in v.runs(weights.depth // run, _SUMS_AT_ONCE // len(rows), 2, 1):
+        add([(first + k) * run for k in range(together)], run)
+    add([weights.depth // run * run], weights.depth % run)
+    for r, total in enumerate(so_far):
+        totals[r, Span(0, span.lanes)] = total
+
+
 def _by_columns(
-    x: View, weights: Weights, matrix: View, count: Vec, totals: View, form: Format, height: int
+    rows: Sequence[View],
+    weights: Weights,
+    matrix: View,
+    count: Vec,
+    totals: View,
+    form: Format,
+    is_large: Vec,
 ) -> None:
     """Weights are transposed in registers. The loads, of half a register, do a part of that."""
     dtype, size = form.arithmetic.sums, toolkit.bits(matrix.dtype) // 8
     piece = max(form.lanes // 2, 128 // toolkit.bits(dtype))
-    rows = [x[v.at_most(v.constant(row, "int64"), x.shape[0] - 1)] for row in range(height)]
     # The CPU follows one stream from memory better than many, so the next columns are read as one.
     gap = matrix.strides[0] - weights.depth * size
-    batches, all_columns, _ = weights.values.shape
-    is_large = batches * all_columns * weights.depth * size >= _UNCACHED
     prefetches = is_large & (abs(gap) <= CACHE_LINE)
     for left_edge in v.loop(0, count, _STREAMS):
         columns = [matrix[v.at_most(left_edge + k, count - 1)] for k in range(_STREAMS)]
-        so_far = v.Tile(height, v.constant(0, dtype, _STREAMS))
+        so_far = v.Tile(len(rows), v.constant(0, dtype, _STREAMS))
         for run in runs(weights, form):
-            sums = v.Tile(height, v.constant(0, dtype, _STREAMS))
+            sums = v.Tile(len(rows), v.constant(0, dtype, _STREAMS))
             for first, steps in v.runs(run.length, piece, 1):
                 span = Span(run.start + first, steps)
                 with v.when(prefetches):
@@ -140,28 +190,29 @@ def _by_columns(
 
 
 def _by_lines(
-    x: View, weights: Weights, matrix: View, count: Vec, room: View, form: Format
+    rows: Sequence[View], weights: Weights, matrix: View, count: Vec, room: View, form: Format
 ) -> None:
     """A few whole lines at a time are added to sums in memory."""
     lanes, totals, sums = form.lanes, room[0], room[1]
+    at_once = _LINES_AT_ONCE if len(rows) * _LINES_AT_ONCE <= lanes else _LINES_AT_ONCE // 2
     ahead = v.where(count < 256, 2 * _LINES_AT_ONCE * matrix.strides[0], 0)
-    for row in v.loop(x.shape[0]):
-        for first in v.loop(0, count, lanes):
-            sums[row, Span(first, lanes)] = totals[row, Span(first, lanes)] = 0
+    for first in v.loop(0, count, lanes):
+        for r in range(len(rows)):
+            sums[r, Span(first, lanes)] = totals[r, Span(first, lanes)] = 0
     for run in runs(weights, form):
-        for top, height in v.runs(run.length, _LINES_AT_ONCE, 1):
+        for top, height in v.runs(run.length, at_once, 1):
             depths = [run.start + top + k for k in range(height)]
-            for row in v.loop(x.shape[0]):
-                terms = [x[row, depth] for depth in depths]
-                for span in v.over(count, lanes):
-                    part = sums[row, Span(span.start, lanes)]
-                    for term, depth in zip(terms, depths, strict=True):
-                        part = v.fma(term, matrix[depth, span].to(part.dtype), part)
-                    sums[row, Span(span.start, lanes)] = part
-                    # The rows share the fetching of the next lines.
-                    for k in range(min(height, 3)):
-                        matrix.prefetch(depths[-1] + 1 + 3 * row + k, span.start, ahead=ahead)
+            terms = [[row[depth] for depth in depths] for row in rows]
+            for span in v.over(count, lanes):
+                lines = [matrix[depth, span].to(form.arithmetic.sums) for depth in depths]
+                for r, own in enumerate(terms):
+                    part = sums[r, Span(span.start, lanes)]
+                    for term, line in zip(own, lines, strict=True):
+                        part = v.fma(term, line, part)
+                    sums[r, Span(span.start, lanes)] = part
+                for k in range(min(height, 3)):
+                    matrix.prefetch(depths[-1] + 1 + k, span.start, ahead=ahead)
         for first in v.loop(0, count, lanes):
-            for row in v.loop(x.shape[0]):
-                totals[row, Span(first, lanes)] += sums[row, Span(first, lanes)]
-                sums[row, Span(first, lanes)] = 0
+            for r in range(len(rows)):
+                totals[r, Span(first, lanes)] += sums[r, Span(first, lanes)]
+                sums[r, Span(first, lanes)] = 0

@@ -18,8 +18,7 @@ from ukernel.backends.simd.product.weights import Packed, Weights, as_nibbles, i
 from ukernel.toolkit import Array
 from ukernel.vector import Planner, Strided, Target, least, most
 
-_ENOUGH_TO_TURN = 16
-_CACHED = 1 << 17  # weights
+_CACHED = 1 << 18  # weights
 
 
 class Product:
@@ -97,15 +96,12 @@ class Product:
             self._zero,
             with_sums=self._arithmetic.is_integer and weights.zeros is not None,
         )
-        is_plain = self._quant is None and not self._arithmetic.is_integer
-        few = 1 if is_packed else FEW_ROWS
-        has_few_rows = not longest and (is_packed or is_plain) and 0 < out.shape[1] <= few
-        if has_few_rows and weights.layout == "lines":  # tiles keep their sums in registers
-            is_deep = depth > (8 if depth * columns > _CACHED else 64) and columns > form.width
-            has_few_rows = planner.variant("streams", is_deep, True)
-        has_few_columns = is_plain and not (longest or has_few_rows) and 0 < columns <= FEW_ROWS
-        has_few_columns = has_few_columns and out.shape[1] >= _ENOUGH_TO_TURN and depth > 0
-        has_few_columns = planner.variant("few columns", has_few_columns, False)
+        method = "tiles" if longest else self._method(planner, weights, out, form)
+        if method == "runs" and weights.layout == "columns":
+            lines = planner.packed(_unrepeated(weights.values).with_axes([0, 2, 1]))
+            weights = weights._replace(values=lines, layout="lines")
+        streamed = out.shape[1] if method == "turned" else columns
+        size = out.shape[0] * streamed * depth * toolkit.bits(self._x.dtype_name) // 8
 
         for batches, tops, panels in parts(planner, form, out.shape, depth, longest, is_packed):
             first = panels.first * form.width
@@ -113,7 +109,7 @@ class Product:
             own_bias = bias and _cut_batch(bias, batches).sliced(1, first, count)
             operands = (
                 Rows(tops.of(batches.of(left, 0), 1))
-                if has_few_columns
+                if method == "turned"
                 and isinstance(left, Strided)
                 and left.itemsize in left.strides[1:]
                 else reader.block(planner, left, batches, tops, columns),
@@ -121,13 +117,17 @@ class Product:
                 tops.of(batches.of(out, 0), 1).sliced(2, first, count),
                 Finish(own_bias, self._activation, self._quantize),
             )
-            if has_few_rows or has_few_columns:
+            if method != "tiles":
                 room = planner.workspace(form.arithmetic.sums, 2, FEW_ROWS, COLUMNS + 64)
-                turned = _transposed(*operands, form) if has_few_columns else operands
-                height = columns if has_few_columns else out.shape[1]
-                height = int(height) if turned[1].layout == "columns" else FEW_ROWS
-                height = planner.variant("few rows", height, FEW_ROWS)
-                few_rows(planner, *turned, room, form=form, height=height)
+                turned = _transposed(*operands, form) if method == "turned" else operands
+                height = int(columns if method == "turned" else out.shape[1])
+                height = planner.variant(f"rows by {method}", height, FEW_ROWS)
+                narrow = None
+                if method == "runs":
+                    narrow = planner.variant(
+                        "narrow", 4 if columns <= 4 else form.lanes, max(form.lanes, 4)
+                    )
+                few_rows(planner, *turned, room, size, form=form, height=height, narrow=narrow)
                 continue
             sums, spare = planner.workspace(form.arithmetic.sums, tops.longest * form.width), None
             if not is_packed:  # with room for a whole last square, or block
@@ -142,6 +142,25 @@ class Product:
             is_brief = self._has_brief_finish and depth <= form.arithmetic.run
             is_brief = planner.variant("brief", is_brief, False)
             many_rows(planner, *operands, sums, spare, form=form, is_brief=is_brief)
+
+    def _method(self, planner: Planner, weights: Weights, out: Strided, form: Format) -> str:
+        """Tiles; or one of the ways of `few_rows`, which for few columns is given them "turned"."""
+        (_, rows, columns), depth, is_packed = out.shape, weights.depth, weights.layout == "panels"
+        is_plain = self._quant is None and not self._arithmetic.is_integer
+        if 0 < rows <= (1 if is_packed else FEW_ROWS * is_plain):
+            is_narrow = 0 < columns <= (FEW_ROWS if weights.layout == "columns" else form.lanes)
+            is_narrow = is_narrow and not is_packed and depth >= 2 * form.arithmetic.run
+            if planner.variant("runs", is_narrow, False):
+                return "runs"
+            is_deep = depth > (8 if depth * columns > _CACHED else 64) and columns > form.lanes
+            return (
+                "streams"
+                if planner.variant("streams", weights.layout != "lines" or is_deep, True)
+                else "tiles"
+            )
+        has_few_columns = is_plain and 0 < columns <= min(FEW_ROWS, form.lanes // 2)
+        has_few_columns = has_few_columns and rows > FEW_ROWS and depth > 12 * (columns - 1)
+        return "turned" if planner.variant("few columns", has_few_columns, False) else "tiles"
 
     def _weights(
         self, planner: Planner, right: Strided | Packed, depth: Any
@@ -195,9 +214,13 @@ def _transposed(
     left = left.with_axes([0, 2, 1]) if weights.layout == "lines" else left
     bias = finish.bias and finish.bias.with_axes([0, 1, None])
     right = weights._replace(values=rows.values, layout="columns")
-    if rows.values.strides[2] != rows.values.itemsize or weights.depth < _ENOUGH_TO_TURN // 2:
+    if rows.values.strides[2] != rows.values.itemsize:
         right = right._replace(values=rows.values.with_axes([0, 2, 1]), layout="lines")
     return Rows(left), right, out.with_axes([0, 2, 1]), finish._replace(bias=bias)
+
+
+def _unrepeated(array: Strided) -> Strided:
+    return array.sliced(0, 0, 1) if array.strides[0] == 0 else array
 
 
 def _cut_batch(array: Strided, batches: Part) -> Strided:
