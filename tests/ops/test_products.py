@@ -416,3 +416,14 @@ def test_thin_products_have_the_stated_order_in_any_layout(threads):
             expected = np.array([in_the_stated_order(each, b) for each in a])
             assert_same(uk.matmul(a[0], b), expected[0], turn)
             assert_same(uk.matmul(*(shuffled_in_memory(random, x) for x in (a, b))), expected, turn)
+
+
+@needs_simd
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (2, 1), (6, 1), (2, 3), (3, 7)])
+def test_a_few_long_sums_have_the_stated_order(rows, columns):
+    a, b, bias = normal(rows, 8400), normal(8400, columns), normal(columns)
+    expected = in_the_stated_order(a, b)
+    for right in (b, b.T.copy().T):
+        for kernel in vector_kernels(uk.matmul, a, right):
+            assert_same(kernel.run(a, right), expected, kernel.name)
+        assert_same(uk.dense(a, right.T, bias), expected + bias)

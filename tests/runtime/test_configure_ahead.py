@@ -20,9 +20,11 @@ QUICK = ("add", "dense", "softmax", "sum", "conv2d")
 @pytest.fixture
 def built(monkeypatch):
     """Every program that is traced or linked, with nothing left over from other tests."""
+    from ukernel.native import moves
     from ukernel.vector import routines
 
-    routines._program.cache_clear()
+    for build in (routines._program, moves.copies, moves.picking, moves.transposing):
+        build.cache_clear()
     programs = []
 
     def noting(method):

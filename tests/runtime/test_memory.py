@@ -1,8 +1,9 @@
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import python
+from helpers import needs_simd, python
 
 import ukernel as uk
 
@@ -56,3 +57,21 @@ def test_more_than_two_billion_elements(threads):
     period = np.minimum(np.arange(-125, 126) + 100, 127) - 1
     rows = x.reshape(-1, 251)
     assert (rows.min(0) == period).all() and (rows.max(0) == period).all()
+
+
+@needs_simd
+def test_one_small_workspace_is_kept_and_no_large_one():
+    small, large = (np.ones((5, n, 7), np.float32, order="F") for n in (20_000, 200_000))
+    for x in (small, large):
+        uk.sum(x)
+    tracemalloc.start()
+    try:
+        for x in (large, small, large, small):
+            assert uk.sum(x) == x.size
+        assert tracemalloc.get_traced_memory()[0] < 2 * small.nbytes
+        tracemalloc.reset_peak()
+        uk.sum(small)
+        now, peak = tracemalloc.get_traced_memory()
+        assert peak - now < small.nbytes // 10
+    finally:
+        tracemalloc.stop()

@@ -1,5 +1,8 @@
 """`Vec.to`: conversions that round once and saturate, with no call to a helper."""
 
+import functools
+
+from ukernel.codegen.control import usually
 from ukernel.codegen.instructions import nearest, packed
 from ukernel.codegen.ir import typed
 from ukernel.codegen.lanes import instruction
@@ -24,7 +27,11 @@ def convert(x: Vec, dtype: str) -> Vec:
     if x.is_float:
         return x.cast("fpext" if dtype == "float64" else "fptrunc", dtype)
     x = x.wrap("int32") if bits(x.dtype) < 32 else x
-    return x.cast("sitofp" if x.is_signed else "uitofp", dtype)
+    converted = functools.partial(x.cast, "sitofp" if x.is_signed else "uitofp", dtype)
+    if x.dtype != "int64" or not x.lanes or x.fn.target.name != "avx2":
+        return converted()
+    # AVX2 converts these a lane at a time, and most fit 32 bits.
+    return usually((x + 2**31).view("uint64") >> 32, x.wrap("int32").to(dtype), converted)
 
 
 def in_any_order(x: Vec, dtype: str) -> tuple[Vec, list[int]]:

@@ -351,10 +351,10 @@ def _run_natively(call: _Call) -> Vec:
     memory, thread = Variable(null), Variable(null)
     with when(size != 0):
         memory.value = _take_memory(size + CACHE_LINE)
-        call.frame.store(memory.value + (CACHE_LINE - (memory.value.number() & CACHE_LINE - 1)))
+    with when(memory.value.number() != 0):
+        start = (memory.value + python.DATA).pointer()
+        call.frame.store(start + (-start.number() & CACHE_LINE - 1))
     ok = (size == 0) | (memory.value.number() != 0)
-    with when(~ok):
-        python.call(fn, "PyErr_NoMemory")
     with when(ok):
         releases_gil = operand(call.frame, header.elements) > _WORTH_RELEASING_THE_GIL
         with when(releases_gil):
@@ -363,35 +363,34 @@ def _run_natively(call: _Call) -> Vec:
         with when(releases_gil):
             fn.call("void", "PyEval_RestoreThread", thread.value)
         with when(size != 0):
-            with when(memory.value.word() <= _MOST_SPARE_BYTES):
+            with when(size <= _MOST_SPARE_BYTES):
                 memory.value = _swap_with_the_spare(memory.value)
-            fn.call("void", "PyMem_RawFree", memory.value)
+            fn.call("void", "Py_DecRef", memory.value)
     return ok
 
 
 def _take_memory(size: Vec) -> Pointer:
-    """A block that starts with its size, or null.
+    """An array of at least so many bytes, or null. NumPy asks for huge pages for a large one.
 
-    The last run's is used again: one that is freed with an output may go back to the system, and
-    every run would then fault on its pages.
+    The last run's is used again: memory that is freed with an output may go back to the system,
+    and every run would then fault on its pages.
     """
-    fn = size.fn
-    block, fits = Variable(_swap_with_the_spare(Pointer(fn, "null"))), Variable(size < 0)
-    with when(block.value.number() != 0):
-        fits.value = block.value.word() >= size
+    fn, null = size.fn, Pointer(size.fn, "null")
+    array, fits = Variable(_swap_with_the_spare(null)), Variable(size < 0)
+    with when(array.value.number() != 0):
+        fits.value = (array.value + python.SHAPE).pointer().word() >= size
     with when(~fits.value):
-        fn.call("void", "PyMem_RawFree", block.value)
-        block.value = python.call(fn, "PyMem_RawMalloc", size)
-        with when(block.value.number() != 0):
-            block.value.store(size)
-    return block.value
+        fn.call("void", "Py_DecRef", array.value)
+        shape = stack(fn, 8)
+        shape.store(size)
+        kind = python.variable(fn, "ndarray"), "i32 1", shape, f"i32 {python.BYTES}"
+        array.value = python.call(fn, "PyArray_New", *kind, null, null, "i32 0", "i32 0", null)
+    return array.value
 
 
-def _swap_with_the_spare(block: Pointer) -> Pointer:
-    spare = python.variable(block.fn, "spare")
-    return Pointer(
-        block.fn, block.fn.emit(f"atomicrmw xchg ptr {spare.ref}, ptr {block.ref} acq_rel")
-    )
+def _swap_with_the_spare(array: Pointer) -> Pointer:
+    fn, spare = array.fn, python.variable(array.fn, "spare")
+    return Pointer(fn, fn.emit(f"atomicrmw xchg ptr {spare.ref}, ptr {array.ref} acq_rel"))
 
 
 def _outputs(call: _Call, out: Pointer) -> Pointer:

@@ -125,7 +125,7 @@ def transposing(target: Target, size: int, is_listed: bool) -> Program:
     arrays, dims, steps, offsets = pointer_parameters(fn, 4)
     source, destination = arrays.pointer(0), arrays.pointer(1)
     rows, columns, column_step, row_step = dims.word(0), dims.word(1), steps.word(0), steps.word(1)
-    side, dtype = min(16, target.width // size), f"uint{8 * size}"
+    side, dtype = min(16, max(target.width // size, min(target.width // 4, 8))), f"uint{8 * size}"
 
     def turn(top: Vec, left: Vec, height: Vec | None, width: Vec | None) -> None:
         """A square, or a part of one. Lines that are missing stand on the last, and go first."""

@@ -23,6 +23,7 @@ DATA, NDIM, SHAPE, STRIDES, _, DTYPE, FLAGS = range(_OBJECT, _OBJECT + 56, 8)
 SCALAR_TYPE, BYTE_ORDER, ITEM_SIZE = _OBJECT, _OBJECT + 10, _OBJECT + 24  # within a dtype
 CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400
 FORCE_CAST = 0x10
+BYTES = np.dtype(np.uint8).num
 
 #: The system's function by which a thread offers its core to others, and where it is.
 YIELD, _SYSTEM = (
@@ -34,6 +35,7 @@ _NUMPY_FUNCTIONS = {
     "PyArray_Pack": 65,
     "PyArray_FromAny": 69,
     "PyArray_Return": 76,
+    "PyArray_New": 93,
     "PyArray_NewFromDescr": 94,
     "PyArray_SetBaseObject": 282,
 }

@@ -15,7 +15,7 @@ Record: TypeAlias = tuple[bytes, Callable[..., Any] | None, Any, object, object]
 #: `note(label, clock())` around each replay.
 WATCHER = ctypes.c_void_p(0)
 
-#: A block of memory that the last run has left for the next.
+#: The array of bytes that the last run has left for the next.
 SPARE = ctypes.c_void_p(0)
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(SPARE))  # runs may come late in a shutdown
 

@@ -22,7 +22,9 @@ class Repertoire:
         """Build what the plan asks for, on sizes that span those which the kernel may be given."""
         self._wanted = {}
         trace_the_samples()
-        if self._turns:  # the best variants differ, so a few must serve for all
+        known = 0
+        # The best variants differ, so a few must serve for all. Those may lead to other choices.
+        while self._turns and known < (known := sum(map(len, self._best.values()))):
             self._wanted = {}
             for self._turn in range(self._turns):  # noqa: B020
                 trace_the_samples()
@@ -40,10 +42,11 @@ class Repertoire:
 
     def variant(self, name: str, best: _Variant, few: Sequence[Any]) -> _Variant:
         """See `Planner.variant`."""
-        if self._wanted is not None and self._turn is None:
+        if self._wanted is not None:
             self._best.setdefault(name, set()).add(best)
             if len(self._best[name]) > 1:
                 self._turns = max(self._turns, len(few))
+        if self._wanted is not None and self._turn is None:
             return best
         if self._best.get(name, {best}) == {best}:
             return best

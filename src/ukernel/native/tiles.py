@@ -80,7 +80,7 @@ class Tiles:
 
         most_rows = most(_HEIGHT_BYTES // sizes[lead], _AREA // length_of(columns))
         self._height = _evenly(rows.length, most_rows)
-        widest = most(_AREA // self._height, _WIDTH) // self._unit
+        widest = most(_AREA // self._height, _WIDTH // 2) // self._unit
         self._places = _evenly(columns[0].length, most(widest, 1))
         #: Each axis, and how far a tile reaches along it.
         self._loops = [(axis, 1) for axis in outer if axis is not rows]

@@ -11,6 +11,7 @@ from ukernel.core.tensor_info import TensorInfo
 Infos: TypeAlias = Sequence[TensorInfo]
 
 _MIDDLING, _LONG, _LARGE = 70, 30_000, 1 << 22  # an integer product cannot be deeper than 2¹⁵
+_FEW = 3
 _MOST_ELEMENTS = 1 << 45  # so that a plan's arithmetic stays within a word
 _MOST_APART = 6  # open sizes; of more, those at one place from the end are taken to be equal
 
@@ -18,7 +19,7 @@ _MOST_APART = 6  # open sizes; of more, those at one place from the end are take
 def spanning(
     inputs: Infos, stated: Iterable[int], outputs_for: Callable[[Infos], Infos]
 ) -> Iterator[Infos]:
-    """Valid operands whose open sizes are the least that they can be, middling and large.
+    """Valid operands whose open sizes are the least that they can be, few, middling and large.
 
     An open size may have to be one of those that the parameters have `stated`.
     """
@@ -45,7 +46,9 @@ def spanning(
         (n for n in (*range(1, _MIDDLING), *stated) if not apart or operands([n] * len(apart))), 1
     )
     choices = sorted({1, least, _MIDDLING, _LARGE, _LONG if len(apart) > 1 else 1})
-    for sizes in itertools.product(choices, repeat=len(apart)):
+    kinds = choices, (1, _FEW), (_FEW, _MIDDLING)
+    samples = (sizes for kind in kinds for sizes in itertools.product(kind, repeat=len(apart)))
+    for sizes in dict.fromkeys(samples):
         if (len(apart) <= 4 or len(set(sizes)) <= 2) and (found := operands(sizes)):
             yield found
 

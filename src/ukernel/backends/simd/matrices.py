@@ -9,14 +9,12 @@ import ukernel as uk
 from ukernel.backends.simd.product import (
     HAS_A_BODY,
     INTEGER_CAPABILITIES,
-    LEAST_DEPTH,
     Product,
-    one_sum,
 )
 from ukernel.backends.simd.rows import add_plans
 from ukernel.selectors import dtype, param
 from ukernel.toolkit import BYTES, FLOATS, NARROW_FLOATS
-from ukernel.vector import Planner, Strided, Target
+from ukernel.vector import Planner, Strided, Target, least
 
 
 def _matmul(problem: uk.Problem, target: Target) -> Callable[..., None]:
@@ -26,17 +24,14 @@ def _matmul(problem: uk.Problem, target: Target) -> Callable[..., None]:
 
     def plan(planner: Planner, a: Strided, b: Strided, out: Strided) -> None:
         matrices = _as_matrices(
-            _with_matrices_apart(planner, a), _with_a_contiguous_axis(planner, b), out
+            _with_near_terms(planner, a), _with_a_contiguous_axis(planner, b), out
         )
         for left, right, result in planner.batches(*matrices):
             right = _transposed(right)
             if right.strides[0] == 0 and _has_even_rows(left) and _has_even_rows(result):
                 left, result = _as_one_matrix(left), _as_one_matrix(result)
-            if is_float and result.shape[1:] == (1, 1) and left.shape[2] >= LEAST_DEPTH:
-                sums = result.at(1, 0).at(1, 0)
-                one_sum(planner, left=left.at(1, 0), right=right.at(1, 0), out=sums)
             # Vectors run along the columns. The transposed product has the same sums.
-            elif (not is_float and result.shape[2] == 1 < result.shape[1]) or _lies_in_columns(
+            if (not is_float and result.shape[2] == 1 < result.shape[1]) or _lies_in_columns(
                 left, result
             ):
                 swapped.plan(planner, right.sliced(0, 0, left.shape[0]), left, _transposed(result))
@@ -69,10 +64,10 @@ def _with_a_contiguous_axis(planner: Planner, x: Strided) -> Strided:
     return planner.packed(own, order).broadcast_to(x.shape)
 
 
-def _with_matrices_apart(planner: Planner, x: Strided) -> Strided:
-    """The left operand is copied a block at a time anyway, unless its matrices are interleaved."""
+def _with_near_terms(planner: Planner, x: Strided) -> Strided:
+    """The left operand is copied a block at a time anyway, unless its rows are interleaved."""
     steps = [abs(stride) for size, stride in zip(x.shape, x.strides, strict=True) if size > 1]
-    is_interleaved = any(0 < step < min(steps[-2:]) for step in steps[:-2])
+    is_interleaved = any(0 < step < abs(x.strides[-1]) for step in steps)
     return _with_a_contiguous_axis(planner, x) if is_interleaved else x
 
 
@@ -81,10 +76,10 @@ def _transposed(matrices: Strided) -> Strided:
 
 
 def _lies_in_columns(left: Strided, result: Strided) -> bool:
-    """Whether the left operand's columns are contiguous, and it is larger than the result."""
+    """Whether the left operand's columns are contiguous, and the result is narrow."""
     _, rows, depth = left.shape
     is_turned = left.strides[2] != left.itemsize and left.strides[1] == left.itemsize
-    return bool(is_turned and rows >= 16 and depth > result.shape[2])
+    return bool(is_turned and rows >= 16 and result.shape[2] < least(depth, 64))
 
 
 def _has_even_rows(matrices: Strided) -> bool:
@@ -115,6 +110,7 @@ def _dense(problem: uk.Problem, target: Target) -> Callable[..., None]:
         problem.take_over("weights", lambda: panels.unpack()[0])
 
     def plan(planner: Planner, *arrays: Strided) -> None:
+        arrays = _with_near_terms(planner, arrays[0]), *arrays[1:]
         if packed is None:
             arrays = arrays[0], _with_a_contiguous_axis(planner, arrays[1]), *arrays[2:]
         for x, *given, out in planner.batches(*arrays):

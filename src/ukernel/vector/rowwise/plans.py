@@ -142,7 +142,7 @@ def _long_and_spread(passes: Passes, arrays: Sequence[Strided]) -> int | None:
     walks = sum(passes.follows(number) is None for number in range(len(passes.reducing)))
     if x.core == 1 or len(rows) > 1 or walks != 1 or passes.writes_rows or line_of(passes, arrays):
         return None
-    is_long = math.prod(x.shape[-x.core :]) > 4 * TURN
+    is_long = math.prod(x.shape[-x.core :]) > 4 * TURN and x.shape[-x.core] > 8
     return rows[0] if is_long and _closest(x) >= x.ndim - x.core else None
 
 

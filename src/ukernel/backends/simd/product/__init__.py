@@ -1,14 +1,13 @@
 """The one matrix product under `matmul`, `dense` and convolution.
 
 `formats` has the ways to load weights and to multiply them, `runs` the order of the sums, and
-`tiles`, `few_rows` and `one_sum` the loops around those. `weights` and `rows` bring the operands
+`tiles`, `few_rows` and `few_sums` the loops around those. `weights` and `rows` bring the operands
 into a format, `finish` turns sums into outputs, and `parts` divides the work. `plan` puts them
 together.
 """
 
 from ukernel.backends.simd.product.finish import HAS_A_BODY
 from ukernel.backends.simd.product.formats import INTEGER_CAPABILITIES
-from ukernel.backends.simd.product.one_sum import LEAST_DEPTH, one_sum
 from ukernel.backends.simd.product.plan import Product
 from ukernel.backends.simd.product.rows import Gathered
 from ukernel.backends.simd.product.weights import Packed
@@ -16,9 +15,7 @@ from ukernel.backends.simd.product.weights import Packed
 __all__ = [
     "HAS_A_BODY",
     "INTEGER_CAPABILITIES",
-    "LEAST_DEPTH",
     "Gathered",
     "Packed",
     "Product",
-    "one_sum",
 ]

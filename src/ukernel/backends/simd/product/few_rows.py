@@ -5,27 +5,46 @@ those of `tiles`, bit for bit.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ukernel import toolkit
 from ukernel import vector as v
+from ukernel.backends.simd.product.few_sums import by_runs, by_squares
 from ukernel.backends.simd.product.finish import Finish, writers
 from ukernel.backends.simd.product.formats import Format
 from ukernel.backends.simd.product.rows import Rows
 from ukernel.backends.simd.product.runs import added, loader, runs, sums_of_run
 from ukernel.backends.simd.product.weights import Weights
-from ukernel.toolkit import CACHE_LINE
-from ukernel.vector import Span, Target, Vec, View
+from ukernel.toolkit import CACHE_LINE, FLOAT_RUN
+from ukernel.vector import Planner, Span, Strided, Target, Vec, View
 
-COLUMNS = 3072  # at a time, so that their sums stay in the first cache
 FEW_ROWS = 4
+_COLUMNS = 3072  # at a time, so that their sums stay in the first cache
 _LOOKAHEAD = 4096  # bytes
 _LINES_AT_ONCE = 8
 _STREAMS = 16  # columns at once; more would evict each other at some strides
-_SUMS_AT_ONCE = 8
 _UNCACHED = 16 << 20  # bytes
+
+
+def plan_few_rows(
+    planner: Planner, operands: tuple[Rows, Weights, Strided, Finish], shape: Any, form: Format
+) -> None:
+    """Plan a part of a product whose whole output has this `shape`."""
+    (batch, rows, columns), weights = shape, operands[1]
+    way, lanes, depth = weights.layout, 0, weights.depth
+    if way == "columns":  # whichever transposes fewer vectors
+        groups = (depth - 1) // (form.lanes * FLOAT_RUN) + 1
+        by_columns = ((columns - 1) // _STREAMS + 1) * _STREAMS * depth // form.lanes
+        has_few_sums = 0 < 2 * groups * FLOAT_RUN * (rows + columns) <= by_columns
+        if planner.variant("squares", has_few_sums, False):
+            way = "one square" if planner.variant("one square", columns == 1, False) else "squares"
+    elif way == "lines" and planner.variant("runs", columns <= form.lanes, False):
+        way, lanes = "runs", planner.variant("narrow", columns <= 4, False) * 4 or form.lanes
+    room = planner.workspace(form.arithmetic.sums, 2, FEW_ROWS, form.lanes * FLOAT_RUN + _COLUMNS)
+    size = batch * columns * depth * weights.values.itemsize
+    height = 1 if way == "panels" else planner.variant("height", int(rows), FEW_ROWS)
+    few_rows(planner, *operands, room, size, form=form, way=way, height=height, lanes=lanes)
 
 
 @v.routine
@@ -38,46 +57,40 @@ def few_rows(
     size: Vec,
     *,
     form: Format,
+    way: str,
     height: int,
-    narrow: int | None,
+    lanes: int,
     target: Target,
 ) -> None:
     """`out` is (batch, rows, columns). Weights are plain floats, or else packed and for one row.
 
-    `room` has two lines of `COLUMNS` sums for each row, which would be too much for a stack.
-    `size` is the bytes of the whole product's weights. There is code for a `height` of rows, or any
-    fewer. Weights that lie as lines may be `narrow`: so many lanes then hold all the columns.
+    The code is for a `height` of rows, of which the last stands in for any that are missing. `room`
+    has two lines of sums for each. `size` is the bytes of the whole product's weights.
     """
-    totals, columns = room[0], out.shape[2]
-    for batch in v.loop(out.shape[0]):
-        x = rows.values[batch, 0 : out.shape[1]]
-        if weights.layout != "panels":
+    totals, (batches, last, columns) = room[0], out.shape
+    for batch in v.loop(batches):
+        x, matrix = rows.values[batch], weights.values[batch]
+        if way != "panels":
             x = x.loading(lambda term: term.to(form.arithmetic.sums))
-        for first in v.loop(0, columns, COLUMNS):
-            count = v.at_most(columns - first, COLUMNS)
+        each = [x[v.at_most(v.constant(row, "int64"), last - 1)] for row in range(height)]
+        for first in v.loop(0, columns, _COLUMNS):
+            count = v.at_most(columns - first, _COLUMNS)
             first_panel, panels = first // form.width, (count + (form.width - 1)) // form.width
-            if weights.layout == "panels":
+            if way == "panels":
                 _by_panels(x[0], weights, batch, first_panel, panels, totals[0], form, target)
-            elif weights.layout == "columns":
-                matrix, is_large = weights.values[batch, first:], size >= _UNCACHED
-                _by_columns(_padded(x, height), weights, matrix, count, totals, form, is_large)
-            elif narrow:
-                _by_runs(
-                    _padded(x, height),
-                    weights,
-                    weights.values[batch],
-                    Span(0, narrow, count),
-                    totals,
-                    form,
-                )
+            elif way == "columns":
+                _by_columns(each, weights, matrix[first:], count, totals, form, size >= _UNCACHED)
+            elif way == "lines":
+                _by_lines(each, weights, matrix[:, first:], count, room, form)
+            elif way == "runs":
+                by_runs(each, matrix, Span(0, lanes, count), totals, form)
             else:
-                _by_lines(
-                    _padded(x, height), weights, weights.values[batch, :, first:], count, room, form
-                )
+                spare = room[1] if way == "squares" else None
+                by_squares(each, matrix[first : first + count], totals, spare, form)
             for panel in v.loop(panels):
                 own, place = weights.of_panel(batch, first_panel + panel), panel * form.width
                 for write in writers(out, batch, first + place, finish, rows, own, form):
-                    for row in v.loop(x.shape[0]):
+                    for row in v.loop(last):
                         write(row, totals[row, Span(place, form.width)])
 
 
@@ -120,36 +133,6 @@ def _joined_lines(
         length: Any = lines.shape[1]
         lines.prefetch(step, Span(0, length), ahead=ahead)
     return v.join(*(load(step) for load in loads))
-
-
-def _padded(x: View, height: int) -> list[View]:
-    """The last row stands in for any that are missing."""
-    return [x[v.at_most(v.constant(row, "int64"), x.shape[0] - 1)] for row in range(height)]
-
-
-def _by_runs(
-    rows: Sequence[View], weights: Weights, matrix: View, span: Span, totals: View, form: Format
-) -> None:
-    """Each sum would wait for its last term, so several runs of it are under way at once."""
-    dtype, run = form.arithmetic.sums, form.arithmetic.run
-    zeros = v.constant(0, dtype, span.lanes)
-    so_far = v.Tile(len(rows), zeros)
-
-    def add(starts: Sequence[Vec], length: Any) -> None:
-        tiles = [v.Tile(len(rows), zeros) for _ in starts]
-        for step in v.loop(length):
-            for start, sums in zip(starts, tiles, strict=True):
-                line = matrix[start + step, span].to(dtype)
-                for r, row in enumerate(rows):
-                    sums[r] = v.fma(row[start + step], line, sums[r])
-        for sums, r in itertools.product(tiles, range(len(rows))):
-            so_far[r] += sums[r]
-
-    for first, together in v.runs(weights.depth // run, _SUMS_AT_ONCE // len(rows), 2, 1):
-        add([(first + k) * run for k in range(together)], run)
-    add([weights.depth // run * run], weights.depth % run)
-    for r, total in enumerate(so_far):
-        totals[r, Span(0, span.lanes)] = total
 
 
 def _by_columns(

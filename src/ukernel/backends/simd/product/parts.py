@@ -10,7 +10,7 @@ from ukernel.vector import Planner, Strided, least, most
 _MOST_ROWS = 240  # of a block, which reads all its weights once
 _BLOCK_BYTES = 400_000  # of a block's rows, which each panel reads again from the second cache
 _FEWEST_ROWS = 48  # however deep they are
-_SHALLOW = 14  # a depth up to which writing the output takes most of the time
+_SHALLOW = 32  # a depth up to which writing the output takes most of the time
 _MOST_PARTS_PER_THREAD = 4
 # Nanoseconds. A thread gets two parts, and more only if they are long.
 _SHORTEST_PART, _ENOUGH_FOR_A_PART = 3000, 20_000
@@ -72,8 +72,9 @@ def _split(
     block_rows = least(rows_that_fit, _MOST_ROWS) * (1 if is_packed else 3)
     block_rows = most(block_rows, least(rows_that_fit, 4 * _MOST_ROWS // panels))
     # Narrow panels write down the output, whose rows at such a pitch evict each other.
-    if depth <= _SHALLOW and form.width <= 16 < columns and columns % 256 == 0:
-        block_rows = 2 * form.height
+    pitch = columns * toolkit.bits(form.arithmetic.sums) // 8
+    if depth <= _SHALLOW and form.width <= 16 < columns and pitch % 2048 == 0:
+        block_rows = (4 if pitch < 16384 else 2) * form.height
     row_parts = _ceiling(tile_count, block_rows // form.height)
     batch_parts = _ceiling(batch, most(rows_that_fit // most(rows, 1), 1))
 

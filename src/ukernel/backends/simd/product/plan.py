@@ -8,7 +8,7 @@ import numpy as np
 import ukernel as uk
 from ukernel import toolkit
 from ukernel.backends.simd.conversion import quantizing
-from ukernel.backends.simd.product.few_rows import COLUMNS, FEW_ROWS, few_rows
+from ukernel.backends.simd.product.few_rows import FEW_ROWS, plan_few_rows
 from ukernel.backends.simd.product.finish import Finish, activation_formula
 from ukernel.backends.simd.product.formats import Format, blocks_on, floats, integers_on
 from ukernel.backends.simd.product.parts import Part, parts
@@ -97,11 +97,9 @@ class Product:
             with_sums=self._arithmetic.is_integer and weights.zeros is not None,
         )
         method = "tiles" if longest else self._method(planner, weights, out, form)
-        if method == "runs" and weights.layout == "columns":
-            lines = planner.packed(_unrepeated(weights.values).with_axes([0, 2, 1]))
-            weights = weights._replace(values=lines, layout="lines")
-        streamed = out.shape[1] if method == "turned" else columns
-        size = out.shape[0] * streamed * depth * toolkit.bits(self._x.dtype_name) // 8
+        is_one_column = method == "few rows" and weights.layout == "lines" and columns == 1
+        if planner.variant("one column", is_one_column and _is_long_and_contiguous(weights), False):
+            weights = weights._replace(values=weights.values.with_axes([0, 2, 1]), layout="columns")
 
         for batches, tops, panels in parts(planner, form, out.shape, depth, longest, is_packed):
             first = panels.first * form.width
@@ -117,17 +115,12 @@ class Product:
                 tops.of(batches.of(out, 0), 1).sliced(2, first, count),
                 Finish(own_bias, self._activation, self._quantize),
             )
-            if method != "tiles":
-                room = planner.workspace(form.arithmetic.sums, 2, FEW_ROWS, COLUMNS + 64)
-                turned = _transposed(*operands, form) if method == "turned" else operands
-                height = int(columns if method == "turned" else out.shape[1])
-                height = planner.variant(f"rows by {method}", height, FEW_ROWS)
-                narrow = None
-                if method == "runs":
-                    narrow = planner.variant(
-                        "narrow", 4 if columns <= 4 else form.lanes, max(form.lanes, 4)
-                    )
-                few_rows(planner, *turned, room, size, form=form, height=height, narrow=narrow)
+            if method == "turned":
+                shape = out.shape[0], columns, out.shape[1]
+                plan_few_rows(planner, _transposed(*operands, form), shape, form)
+                continue
+            if method == "few rows":
+                plan_few_rows(planner, operands, out.shape, form)
                 continue
             sums, spare = planner.workspace(form.arithmetic.sums, tops.longest * form.width), None
             if not is_packed:  # with room for a whole last square, or block
@@ -144,20 +137,15 @@ class Product:
             many_rows(planner, *operands, sums, spare, form=form, is_brief=is_brief)
 
     def _method(self, planner: Planner, weights: Weights, out: Strided, form: Format) -> str:
-        """Tiles; or one of the ways of `few_rows`, which for few columns is given them "turned"."""
+        """Its name. A product of few columns may be "turned" into one of few rows."""
         (_, rows, columns), depth, is_packed = out.shape, weights.depth, weights.layout == "panels"
         is_plain = self._quant is None and not self._arithmetic.is_integer
         if 0 < rows <= (1 if is_packed else FEW_ROWS * is_plain):
-            is_narrow = 0 < columns <= (FEW_ROWS if weights.layout == "columns" else form.lanes)
-            is_narrow = is_narrow and not is_packed and depth >= 2 * form.arithmetic.run
-            if planner.variant("runs", is_narrow, False):
-                return "runs"
-            is_deep = depth > (8 if depth * columns > _CACHED else 64) and columns > form.lanes
-            return (
-                "streams"
-                if planner.variant("streams", weights.layout != "lines" or is_deep, True)
-                else "tiles"
+            is_shallow = depth <= (8 if depth * columns > _CACHED else 64)  # sums stay in registers
+            takes_tiles = planner.variant(
+                "shallow", weights.layout == "lines" and is_shallow, False
             )
+            return "tiles" if takes_tiles else "few rows"
         has_few_columns = is_plain and 0 < columns <= min(FEW_ROWS, form.lanes // 2)
         has_few_columns = has_few_columns and rows > FEW_ROWS and depth > 12 * (columns - 1)
         return "turned" if planner.variant("few columns", has_few_columns, False) else "tiles"
@@ -219,8 +207,9 @@ def _transposed(
     return Rows(left), right, out.with_axes([0, 2, 1]), finish._replace(bias=bias)
 
 
-def _unrepeated(array: Strided) -> Strided:
-    return array.sliced(0, 0, 1) if array.strides[0] == 0 else array
+def _is_long_and_contiguous(column: Weights) -> bool:
+    is_contiguous = column.values.strides[1] == column.values.itemsize
+    return bool(is_contiguous and column.depth >= 8 * toolkit.FLOAT_RUN)
 
 
 def _cut_batch(array: Strided, batches: Part) -> Strided:
