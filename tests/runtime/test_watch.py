@@ -1,3 +1,4 @@
+import gc
 import json
 import subprocess
 import sys
@@ -104,6 +105,7 @@ def test_a_long_watch_holds_bounded_memory():
         def held_after(numbers):
             for number in numbers:
                 same.configure(X, number).run(X, number)
+            gc.collect()  # a free-threaded Python lets megabytes of garbage gather
             return tracemalloc.get_traced_memory()[0]
 
         tracemalloc.start()

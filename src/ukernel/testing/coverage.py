@@ -43,6 +43,8 @@ def _in_words(lengths: set[int]) -> str:
     least = last = min(lengths)
     while last + 1 in lengths and last + 1 in SHORT_LENGTHS:
         last += 1
+    if len(lengths) == 1:
+        return f"{least:,}"
     if last - least < 2:
         return f"{len(lengths)} lengths from {least:,} to {max(lengths):,}"
     return f"{least} to {last}" + f", and some up to {max(lengths):,}" * (max(lengths) > last)

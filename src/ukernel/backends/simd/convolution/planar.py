@@ -5,6 +5,7 @@ is a fixed distance away. The sums are those of `general`, bit for bit.
 """
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -27,13 +28,10 @@ _LINE = toolkit.CACHE_LINE // 4  # floats
 
 
 def _repays_its_copies(problem: uk.Problem) -> bool:
-    (filters, height, width, _), (down, across) = (
-        problem.params["weights"].shape,
-        problem.params["stride"],
-    )
-    uses = height * width / (down * across)
+    filters, height, width, channels = problem.params["weights"].shape
+    uses = height * width / math.prod(problem.params["stride"])
     is_few = any(uses >= low and filters <= high for low, high in _MOST_FILTERS.items())
-    return is_few and filters != 32  # which fill a product's tile
+    return (is_few and filters != 32) or max(filters, channels) <= 4  # 32 fill a product's tile
 
 
 SUITS = (
