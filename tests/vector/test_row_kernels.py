@@ -110,6 +110,23 @@ def test_a_rare_path_may_depend_on_a_reduction():
         assert kernel.run(x).tolist() == [39] * 3
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: v.sum(x * v.length().to("float32")),
+        lambda x: v.sum(x) * v.length().to("float32"),
+    ],
+)
+def test_the_length_is_that_of_the_whole_row_when_lines_go_first(body):
+    @uk.operator("test.scaled_sum", signature="(n)->()")
+    def scaled_sum(x, *, axis=-1):
+        return x.sum(axis) * x.shape[axis]
+
+    v.kernel(scaled_sum, "float32")(body)
+    x = np.ones((8, 128), np.float32, order="F")
+    assert vector_kernel(scaled_sum, x, axis=None).run(x) == 1024**2
+
+
 def divides_integers(x):
     return v.sum(x) * (v.length() / 2)  # here
 

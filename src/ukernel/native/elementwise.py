@@ -95,9 +95,8 @@ class _Planner:
         inner = [last]
         while joins_rows and len(outer) > 1 and length_of([outer[-1], *inner]) < self._loop.width:
             inner.insert(0, outer.pop())
-        if (awkward or joins_rows) and (
-            lead := self._lead_of_tiles(awkward, inner, is_a_copy)
-        ) is not None:
+        lead = self._lead_of_tiles(awkward, inner, is_a_copy) if awkward or joins_rows else None
+        if lead is not None:
             self._in_tiles(lead, is_a_copy)
         elif joins_rows:
             self._in_blocks(outer, [Axis(int(length), strides) for length, strides in inner])
@@ -132,10 +131,9 @@ class _Planner:
         crossing = [k for k in awkward if closest_axis(k, axes) is not axes[-1]]
         block, row = axes[-len(inner) - 1 :], length_of(inner)
         is_near = all(any(closest_axis(k, axes) is axis for axis in block) for k in crossing)
-        takes_few_copies = (row <= _FEW_COPIES and not (is_a_copy and crossing)) or not (
-            awkward or inner[1:]
-        )
-        if is_near and takes_few_copies and length_of(block) >= _LONGEST_JOINED_ROW:
+        is_tiny = row <= _FEW_COPIES and not (is_a_copy and crossing)
+        is_one_piece = not awkward and len(inner) == 1
+        if is_near and (is_tiny or is_one_piece) and length_of(block) >= _LONGEST_JOINED_ROW:
             return None
         return None if row >= _BLOCK and not crossing else [*crossing, *awkward, 0][0]
 

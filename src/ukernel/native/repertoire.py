@@ -22,10 +22,10 @@ class Repertoire:
         """Build what the plan asks for, on sizes that span those which the kernel may be given."""
         self._wanted = {}
         trace_the_samples()
-        known = 0
+        known = None
         # The best variants differ, so a few must serve for all. Those may lead to other choices.
-        while self._turns and known < (known := sum(map(len, self._best.values()))):
-            self._wanted = {}
+        while self._turns and known != self._best:
+            self._wanted, known = {}, {name: set(seen) for name, seen in self._best.items()}
             for self._turn in range(self._turns):  # noqa: B020
                 trace_the_samples()
         wanted, self._wanted, self._turn = self._wanted, None, None

@@ -23,17 +23,14 @@ def _matmul(problem: uk.Problem, target: Target) -> Callable[..., None]:
     is_float = problem.inputs[0].dtype_name in FLOATS
 
     def plan(planner: Planner, a: Strided, b: Strided, out: Strided) -> None:
-        matrices = _as_matrices(
-            _with_near_terms(planner, a), _with_a_contiguous_axis(planner, b), out
-        )
-        for left, right, result in planner.batches(*matrices):
+        a, b = _with_near_terms(planner, a), _with_a_contiguous_axis(planner, b)
+        for left, right, result in planner.batches(*_as_matrices(a, b, out)):
             right = _transposed(right)
             if right.strides[0] == 0 and _has_even_rows(left) and _has_even_rows(result):
                 left, result = _as_one_matrix(left), _as_one_matrix(result)
             # Vectors run along the columns. The transposed product has the same sums.
-            if (not is_float and result.shape[2] == 1 < result.shape[1]) or _lies_in_columns(
-                left, result
-            ):
+            has_one_column = result.shape[2] == 1 < result.shape[1]  # `Product` turns floats itself
+            if (has_one_column and not is_float) or _lies_in_columns(left, result):
                 swapped.plan(planner, right.sliced(0, 0, left.shape[0]), left, _transposed(result))
             else:
                 as_given.plan(planner, left, right, result)

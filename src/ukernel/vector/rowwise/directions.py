@@ -158,13 +158,12 @@ class Work:
 
     def _whole_rows(self) -> Iterator[list[Strided]]:
         if not self.is_shared:
-            return self._each_place(self.operands, self.outer)
+            starts = [x.address for x in self.operands]
+            for here in batches.along(self.planner._launch, starts, self.outer):
+                yield [replace(x, address=at) for x, at in zip(self.operands, here, strict=True)]
+            return
         rows = TURN // (self.length + 1) + 1
-        return self.turns(rows if self.length > LANES else _padded(rows), shared=True)
-
-    def _each_place(self, operands: list[Strided], axes: Sequence[Axis]) -> Iterator[list[Strided]]:
-        for addresses in batches.along(self.planner._launch, [x.address for x in operands], axes):
-            yield [replace(x, address=at) for x, at in zip(operands, addresses, strict=True)]
+        yield from self.turns(rows if self.length > LANES else _padded(rows), shared=True)
 
     def short_rows(self) -> None:
         length, lanes = int(self.length), self.planner.target.lanes("float32")

@@ -195,7 +195,7 @@ def _derive(target: Target, body: Body) -> Passes:
     with writing(fn), naming_the_line(body.shape[1]):
         trace = body.run(Trace(position, length, result_of), nowhere, inputs)
         _check_returned(trace.outputs, body.outputs)
-    sources = _sources(fn, [*inputs, position, *results])
+    sources = _sources(fn, [*inputs, position, length, *results])
 
     def inputs_of(*values: Vec) -> frozenset[int]:
         return frozenset(

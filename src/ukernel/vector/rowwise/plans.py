@@ -78,12 +78,8 @@ def _other_batch_order(arrays: Sequence[Strided]) -> list[int] | None:
 def _line_to_reduce_first(passes: Passes, inputs: Sequence[Strided]) -> Any:
     """For rows that no one stride can walk: a length of their last axis that spares a copy."""
     x = inputs[0]
-    if (
-        x.core < 2
-        or not passes.only_reduces
-        or not x.size
-        or any(y.shape != x.shape for y in inputs)
-    ):
+    are_alike = all(y.shape == x.shape for y in inputs)
+    if not (x.core > 1 and passes.only_reduces and x.size and are_alike):
         return 0
     if passes.rounds:
         return line_of(passes, inputs)
@@ -114,22 +110,32 @@ def _by_lines(
     if rest:
         blocks = [x.sliced(-1, line - rest, rest) for x in lines]
         plan_rows(passes.for_blocks, data, planner, *blocks, *(x.at(-1, whole) for x in partials))
+    length = math.prod(inputs[0].shape[batch:])
+    _finish(passes, planner.keep(data), planner, partials, outputs, length)
 
-    rows, length = outputs[0].size, math.prod(inputs[0].shape[batch:])
+
+def _finish(
+    passes: Passes,
+    data: Strided,
+    planner: Planner,
+    partials: Sequence[Strided],
+    outputs: Sequence[Strided],
+    length: Any,
+) -> None:
+    """The outputs, from the totals of blocks. In memory, those are (blocks, rows)."""
+    rows, batch = outputs[0].size, outputs[0].ndim
     found = tuple(planner.workspace(each.result, rows) for each in passes.reductions)
-    flat = [Strided.packed(x.address, [math.prod(shape[batch:]), rows], x.dtype) for x in partials]
+    flat = [Strided.packed(x.address, [x.size // rows, rows], x.dtype) for x in partials]
     for reduction, *ends in zip(passes.reductions, flat, found, strict=True):
         lanes = LANES if batch else 1
         across.combine_blocks(planner, *ends, length, reduction=reduction, lanes=lanes)
     rooms = [x if x.is_contiguous else planner.workspace_like(x) for x in outputs]
     operands = (
-        *[flat[0]] * len(inputs),
+        *[flat[0]] * len(passes.body.inputs),
         *(Strided.packed(x.address, [rows], x.dtype) for x in rooms),
     )
     last = {"lanes": LANES, "writes_rows": False, "steps": (None,) * len(operands)}
-    across.write_strip(
-        planner, operands, planner.keep(data), length, 0, 0, found, passes=passes, **last
-    )
+    across.write_strip(planner, operands, data, length, 0, 0, found, passes=passes, **last)
     for room, out in zip(rooms, outputs, strict=True):
         if room is not out:
             planner.copy(room, out)

@@ -6,7 +6,7 @@ is a fixed distance away. The sums are those of `general`, bit for bit.
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ def _repays_its_copies(problem: uk.Problem) -> bool:
     filters, height, width, channels = problem.params["weights"].shape
     uses = height * width / math.prod(problem.params["stride"])
     is_few = any(uses >= low and filters <= high for low, high in _MOST_FILTERS.items())
-    return (is_few and filters != 32) or max(filters, channels) <= 4  # 32 fill a product's tile
+    return bool((is_few and filters != 32) or filters * channels <= 4)  # 32 fill a product's tile
 
 
 SUITS = (
@@ -135,75 +135,93 @@ def _odd_lines(floats: Any) -> Any:
     return (floats + (2 * _LINE - 1)) // (2 * _LINE) * (2 * _LINE) + _LINE
 
 
+class _Bands:
+    """How the images are cut into `count` bands each, of `lines` outputs. The last two overlap.
+
+    `layout` is that of a band's planes: (vertical phase, horizontal phase, channel, line, pixel).
+    """
+
+    def __init__(
+        self, x: Strided, out: Strided, window: Sequence[toolkit.Slide], lanes: int, fewest: Any
+    ) -> None:
+        (down, across), (_, lines, width, filters) = taps_on(x, window), out.shape
+        below, beyond = ((axis.size - 1) // axis.stride for axis in window)
+        self.strides = down.stride, across.stride
+        self._rows = _Phase.each(down, x.shape[1], lines + below)
+        self._columns = _Phase.each(across, x.shape[2], width + beyond)
+        self.pitch = width  # a line's padding on the left serves the one before it on the right
+        for _, count, margin in self._columns:
+            self.pitch = most(self.pitch, most(margin + count, width + beyond - margin))
+
+        planes = len(self._rows), len(self._columns), x.shape[3]
+        fitting = _BAND_BYTES // (4 * (math.prod(planes) + filters) * self.pitch)
+        self.count = most((lines - 1) // most(fitting, 2 * below + 2) + 1, least(fewest, lines))
+        self.lines = (lines - 1) // self.count + 1
+        self._slack = 0  # all bands copy as many lines, so those at the edges need room for more
+        for _, count, margin in self._rows:
+            self._slack = most(self._slack, most(margin, lines + below - margin - count))
+        size = _odd_lines((self.lines + below + 2 * self._slack + 1) * self.pitch + lanes)
+        self._room = Strided.packed(0, (*planes, size), "float32")
+        self.layout = self._room.split(3, self.lines + below, self.pitch)
+
+    def planes(self, planner: Planner, image: Strided, top: Any) -> Strided:
+        """Those for the outputs from line `top` on, as one run of floats."""
+        room = planner.workspace("float32", self._room.size)
+        _clear(planner, room)
+        room = replace(room, address=room.address + 4 * self._slack * self.pitch)
+        planes, (down, across) = replace(self.layout, address=room.address), self.strides
+        for (j, row), (k, column) in itertools.product(
+            *map(enumerate, (self._rows, self._columns))
+        ):
+            held = least(planes.shape[3], row.count)
+            skipped = least(most(top - row.margin, 0), row.count - held)
+            source = _every(image, 0, row.first + skipped * down, held, down)
+            source = _every(source, 1, column.first, column.count, across)
+            sink = planes.at(0, j).at(0, k).with_axes([1, 2, 0])
+            sink = sink.sliced(0, row.margin + skipped - top, held)
+            sink = sink.sliced(1, column.margin, column.count)
+            if source.size and source.dtype == np.float32:
+                planner.copy(source, sink)
+            elif source.size:
+                planner.elementwise(Formula(_widened), [source], [sink])
+        return room
+
+
 def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
     params, window = problem.params, toolkit.slides(problem.params)
-    filters, *taps_shape, channels = params["weights"].shape
+    filters, *taps = params["weights"].shape
     height, lanes = tile = _tile(target, filters)
     weights = in_panels(params["weights"].astype(np.float32).reshape(1, filters, -1), height)[0]
     biases = [] if params["bias"] is None else [params["bias"].astype(np.float32)]
     activation = activation_formula(params["activation"])
     finish = Formula(_finished, activation=activation, dtype=problem.output.dtype_name)
-    strides = window[0].stride, window[1].stride
-    below, beyond = ((axis.size - 1) // axis.stride for axis in window)
 
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
-        (down, across), (images, lines, width, _) = taps_on(x, window), out.shape
         if not out.size:
             return
-        rows = _Phase.each(down, x.shape[1], lines + below)
-        columns = _Phase.each(across, x.shape[2], width + beyond)
-        pitch = width  # one line's padding on the left serves the last as that on its right
-        for _, count, margin in columns:
-            pitch = most(pitch, most(margin + count, width + beyond - margin))
+        images, lines, width, _ = out.shape
+        is_shared = planner.is_worth_sharing(out.size * math.prod(taps) // 100)
+        fewest = (2 * planner.threads - 1) // images + 1 if is_shared else 1
+        bands, offsets = _Bands(x, out, window, lanes, fewest), planner.workspace("int64", *taps)
+        _list_taps(planner, offsets, bands.layout, strides=bands.strides)
+        offsets = Strided.packed(offsets.address, [offsets.size], "int64")
+        pixels = (bands.lines * bands.pitch + (lanes - 1)) // lanes * lanes
 
-        is_shared = planner.is_worth_sharing(out.size * weights.shape[1] // 100)
-        count = len(rows) * len(columns) * channels
-        band = most(_BAND_BYTES // (4 * (count + filters) * pitch), 2 * below + 2)
-        bands = (lines + band - 1) // band
-        if is_shared:
-            bands = most(bands, least((2 * planner.threads - 1) // images + 1, lines))
-        band = (lines + bands - 1) // bands
-        # All bands copy as many lines, so those at the image's edges need room for more.
-        slack = 0
-        for _, held, margin in rows:
-            slack = most(slack, most(margin, lines + below - margin - held))
-        plane = _odd_lines((band + below + 2 * slack + 1) * pitch + lanes)
-        pixels = (band * pitch + (lanes - 1)) // lanes * lanes
-        shape = len(rows), len(columns), channels, band + below, pitch
-        layout = Strided.packed(0, (*shape[:3], plane), "float32")
-        layout = replace(layout, shape=shape, strides=(*layout.strides[:3], 4 * pitch, 4))
-        offsets = planner.workspace("int64", *taps_shape, channels)
-        _list_taps(planner, offsets, layout, strides=strides)
-
-        for turn in planner.repeat(images * bands, is_shared):
-            image, top = x.at(0, turn // bands), least(turn % bands * band, lines - band)
-            room = planner.workspace("float32", count * plane)
-            _clear(planner, room)
-            planes = replace(layout, address=room.address + 4 * slack * pitch)
-            for (j, row), (k, column) in itertools.product(enumerate(rows), enumerate(columns)):
-                held = least(band + below, row.count)
-                skipped = least(most(top - row.margin, 0), row.count - held)
-                source = _every(image, 0, row.first + skipped * strides[0], held, strides[0])
-                source = _every(source, 1, column.first, column.count, strides[1])
-                sink = planes.at(0, j).at(0, k).with_axes([1, 2, 0])
-                sink = sink.sliced(0, row.margin + skipped - top, held)
-                sink = sink.sliced(1, column.margin, column.count)
-                if source.size and source.dtype == np.float32:
-                    planner.copy(source, sink)
-                elif source.size:
-                    planner.elementwise(Formula(_widened), [source], [sink])
-
+        for turn in planner.repeat(images * bands.count, is_shared):
+            image, band = divmod(turn, bands.count)
+            top = least(band * bands.lines, lines - bands.lines)
+            planes = bands.planes(planner, x.at(0, image), top)
             sums = planner.workspace("float32", len(weights) * height, _odd_lines(pixels))
             planar(
                 planner,
-                planes=Strided.packed(planes.address, [count * plane], "float32"),
-                offsets=Strided.packed(offsets.address, [offsets.size], "int64"),
-                weights=planner.keep(weights),
-                sums=sums.sliced(1, 0, pixels),
+                planes,
+                offsets,
+                planner.keep(weights),
+                sums.sliced(1, 0, pixels),
                 tile=tile,
             )
-            sums = sums.sliced(0, 0, filters).split(1, band, pitch).sliced(2, 0, width)
-            sink = out.at(0, turn // bands).sliced(0, top, band)
+            sums = sums.sliced(0, 0, filters).split(1, bands.lines, bands.pitch).sliced(2, 0, width)
+            sink = out.at(0, image).sliced(0, top, bands.lines)
             kept = [planner.keep(bias).broadcast_to(sink.shape) for bias in biases]
             planner.elementwise(finish, [sums.with_axes([1, 2, 0]), *kept], [sink])
 

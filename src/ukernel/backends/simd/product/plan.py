@@ -100,6 +100,9 @@ class Product:
         is_one_column = method == "few rows" and weights.layout == "lines" and columns == 1
         if planner.variant("one column", is_one_column and _is_long_and_contiguous(weights), False):
             weights = weights._replace(values=weights.values.with_axes([0, 2, 1]), layout="columns")
+        lies_well = (
+            isinstance(left, Strided) and method == "turned" and left.itemsize in left.strides[1:]
+        )
 
         for batches, tops, panels in parts(planner, form, out.shape, depth, longest, is_packed):
             first = panels.first * form.width
@@ -107,9 +110,7 @@ class Product:
             own_bias = bias and _cut_batch(bias, batches).sliced(1, first, count)
             operands = (
                 Rows(tops.of(batches.of(left, 0), 1))
-                if method == "turned"
-                and isinstance(left, Strided)
-                and left.itemsize in left.strides[1:]
+                if lies_well and isinstance(left, Strided)
                 else reader.block(planner, left, batches, tops, columns),
                 _cut_weights(weights, batches, panels, form),
                 tops.of(batches.of(out, 0), 1).sliced(2, first, count),
@@ -142,10 +143,8 @@ class Product:
         is_plain = self._quant is None and not self._arithmetic.is_integer
         if 0 < rows <= (1 if is_packed else FEW_ROWS * is_plain):
             is_shallow = depth <= (8 if depth * columns > _CACHED else 64)  # sums stay in registers
-            takes_tiles = planner.variant(
-                "shallow", weights.layout == "lines" and is_shallow, False
-            )
-            return "tiles" if takes_tiles else "few rows"
+            is_shallow = weights.layout == "lines" and is_shallow
+            return "tiles" if planner.variant("shallow", is_shallow, False) else "few rows"
         has_few_columns = is_plain and 0 < columns <= min(FEW_ROWS, form.lanes // 2)
         has_few_columns = has_few_columns and rows > FEW_ROWS and depth > 12 * (columns - 1)
         return "turned" if planner.variant("few columns", has_few_columns, False) else "tiles"
