@@ -2,7 +2,7 @@
 
 import os
 import platform
-from importlib.metadata import version
+from importlib.metadata import distributions
 
 import cpuinfo
 
@@ -19,5 +19,7 @@ def describe() -> dict[str, str]:
         "CPU": f"{cpu.name} ({model or cpu.arch}), {os.cpu_count()} logical cores",
         "Features": " ".join(sorted(cpu.features)),
         "System": f"{platform.system()} {cpu.arch}, Python {platform.python_version()}",
-        "Versions": ", ".join(f"{name} {version(name)}" for name in PACKAGES),
+        "Versions": ", ".join(
+            f"{name} {x.version}" for name in PACKAGES for x in distributions(name=name)
+        ),
     }

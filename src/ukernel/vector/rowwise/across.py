@@ -5,6 +5,7 @@ from typing import cast
 
 from ukernel.codegen.control import Variable, when
 from ukernel.codegen.lanes import join
+from ukernel.codegen.operations import at_most
 from ukernel.codegen.spans import Span
 from ukernel.codegen.values import Vec
 from ukernel.codegen.views import View
@@ -16,6 +17,7 @@ from ukernel.vector.rowwise.reductions import Trace
 from ukernel.vector.statements import constant, loop, over
 
 QUARTER = LANES // 4
+_SHARING = 8  # elements of a row that share its finishing steps, such as a reciprocal root
 
 
 @routine
@@ -231,11 +233,13 @@ def write_strip(
             for k, value in strip.reader.per_row(strip.per_row(span)).items():
                 outputs[k][span] = value
         return
-    for i in loop(start, stop):
+    for top in loop(start, stop, _SHARING):
         for span in over(strip.rows, lanes):
-            for out, value in zip(outputs, strip.trace(i, span).outputs, strict=True):
-                if out.ndim > 1:
-                    out[i, span] = value
+            per_row = strip.per_row(span)
+            for i in loop(top, at_most(top + _SHARING, stop)):
+                for out, value in zip(outputs, strip.trace(i, span, per_row).outputs, strict=True):
+                    if out.ndim > 1:
+                        out[i, span] = value
 
 
 class _Strip:
@@ -263,13 +267,13 @@ class _Strip:
 
     def terms(self, i: Vec, span: Span) -> list[Vec]:
         """What element i of some rows adds to each of this pass's reductions."""
-        trace = self.trace(i, span)
+        trace = self.trace(i, span, self.per_row(span))
         return [trace.term(k) for k in self.reader.passes[self.number].finds]
 
-    def trace(self, i: Vec, span: Span) -> Trace:
+    def trace(self, i: Vec, span: Span, per_row: dict[int, Vec]) -> Trace:
         """The body on element i of some rows."""
-        passes, values = self.reader.passes, self.per_row(span)
-        values |= {k: self._operands[k][i, span] for k in self._reads if k not in values}
+        passes = self.reader.passes
+        values = per_row | {k: self._operands[k][i, span] for k in self._reads if k not in per_row}
         if passes.kept is None or self.number < passes.kept[0]:
             return self.reader.trace(values, i)
         holder = self._operands[len(passes.body.inputs) + passes.kept[1]][i]
