@@ -427,3 +427,15 @@ def test_a_few_long_sums_have_the_stated_order(rows, columns):
         for kernel in vector_kernels(uk.matmul, a, right):
             assert_same(kernel.run(a, right), expected, kernel.name)
         assert_same(uk.dense(a, right.T, bias), expected + bias)
+
+
+@needs_simd
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("batch", "depth"), [(6, 3), (37, 531), (120, 1100)])
+def test_a_batch_of_dot_products_has_the_stated_order(batch, depth, threads):
+    a, b = normal(batch, 1, depth), normal(batch, depth, 1, seed=1)
+    expected = np.diagonal(in_the_stated_order(a[:, 0], b[..., 0].T)).reshape(batch, 1, 1)
+    with uk.use(threads=threads):
+        for left in (a, a.repeat(2, -1)[..., ::2]):
+            for kernel in vector_kernels(uk.matmul, left, b):
+                assert_same(kernel.run(left, b), expected, kernel.name)

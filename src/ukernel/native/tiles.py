@@ -104,25 +104,28 @@ class Tiles:
         launch, largest = self._launch, [self._height, self._places * self._unit]
         axes = [self._rows, *self._columns] if self._is_flat else self._columns
         steps, pitches, fillers, fixed = list(self._sizes), list(self._rows.strides), {}, {}
+        repeats = {}  # whether a tile's rows are all the same, so that one is packed
         for k, size in enumerate(self._sizes):
             if takes_scalars and all(axis.strides[k] == 0 for axis in axes):
                 steps[k] = 0
             elif not _is_packed(k, size, axes):
                 pitches[k] = (largest[1] + (0 if self._is_flat else _SQUARE)) * size
+                repeats[k] = self._rows.strides[k] == 0 and not self._is_flat
                 fillers[k] = self._filler(k)
                 if all(axis.strides[k] == 0 or axis.length <= reach for axis, reach in self._loops):
                     fixed[k] = launch.memory(self._height * pitches[k])
                     fillers.pop(k)([self._addresses[k], fixed[k]], largest, pitches[k])
 
+        between = tuple(0 if repeats.get(k) else pitch for k, pitch in enumerate(pitches))
         for addresses, (height, width) in self._each(is_shared):
             buffers = {k: launch.memory(self._height * pitches[k]) for k in fillers}
             for k, fill in fillers.items():
-                fill([addresses[k], buffers[k]], [height, width], pitches[k])
+                fill([addresses[k], buffers[k]], [1 if repeats[k] else height, width], pitches[k])
             given = [(fixed | buffers).get(k, at) for k, at in enumerate(addresses)]
             if self._is_flat:
                 yield given, Axis(height * width, (*steps,)), None
             else:
-                yield given, Axis(width, (*steps,)), Axis(height, (*pitches,))
+                yield given, Axis(width, (*steps,)), Axis(height, between)
 
     def _each(self, is_shared: bool) -> Iterator[tuple[list[Any], list[Any]]]:
         """Each tile's addresses and shape, in the order of the lead's memory."""
@@ -142,9 +145,10 @@ class Tiles:
         size, rows, (cut, *whole) = self._sizes[k], self._rows, self._columns
         is_turned = rows.strides[k] == size and rows.length >= _FEWEST_TO_TURN
         is_turned = is_turned and self._columns[-1].strides[k] != 0
-        step = next((n for n in QUICK_STEPS if not whole and cut.strides[k] == n * size), None)
+        step = next((n for n in QUICK_STEPS if _is_packed(k, n * size, self._columns)), None)
         offsets = 0
-        if whole or not (is_turned or step):
+        needs_a_list = bool(whole) if is_turned else not step
+        if needs_a_list:
             offsets, count = launch.memory(8 * self._places * self._unit), 1
             for length, strides in reversed([Axis(self._places, cut.strides), *whole]):
                 listing = launch.function(moves.copies, target, name="list")

@@ -10,6 +10,7 @@ from ukernel.backends.simd.product import (
     HAS_A_BODY,
     INTEGER_CAPABILITIES,
     Product,
+    dots,
 )
 from ukernel.backends.simd.rows import add_plans
 from ukernel.selectors import dtype, param
@@ -28,6 +29,14 @@ def _matmul(problem: uk.Problem, target: Target) -> Callable[..., None]:
             right = _transposed(right)
             if right.strides[0] == 0 and _has_even_rows(left) and _has_even_rows(result):
                 left, result = _as_one_matrix(left), _as_one_matrix(result)
+            (batch, *shape), depth = result.shape, left.shape[2]
+            if is_float and shape == [1, 1] and planner.variant("dots", batch >= 6, False):
+                operands = left.at(1, 0), right.at(1, 0), result.at(1, 0).at(1, 0)
+                groups = (batch + 15) // 16
+                for first, count in planner.shares(groups, batch * depth // 4):
+                    taken = least(16 * count, batch - 16 * first)
+                    dots(planner, *(x.sliced(0, 16 * first, taken) for x in operands))
+                continue
             # Vectors run along the columns. The transposed product has the same sums.
             has_one_column = result.shape[2] == 1 < result.shape[1]  # `Product` turns floats itself
             if (has_one_column and not is_float) or _lies_in_columns(left, result):

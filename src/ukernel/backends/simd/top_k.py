@@ -175,8 +175,10 @@ def _prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
         to_insert = n * (k + 2) * (6 * wide) // v.least(rows + 1, lanes)
         to_heap = n * (8 if is_strided else 1) + k * (700 if n > 2 * k else 300)
         keys_dtype = f"int{32 * wide}"
-        for batch in planner.batches(*arrays, nanoseconds=time):
-            if to_insert <= to_heap and n < 2**31:
+        inserts = to_insert <= to_heap and n < 2**31
+        fills_its_lanes = not inserts or rows >= 4 * lanes * planner.threads
+        for batch in planner.batches(*arrays, nanoseconds=time if fills_its_lanes else 0):
+            if inserts:
                 room = [planner.workspace(name, (k + 1) * lanes) for name in (keys_dtype, "int32")]
                 turned = (each.with_axes([1, 0]) for each in batch)
                 by_insertion(planner, *turned, *room, largest=largest)

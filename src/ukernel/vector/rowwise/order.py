@@ -24,6 +24,7 @@ from ukernel.codegen.operations import at_least, at_most, isnan
 from ukernel.codegen.values import Vec, intrinsic, where
 from ukernel.core.dtypes import FLOATS, bits, limits, widened
 from ukernel.vector.statements import constant
+from ukernel.vector.tracing import current
 
 BLOCK, LANES, GROUP = 1024, 16, 4
 SHORTEST_LINE = 64
@@ -241,7 +242,8 @@ class Running:
         if isinstance(reduction, Extreme) and reduction.keeps_nan and reduction.given in FLOATS:
             # Looking for a NaN apart is several times as quick as carrying it along.
             reduction = replace(reduction, keeps_nan=False)
-            self._has_nan = Variable(constant(0, "bool", lanes))
+            register = min(lanes, current().target.lanes(reduction.working))
+            self._has_nan = Variable(constant(0, "bool", register))
         self._reduction = reduction
 
     def add(self, terms: Sequence[Vec], is_a_group: bool) -> None:
@@ -249,7 +251,9 @@ class Running:
         held = self._lanes if is_a_group else self._last_group
         held.value = self._reduction.combine(held.value, self._reduction.in_order(terms))
         if self._has_nan is not None:
-            self._has_nan.value |= functools.reduce(operator.or_, map(isnan, terms))
+            seen = self._has_nan.value  # one register, since masks are slow to pack into fewer
+            parts = (part for term in terms for part in split(term, seen.lanes or 1))
+            self._has_nan.value = seen | functools.reduce(operator.or_, map(isnan, parts))
 
     @property
     def value(self) -> Vec:

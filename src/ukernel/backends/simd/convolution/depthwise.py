@@ -1,6 +1,7 @@
 """Convolution whose filters each see one channel, or a few. Lanes run along the channels."""
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -27,6 +28,7 @@ from ukernel.vector import Planner, Span, Strided, Target, Vec, View
 _LONGEST_SIDE = 63  # the taps of a line are unrolled
 _MULTIPLIERS = (1, 2, 4, 8)  # filters in a group; they divide a vector's lanes
 _MOST_CHANNELS = 8  # in a group
+_UNCACHED = 1 << 20  # elements
 _PIXELS = (7, 4, 1)  # at once; most networks' widths are multiples of 7
 
 
@@ -86,6 +88,7 @@ def depthwise(
     If the taps are too many for one run, each line of them is summed by itself.
     """
     _, height, width, channels = x.shape
+    is_large = v.constant(1, "int64") * math.prod(x.shape) >= _UNCACHED
     zero = v.constant(0, "float32", strip.lanes)
     repeated = [lane // multiplier * depth for lane in range(strip.lanes)]
     for image, line in lines.each(out):
@@ -93,6 +96,12 @@ def depthwise(
             left = place * strip.across.stride - margin
             for span in overlapping(out.shape[3], strip.lanes):
                 inputs = Span(span.start // multiplier * depth, strip.lanes // multiplier * depth)
+                with v.when(is_large):  # the next strip's newest inputs, and its outputs
+                    newest = x[image, down.pixel(line, down.size - 1), left + strip.across.reach :]
+                    for at in range(strip.pixels * strip.across.stride):
+                        newest.prefetch(strip.pixels * strip.across.stride + at - 1, inputs.start)
+                    for at in range(strip.pixels):
+                        out.prefetch(image, line, place + strip.pixels + at, span.start)
                 sums = v.Tile(strip.pixels, filters.start(span))
                 for ky in v.loop(down.size):
                     y = down.pixel(line, ky)

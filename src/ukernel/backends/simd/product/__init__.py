@@ -6,6 +6,7 @@ into a format, `finish` turns sums into outputs, and `parts` divides the work. `
 together.
 """
 
+from ukernel.backends.simd.product.few_sums import dots
 from ukernel.backends.simd.product.finish import HAS_A_BODY
 from ukernel.backends.simd.product.formats import INTEGER_CAPABILITIES
 from ukernel.backends.simd.product.plan import Product
@@ -18,4 +19,5 @@ __all__ = [
     "Gathered",
     "Packed",
     "Product",
+    "dots",
 ]

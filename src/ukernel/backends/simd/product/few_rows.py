@@ -10,7 +10,7 @@ from typing import Any
 
 from ukernel import toolkit
 from ukernel import vector as v
-from ukernel.backends.simd.product.few_sums import by_runs, by_squares
+from ukernel.backends.simd.product.few_sums import by_runs, by_squares, piece_of, side_by_side
 from ukernel.backends.simd.product.finish import Finish, writers
 from ukernel.backends.simd.product.formats import Format
 from ukernel.backends.simd.product.rows import Rows
@@ -144,9 +144,8 @@ def _by_columns(
     form: Format,
     is_large: Vec,
 ) -> None:
-    """Weights are transposed in registers. The loads, of half a register, do a part of that."""
+    """Weights are transposed in registers."""
     dtype, size = form.arithmetic.sums, toolkit.bits(matrix.dtype) // 8
-    piece = max(form.lanes // 2, 128 // toolkit.bits(dtype))
     # The CPU follows one stream from memory better than many, so the next columns are read as one.
     gap = matrix.strides[0] - weights.depth * size
     prefetches = is_large & (abs(gap) <= CACHE_LINE)
@@ -155,15 +154,13 @@ def _by_columns(
         so_far = v.Tile(len(rows), v.constant(0, dtype, _STREAMS))
         for run in runs(weights, form):
             sums = v.Tile(len(rows), v.constant(0, dtype, _STREAMS))
-            for first, steps in v.runs(run.length, piece, 1):
+            for first, steps in v.runs(run.length, piece_of(form.lanes, dtype), 1):
                 span = Span(run.start + first, steps)
                 with v.when(prefetches):
                     for line in range(0, steps * _STREAMS * size, CACHE_LINE):
                         ahead = span.start * (_STREAMS * size) + line
                         matrix.prefetch(left_edge + _STREAMS, ahead=ahead)
-                pieces = [column[span] for column in columns]
-                squares = [v.join(*pieces[k::steps]).to(dtype) for k in range(steps)]
-                for step, terms in enumerate(v.transpose(squares)):
+                for step, terms in enumerate(side_by_side(columns, span, dtype)):
                     for r, row in enumerate(rows):
                         sums[r] = v.fma(row[span.start + step], terms, sums[r])
             for r, part in enumerate(sums):

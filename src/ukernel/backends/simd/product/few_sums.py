@@ -1,7 +1,7 @@
 """The product of a few rows and a few columns, whose long sums would each wait for their last term.
 
-Their runs do not wait for each other, so several are under way at once. The bits are those of
-`tiles`.
+Their runs do not wait for each other, nor do those of a batch, so several are under way at once.
+The bits are those of `tiles`.
 """
 
 import itertools
@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ukernel import vector as v
-from ukernel.backends.simd.product.formats import Format
-from ukernel.toolkit import FLOAT_RUN
-from ukernel.vector import Span, Vec, View
+from ukernel.backends.simd.product.formats import Format, floats
+from ukernel.toolkit import FLOAT_RUN, bits
+from ukernel.vector import Span, Target, Vec, View
 
 _SUMS_AT_ONCE = 8
 
@@ -84,3 +84,36 @@ def _square(terms: View, group: Span, step: Vec, form: Format) -> list[Vec]:
             count = v.at_most(group.count - place, side)
         lines.append(terms[Span(group.start + place, side, count)].to(form.arithmetic.sums))
     return v.transpose(lines)
+
+
+@v.routine
+def dots(left: View, right: View, out: View, *, target: Target) -> None:
+    """A batch of products of one row and one column, as (batch, depth). Each has a lane."""
+    dtype, (count, depth) = floats(left.dtype).sums, left.shape
+    lanes = target.lanes(dtype)
+    zeros = v.constant(0, dtype, lanes)
+    for some in v.over(count, lanes):
+        places = [v.at_most(some.start + k, count - 1) for k in range(lanes)]  # type: ignore[arg-type]
+        total = v.Variable(zeros)
+        for start in v.loop(0, depth, FLOAT_RUN):
+            sums = v.Variable(zeros)
+            for first, steps in v.runs(
+                v.at_most(depth - start, FLOAT_RUN), piece_of(lanes, dtype), 1
+            ):
+                span = Span(start + first, steps)
+                squares = (side_by_side([x[k] for k in places], span, dtype) for x in (left, right))
+                for a, b in zip(*squares, strict=True):
+                    sums.value = v.fma(a, b, sums.value)
+            total.value += sums.value
+        out[some] = total.value
+
+
+def piece_of(lanes: int, dtype: str) -> int:
+    """The steps to load at once. Loads of half a register do a part of the transposing."""
+    return max(lanes // 2, 128 // bits(dtype))
+
+
+def side_by_side(streams: Sequence[View], span: Span, dtype: str) -> list[Vec]:
+    """For each step of a span, a vector of every stream's term."""
+    pieces = [stream[span] for stream in streams]
+    return v.transpose([v.join(*pieces[k :: span.lanes]).to(dtype) for k in range(span.lanes)])
