@@ -439,3 +439,11 @@ def test_a_batch_of_dot_products_has_the_stated_order(batch, depth, threads):
         for left in (a, a.repeat(2, -1)[..., ::2]):
             for kernel in vector_kernels(uk.matmul, left, b):
                 assert_same(kernel.run(left, b), expected, kernel.name)
+
+
+@needs_simd
+def test_one_short_column_has_the_stated_order_at_each_depth():
+    for depth in range(1, 10):
+        a, b = normal(75, depth), normal(depth, 1)
+        assert_same(uk.matmul(a, b), in_the_stated_order(a, b), depth)
+        assert_same(uk.matmul(b.T, a.T), in_the_stated_order(a, b).T, depth)

@@ -24,6 +24,7 @@ _COLUMNS = 3072  # at a time, so that their sums stay in the first cache
 _LOOKAHEAD = 4096  # bytes
 _LINES_AT_ONCE = 8
 _STREAMS = 16  # columns at once; more would evict each other at some strides
+_SHORT = 8  # a depth up to which each has code of its own
 _UNCACHED = 16 << 20  # bytes
 
 
@@ -32,19 +33,24 @@ def plan_few_rows(
 ) -> None:
     """Plan a part of a product whose whole output has this `shape`."""
     (batch, rows, columns), weights = shape, operands[1]
-    way, lanes, depth = weights.layout, 0, weights.depth
+    way, span, depth = weights.layout, 0, weights.depth
     if way == "columns":  # whichever transposes fewer vectors
         groups = (depth - 1) // (form.lanes * FLOAT_RUN) + 1
         by_columns = ((columns - 1) // _STREAMS + 1) * _STREAMS * depth // form.lanes
         has_few_sums = 0 < 2 * groups * FLOAT_RUN * (rows + columns) <= by_columns
         if planner.variant("squares", has_few_sums, False):
             way = "one square" if planner.variant("one square", columns == 1, False) else "squares"
+        is_short = (
+            0 < depth <= _SHORT and weights.values.strides[1] == depth * weights.values.itemsize
+        )
+        if span := planner.variant("short", int(depth) if is_short else 0, 0):
+            way = "short"
     elif way == "lines" and planner.variant("runs", columns <= form.lanes, False):
-        way, lanes = "runs", planner.variant("narrow", columns <= 4, False) * 4 or form.lanes
+        way, span = "runs", planner.variant("narrow", columns <= 4, False) * 4 or form.lanes
     room = planner.workspace(form.arithmetic.sums, 2, FEW_ROWS, form.lanes * FLOAT_RUN + _COLUMNS)
     size = batch * columns * depth * weights.values.itemsize
     height = 1 if way == "panels" else planner.variant("height", int(rows), FEW_ROWS)
-    few_rows(planner, *operands, room, size, form=form, way=way, height=height, lanes=lanes)
+    few_rows(planner, *operands, room, size, form=form, way=way, height=height, span=span)
 
 
 @v.routine
@@ -59,13 +65,14 @@ def few_rows(
     form: Format,
     way: str,
     height: int,
-    lanes: int,
+    span: int,
     target: Target,
 ) -> None:
     """`out` is (batch, rows, columns). Weights are plain floats, or else packed and for one row.
 
     The code is for a `height` of rows, of which the last stands in for any that are missing. `room`
-    has two lines of sums for each. `size` is the bytes of the whole product's weights.
+    has two lines of sums for each. `size` is the bytes of the whole product's weights. `span` is
+    the lanes of "runs", or the depth of "short" columns.
     """
     totals, (batches, last, columns) = room[0], out.shape
     for batch in v.loop(batches):
@@ -80,10 +87,12 @@ def few_rows(
                 _by_panels(x[0], weights, batch, first_panel, panels, totals[0], form, target)
             elif way == "columns":
                 _by_columns(each, weights, matrix[first:], count, totals, form, size >= _UNCACHED)
+            elif way == "short":
+                _by_short_columns(each, matrix[first:], count, totals, form, depth=span)
             elif way == "lines":
                 _by_lines(each, weights, matrix[:, first:], count, room, form)
             elif way == "runs":
-                by_runs(each, matrix, Span(0, lanes, count), totals, form)
+                by_runs(each, matrix, Span(0, span, count), totals, form)
             else:
                 spare = room[1] if way == "squares" else None
                 by_squares(each, matrix[first : first + count], totals, spare, form)
@@ -167,6 +176,23 @@ def _by_columns(
                 so_far[r] += part
         for r, total in enumerate(so_far):
             totals[r, Span(left_edge, _STREAMS)] = total
+
+
+def _by_short_columns(
+    rows: Sequence[View], matrix: View, count: Vec, totals: View, form: Format, depth: int
+) -> None:
+    """Columns that follow each other with no gap are loaded as one run, and then dealt out."""
+    lanes, dtype, flat = form.lanes, form.arithmetic.sums, matrix.reshaped(count * depth)
+    terms = [[row[step] for step in range(depth)] for row in rows]
+    for span in v.over(count, lanes):
+        held = None if span.count is None else span.count * depth
+        parts = Span(span.start * depth, lanes * depth, held).parts(lanes)
+        run = v.join(*(flat[part].to(dtype) for part in parts))
+        for r, own in enumerate(terms):
+            sums = v.constant(0, dtype, lanes)
+            for step, term in enumerate(own):
+                sums = v.fma(term, run.pick(range(step, lanes * depth, depth)), sums)
+            totals[r, Span(span.start, lanes)] = sums + 0
 
 
 def _by_lines(
