@@ -27,6 +27,14 @@ def _key(x: Vec, largest: bool) -> Vec:
     return key if largest else ~key
 
 
+def _floor(key_at: Callable[[Any], Vec], length: Any, k: Any) -> Vec:
+    """A key that k values reach: the least of the last k, which spares much if values rise."""
+    least = Variable(key_at(length - 1))
+    for i in v.loop(length - k, length):
+        least.value = v.at_most(least.value, key_at(i))
+    return least.value
+
+
 @v.routine
 def by_insertion(
     x: View, values: View, indices: View, keys: View, places: View, *, largest: bool, target: Target
@@ -36,16 +44,19 @@ def by_insertion(
     keys, places = (held.reshaped(k + 1, lanes) for held in (keys, places))
     all_lanes = Span(0, lanes)
     for rows in v.over(x.shape[1], lanes):
+        floor = _floor(lambda i: _key(x[i, rows], largest), x.shape[0], k)  # noqa: B023 (traced at once)
         for i in v.loop(x.shape[0]):
             new, filled = _key(x[i, rows], largest), v.at_most(i, k)
-            key, place = Variable(new), Variable(i.wrap("int32").spread(lanes))
-            for j in v.loop(filled):
-                beats = new > keys[j, all_lanes]
-                for held, moving in ((keys, key), (places, place)):
-                    old = held[j, all_lanes]
-                    held[j, all_lanes] = v.where(beats, moving.value, old)
-                    moving.value = v.where(beats, old, moving.value)
-            keys[filled, all_lanes], places[filled, all_lanes] = key.value, place.value
+            may_stay = rows.filled((new > keys[k - 1, all_lanes]) & (new >= floor), False)
+            with v.when((i < k) | v.any_lane(may_stay)):
+                key, place = Variable(new), Variable(i.wrap("int32").spread(lanes))
+                for j in v.loop(filled):
+                    beats = new > keys[j, all_lanes]
+                    for held, moving in ((keys, key), (places, place)):
+                        old = held[j, all_lanes]
+                        held[j, all_lanes] = v.where(beats, moving.value, old)
+                        moving.value = v.where(beats, old, moving.value)
+                keys[filled, all_lanes], places[filled, all_lanes] = key.value, place.value
         for j in v.loop(k):
             for lane in v.loop(lanes if rows.count is None else rows.count):
                 row, index = rows.start + lane, places[j, lane]
@@ -115,13 +126,12 @@ def by_heap(
     k = top + values.shape[1]
     for row in v.loop(x.shape[0]):
         keys = x[row].loading(lambda value: _key(value, largest))
-        floor = Variable(keys[x.shape[1] - 1])  # k values reach it, which helps if they rise
+        floor = _floor(keys.__getitem__, x.shape[1], k)
         for i in v.loop(k):
             heap.sink(heap.entry(keys[i], i), k - 1 - i, k)
-            floor.value = v.at_most(floor.value, keys[x.shape[1] - 1 - i])
         for span in v.over(x.shape[1] - k, 2 * target.lanes("int32")):
             these = keys[span + k]
-            beats = (these > heap.top()[0].wrap(these.dtype)) & (these >= floor.value)
+            beats = (these > heap.top()[0].wrap(these.dtype)) & (these >= floor)
             beats = span.filled(beats, False)
             with v.when(v.any_lane(beats), rarely=True):
                 left = Variable(v.mask_bits(beats))
@@ -172,7 +182,7 @@ def _prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
         # In quarter cycles. A heap pays for branches that go astray, and for any stride.
         is_strided, lanes = x.strides[-1] != x.itemsize, target.lanes("int32")
         wide = 2 if x.itemsize == 8 else 1
-        to_insert = n * (k + 2) * (6 * wide) // v.least(rows + 1, lanes)
+        to_insert = n * (k + 2) * (6 * wide) * (rows // lanes + 1) // (rows + 1)
         to_heap = n * (8 if is_strided else 1) + k * (700 if n > 2 * k else 300)
         keys_dtype = f"int{32 * wide}"
         inserts = to_insert <= to_heap and n < 2**31

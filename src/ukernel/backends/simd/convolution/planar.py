@@ -31,7 +31,8 @@ def _repays_its_copies(problem: uk.Problem) -> bool:
     filters, height, width, channels = problem.params["weights"].shape
     uses = height * width / math.prod(problem.params["stride"])
     is_few = any(uses >= low and filters <= high for low, high in _MOST_FILTERS.items())
-    return bool((is_few and filters != 32) or filters * channels <= 4)  # 32 fill a product's tile
+    is_sparse_and_tiny = uses < 1 and filters * channels <= 4  # whose patches are slow to copy
+    return bool((is_few and filters != 32) or is_sparse_and_tiny)  # 32 fill a product's tile
 
 
 SUITS = (
