@@ -226,7 +226,7 @@ def softmax_and_norms(draws: Draws) -> tuple[Any, ...]:
             f"{name} axis={axis}",
             lambda: ours(x, axis),
             _in_c_order(getattr(scipy.special, name), x, axis),
-            1,
+            1 + (name == "log_softmax") * shape[axis] * 2**-11,  # SciPy may add the terms in order
         )
     weight = draws.array(shape[-1:], x.dtype.name, "C")
 
