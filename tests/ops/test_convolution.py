@@ -419,6 +419,7 @@ def test_small_groups_are_exact_on_whole_numbers_in_any_layout(channels, filters
 
 @needs_simd
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_planes_give_the_bits_of_patches_whatever_the_padding(seed):
     random = np.random.default_rng(seed)
     size, stride = random.integers(1, 6, 2).tolist(), random.integers(1, 3, 2).tolist()

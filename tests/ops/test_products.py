@@ -406,6 +406,7 @@ def test_few_columns_have_the_stated_order_in_any_layout(depth, columns):
 
 @needs_simd
 @pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.slow
 def test_thin_products_have_the_stated_order_in_any_layout(threads):
     random = np.random.default_rng(threads)
     sizes = [1, 2, 3, 4, 5, 7, 9, 13, 17, 70, 256, 300]
@@ -420,6 +421,7 @@ def test_thin_products_have_the_stated_order_in_any_layout(threads):
 
 @needs_simd
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (2, 1), (6, 1), (2, 3), (3, 7)])
+@pytest.mark.slow
 def test_a_few_long_sums_have_the_stated_order(rows, columns):
     a, b, bias = normal(rows, 8400), normal(8400, columns), normal(columns)
     expected = in_the_stated_order(a, b)
@@ -432,6 +434,7 @@ def test_a_few_long_sums_have_the_stated_order(rows, columns):
 @needs_simd
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize(("batch", "depth"), [(6, 3), (37, 531), (120, 1100)])
+@pytest.mark.slow
 def test_a_batch_of_dot_products_has_the_stated_order(batch, depth, threads):
     a, b = normal(batch, 1, depth), normal(batch, depth, 1, seed=1)
     expected = np.diagonal(in_the_stated_order(a[:, 0], b[..., 0].T)).reshape(batch, 1, 1)
@@ -442,6 +445,7 @@ def test_a_batch_of_dot_products_has_the_stated_order(batch, depth, threads):
 
 
 @needs_simd
+@pytest.mark.slow
 def test_one_short_column_has_the_stated_order_at_each_depth():
     for depth in range(1, 10):
         a, b = normal(75, depth), normal(depth, 1)

@@ -488,6 +488,7 @@ def by_the_stated_order(lines):
 @needs_simd
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("shape", [(3, 40, 63), (3, 40, 64), (20, 7, 2100), (1, 300, 200)])
+@pytest.mark.slow
 def test_long_lines_are_summed_by_themselves_in_any_layout(shape, threads):
     x, random = normal(*shape), np.random.default_rng(0)
     lines = x if shape[2] >= 64 else x.reshape(len(x), 1, -1)
@@ -511,6 +512,7 @@ def test_long_lines_are_summed_by_themselves_in_any_layout(shape, threads):
 @each([uk.argmax, uk.argmin, uk.max])
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("name", ["float32", "uint8", "bool"])
+@pytest.mark.slow
 def test_a_search_may_end_early_but_finds_the_first(op, name, threads):
     settling = {
         "float32": np.nan,
