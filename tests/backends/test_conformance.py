@@ -1,6 +1,6 @@
 """Every built-in row, through the kit. To be registered is to be tested.
 
-These take a sample of each row's lengths. The quick set has a quarter of the rows, and CI the rest.
+These take a sample of each row's lengths. The quick set has An eighth of the rows, and CI the rest.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ THINNING = 23
 
 def param(subject):
     is_narrower = subject.row.name.startswith("avx2_") and "avx512f" in uk.host_cpu().features
-    is_slow = is_narrower or zlib.crc32(subject.row.name.partition("_")[2].encode()) % 4 > 0
+    is_slow = is_narrower or zlib.crc32(subject.row.name.partition("_")[2].encode()) % 8 > 0
     return pytest.param(subject, id=str(subject), marks=[pytest.mark.slow] * is_slow)
 
 
