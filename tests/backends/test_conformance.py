@@ -1,6 +1,6 @@
 """Every built-in row, through the kit. To be registered is to be tested.
 
-These take a sample of each row's lengths. The quick set has An eighth of the rows, and CI the rest.
+These take a sample of each row's lengths. The quick set has an eighth of the rows, and CI the rest.
 """
 
 import dataclasses
