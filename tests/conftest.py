@@ -5,9 +5,10 @@ import pytest
 
 from ukernel.core.features import DEFINED
 from ukernel.fusion.operators import Fused
-from ukernel.registry import profile, selectable
+from ukernel.host.detection import host_without
+from ukernel.registry import selectable
+from ukernel.registry.profile import current as profile
 from ukernel.registry.table import TABLE
-from ukernel.selectors.host import host_without
 
 # Tests, and the Pythons that they start, must not meet the developer's own profile.
 _EMPTY_FOLDER = tempfile.TemporaryDirectory()

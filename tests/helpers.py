@@ -14,7 +14,7 @@ import ukernel as uk
 from ukernel.codegen.targets import TARGETS
 from ukernel.core import dtypes
 from ukernel.core.dtypes import available
-from ukernel.core.packages import is_installed
+from ukernel.process.packages import is_installed
 
 HAS_SIMD = is_installed("llvmlite") and any(target.runs_on(uk.host_cpu()) for target in TARGETS)
 needs_simd = pytest.mark.skipif(not HAS_SIMD, reason="needs llvmlite and a vector target")

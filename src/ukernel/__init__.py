@@ -19,28 +19,28 @@ from ukernel.core.errors import (
     Status,
     ValidationError,
 )
-from ukernel.core.lock import BUILD_LOCK as _BUILD_LOCK
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.version import __version__ as __version__
+from ukernel.host.detection import define_feature, host_cpu
+from ukernel.process.lock import BUILD_LOCK as _BUILD_LOCK
+from ukernel.registry.implementations import Registry
 from ukernel.registry.plugins import hookimpl
 from ukernel.registry.policy import use
-from ukernel.registry.rows import Registry
 from ukernel.registry.selectable import operators
 from ukernel.registry.selection import Explanation
 from ukernel.runtime.cases import Accuracy, Case
-from ukernel.runtime.dispatch import Dispatched, dispatch
+from ukernel.runtime.dispatch.function import Dispatched, dispatch
 from ukernel.runtime.watching import Watch, watch
-from ukernel.selectors.host import define_feature, host_cpu
 
 # A library that only dispatches needs none of these, so each is imported when it is asked for.
 _ON_DEMAND = {
     "core.window": ["Window"],
     "fusion.function": ["fuse"],
-    "native.launch": ["Launch", "NeedsContiguous"],
-    "native.loops": ["NativeLoop", "Planned"],
-    "native.strided": ["Strided"],
+    "planning.launch": ["Launch", "NeedsContiguous"],
+    "runtime.prepared": ["NativeLoop", "Planned"],
+    "core.strided": ["Strided"],
     "reporting": ["Report", "report"],
     "runtime.define": ["operator"],
     "runtime.kernel": ["Kernel"],
@@ -52,18 +52,18 @@ _ON_DEMAND = {
 
 if TYPE_CHECKING:
     from ukernel import ops, testing, vector
+    from ukernel.core.strided import Strided
     from ukernel.core.window import Window
     from ukernel.fusion.function import fuse
-    from ukernel.native.launch import Launch, NeedsContiguous
-    from ukernel.native.loops import NativeLoop, Planned
-    from ukernel.native.strided import Strided
     from ukernel.ops import *  # noqa: F403
+    from ukernel.planning.launch import Launch, NeedsContiguous
     from ukernel.reporting import Report, report
     from ukernel.runtime.define import operator
     from ukernel.runtime.kernel import Kernel
     from ukernel.runtime.loops import Windowed
     from ukernel.runtime.oneshot import clear_cache
     from ukernel.runtime.operator import Operator
+    from ukernel.runtime.prepared import NativeLoop, Planned
     from ukernel.tuning import Tuning, tune
 else:
 

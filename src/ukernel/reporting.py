@@ -14,15 +14,15 @@ from ukernel.core.dtypes import short_name
 from ukernel.core.errors import summary
 from ukernel.core.features import needs_on
 from ukernel.core.version import __version__
-from ukernel.registry.likeness import is_the_same_cpu
+from ukernel.registry.implementations import REFERENCE
 from ukernel.registry.plugins import Backend
 from ukernel.registry.policy import Policy, current_policy
-from ukernel.registry.profile import current_profile
-from ukernel.registry.rows import REFERENCE
+from ukernel.registry.profile.current import current_profile
+from ukernel.registry.profile.likeness import is_the_same_cpu
 from ukernel.registry.selectable import operators, waiting_rows
 from ukernel.registry.table import TABLE
-from ukernel.runtime.samples import TYPICAL_SIZE, AnyOperator, of_size, problem_of, typical_cases
 from ukernel.selectors.base import HOST
+from ukernel.testing.samples import TYPICAL_SIZE, AnyOperator, of_size, problem_of, typical_cases
 
 _WIDTH = 80
 

@@ -1,6 +1,6 @@
 """What a backend needs to know about dtypes, and about the built-in operators' parameters."""
 
-from ukernel.core.alignment import CACHE_LINE, aligned
+from ukernel.codegen.alignment import CACHE_LINE, aligned
 from ukernel.core.dtypes import (
     BYTES,
     CODES,

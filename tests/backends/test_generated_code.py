@@ -23,7 +23,7 @@ from ukernel.codegen.targets import (
     TARGETS,
 )
 from ukernel.codegen.values import intrinsic
-from ukernel.native.moves import copies
+from ukernel.planning.moves import copies
 from ukernel.testing import subjects
 
 pytest.importorskip("llvmlite")

@@ -9,7 +9,7 @@ import pytest
 
 import ukernel as uk
 from ukernel.cli import main
-from ukernel.core.packages import is_installed
+from ukernel.process.packages import is_installed
 from ukernel.selectors import cpu, dtype
 from ukernel.tuning import timing
 

@@ -8,7 +8,7 @@ import pytest
 import ukernel as uk
 from ukernel import reporting
 from ukernel.codegen import jit
-from ukernel.core.packages import is_installed
+from ukernel.process.packages import is_installed
 
 needs_llvmlite = pytest.mark.skipif(not is_installed("llvmlite"), reason="needs llvmlite")
 

@@ -9,10 +9,10 @@ from helpers import needs_simd
 from test_cli import as_json, cli  # noqa: F401
 
 import ukernel as uk
-from ukernel.registry import profile as profiles
+from ukernel.registry.profile import current as profiles
 from ukernel.registry.selectable import Selectable
-from ukernel.runtime.samples import of_size, problem_of, typical_cases
 from ukernel.selectors import dtype, size
+from ukernel.testing.samples import of_size, problem_of, typical_cases
 from ukernel.tuning import problems, timing
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="rows made in a test need fork")

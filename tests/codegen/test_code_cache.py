@@ -15,7 +15,7 @@ from ukernel.codegen.control import give_back
 from ukernel.codegen.ir import Function
 from ukernel.codegen.memory import word
 from ukernel.codegen.targets import AVX2, BASELINES, NEON
-from ukernel.selectors.host import host_cpu
+from ukernel.host.detection import host_cpu
 
 pytest.importorskip("llvmlite")
 on_posix = pytest.mark.skipif(os.name != "posix", reason="needs modes and pipes")

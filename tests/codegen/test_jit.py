@@ -15,7 +15,7 @@ import ukernel as uk
 from ukernel.codegen import jit
 from ukernel.codegen.ir import Function
 from ukernel.codegen.targets import best_target
-from ukernel.core.threads import apart
+from ukernel.process.threads import apart
 
 pytestmark = needs_simd
 

@@ -10,9 +10,9 @@ import pytest
 from helpers import assert_same
 
 import ukernel as uk
-from ukernel.core import float_mode
 from ukernel.core.cpu import interpreter_architecture
-from ukernel.core.lock import built_once
+from ukernel.process import float_mode
+from ukernel.process.lock import built_once
 
 ARCH = interpreter_architecture()
 pytestmark = pytest.mark.skipif(ARCH not in ("x86_64", "aarch64"), reason="the mode is left alone")

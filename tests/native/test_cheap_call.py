@@ -8,7 +8,7 @@ import pytest
 from helpers import assert_same, needs_simd
 
 import ukernel as uk
-from ukernel.native import entry, python
+from ukernel.replay import entry, python
 from ukernel.runtime import adapters
 
 pytestmark = needs_simd

@@ -25,7 +25,8 @@ def test_the_pools_clock_advances_and_its_workers_share_and_sleep():
         import numpy as np, ukernel as uk
         from ukernel.codegen.control import give_back
         from ukernel.codegen.ir import Function
-        from ukernel.native import pool, python
+        from ukernel.replay import pool
+        from ukernel.replay import python
 
         fn = Function(python.baseline(), "now", returns="i64")
         give_back(fn, pool._now(fn))

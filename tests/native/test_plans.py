@@ -10,9 +10,9 @@ import pytest
 from helpers import needs_simd
 
 from ukernel.core.sizes import Tape, least, most
-from ukernel.native.entry import Entry
-from ukernel.native.launch import run_once
-from ukernel.native.recording import Recording
+from ukernel.planning.launch import run_once
+from ukernel.planning.recording import Recording
+from ukernel.replay.entry import Entry
 
 pytestmark = needs_simd
 

@@ -5,7 +5,7 @@ import pytest
 from helpers import assert_same, kernels, needs_simd
 
 import ukernel as uk
-from ukernel.native import elementwise
+from ukernel.planning import elementwise
 
 RANDOM = np.random.default_rng(9)
 

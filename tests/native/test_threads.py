@@ -8,8 +8,8 @@ import pytest
 from helpers import assert_same, kernels, needs_simd, python
 
 import ukernel as uk
+from ukernel.host.cores import cpu_quotas
 from ukernel.ops.unary import Activation
-from ukernel.registry.cpus import cpu_quotas
 
 LARGE = np.random.default_rng(8).normal(0, 3, (1_500_007, 3)).astype(np.float32)
 pytestmark = pytest.mark.usefixtures("scratch_table")

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from helpers import python
 
-from ukernel.registry import cpus
+from ukernel.host import cores as cpus
 
 
 def v1(folder, quota):
@@ -85,7 +85,7 @@ def test_the_default_on_other_systems(system, answer, threads, monkeypatch):
 def test_windows_is_asked_for_the_affinity():
     program = """
         import ctypes
-        from ukernel.registry.cpus import default_threads
+        from ukernel.host.cores import default_threads
 
         assert ctypes.windll.kernel32.SetProcessAffinityMask(*map(ctypes.c_ssize_t, (-1, 1)))
         print(default_threads())

@@ -11,9 +11,9 @@ import pytest
 from helpers import python
 
 import ukernel as uk
-from ukernel.registry.likeness import is_the_same_cpu
-from ukernel.registry.profile import read_profile
-from ukernel.registry.profile_format import entry_for
+from ukernel.registry.profile.current import read_profile
+from ukernel.registry.profile.file_format import entry_for
+from ukernel.registry.profile.likeness import is_the_same_cpu
 from ukernel.tuning.saving import save
 
 SAMPLE = Path(__file__).parents[1] / "data" / "profile-format-1.json"
@@ -192,7 +192,7 @@ def test_a_write_that_fails_leaves_the_file_as_it_was(path):
 def test_two_processes_lose_nothing(path):
     script = f"""
 import pathlib, sys
-from ukernel.registry.profile import read_profile
+from ukernel.registry.profile.current import read_profile
 from ukernel.tuning.saving import save
 sample = read_profile(pathlib.Path({str(SAMPLE)!r})).measurements[1]
 print(flush=True), input()
@@ -217,7 +217,7 @@ def test_with_no_profile_nothing_is_loaded_or_made_for_one(tmp_path):
         import sys, ukernel as uk
         assert "platformdirs" not in sys.modules
         uk.exp([1.0])
-        assert not {"filelock", "boltons", "ukernel.registry.profile_format"} & sys.modules.keys()
+        assert not {"filelock", "boltons", "ukernel.registry.profile.file_format"} & sys.modules.keys()
         print(uk.report().as_dict()["profile"]["path"])
     """
     env = os.environ | {"UKERNEL_PROFILE": "", "XDG_CONFIG_HOME": str(tmp_path)}

@@ -8,7 +8,7 @@ import pytest
 
 import ukernel as uk
 from ukernel.codegen import jit
-from ukernel.runtime.samples import cases_of
+from ukernel.testing.samples import cases_of
 
 pytest.importorskip("llvmlite")
 
@@ -20,7 +20,7 @@ QUICK = ("add", "dense", "softmax", "sum", "conv2d")
 @pytest.fixture
 def built(monkeypatch):
     """Every program that is traced or linked, with nothing left over from other tests."""
-    from ukernel.native import moves
+    from ukernel.planning import moves
     from ukernel.vector import routines
 
     for build in (routines._program, moves.copies, moves.picking, moves.transposing):

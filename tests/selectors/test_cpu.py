@@ -15,7 +15,8 @@ import ukernel as uk
 from ukernel import core
 from ukernel.core.cpu import architecture, listed_features
 from ukernel.core.features import FEATURES
-from ukernel.selectors import host, listing, names, system
+from ukernel.host import detection as host
+from ukernel.host import listing, names, system
 
 DATA = Path(__file__).parents[3] / "shared/data/cpus.json"
 MACHINES = {m["name"]: m for m in json.loads(DATA.read_text())} if DATA.exists() else {}

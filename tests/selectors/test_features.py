@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import ukernel as uk
-from ukernel.selectors import cpu, system
+from ukernel.host import system
+from ukernel.selectors import cpu
 
 pytestmark = pytest.mark.usefixtures("scratch_table")
 X = np.ones(3, np.float32)

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import ukernel as uk
-from ukernel.runtime.samples import cases_of, problem_of
 from ukernel.selectors import contiguous, dtype, ndim, param, predicate
 from ukernel.testing.derived import cases_for
 from ukernel.testing.harness import Fault, NotForThisRow
 from ukernel.testing.lookup import harness_for
+from ukernel.testing.samples import cases_of, problem_of
 
 pytestmark = pytest.mark.usefixtures("scratch_table")
 

@@ -20,13 +20,13 @@ from ukernel.cli.console import positive, print_json
 from ukernel.cli.figures import HEADINGS, figures
 from ukernel.cli.problems import add_operator, add_problem_options, add_sizes_option, case_from
 from ukernel.core.errors import ValidationError
+from ukernel.registry.implementations import REFERENCE
 from ukernel.registry.policy import current_policy, use
-from ukernel.registry.rows import REFERENCE
 from ukernel.reporting import aligned, wrapped
 from ukernel.runtime.cases import Case
-from ukernel.runtime.samples import AnyOperator, of_size, open_dimensions, problem_of
 from ukernel.testing.lengths import for_timing
 from ukernel.testing.lookup import find_operator
+from ukernel.testing.samples import AnyOperator, of_size, open_dimensions, problem_of
 from ukernel.tuning.problems import at_sizes, contenders
 from ukernel.tuning.progress import with_progress
 from ukernel.tuning.timing import race

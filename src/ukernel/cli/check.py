@@ -19,8 +19,8 @@ from collections.abc import Sequence
 
 from ukernel.cli.console import positive, print_json
 from ukernel.core.errors import ValidationError, unknown
+from ukernel.registry.implementations import Row
 from ukernel.registry.policy import current_policy
-from ukernel.registry.rows import Row
 from ukernel.registry.selectable import operators, waiting_rows
 from ukernel.registry.table import TABLE
 from ukernel.testing import ConformanceError, Result, Subject, check_each, subjects

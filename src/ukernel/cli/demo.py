@@ -22,7 +22,7 @@ from ukernel.ops.activations import exp, sigmoid
 from ukernel.registry.policy import use
 from ukernel.reporting import aligned, machine_facts, machine_lines, wrapped
 from ukernel.runtime.operator import Operator
-from ukernel.runtime.samples import TYPICAL_SIZE
+from ukernel.testing.samples import TYPICAL_SIZE
 from ukernel.testing.values import disagreement
 from ukernel.tuning.timing import timed
 

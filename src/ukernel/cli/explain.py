@@ -17,13 +17,13 @@ from ukernel.cli.console import add_cpu_option, print_json, read_cpu
 from ukernel.cli.problems import add_operator, add_problem_options, case_from
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
+from ukernel.registry.implementations import Row
 from ukernel.registry.policy import current_policy
-from ukernel.registry.rows import Row
 from ukernel.registry.selection import Explanation
-from ukernel.runtime.samples import AnyOperator, of_size, problem_of
 from ukernel.selectors import Selector
 from ukernel.selectors.base import ARRAYS, DTYPE, HOST
 from ukernel.testing.lookup import find_operator
+from ukernel.testing.samples import AnyOperator, of_size, problem_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 
 from ukernel.cli.console import print_json
 from ukernel.core.errors import ValidationError, unknown
+from ukernel.registry.implementations import Row
 from ukernel.registry.plugins import backend_names
-from ukernel.registry.rows import Row
 from ukernel.registry.selectable import operators
 from ukernel.reporting import aligned
 from ukernel.testing.lookup import find_operator

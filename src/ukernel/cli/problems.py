@@ -16,9 +16,9 @@ from ukernel.core.errors import ValidationError, summary, unknown
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.runtime.cases import Case
-from ukernel.runtime.dispatch import Dispatched
+from ukernel.runtime.dispatch.function import Dispatched
 from ukernel.runtime.operator import Operator
-from ukernel.runtime.samples import AnyOperator, core_dimensions, is_valid, typical_cases
+from ukernel.testing.samples import AnyOperator, core_dimensions, is_valid, typical_cases
 from ukernel.tuning.problems import steps
 
 _LONG_NAMES = {dtypes.short_name(name): name for name in dtypes.ALL}

@@ -8,12 +8,12 @@ steps follow the elements' steps. An input's step is its item size, or 0 to repe
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ukernel.codegen.alignment import CACHE_LINE
 from ukernel.codegen.control import Variable, as_long_as, counting, when
 from ukernel.codegen.ir import Function
 from ukernel.codegen.memory import Index, Pointer, choose, pointer_parameters, stack, word
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec, constant, where
-from ukernel.core.alignment import CACHE_LINE
 from ukernel.core.dtypes import bits
 
 Body = Callable[..., Vec | tuple[Vec, ...]]

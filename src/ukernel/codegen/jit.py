@@ -13,11 +13,11 @@ from ukernel.codegen.ir import Function
 from ukernel.codegen.targets import Target
 from ukernel.core.cpu import interpreter_architecture
 from ukernel.core.errors import BackendError, summary
-from ukernel.core.lock import BUILD_LOCK, at_fork, built_once
-from ukernel.core.packages import is_installed
-from ukernel.core.threads import apart
 from ukernel.core.version import __version__
-from ukernel.selectors.host import host_cpu
+from ukernel.host.detection import host_cpu
+from ukernel.process.lock import BUILD_LOCK, at_fork, built_once
+from ukernel.process.packages import is_installed
+from ukernel.process.threads import apart
 
 _Result = TypeVar("_Result")
 

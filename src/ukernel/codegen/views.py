@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
 
 from ukernel.codegen import spans
+from ukernel.codegen.alignment import CACHE_LINE
 from ukernel.codegen.memory import Index, Pointer, choose, word
 from ukernel.codegen.spans import Span, is_known
 from ukernel.codegen.values import Operand, Vec, constant, where
-from ukernel.core.alignment import CACHE_LINE
 from ukernel.core.dtypes import bits
 
 

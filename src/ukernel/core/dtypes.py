@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ukernel.core.errors import ValidationError, unknown
-from ukernel.core.packages import is_installed
+from ukernel.process.packages import is_installed
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]

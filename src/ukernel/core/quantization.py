@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ukernel.core import float_mode
 from ukernel.core.dtypes import CODES, Array, limits
 from ukernel.core.errors import ValidationError
 from ukernel.core.forms import is_integer
+from ukernel.process import float_mode
 
 
 @dataclass(frozen=True, slots=True, init=False, eq=False)

@@ -16,7 +16,7 @@ from ukernel.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from ukernel.fusion.actions import Rearrange
 from ukernel.fusion.errors import cannot_fuse
 from ukernel.fusion.nodes import ArrayLeaf, Computed, Node, Number, NumberLeaf, ancestors, as_chain
-from ukernel.native.entry import can_walk
+from ukernel.replay.entry import can_walk
 
 Options: TypeAlias = tuple[tuple[str, Any], ...]
 #: The axes from the slowest in memory to the fastest; `None` for C order.

@@ -13,8 +13,8 @@ from ukernel.fusion.problem import HAS_BODIES, ONE_BYTE_IN, ChainProblem
 from ukernel.fusion.programs import Program, Programs
 from ukernel.fusion.stages import by_single_axes, stages
 from ukernel.fusion.unguarded import Unguarded
+from ukernel.registry.implementations import REFERENCE, Row
 from ukernel.registry.policy import current_policy, under
-from ukernel.registry.rows import REFERENCE, Row
 from ukernel.registry.selection import Explanation, Selection
 from ukernel.registry.table import TABLE
 from ukernel.selectors.base import HOST

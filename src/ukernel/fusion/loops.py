@@ -6,12 +6,12 @@ from typing import Any
 
 from ukernel import vector as v
 from ukernel.core.dtypes import Array
+from ukernel.core.strided import Axis, as_one_dimension
 from ukernel.fusion.actions import Action, Rearrange, Reduce, unrolled
 from ukernel.fusion.chain import Chain, Step
 from ukernel.fusion.problem import ChainProblem
 from ukernel.fusion.stages import Frame, Index, Stage, Use, by_single_axes, stages
-from ukernel.native.launch import NeedsContiguous
-from ukernel.native.strided import Axis, as_one_dimension
+from ukernel.planning.launch import NeedsContiguous
 from ukernel.vector import Formula, Planner, RowPlan, Strided, Target, Vec, View
 
 _LARGEST_STORED = 1 << 15  # elements of a spread value at a time, which stay in the cache

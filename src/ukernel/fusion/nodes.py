@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ukernel.core.dtypes import Array, DType
-from ukernel.core.numbers import SCALAR_TYPES
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion.actions import Action
 from ukernel.fusion.chain import Chain, Step
 from ukernel.fusion.errors import Line
+from ukernel.interop.numbers import SCALAR_TYPES
 
 #: The classes whose objects are numbers to a trace. Anything else is an array.
 NUMBERS = SCALAR_TYPES | {np.bool_}

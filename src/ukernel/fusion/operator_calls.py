@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.core.numbers import Numbers
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion import meanings
 from ukernel.fusion.actions import of_any_size
@@ -15,6 +14,7 @@ from ukernel.fusion.nodes import Node, Operand
 from ukernel.fusion.standins import Pack, StandIn
 from ukernel.fusion.trace import Trace
 from ukernel.fusion.values import Value
+from ukernel.interop.numbers import Numbers
 from ukernel.runtime import oneshot
 from ukernel.runtime.operator import Operator
 

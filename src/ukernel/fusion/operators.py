@@ -12,7 +12,6 @@ from ukernel.core import dtypes
 from ukernel.core.cpu import Cpu
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
-from ukernel.core.labels import keys_by_broadcasting
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion.actions import Fact, Gather
@@ -20,16 +19,17 @@ from ukernel.fusion.blocks import Blockwise, Piece, Program
 from ukernel.fusion.chain import Chain
 from ukernel.fusion.problem import ChainProblem
 from ukernel.fusion.stages import Use, part
+from ukernel.interop.labels import keys_by_broadcasting
+from ukernel.registry.implementations import REFERENCE
 from ukernel.registry.policy import Policy, current_policy, under
-from ukernel.registry.rows import REFERENCE
 from ukernel.runtime.cases import Accuracy, slack_for_sums
 from ukernel.runtime.cores import Cores
 from ukernel.runtime.definition import Definition
 from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.loops import Windowed
 from ukernel.runtime.operator import Operator, P
-from ukernel.runtime.tables import shared_table
 from ukernel.vector import Formula
+from ukernel.vector.tables import shared_table
 
 STEPWISE = "stepwise"
 

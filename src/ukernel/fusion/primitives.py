@@ -6,7 +6,7 @@ import numpy as np
 
 from ukernel.core import dtypes
 from ukernel.core.dtypes import INTEGERS
-from ukernel.core.rounding import convert
+from ukernel.interop.rounding import convert
 
 
 def converted(x: Any, dtype: str) -> Any:

@@ -12,7 +12,7 @@ from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion.actions import with_shape
 from ukernel.fusion.chain import Chain, Step
-from ukernel.native.records import MOST_ARRAYS
+from ukernel.replay.records import MOST_ARRAYS
 from ukernel.selectors import Selector
 from ukernel.selectors.base import DTYPE, RANK, SETTINGS
 from ukernel.vector import Formula

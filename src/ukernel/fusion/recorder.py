@@ -12,7 +12,6 @@ import numpy as np
 from ukernel.core.arrays import as_array
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
-from ukernel.core.numbers import NUMBER_TYPES, plain_range
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion import meanings, numpy_calls
 from ukernel.fusion.actions import of_any_size, rearranged, with_shape
@@ -34,6 +33,7 @@ from ukernel.fusion.operators import Chained, Fused
 from ukernel.fusion.programs import Programs, as_steps
 from ukernel.fusion.standins import Method, StandIn
 from ukernel.fusion.values import Graph, Value, pending_under
+from ukernel.interop.numbers import NUMBER_TYPES, plain_range
 from ukernel.runtime.oneshot import frozen
 
 Feed = tuple[int, Callable[[Any], Any] | None]

@@ -10,7 +10,6 @@ import numpy as np
 
 from ukernel.core.dtypes import FLOATS
 from ukernel.core.errors import ValidationError, summary
-from ukernel.core.numbers import Numbers
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion.arguments import Argument, Tape
 from ukernel.fusion.chain import Chain
@@ -19,6 +18,7 @@ from ukernel.fusion.nodes import NUMBERS
 from ukernel.fusion.recorder import Feed, Recorder, read
 from ukernel.fusion.source import guarded_copy
 from ukernel.fusion.values import Graph, pending_under
+from ukernel.interop.numbers import Numbers
 from ukernel.runtime import checks
 from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.oneshot import frozen

@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.core.threads import apart
 from ukernel.fusion import rewriting
 from ukernel.fusion.operators import Fused
 from ukernel.fusion.standins import Pack, StandIn
+from ukernel.process.threads import apart
 
 NO_SOURCE = "it has no source that matches its code"
 

@@ -9,8 +9,8 @@ import numpy as np
 from ukernel.core.dtypes import FLOATS, INTEGERS, QUANTIZED, Array, available, bits, limits
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
-from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo, broadcast_shape
+from ukernel.interop.rounding import convert
 from ukernel.ops.common import (
     EXACT,
     any_length,

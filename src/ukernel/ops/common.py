@@ -10,10 +10,10 @@ import numpy as np
 from ukernel.core import dtypes
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
-from ukernel.core.numbers import data_beside
 from ukernel.core.quantization import Quantization
-from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import Shape, TensorInfo
+from ukernel.interop.numbers import data_beside
+from ukernel.interop.rounding import convert
 from ukernel.runtime.cases import Accuracy
 
 EXACT = Accuracy(signed_zeros=True)

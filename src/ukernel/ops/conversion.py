@@ -13,8 +13,8 @@ from ukernel.core.dtypes import FLOATS, QUANTIZED, REAL, Array, available
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
-from ukernel.core.rounding import convert, round_away
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.interop.rounding import convert, round_away
 from ukernel.ops.common import (
     EXACT,
     any_length,

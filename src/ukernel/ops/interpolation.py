@@ -6,8 +6,8 @@ import numpy as np
 
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
-from ukernel.core.rounding import round_away
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.interop.rounding import round_away
 
 _LOWEST, _HIGHEST, _HALF = np.float32(-32768), np.float32(32767), np.float32(0.5)
 

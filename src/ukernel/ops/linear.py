@@ -10,15 +10,15 @@ import numpy as np
 from ukernel.core import dtypes
 from ukernel.core.dtypes import BYTES, FLOATS, NARROW_FLOATS, Array
 from ukernel.core.errors import ValidationError
-from ukernel.core.numbers import data_beside
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
-from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.interop.numbers import data_beside
+from ukernel.interop.rounding import convert
 from ukernel.ops.common import ACTIVATION_BOUNDS, require_dtype
 from ukernel.ops.conversion import to_codes
+from ukernel.registry.implementations import REFERENCE
 from ukernel.registry.policy import current_policy, under
-from ukernel.registry.rows import REFERENCE
 from ukernel.runtime.operator import Operator
 
 #: Floats are summed in runs of at most this many terms. The bound on the error rests on that.

@@ -12,10 +12,10 @@ import numpy as np
 
 from ukernel.core.dtypes import FLOATS, HALF_FLOATS, Array
 from ukernel.core.errors import ValidationError
-from ukernel.core.numbers import data_beside
 from ukernel.core.problem import Problem
-from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.interop.numbers import data_beside
+from ukernel.interop.rounding import convert
 from ukernel.ops.common import real_number, require_dtype
 from ukernel.ops.reductions import Axes, row_cases
 from ukernel.runtime.cases import Accuracy, Case

@@ -11,8 +11,8 @@ from ukernel.core.dtypes import BYTES, FLOATS, Array, available
 from ukernel.core.errors import ValidationError
 from ukernel.core.forms import DefaultsTo
 from ukernel.core.problem import Problem
-from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.interop.rounding import convert
 from ukernel.ops.common import require_dtype
 from ukernel.ops.sliding import (
     Slide,

@@ -12,8 +12,8 @@ from ukernel.core.errors import ValidationError
 from ukernel.core.forms import as_flag
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
-from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo, broadcast_shape
+from ukernel.interop.rounding import convert
 from ukernel.ops import activations
 from ukernel.ops.common import (
     EXACT,

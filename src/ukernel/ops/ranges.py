@@ -13,9 +13,9 @@ from ukernel.core import dtypes
 from ukernel.core.dtypes import FLOATS, INTEGERS, Array, available
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
-from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.window import Window
+from ukernel.interop.rounding import convert
 from ukernel.ops.common import EXACT, as_dtype_name, real_number, require_dtype
 from ukernel.runtime.cases import Case, Resizable
 from ukernel.runtime.checks import require_feasible

@@ -21,8 +21,8 @@ from ukernel.core.dtypes import (
 from ukernel.core.errors import ValidationError
 from ukernel.core.forms import as_count, as_flag
 from ukernel.core.problem import Problem
-from ukernel.core.rounding import convert
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.interop.rounding import convert
 from ukernel.ops.common import as_optional_dtype, require_dtype
 from ukernel.ops.linear import require_exact_depth
 from ukernel.runtime.cases import Accuracy, Case, Resizable

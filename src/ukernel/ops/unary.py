@@ -13,8 +13,8 @@ from ukernel.core import dtypes
 from ukernel.core.dtypes import FLOATS, HALF_FLOATS, INTEGERS, QUANTIZED, Array, available
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
-from ukernel.core.rounding import convert, round_away
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.interop.rounding import convert, round_away
 from ukernel.ops.common import (
     any_length,
     exactly,
@@ -28,9 +28,9 @@ from ukernel.ops.interpolation import entries_for, interpolate, require_symmetri
 from ukernel.runtime.cases import Accuracy, Case
 from ukernel.runtime.define import operator
 from ukernel.runtime.operator import Operator, P
-from ukernel.runtime.tables import shared_table
 from ukernel.selectors import Selector
 from ukernel.selectors.base import DTYPE
+from ukernel.vector.tables import shared_table
 
 #: Every activation, for backends to make their table rows from.
 ACTIVATIONS: dict[Operator[..., Any], "Activation"] = {}

@@ -5,7 +5,7 @@ import traceback
 from types import CodeType
 from typing import NamedTuple
 
-from ukernel.registry.rows import Row
+from ukernel.registry.implementations import Row
 
 _PACKAGE = __name__.rpartition(".registry.")[0] + "."
 

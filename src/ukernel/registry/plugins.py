@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import pluggy
 
 from ukernel.core.errors import RegistrationError, unknown
-from ukernel.core.lock import built_once
 from ukernel.core.version import __version__
-from ukernel.registry.rows import LOCAL, REFERENCE, Registry
+from ukernel.process.lock import built_once
+from ukernel.registry.implementations import LOCAL, REFERENCE, Registry
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

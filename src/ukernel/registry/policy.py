@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from ukernel.core.cpu import Cpu
 from ukernel.core.errors import ValidationError, unknown
 from ukernel.core.features import feature_name, standard_name
-from ukernel.core.lock import at_fork
-from ukernel.registry.cpus import default_threads
+from ukernel.host.cores import default_threads
+from ukernel.host.detection import host_without
+from ukernel.process.lock import at_fork
+from ukernel.registry.implementations import REFERENCE, Row
 from ukernel.registry.plugins import backend_names
-from ukernel.registry.rows import REFERENCE, Row
 from ukernel.registry.table import TABLE
-from ukernel.selectors.host import host_without
 
 
 class Policy(NamedTuple):

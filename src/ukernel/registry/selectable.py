@@ -12,12 +12,12 @@ from types import MappingProxyType
 from typing import Any, Self, TypeVar, overload
 
 from ukernel.core.errors import RegistrationError, ValidationError
-from ukernel.core.lock import BUILD_LOCK
 from ukernel.core.problem import Problem
-from ukernel.registry.measurements import Evidence, Measurement
+from ukernel.process.lock import BUILD_LOCK
+from ukernel.registry.implementations import REFERENCE, Condition, Prepare, Row, checked
 from ukernel.registry.policy import Policy, current_policy
-from ukernel.registry.profile import current_profile
-from ukernel.registry.rows import REFERENCE, Condition, Prepare, Row, checked
+from ukernel.registry.profile.current import current_profile
+from ukernel.registry.profile.measurements import Evidence, Measurement
 from ukernel.registry.selection import Explanation, Selection, in_order
 from ukernel.registry.table import TABLE
 from ukernel.selectors import Selector, always

@@ -9,10 +9,10 @@ from typing import Any, Literal
 from ukernel.core.errors import ValidationError, unknown
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
-from ukernel.registry.measurements import Evidence
+from ukernel.registry.implementations import LOCAL, REFERENCE, Row
 from ukernel.registry.plugins import BUILT_IN
 from ukernel.registry.policy import Policy
-from ukernel.registry.rows import LOCAL, REFERENCE, Row
+from ukernel.registry.profile.measurements import Evidence
 from ukernel.selectors.base import HOST, SCALE, STATE, Reads, Selector
 
 _log = logging.getLogger("ukernel")

@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ukernel.core.errors import BackendWarning, RegistrationError, summary
-from ukernel.core.lock import BUILD_LOCK
+from ukernel.process.lock import BUILD_LOCK
 from ukernel.registry import plugins
+from ukernel.registry.implementations import LOCAL, REFERENCE, Named, Registry, Row, fitted_to
 from ukernel.registry.origins import Origin
 from ukernel.registry.plugins import Backend
-from ukernel.registry.rows import LOCAL, REFERENCE, Named, Registry, Row, fitted_to
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

@@ -15,13 +15,13 @@ from ukernel.core.errors import BackendError
 from ukernel.core.parameters import outlined
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo, broadcasts_to
-from ukernel.native.batches import plan_core_loop
-from ukernel.native.elementwise import plan_elementwise
-from ukernel.native.entry import can_walk
-from ukernel.native.loops import NativeLoop, Planned
-from ukernel.registry.rows import Row
+from ukernel.planning.batches import plan_core_loop
+from ukernel.planning.elementwise import plan_elementwise
+from ukernel.registry.implementations import Row
+from ukernel.replay.entry import can_walk
 from ukernel.runtime.cores import Cores, Dimensions
 from ukernel.runtime.loops import Returning, Windowed
+from ukernel.runtime.prepared import NativeLoop, Planned
 from ukernel.runtime.runners import (
     NativeRunner,
     PythonRunner,

@@ -12,10 +12,10 @@ from ukernel.core import tensors
 from ukernel.core.arrays import as_output, same_elements
 from ukernel.core.dtypes import Array, name_of
 from ukernel.core.errors import ValidationError
-from ukernel.core.numbers import data_beside
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import Shape, TensorInfo
 from ukernel.core.window import Window
+from ukernel.interop.numbers import data_beside
 
 _ADDRESS_SPACE = min(1 << 47, sys.maxsize)
 

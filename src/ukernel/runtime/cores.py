@@ -12,8 +12,8 @@ import numpy as np
 from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.forms import as_count, is_integer
 from ukernel.core.problem import Problem
+from ukernel.core.strided import Axis, Strided, as_one_dimension
 from ukernel.core.tensor_info import Shape, TensorInfo, broadcast_shape
-from ukernel.native.strided import Axis, Strided, as_one_dimension
 
 Dimensions: TypeAlias = tuple[str | int, ...]
 

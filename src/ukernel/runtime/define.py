@@ -9,10 +9,10 @@ import numpy as np
 
 from ukernel.core.errors import RegistrationError, ValidationError, unknown
 from ukernel.core.forms import as_flag
-from ukernel.core.labels import keys_by_broadcasting
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo, broadcast_shape
-from ukernel.registry.rows import Condition, Prepare
+from ukernel.interop.labels import keys_by_broadcasting
+from ukernel.registry.implementations import Condition, Prepare
 from ukernel.registry.selectable import catalogued
 from ukernel.runtime.cases import Accuracy, Case, slack_for_sums
 from ukernel.runtime.cores import Cores, as_axis

@@ -14,12 +14,12 @@ from ukernel.core import dtypes
 from ukernel.core.arrays import as_array
 from ukernel.core.errors import ValidationError, summary
 from ukernel.core.forms import normal_form
-from ukernel.core.labels import is_labelled_class, require_aligned
 from ukernel.core.lists import MOST_AXES
-from ukernel.core.numbers import Numbers
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import Shape, TensorInfo
-from ukernel.registry.rows import Condition, Prepare
+from ukernel.interop.labels import is_labelled_class, require_aligned
+from ukernel.interop.numbers import Numbers
+from ukernel.registry.implementations import Condition, Prepare
 from ukernel.runtime import checks
 from ukernel.runtime.cases import Accuracy, Case
 from ukernel.runtime.cores import Cores

@@ -10,27 +10,29 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from ukernel.core import float_mode, tensors
+from ukernel.core import tensors
 from ukernel.core.arrays import same_elements
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import BackendError, ValidationError
-from ukernel.core.numbers import SCALAR_TYPES, plain_range
 from ukernel.core.parameters import outlined
 from ukernel.core.problem import Problem
+from ukernel.core.strided import Strided
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.window import Window
-from ukernel.native import entry
-from ukernel.native.elementwise import prepare_for_loop
-from ukernel.native.launch import NeedsContiguous, interpreter
-from ukernel.native.loops import NativeLoop
-from ukernel.native.recording import Recording, placeholder
-from ukernel.native.records import MOST_ARRAYS, Record
-from ukernel.native.strided import Strided
-from ukernel.registry.rows import failure_in_prepare
+from ukernel.interop.numbers import SCALAR_TYPES, plain_range
+from ukernel.planning.elementwise import prepare_for_loop
+from ukernel.planning.launch import NeedsContiguous, interpreter
+from ukernel.planning.recording import Recording, placeholder
+from ukernel.process import float_mode
+from ukernel.registry.implementations import failure_in_prepare
 from ukernel.registry.selection import Selection
-from ukernel.runtime import checks, rehearsal, watching
+from ukernel.replay import entry
+from ukernel.replay.records import MOST_ARRAYS, Record
+from ukernel.runtime import checks, watching
+from ukernel.runtime import precompile as rehearsal
 from ukernel.runtime.adapters import Site, runner_for
 from ukernel.runtime.definition import Definition
+from ukernel.runtime.prepared import NativeLoop
 from ukernel.runtime.runners import NativeRunner, NotRecordable
 
 Infos: TypeAlias = Sequence[TensorInfo]

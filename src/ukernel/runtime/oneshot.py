@@ -21,14 +21,14 @@ import numpy as np
 
 from ukernel.core import dtypes
 from ukernel.core.dtypes import Array
-from ukernel.core.numbers import Numbers, plain_range
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.native.entry import Entry
-from ukernel.native.recording import Recording
+from ukernel.interop.numbers import Numbers, plain_range
+from ukernel.planning.recording import Recording
 from ukernel.registry.selectable import Selectable
 from ukernel.registry.selection import Selection
+from ukernel.replay.entry import Entry
 from ukernel.runtime.definition import Definition, model_among
 from ukernel.runtime.execution import Infos, Scope
 from ukernel.runtime.kernel import Kernel

@@ -8,16 +8,17 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import numpy as np
 
-from ukernel.core import float_mode, tensors
+from ukernel.core import tensors
 from ukernel.core.arrays import as_output
 from ukernel.core.cpu import Cpu
 from ukernel.core.errors import Status, ValidationError
-from ukernel.core.numbers import SCALAR_TYPES, Numbers
 from ukernel.core.parameters import Parameters, outlined
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.interop.numbers import SCALAR_TYPES, Numbers
+from ukernel.process import float_mode
+from ukernel.registry.implementations import Prepare
 from ukernel.registry.policy import Policy, current_policy
-from ukernel.registry.rows import Prepare
 from ukernel.registry.selectable import Selectable
 from ukernel.registry.selection import Explanation, Selection
 from ukernel.registry.table import TABLE

@@ -11,18 +11,19 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ukernel.core import dtypes, float_mode
+from ukernel.core import dtypes
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import BackendError, ValidationError
-from ukernel.core.rounding import convert
+from ukernel.core.strided import Strided
 from ukernel.core.tensors import untraced
-from ukernel.core.threads import share
 from ukernel.core.window import Window
-from ukernel.native.launch import Bounds, FixedPlan, Launch, NeedsContiguous
-from ukernel.native.pool import MOST_THREADS
-from ukernel.native.recording import Recording
-from ukernel.native.repertoire import Repertoire
-from ukernel.native.strided import Strided
+from ukernel.interop.rounding import convert
+from ukernel.planning.launch import Bounds, FixedPlan, Launch, NeedsContiguous
+from ukernel.planning.recording import Recording
+from ukernel.planning.variants import Repertoire
+from ukernel.process import float_mode
+from ukernel.process.threads import share
+from ukernel.replay.pool import MOST_THREADS
 from ukernel.runtime import scheduler, watching
 
 #: Arranged arrays that need not exist, and the window of all their work.

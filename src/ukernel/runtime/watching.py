@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.core.lock import at_fork
 from ukernel.core.parameters import outlined
 from ukernel.core.problem import shown
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.native.records import WATCHER
-from ukernel.registry.measurements import duration
+from ukernel.process.lock import at_fork
+from ukernel.registry.profile.measurements import duration
 from ukernel.registry.selection import Selection
+from ukernel.replay.records import WATCHER
 
 _MOST_LINES = 1000  # beyond these, a row's problems share one
 _OTHERS = "(other problems)"

@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ukernel.core import dtypes
-from ukernel.core.calls import PLAIN_ARRAYS, Call
 from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.features import FEATURES, feature_name
 from ukernel.core.forms import normal_form
-from ukernel.core.packages import is_installed
 from ukernel.core.problem import Problem, shown
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.interop.calls import PLAIN_ARRAYS, Call
+from ukernel.process.packages import is_installed
 from ukernel.selectors.base import CLASS, DTYPE, HOST, LAYOUT, NOTHING, RANK, SIZE, Reads, Selector
 from ukernel.selectors.values import same_value
 

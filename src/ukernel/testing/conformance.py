@@ -6,15 +6,15 @@ from typing import Any
 
 from ukernel.core.errors import ValidationError, unknown
 from ukernel.fusion.operators import Fused
+from ukernel.fusion.samples import sample_for
+from ukernel.registry.implementations import REFERENCE, Row
 from ukernel.registry.plugins import backend_names
 from ukernel.registry.policy import current_policy, under
-from ukernel.registry.rows import REFERENCE, Row
 from ukernel.registry.selectable import operators, waiting_rows
 from ukernel.registry.table import TABLE
-from ukernel.runtime.samples import AnyOperator, cases_of
-from ukernel.testing.chains import sample_for
 from ukernel.testing.lookup import import_for_waiting_rows
 from ukernel.testing.reproduction import ConformanceError
+from ukernel.testing.samples import AnyOperator, cases_of
 from ukernel.testing.subject import Result, Subject, check_each
 
 

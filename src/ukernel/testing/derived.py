@@ -14,10 +14,13 @@ from ukernel.core import dtypes
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.registry.rows import Row
+from ukernel.fusion.samples import samples_for
+from ukernel.registry.implementations import Row
 from ukernel.registry.selectable import is_our_own
 from ukernel.runtime.cases import Case, Resizable
-from ukernel.runtime.samples import (
+from ukernel.selectors.base import DTYPE, RANK
+from ukernel.testing.lengths import could_match
+from ukernel.testing.samples import (
     AnyOperator,
     as_case,
     described,
@@ -26,9 +29,6 @@ from ukernel.runtime.samples import (
     reshaped,
     settings_of,
 )
-from ukernel.selectors.base import DTYPE, RANK
-from ukernel.testing.chains import samples_for
-from ukernel.testing.lengths import could_match
 
 Change = Callable[[Case], Case]
 

@@ -11,16 +11,16 @@ import numpy as np
 
 from ukernel.core.errors import ValidationError, summary
 from ukernel.core.problem import Problem
+from ukernel.registry.implementations import REFERENCE, Row
 from ukernel.registry.policy import current_policy
-from ukernel.registry.rows import REFERENCE, Row
 from ukernel.runtime.cases import Accuracy, Case, slack_for_sums
-from ukernel.runtime.dispatch import Dispatched
-from ukernel.runtime.samples import described, problem_of, replaced, sized
+from ukernel.runtime.dispatch.function import Dispatched
 from ukernel.testing import lengths
 from ukernel.testing.harness import Fault, NotForThisRow, Trial
 from ukernel.testing.lengths import Effort
 from ukernel.testing.memory import LAYOUTS, Guarded, spaced_out
 from ukernel.testing.results import difference
+from ukernel.testing.samples import described, problem_of, replaced, sized
 
 
 class _Run:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ukernel.core.quantization import Quantization
-from ukernel.registry.rows import Row
+from ukernel.registry.implementations import Row
 from ukernel.runtime.cases import Case
 from ukernel.testing.memory import CONTIGUOUS
 

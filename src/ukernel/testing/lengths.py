@@ -13,11 +13,13 @@ from ukernel.core import dtypes
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
+from ukernel.registry.implementations import REFERENCE, Row
 from ukernel.registry.policy import current_policy, under
-from ukernel.registry.rows import REFERENCE, Row
 from ukernel.runtime.cases import Case, Resizable
-from ukernel.runtime.dispatch import Dispatched
-from ukernel.runtime.samples import (
+from ukernel.runtime.dispatch.function import Dispatched
+from ukernel.selectors.base import ARRAYS
+from ukernel.testing.memory import spaced_out
+from ukernel.testing.samples import (
     AnyOperator,
     described,
     is_valid,
@@ -27,8 +29,6 @@ from ukernel.runtime.samples import (
     replaced,
     sized,
 )
-from ukernel.selectors.base import ARRAYS
-from ukernel.testing.memory import spaced_out
 from ukernel.testing.values import extremes, ordinary
 
 SHORT_LENGTHS = range(132)  # two of the widest vectors, and every tail

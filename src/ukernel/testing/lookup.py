@@ -5,12 +5,12 @@ import sys
 
 from ukernel.core.errors import ValidationError, summary, unknown
 from ukernel.registry.selectable import operators, waiting_rows
-from ukernel.runtime.dispatch import Dispatched
+from ukernel.runtime.dispatch.function import Dispatched
 from ukernel.runtime.operator import Operator
-from ukernel.runtime.samples import AnyOperator
 from ukernel.testing.functions import FunctionHarness
 from ukernel.testing.harness import Harness
 from ukernel.testing.operators import OperatorHarness
+from ukernel.testing.samples import AnyOperator
 
 
 def find_operator(name: str) -> AnyOperator:

@@ -14,16 +14,16 @@ from ukernel.core.dtypes import Array, DType
 from ukernel.core.errors import ValidationError, summary
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.registry.rows import REFERENCE, Row
+from ukernel.registry.implementations import REFERENCE, Row
 from ukernel.runtime.cases import Case
 from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.oneshot import clear_cache
 from ukernel.runtime.operator import Operator
-from ukernel.runtime.samples import problem_of, reshaped
 from ukernel.selectors.values import same_value
 from ukernel.testing.harness import Fault, NotForThisRow, Trial
 from ukernel.testing.memory import Guarded, spaced_out
 from ukernel.testing.results import first_wrong_element
+from ukernel.testing.samples import problem_of, reshaped
 from ukernel.testing.trials import inputs_for, trials
 from ukernel.testing.values import ordinary
 

@@ -13,12 +13,12 @@ from ukernel.core.errors import ValidationError, unknown
 from ukernel.core.problem import shown
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.fusion.samples import samples_for
 from ukernel.registry.policy import current_policy, under
-from ukernel.runtime.samples import AnyOperator, cases_of
-from ukernel.testing.chains import samples_for
 from ukernel.testing.derived import cases_for
 from ukernel.testing.harness import Fault, NotForThisRow, Trial
 from ukernel.testing.lookup import find_operator, harness_for
+from ukernel.testing.samples import AnyOperator, cases_of
 
 _MOST_ELEMENTS_PRINTED = 40
 

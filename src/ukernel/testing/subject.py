@@ -15,17 +15,17 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Literal
 
 from ukernel.core.errors import BackendWarning, summary
-from ukernel.native.entry import Entry
+from ukernel.registry.implementations import Row
 from ukernel.registry.policy import current_policy, under, use
-from ukernel.registry.rows import Row
+from ukernel.replay.entry import Entry
 from ukernel.runtime.cases import Case
-from ukernel.runtime.samples import AnyOperator, problem_of
 from ukernel.selectors.base import HOST, STATE
 from ukernel.testing.coverage import Coverage
 from ukernel.testing.derived import cases_for
 from ukernel.testing.harness import Fault, Harness, NotForThisRow, Trial
 from ukernel.testing.lookup import harness_for
 from ukernel.testing.reproduction import as_code
+from ukernel.testing.samples import AnyOperator, problem_of
 
 _PATIENCE = 120.0  # seconds for one trial, with its compilation, perhaps on an emulator
 _NO_CRASH_DIALOG = 2  # SEM_NOGPFAULTERRORBOX

@@ -8,13 +8,18 @@ from typing import Any
 import numpy as np
 
 from ukernel.core.errors import ValidationError
-from ukernel.core.numbers import NUMBER_TYPES, data_beside
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.registry.rows import Row
+from ukernel.interop.numbers import NUMBER_TYPES, data_beside
+from ukernel.registry.implementations import Row
 from ukernel.runtime.cases import Case, Resizable
 from ukernel.runtime.operator import Operator
-from ukernel.runtime.samples import (
+from ukernel.testing import lengths
+from ukernel.testing.derived import kind_of
+from ukernel.testing.harness import Trial
+from ukernel.testing.lengths import THRESHOLDS, Effort
+from ukernel.testing.memory import LAYOUTS
+from ukernel.testing.samples import (
     axis_of,
     core_dimensions,
     described,
@@ -23,11 +28,6 @@ from ukernel.runtime.samples import (
     replaced,
     reshaped,
 )
-from ukernel.testing import lengths
-from ukernel.testing.derived import kind_of
-from ukernel.testing.harness import Trial
-from ukernel.testing.lengths import THRESHOLDS, Effort
-from ukernel.testing.memory import LAYOUTS
 from ukernel.testing.values import combined_extremes, ordinary
 
 _ROUND_LENGTH = 192  # suits a row that wants a multiple of its vector

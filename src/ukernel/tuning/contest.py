@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
-from ukernel.registry.likeness import outline_of_cpu, outline_of_problem
-from ukernel.registry.measurements import Evidence, Measurement, Span, Timing
+from ukernel.registry.implementations import REFERENCE, Row
 from ukernel.registry.policy import current_policy
-from ukernel.registry.profile import source_of
-from ukernel.registry.rows import REFERENCE, Row
+from ukernel.registry.profile.current import source_of
+from ukernel.registry.profile.likeness import outline_of_cpu, outline_of_problem
+from ukernel.registry.profile.measurements import Evidence, Measurement, Span, Timing
 from ukernel.registry.selection import is_built_in
 from ukernel.runtime.cases import Case
-from ukernel.runtime.dispatch import Dispatched
-from ukernel.runtime.samples import TYPICAL_SIZE, AnyOperator, open_dimensions, problem_of
+from ukernel.runtime.dispatch.function import Dispatched
 from ukernel.testing import Subject
+from ukernel.testing.samples import TYPICAL_SIZE, AnyOperator, open_dimensions, problem_of
 from ukernel.tuning.problems import at_sizes, contenders, selection_by, thresholds, usual_sizes
 from ukernel.tuning.timing import race
 

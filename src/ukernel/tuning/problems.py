@@ -11,14 +11,15 @@ from ukernel.core.dtypes import BYTES, FLOATS
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.registry.likeness import outline_of_problem
-from ukernel.registry.measurements import Evidence
+from ukernel.registry.implementations import Row
 from ukernel.registry.policy import current_policy
-from ukernel.registry.rows import Row
+from ukernel.registry.profile.likeness import outline_of_problem
+from ukernel.registry.profile.measurements import Evidence
 from ukernel.registry.selection import Selection, is_built_in
 from ukernel.runtime.cases import Case
-from ukernel.runtime.dispatch import Dispatched
-from ukernel.runtime.samples import (
+from ukernel.runtime.dispatch.function import Dispatched
+from ukernel.testing.lengths import could_match, is_hungry
+from ukernel.testing.samples import (
     AnyOperator,
     Place,
     cases_of,
@@ -30,7 +31,6 @@ from ukernel.runtime.samples import (
     replaced,
     reshaped,
 )
-from ukernel.testing.lengths import could_match, is_hungry
 
 SMALLEST, LARGEST = 16, 1 << 22
 _LARGEST_IF_HUNGRY = 1 << 12

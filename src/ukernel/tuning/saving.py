@@ -14,8 +14,7 @@ from boltons.fileutils import atomic_save
 from filelock import FileLock
 
 from ukernel.core.errors import ProfileWarning, ValidationError
-from ukernel.registry.measurements import Measurement
-from ukernel.registry.profile_format import (
+from ukernel.registry.profile.file_format import (
     FORMAT,
     Damaged,
     TooNew,
@@ -23,6 +22,7 @@ from ukernel.registry.profile_format import (
     entry_for,
     measurement_from,
 )
+from ukernel.registry.profile.measurements import Measurement
 
 _PATIENCE = 60  # seconds; another process holds the lock only while it writes
 _WAY_OUT = "set UKERNEL_PROFILE to another file"

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ukernel.core.errors import ValidationError, summary
-from ukernel.registry.measurements import Timing
+from ukernel.registry.implementations import Row
 from ukernel.registry.policy import current_policy, under
-from ukernel.registry.rows import Row
+from ukernel.registry.profile.measurements import Timing
 from ukernel.runtime.cases import Case
-from ukernel.runtime.samples import AnyOperator
 from ukernel.testing.harness import Fault
 from ukernel.testing.lookup import harness_for
+from ukernel.testing.samples import AnyOperator
 
 _ROUNDS, _FEWEST_ROUNDS = 15, 3
 _SECONDS_PER_TURN = 0.0005  # short enough that most turns escape the scheduler

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ukernel.core.errors import ValidationError, summary
-from ukernel.registry.measurements import Measurement
-from ukernel.registry.profile import adopt, profile_path, read_profile
-from ukernel.registry.profile_format import entry_for
+from ukernel.registry.profile.current import adopt, profile_path, read_profile
+from ukernel.registry.profile.file_format import entry_for
+from ukernel.registry.profile.measurements import Measurement
 from ukernel.registry.selectable import Selectable, operators
 from ukernel.runtime.cases import Case
-from ukernel.runtime.samples import AnyOperator, cases_of, problem_of
 from ukernel.testing.lookup import find_operator, import_for_waiting_rows
+from ukernel.testing.samples import AnyOperator, cases_of, problem_of
 from ukernel.tuning.contest import Contest
 from ukernel.tuning.problems import given_cases, has_a_choice, own_cases
 from ukernel.tuning.progress import with_progress

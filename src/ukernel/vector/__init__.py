@@ -51,7 +51,7 @@ from ukernel.codegen.targets import (
 from ukernel.codegen.values import Vec, where
 from ukernel.codegen.views import View
 from ukernel.core.sizes import least, most
-from ukernel.native.strided import Strided
+from ukernel.core.strided import Strided
 from ukernel.vector.formula import Formula, Lookup, OfParameters, OfQuantization, Unrolled
 from ukernel.vector.functions.angles import arccos, arcsin, arctan, arctan2
 from ukernel.vector.functions.exponential import (
@@ -73,8 +73,8 @@ from ukernel.vector.functions.roots import cbrt, hypot
 from ukernel.vector.functions.trigonometry import cos, sin, tan
 from ukernel.vector.planner import Planner, run_plan
 from ukernel.vector.plans import add_plans
+from ukernel.vector.registration import Rows, add_rows, body, formula_of, plain, targets
 from ukernel.vector.routines import routine
-from ukernel.vector.rows import Rows, add_rows, body, formula_of, plain, targets
 from ukernel.vector.rowwise.reductions import (
     argmax,
     argmin,

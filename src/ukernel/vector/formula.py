@@ -14,9 +14,9 @@ from ukernel.codegen.memory import Pointer
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec
 from ukernel.core.dtypes import Array, bits, name_of
-from ukernel.core.lock import built_once
 from ukernel.core.problem import Problem
-from ukernel.native.loops import NativeLoop
+from ukernel.process.lock import built_once
+from ukernel.runtime.prepared import NativeLoop
 from ukernel.vector.tracing import naming_the_line, writing
 
 _PROGRAMS_KEPT = 1024

@@ -12,14 +12,14 @@ from ukernel.codegen.targets import Target, best_target
 from ukernel.core import dtypes
 from ukernel.core.problem import Problem
 from ukernel.core.sizes import Int, least
+from ukernel.core.strided import Strided, merged_axes
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.native.batches import each_place
-from ukernel.native.buffers import turn_over
-from ukernel.native.elementwise import plan_elementwise
-from ukernel.native.launch import Launch, run_once
-from ukernel.native.pool import PARTS_PER_THREAD
-from ukernel.native.strided import Strided, merged_axes
-from ukernel.selectors.host import host_cpu
+from ukernel.host.detection import host_cpu
+from ukernel.planning.batches import each_place
+from ukernel.planning.buffers import turn_over
+from ukernel.planning.elementwise import plan_elementwise
+from ukernel.planning.launch import Launch, run_once
+from ukernel.replay.pool import PARTS_PER_THREAD
 from ukernel.vector.formula import Arguments, Compiled, Formula
 
 _Variant = TypeVar("_Variant")

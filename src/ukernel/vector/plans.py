@@ -7,15 +7,15 @@ from typing import Any
 from ukernel.codegen.jit import Program
 from ukernel.codegen.targets import Target
 from ukernel.core.problem import Problem
-from ukernel.native.launch import Launch
-from ukernel.native.loops import Planned
-from ukernel.native.strided import Strided
-from ukernel.registry.rows import Registry
+from ukernel.core.strided import Strided
+from ukernel.planning.launch import Launch
+from ukernel.registry.implementations import Registry
 from ukernel.runtime.cores import Cores
+from ukernel.runtime.prepared import Planned
 from ukernel.selectors import Selector
 from ukernel.vector.formula import Formula
 from ukernel.vector.planner import Planner
-from ukernel.vector.rows import targets
+from ukernel.vector.registration import targets
 
 Plan = Callable[..., None]
 

@@ -13,8 +13,8 @@ from ukernel.codegen.memory import Pointer, pointer_parameters
 from ukernel.codegen.targets import Target
 from ukernel.codegen.views import View
 from ukernel.core.dtypes import name_of
-from ukernel.core.lock import built_once
-from ukernel.native.strided import Strided
+from ukernel.core.strided import Strided
+from ukernel.process.lock import built_once
 from ukernel.vector.formula import Arguments, maker_of, rebuilt
 from ukernel.vector.planner import Planner
 from ukernel.vector.tracing import naming_the_line, writing

@@ -14,7 +14,7 @@ import ukernel as uk
 from ukernel import vector as v
 from ukernel.backends.simd import halves
 from ukernel.backends.simd.arithmetic import squared_difference
-from ukernel.backends.simd.rows import PRIORITY, add_rows
+from ukernel.backends.simd.registration import PRIORITY, add_rows
 from ukernel.selectors import Selector, cpu, dtype, param
 from ukernel.toolkit import (
     ACTIVATIONS,

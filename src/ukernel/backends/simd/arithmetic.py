@@ -10,7 +10,7 @@ import numpy as np
 import ukernel as uk
 from ukernel import vector as v
 from ukernel.backends.simd.conversion import dequantizing, quantizing
-from ukernel.backends.simd.rows import add_rows, native_half
+from ukernel.backends.simd.registration import add_rows, native_half
 from ukernel.selectors import Selector, dtype, quantized
 from ukernel.toolkit import (
     FLOATS,

@@ -10,7 +10,7 @@ import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.conversion import dequantize, quantize
-from ukernel.backends.simd.rows import add_plans
+from ukernel.backends.simd.registration import add_plans
 from ukernel.selectors import dtype
 from ukernel.vector import Formula, Planner, Strided, Target, Vec, View
 

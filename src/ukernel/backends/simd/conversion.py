@@ -7,7 +7,7 @@ import numpy as np
 
 import ukernel as uk
 from ukernel import vector as v
-from ukernel.backends.simd.rows import add_rows
+from ukernel.backends.simd.registration import add_rows
 from ukernel.selectors import dtype
 from ukernel.toolkit import (
     BY_BLOCK,

@@ -5,7 +5,7 @@ from typing import Any
 
 import ukernel as uk
 from ukernel.backends.simd.activations import look_up
-from ukernel.backends.simd.rows import add_plans, add_rows
+from ukernel.backends.simd.registration import add_plans, add_rows
 from ukernel.toolkit import (
     ELEMENTWISE,
     HAS_BODIES,

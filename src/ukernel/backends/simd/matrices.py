@@ -12,7 +12,7 @@ from ukernel.backends.simd.product import (
     Product,
     dots,
 )
-from ukernel.backends.simd.rows import add_plans
+from ukernel.backends.simd.registration import add_plans
 from ukernel.selectors import dtype, param
 from ukernel.toolkit import BYTES, FLOATS, NARROW_FLOATS
 from ukernel.vector import Planner, Strided, Target, least

@@ -7,7 +7,7 @@ import numpy as np
 
 import ukernel as uk
 from ukernel import vector as v
-from ukernel.backends.simd.rows import add_plans
+from ukernel.backends.simd.registration import add_plans
 from ukernel.selectors import Selector, dtype
 from ukernel.toolkit import ACTIVATION_BOUNDS
 from ukernel.vector import Planner, Span, Strided, Target, Vec, View

@@ -6,7 +6,7 @@ import numpy as np
 
 import ukernel as uk
 from ukernel import vector as v
-from ukernel.backends.simd.rows import add_plans
+from ukernel.backends.simd.registration import add_plans
 from ukernel.selectors import dtype
 from ukernel.toolkit import FLOATS, INTEGERS, short_name
 from ukernel.vector import Planner, Strided, Target, Vec, View

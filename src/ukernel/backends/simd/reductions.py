@@ -8,7 +8,7 @@ import numpy as np
 
 import ukernel as uk
 from ukernel import vector as v
-from ukernel.backends.simd.rows import PRIORITY
+from ukernel.backends.simd.registration import PRIORITY
 from ukernel.selectors import dtype as has_dtype
 from ukernel.toolkit import BYTES, FLOATS, INTEGERS, REAL, bits
 from ukernel.vector import Vec

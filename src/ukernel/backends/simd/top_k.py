@@ -6,7 +6,7 @@ from typing import Any
 
 import ukernel as uk
 from ukernel import vector as v
-from ukernel.backends.simd.rows import add_plans
+from ukernel.backends.simd.registration import add_plans
 from ukernel.selectors import always
 from ukernel.vector import Planner, Span, Strided, Target, Variable, Vec, View
 

@@ -2,7 +2,7 @@
 
 import ukernel as uk
 from ukernel import vector as v
-from ukernel.backends.simd.rows import add_plans
+from ukernel.backends.simd.registration import add_plans
 from ukernel.selectors import dtype
 from ukernel.vector import Planner, Strided, Target, View
 

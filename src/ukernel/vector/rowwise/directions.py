@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ukernel.codegen.alignment import CACHE_LINE
 from ukernel.codegen.spans import QUICK_STEPS
-from ukernel.core.alignment import CACHE_LINE
 from ukernel.core.dtypes import name_of
 from ukernel.core.sizes import least, most
-from ukernel.native import batches
-from ukernel.native.strided import Axis, Strided, merged_axes
+from ukernel.core.strided import Axis, Strided, merged_axes
+from ukernel.planning import batches
 from ukernel.vector.planner import Planner
 from ukernel.vector.rowwise import across, along
 from ukernel.vector.rowwise.order import (

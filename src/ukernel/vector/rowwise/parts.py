@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ukernel.core.sizes import least, most
-from ukernel.native.strided import Strided
+from ukernel.core.strided import Strided
 from ukernel.vector.rowwise import across, along
 from ukernel.vector.rowwise.order import BLOCK, Extreme, Search
 

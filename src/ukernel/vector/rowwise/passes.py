@@ -13,7 +13,7 @@ from ukernel.codegen.lanes import any_lane
 from ukernel.codegen.memory import Pointer, pointer_parameters
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec
-from ukernel.core.lock import built_once
+from ukernel.process.lock import built_once
 from ukernel.vector.formula import rebuilt
 from ukernel.vector.rowwise.order import LANES, Mean, Reduction, Search, Sum
 from ukernel.vector.rowwise.reductions import Trace

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ukernel.core.dtypes import Array, resolve
-from ukernel.native.strided import Axis, Strided, as_one_dimension
+from ukernel.core.strided import Axis, Strided, as_one_dimension
 from ukernel.vector.planner import Planner
 from ukernel.vector.rowwise import across
 from ukernel.vector.rowwise.directions import Work, lead_among, line_of

@@ -13,14 +13,14 @@ from ukernel.codegen.values import Vec
 from ukernel.core.dtypes import FLOATS, REAL, name_of, widened
 from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.problem import Problem
-from ukernel.native.strided import Strided
-from ukernel.registry.rows import Registry
+from ukernel.core.strided import Strided
+from ukernel.registry.implementations import Registry
 from ukernel.registry.table import TABLE
 from ukernel.selectors import Selector, dtype, quantized
 from ukernel.vector.formula import Arguments, Formula
 from ukernel.vector.planner import Planner
 from ukernel.vector.plans import Plan, add_plans
-from ukernel.vector.rows import compilable
+from ukernel.vector.registration import compilable
 from ukernel.vector.rowwise.passes import Body, Operand, Passes, derive
 from ukernel.vector.rowwise.plans import plan_rows
 

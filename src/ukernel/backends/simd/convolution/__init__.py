@@ -11,7 +11,7 @@ import ukernel as uk
 from ukernel import toolkit
 from ukernel.backends.simd.convolution import depthwise, general, narrow, planar, pooling, winograd
 from ukernel.backends.simd.product import HAS_A_BODY, INTEGER_CAPABILITIES
-from ukernel.backends.simd.rows import add_plans
+from ukernel.backends.simd.registration import add_plans
 from ukernel.selectors import dtype
 
 _FLOATS, _BYTES = dtype(*toolkit.NARROW_FLOATS), dtype(*toolkit.BYTES)

@@ -1,0 +1,1 @@
+"""Detecting this machine: its CPU's features, its name and its cores."""

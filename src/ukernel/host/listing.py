@@ -1,0 +1,55 @@
+"""py-cpuinfo's list of features, asked for in this process.
+
+Its `get_cpu_info()` starts Pythons with no timeout, and sleeps for a second to time the clock. Even
+importing it runs `file` and `uname`. So its parser is given Linux's text directly, in a
+private copy of its module, which starts nothing and leaves the program's own `cpuinfo` as it is.
+
+Its CPUID stubs are meant for a child process: they overwrite a register that they should keep.
+"""
+
+import builtins
+import importlib.machinery
+import importlib.util
+import logging
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+from ukernel.host import system
+
+_log = logging.getLogger("ukernel")
+
+
+def ask_py_cpuinfo(arch: str) -> dict[str, Any]:
+    """The CPU's `brand_raw` and `flags`, as far as py-cpuinfo can tell them."""
+    try:
+        if sys.platform == "linux":
+            cpuinfo = _private_copy(arch)
+            cpuinfo.DataSource.cat_proc_cpuinfo = lambda: (0, system.proc_cpuinfo())
+            return dict(cpuinfo._get_cpu_info_from_proc_cpuinfo())
+    except Exception:  # such as no /proc, or an architecture new to it
+        _log.debug("py-cpuinfo failed; going by the OS alone", exc_info=True)
+    return {}
+
+
+def _private_copy(arch: str) -> Any:
+    stand_ins = {
+        "platform": SimpleNamespace(
+            architecture=lambda: ("64bit" if sys.maxsize > 2**32 else "32bit", ""),
+            system=lambda: "Linux",
+            machine=lambda: arch,
+            uname=lambda: [""] * 6,
+        ),
+        "multiprocessing": SimpleNamespace(cpu_count=lambda: 1),
+    }
+
+    def import_module(name: str, *rest: Any) -> Any:
+        return stand_ins.get(name) or builtins.__import__(name, *rest)
+
+    package: Any = importlib.util.find_spec("cpuinfo")
+    folders = package.submodule_search_locations
+    spec: Any = importlib.machinery.PathFinder.find_spec("cpuinfo.cpuinfo", folders)
+    module = importlib.util.module_from_spec(spec)
+    vars(module)["__builtins__"] = {**vars(builtins), "__import__": import_module}
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,1 @@
+"""The tuning profile: measurements of implementations, and the file that keeps them."""

@@ -1,0 +1,1 @@
+"""`uk.dispatch`, which gives an ordinary function a table of implementations."""

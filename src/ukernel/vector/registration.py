@@ -1,0 +1,226 @@
+"""Rows made from one vector body: one for each target."""
+
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from ukernel.codegen.elementwise import Body
+from ukernel.codegen.jit import Program, obstacle
+from ukernel.codegen.targets import HALF_ARITHMETIC, TARGETS, Target
+from ukernel.core.dtypes import FLOATS, INTEGERS, short_name
+from ukernel.core.errors import RegistrationError, ValidationError
+from ukernel.core.problem import Problem
+from ukernel.interop.numbers import data_beside
+from ukernel.registry.implementations import Named, Registry, Row
+from ukernel.registry.policy import current_policy
+from ukernel.registry.selection import problem_for
+from ukernel.registry.table import TABLE
+from ukernel.runtime.prepared import NativeLoop
+from ukernel.selectors import Selector, cpu, dtype, quantized
+from ukernel.selectors.base import HOST
+from ukernel.vector.formula import Compiled, Formula
+
+_Body = TypeVar("_Body", bound=Body)
+
+
+@dataclass(frozen=True)
+class VectorRow:
+    """The `prepare` of a generated elementwise row. Fused chains borrow its formula."""
+
+    target: Target
+    formula: Callable[[Any], Formula]
+
+    def __call__(self, problem: Problem) -> NativeLoop:
+        return Compiled(self.target, self.formula(problem), problem).loop()
+
+    def lend(self, problem: Problem) -> Formula:
+        """Its body."""
+        return self.formula(problem)
+
+    def programs(self, problem: Problem) -> list[Program]:
+        """The code for a problem, whether or not this CPU can run it."""
+        return [Compiled(self.target, self.formula(problem), problem).program]
+
+
+def formula_of(operator: Any, problem: Problem) -> Formula | None:
+    """An elementwise operator's vector body for a problem, to be made part of another kernel.
+
+    It is that of the first row that matches, is allowed and has one; or else `None`.
+    """
+    return lent(operator, problem).formula
+
+
+class Loan(NamedTuple):
+    """A body, and the rows that came before its own but have none."""
+
+    formula: Formula | None
+    passed_over: list[Row]
+
+
+def lent(operator: Any, problem: Problem) -> Loan:
+    """The body of an elementwise or a row-wise operator."""
+    policy = current_policy()
+    passed_over: list[Row] = []
+    allowed = (row for row in operator.rows(policy) if not policy.objection(row))
+    matching = [row for row in allowed if operator.offers(row, problem)]
+    for row in sorted(matching, key=lambda row: not row.is_preferred(problem)):
+        if lend := getattr(row.prepare, "lend", None):
+            seen = operator.definition.for_rows(problem_for(row, problem, operator.new))
+            if (formula := lend(seen)) is not None:
+                return Loan(formula, passed_over)
+        passed_over.append(row)
+    return Loan(None, passed_over)
+
+
+def targets(capabilities: Collection[str] = ()) -> Iterator[tuple[Target, Selector]]:
+    """The targets that a kernel should have rows for, best first, with their selectors."""
+    for target in TARGETS:
+        if target.capabilities.issubset(capabilities):
+            yield target, _can_run(target)
+
+
+@functools.cache
+def _can_run(target: Target) -> Selector:
+    compiler = Selector(
+        "llvmlite", lambda _: not obstacle(), lambda _: obstacle() or "llvmlite works here", HOST
+    )
+    return cpu(*target.features, arch=target.arch) & compiler
+
+
+def add_rows(
+    registry: Registry,
+    operator: Named,
+    name: str,
+    when: Selector,
+    formula: Callable[[Any], Formula],
+    *,
+    capabilities: Collection[str] = (),
+    then: Selector | None = None,
+    prefer: Selector | None = None,
+    priority: int = 0,
+    takes: Collection[str] = (),
+    any_size: bool = False,
+    cases: Iterable[Any] = (),
+) -> None:
+    """Add the row `<target>_<name>` for each target. `formula(problem)` says what it computes.
+
+    `then` is a further condition, tested only once the CPU is known to suit. `any_size` says that
+    the formula does not depend on the problem's sizes, so that one-shot calls can share it.
+    """
+    for target, can_run in targets(capabilities):
+        registry.add(
+            operator,
+            f"{target.name}_{name}",
+            when=when & can_run if then is None else when & can_run & then,
+            prepare=VectorRow(target, formula),
+            prefer=prefer,
+            priority=priority,
+            any_size=any_size,
+            takes=takes,
+            cases=cases,
+        )
+
+
+def body(
+    operator: Any,
+    *dtypes: str,
+    when: Selector | None = None,
+    registry: Registry | None = None,
+    name: str | None = None,
+    arguments: Callable[[Problem], Mapping[str, Any]] | None = None,
+    kind: type[Formula] = Formula,
+    **options: Any,
+) -> Callable[[_Body], _Body]:
+    """Make the decorated function of vectors a row of an elementwise operator, on every target.
+
+    It takes the inputs, then the parameters by name. Numbers arrive as vectors of the inputs'
+    dtype, and strings as they are; or `arguments(problem)` gives them, as for a `Formula` of
+    this `kind`. The rows have the function's name, or `name`. A backend passes its `registry`.
+    `options` go to `add_rows`.
+    """
+    if not getattr(operator, "elementwise", False):
+        raise RegistrationError(f"a vector body needs an elementwise operator; given {operator!r}")
+    if not dtypes or not set(dtypes) <= {*FLOATS, *INTEGERS}:
+        raise RegistrationError(f"wanted the names of float or integer dtypes; given {dtypes}")
+
+    def decorate(function: _Body) -> _Body:
+        def formula(problem: Problem) -> Formula:
+            return kind(function, **(arguments or _arguments)(problem))
+
+        for each in dtypes:
+            suits = plain(each) if arguments else plain(each) & _PARAMETERS_FIT
+            add_rows(
+                registry or TABLE.local,
+                operator,
+                f"{short_name(each)}_{name or function.__name__}",
+                suits if when is None else suits & when,
+                formula,
+                capabilities=[HALF_ARITHMETIC] if each == "float16" else [],
+                any_size=True,
+                **options,
+            )
+        return function
+
+    return decorate
+
+
+class Rows(Registry):
+    """A `registry=` for decorators that run on import, before a backend's hook has the real one."""
+
+    def __init__(self) -> None:
+        self._added: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+
+    def add(self, *row: Any, **options: Any) -> None:
+        """Keep a row for later."""
+        self._added.append((row, options))
+
+    def add_to(self, registry: Registry) -> None:
+        """Add the rows that were kept."""
+        for row, options in self._added:
+            registry.add(*row, **options)
+
+
+@functools.cache
+def plain(name: str) -> Selector:
+    """A selector for inputs of this dtype that are not quantized."""
+    return dtype(name) & ~quantized() if name in INTEGERS else dtype(name)
+
+
+def _arguments(problem: Problem) -> dict[str, Any]:
+    return {name: _argument(value, problem) for name, value in problem.params.items()}
+
+
+def _argument(value: Any, problem: Problem) -> Any:
+    if not isinstance(value, Real) or isinstance(value, bool):
+        return value
+    return data_beside(problem.operands[0], value.item() if hasattr(value, "item") else value)
+
+
+def compilable(names: Collection[str] | None = None) -> Selector:
+    """A selector for problems in which these parameters, or all, can be a body's arguments."""
+
+    def found(problem: Problem) -> str:
+        for name, value in problem.params.items():
+            if (names is None or name in names) and not isinstance(value, Hashable | np.ndarray):
+                return f"{name} is a {type(value).__name__}; pass a tuple or an array"
+        return ""
+
+    return Selector("parameters that can be compiled", lambda problem: not found(problem), found)
+
+
+def _misfit(problem: Problem) -> str:
+    for name, value in problem.params.items():
+        try:
+            _argument(value, problem)
+        except ValidationError as error:
+            return f"for {name} {error}"
+    return ""
+
+
+_PARAMETERS_FIT = compilable() & Selector(
+    "parameters that it holds", lambda p: not _misfit(p), _misfit
+)
