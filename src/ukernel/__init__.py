@@ -6,7 +6,6 @@ print(uk.sigmoid.explain(x))        # every row's verdict
 uk.sigmoid(x)                       # configure (cached) and run
 """
 
-import importlib as _importlib
 from typing import TYPE_CHECKING
 
 from ukernel import selectors
@@ -24,7 +23,7 @@ from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.version import __version__ as __version__
 from ukernel.host.detection import define_feature, host_cpu
-from ukernel.process.lock import BUILD_LOCK as _BUILD_LOCK
+from ukernel.process.lock import imported as _import_module
 from ukernel.registry.implementations import Registry
 from ukernel.registry.plugins import hookimpl
 from ukernel.registry.policy import use
@@ -38,13 +37,12 @@ from ukernel.runtime.watching import Watch, watch
 _ON_DEMAND = {
     "core.window": ["Window"],
     "fusion.function": ["fuse"],
-    "planning.launch": ["Launch", "NeedsContiguous"],
-    "runtime.prepared": ["NativeLoop", "Planned"],
+    "planning.launch": ["Launch"],
+    "runtime.prepared": ["NativeLoop", "NeedsContiguous", "Planned", "Windowed"],
     "core.strided": ["Strided"],
     "reporting": ["Report", "report"],
     "runtime.define": ["operator"],
     "runtime.kernel": ["Kernel"],
-    "runtime.loops": ["Windowed"],
     "runtime.oneshot": ["clear_cache"],
     "runtime.operator": ["Operator"],
     "tuning": ["Tuning", "tune"],
@@ -56,20 +54,15 @@ if TYPE_CHECKING:
     from ukernel.core.window import Window
     from ukernel.fusion.function import fuse
     from ukernel.ops import *  # noqa: F403
-    from ukernel.planning.launch import Launch, NeedsContiguous
+    from ukernel.planning.launch import Launch
     from ukernel.reporting import Report, report
     from ukernel.runtime.define import operator
     from ukernel.runtime.kernel import Kernel
-    from ukernel.runtime.loops import Windowed
     from ukernel.runtime.oneshot import clear_cache
     from ukernel.runtime.operator import Operator
-    from ukernel.runtime.prepared import NativeLoop, Planned
+    from ukernel.runtime.prepared import NativeLoop, NeedsContiguous, Planned, Windowed
     from ukernel.tuning import Tuning, tune
 else:
-
-    def _import_module(name: str) -> object:
-        with _BUILD_LOCK:  # for which a fork waits
-            return _importlib.import_module(name)
 
     def __getattr__(name: str) -> object:
         if name in ("ops", "testing", "vector"):

@@ -7,12 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ukernel.codegen import cache, jit
-from ukernel.codegen.targets import TARGETS
 from ukernel.core.cpu import Cpu
 from ukernel.core.dtypes import short_name
 from ukernel.core.errors import summary
 from ukernel.core.features import needs_on
+from ukernel.core.toolchain import toolchain
 from ukernel.core.version import __version__
 from ukernel.registry.implementations import REFERENCE
 from ukernel.registry.plugins import Backend
@@ -86,7 +85,7 @@ def report(cpu: Cpu | None = None) -> Report:
                 "threads": policy.threads,
             },
             "profile": _profile_facts(policy.cpu(cpu)),
-            "cache": cache_facts(),
+            "cache": toolchain().cache_facts(),
             "operators": chosen,
             "unreported": unreported,
         }
@@ -100,11 +99,11 @@ def machine_facts(board: Cpu | None = None) -> dict[str, Any]:
     selectors = {each for row in rows for each in (row.when, row.prefer) if each is not None}
     asked_for = {name for selector in selectors for name in selector.named(HOST)}
     features = {
-        name: {"present": name in cpu.features, "note": _note(cpu, name), "used": name in asked_for}
+        name: {"present": name in cpu.features, "note": cpu.note(name), "used": name in asked_for}
         for name in needs_on(cpu.arch)
     }
     obstacle = _why_no_vectors(cpu)
-    targets = [target.name for target in TARGETS if target.runs_on(cpu) and not obstacle]
+    targets = [] if obstacle else toolchain().vector_targets(cpu)
     return {
         "cpu": {"name": cpu.name, "arch": cpu.arch, "is_host": board is None},
         "features": features,
@@ -131,22 +130,12 @@ def machine_lines(facts: Mapping[str, Any]) -> Iterator[str]:
     yield from wrapped("Vector targets: ", ", ".join(vector["targets"]) or none)
 
 
-def cache_facts() -> dict[str, Any]:
-    """The report's `cache` entry."""
-    place, files = cache.folder(), cache.contents()
-    return {
-        "path": place and str(place),
-        "fault": (place and cache.objection(place)) or None,
-        "files": len(files),
-        "bytes": sum(status.st_size for _, status in files),
-    }
-
-
 def cache_lines(facts: Mapping[str, Any]) -> list[str]:
     """`cache_facts`, for reading."""
     if facts["path"] is None:
         return ["Cache of machine code", "  off, as UKERNEL_CACHE says"]
-    size = f"{facts['files']} files, {facts['bytes'] / 2**20:.1f} MB of {cache.MOST_BYTES >> 20}"
+    limit = toolchain().MAX_CACHE_BYTES >> 20
+    size = f"{facts['files']} files, {facts['bytes'] / 2**20:.1f} MB of {limit}"
     state = f"not used, because {facts['fault']}" if facts["fault"] else size
     return ["Cache of machine code", f"  {facts['path']}", f"  {state}"]
 
@@ -169,21 +158,12 @@ def wrapped(label: str, text: str) -> list[str]:
     )
 
 
-def _note(cpu: Cpu, feature: str) -> str:
-    return cpu.notes.get(feature, "as stated" if feature in cpu.features else "not stated")
-
-
 def _why_no_vectors(cpu: Cpu) -> str:
-    native = [target for target in TARGETS if target.arch == cpu.arch]
-    if not native:
-        return f"there is no vector target for the {cpu.arch} architecture"
-    if not any(target.runs_on(cpu) for target in native):
-        modest = native[-1]
-        missing = [f"{f} ({_note(cpu, f)})" for f in modest.features if f not in cpu.features]
-        return f"the {modest.name} target needs {', '.join(missing)}"
+    if reason := toolchain().why_no_vector_target(cpu):
+        return reason
     if any(backend.name == "simd" and backend.error for backend in TABLE.backends()):
         return "the simd backend failed to load"
-    return jit.obstacle()
+    return toolchain().obstacle()
 
 
 def _choices(operator: AnyOperator, policy: Policy, cpu: Cpu | None) -> dict[str, Any]:

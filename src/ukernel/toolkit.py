@@ -1,5 +1,7 @@
 """What a backend needs to know about dtypes, and about the built-in operators' parameters."""
 
+from typing import TYPE_CHECKING
+
 from ukernel.codegen.alignment import CACHE_LINE, aligned
 from ukernel.core.dtypes import (
     BYTES,
@@ -17,9 +19,6 @@ from ukernel.core.dtypes import (
     short_name,
     widened,
 )
-from ukernel.fusion.loops import chain_formula, chain_plan
-from ukernel.fusion.operators import Fused, chain_table, stepwise
-from ukernel.fusion.problem import ELEMENTWISE, HAS_BODIES, ONE_BYTE_IN, WORTH_A_TABLE
 from ukernel.ops.arithmetic import WIDE_NUMBERS
 from ukernel.ops.common import ACTIVATION_BOUNDS
 from ukernel.ops.conversion import BY_BLOCK, quantized_input, scale_and_zero
@@ -34,6 +33,27 @@ from ukernel.ops.linear import FLOAT_RUN, INPUT_BLOCK
 from ukernel.ops.products import dense_in_numpy
 from ukernel.ops.sliding import Slide, slides
 from ukernel.ops.unary import ACTIVATIONS, PER_TENSOR, Activation, rounded_parameters
+from ukernel.process.lock import imported
+
+# Most backends serve no fused function, and need not wait for that code to be imported.
+_ON_USE = {
+    "ukernel.fusion.loops": ["chain_formula", "chain_plan"],
+    "ukernel.fusion.operators": ["Fused", "chain_table", "stepwise"],
+    "ukernel.fusion.problem": ["ELEMENTWISE", "HAS_BODIES", "ONE_BYTE_IN", "WORTH_A_TABLE"],
+}
+
+if TYPE_CHECKING:
+    from ukernel.fusion.loops import chain_formula, chain_plan
+    from ukernel.fusion.operators import Fused, chain_table, stepwise
+    from ukernel.fusion.problem import ELEMENTWISE, HAS_BODIES, ONE_BYTE_IN, WORTH_A_TABLE
+else:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _ON_USE.items():
+            if name in names:
+                return getattr(imported(module), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "ACTIVATIONS",

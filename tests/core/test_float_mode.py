@@ -10,8 +10,8 @@ import pytest
 from helpers import assert_same
 
 import ukernel as uk
-from ukernel.core.cpu import interpreter_architecture
 from ukernel.process import float_mode
+from ukernel.process.architecture import interpreter_architecture
 from ukernel.process.lock import built_once
 
 ARCH = interpreter_architecture()

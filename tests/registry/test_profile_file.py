@@ -217,7 +217,8 @@ def test_with_no_profile_nothing_is_loaded_or_made_for_one(tmp_path):
         import sys, ukernel as uk
         assert "platformdirs" not in sys.modules
         uk.exp([1.0])
-        assert not {"filelock", "boltons", "ukernel.registry.profile.file_format"} & sys.modules.keys()
+        unwanted = {"filelock", "boltons", "ukernel.registry.profile.file_format"}
+        assert not unwanted & sys.modules.keys()
         print(uk.report().as_dict()["profile"]["path"])
     """
     env = os.environ | {"UKERNEL_PROFILE": "", "XDG_CONFIG_HOME": str(tmp_path)}

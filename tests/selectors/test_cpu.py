@@ -13,10 +13,11 @@ from helpers import python
 
 import ukernel as uk
 from ukernel import core
-from ukernel.core.cpu import architecture, listed_features
+from ukernel.core.cpu import listed_features
 from ukernel.core.features import FEATURES
 from ukernel.host import detection as host
 from ukernel.host import listing, names, system
+from ukernel.process.architecture import architecture
 
 DATA = Path(__file__).parents[3] / "shared/data/cpus.json"
 MACHINES = {m["name"]: m for m in json.loads(DATA.read_text())} if DATA.exists() else {}

@@ -9,7 +9,8 @@ import argparse
 import json
 
 from ukernel.codegen import cache
-from ukernel.reporting import cache_facts, cache_lines
+from ukernel.codegen.toolchain import cache_facts
+from ukernel.reporting import cache_lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

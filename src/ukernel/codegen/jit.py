@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 from ukernel.codegen import cache
 from ukernel.codegen.ir import Function
 from ukernel.codegen.targets import Target
-from ukernel.core.cpu import interpreter_architecture
 from ukernel.core.errors import BackendError, summary
 from ukernel.core.version import __version__
 from ukernel.host.detection import host_cpu
+from ukernel.process.architecture import interpreter_architecture
 from ukernel.process.lock import BUILD_LOCK, at_fork, built_once
 from ukernel.process.packages import is_installed
 from ukernel.process.threads import apart

@@ -1,21 +1,12 @@
 """A CPU: its architecture, and the features that it has."""
 
-import platform
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ukernel.core.errors import ValidationError
 from ukernel.core.features import DEFINED, FEATURES, needs_on, standard_name
-
-# By prefix, so the longer names come first.
-_ARCHITECTURES = {
-    "x86_64": ("x86_64", "amd64", "x64"),
-    "x86": ("x86", "i386", "i486", "i586", "i686"),
-    "aarch64": ("aarch64", "arm64"),
-    "arm": ("arm",),
-}
+from ukernel.process.architecture import architecture
 
 
 @dataclass(frozen=True)
@@ -89,6 +80,10 @@ class Cpu:
         is_listed = feature in map(standard_name, self.flags)
         return is_listed, "found by py-cpuinfo" if is_listed else "not listed by py-cpuinfo"
 
+    def note(self, feature: str) -> str:
+        """How the feature was found, or why it is absent."""
+        return self.notes.get(feature, "as stated" if feature in self.features else "not stated")
+
     def without(self, disabled: Iterable[str]) -> "Cpu":
         """This CPU, less the given features and all that depend on them."""
         causes = {feature: feature for feature in disabled}
@@ -104,24 +99,6 @@ class Cpu:
         return replace(
             self, features=self.features.difference(notes), notes={**self.notes, **notes}
         )
-
-
-def architecture(machine: str) -> str:
-    """One spelling for what `platform.machine()` returns on different systems."""
-    machine = machine.lower()
-    return next(
-        (arch for arch, ways in _ARCHITECTURES.items() if machine.startswith(ways)), machine
-    )
-
-
-def interpreter_architecture() -> str:
-    """The architecture of this Python, which may be narrower than the machine's, or emulated."""
-    if sys.platform == "win32":
-        import sysconfig
-
-        return architecture(sysconfig.get_platform().replace("win32", "x86").removeprefix("win-"))
-    arch = architecture(platform.machine())
-    return arch if sys.maxsize > 2**32 else {"x86_64": "x86", "aarch64": "arm"}.get(arch, arch)
 
 
 def listed_features(info: Mapping[str, Any], arch: str) -> frozenset[str]:

@@ -3,10 +3,16 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from typing import TypeAlias
 
 from ukernel.core.errors import ValidationError
+from ukernel.core.sizes import Int
+
+#: A (start, stop) for each axis, as a plan sees a window.
+Bounds: TypeAlias = Sequence[tuple[Int, Int]]
 
 
 @dataclass(frozen=True)

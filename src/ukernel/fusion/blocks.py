@@ -11,7 +11,7 @@ import numpy as np
 from ukernel.core.dtypes import Array
 from ukernel.fusion.chain import Chain
 from ukernel.fusion.stages import Frame, Stage, Use, stages
-from ukernel.planning.recording import placeholder
+from ukernel.runtime.fast_path import placeholder
 
 BLOCK = 1 << 14  # elements; a few temporaries of this size stay in the second-level cache
 

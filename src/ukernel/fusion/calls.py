@@ -11,12 +11,12 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from ukernel.codegen.toolchain import can_run_code
 from ukernel.core.dtypes import ALL, name_of
 from ukernel.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from ukernel.fusion.actions import Rearrange
 from ukernel.fusion.errors import cannot_fuse
 from ukernel.fusion.nodes import ArrayLeaf, Computed, Node, Number, NumberLeaf, ancestors, as_chain
-from ukernel.replay.entry import can_walk
 
 Options: TypeAlias = tuple[tuple[str, Any], ...]
 #: The axes from the slowest in memory to the fastest; `None` for C order.
@@ -58,7 +58,7 @@ class Call:
         )
         #: Whether NumPy's own call gives the same bits.
         self.is_numpys = meaning.in_numpy is not None and (
-            not can_walk()
+            not can_run_code()
             or all(x.action.has_numpys_bits([y.info for y in x.operands], x.info) for x in steps)
         )
         last = steps[-1].action if steps else None

@@ -11,7 +11,7 @@ from ukernel.fusion.actions import Action, Rearrange, Reduce, unrolled
 from ukernel.fusion.chain import Chain, Step
 from ukernel.fusion.problem import ChainProblem
 from ukernel.fusion.stages import Frame, Index, Stage, Use, by_single_axes, stages
-from ukernel.planning.launch import NeedsContiguous
+from ukernel.runtime.prepared import NeedsContiguous
 from ukernel.vector import Formula, Planner, RowPlan, Strided, Target, Vec, View
 
 _LARGEST_STORED = 1 << 15  # elements of a spread value at a time, which stay in the cache

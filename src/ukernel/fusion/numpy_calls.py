@@ -17,7 +17,7 @@ from ukernel.fusion.composites import convert, on_a_source, ufunc_step
 from ukernel.fusion.standins import Pack, StandIn
 from ukernel.fusion.trace import Trace
 from ukernel.fusion.values import Value
-from ukernel.planning.recording import placeholder
+from ukernel.runtime.fast_path import placeholder
 
 Recipe = Callable[..., Any]
 

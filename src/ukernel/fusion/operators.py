@@ -26,8 +26,8 @@ from ukernel.runtime.cases import Accuracy, slack_for_sums
 from ukernel.runtime.cores import Cores
 from ukernel.runtime.definition import Definition
 from ukernel.runtime.kernel import Kernel
-from ukernel.runtime.loops import Windowed
 from ukernel.runtime.operator import Operator, P
+from ukernel.runtime.prepared import Windowed
 from ukernel.vector import Formula
 from ukernel.vector.tables import shared_table
 

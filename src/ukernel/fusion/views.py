@@ -13,7 +13,7 @@ from ukernel.fusion.calls import Meaning
 from ukernel.fusion.standins import StandIn
 from ukernel.fusion.trace import Trace
 from ukernel.fusion.values import Value
-from ukernel.planning.recording import placeholder
+from ukernel.runtime.fast_path import placeholder
 
 REARRANGE = Meaning(meanings.rearranged, rearranged)
 

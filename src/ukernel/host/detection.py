@@ -5,12 +5,13 @@ import re
 import sys
 from collections.abc import Callable, Iterable
 
-from ukernel.core.cpu import Cpu, interpreter_architecture, listed_features
+from ukernel.core.cpu import Cpu, listed_features
 from ukernel.core.errors import RegistrationError, summary
 from ukernel.core.features import DEFINED, DefinedFeature, feature_name, standard_name
 from ukernel.host.listing import ask_py_cpuinfo
 from ukernel.host.names import cpu_name
 from ukernel.host.system import system_features
+from ukernel.process.architecture import interpreter_architecture
 from ukernel.process.lock import BUILD_LOCK, built_once
 
 

@@ -20,7 +20,7 @@ from ukernel.ops.common import EXACT, as_dtype_name, real_number, require_dtype
 from ukernel.runtime.cases import Case, Resizable
 from ukernel.runtime.checks import require_feasible
 from ukernel.runtime.define import operator
-from ukernel.runtime.loops import Windowed
+from ukernel.runtime.prepared import Windowed
 from ukernel.selectors import Selector
 
 _MOST_COUNTED = 1 << 62

@@ -5,9 +5,9 @@ from typing import Any
 
 from ukernel.core.sizes import most
 from ukernel.core.strided import Axis, Strided, merged_axes
-from ukernel.planning.launch import Launch, NeedsContiguous
-from ukernel.replay.pool import PARTS_PER_THREAD
-from ukernel.runtime.prepared import NativeLoop
+from ukernel.planning.launch import Launch
+from ukernel.process.threads import PARTS_PER_THREAD
+from ukernel.runtime.prepared import NativeLoop, NeedsContiguous
 
 _WHOLE_LINES = 64  # elements; threads do not write to one cache line
 

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -13,18 +13,14 @@ from ukernel.core.dtypes import Array
 from ukernel.core.errors import BackendError
 from ukernel.core.sizes import Int, Op, Section, Tape, least, most, word
 from ukernel.core.strided import Strided
+from ukernel.core.window import Bounds
 from ukernel.host.cores import cpus_in_affinity
 from ukernel.planning.variants import Repertoire
 from ukernel.process.lock import built_once
+from ukernel.process.threads import MOST_THREADS
 from ukernel.replay import entry, pool, python, walker
 
-Bounds: TypeAlias = Sequence[tuple[Int, Int]]
-
 WORTH_SHARING = 12_000  # ns; a hand-off takes about 1 µs, and waking a worker several
-
-
-class NeedsContiguous(Exception):
-    """Raised by a plan, to be traced again on contiguous copies of its arrays."""
 
 
 class Launch:
@@ -39,7 +35,7 @@ class Launch:
 
     def __init__(self, threads: int = 1, repertoire: Repertoire | None = None) -> None:
         self.repertoire = repertoire or Repertoire()
-        self.tape, self.threads = Tape(), min(threads, pool.MOST_THREADS)
+        self.tape, self.threads = Tape(), min(threads, MOST_THREADS)
         self.window: Bounds = ()
         self.kept: list[object] = []
         self.memory_bytes: Any = 0

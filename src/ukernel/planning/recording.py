@@ -14,15 +14,8 @@ from ukernel.core.sizes import most, word
 from ukernel.core.strided import Strided
 from ukernel.planning.launch import Launch
 from ukernel.replay import python
-from ukernel.replay.records import ALLOCATED, ON_THE_TEMPLATE, Expected, Header, Made, Record
-
-_TEMPLATE = np.zeros(2, np.complex128)  # enough for one element of any dtype
-_TEMPLATE.flags.writeable = False
-
-
-def placeholder(shape: Sequence[int], dtype: DType) -> Array:
-    """An array that has a shape and a dtype, but takes no memory."""
-    return np.ndarray(shape, dtype, _TEMPLATE, strides=[0] * len(shape))
+from ukernel.replay.records import ALLOCATED, ON_THE_TEMPLATE, Expected, Header, Made
+from ukernel.runtime.fast_path import TEMPLATE, Record
 
 
 class Recording(Launch):
@@ -126,7 +119,7 @@ class Recording(Launch):
         )
         self.close()
         words = np.array([*header, *(value for part in parts for value in part)], np.int64)
-        return words.tobytes(), self._function, _TEMPLATE, label, self.kept
+        return words.tobytes(), self._function, TEMPLATE, label, self.kept
 
     def _added(self, array: Strided) -> Strided:
         self._arrays.append(replace(array, source=len(self._arrays)))

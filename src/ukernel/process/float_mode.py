@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import NewType
 
-from ukernel.core.cpu import interpreter_architecture
+from ukernel.process.architecture import interpreter_architecture
 
 # The system's own control bits. On every system, none is set in IEEE 754's default mode.
 Mode = NewType("Mode", int)

@@ -5,9 +5,11 @@ inherits a half-finished import or compilation hangs.
 """
 
 import functools
+import importlib
 import os
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import TypeVar
 
 from ukernel.process import float_mode
@@ -44,3 +46,9 @@ def built_once(build: Callable[..., _Result], keep: int | None = None) -> Callab
             return under_lock(*key)
 
     return get
+
+
+def imported(name: str) -> ModuleType:
+    """A module of ours, imported under the lock so that no fork inherits half of it."""
+    with BUILD_LOCK:
+        return importlib.import_module(name)

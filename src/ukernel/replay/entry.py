@@ -12,16 +12,17 @@ from typing import Any
 from ukernel.codegen.alignment import CACHE_LINE
 from ukernel.codegen.control import Variable, counting, give_back, when
 from ukernel.codegen.ir import Function
-from ukernel.codegen.jit import Program, obstacle
+from ukernel.codegen.jit import Program
 from ukernel.codegen.memory import Index, Pointer, choose, pointer_parameters, stack, word
-from ukernel.codegen.targets import BASELINES, Target
+from ukernel.codegen.targets import Target
+from ukernel.codegen.toolchain import can_run_code
 from ukernel.codegen.values import Vec, where
 from ukernel.core.lists import MOST_AXES
-from ukernel.host.detection import host_cpu
 from ukernel.process.lock import built_once
 from ukernel.replay import python, walker
-from ukernel.replay.records import ALLOCATED, MOST_ARRAYS, Expected, Header, Made, Record
+from ukernel.replay.records import ALLOCATED, MOST_ARRAYS, Expected, Header, Made
 from ukernel.replay.walker import fields, operand
+from ukernel.runtime.fast_path import Record
 
 _RECORDS_KEPT = 64
 _MISSES_PER_REPLACEMENT = 32
@@ -43,8 +44,6 @@ class Entry:
 
     def function(self, on_miss: Callable[..., Any] | None) -> Callable[..., Any]:
         """`run(*inputs, out=None)`, which calls `on_miss` where no record fits."""
-        if not is_available():
-            return on_miss or _decline
         bind, definition = _compiled()
         function: Callable[..., Any] = bind(definition, _Binding((on_miss, self._records)), None)
         return function
@@ -64,19 +63,9 @@ class Entry:
 
 
 @built_once
-def can_walk() -> bool:
-    """Whether plans can run in this process."""
-    return host_cpu().arch in BASELINES and not obstacle()
-
-
-@built_once
 def is_available() -> bool:
     """Whether the cheap call can be used in this process."""
-    return sys.implementation.name == "cpython" and can_walk() and python.layout_is_as_assumed()
-
-
-def _decline(*inputs: Any, out: Any = None) -> None:
-    """`attempt`, where there is no cheap call."""
+    return sys.implementation.name == "cpython" and can_run_code() and python.layout_is_as_assumed()
 
 
 class _Binding(tuple[Any, list[Any]]):

@@ -27,12 +27,10 @@ from ukernel.codegen.operations import at_most
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec
 from ukernel.process.lock import at_fork, built_once
-from ukernel.process.threads import STACK_BYTES, wait_until_gone
+from ukernel.process.threads import MOST_THREADS, STACK_BYTES, wait_until_gone
 from ukernel.replay import python
 from ukernel.replay.walker import MOST_SLOTS, Share, fields
 
-MOST_THREADS = 256
-PARTS_PER_THREAD = 4  # so that a slow thread holds nobody up for long
 _SPINS = 2048  # each takes 10 to 40 ns, by CPU
 _SPINS_PER_YIELD = 64
 _REST_PER_DELAY = 16  # so that on a busy machine, such delays take a small share of the time

@@ -15,7 +15,8 @@ from ukernel.codegen.jit import Program
 from ukernel.codegen.memory import Pointer
 from ukernel.codegen.targets import BASELINES, Target
 from ukernel.host.detection import host_cpu
-from ukernel.replay.records import SPARE, WATCHER
+from ukernel.replay.records import SPARE
+from ukernel.runtime.watching import WATCHER
 
 _OBJECT = object.__basicsize__
 TYPE = _OBJECT - 8

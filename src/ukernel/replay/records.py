@@ -6,14 +6,7 @@ and body.
 """
 
 import ctypes
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
-
-Record: TypeAlias = tuple[bytes, Callable[..., Any] | None, Any, object, object]
-
-#: While calls are watched, the address of `(clock, note)`. The entry then calls
-#: `note(label, clock())` around each replay.
-WATCHER = ctypes.c_void_p(0)
+from typing import Any, NamedTuple
 
 #: The array of bytes that the last run has left for the next.
 SPARE = ctypes.c_void_p(0)

@@ -9,21 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.codegen.targets import best_target
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import BackendError
 from ukernel.core.parameters import outlined
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo, broadcasts_to
-from ukernel.planning.batches import plan_core_loop
-from ukernel.planning.elementwise import plan_elementwise
 from ukernel.registry.implementations import Row
-from ukernel.replay.entry import can_walk
+from ukernel.runtime.compiler import compiler
 from ukernel.runtime.cores import Cores, Dimensions
-from ukernel.runtime.loops import Returning, Windowed
-from ukernel.runtime.prepared import NativeLoop, Planned
+from ukernel.runtime.prepared import NativeLoop, Planned, Returning, Windowed
 from ukernel.runtime.runners import (
-    NativeRunner,
     PythonRunner,
     ReturningRunner,
     Runner,
@@ -151,10 +146,10 @@ def _windowed(prepared: Windowed, site: Site) -> Runner:
 
 @runner_for.register
 def _planned(prepared: Planned, site: Site) -> Runner:
-    if not can_walk():
+    if (native := compiler()) is None:
         raise BackendError(f"{site.label} has a plan, which needs llvmlite")
     terms = site.terms(prepared, prepared.axes, prepared.in_place)
-    return NativeRunner(terms, prepared.plan, prepared, site.watched_as)
+    return native.runner(terms, prepared.plan, prepared, site.watched_as)
 
 
 @runner_for.register
@@ -167,17 +162,16 @@ def _native_loop(loop: NativeLoop, site: Site) -> Runner:
     problem, terms, takes_strides = site.problem, site.terms(loop), site.takes_strides()
     inputs, outputs = len(problem.inputs), len(problem.outputs)
     dimensions = site.cores.dimensions(inputs, outputs)
-    if not can_walk():
+    if (native := compiler()) is None:
         if site.is_elementwise:
             return PythonRunner(terms, functools.partial(_iterate, loop, inputs), True, loop.cost)
         iterate = functools.partial(_iterate_cores, loop, dimensions)
         return PythonRunner(terms, iterate, takes_strides, loop.cost)
     if site.is_elementwise:
-        target = best_target(problem.cpu)
-        plan = functools.partial(plan_elementwise, loop, target, outputs, takes_strides)
+        plan = native.elementwise_plan(loop, problem.cpu, outputs, takes_strides)
     else:
-        plan = functools.partial(plan_core_loop, loop, dimensions, takes_strides)
-    return NativeRunner(terms, plan, loop, site.watched_as)
+        plan = native.batch_plan(loop, dimensions, takes_strides)
+    return native.runner(terms, plan, loop, site.watched_as)
 
 
 def _iterate(loop: NativeLoop, count: int, *arrays: Array) -> None:

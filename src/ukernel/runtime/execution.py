@@ -20,20 +20,16 @@ from ukernel.core.strided import Strided
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.window import Window
 from ukernel.interop.numbers import SCALAR_TYPES, plain_range
-from ukernel.planning.elementwise import prepare_for_loop
-from ukernel.planning.launch import NeedsContiguous, interpreter
-from ukernel.planning.recording import Recording, placeholder
 from ukernel.process import float_mode
 from ukernel.registry.implementations import failure_in_prepare
 from ukernel.registry.selection import Selection
-from ukernel.replay import entry
-from ukernel.replay.records import MOST_ARRAYS, Record
-from ukernel.runtime import checks, watching
-from ukernel.runtime import precompile as rehearsal
+from ukernel.runtime import checks, precompile, watching
 from ukernel.runtime.adapters import Site, runner_for
+from ukernel.runtime.compiler import compiler, new_fast_path
 from ukernel.runtime.definition import Definition
-from ukernel.runtime.prepared import NativeLoop
-from ukernel.runtime.runners import NativeRunner, NotRecordable
+from ukernel.runtime.fast_path import Record, Recording, placeholder
+from ukernel.runtime.prepared import NativeLoop, NeedsContiguous
+from ukernel.runtime.runners import NotRecordable
 
 Infos: TypeAlias = Sequence[TensorInfo]
 
@@ -74,7 +70,7 @@ class Execution:
         # An elementwise row that divides its own work also broadcasts for itself.
         is_as_given = site.is_elementwise and self._runner.terms.own_axes is not None
         self._cores = None if is_as_given else definition.cores
-        self._entry = entry.Entry()
+        self._entry = new_fast_path()
 
     def __reduce__(self) -> Any:
         return self._reduced
@@ -83,28 +79,27 @@ class Execution:
         """The quickest way in to `run`."""
         return self._entry.function(self.run)
 
-    def rehearse(self, values: Sequence[Any], out: Any) -> None:
+    def precompile(self, values: Sequence[Any], out: Any) -> None:
         """Build the code for every size. Arrays among these show the layout that is to come."""
-        problem = self._problem
-        if type(self._runner) is not NativeRunner:
+        problem, native = self._problem, compiler()
+        if native is None or not self._runner.is_native:
             return
-        interpreter()
         is_a_loop = type(self.prepared) is NativeLoop and self._cores and not self._cores.signature
         if is_a_loop and all(x.contiguous for x in problem.operands):
-            prepare_for_loop(self.prepared, problem, self._threads)
+            native.precompile_loop(self.prepared, problem, self._threads)
             return
         count, samples = len(problem.inputs), []
         arrays = [*[*values, *[None] * count][:count], *checks.listed_outputs(out)]
         stated = [
             n for x in outlined(problem.params).values() if type(x) is np.ndarray for n in x.shape
         ]
-        for infos in rehearsal.spanning(problem.inputs, stated, lambda x: self._inferred(x, ())):
+        for infos in precompile.spanning(problem.inputs, stated, lambda x: self._inferred(x, ())):
             laid_out = list(itertools.starmap(_laid_out, itertools.zip_longest(infos, arrays)))
             inputs, outputs = laid_out[:count], laid_out[count:]
             if any(x.size for x in outputs):
                 whole = [(0, size) for size in outputs[0].shape]
                 samples.append((self._arranged(inputs, outputs), whole))
-        self._runner.rehearse(samples, self._threads)
+        self._runner.precompile(samples, self._threads)
 
     def window(self, *values: Any) -> Window:
         """The whole of the work for these inputs."""
@@ -134,7 +129,9 @@ class Execution:
 
     def record(self, values: Sequence[Any], given: Sequence[Array], scope: Scope) -> Record | None:
         """A record of a call that `can_record`, unless it needs Python's help."""
-        recording, problem = Recording(self._threads), self._problem
+        native = compiler()
+        assert native is not None
+        recording, problem = native.recording(self._threads), self._problem
         try:
             inputs = [self._argument(recording, k, x, scope) for k, x in enumerate(values)]
             scope.add_arguments(recording)
@@ -219,8 +216,8 @@ class Execution:
         arrays = [value for value in values if type(value) not in SCALAR_TYPES]
         operands = [*arrays, *given]
         return (
-            entry.is_available()
-            and len(self._problem.operands) + 2 <= MOST_ARRAYS
+            (native := compiler()) is not None
+            and native.can_record(len(self._problem.operands))
             and all(
                 type(x) is np.ndarray and x.flags.aligned and x.dtype.isnative for x in operands
             )

@@ -25,12 +25,12 @@ from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.interop.numbers import Numbers, plain_range
-from ukernel.planning.recording import Recording
 from ukernel.registry.selectable import Selectable
 from ukernel.registry.selection import Selection
-from ukernel.replay.entry import Entry
+from ukernel.runtime.compiler import new_fast_path
 from ukernel.runtime.definition import Definition, model_among
 from ukernel.runtime.execution import Infos, Scope
+from ukernel.runtime.fast_path import FastPath, Recording
 from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.runners import NotRecordable
 
@@ -74,7 +74,7 @@ class Calls:
         _everyones.add(self)
 
     def clear(self) -> None:
-        self.records: dict[Hashable, Entry] = {}
+        self.records: dict[Hashable, FastPath] = {}
         #: The policy and the table's version at the last call with no keywords, and its `attempt`.
         self.latest: tuple[object, int, Any] = None, 0, None
         self._choices: list[Choice] = []
@@ -84,7 +84,7 @@ class Calls:
         if len(self.records) >= _KEPT:
             with contextlib.suppress(RuntimeError, StopIteration):  # another thread is at it too
                 self.records.pop(next(iter(self.records)), None)
-        self.records[key] = Entry()
+        self.records[key] = new_fast_path()
 
     def choice_for(self, call: object) -> Choice | None:
         """An earlier call's choice, if selecting again would give the same row."""

@@ -26,7 +26,7 @@ from ukernel.runtime import checks, oneshot, watching
 from ukernel.runtime.definition import Definition
 from ukernel.runtime.execution import Execution
 from ukernel.runtime.kernel import Kernel
-from ukernel.runtime.loops import Returning
+from ukernel.runtime.prepared import Returning
 from ukernel.runtime.signature import Signature
 
 P = ParamSpec("P")
@@ -219,7 +219,7 @@ class Operator(Selectable, Generic[P, R]):
             with watching.compiling(label):
                 execution = Execution(definition, selection, threads, reduced, label)
                 if not is_one_shot:
-                    execution.rehearse(args, out)
+                    execution.precompile(args, out)
         return oneshot.Choice(Kernel(row.name, row.backend, problem, execution), selection)
 
     def _keyed(

@@ -1,4 +1,4 @@
-"""What `prepare` may return for native code: a loop with a ufunc's signature, or a whole plan."""
+"""What `prepare` may return, besides a plain function that writes its outputs."""
 
 import ctypes
 from collections.abc import Callable
@@ -71,6 +71,32 @@ class Planned:
     axes: tuple[int, ...] | None = None
     in_place: bool = False
     assembly: Callable[[], str] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Windowed:
+    """A row that divides its own work: `run(*inputs, *outputs, window)`.
+
+    It is given whole arrays, and writes only the window, which is cut only along `axes`. `cost` is
+    the time per byte over that of a copy, and decides how soon threads are worth it.
+    """
+
+    run: Callable[..., object]
+    axes: tuple[int, ...]
+    assembly: Callable[[], str] | None = None
+    _: KW_ONLY
+    cost: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Returning:
+    """A row like the reference: `compute(*inputs)` returns the result, or a tuple of results."""
+
+    compute: Callable[..., Any]
+
+
+class NeedsContiguous(Exception):
+    """Raised by a plan, to be traced again on contiguous copies of its arrays."""
 
 
 def _address_of(name: str, value: Any) -> int:

@@ -1,7 +1,6 @@
 """Runners: the one form in which the runtime knows a row, whatever `prepare` returned."""
 
 import abc
-import contextlib
 import functools
 import math
 import sys
@@ -13,23 +12,19 @@ import numpy as np
 
 from ukernel.core import dtypes
 from ukernel.core.dtypes import Array
-from ukernel.core.errors import BackendError, ValidationError
+from ukernel.core.errors import BackendError
 from ukernel.core.strided import Strided
 from ukernel.core.tensors import untraced
-from ukernel.core.window import Window
+from ukernel.core.window import Bounds, Window
 from ukernel.interop.rounding import convert
-from ukernel.planning.launch import Bounds, FixedPlan, Launch, NeedsContiguous
-from ukernel.planning.recording import Recording
-from ukernel.planning.variants import Repertoire
-from ukernel.process import float_mode
-from ukernel.process.threads import share
-from ukernel.replay.pool import MOST_THREADS
-from ukernel.runtime import scheduler, watching
+from ukernel.process.threads import MOST_THREADS, share
+from ukernel.runtime import scheduler
+from ukernel.runtime.fast_path import Recording
+from ukernel.runtime.prepared import NeedsContiguous
 
 #: Arranged arrays that need not exist, and the window of all their work.
 Sample: TypeAlias = tuple[Sequence[Strided], Bounds]
 
-_PLANS_KEPT = 16
 # A function like the reference makes wide temporaries. In blocks of this size, they stay small.
 _ELEMENTS_PER_BLOCK = 1 << 16
 
@@ -68,6 +63,7 @@ class Runner(abc.ABC):
     """Runs a row on arranged arrays, inputs first, in which no output overlaps an input."""
 
     can_make_outputs = False
+    is_native = False
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
@@ -75,6 +71,9 @@ class Runner(abc.ABC):
     @abc.abstractmethod
     def record(self, recording: Recording, arrays: Sequence[Strided]) -> None:
         """Trace the run. Raises `NeedsContiguous` or `NotRecordable` if Python must take part."""
+
+    def precompile(self, samples: Sequence[Sample], threads: int) -> None:  # noqa: B027
+        """Build all the code that these runs need, and so any run between them."""
 
     def run(self, arrays: Sequence[Strided], window: Window, threads: int) -> None:
         """Do the work in `window`."""
@@ -119,50 +118,6 @@ class Runner(abc.ABC):
             if copy is not out:
                 written: Any = (*window.slices, ...) if self.terms.own_axes else ...
                 out.array()[written] = copy.array().reshape(out.shape)[written]
-
-
-class NativeRunner(Runner):
-    """Runs a plan."""
-
-    def __init__(
-        self, terms: Terms, plan: Callable[..., None], keepalive: object, label: watching.Label
-    ) -> None:
-        super().__init__(terms)
-        self._plan, self._keepalive, self._label = plan, keepalive, label
-        self._plans: dict[object, FixedPlan] = {}
-        self._repertoire = Repertoire()
-
-    def rehearse(self, samples: Sequence[Sample], threads: int) -> None:
-        """Build all the code that these runs need, and so any run between them."""
-
-        def trace(arrays: Sequence[Strided], window: Bounds) -> None:
-            FixedPlan(self._plan, arrays, window, Launch(threads, self._repertoire))
-
-        def trace_all() -> None:
-            for arrays, window in samples:
-                with contextlib.suppress(ValidationError):  # such sizes will be refused
-                    try:
-                        trace(arrays, window)
-                    except NeedsContiguous:
-                        trace(list(map(_as_if_copied, arrays)), window)
-
-        self._repertoire.rehearse(trace_all)
-
-    def record(self, recording: Recording, arrays: Sequence[Strided]) -> None:
-        recording.keep(self._keepalive)
-        recording.repertoire = self._repertoire
-        self._plan(recording, *arrays)
-
-    def _run_as_is(self, arrays: Sequence[Strided], window: Window, threads: int) -> None:
-        layout = window.bounds, threads, *[(x.shape, x.strides) for x in arrays]
-        plan = self._plans.get(layout)
-        if plan is None:
-            if len(self._plans) >= _PLANS_KEPT:
-                self._plans.clear()
-            with float_mode.standard(), watching.compiling(self._label):
-                launch = Launch(threads, self._repertoire)
-                plan = self._plans[layout] = FixedPlan(self._plan, arrays, window.bounds, launch)
-        plan.run(arrays)
 
 
 class PythonRunner(Runner):
@@ -326,14 +281,7 @@ def _is_packed(array: Strided) -> bool:
     return _is_plain(array) and array.is_contiguous and not array.is_spread
 
 
-def _as_if_copied(array: Strided) -> Strided:
-    shape = array.shape
-    if array.is_spread:
-        shape = (*shape[: -array.core], math.prod(shape[-array.core :]))
-    return _with_the_core_of(array, Strided.packed(0, shape, array.dtype))
-
-
-def _with_the_core_of(array: Strided, copy: Strided) -> Strided:
+def with_the_core_of(array: Strided, copy: Strided) -> Strided:
     return replace(copy, core=1 if array.is_spread else array.core, line=array.line)
 
 
@@ -350,4 +298,4 @@ def _copy(array: Strided, is_input: bool, may_repeat: bool) -> Strided:
     copy = array.array().astype(dtype, order="C") if is_input else np.empty(array.shape, dtype)
     if array.is_spread:
         copy = copy.reshape(*array.shape[: -array.core], math.prod(array.shape[-array.core :]))
-    return _with_the_core_of(array, Strided.of(copy))
+    return with_the_core_of(array, Strided.of(copy))

@@ -1,6 +1,6 @@
 """How many parts a Python row's work is cut into."""
 
-from ukernel.replay.pool import PARTS_PER_THREAD
+from ukernel.process.threads import PARTS_PER_THREAD
 
 # The cheapest kernels get through this in about 300 µs, which repays starting a thread.
 _BYTES_PER_PART = 16 << 20

@@ -1,6 +1,7 @@
 """`uk.watch`: what ran, for how long, and what fell back."""
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import threading
@@ -17,7 +18,10 @@ from ukernel.core.tensor_info import TensorInfo
 from ukernel.process.lock import at_fork
 from ukernel.registry.profile.measurements import duration
 from ukernel.registry.selection import Selection
-from ukernel.replay.records import WATCHER
+
+#: While calls are watched, the address of `(clock, note)`. The entry then calls
+#: `note(label, clock())` around each replay.
+WATCHER = ctypes.c_void_p(0)
 
 _MOST_LINES = 1000  # beyond these, a row's problems share one
 _OTHERS = "(other problems)"

@@ -5,13 +5,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ukernel.core.errors import ValidationError, unknown
-from ukernel.fusion.operators import Fused
-from ukernel.fusion.samples import sample_for
 from ukernel.registry.implementations import REFERENCE, Row
 from ukernel.registry.plugins import backend_names
 from ukernel.registry.policy import current_policy, under
 from ukernel.registry.selectable import operators, waiting_rows
 from ukernel.registry.table import TABLE
+from ukernel.testing.chains import sample_chains
 from ukernel.testing.lookup import import_for_waiting_rows
 from ukernel.testing.reproduction import ConformanceError
 from ukernel.testing.samples import AnyOperator, cases_of
@@ -52,9 +51,11 @@ def subjects(
         if rows := list(filter(is_wanted, each.rows())):
             own = cases_of(each, cases)
             found += [Subject(each, row, own, cases is not None) for row in rows]
-    TABLE.complete(Fused)
-    for row in filter(is_wanted, Fused.own_rows.values() if operator is None else []):
-        chain, samples = sample_for(row)
+    TABLE.complete(sample_chains().Fused)
+    for row in filter(
+        is_wanted, sample_chains().Fused.own_rows.values() if operator is None else []
+    ):
+        chain, samples = sample_chains().sample_for(row)
         found.append(Subject(chain, row, samples))
     if kernel is not None and not found:
         hint = unknown("kernel", kernel, names)

@@ -14,11 +14,11 @@ from ukernel.core import dtypes
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion.samples import samples_for
 from ukernel.registry.implementations import Row
 from ukernel.registry.selectable import is_our_own
 from ukernel.runtime.cases import Case, Resizable
 from ukernel.selectors.base import DTYPE, RANK
+from ukernel.testing.chains import sample_chains
 from ukernel.testing.lengths import could_match
 from ukernel.testing.samples import (
     AnyOperator,
@@ -88,7 +88,7 @@ def _changes(operator: AnyOperator, row: Row, case: Case) -> list[list[Change]]:
     infos, named = described(operator, case), row.when.named(DTYPE)
     is_negated = any(leaf.wanted for leaf in {*row.when.leaves()} - {*row.when.asking()})
     # A library's own cases may leave out dtypes that its function was never meant for.
-    takes_any = is_our_own(operator) and samples_for(operator) is None
+    takes_any = is_our_own(operator) and sample_chains().samples_for(operator) is None
     names = dtypes.ALL if takes_any and (is_negated or not named) else named
     pairs = itertools.product(dtypes.available(names), repeat=min(len(infos), 2))
     ranks = itertools.product([None, *row.when.named(RANK)], repeat=min(len(infos), 2))

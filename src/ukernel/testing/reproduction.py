@@ -13,8 +13,8 @@ from ukernel.core.errors import ValidationError, unknown
 from ukernel.core.problem import shown
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion.samples import samples_for
 from ukernel.registry.policy import current_policy, under
+from ukernel.testing.chains import sample_chains
 from ukernel.testing.derived import cases_for
 from ukernel.testing.harness import Fault, NotForThisRow, Trial
 from ukernel.testing.lookup import find_operator, harness_for
@@ -49,7 +49,9 @@ def replay(
     harness = harness_for(operator)
     with under(current_policy().with_every_row()):
         if isinstance(trial, int):
-            chosen = cases_of(operator, samples_for(operator) if cases is None else cases)
+            chosen = cases_of(
+                operator, sample_chains().samples_for(operator) if cases is None else cases
+            )
             chosen = cases_for(operator, rows[kernel], chosen, derives=cases is None)
             numbered = next(
                 islice(harness.trials(rows[kernel], chosen, thinning), trial, None), None

@@ -17,8 +17,8 @@ from typing import Any, Literal
 from ukernel.core.errors import BackendWarning, summary
 from ukernel.registry.implementations import Row
 from ukernel.registry.policy import current_policy, under, use
-from ukernel.replay.entry import Entry
 from ukernel.runtime.cases import Case
+from ukernel.runtime.compiler import new_fast_path
 from ukernel.selectors.base import HOST, STATE
 from ukernel.testing.coverage import Coverage
 from ukernel.testing.derived import cases_for
@@ -154,7 +154,7 @@ class _Child:
     """The process in which one subject is being checked."""
 
     def __init__(self, subject: Subject) -> None:
-        Entry()  # compiled once here, not in every child
+        new_fast_path()  # compiled once here, not in every child
         can_fork = sys.platform not in ("win32", "darwin")  # Accelerate can crash in a forked child
         context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
         self._subject, self._progress = subject, context.RawValue("q", -1)

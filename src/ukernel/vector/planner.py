@@ -19,7 +19,7 @@ from ukernel.planning.batches import each_place
 from ukernel.planning.buffers import turn_over
 from ukernel.planning.elementwise import plan_elementwise
 from ukernel.planning.launch import Launch, run_once
-from ukernel.replay.pool import PARTS_PER_THREAD
+from ukernel.process.threads import PARTS_PER_THREAD
 from ukernel.vector.formula import Arguments, Compiled, Formula
 
 _Variant = TypeVar("_Variant")

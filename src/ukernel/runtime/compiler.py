@@ -1,0 +1,63 @@
+"""All that the runtime asks of a compiler, which it looks up by name when it first needs one.
+
+The framework works without a compiler: native loops then run through NumPy's iterator, plans are
+refused, and there is no fast path. `core/toolchain.py` has the part that selection needs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias, cast
+
+from ukernel.core.cpu import Cpu
+from ukernel.core.problem import Problem
+from ukernel.core.toolchain import toolchain
+from ukernel.process.lock import built_once, imported
+from ukernel.runtime.cores import Dimensions
+from ukernel.runtime.fast_path import FastPath, NoFastPath, Recording
+from ukernel.runtime.prepared import NativeLoop
+from ukernel.runtime.runners import Runner, Terms
+from ukernel.runtime.watching import Label
+
+Plan: TypeAlias = Callable[..., None]
+
+
+class Compiler(Protocol):
+    """The fast path, and runners for native code."""
+
+    def fast_path(self) -> FastPath:
+        """A new fast path, with no records."""
+
+    def can_record(self, operands: int) -> bool:
+        """Whether the fast path can take a call with so many inputs and outputs."""
+
+    def recording(self, threads: int) -> Recording:
+        """A new recording of a call that may use so many threads."""
+
+    def runner(self, terms: Terms, plan: Plan, keepalive: object, label: Label) -> Runner:
+        """The runner for a plan."""
+
+    def elementwise_plan(
+        self, loop: NativeLoop, cpu: Cpu, outputs: int, takes_strides: bool
+    ) -> Plan:
+        """The plan that runs an elementwise loop on operands in any layout."""
+
+    def batch_plan(
+        self, loop: NativeLoop, dimensions: Sequence[Dimensions], takes_strides: bool
+    ) -> Plan:
+        """The plan that runs a loop with core dimensions over a batch."""
+
+    def precompile_loop(self, loop: NativeLoop, problem: Problem, threads: int) -> None:
+        """Build what an elementwise loop's plan may need on arrays in C order."""
+
+
+@built_once
+def compiler() -> Compiler | None:
+    """The compiler, or `None` if this process cannot run generated code."""
+    if not toolchain().can_run_code():
+        return None
+    return cast("Compiler", imported("ukernel.planning.compiler"))
+
+
+def new_fast_path() -> FastPath:
+    """A fast path with no records, which declines every call if there is no compiler."""
+    found = compiler()
+    return found.fast_path() if found else NoFastPath()
