@@ -20,7 +20,7 @@ def picks_rightly(dtype: str, wanted: str) -> bool:
 
 def can_run(subject: Subject) -> bool:
     """False for a generated row whose target this CPU lacks."""
-    target = getattr(subject.row.prepare, "target", None)
+    target = getattr(subject.implementation.prepare, "target", None)
     return target is None or target.runs_on(uk.host_cpu())
 
 
@@ -38,7 +38,7 @@ def main() -> int:
     picks = [picks_rightly(*pick.split("=")) for pick in options.pick]
     runnable, chosen = list(filter(can_run, subjects())), {}
     for pattern in options.patterns:
-        matches = {str(s): s for s in runnable if fnmatchcase(s.row.name, pattern)}
+        matches = {str(s): s for s in runnable if fnmatchcase(s.implementation.name, pattern)}
         if not matches:
             sys.exit(f"no row that can run here is named {pattern!r}")
         chosen |= matches

@@ -105,7 +105,7 @@ def table():
             for arch, features in everything.items():
                 problem = op.problem(*case.inputs, cpu=uk.Cpu(arch, features), **case.keywords)
                 first = problem.operands[0]
-                for row in filter(lambda row: row.when(problem), op.rows()):
+                for row in filter(lambda row: row.when(problem), op.implementations()):
                     kind = row.prepare.target.name if row.backend == "simd" else row.backend
                     takes.get(kind, set()).add(
                         "q" * bool(first.quant) + short_name(first.dtype_name)

@@ -26,7 +26,7 @@ def scratch_table():
     holders = [*catalogue.values(), Fused]
     for holder in holders:
         TABLE.complete(holder)
-    rows = {row for holder in holders for row in holder.own_rows.values()}
+    rows = {row for holder in holders for row in holder.own_implementations.values()}
     by_name, backends, features = TABLE.by_name(), dict(TABLE._backends), dict(DEFINED)
     yield
     TABLE._by_name, TABLE._backends = by_name, backends

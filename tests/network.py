@@ -19,7 +19,7 @@ def run(targets=None):
         info = uk.TensorInfo.of(x, x_quant)
         name = operator.explain(info, **params).chosen
         if targets:
-            rows = {row.name for row in operator.rows()}
+            rows = {row.name for row in operator.implementations()}
             name = next(n for t in targets if (n := f"{t}_{name.partition('_')[2]}") in rows)
         kernel = operator.configure(info, kernel=name, **params)
         layers.append((kernel.name, kernel.run(x)))

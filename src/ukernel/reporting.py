@@ -18,7 +18,7 @@ from ukernel.registry.plugins import Backend
 from ukernel.registry.policy import Policy, current_policy
 from ukernel.registry.profile.current import current_profile
 from ukernel.registry.profile.likeness import is_the_same_cpu
-from ukernel.registry.selectable import operators, waiting_rows
+from ukernel.registry.selectable import operators, waiting_implementations
 from ukernel.registry.table import TABLE
 from ukernel.selectors.base import HOST
 from ukernel.testing.samples import TYPICAL_SIZE, AnyOperator, of_size, problem_of, typical_cases
@@ -75,8 +75,12 @@ def report(cpu: Cpu | None = None) -> Report:
                 for each in backends
             ],
             "waiting": [
-                {"operator": row.operator, "kernel": row.name, "backend": row.backend}
-                for row in waiting_rows()
+                {
+                    "operator": implementation.operator,
+                    "kernel": implementation.name,
+                    "backend": implementation.backend,
+                }
+                for implementation in waiting_implementations()
             ],
             "policy": {
                 "backends": None if policy.backends is None else list(policy.backends),
@@ -95,8 +99,20 @@ def report(cpu: Cpu | None = None) -> Report:
 def machine_facts(board: Cpu | None = None) -> dict[str, Any]:
     """The report's `cpu`, `features` and `vector` entries."""
     cpu = current_policy().cpu(board)
-    rows = [*waiting_rows(), *(row for each in operators().values() for row in each.rows())]
-    selectors = {each for row in rows for each in (row.when, row.prefer) if each is not None}
+    implementations = [
+        *waiting_implementations(),
+        *(
+            implementation
+            for each in operators().values()
+            for implementation in each.implementations()
+        ),
+    ]
+    selectors = {
+        each
+        for implementation in implementations
+        for each in (implementation.when, implementation.prefer)
+        if each is not None
+    }
     asked_for = {name for selector in selectors for name in selector.named(HOST)}
     features = {
         name: {"present": name in cpu.features, "note": cpu.note(name), "used": name in asked_for}
@@ -140,10 +156,13 @@ def cache_lines(facts: Mapping[str, Any]) -> list[str]:
     return ["Cache of machine code", f"  {facts['path']}", f"  {state}"]
 
 
-def aligned(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
+def aligned(implementations: Sequence[Sequence[str]], indent: str = "") -> list[str]:
     """Rows of cells as lines, in columns as wide as they need to be."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
+    widths = [max(map(len, column)) for column in zip(*implementations, strict=True)]
+    return [
+        (indent + "  ".join(map(str.ljust, implementation, widths))).rstrip()
+        for implementation in implementations
+    ]
 
 
 def wrapped(label: str, text: str) -> list[str]:
@@ -172,8 +191,11 @@ def _choices(operator: AnyOperator, policy: Policy, cpu: Cpu | None) -> dict[str
     for dtype, case in typical_cases(operator).items():
         problem = problem_of(operator, of_size(operator, case), cpu)
         selection = operator.select(problem, policy)
-        row = selection.row
-        found[dtype] = {"kernel": row and row.name, "backend": row and row.backend}
+        implementation = selection.implementation
+        found[dtype] = {
+            "kernel": implementation and implementation.name,
+            "backend": implementation and implementation.backend,
+        }
         if selection.figures:
             found[dtype]["measured"] = selection.figures
     return found
@@ -211,9 +233,11 @@ def _backend_lines(
         error = "not loaded, since the policy leaves it out" if "left_out" in backend else error
         state = f"{backend['version']} {error}".strip() or "no version"
         yield from wrapped(f"  {backend['name']:{width}}  ", state)
-    for row in waiting:
-        text = f"row {row['kernel']} waits for {row['operator']} to be defined"
-        yield from wrapped(f"  {row['backend']:{width}}  ", text)
+    for implementation in waiting:
+        text = (
+            f"row {implementation['kernel']} waits for {implementation['operator']} to be defined"
+        )
+        yield from wrapped(f"  {implementation['backend']:{width}}  ", text)
 
 
 def _policy_lines(policy: Mapping[str, Any]) -> list[str]:
@@ -250,8 +274,16 @@ def _row_lines(chosen: Mapping[str, Any], unreported: Mapping[str, str]) -> Iter
             short = "q" + short_name(dtype[1:]) if dtype[0] == "q" else short_name(dtype)
             served[choice["kernel"] or "no row"].append(short)
         # A name such as avx2_f32_exp says which dtype it serves, and can share a line.
-        plain = [row for row, (first, *more) in served.items() if not more and f"_{first}_" in row]
-        others = [f"{row} for {' '.join(served[row])}" for row in served if row not in plain]
+        plain = [
+            implementation
+            for implementation, (first, *more) in served.items()
+            if not more and f"_{first}_" in implementation
+        ]
+        others = [
+            f"{implementation} for {' '.join(served[implementation])}"
+            for implementation in served
+            if implementation not in plain
+        ]
         others += [
             f"{dtype} by measurement: {choice['measured']}"
             for dtype, choice in choices.items()

@@ -14,8 +14,12 @@ THINNING = 23
 
 
 def param(subject):
-    is_narrower = subject.row.name.startswith("avx2_") and "avx512f" in uk.host_cpu().features
-    is_slow = is_narrower or zlib.crc32(subject.row.name.partition("_")[2].encode()) % 8 > 0
+    is_narrower = (
+        subject.implementation.name.startswith("avx2_") and "avx512f" in uk.host_cpu().features
+    )
+    is_slow = (
+        is_narrower or zlib.crc32(subject.implementation.name.partition("_")[2].encode()) % 8 > 0
+    )
     return pytest.param(subject, id=str(subject), marks=[pytest.mark.slow] * is_slow)
 
 

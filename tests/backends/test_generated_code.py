@@ -56,13 +56,13 @@ def programs_by_row(target):
         return [operator.problem(*case.inputs, cpu=board, **case.keywords) for case in cases]
 
     return {
-        s.row.name: {
+        s.implementation.name: {
             program
-            for problem in filter(s.row.when, problems(s.operator, *s.cases))
-            for program in s.row.prepare.programs(problem)
+            for problem in filter(s.implementation.when, problems(s.operator, *s.cases))
+            for program in s.implementation.prepare.programs(problem)
         }
         for s in simd_subjects()
-        if s.row.prepare.target is target
+        if s.implementation.prepare.target is target
     }
 
 
@@ -82,7 +82,9 @@ def innermost_loops(text):
 
 
 def stems(target):
-    names = (s.row.name for s in simd_subjects() if s.row.prepare.target is target)
+    names = (
+        s.implementation.name for s in simd_subjects() if s.implementation.prepare.target is target
+    )
     return {name.removeprefix(f"{target.name}_") for name in names}
 
 
@@ -175,7 +177,7 @@ def test_a_products_sums_stay_in_their_registers(target):
     x, out = (uk.TensorInfo((50, n), "int8", quant) for n in (2048, 128))
     weights = np.ones((128, 2048), np.int8)
     problem = uk.dense.problem(x, weights=weights, weights_quant=quant, out=out, cpu=cpu)
-    (row,) = (row for row in uk.dense.rows() if row.name == f"{target.name}_int8_dense")
+    (row,) = (row for row in uk.dense.implementations() if row.name == f"{target.name}_int8_dense")
     found = innermost_loops(assembly(row.prepare.programs(problem)[-1]))
     count = 80 if target is NEON_DOT else 24
     (loop,) = (loop for loop in found if len(re.findall(r"\t(vpdpbusd|sdot)\t", loop)) == count)
@@ -190,8 +192,8 @@ def test_neon_shuffles_strided_data_with_tbl():
 def test_a_kernel_shows_its_assembly(target):
     if not target.runs_on(uk.host_cpu()):
         pytest.skip(f"this CPU cannot run {target.name}")
-    subject = next(s for s in simd_subjects() if s.row.prepare.target is target)
-    operator, name = subject.operator, subject.row.name
+    subject = next(s for s in simd_subjects() if s.implementation.prepare.target is target)
+    operator, name = subject.operator, subject.implementation.name
     case = next(c for c in subject.cases if operator.validate(*c.inputs, kernel=name, **c.keywords))
     text = operator.configure(*case.inputs, kernel=name, **case.keywords).assembly()
     assert any(assembly(program) in text for program in programs_by_row(target)[name])

@@ -53,7 +53,9 @@ class Call(NamedTuple):
         return f"{target.name}_{self.stem}"
 
     def row(self, target):
-        return next((row for row in self.operator.rows() if row.name == self.name(target)), None)
+        return next(
+            (row for row in self.operator.implementations() if row.name == self.name(target)), None
+        )
 
     def run(self, target):
         kernel = self.operator.configure(
@@ -110,7 +112,7 @@ def along_the_leading_axis(case):
 @functools.cache
 def baseline_rows():
     found = subjects(backend="simd")
-    return [s for s in found if s.row.prepare.target is BASELINE]
+    return [s for s in found if s.implementation.prepare.target is BASELINE]
 
 
 @functools.cache
@@ -118,7 +120,7 @@ def calls_by_row(operator):
     """For each row, a call for each of its programs: the largest case that uses it."""
     found = []
     for subject in (s for s in baseline_rows() if s.operator is operator):
-        row, chosen, cases = subject.row, {}, subject.cases
+        row, chosen, cases = subject.implementation, {}, subject.cases
         if operator.definition.cores and operator.definition.cores.takes_axis:
             cases = [*cases, *along_the_leading_axis(cases[0])]
         problems = [(operator.problem(*c.inputs, **c.keywords), c) for c in cases]

@@ -150,7 +150,7 @@ def test_processes_fill_it_at_once_and_one_is_killed_as_it_writes(folder):
 
 
 def test_it_is_bounded_and_leaves_other_files_alone(folder, monkeypatch, capsys):
-    monkeypatch.setattr(cache, "MOST_BYTES", 10_000)
+    monkeypatch.setattr(cache, "MAX_BYTES", 10_000)
     for number in range(200):
         cache.store(str(number), bytes(968))
     (folder / "my.code").write_text("mine")

@@ -363,7 +363,9 @@ def test_a_softmax_and_a_cosine_are_one_kernel_each():
     for function, inputs in ((softmax, [a]), (cosine, [a, b])):
         fused = uk.fuse(function)
         np.testing.assert_allclose(fused(*inputs), function(*inputs), rtol=1e-5, atol=1e-7)
-        row = next(row for row in fused.rows() if row.name == fused.explain(*inputs).chosen)
+        row = next(
+            row for row in fused.implementations() if row.name == fused.explain(*inputs).chosen
+        )
         assert len(row.prepare.programs(fused.problem(*inputs))) == 1
 
 
@@ -484,7 +486,7 @@ def test_new_constants_shapes_and_scales_compile_nothing():
     def programs(x, factor):
         quant = uk.Quantization(factor)
         chain = uk.fuse(lambda x: uk.quantize(x * factor, quant=quant, dtype="int8"))
-        row = next(row for row in chain.rows() if row.name == chain.explain(x).chosen)
+        row = next(row for row in chain.implementations() if row.name == chain.explain(x).chosen)
         return row.prepare.programs(chain.problem(x))
 
     assert programs(X, 0.1) == programs(X[0], 7.0)

@@ -10,27 +10,22 @@ import ukernel.toolkit
 
 PACKAGE = Path(ukernel.__file__).parent
 
-# Each imports only from those before it.
-ORDER = [
+# Each imports only from those before it, inside functions too.
+FRAMEWORK = [
+    "process",
     "core",
+    "interop",
+    "host",
     "selectors",
     "registry",
-    "codegen",
-    "native",
     "runtime",
-    "vector",
-    "ops",
-    "fusion",
-    "toolkit",
-    "reporting",
     "testing",
     "tuning",
-    "cli",
-    "__init__",
-    "backends",
-    "__main__",
-    "_pyinstaller",
+    "reporting",
 ]
+COMPILER = ["codegen", "replay", "planning", "vector"]
+BUILT_ON_BOTH = ["ops", "fusion", "toolkit", "cli", "__init__", "backends"]
+ORDER = [*FRAMEWORK, *COMPILER, *BUILT_ON_BOTH, "__main__", "_pyinstaller"]
 
 
 def imports(path):

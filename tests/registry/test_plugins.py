@@ -33,7 +33,7 @@ with warnings.catch_warnings(record=True) as caught:
 print(json.dumps({
     "chosen": kernel.name,
     "result": kernel.run(np.ones(3, "float32")).tolist(),
-    "rows": [row.name for row in uk.exp.rows() if row.priority > -100],
+    "rows": [row.name for row in uk.exp.implementations() if row.priority > -100],
     "warnings": [str(w.message) for w in caught if w.category is uk.BackendWarning],
     "backends": report.as_dict()["backends"],
     "text": " ".join(str(report).split()),
@@ -193,7 +193,7 @@ def test_each_selection_is_logged_at_debug(caplog):
 
 
 def test_an_installed_backend_comes_before_local_however_it_is_spelt(tmp_path):
-    script = HEADER + "uk.exp.register('mine')(print); print(uk.exp.rows()[0].name)"
+    script = HEADER + "uk.exp.register('mine')(print); print(uk.exp.implementations()[0].name)"
     site = install(tmp_path, "zeta", hook("add(registry, 'theirs')"))
     assert python([site], "-c", script).stdout.split() == ["theirs"]
 
@@ -343,11 +343,12 @@ def test_the_built_in_backends_register_at_first_use_and_miss_nothing(site):
 from ukernel.registry.table import TABLE
 first = {}
 for name in sorted(uk.ops.__all__, reverse=bool(int(sys.flags.optimize))):
-    first[name] = len(getattr(uk, name).rows())
+    first[name] = len(getattr(uk, name).implementations())
     if len(first) == 1:
-        print(len(uk.conv2d.own_rows))
+        print(len(uk.conv2d.own_implementations))
 TABLE.complete(uk.toolkit.Fused)
-print(TABLE._deferred, all(len(getattr(uk, name).rows()) == n for name, n in first.items()))
+now = {name: len(getattr(uk, name).implementations()) for name in first}
+print(TABLE._deferred, now == first)
 """
     for order in ("", "1"):
         assert printed(site, "import ukernel.toolkit" + script, PYTHONOPTIMIZE=order) == [

@@ -51,7 +51,7 @@ def test_a_row_of_one_fused_lambda_does_not_serve_another():
 
 
 def test_rows_die_with_their_operator():
-    prepare = weakref.ref(make(2).rows()[0].prepare)
+    prepare = weakref.ref(make(2).implementations()[0].prepare)
     make(3)
     gc.collect()
     assert prepare() is None
@@ -79,7 +79,7 @@ def test_a_cell_that_is_run_again_replaces_its_row():
     for value in (1, 1, 2):
         run_cell(CELL.format(function="prepare", value=value))
         assert uk.exp(X).tolist() == [value] * 3
-    assert [row.name for row in uk.exp.rows()].count("mine") == 1
+    assert [row.name for row in uk.exp.implementations()].count("mine") == 1
 
 
 @pytest.mark.parametrize(
@@ -102,10 +102,10 @@ def test_an_old_row_is_not_offered_what_is_new():
     op = make(2)
     op.new = {"mode": ~param(mode="plain")}
     op.register("aware", takes=["mode"], priority=-1, when=dtype("float32"))(print)
-    assert selection(op, X).row.name == "quick"
-    assert selection(op, X).problem_for_row.params == {"bias": 0.0}
-    assert selection(op, X, mode="fancy").row.name == "aware"
-    assert selection(op, X, mode="fancy").problem_for_row.params["mode"] == "fancy"
+    assert selection(op, X).implementation.name == "quick"
+    assert selection(op, X).problem_for_chosen.params == {"bias": 0.0}
+    assert selection(op, X, mode="fancy").implementation.name == "aware"
+    assert selection(op, X, mode="fancy").problem_for_chosen.params["mode"] == "fancy"
     (old, *_) = op.explain(X, mode="fancy").verdicts
     assert old.status == "rejected" and "takes=['mode']" in old.reason and "'fancy'" in old.reason
     assert not op.validate(X, mode="fancy", kernel="quick")

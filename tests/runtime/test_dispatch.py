@@ -94,7 +94,7 @@ def test_a_remembered_choice_is_the_one_that_explain_gives(tmp_path):
     for x, other, scale in itertools.product(firsts, others, scales):
         seen.add(ran := which(x, other, scale=scale))
         assert ran == which.explain(x, other, scale=scale).chosen, (x, other, scale)
-    assert seen == {row.name for row in which.rows()}
+    assert seen == {row.name for row in which.implementations()}
 
 
 @pytest.mark.parametrize("when", [dtype("float64"), ~dtype("int8"), contiguous(), size(), ndim(2)])

@@ -63,7 +63,7 @@ def test_a_miss_gives_every_row_its_reason():
     add_row(uk.exp, "absent", when=importable("no_such_package"))
     with uk.use(backends=["local", "portable"]):
         reason = uk.exp.validate(X).reason
-    assert all(row.name in reason for row in uk.exp.rows())
+    assert all(row.name in reason for row in uk.exp.implementations())
     assert "no_such_package is not installed" in reason and "given float32" in reason
     assert "reference (reference): the policy allows only local, portable" in reason
 

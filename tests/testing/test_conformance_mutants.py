@@ -10,7 +10,7 @@ import pytest
 import ukernel as uk
 from ukernel.selectors import contiguous, dtype, ndim, param, predicate
 from ukernel.testing.derived import cases_for
-from ukernel.testing.harness import Fault, NotForThisRow
+from ukernel.testing.harness import Fault, NotApplicable
 from ukernel.testing.lookup import harness_for
 from ukernel.testing.samples import cases_of, problem_of
 
@@ -23,7 +23,7 @@ HAS_A_BATCH_OF_IMAGES = ("conv2d", "max_pool2d", "avg_pool2d")
 
 def add_row(operator, is_wrong, when):
     """The reference, but with one output spoilt where `is_wrong(arrays)`."""
-    reference = operator.rows()[-1]
+    reference = operator.implementations()[-1]
 
     def prepare(problem):
         prepared = reference.prepare(problem)
@@ -48,7 +48,7 @@ def add_row(operator, is_wrong, when):
 
     name = f"mutant{next(NUMBERS)}"
     operator.register(name, when=when, takes=operator.new)(prepare)
-    return operator.own_rows[name]
+    return operator.own_implementations[name]
 
 
 NUMBERS = itertools.count()
@@ -59,7 +59,7 @@ def is_caught(operator, row):
     for trial in harness.trials(row, cases_for(operator, row, cases_of(operator), derives=True)):
         try:
             compared += harness.examine(row, trial)
-        except NotForThisRow:
+        except NotApplicable:
             continue
         except Fault:
             return True

@@ -109,7 +109,7 @@ def _time(operator: AnyOperator, case: Case, pin: str | None) -> _Outcome:
         REFERENCE,
         *(v.name for v in why.verdicts if v.status not in ("rejected", "excluded")),
     }
-    rows = [row for row in operator.rows(policy) if row.name in matching]
+    rows = [row for row in operator.implementations(policy) if row.name in matching]
     timings, errors = race(operator, case, rows)
     seconds = {name: timing.best for name, timing in timings.items()}
     ranked = sorted(seconds, key=seconds.__getitem__) if why.chosen in timings else []

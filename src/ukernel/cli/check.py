@@ -19,9 +19,9 @@ from collections.abc import Sequence
 
 from ukernel.cli.console import positive, print_json
 from ukernel.core.errors import ValidationError, unknown
-from ukernel.registry.implementations import Row
+from ukernel.registry.implementations import Implementation
 from ukernel.registry.policy import current_policy
-from ukernel.registry.selectable import operators, waiting_rows
+from ukernel.registry.selectable import operators, waiting_implementations
 from ukernel.registry.table import TABLE
 from ukernel.testing import ConformanceError, Result, Subject, check_each, subjects
 from ukernel.testing.lookup import find_operator
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     broken = {
         b.name: b.error for b in TABLE.backends() if b.error and args.backend in (None, b.name)
     }
-    waiting = [] if operator or args.kernel else waiting_rows()
+    waiting = [] if operator or args.kernel else waiting_implementations()
     unchecked = [_unchecked(row) for row in waiting if args.backend in (None, row.backend)]
     if not (found or broken or unchecked):
         raise ValidationError("there are no such rows to check; a library's need --import")
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     return 1 if broken or counts["failed"] else 0
 
 
-def _unchecked(row: Row) -> Result:
+def _unchecked(row: Implementation) -> Result:
     """A row whose operator was not found. That is a fault unless its library is missing."""
     package = row.operator.partition(".")[0]
     if "." in row.operator and package not in sys.modules:

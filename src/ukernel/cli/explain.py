@@ -17,7 +17,7 @@ from ukernel.cli.console import add_cpu_option, print_json, read_cpu
 from ukernel.cli.problems import add_operator, add_problem_options, case_from
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
-from ukernel.registry.implementations import Row
+from ukernel.registry.implementations import Implementation
 from ukernel.registry.policy import current_policy
 from ukernel.registry.selection import Explanation
 from ukernel.selectors import Selector
@@ -58,8 +58,8 @@ def abridged(
         may_vary = condition.reads & (ARRAYS | HOST) and not condition.reads >= DTYPE
         return bool(may_vary) or condition(problem)
 
-    def is_remote(row: Row) -> bool:
+    def is_remote(row: Implementation) -> bool:
         return row.backend == "simd" and not all(map(could_hold, row.conditions))
 
-    hidden = {row.name for row in operator.rows() if is_remote(row)} - {keep}
+    hidden = {row.name for row in operator.implementations() if is_remote(row)} - {keep}
     return dataclasses.replace(why, verdicts=tuple(v for v in why.verdicts if v.name not in hidden))

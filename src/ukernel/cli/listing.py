@@ -12,7 +12,7 @@ from typing import Any
 
 from ukernel.cli.console import print_json
 from ukernel.core.errors import ValidationError, unknown
-from ukernel.registry.implementations import Row
+from ukernel.registry.implementations import Implementation
 from ukernel.registry.plugins import backend_names
 from ukernel.registry.selectable import operators
 from ukernel.reporting import aligned
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     rows = {
         name: [
             _described(row)
-            for row in find_operator(name).rows()
+            for row in find_operator(name).implementations()
             if args.backend in (None, row.backend)
         ]
         for name in names
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _described(row: Row) -> dict[str, Any]:
+def _described(row: Implementation) -> dict[str, Any]:
     return {
         "kernel": row.name,
         "backend": row.backend,

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import platformdirs
 
-MOST_BYTES = 128 << 20
+MAX_BYTES = 128 << 20
 _SUFFIX = ".code"
 _WRITES_PER_TRIM = 64
 _OTHERS_MAY_WRITE = 0o022
@@ -35,7 +35,7 @@ def load(recipe: str) -> bytes | None:
         return None
     with contextlib.suppress(OSError), open(_path(place, recipe), "rb", opener=_at_once) as file:
         status = os.fstat(file.fileno())
-        if _is_ours(status) and status.st_size < MOST_BYTES:
+        if _is_ours(status) and status.st_size < MAX_BYTES:
             seal, code = file.read(32), file.read(status.st_size)
             return code if code and seal == _seal(recipe, code) else None
     return None
@@ -50,7 +50,7 @@ def store(recipe: str, code: bytes) -> None:
         if objection(place):
             return
         if next(_writes) % _WRITES_PER_TRIM == 0:
-            trim(MOST_BYTES)
+            trim(MAX_BYTES)
         handle, name = tempfile.mkstemp(_SUFFIX, "unfinished-", place)
         draft = Path(name)
         try:

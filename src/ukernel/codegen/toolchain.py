@@ -7,7 +7,7 @@ from ukernel.core.toolchain import CacheFacts
 from ukernel.host.detection import host_cpu
 from ukernel.process.lock import built_once
 
-MAX_CACHE_BYTES = cache.MOST_BYTES
+MAX_CACHE_BYTES = cache.MAX_BYTES
 
 
 def obstacle() -> str:

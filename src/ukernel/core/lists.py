@@ -5,7 +5,7 @@ from typing import Any
 
 from ukernel.core.errors import ValidationError
 
-MOST_AXES = 64  # NumPy's limit
+MAX_AXES = 64  # NumPy's limit
 
 
 def leaves(value: Any) -> list[Any]:
@@ -21,7 +21,7 @@ def flattened(value: Any) -> tuple[list[Any], frozenset[type], tuple[int, ...]]:
         issubclass(k, list | tuple) for k in kinds
     ):
         lengths = set(map(len, items))
-        if len(lengths) > 1 or len(shape) == MOST_AXES:
+        if len(lengths) > 1 or len(shape) == MAX_AXES:
             fault = "its rows differ in length" if len(lengths) > 1 else "it is nested too deeply"
             raise ValidationError(f"cannot read a list as an array: {fault}")
         shape += lengths

@@ -15,7 +15,7 @@ from ukernel.core.dtypes import Array, DType
 class Strided:
     """Strides are in bytes. The last `core` axes hold core dimensions; the others are a batch.
 
-    If the array `is_spread`, those axes are all one dimension, which no single stride can walk.
+    If it `has_split_core`, those axes are all one dimension, which no single stride can walk.
     `line` is the length of the last axis that the caller gave for a dimension, if it gave several.
     `source` is the array whose memory this is, or what stands for it while a plan is traced.
     """
@@ -25,7 +25,7 @@ class Strided:
     strides: tuple[Any, ...]
     dtype: DType
     core: int = 0
-    is_spread: bool = False
+    has_split_core: bool = False
     source: Any = None
     line: Any = 0
 
@@ -99,7 +99,7 @@ class Strided:
         return self._with(self.address, shape, strides)
 
     def _with(self, address: Any, shape: Sequence[Any], strides: Sequence[Any]) -> "Strided":
-        rest = self.core, self.is_spread, self.source, self.line
+        rest = self.core, self.has_split_core, self.source, self.line
         return Strided(address, (*shape,), (*strides,), self.dtype, *rest)
 
     def is_like(self, other: "Strided") -> bool:

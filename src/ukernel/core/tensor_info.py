@@ -10,7 +10,7 @@ from ukernel.core import dtypes
 from ukernel.core.arrays import as_array
 from ukernel.core.dtypes import DType
 from ukernel.core.errors import ValidationError
-from ukernel.core.lists import MOST_AXES
+from ukernel.core.lists import MAX_AXES
 from ukernel.core.quantization import Quantization
 from ukernel.core.sizes import Size
 
@@ -121,6 +121,6 @@ def _sizes(shape: Any) -> Shape:
             sizes.append(int(size))
         else:
             raise ValidationError(f"a shape holds sizes from 0 up, or None; given {shape!r}")
-    if len(sizes) > MOST_AXES:
-        raise ValidationError(f"an array has at most {MOST_AXES} axes; given {len(sizes)}")
+    if len(sizes) > MAX_AXES:
+        raise ValidationError(f"an array has at most {MAX_AXES} axes; given {len(sizes)}")
     return tuple(sizes)

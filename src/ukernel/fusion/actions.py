@@ -21,7 +21,7 @@ from ukernel.fusion.bodies import body_of, converted
 from ukernel.registry.policy import current_policy, under
 from ukernel.runtime.operator import Operator
 from ukernel.vector import Formula, Vec, at_most, constant, lane
-from ukernel.vector.registration import Loan, lent
+from ukernel.vector.registration import InlinedBody, body_to_inline
 from ukernel.vector.rowwise import order
 from ukernel.vector.rowwise.reductions import reduced
 
@@ -274,11 +274,11 @@ class OperatorCall(Action):
             return f"its row, {name}, has no vector body"
         return Formula(_lent, lender=body, dtype=result.dtype_name)
 
-    def loan(self, operands: Infos, result: TensorInfo, cpu: Cpu) -> Loan:
+    def loan(self, operands: Infos, result: TensorInfo, cpu: Cpu) -> InlinedBody:
         """Its operator's body for these operands."""
         inputs = [with_shape(x, y.shape) for x, y in zip(self.inputs, operands, strict=True)]
         problem = self._problem_on(inputs, with_shape(self.output, result.shape), cpu)
-        return lent(self.operator, problem)
+        return body_to_inline(self.operator, problem)
 
     @functools.cached_property
     def _problem(self) -> Problem:

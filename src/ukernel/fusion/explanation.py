@@ -13,7 +13,7 @@ from ukernel.fusion.problem import HAS_BODIES, ONE_BYTE_IN, ChainProblem
 from ukernel.fusion.programs import Program, Programs
 from ukernel.fusion.stages import by_single_axes, stages
 from ukernel.fusion.unguarded import Unguarded
-from ukernel.registry.implementations import REFERENCE, Row
+from ukernel.registry.implementations import REFERENCE, Implementation
 from ukernel.registry.policy import current_policy, under
 from ukernel.registry.selection import Explanation, Selection
 from ukernel.registry.table import TABLE
@@ -81,7 +81,7 @@ class Explaining(Unguarded):
     def run(self, program: Program, inputs: Sequence[Any], out: Any) -> Any:
         if program not in self._graphs and any(x.ndim for x in inputs):
             selection = program.operator._select(inputs, out, self.pin, {}, self._cpu)
-            self._graphs[program] = with_steps(selection, program.operator.rows())
+            self._graphs[program] = with_steps(selection, program.operator.implementations())
         with under(current_policy().with_reference()):
             return program.operator(*inputs, out=out)
 
@@ -106,13 +106,16 @@ class Explaining(Unguarded):
         )
 
 
-def with_steps(selection: Selection, rows: Sequence[Row]) -> ChainExplanation:
+def with_steps(selection: Selection, rows: Sequence[Implementation]) -> ChainExplanation:
     """A selection's explanation. `rows` are all that it had to choose from."""
     problem, of_rows = (
         cast(ChainProblem, selection.problem),
         selection.explanation(TABLE.left_out()),
     )
-    otherwise, is_a_table = _why_nothing_is_fused(selection, rows), _is_a_table(selection.row)
+    otherwise, is_a_table = (
+        _why_nothing_is_fused(selection, rows),
+        _is_a_table(selection.implementation),
+    )
     steps = tuple(
         StepVerdict(
             step.action.name,
@@ -148,13 +151,13 @@ def _passed_over(problem: ChainProblem, step: Step) -> str:
     return f"passed over {', '.join(names)}, which has no vector body" if names else ""
 
 
-def _is_a_table(row: Row | None) -> bool:
+def _is_a_table(row: Implementation | None) -> bool:
     return row is not None and ONE_BYTE_IN in row.conditions
 
 
-def _why_nothing_is_fused(selection: Selection, rows: Sequence[Row]) -> str:
+def _why_nothing_is_fused(selection: Selection, rows: Sequence[Implementation]) -> str:
     """Empty if the steps that have a vector body are."""
-    chosen = selection.row
+    chosen = selection.implementation
     if chosen is None:
         return "no row can run"
     if HAS_BODIES in chosen.conditions or _is_a_table(chosen):

@@ -89,7 +89,7 @@ class FusedFunction(Fused[P]):
         out = pin = None
         if kw and not self.lifecycle_keywords.isdisjoint(kw):
             out, pin = self._lifecycle_options(kw)
-        if self.own_rows and (own := self._own_kernel(args, pin, kw)):
+        if self.own_implementations and (own := self._own_kernel(args, pin, kw)):
             return own.run(*self.signature.bind(args, kw)[0], out=out)
         policy, twin = current_policy(), source.guarded_copy(self._function)
         is_selective = pin or policy.backends is not None or policy.excluded or watching.is_on
@@ -106,7 +106,7 @@ class FusedFunction(Fused[P]):
     @untraced
     def validate(self, *args: Any, **kw: Any) -> Status:
         """Whether a call would succeed; or for descriptions, whether `configure` would."""
-        if _has_a_description(args, kw) or self.own_rows:
+        if _has_a_description(args, kw) or self.own_implementations:
             return super().validate(*args, **kw)
         return Status(self.explain(*args, **kw).reason)
 
@@ -116,7 +116,7 @@ class FusedFunction(Fused[P]):
 
         For descriptions, it says what `configure` would do.
         """
-        if _has_a_description(args, kw) or self.own_rows:
+        if _has_a_description(args, kw) or self.own_implementations:
             return super().explain(*args, **kw)
         try:
             cpu = kw.pop("cpu") if isinstance(kw.get("cpu"), Cpu) else None
@@ -141,7 +141,7 @@ class FusedFunction(Fused[P]):
         """Choose the first row that matches. The kernel keeps all that the function reads now."""
         selection = self._select(args, out, kernel, kw, keeps_params=True)
         problem: Any = selection.problem
-        if selection.chosen().name in self.own_rows:
+        if selection.chosen().name in self.own_implementations:
             return super().configure(*args, out=out, kernel=kernel, **kw)
         taken: Snapshot = problem.snapshot
         for earlier, _ in taken.tape.calls:
@@ -153,7 +153,7 @@ class FusedFunction(Fused[P]):
 
     def explained(self, selection: Selection) -> Explanation:
         """Every row's verdict, and then every step's."""
-        return with_steps(selection, self.rows())
+        return with_steps(selection, self.implementations())
 
     def as_key(self) -> object:
         """As an activation, it is what it would now do to one float32 array."""
@@ -168,7 +168,7 @@ class FusedFunction(Fused[P]):
         for info in (_ANY_FLOAT32, TensorInfo([None], "float64")):
             with contextlib.suppress(Exception):  # it need not take both, nor be an activation
                 snapshots[info] = cast(_FunctionProblem, self.problem(info)).snapshot
-        return self if self.own_rows else _Activation(self, snapshots)
+        return self if self.own_implementations else _Activation(self, snapshots)
 
     def _snapshot(self, values: Sequence[Any], params: dict[str, Any]) -> Snapshot:
         return snapshot(self._function, values, params, self.name)
@@ -177,7 +177,7 @@ class FusedFunction(Fused[P]):
         out, pin = (
             kw.pop(x, None) if x in self.lifecycle_keywords else None for x in ("out", "kernel")
         )
-        if pin is not None and pin not in (names := [row.name for row in self.rows()]):
+        if pin is not None and pin not in (names := [row.name for row in self.implementations()]):
             raise ValidationError(f"{self.name}: {unknown('kernel', pin, names)}")
         return out, pin
 
@@ -228,11 +228,14 @@ class FusedFunction(Fused[P]):
                 )
             if call is None or (choice := self.calls.choice_for(call)) is None:
                 selection = self._select(args, None, pin, kw)
-                is_own = selection.row is not None and selection.row.name in self.own_rows
+                is_own = (
+                    selection.implementation is not None
+                    and selection.implementation.name in self.own_implementations
+                )
                 choice = (
                     self._choose(args, None, pin, kw)
                     if is_own
-                    else oneshot.Choice(cast(Kernel, None), selection)
+                    else oneshot.KeptKernel(cast(Kernel, None), selection)
                 )
                 self.calls.keep(choice, call, has_arrays=True)
         except ValidationError:  # a kernel would refuse it, so none of those rows can have it

@@ -12,12 +12,12 @@ from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion.actions import with_shape
 from ukernel.fusion.chain import Chain, Step
-from ukernel.replay.records import MOST_ARRAYS
+from ukernel.replay.records import MAX_ARRAYS
 from ukernel.selectors import Selector
 from ukernel.selectors.base import DTYPE, RANK, SETTINGS
 from ukernel.vector import Formula
 
-_MOST_ARRAYS = MOST_ARRAYS - 2
+_MOST_ARRAYS = MAX_ARRAYS - 2
 
 
 @dataclass(frozen=True)

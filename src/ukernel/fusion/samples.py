@@ -8,7 +8,7 @@ from ukernel.fusion.function import fuse
 from ukernel.fusion.operators import Fused as Fused
 from ukernel.ops.activations import relu6, sqrt
 from ukernel.ops.conversion import cast, dequantize, quantize
-from ukernel.registry.implementations import Row
+from ukernel.registry.implementations import Implementation
 from ukernel.runtime.cases import Case
 from ukernel.runtime.operator import Operator
 from ukernel.selectors.base import ARRAYS, HOST
@@ -40,7 +40,7 @@ _SAMPLES: dict[Operator[..., Any], list[Case]] = {
 }
 
 
-def sample_for(row: Row) -> tuple[Operator[..., Any], list[Case]]:
+def sample_for(row: Implementation) -> tuple[Operator[..., Any], list[Case]]:
     """The first sample chain that the row takes on some machine, and its cases."""
     conditions = [part for part in row.conditions if not part.reads & (HOST | ARRAYS)]
     for chain, cases in _SAMPLES.items():

@@ -74,7 +74,7 @@ def helper(function: Any, args: Sequence[Any], keywords: Mapping[str, Any], home
         return inner and functools.partial(inner, *function.args, **function.keywords)
     is_fused = issubclass(kind, Fused)
     if is_fused:
-        if function.own_rows or not function.lifecycle_keywords.isdisjoint(keywords):
+        if function.own_implementations or not function.lifecycle_keywords.isdisjoint(keywords):
             return None
         function = function.__wrapped__
     elif kind is not types.FunctionType and kind is not types.MethodType:

@@ -6,7 +6,7 @@ from typing import Any
 from ukernel.core.sizes import most
 from ukernel.core.strided import Axis, Strided, merged_axes
 from ukernel.planning.launch import Launch
-from ukernel.process.threads import PARTS_PER_THREAD
+from ukernel.process.threads import CHUNKS_PER_THREAD
 from ukernel.runtime.prepared import NativeLoop, NeedsContiguous
 
 _WHOLE_LINES = 64  # elements; threads do not write to one cache line
@@ -52,7 +52,7 @@ def plan_core_loop(
     core_steps: list[Any] = []
     for array, names in zip(arrays, dimensions, strict=True):
         core = array.with_axes(range(array.ndim - array.core, array.ndim))
-        if array.is_spread or not (takes_strides or core.is_contiguous):
+        if array.has_split_core or not (takes_strides or core.is_contiguous):
             raise NeedsContiguous
         sizes |= dict(zip(names, core.shape, strict=True))
         core_steps += core.strides
@@ -68,7 +68,7 @@ def _parts(
     if not launch.is_worth_sharing(nanoseconds):
         yield list(addresses), list(axes)
         return
-    parts = launch.threads * PARTS_PER_THREAD
+    parts = launch.threads * CHUNKS_PER_THREAD
     long_enough = (k for k, axis in enumerate(axes) if axis.length >= parts)
     cut = next(long_enough, None)
     cut = max(range(len(axes)), key=lambda k: axes[k].length) if cut is None else cut

@@ -12,7 +12,7 @@ from ukernel.planning.launch import interpreter
 from ukernel.planning.recording import Recording
 from ukernel.planning.runner import NativeRunner
 from ukernel.replay import entry
-from ukernel.replay.records import MOST_ARRAYS
+from ukernel.replay.records import MAX_ARRAYS
 from ukernel.runtime.compiler import Plan
 from ukernel.runtime.cores import Dimensions
 from ukernel.runtime.fast_path import FastPath, NoFastPath
@@ -28,7 +28,7 @@ def fast_path() -> FastPath:
 
 def can_record(operands: int) -> bool:
     # A one-shot call may pass two numbers besides: a scale and a zero point.
-    return entry.is_available() and operands + 2 <= MOST_ARRAYS
+    return entry.is_available() and operands + 2 <= MAX_ARRAYS
 
 
 def elementwise_plan(loop: NativeLoop, cpu: Cpu, outputs: int, takes_strides: bool) -> Plan:

@@ -15,9 +15,9 @@ from ukernel.core.sizes import Int, Op, Section, Tape, least, most, word
 from ukernel.core.strided import Strided
 from ukernel.core.window import Bounds
 from ukernel.host.cores import cpus_in_affinity
-from ukernel.planning.variants import Repertoire
+from ukernel.planning.variants import Variants
 from ukernel.process.lock import built_once
-from ukernel.process.threads import MOST_THREADS
+from ukernel.process.threads import MAX_THREADS
 from ukernel.replay import entry, pool, python, walker
 
 WORTH_SHARING = 12_000  # ns; a hand-off takes about 1 µs, and waking a worker several
@@ -33,9 +33,9 @@ class Launch:
     first output, for a plan that has declared axes to be cut along.
     """
 
-    def __init__(self, threads: int = 1, repertoire: Repertoire | None = None) -> None:
-        self.repertoire = repertoire or Repertoire()
-        self.tape, self.threads = Tape(), min(threads, MOST_THREADS)
+    def __init__(self, threads: int = 1, variants: Variants | None = None) -> None:
+        self.variants = variants or Variants()
+        self.tape, self.threads = Tape(), min(threads, MAX_THREADS)
         self.window: Bounds = ()
         self.kept: list[object] = []
         self.memory_bytes: Any = 0
@@ -54,14 +54,14 @@ class Launch:
     ) -> None:
         """Call `void function(char **addresses, int64 *dims, int64 *steps, void *data)`."""
         operands = [word(value) for value in (*addresses, *dims, *steps)]
-        if len(operands) + 2 > walker.MOST_OPERANDS:
+        if len(operands) + 2 > walker.MAX_OPERANDS:
             raise BackendError(f"a native call has {len(operands)} operands, which is too many")
         head = [Op.CALL, 8 * (6 + len(operands)), word(function), word(data)]
         self._sections[-1].words += [*head, len(addresses), len(dims), *operands]
 
     def function(self, build: Callable[..., Program], *key: Any, name: str | None = None) -> int:
         """The address of a function in the program `build(*key)`."""
-        program = self.keep(self.repertoire.program(build, *key))
+        program = self.keep(self.variants.program(build, *key))
         return program.address(name) if program else 0
 
     def read(self, address: Int) -> Any:
@@ -117,7 +117,7 @@ class Launch:
     def close(self) -> None:
         """End the tracing."""
         self.tape.guards.is_open = False
-        if self.tape.slots > walker.MOST_SLOTS:
+        if self.tape.slots > walker.MAX_SLOTS:
             raise BackendError(f"a plan has {self.tape.slots} values, which is too many")
 
 

@@ -9,7 +9,7 @@ from ukernel.core.strided import Strided
 from ukernel.core.window import Bounds, Window
 from ukernel.planning.launch import FixedPlan, Launch, interpreter
 from ukernel.planning.recording import Recording
-from ukernel.planning.variants import Repertoire
+from ukernel.planning.variants import Variants
 from ukernel.process import float_mode
 from ukernel.runtime import fast_path, watching
 from ukernel.runtime.prepared import NeedsContiguous
@@ -29,13 +29,13 @@ class NativeRunner(Runner):
         super().__init__(terms)
         self._plan, self._keepalive, self._label = plan, keepalive, label
         self._plans: dict[object, FixedPlan] = {}
-        self._repertoire = Repertoire()
+        self._variants = Variants()
 
     def precompile(self, samples: Sequence[Sample], threads: int) -> None:
         interpreter()
 
         def trace(arrays: Sequence[Strided], window: Bounds) -> None:
-            FixedPlan(self._plan, arrays, window, Launch(threads, self._repertoire))
+            FixedPlan(self._plan, arrays, window, Launch(threads, self._variants))
 
         def trace_all() -> None:
             for arrays, window in samples:
@@ -45,12 +45,12 @@ class NativeRunner(Runner):
                     except NeedsContiguous:
                         trace(list(map(_as_if_copied, arrays)), window)
 
-        self._repertoire.rehearse(trace_all)
+        self._variants.rehearse(trace_all)
 
     def record(self, recording: fast_path.Recording, arrays: Sequence[Strided]) -> None:
         assert isinstance(recording, Recording)
         recording.keep(self._keepalive)
-        recording.repertoire = self._repertoire
+        recording.variants = self._variants
         self._plan(recording, *arrays)
 
     def _run_as_is(self, arrays: Sequence[Strided], window: Window, threads: int) -> None:
@@ -60,13 +60,13 @@ class NativeRunner(Runner):
             if len(self._plans) >= _PLANS_KEPT:
                 self._plans.clear()
             with float_mode.standard(), watching.compiling(self._label):
-                launch = Launch(threads, self._repertoire)
+                launch = Launch(threads, self._variants)
                 plan = self._plans[layout] = FixedPlan(self._plan, arrays, window.bounds, launch)
         plan.run(arrays)
 
 
 def _as_if_copied(array: Strided) -> Strided:
     shape = array.shape
-    if array.is_spread:
+    if array.has_split_core:
         shape = (*shape[: -array.core], math.prod(shape[-array.core :]))
     return with_the_core_of(array, Strided.packed(0, shape, array.dtype))

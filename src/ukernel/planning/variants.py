@@ -8,7 +8,7 @@ from ukernel.codegen.jit import Program
 _Variant = TypeVar("_Variant")
 
 
-class Repertoire:
+class Variants:
     """Until it is rehearsed, as a one-shot call's never is, a plan gets all that it asks for."""
 
     def __init__(self) -> None:

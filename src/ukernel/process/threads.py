@@ -17,8 +17,8 @@ from ukernel.process.lock import BUILD_LOCK, at_fork
 
 _Result = TypeVar("_Result")
 
-MOST_THREADS = 256
-PARTS_PER_THREAD = 4  # so that a slow thread holds nobody up for long
+MAX_THREADS = 256
+CHUNKS_PER_THREAD = 4  # so that a slow thread holds nobody up for long
 STACK_BYTES = 8 << 20
 _PATIENCE = 1.0  # seconds; the system may have given an ended thread's number to another
 

@@ -17,7 +17,7 @@ LOCAL = "local"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Row:
+class Implementation:
     """One implementation of an operator, and the conditions under which it is used."""
 
     operator: str
@@ -49,12 +49,14 @@ class Row:
         return problem.size is None if answer is None else answer
 
 
-def failure_in_prepare(row: Row, problem: Problem, error: Exception) -> BackendError:
+def failure_in_prepare(
+    implementation: Implementation, problem: Problem, error: Exception
+) -> BackendError:
     """The error for an exception from the row's `prepare`."""
-    return BackendError(f"{row.label(problem)} failed in prepare: {summary(error)}")
+    return BackendError(f"{implementation.label(problem)} failed in prepare: {summary(error)}")
 
 
-class _HoldsRows(Protocol):
+class _HasTable(Protocol):
     @property
     def name(self) -> str: ...
     @property
@@ -64,14 +66,14 @@ class _HoldsRows(Protocol):
     @property
     def operand_names(self) -> Collection[str] | None: ...
     @property
-    def own_rows(self) -> dict[str, Row]: ...
+    def own_implementations(self) -> dict[str, Implementation]: ...
     @property
     def home(self) -> str: ...
     def selectors_for(self, when: Selector) -> Callable[[Selector], Selector] | None: ...
 
 
 #: What rows are added to: an operator, or a class whose rows serve all of its operators.
-Named: TypeAlias = _HoldsRows | type[Any]
+Named: TypeAlias = _HasTable | type[Any]
 
 
 class Registry:
@@ -80,7 +82,7 @@ class Registry:
     def __init__(
         self,
         backend: str,
-        accept: Callable[[Any, Row], None],
+        accept: Callable[[Any, Implementation], None],
         defer: Callable[[Collection[str], Callable[[], None]], None] | None = None,
     ) -> None:
         self.backend = backend
@@ -94,7 +96,9 @@ class Registry:
         """A registry for rows that give the same bits as each other wherever several match."""
         return Registry(
             self.backend,
-            lambda operator, row: self._accept(operator, replace(row, bits=row.backend)),
+            lambda operator, implementation: self._accept(
+                operator, replace(implementation, bits=implementation.backend)
+            ),
             self._defer,
         )
 
@@ -119,7 +123,7 @@ class Registry:
         operator's `new`. `any_size` says that what `prepare` returns serves all sizes alike.
         The conformance kit tries the `cases` too.
         """
-        is_an_operator = hasattr(operator, "own_rows") and hasattr(operator, "name")
+        is_an_operator = hasattr(operator, "own_implementations") and hasattr(operator, "name")
         checks = [
             (is_an_operator or isinstance(operator, str), "an operator or its name", operator),
             (isinstance(name, str) and name, "a string as the row's name", name),
@@ -132,7 +136,7 @@ class Registry:
         for holds, wanted, given in checks:
             if not holds:
                 raise RegistrationError(f"wanted {wanted}; given {given!r}")
-        row = Row(
+        implementation = Implementation(
             operator if isinstance(operator, str) else operator.name,
             name,
             self.backend,
@@ -144,17 +148,24 @@ class Registry:
             any_size=bool(any_size),
             cases=tuple(cases),
         )
-        self._accept(operator, row if isinstance(operator, str) else fitted_to(operator, row))
+        self._accept(
+            operator,
+            implementation if isinstance(operator, str) else fitted_to(operator, implementation),
+        )
 
 
-def fitted_to(operator: Named, row: Row) -> Row:
+def fitted_to(operator: Named, implementation: Implementation) -> Implementation:
     """The row as one of this operator's, if all that it names is."""
-    _require_known(operator, "name in takes", row.takes, operator.new)
-    checked(row.when, operator)
-    prefer = None if row.prefer is None else checked(row.prefer, operator)
-    if isinstance(operator, type) or (adapt := operator.selectors_for(row.when)) is None:
-        return row
-    return replace(row, when=adapt(row.when), prefer=None if prefer is None else adapt(prefer))
+    _require_known(operator, "name in takes", implementation.takes, operator.new)
+    checked(implementation.when, operator)
+    prefer = None if implementation.prefer is None else checked(implementation.prefer, operator)
+    if isinstance(operator, type) or (adapt := operator.selectors_for(implementation.when)) is None:
+        return implementation
+    return replace(
+        implementation,
+        when=adapt(implementation.when),
+        prefer=None if prefer is None else adapt(prefer),
+    )
 
 
 def checked(condition: Condition, operator: Named) -> Selector:

@@ -5,7 +5,7 @@ import traceback
 from types import CodeType
 from typing import NamedTuple
 
-from ukernel.registry.implementations import Row
+from ukernel.registry.implementations import Implementation
 
 _PACKAGE = __name__.rpartition(".registry.")[0] + "."
 
@@ -19,16 +19,18 @@ class Origin(NamedTuple):
     when: str
 
     @classmethod
-    def of(cls, row: Row) -> "Origin":
+    def of(cls, implementation: Implementation) -> "Origin":
         """The origin of a row that is being registered now."""
         frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
         caller = next(
             (f for f in frames if not f.f_globals.get("__name__", "").startswith(_PACKAGE)),
             frames[-1],
         )
-        function = getattr(row.prepare, "__qualname__", type(row.prepare).__qualname__)
+        function = getattr(
+            implementation.prepare, "__qualname__", type(implementation.prepare).__qualname__
+        )
         names = caller.f_globals.get("__name__", ""), caller.f_code.co_qualname, function
-        return cls(names, caller.f_code, caller.f_lasti, str(row.when))
+        return cls(names, caller.f_code, caller.f_lasti, str(implementation.when))
 
     def repeats(self, earlier: "Origin") -> bool:
         """Whether this is the earlier registration again, perhaps edited and compiled afresh.

@@ -15,7 +15,7 @@ from ukernel.core.features import feature_name, standard_name
 from ukernel.host.cores import default_threads
 from ukernel.host.detection import host_without
 from ukernel.process.lock import at_fork
-from ukernel.registry.implementations import REFERENCE, Row
+from ukernel.registry.implementations import REFERENCE, Implementation
 from ukernel.registry.plugins import backend_names
 from ukernel.registry.table import TABLE
 
@@ -28,12 +28,14 @@ class Policy(NamedTuple):
     threads: int
     excluded: tuple[str, ...] = ()
 
-    def objection(self, row: Row) -> str:
+    def objection(self, implementation: Implementation) -> str:
         """Why this policy does not allow a row; empty if it does."""
-        if self.backends is not None and row.backend not in self.backends:
+        if self.backends is not None and implementation.backend not in self.backends:
             return f"the policy allows only {', '.join(self.backends) or 'no backend'}"
         for pattern in self.excluded:
-            if pattern in (row.backend, row.name) or fnmatchcase(row.name, pattern):
+            if pattern in (implementation.backend, implementation.name) or fnmatchcase(
+                implementation.name, pattern
+            ):
                 return f"the policy excludes {pattern}"
         return ""
 
@@ -48,7 +50,7 @@ class Policy(NamedTuple):
             excluded=tuple(name for name in self.excluded if not fnmatchcase(REFERENCE, name)),
         )
 
-    def with_every_row(self) -> "Policy":
+    def allowing_all(self) -> "Policy":
         """This policy, but with no backend or row ruled out."""
         return self._replace(backends=None, excluded=())
 

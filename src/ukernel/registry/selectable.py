@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar, overload
 from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.problem import Problem
 from ukernel.process.lock import BUILD_LOCK
-from ukernel.registry.implementations import REFERENCE, Condition, Prepare, Row, checked
+from ukernel.registry.implementations import REFERENCE, Condition, Implementation, Prepare, checked
 from ukernel.registry.policy import Policy, current_policy
 from ukernel.registry.profile.current import current_profile
 from ukernel.registry.profile.measurements import Evidence, Measurement
@@ -44,13 +44,13 @@ class Selectable:
     elementwise = False
     #: Whether it gets the rows that backends add to its name.
     answers_to_its_name = False
-    own_rows: dict[str, Row]
+    own_implementations: dict[str, Implementation]
     __name__: str
     __qualname__: str
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls.own_rows = {}
+        cls.own_implementations = {}
 
     def __init__(
         self,
@@ -61,13 +61,13 @@ class Selectable:
     ) -> None:
         """`reference` is the last row's `prepare`, if that is not simply made from `function`."""
         functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
-        self.name, self.own_rows, self._function = name, {}, function
+        self.name, self.own_implementations, self._function = name, {}, function
         with contextlib.suppress(ValueError):  # a built-in function may have no signature
             arguments = inspect.signature(function).parameters
             if not any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values()):
                 self.argument_names = tuple(arguments)
         self.new = {key: checked(condition, self) for key, condition in (new or {}).items()}
-        self._reference = Row(
+        self._reference = Implementation(
             name,
             REFERENCE,
             REFERENCE,
@@ -76,7 +76,7 @@ class Selectable:
             takes=frozenset(self.new),
             any_size=True,
         )
-        self._ordered: tuple[object, list[Row]] = None, []
+        self._ordered: tuple[object, list[Implementation]] = None, []
         self._measured: tuple[object, tuple[Measurement, ...]] = None, ()
         self._token = os.urandom(16)  # by which a forked process knows its own copy
         _alive[self._token] = self
@@ -86,19 +86,22 @@ class Selectable:
         """The module by which `Registry.on_first_use` knows this."""
         return self.__module__
 
-    def rows(self, policy: Policy | None = None) -> list[Row]:
+    def implementations(self, policy: Policy | None = None) -> list[Implementation]:
         """The rows of the backends that have been let in, as they are tried under the policy."""
         policy = policy or current_policy()
         TABLE.load(policy.admits)
-        key, rows = self._ordered
+        key, implementations = self._ordered
         if key != (TABLE.version, policy.backends):
             TABLE.complete(self, self.name if self.answers_to_its_name else None)
             with BUILD_LOCK:
-                holders = [vars(holder).get("own_rows", {}) for holder in (self, *type(self).mro())]
-                added = [row for holder in holders for row in holder.values()]
-                rows = in_order([*added, self._reference], policy.backends)
-                self._ordered = (TABLE.version, policy.backends), rows
-        return rows
+                holders = [
+                    vars(holder).get("own_implementations", {})
+                    for holder in (self, *type(self).mro())
+                ]
+                added = [implementation for holder in holders for implementation in holder.values()]
+                implementations = in_order([*added, self._reference], policy.backends)
+                self._ordered = (TABLE.version, policy.backends), implementations
+        return implementations
 
     def selectors_for(self, when: Selector) -> Callable[[Selector], Selector] | None:
         """What makes a row's selectors suit this kind of operator, if they need anything."""
@@ -110,7 +113,7 @@ class Selectable:
         if version != (current := TABLE.version):
             profile = current_profile()
             measured = (
-                profile.about(self.name, self.__module__, self.rows())
+                profile.about(self.name, self.__module__, self.implementations())
                 if profile.measurements
                 else ()
             )
@@ -121,18 +124,20 @@ class Selectable:
         """Choose a row for a problem, or try only the one named by `pin`."""
         if not (pin is None or isinstance(pin, str)):
             raise ValidationError(f"{self.name}: kernel must be a row's name; given {pin!r}")
-        rows = self.rows(policy)
+        implementations = self.implementations(policy)
         evidence = Evidence.among(self.measurements(), problem, self.elementwise, policy.threads)
-        return Selection(problem, rows, policy, pin, self.new, evidence)
+        return Selection(problem, implementations, policy, pin, self.new, evidence)
 
     def explained(self, selection: Selection) -> Explanation:
         """What `explain` says of a selection."""
         return selection.explanation(TABLE.left_out())
 
-    def offers(self, row: Row, problem: Problem) -> bool:
+    def offers(self, implementation: Implementation, problem: Problem) -> bool:
         """Whether the row may be given this problem, whatever the policy."""
-        untaken = [is_new for name, is_new in self.new.items() if name not in row.takes]
-        return row.when(problem) and all(is_new.test(problem) is False for is_new in untaken)
+        untaken = [is_new for name, is_new in self.new.items() if name not in implementation.takes]
+        return implementation.when(problem) and all(
+            is_new.test(problem) is False for is_new in untaken
+        )
 
     def register(
         self,
@@ -269,10 +274,12 @@ def operators() -> dict[str, Any]:
     return dict(_catalogue)
 
 
-def waiting_rows() -> list[Row]:
+def waiting_implementations() -> list[Implementation]:
     """Those that were added to a name which nothing has yet."""
     known = operators()
-    return [row for row in TABLE.by_name() if row.operator not in known]
+    return [
+        implementation for implementation in TABLE.by_name() if implementation.operator not in known
+    ]
 
 
 def is_our_own(operator: Selectable) -> bool:
@@ -313,5 +320,5 @@ def _rebuilt(
     if twin is None and namesake is not None and namesake._function is copy._function:
         twin = namesake
     if twin is not None:
-        copy.own_rows = twin.own_rows
+        copy.own_implementations = twin.own_implementations
     return copy

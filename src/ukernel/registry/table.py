@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ukernel.core.errors import BackendWarning, RegistrationError, summary
 from ukernel.process.lock import BUILD_LOCK
 from ukernel.registry import plugins
-from ukernel.registry.implementations import LOCAL, REFERENCE, Named, Registry, Row, fitted_to
+from ukernel.registry.implementations import (
+    LOCAL,
+    REFERENCE,
+    Implementation,
+    Named,
+    Registry,
+    fitted_to,
+)
 from ukernel.registry.origins import Origin
 from ukernel.registry.plugins import Backend
 
@@ -54,14 +61,18 @@ class Table:
         self._backends: dict[object, Backend] = {}
         self._left_out: list[EntryPoint] | None = None  # the backends that no policy has let in
         self._queue: list[EntryPoint] = []  # those that have yet to load
-        self._by_name: list[Row] = []
-        self._given: weakref.WeakKeyDictionary[Named, set[Row]] = weakref.WeakKeyDictionary()
+        self._by_name: list[Implementation] = []
+        self._given: weakref.WeakKeyDictionary[Named, set[Implementation]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._deferred: list[_Deferred] = []
         self._running: _Deferred | None = None
         self._awaited: list[Any] = []  # the specs of the imports that may be in their way
         self._is_loading = self._is_loaded = False
-        self._added: list[tuple[Named, Row]] = []  # while this backend has been loading
-        self._displaced: list[tuple[Named, Row]] = []  # local rows whose names backends wanted
+        self._added: list[tuple[Named, Implementation]] = []  # while this backend has been loading
+        self._displaced: list[
+            tuple[Named, Implementation]
+        ] = []  # local rows whose names backends wanted
 
     def backends(self) -> list[Backend]:
         """Every installed backend: loaded, failed or left out."""
@@ -73,15 +84,15 @@ class Table:
         """The names of the backends that no policy has let in so far."""
         return [entry.name for entry in self._left_out or ()]
 
-    def by_name(self) -> list[Row]:
+    def by_name(self) -> list[Implementation]:
         """The rows that were added to a name."""
         return list(self._by_name)
 
-    def discard(self, operator: Named, unwanted: Callable[[Row], bool]) -> None:
+    def discard(self, operator: Named, unwanted: Callable[[Implementation], bool]) -> None:
         """Remove some of an operator's rows."""
         with BUILD_LOCK:
-            for row in list(filter(unwanted, operator.own_rows.values())):
-                del operator.own_rows[row.name]
+            for implementation in list(filter(unwanted, operator.own_implementations.values())):
+                del operator.own_implementations[implementation.name]
                 self.note_a_change()
 
     def load(self, admits: Callable[[str], bool] = plugins.BUILT_IN.__contains__) -> None:
@@ -112,12 +123,16 @@ class Table:
                 if deferred in self._deferred:  # or else an earlier one has caused it to run
                     failed += self._run(deferred)
             given = self._given.setdefault(operator, set())
-            for row in [row for row in self._by_name if row.operator == name and row not in given]:
-                given.add(row)
+            for implementation in [
+                implementation
+                for implementation in self._by_name
+                if implementation.operator == name and implementation not in given
+            ]:
+                given.add(implementation)
                 try:
-                    self._add_by_name(operator, row)
+                    self._add_by_name(operator, implementation)
                 except RegistrationError as error:
-                    failed.append(self._fault(row, row.backend, error))
+                    failed.append(self._fault(implementation, implementation.backend, error))
             failed += [] if self._is_loading else self._drop_the_displaced()
         _warn_of(failed)
 
@@ -159,9 +174,13 @@ class Table:
     def _drop_the_displaced(self) -> list[Backend]:
         failed = []
         while self._displaced and not self._running:
-            operator, row = self._displaced.pop(0)
-            if (first := operator.own_rows.setdefault(row.name, row)) is not row:
-                failed.append(self._fault(row, LOCAL, _clash(first)))
+            operator, implementation = self._displaced.pop(0)
+            if (
+                first := operator.own_implementations.setdefault(
+                    implementation.name, implementation
+                )
+            ) is not implementation:
+                failed.append(self._fault(implementation, LOCAL, _clash(first)))
         return failed
 
     def _fault(self, key: object, backend: str, error: Exception) -> Backend:
@@ -169,22 +188,25 @@ class Table:
         self._backends[key] = Backend(backend, version, " ".join(summary(error).split()))
         return self._backends[key]
 
-    def _add_by_name(self, operator: Named, row: Row) -> None:
+    def _add_by_name(self, operator: Named, implementation: Implementation) -> None:
         """The operator's own library could not know of this row, so any clash is the row's."""
-        if row.name in operator.own_rows:
-            raise _clash(operator.own_rows[row.name])
-        operator.own_rows[row.name] = fitted_to(operator, row)
+        if implementation.name in operator.own_implementations:
+            raise _clash(operator.own_implementations[implementation.name])
+        operator.own_implementations[implementation.name] = fitted_to(operator, implementation)
 
-    def _accept(self, operator: Named | str, row: Row) -> None:
+    def _accept(self, operator: Named | str, implementation: Implementation) -> None:
         """A row from a backend. Those before it come first, so that a clash is the later one's."""
         if isinstance(operator, str):
-            self._by_name.append(row)
+            self._by_name.append(implementation)
             self.note_a_change()
         elif self._running is None:
             self.complete(operator)
-            self._add(operator, row)
-        elif getattr(operator.own_rows.get(row.name), "backend", None) != row.backend:
-            self._add(operator, row)
+            self._add(operator, implementation)
+        elif (
+            getattr(operator.own_implementations.get(implementation.name), "backend", None)
+            != implementation.backend
+        ):
+            self._add(operator, implementation)
 
     def _defer(self, backend: str, modules: Collection[str], register: Callable[[], None]) -> None:
         self._deferred.append(_Deferred(backend, modules, register))
@@ -205,9 +227,11 @@ class Table:
             is_a_failure = isinstance(error, Exception | SystemExit)
             is_final = is_a_failure and not (may_wait and isinstance(error, _TOO_EARLY))
             self._by_name, self._deferred = by_name, [x for x in self._deferred if x in deferred]
-            for operator, row in self._added:
-                if row.backend != LOCAL or (is_final and not _is_a_bystander(row, entry)):
-                    self.discard(operator, {row}.__contains__)
+            for operator, implementation in self._added:
+                if implementation.backend != LOCAL or (
+                    is_final and not _is_a_bystander(implementation, entry)
+                ):
+                    self.discard(operator, {implementation}.__contains__)
             if not is_a_failure:
                 raise
             self._backends[key] = Backend(entry.name, version, " ".join(summary(error).split()))
@@ -215,21 +239,25 @@ class Table:
         self._backends[key] = Backend(entry.name, version)
         return True
 
-    def _add(self, operator: Named, row: Row) -> None:
+    def _add(self, operator: Named, implementation: Implementation) -> None:
         with BUILD_LOCK:
-            first = operator.own_rows.get(row.name)
+            first = operator.own_implementations.get(implementation.name)
             if first is not None and first.backend != LOCAL:
                 raise _clash(first)
-            if row.backend == LOCAL:
-                origin, origins = Origin.of(row), self._origins.setdefault(operator, {})
-                if first is not None and not origin.repeats(origins.get(row.name, origin)):
+            if implementation.backend == LOCAL:
+                origin, origins = Origin.of(implementation), self._origins.setdefault(operator, {})
+                if first is not None and not origin.repeats(
+                    origins.get(implementation.name, origin)
+                ):
                     raise _clash(first)
-                origins[row.name] = origin
+                origins[implementation.name] = origin
             elif first is not None:  # so that it does not matter which of the two came first
-                self._displaced.append((operator, operator.own_rows.pop(row.name)))
-            operator.own_rows[row.name] = row
+                self._displaced.append(
+                    (operator, operator.own_implementations.pop(implementation.name))
+                )
+            operator.own_implementations[implementation.name] = implementation
             if self._is_loading and not self._running:
-                self._added.append((operator, row))
+                self._added.append((operator, implementation))
             self.note_a_change()
 
     def note_a_change(self) -> None:
@@ -245,7 +273,7 @@ def _warn_of(failed: list[Backend]) -> None:
         warnings.warn(message, BackendWarning, stacklevel=3)
 
 
-def _clash(first: Row) -> RegistrationError:
+def _clash(first: Implementation) -> RegistrationError:
     return RegistrationError(
         f"duplicate name: {first.operator} already has a row {first.name!r}, "
         f"from backend {first.backend!r}"
@@ -262,9 +290,9 @@ def _imports_under_way() -> list[Any]:
     return list(filter(_is_importing, (frame.f_globals.get("__spec__") for frame, _ in frames)))
 
 
-def _is_a_bystander(row: Row, entry: "EntryPoint") -> bool:
+def _is_a_bystander(implementation: Implementation, entry: "EntryPoint") -> bool:
     """Whether a local row is from a library that the backend imported, and not the backend's."""
-    package = str(getattr(row.prepare, "__module__", "")).partition(".")[0]
+    package = str(getattr(implementation.prepare, "__module__", "")).partition(".")[0]
     return package not in (entry.module.partition(".")[0], "ukernel", "functools")
 
 

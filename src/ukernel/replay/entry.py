@@ -17,10 +17,10 @@ from ukernel.codegen.memory import Index, Pointer, choose, pointer_parameters, s
 from ukernel.codegen.targets import Target
 from ukernel.codegen.toolchain import can_run_code
 from ukernel.codegen.values import Vec, where
-from ukernel.core.lists import MOST_AXES
+from ukernel.core.lists import MAX_AXES
 from ukernel.process.lock import built_once
 from ukernel.replay import python, walker
-from ukernel.replay.records import ALLOCATED, MOST_ARRAYS, Expected, Header, Made
+from ukernel.replay.records import ALLOCATED, MAX_ARRAYS, Expected, Header, Made
 from ukernel.replay.walker import fields, operand
 from ukernel.runtime.fast_path import Record
 
@@ -132,7 +132,7 @@ def _try_records(target: Target) -> Function:
     fn = Function(target, "try_records", "ptr", "ptr", "i64", "ptr", returns="ptr")
     binding, arguments, _, keywords = pointer_parameters(fn, 4)
     count, null = Vec(fn, "int64", None, "%p2"), Pointer(fn, "null")
-    objects, frame = stack(fn, 8 * 2 * MOST_ARRAYS), stack(fn, 8 * walker.MOST_SLOTS)
+    objects, frame = stack(fn, 8 * 2 * MAX_ARRAYS), stack(fn, 8 * walker.MAX_SLOTS)
 
     out, outputs = Variable(null), Variable(word(fn, 0))
     with when(keywords.number() != 0):  # a keyword's value follows the positional arguments
@@ -143,7 +143,7 @@ def _try_records(target: Target) -> Function:
             with when(_has_type(out.value, "tuple")):
                 outputs.value = _length(out.value)
     is_empty = (out.value.number() != 0) & (outputs.value == 0)
-    with when((count + outputs.value > MOST_ARRAYS) | is_empty):
+    with when((count + outputs.value > MAX_ARRAYS) | is_empty):
         give_back(fn, binding)
     for k in counting(count + outputs.value):
         value = Variable(arguments.pointer(where(k < count, k, count)))
@@ -170,7 +170,7 @@ def _try_records(target: Target) -> Function:
 def _fits(call: _Call) -> Vec:
     """Load the frame, and say whether the arguments are as the record expects."""
     fn, header = call.words.fn, call.header
-    numbers, spans = stack(fn, 8 * MOST_ARRAYS), stack(fn, 24 * MOST_ARRAYS)
+    numbers, spans = stack(fn, 8 * MAX_ARRAYS), stack(fn, 24 * MAX_ARRAYS)
     total, fits = header.arguments + header.given_outputs, Variable(word(fn, 0) == 0)
 
     def expected_at(position: Vec) -> Any:
@@ -298,7 +298,7 @@ def _replay(call: _Call, out: Pointer) -> Pointer:
 
 def _make(call: _Call, cursor: Variable[Pointer]) -> Pointer:
     fn, made = call.words.fn, fields(Made, cursor.value)
-    null, sizes = Pointer(fn, "null"), stack(fn, 8 * 2 * MOST_AXES)
+    null, sizes = Pointer(fn, "null"), stack(fn, 8 * 2 * MAX_AXES)
     operands = cursor.value + 8 * len(Made._fields)
     cursor.value = operands + made.ndim * 16
     for k in counting(made.ndim * 2):

@@ -27,9 +27,9 @@ from ukernel.codegen.operations import at_most
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec
 from ukernel.process.lock import at_fork, built_once
-from ukernel.process.threads import MOST_THREADS, STACK_BYTES, wait_until_gone
+from ukernel.process.threads import MAX_THREADS, STACK_BYTES, wait_until_gone
 from ukernel.replay import python
-from ukernel.replay.walker import MOST_SLOTS, Share, fields
+from ukernel.replay.walker import MAX_SLOTS, Share, fields
 
 _SPINS = 2048  # each takes 10 to 40 ns, by CPU
 _SPINS_PER_YIELD = 64
@@ -74,7 +74,7 @@ _MACHINES = {
 def addresses() -> tuple[int, int]:
     """Those of the function `share(step, count, frame, walk)`, and of the pool."""
     target = python.baseline()
-    memory = aligned((MOST_THREADS + 1, _SEAT_BYTES), np.dtype(np.uint8), _SEAT_BYTES)
+    memory = aligned((MAX_THREADS + 1, _SEAT_BYTES), np.dtype(np.uint8), _SEAT_BYTES)
     memory.fill(0)
     program = python.program(*(part(target) for part in (_share, _worker, _take_turns, _dismiss)))
     python.keep_for_ever(memory)
@@ -162,7 +162,7 @@ def _worker(target: Target) -> Function:
     fn = Function(target, "worker", "ptr")
     (seat,) = pointer_parameters(fn, 1)
     pool, state = (seat + _POOL).pointer(), seat + _STATE
-    frame = stack(fn, 8 * MOST_SLOTS)
+    frame = stack(fn, 8 * MAX_SLOTS)
     number = Vec(fn, "uint32", None, fn.call("i32", "PyThread_get_thread_native_id"))
     (seat + _SYSTEMS_NUMBER).store(number)
     with as_long_as(fn, lambda: _read(state) != _State.DISMISSED):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 SPARE = ctypes.c_void_p(0)
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(SPARE))  # runs may come late in a shutdown
 
-MOST_ARRAYS = 64
+MAX_ARRAYS = 64
 ALLOCATED, ON_THE_TEMPLATE = -1, -2
 
 

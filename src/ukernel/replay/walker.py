@@ -16,8 +16,8 @@ from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec, where
 from ukernel.core.sizes import Op
 
-MOST_SLOTS = 2048
-MOST_OPERANDS = 512  # of one call
+MAX_SLOTS = 2048
+MAX_OPERANDS = 512  # of one call
 
 
 class Share(NamedTuple):
@@ -49,7 +49,7 @@ def walk(target: Target) -> Function:
     """`walk(first instruction, end, frame)`, which returns 0 if a guard fails."""
     fn = Function(target, "walk", "ptr", "ptr", "ptr", returns="i64")
     first, end, frame = pointer_parameters(fn, 3)
-    lists, cursor = stack(fn, 8 * MOST_OPERANDS), Variable(first)
+    lists, cursor = stack(fn, 8 * MAX_OPERANDS), Variable(first)
     with as_long_as(fn, lambda: cursor.value.number() < end.number()):
         step = cursor.value
         op, a = step.word(0), operand(frame, step.word(2))

@@ -14,7 +14,7 @@ from ukernel.core.errors import BackendError
 from ukernel.core.parameters import outlined
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo, broadcasts_to
-from ukernel.registry.implementations import Row
+from ukernel.registry.implementations import Implementation
 from ukernel.runtime.compiler import compiler
 from ukernel.runtime.cores import Cores, Dimensions
 from ukernel.runtime.prepared import NativeLoop, Planned, Returning, Windowed
@@ -35,7 +35,7 @@ _Loop = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
 class Site:
     """A row, and the problem that it was chosen for."""
 
-    row: Row
+    implementation: Implementation
     problem: Problem
     cores: Cores | None
     watched_as: Label
@@ -43,7 +43,7 @@ class Site:
     @property
     def label(self) -> str:
         """The row, for a message."""
-        return self.row.label(self.problem)
+        return self.implementation.label(self.problem)
 
     @property
     def is_elementwise(self) -> bool:
@@ -68,7 +68,9 @@ class Site:
             in_place=in_place or self.is_elementwise,
             assembly=getattr(prepared, "assembly", None),
         )
-        if not self.row.any_size:  # its selectors may be anyone's code, which a run never calls
+        if (
+            not self.implementation.any_size
+        ):  # its selectors may be anyone's code, which a run never calls
             _ = terms.batch
         return terms
 
@@ -99,7 +101,7 @@ class Site:
 
     def _own_axes(self, axes: Sequence[int]) -> tuple[int, ...]:
         output = self.problem.output
-        seen = self.cores.for_rows(self.problem) if self.cores else self.problem
+        seen = self.cores.as_prepared(self.problem) if self.cores else self.problem
         ndim = seen.output.ndim
         if not all(-ndim <= axis < ndim for axis in axes):
             raise BackendError(f"{self.label} cuts axes {axes}; the output has {ndim}")
@@ -110,7 +112,7 @@ class Site:
 
     def _accepts(self, facts: Reads, change: Callable[[TensorInfo], dict[str, Any]]) -> bool:
         """Whether the row would also match if any one operand, or all, were changed so."""
-        if not self.row.when.reads & facts:
+        if not self.implementation.when.reads & facts:
             return True
         problem, count = self.problem, len(self.problem.inputs)
         for changed in (None, *range(len(problem.operands))):
@@ -119,7 +121,7 @@ class Site:
                 for k, info in enumerate(problem.operands)
             )
             variant = dataclasses.replace(problem, inputs=infos[:count], outputs=infos[count:])
-            if not self.row.when(variant):
+            if not self.implementation.when(variant):
                 return False
         return True
 

@@ -91,7 +91,7 @@ class Cores:
         batch = broadcast_shape(batches)
         return [self._output(names, batch, sizes, cores, params) for names in self.outputs]
 
-    def for_rows(self, problem: Problem) -> Problem:
+    def as_prepared(self, problem: Problem) -> Problem:
         """The problem with its core dimensions last, as rows see it."""
         if not self.takes_axis:
             return problem
@@ -254,9 +254,14 @@ def _stated(name: str | int, params: Mapping[str, Any]) -> int | None:
     return None if size is None else as_count(str(name), size)
 
 
-def _with_core(batch: Strided, core: Any, is_spread: Any, line: Any) -> Strided:
+def _with_core(batch: Strided, core: Any, has_split_core: Any, line: Any) -> Strided:
     shape = (*batch.shape, *(axis.length for axis in core))
     strides = (*batch.strides, *(axis.strides[0] for axis in core))
     return dataclasses.replace(
-        batch, shape=shape, strides=strides, core=len(core), is_spread=is_spread, line=line
+        batch,
+        shape=shape,
+        strides=strides,
+        core=len(core),
+        has_split_core=has_split_core,
+        line=line,
     )

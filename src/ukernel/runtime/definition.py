@@ -14,7 +14,7 @@ from ukernel.core import dtypes
 from ukernel.core.arrays import as_array
 from ukernel.core.errors import ValidationError, summary
 from ukernel.core.forms import normal_form
-from ukernel.core.lists import MOST_AXES
+from ukernel.core.lists import MAX_AXES
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import Shape, TensorInfo
 from ukernel.interop.labels import is_labelled_class, require_aligned
@@ -129,11 +129,11 @@ class Definition:
             )
         return outputs
 
-    def for_rows(self, problem: Problem) -> Problem:
+    def as_prepared(self, problem: Problem) -> Problem:
         """The problem as `prepare` is given it."""
         if self.cores is None or not self.cores.takes_axis:
             return problem
-        problem = self.cores.for_rows(problem)
+        problem = self.cores.as_prepared(problem)
         return replace(problem, params=self._declared(problem.params))
 
     def _left_out(self, values: Sequence[Any]) -> Sequence[str]:
@@ -208,7 +208,7 @@ def _with_shape(inferred: Any, shape: Shape) -> TensorInfo:
 
 def _parameter(value: Any, is_kept: bool, depth: int = 0) -> Any:
     """Anything like an array, as an array. What is kept must not change with the caller's."""
-    if type(value) in (list, tuple) and depth <= MOST_AXES:  # a list can hold itself
+    if type(value) in (list, tuple) and depth <= MAX_AXES:  # a list can hold itself
         return type(value)(_parameter(item, is_kept, depth + 1) for item in value)
     if isinstance(value, dict):
         return copy.deepcopy(value) if is_kept else value

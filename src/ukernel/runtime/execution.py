@@ -64,7 +64,7 @@ class Execution:
         self._threads, self._reduced, self._label = threads, reduced, label
         self._is_open = any(None in info.shape for info in self._problem.inputs)
         site = Site(selection.chosen(), selection.problem, definition.cores, label)
-        self.prepared = _prepare(site, definition.for_rows(selection.problem_for_row))
+        self.prepared = _prepare(site, definition.as_prepared(selection.problem_for_chosen))
         self._runner = runner_for(self.prepared, site)
         self.assembly = self._runner.terms.assembly
         # An elementwise row that divides its own work also broadcasts for itself.
@@ -269,9 +269,9 @@ class Execution:
 
 def _prepare(site: Site, problem: Problem) -> Any:
     try:
-        return site.row.prepare(problem)
+        return site.implementation.prepare(problem)
     except Exception as error:
-        raise failure_in_prepare(site.row, problem, error) from error
+        raise failure_in_prepare(site.implementation, problem, error) from error
 
 
 def _laid_out(info: TensorInfo, given: Any) -> Strided:

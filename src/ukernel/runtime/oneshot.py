@@ -46,7 +46,7 @@ class Uncacheable(Exception):
 
 
 @dataclasses.dataclass(eq=False)
-class Choice:
+class KeptKernel:
     """A kernel, and the selection that led to it. It `serves` calls that are described so."""
 
     kernel: Kernel
@@ -77,7 +77,7 @@ class Calls:
         self.records: dict[Hashable, FastPath] = {}
         #: The policy and the table's version at the last call with no keywords, and its `attempt`.
         self.latest: tuple[object, int, Any] = None, 0, None
-        self._choices: list[Choice] = []
+        self._choices: list[KeptKernel] = []
 
     def make_room_for(self, key: Hashable) -> None:
         """Calls with this key are recorded from the next one on."""
@@ -86,14 +86,14 @@ class Calls:
                 self.records.pop(next(iter(self.records)), None)
         self.records[key] = new_fast_path()
 
-    def choice_for(self, call: object) -> Choice | None:
+    def choice_for(self, call: object) -> KeptKernel | None:
         """An earlier call's choice, if selecting again would give the same row."""
         for choice in self._choices:
             if choice.serves == call:
                 return choice if choice.recheck is None or choice.recheck() else None
         return None
 
-    def keep(self, choice: Choice, call: object, has_arrays: bool) -> None:
+    def keep(self, choice: KeptKernel, call: object, has_arrays: bool) -> None:
         """`call` is compared and never hashed, so an array in it costs little if it differs."""
         choice.serves = call
         others = [other for other in self._choices if other.serves != call]
@@ -134,20 +134,20 @@ def layout(value: Array | Numbers) -> object:
 
 
 def scope_for(
-    choice: Choice,
+    choice: KeptKernel,
     definition: Definition,
     select: Callable[[Problem], Selection],
     numbers: Sequence[Any],
 ) -> Scope:
     """The calls that may share this choice. They pass some parameters as `numbers`."""
-    problem, row = choice.selection.problem, choice.selection.chosen()
+    problem, implementation = choice.selection.problem, choice.selection.chosen()
 
     def outputs_for(inputs: Infos, out: Infos) -> Infos:
-        if not row.any_size:
+        if not implementation.any_size:
             return problem.outputs
         outputs = definition.outputs(inputs, out, problem.params)
         again = select(dataclasses.replace(problem, inputs=tuple(inputs), outputs=outputs))
-        if again.row is not row or again.recheck is not None:
+        if again.implementation is not implementation or again.recheck is not None:
             raise NotRecordable
         return outputs
 
@@ -161,10 +161,12 @@ def scope_for(
         for number in numbers:
             recording.number(type(number), np.dtype(np.float64), number, number)
 
-    return Scope(outputs_for, row.any_size, _narrower(definition, problem), add_arguments)
+    return Scope(
+        outputs_for, implementation.any_size, _narrower(definition, problem), add_arguments
+    )
 
 
-def _as_data(choice: Choice, numbers: Sequence[Any]) -> list[tuple[Any, ...]]:
+def _as_data(choice: KeptKernel, numbers: Sequence[Any]) -> list[tuple[Any, ...]]:
     """A dtype and a range for each number, if the row would serve for any in those ranges."""
     loop, problem = choice.kernel.execution.prepared, choice.kernel.problem
     if "quant" in problem.params:

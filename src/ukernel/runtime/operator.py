@@ -206,10 +206,10 @@ class Operator(Selectable, Generic[P, R]):
         pin: str | None,
         kw: Mapping[str, Any],
         is_one_shot: bool = False,
-    ) -> oneshot.Choice:
+    ) -> oneshot.KeptKernel:
         with float_mode.standard():  # the kernel outlives the caller's mode
             selection = self._select(args, out, pin, kw, keeps_params=True)
-            problem, row = selection.problem, selection.chosen()
+            problem, implementation = selection.problem, selection.chosen()
             selection.log()
             params = outlined(problem.params).items()
             kept = {name: x.as_it_is_now() for name, x in params if isinstance(x, Operator)}
@@ -220,7 +220,9 @@ class Operator(Selectable, Generic[P, R]):
                 execution = Execution(definition, selection, threads, reduced, label)
                 if not is_one_shot:
                     execution.precompile(args, out)
-        return oneshot.Choice(Kernel(row.name, row.backend, problem, execution), selection)
+        return oneshot.KeptKernel(
+            Kernel(implementation.name, implementation.backend, problem, execution), selection
+        )
 
     def _keyed(
         self, policy: Policy, args: Sequence[Any], kw: dict[str, Any]
@@ -295,7 +297,7 @@ class Operator(Selectable, Generic[P, R]):
 
     def _kept_choice(
         self, read: Sequence[Any], out: Any, pin: Any, kw: dict[str, Any], policy: Policy
-    ) -> oneshot.Choice:
+    ) -> oneshot.KeptKernel:
         TABLE.load(policy.admits)
         try:
             call = self._call_of(policy, read, out, kw if pin is None else kw | {"kernel": pin})

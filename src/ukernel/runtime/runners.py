@@ -17,7 +17,7 @@ from ukernel.core.strided import Strided
 from ukernel.core.tensors import untraced
 from ukernel.core.window import Bounds, Window
 from ukernel.interop.rounding import convert
-from ukernel.process.threads import MOST_THREADS, share
+from ukernel.process.threads import MAX_THREADS, share
 from ukernel.runtime import scheduler
 from ukernel.runtime.fast_path import Recording
 from ukernel.runtime.prepared import NeedsContiguous
@@ -150,7 +150,7 @@ class PythonRunner(Runner):
         parts = window.split(count) if count > 1 else [window]
         sharing = min(threads, scheduler.part_count(_bytes_in(arrays) * self._cost, threads))
         jobs = [functools.partial(self._run_part, arrays, part, threads=1) for part in parts]
-        share(jobs, helpers=min(sharing, len(parts), MOST_THREADS) - 1)
+        share(jobs, helpers=min(sharing, len(parts), MAX_THREADS) - 1)
 
     def _part_count(self, arrays: Sequence[Strided], threads: int) -> int:
         return (
@@ -166,7 +166,7 @@ class PythonRunner(Runner):
         self._call(*[array.array() for array in arrays], *extra)
 
     def _require_layout(self, arrays: Sequence[Strided]) -> None:
-        if any(x.is_spread for x in arrays):
+        if any(x.has_split_core for x in arrays):
             raise NeedsContiguous
         if not (self._takes_strides or all(x.is_contiguous for x in arrays)):
             raise NeedsContiguous
@@ -278,11 +278,11 @@ def _is_plain(array: Strided) -> bool:
 
 
 def _is_packed(array: Strided) -> bool:
-    return _is_plain(array) and array.is_contiguous and not array.is_spread
+    return _is_plain(array) and array.is_contiguous and not array.has_split_core
 
 
 def with_the_core_of(array: Strided, copy: Strided) -> Strided:
-    return replace(copy, core=1 if array.is_spread else array.core, line=array.line)
+    return replace(copy, core=1 if array.has_split_core else array.core, line=array.line)
 
 
 def _copy(array: Strided, is_input: bool, may_repeat: bool) -> Strided:
@@ -296,6 +296,6 @@ def _copy(array: Strided, is_input: bool, may_repeat: bool) -> Strided:
         return once.broadcast_to((*array.shape[: -array.core], *once.shape[-once.core :]))
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     copy = array.array().astype(dtype, order="C") if is_input else np.empty(array.shape, dtype)
-    if array.is_spread:
+    if array.has_split_core:
         copy = copy.reshape(*array.shape[: -array.core], math.prod(array.shape[-array.core :]))
     return with_the_core_of(array, Strided.of(copy))

@@ -1,6 +1,6 @@
 """How many parts a Python row's work is cut into."""
 
-from ukernel.process.threads import PARTS_PER_THREAD
+from ukernel.process.threads import CHUNKS_PER_THREAD
 
 # The cheapest kernels get through this in about 300 µs, which repays starting a thread.
 _BYTES_PER_PART = 16 << 20
@@ -15,4 +15,4 @@ def part_count(bytes_touched: int, threads: int) -> int:
     if bytes_touched < threads * _BYTES_PER_PART:
         return bytes_touched // _BYTES_PER_PART
     further = bytes_touched // threads // _BYTES_PER_FURTHER_PART
-    return threads * min(1 + further, PARTS_PER_THREAD)
+    return threads * min(1 + further, CHUNKS_PER_THREAD)

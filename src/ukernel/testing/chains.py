@@ -6,7 +6,7 @@
 from typing import Protocol, cast
 
 from ukernel.process.lock import imported
-from ukernel.registry.implementations import Named, Row
+from ukernel.registry.implementations import Implementation, Named
 from ukernel.runtime.cases import Case
 from ukernel.testing.samples import AnyOperator
 
@@ -17,7 +17,7 @@ class SampleChains(Protocol):
     #: What holds the implementations that every fused function shares.
     Fused: Named
 
-    def sample_for(self, implementation: Row) -> tuple[AnyOperator, list[Case]]:
+    def sample_for(self, implementation: Implementation) -> tuple[AnyOperator, list[Case]]:
         """The first sample that the implementation takes on some machine, and its cases."""
 
     def samples_for(self, operator: AnyOperator) -> list[Case] | None:

@@ -5,13 +5,13 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ukernel.core.errors import ValidationError, unknown
-from ukernel.registry.implementations import REFERENCE, Row
+from ukernel.registry.implementations import REFERENCE, Implementation
 from ukernel.registry.plugins import backend_names
 from ukernel.registry.policy import current_policy, under
-from ukernel.registry.selectable import operators, waiting_rows
+from ukernel.registry.selectable import operators, waiting_implementations
 from ukernel.registry.table import TABLE
 from ukernel.testing.chains import sample_chains
-from ukernel.testing.lookup import import_for_waiting_rows
+from ukernel.testing.lookup import import_for_waiting
 from ukernel.testing.reproduction import ConformanceError
 from ukernel.testing.samples import AnyOperator, cases_of
 from ukernel.testing.subject import Result, Subject, check_each
@@ -29,34 +29,41 @@ def subjects(
         raise ValidationError(unknown("backend", backend, backend_names()))
     if cases is not None and operator is None:
         raise ValidationError("cases= needs the operator that they are for")
-    with under(current_policy().with_every_row()):
+    with under(current_policy().allowing_all()):
         if operator is None:
-            import_for_waiting_rows(backend)
+            import_for_waiting(backend)
         for each in operators().values() if operator is None else [operator]:
-            each.rows()  # so that rows by name have shown their faults
+            each.implementations()  # so that rows by name have shown their faults
         for loaded in TABLE.backends():
             if loaded.name == backend and loaded.error:
                 raise ConformanceError(f"backend {backend!r} failed to load: {loaded.error}")
 
-    def is_wanted(row: Row) -> bool:
-        if row.name == REFERENCE and REFERENCE not in (kernel, backend):
+    def is_wanted(implementation: Implementation) -> bool:
+        if implementation.name == REFERENCE and REFERENCE not in (kernel, backend):
             return False
-        return backend in (None, row.backend) and (
-            kernel in (None, row.name) or fnmatchcase(row.name, str(kernel))
+        return backend in (None, implementation.backend) and (
+            kernel in (None, implementation.name) or fnmatchcase(implementation.name, str(kernel))
         )
 
     found, names = [], set()
     for each in operators().values() if operator is None else [operator]:
-        names |= {row.name for row in each.rows() if backend in (None, row.backend)}
-        if rows := list(filter(is_wanted, each.rows())):
+        names |= {
+            implementation.name
+            for implementation in each.implementations()
+            if backend in (None, implementation.backend)
+        }
+        if implementations := list(filter(is_wanted, each.implementations())):
             own = cases_of(each, cases)
-            found += [Subject(each, row, own, cases is not None) for row in rows]
+            found += [
+                Subject(each, implementation, own, cases is not None)
+                for implementation in implementations
+            ]
     TABLE.complete(sample_chains().Fused)
-    for row in filter(
-        is_wanted, sample_chains().Fused.own_rows.values() if operator is None else []
+    for implementation in filter(
+        is_wanted, sample_chains().Fused.own_implementations.values() if operator is None else []
     ):
-        chain, samples = sample_chains().sample_for(row)
-        found.append(Subject(chain, row, samples))
+        chain, samples = sample_chains().sample_for(implementation)
+        found.append(Subject(chain, implementation, samples))
     if kernel is not None and not found:
         hint = unknown("kernel", kernel, names)
         raise ValidationError(hint if len(hint) < 200 else f"no row is named like {kernel!r}")
@@ -87,9 +94,11 @@ def tests_for(
     import pytest
 
     found = subjects(operator, backend=backend, cases=cases)
-    for row in waiting_rows() if operator is None and backend else ():
-        if row.backend == backend:
-            raise ConformanceError(f"row {row.name} is for {row.operator}, which cannot be found")
+    for implementation in waiting_implementations() if operator is None and backend else ():
+        if implementation.backend == backend:
+            raise ConformanceError(
+                f"row {implementation.name} is for {implementation.operator}, which cannot be found"
+            )
     if not found:  # pytest would skip an empty list, and the run would pass
         raise ConformanceError("there are no rows to check; import the module that registers them")
 

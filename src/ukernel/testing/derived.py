@@ -14,7 +14,7 @@ from ukernel.core import dtypes
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.registry.implementations import Row
+from ukernel.registry.implementations import Implementation
 from ukernel.registry.selectable import is_our_own
 from ukernel.runtime.cases import Case, Resizable
 from ukernel.selectors.base import DTYPE, RANK
@@ -33,33 +33,35 @@ from ukernel.testing.samples import (
 Change = Callable[[Case], Case]
 
 
-def cases_for(operator: AnyOperator, row: Row, cases: Sequence[Case], derives: bool) -> list[Case]:
+def cases_for(
+    operator: AnyOperator, implementation: Implementation, cases: Sequence[Case], derives: bool
+) -> list[Case]:
     """The cases that the row might take; and if it `derives`, changed ones that reach more."""
-    given = [*map(as_case, row.cases), *cases]
-    found = [case for case in given if could_match(row, problem_of(operator, case))]
+    given = [*map(as_case, implementation.cases), *cases]
+    found = [case for case in given if could_match(implementation, problem_of(operator, case))]
     if not derives:
         return found
-    settings, named_ranks = settings_of([row]), row.when.named(RANK)
+    settings, named_ranks = settings_of([implementation]), implementation.when.named(RANK)
     covered: set[object] = set()
 
     def facts(case: Case, problem: Problem) -> set[object]:
         """What is worth one more case. One whose sizes can vary counts for more than any other."""
         found: set[object] = {kind_of(problem, operator.elementwise)}
         found |= {(k, x.ndim) for k, x in enumerate(problem.inputs) if x.ndim in named_ranks}
-        found |= {leaf for leaf in row.when.asking() if leaf.values and leaf(problem)}
+        found |= {leaf for leaf in implementation.when.asking() if leaf.values and leaf(problem)}
         can_vary = isinstance(case, Resizable) or problem.size is None or operator.elementwise
         return found | {("at any size", fact) for fact in found if can_vary}
 
     for case in found:
         covered |= facts(case, problem_of(operator, case))
     for params, case in itertools.product(settings, _one_of_each_form(operator, given)):
-        for changes in itertools.product(*_changes(operator, row, case)):
+        for changes in itertools.product(*_changes(operator, implementation, case)):
             change = functools.partial(_in_turn, [*changes, functools.partial(_with, params)])
             try:
                 problem = problem_of(operator, change(case))
             except (ValidationError, TypeError):
                 continue
-            if not facts(case, problem) <= covered and could_match(row, problem):
+            if not facts(case, problem) <= covered and could_match(implementation, problem):
                 covered |= facts(case, problem)
                 found.append(_changed(case, change))
     return found
@@ -83,16 +85,20 @@ def _one_of_each_form(operator: AnyOperator, cases: Sequence[Case]) -> list[Case
     return list(forms.values())
 
 
-def _changes(operator: AnyOperator, row: Row, case: Case) -> list[list[Change]]:
+def _changes(
+    operator: AnyOperator, implementation: Implementation, case: Case
+) -> list[list[Change]]:
     """Other dtypes for the inputs, other numbers of axes, and other dtypes for the output."""
-    infos, named = described(operator, case), row.when.named(DTYPE)
-    is_negated = any(leaf.wanted for leaf in {*row.when.leaves()} - {*row.when.asking()})
+    infos, named = described(operator, case), implementation.when.named(DTYPE)
+    is_negated = any(
+        leaf.wanted for leaf in {*implementation.when.leaves()} - {*implementation.when.asking()}
+    )
     # A library's own cases may leave out dtypes that its function was never meant for.
     takes_any = is_our_own(operator) and sample_chains().samples_for(operator) is None
     names = dtypes.ALL if takes_any and (is_negated or not named) else named
     pairs = itertools.product(dtypes.available(names), repeat=min(len(infos), 2))
-    ranks = itertools.product([None, *row.when.named(RANK)], repeat=min(len(infos), 2))
-    outputs = [leaf.wanted for leaf in row.when.asking() if leaf.operand == "out"]
+    ranks = itertools.product([None, *implementation.when.named(RANK)], repeat=min(len(infos), 2))
+    outputs = [leaf.wanted for leaf in implementation.when.asking() if leaf.operand == "out"]
     has_dtype = "dtype" in (operator.argument_names or ()) and len(outputs) == 1
     results = [{"dtype": name} for name in outputs[0]] if has_dtype else []
     return [

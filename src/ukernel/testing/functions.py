@@ -11,12 +11,12 @@ import numpy as np
 
 from ukernel.core.errors import ValidationError, summary
 from ukernel.core.problem import Problem
-from ukernel.registry.implementations import REFERENCE, Row
+from ukernel.registry.implementations import REFERENCE, Implementation
 from ukernel.registry.policy import current_policy
 from ukernel.runtime.cases import Accuracy, Case, slack_for_sums
 from ukernel.runtime.dispatch.function import Dispatched
 from ukernel.testing import lengths
-from ukernel.testing.harness import Fault, NotForThisRow, Trial
+from ukernel.testing.harness import Fault, NotApplicable, Trial
 from ukernel.testing.lengths import Effort
 from ukernel.testing.memory import LAYOUTS, Guarded, spaced_out
 from ukernel.testing.results import difference
@@ -80,12 +80,14 @@ class FunctionHarness:
     def __init__(self, function: Dispatched[..., Any]) -> None:
         self._function, self._reference = function, function.pinned(REFERENCE)
 
-    def trials(self, row: Row, cases: Sequence[Case], thinning: int = 1) -> Iterator[Trial]:
+    def trials(
+        self, implementation: Implementation, cases: Sequence[Case], thinning: int = 1
+    ) -> Iterator[Trial]:
         function, random = self._function, np.random.default_rng(0)
         for case in cases:
-            usual = lengths.usual_lengths(function, row, case)
+            usual = lengths.usual_lengths(function, implementation, case)
             for each, about in lengths.in_many_sizes(
-                function, row, case, Effort.EVERY_LENGTH, thinning
+                function, implementation, case, Effort.EVERY_LENGTH, thinning
             ):
                 yield replace(_trial(lengths.filled(function, each, random)), about=about)
             data = lengths.filled(function, sized(function, case, usual.__getitem__), random)
@@ -96,19 +98,19 @@ class FunctionHarness:
                 for awkward in lengths.with_awkward_values(values[place]):
                     yield _trial(replaced(data, {place: awkward}))
 
-    def examine(self, row: Row, trial: Trial) -> bool:
+    def examine(self, implementation: Implementation, trial: Trial) -> bool:
         run, expected = _Run(trial), _Run(trial)
         problem = self._function.problem(*run.args, **run.kwargs)
-        selection = self._function.select(problem, current_policy(), row.name)
-        if selection.row is None:
-            raise NotForThisRow(selection.verdict(row).reason)
-        run.of(self._function.pinned(row.name))
+        selection = self._function.select(problem, current_policy(), implementation.name)
+        if selection.implementation is None:
+            raise NotApplicable(selection.verdict(implementation).reason)
+        run.of(self._function.pinned(implementation.name))
         self._compare(run, expected.of(self._reference), problem, trial)
         if any(guarded.was_written_around() for guarded in run.guards):
             raise Fault("wrote outside its arrays", trial)
         return expected.error is None
 
-    def workload(self, case: Case) -> Callable[[Row], Callable[[], object]]:
+    def workload(self, case: Case) -> Callable[[Implementation], Callable[[], object]]:
         trial = _trial(lengths.filled(self._function, case, np.random.default_rng(0)))
         problem = problem_of(self._function, case)
         expected = _Run(trial, is_guarded=False).of(self._reference)
@@ -117,8 +119,11 @@ class FunctionHarness:
         before, after = _Run(trial, is_guarded=False).arguments(), expected.arguments()
         changed = [place for place in before if difference(after[place], before[place], Accuracy())]
 
-        def call_of(row: Row) -> Callable[[], object]:
-            function, run = self._function.pinned(row.name), _Run(trial, is_guarded=False)
+        def call_of(implementation: Implementation) -> Callable[[], object]:
+            function, run = (
+                self._function.pinned(implementation.name),
+                _Run(trial, is_guarded=False),
+            )
             self._compare(run.of(function), expected, problem, trial)
             if not changed:
                 return functools.partial(function, *run.args, **run.kwargs)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ukernel.core.quantization import Quantization
-from ukernel.registry.implementations import Row
+from ukernel.registry.implementations import Implementation
 from ukernel.runtime.cases import Case
 from ukernel.testing.memory import CONTIGUOUS
 
@@ -40,7 +40,7 @@ class Trial:
         return self.layout if self.only in (None, place) else CONTIGUOUS
 
 
-class NotForThisRow(Exception):
+class NotApplicable(Exception):
     """The row does not claim this trial."""
 
 
@@ -55,13 +55,15 @@ class Fault(Exception):
 class Harness(Protocol):
     """Runs one operator's rows beside its reference, in this process."""
 
-    def trials(self, row: Row, cases: Sequence[Case], thinning: int = 1) -> Iterator[Trial]:
+    def trials(
+        self, implementation: Implementation, cases: Sequence[Case], thinning: int = 1
+    ) -> Iterator[Trial]:
         """Everything to try on a row; or with one in so many lengths. The sequence is seeded."""
 
-    def examine(self, row: Row, trial: Trial) -> bool:
-        """Raises a `Fault`, or `NotForThisRow`. Returns whether there was a result to compare."""
+    def examine(self, implementation: Implementation, trial: Trial) -> bool:
+        """Raises a `Fault`, or `NotApplicable`. Returns whether there was a result to compare."""
 
-    def workload(self, case: Case) -> Callable[[Row], Callable[[], object]]:
+    def workload(self, case: Case) -> Callable[[Implementation], Callable[[], object]]:
         """For timing a case of known sizes: a function that gives each row's call on one input.
 
         That function raises a `Fault` for a row whose result is wrong.

@@ -13,7 +13,7 @@ from ukernel.core import dtypes
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
-from ukernel.registry.implementations import REFERENCE, Row
+from ukernel.registry.implementations import REFERENCE, Implementation
 from ukernel.registry.policy import current_policy, under
 from ukernel.runtime.cases import Case, Resizable
 from ukernel.runtime.dispatch.function import Dispatched
@@ -42,9 +42,9 @@ _PROBE_ELEMENTS = 1024
 _MOST_BYTES_PER_ELEMENT = 300  # more than a few dozen temporaries take
 
 
-def could_match(row: Row, problem: Problem) -> bool:
+def could_match(implementation: Implementation, problem: Problem) -> bool:
     """Whether the row might match this problem at another size or layout."""
-    return all(part.reads & ARRAYS or part(problem) for part in row.conditions)
+    return all(part.reads & ARRAYS or part(problem) for part in implementation.conditions)
 
 
 def at_lengths(operator: AnyOperator, case: Case, lengths: Mapping[str, int]) -> Case | None:
@@ -59,7 +59,9 @@ def at_lengths(operator: AnyOperator, case: Case, lengths: Mapping[str, int]) ->
     return case if is_valid(operator, case) else None
 
 
-def usual_lengths(operator: AnyOperator, row: Row, case: Case) -> dict[str, int]:
+def usual_lengths(
+    operator: AnyOperator, implementation: Implementation, case: Case
+) -> dict[str, int]:
     """A small length for each size that can vary; or a round or a large one, to suit the row."""
     names = enumerate(open_dimensions(operator, case))
     usual = {name: _USUAL_LENGTHS[k % len(_USUAL_LENGTHS)] for k, name in names}
@@ -72,7 +74,7 @@ def usual_lengths(operator: AnyOperator, row: Row, case: Case) -> dict[str, int]
             problem = problem_of(operator, candidate)
             if (problem.size or 0) > 2 * THRESHOLDS[-1]:
                 break
-            if row.when(problem):
+            if implementation.when(problem):
                 return usual | change
     return usual
 
@@ -86,13 +88,13 @@ class Effort(enum.Enum):
 
 
 def in_many_sizes(
-    operator: AnyOperator, row: Row, case: Case, effort: Effort, thinning: int
+    operator: AnyOperator, implementation: Implementation, case: Case, effort: Effort, thinning: int
 ) -> Iterator[tuple[Case, tuple[str, int]]]:
     """The case with each of its sizes varied in turn, the others staying as is usual.
 
     Each comes with the name and the length of that size. One in every `thinning` is kept.
     """
-    usual = usual_lengths(operator, row, case)
+    usual = usual_lengths(operator, implementation, case)
     if not (usual and (as_usual := at_lengths(operator, case, usual))):
         return
     problem = problem_of(operator, as_usual)
@@ -102,7 +104,9 @@ def in_many_sizes(
     for name in usual:
         limit = getattr(case, "largest", {}).get(name, longest)
         lengths = [length for length in effort.value if length <= limit]
-        if _is_too_short(operator, row, case, usual, name):  # so its tails are tried further up
+        if _is_too_short(
+            operator, implementation, case, usual, name
+        ):  # so its tails are tried further up
             extras = [n for n in lengths if n in SHORT_LENGTHS] if least < 1 << 15 else [1, 19]
             lengths += [usual[name] + extra for extra in extras]
         for length in lengths[len(name) % thinning :: thinning]:
@@ -116,13 +120,17 @@ def in_many_sizes(
 
 
 def _is_too_short(
-    operator: AnyOperator, row: Row, case: Case, usual: dict[str, int], name: str
+    operator: AnyOperator,
+    implementation: Implementation,
+    case: Case,
+    usual: dict[str, int],
+    name: str,
 ) -> bool:
     """Whether the row needs this size to be longer than the short lengths."""
     if usual[name] < THRESHOLDS[0]:
         return False
     shorter = at_lengths(operator, case, usual | {name: _ROUND})
-    return shorter is None or not row.when(problem_of(operator, shorter))
+    return shorter is None or not implementation.when(problem_of(operator, shorter))
 
 
 def _shapes(problem: Problem) -> list[Any]:

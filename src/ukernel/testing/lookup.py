@@ -4,7 +4,7 @@ import importlib
 import sys
 
 from ukernel.core.errors import ValidationError, summary, unknown
-from ukernel.registry.selectable import operators, waiting_rows
+from ukernel.registry.selectable import operators, waiting_implementations
 from ukernel.runtime.dispatch.function import Dispatched
 from ukernel.runtime.operator import Operator
 from ukernel.testing.functions import FunctionHarness
@@ -24,11 +24,11 @@ def find_operator(name: str) -> AnyOperator:
     return found
 
 
-def import_for_waiting_rows(backend: str | None = None) -> None:
+def import_for_waiting(backend: str | None = None) -> None:
     """Import the libraries to whose functions a backend, or any, has added rows by name."""
-    for row in waiting_rows():
-        if backend in (None, row.backend):
-            _import_the_definer_of(row.operator)
+    for implementation in waiting_implementations():
+        if backend in (None, implementation.backend):
+            _import_the_definer_of(implementation.operator)
 
 
 def _import_the_definer_of(name: str) -> None:

@@ -14,13 +14,13 @@ from ukernel.core.dtypes import Array, DType
 from ukernel.core.errors import ValidationError, summary
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.registry.implementations import REFERENCE, Row
+from ukernel.registry.implementations import REFERENCE, Implementation
 from ukernel.runtime.cases import Case
 from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.oneshot import clear_cache
 from ukernel.runtime.operator import Operator
 from ukernel.selectors.values import same_value
-from ukernel.testing.harness import Fault, NotForThisRow, Trial
+from ukernel.testing.harness import Fault, NotApplicable, Trial
 from ukernel.testing.memory import Guarded, spaced_out
 from ukernel.testing.results import first_wrong_element
 from ukernel.testing.samples import problem_of, reshaped
@@ -34,23 +34,25 @@ class OperatorHarness:
     def __init__(self, operator: Operator[..., Any]) -> None:
         self._operator = operator
         # Each row's latest kernel, which also keeps its tables alive for the next trial.
-        self._latest: dict[Row, tuple[list[Any], Kernel]] = {}
+        self._latest: dict[Implementation, tuple[list[Any], Kernel]] = {}
 
-    def trials(self, row: Row, cases: Sequence[Case], thinning: int = 1) -> Iterator[Trial]:
-        return trials(self._operator, row, cases, thinning)
+    def trials(
+        self, implementation: Implementation, cases: Sequence[Case], thinning: int = 1
+    ) -> Iterator[Trial]:
+        return trials(self._operator, implementation, cases, thinning)
 
-    def examine(self, row: Row, trial: Trial) -> bool:
+    def examine(self, implementation: Implementation, trial: Trial) -> bool:
         """A fault is shown on one element alone, if that is enough."""
         try:
             with warnings.catch_warnings(action="ignore"):  # such as for an empty mean
-                return self._examine(row, trial)
+                return self._examine(implementation, trial)
         except Fault as fault:
             if fault.index and self._operator.elementwise:
-                with contextlib.suppress(NotForThisRow):
-                    self._examine(row, _one_element(trial, fault.index))
+                with contextlib.suppress(NotApplicable):
+                    self._examine(implementation, _one_element(trial, fault.index))
             raise
 
-    def workload(self, case: Case) -> Callable[[Row], Callable[[], object]]:
+    def workload(self, case: Case) -> Callable[[Implementation], Callable[[], object]]:
         operator, problem = self._operator, problem_of(self._operator, case)
         data = inputs_for(case, problem, np.random.default_rng(0))
         trial = Trial(list(map(_laid_out, data, problem.inputs)))
@@ -65,20 +67,20 @@ class OperatorHarness:
             raise ValidationError(f"the reference raised {summary(error)}") from error
         outputs = tuple(map(_laid_out, map(np.empty_like, expected), problem.outputs))
 
-        def call_of(row: Row) -> Callable[[], object]:
+        def call_of(implementation: Implementation) -> Callable[[], object]:
             for array in outputs:
                 _prefill(array)
             with _blaming_the_row(trial):
                 out = outputs if len(outputs) > 1 else outputs[0]
-                call = functools.partial(run_of(row.name), out=out)
+                call = functools.partial(run_of(implementation.name), out=out)
                 call()
-            if row.name != REFERENCE:
+            if implementation.name != REFERENCE:
                 self._compare(outputs, expected, problem, trial)
             return call
 
         return call_of
 
-    def _examine(self, row: Row, trial: Trial) -> bool:
+    def _examine(self, implementation: Implementation, trial: Trial) -> bool:
         operator = self._operator
         inputs = {
             place: Guarded(x.shape, x.dtype, trial.layout_of(place))
@@ -96,14 +98,14 @@ class OperatorHarness:
         try:
             problem = operator.problem(*infos, **trial.keywords)
         except ValidationError as error:
-            raise NotForThisRow(str(error)) from None
+            raise NotApplicable(str(error)) from None
         outputs = _outputs(trial, inputs, problem.outputs)
         out = tuple(guarded.array for guarded in outputs)
         described = list(map(TensorInfo.of, out, (info.quant for info in problem.outputs)))
         if trial.any_size:
             infos, described = list(map(_of_any_size, infos)), list(map(_of_any_size, described))
-        reference = self._kernel(operator.rows()[-1], infos, None, trial)
-        kernel = self._kernel(row, infos, tuple(described), trial)
+        reference = self._kernel(operator.implementations()[-1], infos, None, trial)
+        kernel = self._kernel(implementation, infos, tuple(described), trial)
 
         try:
             expected = _listed(reference.run(*trial.inputs))
@@ -118,7 +120,7 @@ class OperatorHarness:
             if trial.windows:
                 _run_in_windows(kernel, values, out, trial)
             elif trial.after is not None:
-                self._call_after_others(row, values, out, trial)
+                self._call_after_others(implementation, values, out, trial)
             else:
                 kernel.run(*values, out=out)
 
@@ -130,31 +132,41 @@ class OperatorHarness:
             raise Fault("wrote outside its arrays", trial)
         return True
 
-    def _call_after_others(self, row: Row, values: list[Any], out: Any, trial: Trial) -> None:
+    def _call_after_others(
+        self, implementation: Implementation, values: list[Any], out: Any, trial: Trial
+    ) -> None:
         """One-shot calls go on to use what an `any_size` row prepared for the first ones' size."""
         params = {name: value for name, value in trial.keywords.items() if name != "out"}
-        call = functools.partial(self._operator, kernel=row.name, **params)
+        call = functools.partial(self._operator, kernel=implementation.name, **params)
         earlier = trial.after or ()
-        if self._operator.validate(*earlier, kernel=row.name, **params):
+        if self._operator.validate(*earlier, kernel=implementation.name, **params):
             clear_cache()
             call(*earlier, out=tuple(_listed(call(*earlier))))
         call(*values, out=out)
 
-    def _kernel(self, row: Row, infos: list[Any], out: Any, trial: Trial) -> Kernel:
+    def _kernel(
+        self, implementation: Implementation, infos: list[Any], out: Any, trial: Trial
+    ) -> Kernel:
         operator = self._operator
         keywords = {**trial.keywords, "out": out} if out else trial.keywords
         request = [infos, list(keywords.items())]
-        if trial.any_size and row in self._latest and _is_same(self._latest[row][0], request):
-            return self._latest[row][1]
+        if (
+            trial.any_size
+            and implementation in self._latest
+            and _is_same(self._latest[implementation][0], request)
+        ):
+            return self._latest[implementation][1]
         try:
-            kernel = operator.configure(*infos, kernel=row.name, **keywords)
+            kernel = operator.configure(*infos, kernel=implementation.name, **keywords)
         except ValidationError as error:
-            verdicts = operator.explain(*infos, kernel=row.name, **keywords).verdicts
-            reasons = (verdict.reason for verdict in verdicts if verdict.name == row.name)
-            raise NotForThisRow(next(reasons, str(error))) from None
+            verdicts = operator.explain(*infos, kernel=implementation.name, **keywords).verdicts
+            reasons = (
+                verdict.reason for verdict in verdicts if verdict.name == implementation.name
+            )
+            raise NotApplicable(next(reasons, str(error))) from None
         except Exception as error:
             raise Fault(f"raised {summary(error)}", trial) from None
-        self._latest[row] = request, kernel
+        self._latest[implementation] = request, kernel
         return kernel
 
     def _compare(
@@ -225,7 +237,7 @@ def _outputs(
     if trial.in_place is not None:
         shared, first = inputs[trial.in_place].array, outputs[0].array
         if (shared.shape, shared.dtype) != (first.shape, first.dtype):
-            raise NotForThisRow("the output cannot be that input")
+            raise NotApplicable("the output cannot be that input")
         outputs[0] = inputs[trial.in_place]
     return outputs
 

@@ -16,7 +16,7 @@ from ukernel.core.tensor_info import TensorInfo
 from ukernel.registry.policy import current_policy, under
 from ukernel.testing.chains import sample_chains
 from ukernel.testing.derived import cases_for
-from ukernel.testing.harness import Fault, NotForThisRow, Trial
+from ukernel.testing.harness import Fault, NotApplicable, Trial
 from ukernel.testing.lookup import find_operator, harness_for
 from ukernel.testing.samples import AnyOperator, cases_of
 
@@ -43,31 +43,34 @@ def replay(
     A number picks from the trials that `check` makes. Raises `ConformanceError` for a fault.
     """
     operator = find_operator(operator) if isinstance(operator, str) else operator
-    rows = {row.name: row for row in operator.rows(current_policy().with_every_row())}
-    if kernel not in rows:
-        raise ValidationError(unknown("kernel", kernel, rows))
+    implementations = {
+        implementation.name: implementation
+        for implementation in operator.implementations(current_policy().allowing_all())
+    }
+    if kernel not in implementations:
+        raise ValidationError(unknown("kernel", kernel, implementations))
     harness = harness_for(operator)
-    with under(current_policy().with_every_row()):
+    with under(current_policy().allowing_all()):
         if isinstance(trial, int):
             chosen = cases_of(
                 operator, sample_chains().samples_for(operator) if cases is None else cases
             )
-            chosen = cases_for(operator, rows[kernel], chosen, derives=cases is None)
+            chosen = cases_for(operator, implementations[kernel], chosen, derives=cases is None)
             numbered = next(
-                islice(harness.trials(rows[kernel], chosen, thinning), trial, None), None
+                islice(harness.trials(implementations[kernel], chosen, thinning), trial, None), None
             )
             if numbered is None:
                 raise ValidationError(f"these cases give row {kernel} no trial {trial}")
             trial = numbered
         try:
-            harness.examine(rows[kernel], trial)
-        except NotForThisRow as reason:
+            harness.examine(implementations[kernel], trial)
+        except NotApplicable as reason:
             raise ValidationError(f"row {kernel} does not take this trial: {reason}") from None
         except Fault as fault:
             raise ConformanceError(f"{operator.name}: row {kernel} {fault}") from None
 
 
-def as_code(operator: str, row: str, trial: Trial, numbered: str) -> str:
+def as_code(operator: str, implementation: str, trial: Trial, numbered: str) -> str:
     """Indented lines that repeat a trial: with its data if that is short, or else as `numbered`."""
     default = Trial(())
     options = {
@@ -83,7 +86,7 @@ def as_code(operator: str, row: str, trial: Trial, numbered: str) -> str:
         how += [f"after a call on {', '.join(map(_in_brief, trial.after))}"] if trial.after else []
         first = "# " + ", ".join([*map(_in_brief, trial.inputs), *how])
         which = numbered
-    return f"    {first}\n    uk.testing.replay({operator!r}, {row!r}, {which})"
+    return f"    {first}\n    uk.testing.replay({operator!r}, {implementation!r}, {which})"
 
 
 def _in_brief(value: Any) -> str:

@@ -14,7 +14,7 @@ from ukernel.core.cpu import Cpu
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.registry.implementations import Row
+from ukernel.registry.implementations import Implementation
 from ukernel.registry.policy import current_policy
 from ukernel.runtime.cases import Case
 from ukernel.runtime.cores import Cores, Dimensions
@@ -198,7 +198,7 @@ def _guesses(operator: AnyOperator) -> Iterator[Case]:
 
 def _forms(operator: AnyOperator) -> Iterator[tuple[_Shapes, dict[str, Any]]]:
     """Shapes of the inputs to try, each with parameters."""
-    settings = settings_of(operator.rows())
+    settings = settings_of(operator.implementations())
     if isinstance(operator, Dispatched):
         if "self" not in operator.python_signature.parameters:
             count = _required_positions(operator.python_signature)
@@ -232,16 +232,23 @@ def _open_shapes(count: int, rank: int) -> _Shapes:
     return [[None] * rank for _ in range(count)]
 
 
-def settings_of(rows: Iterable[Row]) -> list[dict[str, Any]]:
+def settings_of(implementations: Iterable[Implementation]) -> list[dict[str, Any]]:
     """The defaults, then the parameters that rows ask for: all of a row's, and each `param`'s."""
     settings: dict[str, dict[str, Any]] = {"": {}}
-    for row in rows:
+    for implementation in implementations:
         required = {
-            name: value for part in row.conditions if not part.parts for name, value in part.values
+            name: value
+            for part in implementation.conditions
+            if not part.parts
+            for name, value in part.values
         }
-        choices = [[leaf.values for leaf in part.asking()] for part in row.conditions if part.parts]
+        choices = [
+            [leaf.values for leaf in part.asking()]
+            for part in implementation.conditions
+            if part.parts
+        ]
         firsts = {name: value for each in choices for name, value in next(filter(None, each), ())}
-        alone = (required | dict(leaf.values) for leaf in row.when.leaves())
+        alone = (required | dict(leaf.values) for leaf in implementation.when.leaves())
         together = (required | firsts | dict(values) for each in choices for values in each)
         for values in (required, *alone, *together):
             settings.setdefault(repr(sorted(values.items())) if values else "", values)

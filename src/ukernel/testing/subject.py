@@ -15,14 +15,14 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Literal
 
 from ukernel.core.errors import BackendWarning, summary
-from ukernel.registry.implementations import Row
+from ukernel.registry.implementations import Implementation
 from ukernel.registry.policy import current_policy, under, use
 from ukernel.runtime.cases import Case
 from ukernel.runtime.compiler import new_fast_path
 from ukernel.selectors.base import HOST, STATE
 from ukernel.testing.coverage import Coverage
 from ukernel.testing.derived import cases_for
-from ukernel.testing.harness import Fault, Harness, NotForThisRow, Trial
+from ukernel.testing.harness import Fault, Harness, NotApplicable, Trial
 from ukernel.testing.lookup import harness_for
 from ukernel.testing.reproduction import as_code
 from ukernel.testing.samples import AnyOperator, problem_of
@@ -58,19 +58,19 @@ class Subject:
     """A row to check, with the cases to check it on. With a `thinning`, it is only sampled."""
 
     operator: AnyOperator
-    row: Row
+    implementation: Implementation
     cases: Sequence[Case] = field(repr=False)
     cases_were_given: bool = field(default=False, repr=False)
     thinning: int = field(default=1, repr=False)
 
     def __str__(self) -> str:
-        return f"{self.row.operator}-{self.row.name}"
+        return f"{self.implementation.operator}-{self.implementation.name}"
 
     def __reduce__(self) -> Any:
         """Where there is no fork, the child finds the row again: selectors do not pickle."""
         return _subject, (
             self.operator,
-            self.row.name,
+            self.implementation.name,
             self.cases,
             self.cases_were_given,
             self.thinning,
@@ -82,22 +82,32 @@ class Subject:
         return result
 
     def _result(self, status: _Status, count: int, detail: str, covered: str = "") -> Result:
-        row = self.row
-        return Result(row.operator, row.name, row.backend, status, count, detail, covered)
+        implementation = self.implementation
+        return Result(
+            implementation.operator,
+            implementation.name,
+            implementation.backend,
+            status,
+            count,
+            detail,
+            covered,
+        )
 
     def _trials(self, harness: Harness) -> Iterator[Trial]:
-        cases = cases_for(self.operator, self.row, self.cases, derives=not self.cases_were_given)
-        return harness.trials(self.row, cases, self.thinning)
+        cases = cases_for(
+            self.operator, self.implementation, self.cases, derives=not self.cases_were_given
+        )
+        return harness.trials(self.implementation, cases, self.thinning)
 
     def _failure(self, what: str, trial: Trial, number: int) -> Result:
         numbered = f"trial={number}" + ", cases=cases" * self.cases_were_given
         numbered += f", thinning={self.thinning}" * (self.thinning > 1)
-        code = as_code(self.operator.name, self.row.name, trial, numbered)
+        code = as_code(self.operator.name, self.implementation.name, trial, numbered)
         return self._result("failed", number + 1, f"{what}\n{code}")
 
     def _kept_from_running(self) -> str:
         """What this machine lacks for the row, whichever the case."""
-        for condition in self.row.conditions:
+        for condition in self.implementation.conditions:
             if condition.reads & (HOST | STATE) == HOST and self.cases:
                 problems = (problem_of(self.operator, case) for case in self.cases)
                 if not any(map(condition, problems)):
@@ -109,21 +119,21 @@ class Subject:
         for number, trial in enumerate(self._trials(harness)):
             progress.value = number
             try:
-                if harness.examine(self.row, trial):
+                if harness.examine(self.implementation, trial):
                     coverage.add(trial)
-            except NotForThisRow as reason:
+            except NotApplicable as reason:
                 passed_over = passed_over or str(reason)
             except Fault as fault:
                 return self._failure(str(fault), fault.trial, number)
         if coverage.trials:
             return self._result("passed", coverage.trials, "", str(coverage))
-        if self.row.operator != self.operator.name:
+        if self.implementation.operator != self.operator.name:
             return self._result("skipped", 0, "it does not apply to this chain")
         # A selector that is any function may be asking about the machine. Other rows are untested.
-        if passed_over and any(part.reads >= STATE for part in self.row.conditions):
+        if passed_over and any(part.reads >= STATE for part in self.implementation.conditions):
             return self._result("skipped", 0, passed_over)
         return self._result(
-            "failed", 0, f"no case reaches it; give it cases= that meet: {self.row.when}"
+            "failed", 0, f"no case reaches it; give it cases= that meet: {self.implementation.when}"
         )
 
 
@@ -211,7 +221,7 @@ def _in_the_child(
     if sys.platform == "win32":  # where a dialog box would keep a crashed process alive
         ctypes.windll.kernel32.SetErrorMode(_NO_CRASH_DIALOG)
     try:
-        with under(current_policy().with_every_row()), use(disable_features=disabled):
+        with under(current_policy().allowing_all()), use(disable_features=disabled):
             result = subject._try_all(progress)
     except Exception as error:
         result = subject._result("failed", 0, f"a case could not be run: {summary(error)}")
@@ -220,9 +230,12 @@ def _in_the_child(
 
 def _subject(operator: AnyOperator, name: str, *rest: Any) -> Subject:
     with warnings.catch_warnings(action="ignore", category=BackendWarning):  # the parent gave it
-        rows = {row.name: row for row in operator.rows(current_policy().with_every_row())}
-    if name not in rows:
+        implementations = {
+            implementation.name: implementation
+            for implementation in operator.implementations(current_policy().allowing_all())
+        }
+    if name not in implementations:
         raise SystemExit(
             f"a new process has no row {name!r}; register it when a module is imported"
         )
-    return Subject(operator, rows[name], *rest)
+    return Subject(operator, implementations[name], *rest)

@@ -11,7 +11,7 @@ from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.interop.numbers import NUMBER_TYPES, data_beside
-from ukernel.registry.implementations import Row
+from ukernel.registry.implementations import Implementation
 from ukernel.runtime.cases import Case, Resizable
 from ukernel.runtime.operator import Operator
 from ukernel.testing import lengths
@@ -41,7 +41,10 @@ _Shapes = Sequence[tuple[int, ...]]
 
 
 def trials(
-    operator: Operator[..., Any], row: Row, cases: Sequence[Case], thinning: int
+    operator: Operator[..., Any],
+    implementation: Implementation,
+    cases: Sequence[Case],
+    thinning: int,
 ) -> Iterator[Trial]:
     """Everything to try. Some may not match the row, and are passed over.
 
@@ -58,16 +61,20 @@ def trials(
     for case in cases:
         problem = problem_of(operator, case)
         kind = kind_of(problem, operator.elementwise)
-        usual = lengths.usual_lengths(operator, row, case)
+        usual = lengths.usual_lengths(operator, implementation, case)
         as_usual = lengths.at_lengths(operator, case, usual)
-        is_taken = as_usual is not None and row.when(problem_of(operator, as_usual))
+        is_taken = as_usual is not None and implementation.when(problem_of(operator, as_usual))
         is_new = kind not in swept
-        any_size = row.any_size and _is_wholly_open(problem) and operator.offers(row, problem)
+        any_size = (
+            implementation.any_size
+            and _is_wholly_open(problem)
+            and operator.offers(implementation, problem)
+        )
 
         effort = Effort.A_FEW if operator.elementwise else Effort.EVERY_REMAINDER
         if is_new or (operator.elementwise and _has_new_axes(case, problem)):
             effort = Effort.EVERY_LENGTH if is_new else Effort.EVERY_REMAINDER
-        for each, about in lengths.in_many_sizes(operator, row, case, effort, thinning):
+        for each, about in lengths.in_many_sizes(operator, implementation, case, effort, thinning):
             yield replace(trial_of(each), any_size=any_size, about=about)  # as users get it
 
         if as_usual is not None:
@@ -78,8 +85,8 @@ def trials(
                 yield from _with_awkward_values(trial)
                 yield from map(trial_of, _in_other_batches(operator, as_usual))
         if operator.elementwise and problem.inputs and problem.output.ndim:
-            yield from _elementwise(random, case, problem, row, thorough=is_new)
-        if row.any_size and is_new:
+            yield from _elementwise(random, case, problem, implementation, thorough=is_new)
+        if implementation.any_size and is_new:
             yield from _in_turn(operator, case, usual, trial_of)
         reached += [kind] * is_taken
         swept += [kind] * (is_taken and bool(usual))
@@ -147,7 +154,11 @@ def _trial(problem: Problem, inputs: Sequence[Any]) -> Trial:
 
 
 def _elementwise(
-    random: np.random.Generator, case: Case, problem: Problem, row: Row, thorough: bool
+    random: np.random.Generator,
+    case: Case,
+    problem: Problem,
+    implementation: Implementation,
+    thorough: bool,
 ) -> Iterator[Trial]:
     """Extremes in every pairing, and layouts and broadcasts of more elements."""
     ndim, types = problem.output.ndim, [info.dtype for info in problem.inputs]
@@ -168,7 +179,7 @@ def _elementwise(
         return beside_numbers(map(ordinary, itertools.repeat(random), types, sizes))
 
     enough = (n + _ROUND_LENGTH for n in (0, *THRESHOLDS))
-    base = next((n for n in enough if _takes(row, problem, shapes(n))), _ROUND_LENGTH)
+    base = next((n for n in enough if _takes(implementation, problem, shapes(n))), _ROUND_LENGTH)
     pools = combined_extremes(random, types)
     room = base + len(pools[0]) // _ROUND_LENGTH * _ROUND_LENGTH
     yield beside_numbers(map(np.resize, pools, shapes(room)))
@@ -182,13 +193,13 @@ def _elementwise(
                 yield filled([*grid[:k], broadcast, *grid[k + 1 :]])
 
 
-def _takes(row: Row, problem: Problem, shapes: _Shapes) -> bool:
+def _takes(implementation: Implementation, problem: Problem, shapes: _Shapes) -> bool:
     try:
         inputs = tuple(map(reshaped, problem.inputs, shapes))
         outputs = tuple(reshaped(info, np.broadcast_shapes(*shapes)) for info in problem.outputs)
     except ValidationError:
         return False
-    return row.when(replace(problem, inputs=inputs, outputs=outputs))
+    return implementation.when(replace(problem, inputs=inputs, outputs=outputs))
 
 
 def _variations(trial: Trial) -> Iterator[Trial]:

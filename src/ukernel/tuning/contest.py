@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
-from ukernel.registry.implementations import REFERENCE, Row
+from ukernel.registry.implementations import REFERENCE, Implementation
 from ukernel.registry.policy import current_policy
 from ukernel.registry.profile.current import source_of
 from ukernel.registry.profile.likeness import outline_of_cpu, outline_of_problem
-from ukernel.registry.profile.measurements import Evidence, Measurement, Span, Timing
+from ukernel.registry.profile.measurements import Evidence, Measurement, SizeRange, Timing
 from ukernel.registry.selection import is_built_in
 from ukernel.runtime.cases import Case
 from ukernel.runtime.dispatch.function import Dispatched
@@ -30,7 +30,7 @@ _REACH = 2  # a size that the user gave speaks for those within this factor
 
 class _Point(NamedTuple):
     problem: Problem
-    rows: list[Row]
+    implementations: list[Implementation]
     timings: dict[str, Timing]
 
 
@@ -68,7 +68,10 @@ class Contest:
 
     def results(self) -> list[Measurement]:
         """A measurement for each case, in which only rows that pass the kit can win."""
-        named = {row.name: row for row in self._operator.rows()}
+        named = {
+            implementation.name: implementation
+            for implementation in self._operator.implementations()
+        }
         while True:
             measurements = list(map(self._measurement, self._sweeps))
             # The kit takes longer than timing does, so a built-in row meets it only if it matters.
@@ -90,59 +93,70 @@ class Contest:
 
     def _point(self, case: Case) -> _Point:
         problem = problem_of(self._operator, case)
-        rows = contenders(self._operator, problem)
+        implementations = contenders(self._operator, problem)
         # The kit runs a row in another process, so one that crashes is never called in this one.
-        fit = [row for row in rows if is_built_in(row) or self._passes(row, case)]
+        fit = [
+            implementation
+            for implementation in implementations
+            if is_built_in(implementation) or self._passes(implementation, case)
+        ]
         timings, faults = race(self._operator, case, fit)
         self.faults |= faults
         self._wrong |= faults.keys()
-        return _Point(problem, rows, timings)
+        return _Point(problem, implementations, timings)
 
-    def _passes(self, row: Row, *reaching: Case) -> bool:
+    def _passes(self, implementation: Implementation, *reaching: Case) -> bool:
         """`reaching` is a case that the row takes, which its own may not be."""
-        if row.name not in self._passed and row.name not in self.faults:
-            result = Subject(self._operator, row, [*self._cases, *reaching]).check()
+        if implementation.name not in self._passed and implementation.name not in self.faults:
+            result = Subject(self._operator, implementation, [*self._cases, *reaching]).check()
             if result.status == "passed":
-                self._passed.add(row.name)
+                self._passed.add(implementation.name)
             else:
-                self.faults[row.name] = result.detail.partition("\n")[0]
+                self.faults[implementation.name] = result.detail.partition("\n")[0]
                 if result.trials:  # with none, it is only untested
-                    self._wrong.add(row.name)
-        return row.name not in self.faults
+                    self._wrong.add(implementation.name)
+        return implementation.name not in self.faults
 
     def _measurement(self, sweep: _Sweep) -> Measurement:
         operator, threads = self._operator, current_policy().threads
         points = [sweep.points[size] for size in sorted(sweep.points)]
-        rows = {row.name: source_of(row, operator.__module__) for p in points for row in p.rows}
+        implementations = {
+            implementation.name: source_of(implementation, operator.__module__)
+            for p in points
+            for implementation in p.implementations
+        }
         measurement = Measurement(
             operator=operator.name,
             cpu=outline_of_cpu(points[-1].problem.cpu),
             problem=outline_of_problem(points[-1].problem, operator.elementwise),
             threads=None if isinstance(operator, Dispatched) else threads,
-            rows=rows,
-            failed=frozenset(self._wrong & rows.keys()),
+            implementations=implementations,
+            failed=frozenset(self._wrong & implementations.keys()),
             spans=self._spans(sweep),
         )
 
-        def judged(span: Span, point: _Point) -> Span:
+        def judged(span: SizeRange, point: _Point) -> SizeRange:
             evidence = Evidence(measurement, span.size, threads)
             selection = selection_by(operator, point.problem, evidence)
-            first, row = selection.first_match, selection.row
-            if first is None or row is None:
+            first, implementation = selection.first_match, selection.implementation
+            if first is None or implementation is None:
                 return span
-            return span._replace(first_match=first.name, winner=None if row is first else row.name)
+            return span._replace(
+                first_match=first.name,
+                winner=None if implementation is first else implementation.name,
+            )
 
         return measurement._replace(spans=tuple(map(judged, measurement.spans, points)))
 
-    def _spans(self, sweep: _Sweep) -> tuple[Span, ...]:
+    def _spans(self, sweep: _Sweep) -> tuple[SizeRange, ...]:
         sizes, edges = sorted(sweep.points), thresholds(self._operator, sweep.case)
         inner = [_boundary(a, b, edges) for a, b in itertools.pairwise(sizes)]
         starts = [0 if sweep.is_for_all else sizes[0] // _REACH, *inner]
         stops = [*inner, None if sweep.is_for_all else sizes[-1] * _REACH + 1]
 
-        def span(start: int, stop: int | None, size: int) -> Span:
+        def span(start: int, stop: int | None, size: int) -> SizeRange:
             timings = sweep.points[size].timings.items()
-            return Span(start, stop, size, {k: t for k, t in timings if k not in self.faults})
+            return SizeRange(start, stop, size, {k: t for k, t in timings if k not in self.faults})
 
         return tuple(map(span, starts, stops, sizes))
 

@@ -11,7 +11,7 @@ from ukernel.core.dtypes import BYTES, FLOATS
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.registry.implementations import Row
+from ukernel.registry.implementations import Implementation
 from ukernel.registry.policy import current_policy
 from ukernel.registry.profile.likeness import outline_of_problem
 from ukernel.registry.profile.measurements import Evidence
@@ -43,19 +43,30 @@ _NOT_INDICES = (*FLOATS, *BYTES)  # so any values will do in their place
 def selection_by(operator: AnyOperator, problem: Problem, evidence: Evidence | None) -> Selection:
     """The selection with this evidence in place of the profile's."""
     policy = current_policy()
-    return Selection(problem, operator.rows(policy), policy, None, operator.new, evidence)
+    return Selection(
+        problem, operator.implementations(policy), policy, None, operator.new, evidence
+    )
 
 
-def contenders(operator: AnyOperator, problem: Problem) -> list[Row]:
+def contenders(operator: AnyOperator, problem: Problem) -> list[Implementation]:
     """The rows between which a measurement may choose."""
-    return selection_by(operator, problem, None).contenders(operator.rows())
+    return selection_by(operator, problem, None).contenders(operator.implementations())
 
 
 def thresholds(operator: AnyOperator, case: Case) -> list[int]:
     """The sizes at which a row starts or stops matching, or being preferred."""
     problem = problem_of(operator, case)
-    rows = [row for row in operator.rows() if could_match(row, problem)]
-    selectors = [each for row in rows for each in (row.when, row.prefer) if each is not None]
+    implementations = [
+        implementation
+        for implementation in operator.implementations()
+        if could_match(implementation, problem)
+    ]
+    selectors = [
+        each
+        for implementation in implementations
+        for each in (implementation.when, implementation.prefer)
+        if each is not None
+    ]
     return sorted({size for selector in selectors for size in selector.sizes if size})
 
 
@@ -100,7 +111,7 @@ def given_cases(operator: AnyOperator, given: Iterable[Any]) -> list[Case]:
 
 def has_a_choice(operator: AnyOperator, case: Case) -> bool:
     """Whether two rows contend for the case at some size."""
-    return any(len(rows) > 1 for rows in _fields(operator, case))
+    return any(len(implementations) > 1 for implementations in _fields(operator, case))
 
 
 def own_cases(operator: AnyOperator, every_dtype: bool) -> list[Case]:
@@ -133,10 +144,13 @@ def own_cases(operator: AnyOperator, every_dtype: bool) -> list[Case]:
 
 
 def _has_outsiders(operator: AnyOperator, problem: Problem) -> bool:
-    return any(not is_built_in(row) and could_match(row, problem) for row in operator.rows())
+    return any(
+        not is_built_in(implementation) and could_match(implementation, problem)
+        for implementation in operator.implementations()
+    )
 
 
-def _fields(operator: AnyOperator, case: Case) -> Iterator[list[Row]]:
+def _fields(operator: AnyOperator, case: Case) -> Iterator[list[Implementation]]:
     sizes = [SMALLEST, LARGEST, *_edges(operator, case, _FURTHEST_THRESHOLD)]
     for sized in at_sizes(operator, case, sizes).values():
         yield contenders(operator, problem_of(operator, sized))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ukernel.core.errors import ValidationError, summary
-from ukernel.registry.implementations import Row
+from ukernel.registry.implementations import Implementation
 from ukernel.registry.policy import current_policy, under
 from ukernel.registry.profile.measurements import Timing
 from ukernel.runtime.cases import Case
@@ -31,7 +31,7 @@ class Race(NamedTuple):
     faults: dict[str, str]
 
 
-def race(operator: AnyOperator, case: Case, rows: Iterable[Row]) -> Race:
+def race(operator: AnyOperator, case: Case, implementations: Iterable[Implementation]) -> Race:
     """Compare each row with the reference on a case of known sizes, and time those that agree."""
     calls, faults = {}, {}
     with (
@@ -40,11 +40,11 @@ def race(operator: AnyOperator, case: Case, rows: Iterable[Row]) -> Race:
         np.errstate(all="ignore"),
     ):
         call_of = harness_for(operator).workload(case)
-        for row in rows:
+        for implementation in implementations:
             try:
-                calls[row.name] = call_of(row)
+                calls[implementation.name] = call_of(implementation)
             except Fault as fault:
-                faults[row.name] = str(fault)
+                faults[implementation.name] = str(fault)
         return Race(timed(calls), faults)
 
 

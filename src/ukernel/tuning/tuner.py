@@ -12,7 +12,7 @@ from ukernel.registry.profile.file_format import entry_for
 from ukernel.registry.profile.measurements import Measurement
 from ukernel.registry.selectable import Selectable, operators
 from ukernel.runtime.cases import Case
-from ukernel.testing.lookup import find_operator, import_for_waiting_rows
+from ukernel.testing.lookup import find_operator, import_for_waiting
 from ukernel.testing.samples import AnyOperator, cases_of, problem_of
 from ukernel.tuning.contest import Contest
 from ukernel.tuning.problems import given_cases, has_a_choice, own_cases
@@ -52,7 +52,10 @@ class Tuning:
             yield str(measurement)
             yield from (f"  {line}" for line in measurement.wins())
         for operator, faults in self.faults.items():
-            yield from (f"{operator}: {row} FAILED: {fault}" for row, fault in faults.items())
+            yield from (
+                f"{operator}: {implementation} FAILED: {fault}"
+                for implementation, fault in faults.items()
+            )
         yield from (f"skipped {problem}: {reason}" for problem, reason in self.skipped.items())
         if count := len(self.measurements):
             outcome = (
@@ -110,13 +113,13 @@ def _work(operator: Any, cases: Iterable[Any] | None, tuning: Tuning) -> list[_J
         return [_Job(chosen, timed, [*cases_of(chosen), *given])] if timed else []
     work = []
     if chosen is None:
-        import_for_waiting_rows()
+        import_for_waiting()
     for each in operators().values() if chosen is None else [chosen]:
         try:
             own = cases_of(each)
             if timed := own_cases(each, every_dtype=chosen is not None):
                 work.append(_Job(each, timed, own))
-            elif not own and len(each.rows()) > 1:
+            elif not own and len(each.implementations()) > 1:
                 tuning.skipped[each.name] = "it has no cases; give some to uk.tune"
         except Exception as error:  # an outsider's cases must not stop the rest
             tuning.skipped[each.name] = f"its cases raised {summary(error)}"

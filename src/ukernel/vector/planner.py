@@ -19,7 +19,7 @@ from ukernel.planning.batches import each_place
 from ukernel.planning.buffers import turn_over
 from ukernel.planning.elementwise import plan_elementwise
 from ukernel.planning.launch import Launch, run_once
-from ukernel.process.threads import PARTS_PER_THREAD
+from ukernel.process.threads import CHUNKS_PER_THREAD
 from ukernel.vector.formula import Arguments, Compiled, Formula
 
 _Variant = TypeVar("_Variant")
@@ -54,7 +54,7 @@ class Planner:
         if not self.is_worth_sharing(nanoseconds):
             yield 0, total
             return
-        parts = least(total, PARTS_PER_THREAD * self.threads)
+        parts = least(total, CHUNKS_PER_THREAD * self.threads)
         for index in self.repeat(parts, shared=True):
             first = index * total // parts
             yield first, (index + 1) * total // parts - first
@@ -92,7 +92,7 @@ class Planner:
         It is `best`, unless the kernel was configured for open sizes among which that differs.
         Then it is the first of the `few` that is no greater, or else the last, which must suit all.
         """
-        return self._launch.repertoire.variant(name, best, few)
+        return self._launch.variants.variant(name, best, few)
 
     def workspace(self, dtype: str, *shape: Int) -> Strided:
         """An array with stale contents, on a cache line. In a shared loop, each thread has one."""
@@ -135,7 +135,7 @@ class Planner:
         if self._links:
             loop = self._launch.keep(compiled.loop())
             how = loop, self.target, len(outputs), True, self._launch
-            arrays = (replace(x, core=0, is_spread=False) for x in (*inputs, *outputs))
+            arrays = (replace(x, core=0, has_split_core=False) for x in (*inputs, *outputs))
             plan_elementwise(*how, *arrays, is_a_copy=formula is _COPY)
 
     def copy(self, source: Strided, sink: Strided) -> None:
@@ -155,7 +155,7 @@ class Planner:
     def _call(
         self, recipe: Sequence[Any], addresses: Sequence[Int], sizes: Sequence[Int], rest: Arguments
     ) -> None:
-        if (program := self._launch.repertoire.program(*recipe)) is None:
+        if (program := self._launch.variants.program(*recipe)) is None:
             return
         self.programs.append(program)
         self._launch.keep((program, rest.tables))

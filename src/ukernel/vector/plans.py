@@ -46,7 +46,7 @@ class PlannedRow:
 
         return Planned(traced, self.axes, self.in_place, assembly)
 
-    def lend(self, problem: Problem) -> Formula | None:
+    def body_to_inline(self, problem: Problem) -> Formula | None:
         """Its body, if it is a row-wise kernel."""
         is_rowwise = self.cores is not None and self.cores.is_rowwise
         return getattr(self.prepare(problem, self.target), "formula", None) if is_rowwise else None
@@ -61,7 +61,7 @@ class PlannedRow:
         launch.window = [(0, size) for size in arrays[count].shape]
         if self.cores is not None:
             arrays = self.cores.arrange(arrays[:count], arrays[count:], problem.params)
-            problem = self.cores.for_rows(problem)
+            problem = self.cores.as_prepared(problem)
         planner = Planner(launch, self.target, links=False)
         self.prepare(problem, self.target)(planner, *arrays)
         return list(dict.fromkeys(planner.programs))

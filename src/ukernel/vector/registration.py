@@ -15,7 +15,7 @@ from ukernel.core.dtypes import FLOATS, INTEGERS, short_name
 from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.problem import Problem
 from ukernel.interop.numbers import data_beside
-from ukernel.registry.implementations import Named, Registry, Row
+from ukernel.registry.implementations import Implementation, Named, Registry
 from ukernel.registry.policy import current_policy
 from ukernel.registry.selection import problem_for
 from ukernel.registry.table import TABLE
@@ -28,7 +28,7 @@ _Body = TypeVar("_Body", bound=Body)
 
 
 @dataclass(frozen=True)
-class VectorRow:
+class VectorKernel:
     """The `prepare` of a generated elementwise row. Fused chains borrow its formula."""
 
     target: Target
@@ -37,7 +37,7 @@ class VectorRow:
     def __call__(self, problem: Problem) -> NativeLoop:
         return Compiled(self.target, self.formula(problem), problem).loop()
 
-    def lend(self, problem: Problem) -> Formula:
+    def body_to_inline(self, problem: Problem) -> Formula:
         """Its body."""
         return self.formula(problem)
 
@@ -51,29 +51,39 @@ def formula_of(operator: Any, problem: Problem) -> Formula | None:
 
     It is that of the first row that matches, is allowed and has one; or else `None`.
     """
-    return lent(operator, problem).formula
+    return body_to_inline(operator, problem).formula
 
 
-class Loan(NamedTuple):
+class InlinedBody(NamedTuple):
     """A body, and the rows that came before its own but have none."""
 
     formula: Formula | None
-    passed_over: list[Row]
+    passed_over: list[Implementation]
 
 
-def lent(operator: Any, problem: Problem) -> Loan:
+def body_to_inline(operator: Any, problem: Problem) -> InlinedBody:
     """The body of an elementwise or a row-wise operator."""
     policy = current_policy()
-    passed_over: list[Row] = []
-    allowed = (row for row in operator.rows(policy) if not policy.objection(row))
-    matching = [row for row in allowed if operator.offers(row, problem)]
-    for row in sorted(matching, key=lambda row: not row.is_preferred(problem)):
-        if lend := getattr(row.prepare, "lend", None):
-            seen = operator.definition.for_rows(problem_for(row, problem, operator.new))
-            if (formula := lend(seen)) is not None:
-                return Loan(formula, passed_over)
-        passed_over.append(row)
-    return Loan(None, passed_over)
+    passed_over: list[Implementation] = []
+    allowed = (
+        implementation
+        for implementation in operator.implementations(policy)
+        if not policy.objection(implementation)
+    )
+    matching = [
+        implementation for implementation in allowed if operator.offers(implementation, problem)
+    ]
+    for implementation in sorted(
+        matching, key=lambda implementation: not implementation.is_preferred(problem)
+    ):
+        if body_of := getattr(implementation.prepare, "body_to_inline", None):
+            seen = operator.definition.as_prepared(
+                problem_for(implementation, problem, operator.new)
+            )
+            if (formula := body_of(seen)) is not None:
+                return InlinedBody(formula, passed_over)
+        passed_over.append(implementation)
+    return InlinedBody(None, passed_over)
 
 
 def targets(capabilities: Collection[str] = ()) -> Iterator[tuple[Target, Selector]]:
@@ -116,7 +126,7 @@ def add_rows(
             operator,
             f"{target.name}_{name}",
             when=when & can_run if then is None else when & can_run & then,
-            prepare=VectorRow(target, formula),
+            prepare=VectorKernel(target, formula),
             prefer=prefer,
             priority=priority,
             any_size=any_size,
@@ -174,14 +184,14 @@ class Rows(Registry):
     def __init__(self) -> None:
         self._added: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
 
-    def add(self, *row: Any, **options: Any) -> None:
+    def add(self, *implementation: Any, **options: Any) -> None:
         """Keep a row for later."""
-        self._added.append((row, options))
+        self._added.append((implementation, options))
 
     def add_to(self, registry: Registry) -> None:
         """Add the rows that were kept."""
-        for row, options in self._added:
-            registry.add(*row, **options)
+        for implementation, options in self._added:
+            registry.add(*implementation, **options)
 
 
 @functools.cache

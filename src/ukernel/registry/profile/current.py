@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ukernel.core.errors import ProfileWarning
 from ukernel.process.lock import BUILD_LOCK
-from ukernel.registry.implementations import LOCAL, REFERENCE, Row
+from ukernel.registry.implementations import LOCAL, REFERENCE, Implementation
 from ukernel.registry.plugins import BUILT_IN
 from ukernel.registry.profile.measurements import Measurement, Source
 from ukernel.registry.table import TABLE
@@ -22,12 +22,21 @@ class Profile(NamedTuple):
     measurements: tuple[Measurement, ...] = ()
     fault: str = ""
 
-    def about(self, operator: str, module: str, rows: Sequence[Row]) -> tuple[Measurement, ...]:
+    def about(
+        self, operator: str, module: str, implementations: Sequence[Implementation]
+    ) -> tuple[Measurement, ...]:
         """An operator's measurements, but for those of another version of one of its rows."""
 
         def is_current(measurement: Measurement) -> bool:
-            measured = [row for row in rows if row.name in measurement.rows]
-            return all(_is_from(measurement.rows[row.name], row, module) for row in measured)
+            measured = [
+                implementation
+                for implementation in implementations
+                if implementation.name in measurement.implementations
+            ]
+            return all(
+                _is_from(measurement.implementations[implementation.name], implementation, module)
+                for implementation in measured
+            )
 
         return tuple(m for m in self.measurements if m.operator == operator and is_current(m))
 
@@ -70,40 +79,42 @@ def read_profile(path: Path) -> Profile:
     """What can be used of a file. This takes no lock, since a file is only ever replaced whole."""
     if not os.path.exists(path):  # noqa: PTH110  # Path's raises in a folder that is closed to us
         return Profile(path)
-    from ukernel.registry import profile_format  # and so json, which most programs can do without
+    from ukernel.registry.profile import file_format  # and so json, which few programs need
 
     try:
-        entries = profile_format.document_from(path.read_bytes())["entries"]
+        entries = file_format.document_from(path.read_bytes())["entries"]
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         return Profile(path, fault=f"is not used, so the first match wins: {cause}")
     measurements, faults = [], []
     for number, entry in enumerate(entries, 1):
         try:
-            measurements.append(profile_format.measurement_from(entry))
-        except profile_format.Damaged as error:
+            measurements.append(file_format.measurement_from(entry))
+        except file_format.Damaged as error:
             faults.append(f"entry {number}: {error}")
     fault = f"has entries that are not used, {len(faults)} in all; {faults[0]}" if faults else ""
     return Profile(path, tuple(measurements), fault)
 
 
-def _is_from(source: Source, row: Row, module: str) -> bool:
+def _is_from(source: Source, implementation: Implementation, module: str) -> bool:
     """ukernel's own rows count as the same in every release, so that an upgrade loses no tuning."""
-    is_our_reference = row.backend == REFERENCE and module.partition(".")[0] == "ukernel"
-    if is_our_reference or row.backend in BUILT_IN:
-        return source.backend == row.backend
-    return source == source_of(row, module)
+    is_our_reference = implementation.backend == REFERENCE and module.partition(".")[0] == "ukernel"
+    if is_our_reference or implementation.backend in BUILT_IN:
+        return source.backend == implementation.backend
+    return source == source_of(implementation, module)
 
 
-def source_of(row: Row, module: str) -> Source:
+def source_of(implementation: Implementation, module: str) -> Source:
     """A row's backend and its version. `module` is the one that defines the operator.
 
     A row that no backend added has the `__version__` of the package that it is written in.
     """
-    if row.backend not in (LOCAL, REFERENCE):
-        version = next((each.version for each in TABLE.backends() if each.name == row.backend), "")
-        return Source(row.backend, version or "")
-    if row.backend == LOCAL:
-        module = getattr(row.prepare, "__module__", module)
+    if implementation.backend not in (LOCAL, REFERENCE):
+        version = next(
+            (each.version for each in TABLE.backends() if each.name == implementation.backend), ""
+        )
+        return Source(implementation.backend, version or "")
+    if implementation.backend == LOCAL:
+        module = getattr(implementation.prepare, "__module__", module)
     package = sys.modules.get(str(module).partition(".")[0])
-    return Source(row.backend, str(getattr(package, "__version__", "")))
+    return Source(implementation.backend, str(getattr(package, "__version__", "")))

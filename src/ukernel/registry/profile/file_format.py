@@ -5,7 +5,7 @@ import json
 import math
 from typing import Any
 
-from ukernel.registry.profile.measurements import Measurement, Source, Span, Timing
+from ukernel.registry.profile.measurements import Measurement, SizeRange, Source, Timing
 
 FORMAT = 1
 _POOLING = ("max_pool2d", "avg_pool2d")
@@ -50,9 +50,9 @@ def measurement_from(entry: Any) -> Measurement:
             cpu={key: cpu.get(key) for key in ("name", "arch", "features")},
             problem=problem,
             threads=None if threads is None else _count(threads, least=1),
-            rows={
-                name: Source(_a(str, row["backend"]), _a(str, row["version"]))
-                for name, row in entry["rows"].items()
+            implementations={
+                name: Source(_a(str, implementation["backend"]), _a(str, implementation["version"]))
+                for name, implementation in entry["rows"].items()
             },
             failed=frozenset(_a(str, name) for name in _a(list, entry["failed"])),
             spans=tuple(map(_span_from, _a(list, entry["sizes"]))),
@@ -66,7 +66,7 @@ def measurement_from(entry: Any) -> Measurement:
         a.stop != b.start or a.start >= b.start for a, b in itertools.pairwise(spans)
     ):
         raise Damaged("its ranges of sizes do not follow one another")
-    if any(span.timings.keys() - measurement.rows.keys() for span in spans):
+    if any(span.timings.keys() - measurement.implementations.keys() for span in spans):
         raise Damaged('it has times for a row that is not among its "rows"')
     return measurement
 
@@ -78,7 +78,7 @@ def entry_for(measurement: Measurement) -> dict[str, Any]:
         "problem": measurement.problem,
         "cpu": measurement.cpu,
         "threads": measurement.threads,
-        "rows": {name: source._asdict() for name, source in measurement.rows.items()},
+        "rows": {name: source._asdict() for name, source in measurement.implementations.items()},
         "failed": sorted(measurement.failed),
         "sizes": [
             {
@@ -94,8 +94,8 @@ def entry_for(measurement: Measurement) -> dict[str, Any]:
     }
 
 
-def _span_from(span: Any) -> Span:
-    return Span(
+def _span_from(span: Any) -> SizeRange:
+    return SizeRange(
         start=_count(span["from"]),
         stop=None if span["below"] is None else _count(span["below"]),
         size=_count(span["measured_at"]),

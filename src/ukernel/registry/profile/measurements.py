@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ukernel.core.problem import Problem
-from ukernel.registry.implementations import Row
+from ukernel.registry.implementations import Implementation
 from ukernel.registry.profile.likeness import is_the_same_cpu, outline_of_problem
 
 _MARGIN = 1.1  # times vary by this much from one process to the next, however steady within one
@@ -24,7 +24,7 @@ class Timing(NamedTuple):
         return self.median * _MARGIN * handicap + _LEAST_GAIN < other.best
 
 
-class Span(NamedTuple):
+class SizeRange(NamedTuple):
     """Timings at one `size`, which stand for those from `start` up to, but not including, `stop`.
 
     `first_match` and `winner` record what the tuner saw. Selection goes by the timings.
@@ -61,9 +61,9 @@ class Measurement(NamedTuple):
     cpu: Mapping[str, Any]
     problem: Mapping[str, Any]
     threads: int | None
-    rows: Mapping[str, Source]
+    implementations: Mapping[str, Source]
     failed: frozenset[str]
-    spans: tuple[Span, ...]
+    spans: tuple[SizeRange, ...]
 
     def covers(self, size: int | None) -> bool:
         """Whether this speaks for that size. To speak for an unknown one, it must for all."""
@@ -95,7 +95,7 @@ class Measurement(NamedTuple):
                 lines.append(f"{sizes}: {winner}, {self.figures(winner, first, spans)}")
         return lines
 
-    def figures(self, winner: str, loser: str, spans: Sequence[Span]) -> str:
+    def figures(self, winner: str, loser: str, spans: Sequence[SizeRange]) -> str:
         """Two rows' times, in the span where they are furthest apart."""
         both = [span for span in spans if {winner, loser} <= span.timings.keys()]
         if not both:
@@ -127,12 +127,18 @@ class Evidence(NamedTuple):
                 return cls(each, problem.size, threads)
         return None
 
-    def ever_beats(self, row: Row, other: Row) -> bool:
+    def ever_beats(self, implementation: Implementation, other: Implementation) -> bool:
         """Whether `row` is clearly faster at some size."""
-        spans = self.measurement.spans if row.name in self.measurement.rows else ()
-        return any(self._beats(row, other, span) for span in spans)
+        spans = (
+            self.measurement.spans
+            if implementation.name in self.measurement.implementations
+            else ()
+        )
+        return any(self._beats(implementation, other, span) for span in spans)
 
-    def winner(self, first_match: Row, rivals: Sequence[Row]) -> Row:
+    def winner(
+        self, first_match: Implementation, rivals: Sequence[Implementation]
+    ) -> Implementation:
         """The row to use. Of rivals that are about equally fast, that is the earliest."""
         spans = self.measurement.spans
         if self.size is None:
@@ -144,25 +150,38 @@ class Evidence(NamedTuple):
                 return winner
         return winners[-1]
 
-    def figures(self, winner: Row, loser: Row) -> str:
+    def figures(self, winner: Implementation, loser: Implementation) -> str:
         """The times that decided."""
         spans = list(self.measurement.spans)
         if self.size is not None:
             spans = [span for span in spans if span.start <= self.size][-1:]
         return self.measurement.figures(winner.name, loser.name, spans)
 
-    def _winner(self, first_match: Row, rivals: Sequence[Row], spans: Sequence[Span]) -> Row:
-        def is_better(row: Row, other: Row) -> bool:
-            wins = any(self._beats(row, other, span) for span in spans)
-            return wins and not any(self._beats(other, row, span) for span in spans)
+    def _winner(
+        self,
+        first_match: Implementation,
+        rivals: Sequence[Implementation],
+        spans: Sequence[SizeRange],
+    ) -> Implementation:
+        def is_better(implementation: Implementation, other: Implementation) -> bool:
+            wins = any(self._beats(implementation, other, span) for span in spans)
+            return wins and not any(self._beats(other, implementation, span) for span in spans)
 
-        better = [row for row in rivals if is_better(row, first_match)]
-        unbeaten = (row for row in better if not any(is_better(other, row) for other in better))
+        better = [
+            implementation for implementation in rivals if is_better(implementation, first_match)
+        ]
+        unbeaten = (
+            implementation
+            for implementation in better
+            if not any(is_better(other, implementation) for other in better)
+        )
         return next(unbeaten, first_match)
 
-    def _beats(self, row: Row, other: Row, span: Span) -> bool:
-        ours, theirs = span.timings.get(row.name), span.timings.get(other.name)
-        if ours is None or row.name in self.measurement.failed:
+    def _beats(
+        self, implementation: Implementation, other: Implementation, span: SizeRange
+    ) -> bool:
+        ours, theirs = span.timings.get(implementation.name), span.timings.get(other.name)
+        if ours is None or implementation.name in self.measurement.failed:
             return False
         if theirs is None:
             return other.name in self.measurement.failed

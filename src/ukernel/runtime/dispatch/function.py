@@ -14,7 +14,7 @@ from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.tensors import untraced
 from ukernel.interop.calls import Argument, Call
-from ukernel.registry.implementations import Condition, Prepare, Row, failure_in_prepare
+from ukernel.registry.implementations import Condition, Implementation, Prepare, failure_in_prepare
 from ukernel.registry.policy import current_policy
 from ukernel.registry.profile.measurements import Measurement
 from ukernel.registry.selectable import Selectable, catalogued
@@ -220,20 +220,26 @@ class Dispatched(Selectable, Generic[P, R]):
         policy = current_policy()
         problem = self._problem(described, policy.cpu())
         selection = self.select(problem, policy, pin)
-        row = selection.chosen()
-        self._function_of(row, problem)
+        implementation = selection.chosen()
+        self._function_of(implementation, problem)
         selection.log()
 
         def choose(arguments: Arguments) -> Choice:
             call = self._problem(self._spread(arguments), problem.cpu)
-            return self._choice(Selection(call, [row], policy, None, self.new), call, selection)
+            return self._choice(
+                Selection(call, [implementation], policy, None, self.new), call, selection
+            )
 
         call = remembering(
-            self.__name__, self.python_signature, self._keys([row]), choose, follows_policy=False
+            self.__name__,
+            self.python_signature,
+            self._keys([implementation]),
+            choose,
+            follows_policy=False,
         )
         run = _Run(call, *bound)
         run.recipe = self, described, pin, bound
-        return DispatchedKernel(row.name, row.backend, problem, run)
+        return DispatchedKernel(implementation.name, implementation.backend, problem, run)
 
     def _use(self, call: Function) -> None:
         setattr(self, "__call__", call)  # noqa: B010  # type checkers take it for a method
@@ -257,14 +263,17 @@ class Dispatched(Selectable, Generic[P, R]):
 
         So it does when the profile changes, since that too decides what its keys must hold.
         """
-        rows, measured = set(self.rows()), self.measurements()
+        implementations, measured = set(self.implementations()), self.measurements()
 
         def choose(arguments: Arguments) -> Choice:
             policy = current_policy()
             problem = self._problem(self._spread(arguments), policy.cpu())
             selection = self.select(problem, policy, pin)
             selection.log()
-            if rows == set(self.rows(policy)) and measured == self.measurements():
+            if (
+                implementations == set(self.implementations(policy))
+                and measured == self.measurements()
+            ):
                 return self._choice(selection, problem, selection)
             self._prepared, self._pins = {}, {}
             self._use(self._first_call)
@@ -273,7 +282,7 @@ class Dispatched(Selectable, Generic[P, R]):
         return remembering(
             self.__name__,
             self.python_signature,
-            self._keys(rows, measured if pin is None else ()),
+            self._keys(implementations, measured if pin is None else ()),
             choose,
             follows_policy=True,
             pinned=self.pinned if pin is None and self._is_free("kernel") else None,
@@ -293,28 +302,40 @@ class Dispatched(Selectable, Generic[P, R]):
         cpu = problem.cpu
         return Choice(function, lambda given: recheck(self._problem(self._spread(given), cpu)))
 
-    def _keys(self, rows: Iterable[Row], measured: Sequence[Measurement] = ()) -> Keys:
+    def _keys(
+        self, implementations: Iterable[Implementation], measured: Sequence[Measurement] = ()
+    ) -> Keys:
         selectors, also = list(self.new.values()), NOTHING
-        for row in rows:
-            selectors += [row.when] if row.prefer is None else [row.when, row.prefer]
-            also |= NOTHING if row.any_size else RANK  # which its `prepare` is told
+        for implementation in implementations:
+            selectors += (
+                [implementation.when]
+                if implementation.prefer is None
+                else [implementation.when, implementation.prefer]
+            )
+            also |= NOTHING if implementation.any_size else RANK  # which its `prepare` is told
         return Keys(selectors, also, measured)
 
-    def _function_of(self, row: Row, problem: Call) -> Function:
+    def _function_of(self, implementation: Implementation, problem: Call) -> Function:
         """What the row's `prepare` returns. That serves many calls, so it sees what they share."""
-        key = row, problem.cpu, *[(x.name, x.kind, x.dtype_name, x.ndim) for x in problem.inputs]
+        key = (
+            implementation,
+            problem.cpu,
+            *[(x.name, x.kind, x.dtype_name, x.ndim) for x in problem.inputs],
+        )
         if (function := self._prepared.get(key)) is not None:
             return function
-        simple = [condition for condition in row.conditions if not condition.parts]
+        simple = [condition for condition in implementation.conditions if not condition.parts]
         fixed = _Fixed(pair for condition in simple for pair in condition.values)
         contiguous = any(part.reads == LAYOUT and part.operand is None for part in simple)
         try:
-            function = row.prepare(problem.of_any_size(fixed, contiguous))
+            function = implementation.prepare(problem.of_any_size(fixed, contiguous))
             if not callable(function):
                 raise TypeError(f"it returned {function!r}, not a function")
-            function = fitted(function, self.python_signature, hidden=self.new.keys() - row.takes)
+            function = fitted(
+                function, self.python_signature, hidden=self.new.keys() - implementation.takes
+            )
         except Exception as error:
-            raise failure_in_prepare(row, problem, error) from error
+            raise failure_in_prepare(implementation, problem, error) from error
         self._prepared[key] = function
         return function
 
