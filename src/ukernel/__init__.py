@@ -24,12 +24,12 @@ from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.version import __version__ as __version__
 from ukernel.host.detection import define_feature, host_cpu
 from ukernel.process.lock import imported as _import_module
+from ukernel.registry.cases import Accuracy, Case
 from ukernel.registry.implementations import Registry
 from ukernel.registry.plugins import hookimpl
 from ukernel.registry.policy import use
 from ukernel.registry.selectable import operators
 from ukernel.registry.selection import Explanation
-from ukernel.runtime.cases import Accuracy, Case
 from ukernel.runtime.dispatch.function import Dispatched, dispatch
 from ukernel.runtime.watching import Watch, watch
 

@@ -89,10 +89,11 @@ def test_an_unexpected_array_layout_is_noticed(monkeypatch):
     assert not python.layout_is_as_assumed()
 
 
-@pytest.mark.parametrize("can_run_code", [True, False])
-def test_native_loops_run_without_the_entry(monkeypatch, can_run_code):
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_native_loops_run_without_the_entry(monkeypatch, has_compiler):
     monkeypatch.setattr(entry, "is_available", lambda: False)
-    monkeypatch.setattr(adapters, "can_run_code", lambda: can_run_code)
+    if not has_compiler:
+        monkeypatch.setattr(adapters, "compiler", lambda: None)
     x, quant = np.tile(A, (3000, 1))[:, ::2], uk.Quantization([1, 2, 4, 8], axis=1)
     kernel = uk.quantize.configure(x, quant=quant, dtype="int8")
     out = np.empty(x.shape, np.int8, order="F")

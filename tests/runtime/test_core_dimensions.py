@@ -76,7 +76,7 @@ def test_axis_names_the_core_dimension(dot, axis, keepdims, row):
 @pytest.mark.parametrize("row", ROWS)
 def test_batches_broadcast(dot, row, has_compiler, monkeypatch):
     if not has_compiler:
-        monkeypatch.setattr(adapters, "can_run_code", lambda: False)
+        monkeypatch.setattr(adapters, "compiler", lambda: None)
     batches = [((), ()), ((5,), ()), ((), (5,)), ((4, 1), (3,)), ((2, 3), (2, 1)), ((0,), ())]
     for (left, right), n in itertools.product(batches, (7, 2, 1)):
         a, b = whole_numbers(*left, n), whole_numbers(*right, n)

@@ -12,11 +12,11 @@ import pytest
 from helpers import python
 
 import ukernel as uk
-from ukernel import core
 from ukernel.core.cpu import listed_features
 from ukernel.core.features import FEATURES
 from ukernel.host import detection as host
 from ukernel.host import listing, names, system
+from ukernel.process import architecture as architectures
 from ukernel.process.architecture import architecture
 
 DATA = Path(__file__).parents[3] / "shared/data/cpus.json"
@@ -71,7 +71,7 @@ class Computer:
         """What a new process would find."""
         with self.patch.context() as patch:
             fake_sys = {"platform": self.system, "maxsize": 2 ** (self.bits - 1) - 1}
-            for module in (host, core.cpu):
+            for module in (host, architectures):
                 patch.setattr(module, "sys", types.SimpleNamespace(**fake_sys))
             patch.setattr(platform, "machine", lambda: self.machine)
             patch.setattr(sysconfig, "get_platform", lambda: self.build)

@@ -20,10 +20,10 @@ from ukernel.cli.console import positive, print_json
 from ukernel.cli.figures import HEADINGS, figures
 from ukernel.cli.problems import add_operator, add_problem_options, add_sizes_option, case_from
 from ukernel.core.errors import ValidationError
+from ukernel.registry.cases import Case
 from ukernel.registry.implementations import REFERENCE
 from ukernel.registry.policy import current_policy, use
 from ukernel.reporting import aligned, wrapped
-from ukernel.runtime.cases import Case
 from ukernel.testing.lengths import for_timing
 from ukernel.testing.lookup import find_operator
 from ukernel.testing.samples import AnyOperator, of_size, open_dimensions, problem_of

@@ -15,7 +15,7 @@ from ukernel.core import dtypes
 from ukernel.core.errors import ValidationError, summary, unknown
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.runtime.cases import Case
+from ukernel.registry.cases import Case
 from ukernel.runtime.dispatch.function import Dispatched
 from ukernel.runtime.operator import Operator
 from ukernel.testing.samples import AnyOperator, core_dimensions, is_valid, typical_cases

@@ -20,9 +20,9 @@ from ukernel.fusion.chain import Chain
 from ukernel.fusion.problem import ChainProblem
 from ukernel.fusion.stages import Use, part
 from ukernel.interop.labels import keys_by_broadcasting
+from ukernel.registry.cases import Accuracy, slack_for_sums
 from ukernel.registry.implementations import REFERENCE
 from ukernel.registry.policy import Policy, current_policy, under
-from ukernel.runtime.cases import Accuracy, slack_for_sums
 from ukernel.runtime.cores import Cores
 from ukernel.runtime.definition import Definition
 from ukernel.runtime.kernel import Kernel

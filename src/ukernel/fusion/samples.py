@@ -8,8 +8,8 @@ from ukernel.fusion.function import fuse
 from ukernel.fusion.operators import Fused as Fused
 from ukernel.ops.activations import relu6, sqrt
 from ukernel.ops.conversion import cast, dequantize, quantize
+from ukernel.registry.cases import Case
 from ukernel.registry.implementations import Implementation
-from ukernel.runtime.cases import Case
 from ukernel.runtime.operator import Operator
 from ukernel.selectors.base import ARRAYS, HOST
 

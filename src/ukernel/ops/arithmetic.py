@@ -22,7 +22,7 @@ from ukernel.ops.common import (
     sample_quantization,
 )
 from ukernel.ops.conversion import scale_and_zero, to_codes, to_real
-from ukernel.runtime.cases import Accuracy, Case
+from ukernel.registry.cases import Accuracy, Case
 from ukernel.runtime.define import operator, shared_dtype
 from ukernel.runtime.operator import Operator, P
 from ukernel.selectors import Selector

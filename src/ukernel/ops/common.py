@@ -14,7 +14,7 @@ from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import Shape, TensorInfo
 from ukernel.interop.numbers import data_beside
 from ukernel.interop.rounding import convert
-from ukernel.runtime.cases import Accuracy
+from ukernel.registry.cases import Accuracy
 
 EXACT = Accuracy(signed_zeros=True)
 

@@ -24,8 +24,8 @@ from ukernel.ops.common import (
     sample_per_channel,
     sample_quantization,
 )
+from ukernel.registry.cases import Case, Resizable
 from ukernel.runtime import oneshot
-from ukernel.runtime.cases import Case, Resizable
 from ukernel.runtime.define import operator, shared_plain_dtype
 from ukernel.selectors import Selector
 from ukernel.selectors import dtype as of_dtype

@@ -33,7 +33,7 @@ from ukernel.ops.sliding import (
     require_images,
     slides,
 )
-from ukernel.runtime.cases import Accuracy, Case, Resizable
+from ukernel.registry.cases import Accuracy, Case, Resizable
 from ukernel.runtime.define import operator
 from ukernel.selectors import Selector, dtype, param, quantized
 from ukernel.selectors.base import SETTINGS, SHAPE

@@ -18,7 +18,7 @@ from ukernel.interop.numbers import data_beside
 from ukernel.interop.rounding import convert
 from ukernel.ops.common import real_number, require_dtype
 from ukernel.ops.reductions import Axes, row_cases
-from ukernel.runtime.cases import Accuracy, Case
+from ukernel.registry.cases import Accuracy, Case
 from ukernel.runtime.define import operator, shared_plain_dtype
 
 _DTYPES = ("float32", "float16", "float64")  # of the cases

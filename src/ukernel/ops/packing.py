@@ -19,7 +19,7 @@ from ukernel.ops.common import (
     require_choice,
     require_float32,
 )
-from ukernel.runtime.cases import Accuracy, Case, Resizable
+from ukernel.registry.cases import Accuracy, Case, Resizable
 from ukernel.runtime.define import operator
 
 _BLOCKS = (4, 8, 16)

@@ -23,7 +23,7 @@ from ukernel.ops.sliding import (
     require_images,
     slides,
 )
-from ukernel.runtime.cases import Accuracy, Case, Resizable
+from ukernel.registry.cases import Accuracy, Case, Resizable
 from ukernel.runtime.define import operator
 
 

@@ -31,7 +31,7 @@ from ukernel.ops.linear import (
     infer_linear,
     require_exact_depth,
 )
-from ukernel.runtime.cases import Accuracy, Case, Resizable
+from ukernel.registry.cases import Accuracy, Case, Resizable
 from ukernel.runtime.define import operator
 from ukernel.selectors import Selector
 from ukernel.selectors.base import DTYPE

@@ -17,7 +17,7 @@ from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.window import Window
 from ukernel.interop.rounding import convert
 from ukernel.ops.common import EXACT, as_dtype_name, real_number, require_dtype
-from ukernel.runtime.cases import Case, Resizable
+from ukernel.registry.cases import Case, Resizable
 from ukernel.runtime.checks import require_feasible
 from ukernel.runtime.define import operator
 from ukernel.runtime.prepared import Windowed

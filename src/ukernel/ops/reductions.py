@@ -25,7 +25,7 @@ from ukernel.core.tensor_info import TensorInfo
 from ukernel.interop.rounding import convert
 from ukernel.ops.common import as_optional_dtype, require_dtype
 from ukernel.ops.linear import require_exact_depth
-from ukernel.runtime.cases import Accuracy, Case, Resizable
+from ukernel.registry.cases import Accuracy, Case, Resizable
 from ukernel.runtime.define import operator, shared_plain_dtype
 
 Axes: TypeAlias = int | tuple[int, ...] | None

@@ -25,7 +25,7 @@ from ukernel.ops.common import (
 )
 from ukernel.ops.conversion import scale_and_zero, to_codes, to_real
 from ukernel.ops.interpolation import entries_for, interpolate, require_symmetric
-from ukernel.runtime.cases import Accuracy, Case
+from ukernel.registry.cases import Accuracy, Case
 from ukernel.runtime.define import operator
 from ukernel.runtime.operator import Operator, P
 from ukernel.selectors import Selector

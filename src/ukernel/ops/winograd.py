@@ -11,7 +11,7 @@ from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.ops.common import require_float32
-from ukernel.runtime.cases import Accuracy, Case, Resizable
+from ukernel.registry.cases import Accuracy, Case, Resizable
 from ukernel.runtime.define import operator
 
 

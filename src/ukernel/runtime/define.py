@@ -12,9 +12,9 @@ from ukernel.core.forms import as_flag
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo, broadcast_shape
 from ukernel.interop.labels import keys_by_broadcasting
+from ukernel.registry.cases import Accuracy, Case, slack_for_sums
 from ukernel.registry.implementations import Condition, Prepare
 from ukernel.registry.selectable import catalogued
-from ukernel.runtime.cases import Accuracy, Case, slack_for_sums
 from ukernel.runtime.cores import Cores, as_axis
 from ukernel.runtime.definition import AxisKeys, Definition, Forms, Infer, Widens
 from ukernel.runtime.operator import Operator, P, R

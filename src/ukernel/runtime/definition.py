@@ -19,9 +19,9 @@ from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import Shape, TensorInfo
 from ukernel.interop.labels import is_labelled_class, require_aligned
 from ukernel.interop.numbers import Numbers
+from ukernel.registry.cases import Accuracy, Case
 from ukernel.registry.implementations import Condition, Prepare
 from ukernel.runtime import checks
-from ukernel.runtime.cases import Accuracy, Case
 from ukernel.runtime.cores import Cores
 
 Infer: TypeAlias = Callable[..., Any]

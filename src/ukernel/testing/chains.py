@@ -6,8 +6,8 @@
 from typing import Protocol, cast
 
 from ukernel.process.lock import imported
+from ukernel.registry.cases import Case
 from ukernel.registry.implementations import Implementation, Named
-from ukernel.runtime.cases import Case
 from ukernel.testing.samples import AnyOperator
 
 

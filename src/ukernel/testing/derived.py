@@ -14,9 +14,9 @@ from ukernel.core import dtypes
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.registry.cases import Case, Resizable
 from ukernel.registry.implementations import Implementation
 from ukernel.registry.selectable import is_our_own
-from ukernel.runtime.cases import Case, Resizable
 from ukernel.selectors.base import DTYPE, RANK
 from ukernel.testing.chains import sample_chains
 from ukernel.testing.lengths import could_match

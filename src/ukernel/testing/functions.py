@@ -11,9 +11,9 @@ import numpy as np
 
 from ukernel.core.errors import ValidationError, summary
 from ukernel.core.problem import Problem
+from ukernel.registry.cases import Accuracy, Case, slack_for_sums
 from ukernel.registry.implementations import REFERENCE, Implementation
 from ukernel.registry.policy import current_policy
-from ukernel.runtime.cases import Accuracy, Case, slack_for_sums
 from ukernel.runtime.dispatch.function import Dispatched
 from ukernel.testing import lengths
 from ukernel.testing.harness import Fault, NotApplicable, Trial

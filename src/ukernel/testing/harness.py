@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ukernel.core.quantization import Quantization
+from ukernel.registry.cases import Case
 from ukernel.registry.implementations import Implementation
-from ukernel.runtime.cases import Case
 from ukernel.testing.memory import CONTIGUOUS
 
 

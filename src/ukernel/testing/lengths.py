@@ -13,9 +13,9 @@ from ukernel.core import dtypes
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
+from ukernel.registry.cases import Case, Resizable
 from ukernel.registry.implementations import REFERENCE, Implementation
 from ukernel.registry.policy import current_policy, under
-from ukernel.runtime.cases import Case, Resizable
 from ukernel.runtime.dispatch.function import Dispatched
 from ukernel.selectors.base import ARRAYS
 from ukernel.testing.memory import spaced_out

@@ -14,8 +14,8 @@ from ukernel.core.dtypes import Array, DType
 from ukernel.core.errors import ValidationError, summary
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.registry.cases import Case
 from ukernel.registry.implementations import REFERENCE, Implementation
-from ukernel.runtime.cases import Case
 from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.oneshot import clear_cache
 from ukernel.runtime.operator import Operator

@@ -8,7 +8,7 @@ import numpy as np
 
 from ukernel.core import dtypes
 from ukernel.core.dtypes import Array
-from ukernel.runtime.cases import Accuracy
+from ukernel.registry.cases import Accuracy
 from ukernel.selectors.values import same_value
 from ukernel.testing.values import disagreement
 

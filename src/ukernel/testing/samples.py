@@ -14,9 +14,9 @@ from ukernel.core.cpu import Cpu
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.registry.cases import Case
 from ukernel.registry.implementations import Implementation
 from ukernel.registry.policy import current_policy
-from ukernel.runtime.cases import Case
 from ukernel.runtime.cores import Cores, Dimensions
 from ukernel.runtime.dispatch.function import Dispatched
 from ukernel.runtime.operator import Operator

@@ -15,9 +15,9 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Literal
 
 from ukernel.core.errors import BackendWarning, summary
+from ukernel.registry.cases import Case
 from ukernel.registry.implementations import Implementation
 from ukernel.registry.policy import current_policy, under, use
-from ukernel.runtime.cases import Case
 from ukernel.runtime.compiler import new_fast_path
 from ukernel.selectors.base import HOST, STATE
 from ukernel.testing.coverage import Coverage

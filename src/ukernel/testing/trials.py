@@ -11,8 +11,8 @@ from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.interop.numbers import NUMBER_TYPES, data_beside
+from ukernel.registry.cases import Case, Resizable
 from ukernel.registry.implementations import Implementation
-from ukernel.runtime.cases import Case, Resizable
 from ukernel.runtime.operator import Operator
 from ukernel.testing import lengths
 from ukernel.testing.derived import kind_of

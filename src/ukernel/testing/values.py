@@ -7,7 +7,7 @@ import numpy as np
 
 from ukernel.core.dtypes import FLOATS, INTEGERS, Array, DType, limits, name_of
 from ukernel.interop.rounding import convert
-from ukernel.runtime.cases import Accuracy
+from ukernel.registry.cases import Accuracy
 
 _AWKWARD_FLOATS = (0, 0.5, 1, 1.5, 2.5, 3, 6, 0.49999997, 17, 88.5, 89, 103, 127.5, 2**31, np.inf)
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
+from ukernel.registry.cases import Case
 from ukernel.registry.implementations import REFERENCE, Implementation
 from ukernel.registry.policy import current_policy
 from ukernel.registry.profile.current import source_of
 from ukernel.registry.profile.likeness import outline_of_cpu, outline_of_problem
 from ukernel.registry.profile.measurements import Evidence, Measurement, SizeRange, Timing
 from ukernel.registry.selection import is_built_in
-from ukernel.runtime.cases import Case
 from ukernel.runtime.dispatch.function import Dispatched
 from ukernel.testing import Subject
 from ukernel.testing.samples import TYPICAL_SIZE, AnyOperator, open_dimensions, problem_of

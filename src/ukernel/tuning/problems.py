@@ -11,12 +11,12 @@ from ukernel.core.dtypes import BYTES, FLOATS
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.registry.cases import Case
 from ukernel.registry.implementations import Implementation
 from ukernel.registry.policy import current_policy
 from ukernel.registry.profile.likeness import outline_of_problem
 from ukernel.registry.profile.measurements import Evidence
 from ukernel.registry.selection import Selection, is_built_in
-from ukernel.runtime.cases import Case
 from ukernel.runtime.dispatch.function import Dispatched
 from ukernel.testing.lengths import could_match, is_hungry
 from ukernel.testing.samples import (

@@ -26,7 +26,7 @@ from ukernel.registry.profile.measurements import Measurement
 
 _PATIENCE = 60  # seconds; another process holds the lock only while it writes
 _WAY_OUT = "set UKERNEL_PROFILE to another file"
-_IDENTITY = "operator", "problem", "cpu", "threads", "rows"
+_IDENTITY = "operator", "problem", "cpu", "threads", "implementations"
 
 
 def require_writable(path: Path) -> None:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ukernel.core.errors import ValidationError, summary
+from ukernel.registry.cases import Case
 from ukernel.registry.implementations import Implementation
 from ukernel.registry.policy import current_policy, under
 from ukernel.registry.profile.measurements import Timing
-from ukernel.runtime.cases import Case
 from ukernel.testing.harness import Fault
 from ukernel.testing.lookup import harness_for
 from ukernel.testing.samples import AnyOperator

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ukernel.core.errors import ValidationError, summary
+from ukernel.registry.cases import Case
 from ukernel.registry.profile.current import adopt, profile_path, read_profile
 from ukernel.registry.profile.file_format import entry_for
 from ukernel.registry.profile.measurements import Measurement
 from ukernel.registry.selectable import Selectable, operators
-from ukernel.runtime.cases import Case
 from ukernel.testing.lookup import find_operator, import_for_waiting
 from ukernel.testing.samples import AnyOperator, cases_of, problem_of
 from ukernel.tuning.contest import Contest

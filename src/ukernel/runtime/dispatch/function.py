@@ -14,13 +14,13 @@ from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.tensors import untraced
 from ukernel.interop.calls import Argument, Call
+from ukernel.registry.cases import Accuracy, Case
 from ukernel.registry.implementations import Condition, Implementation, Prepare, failure_in_prepare
 from ukernel.registry.policy import current_policy
 from ukernel.registry.profile.measurements import Measurement
 from ukernel.registry.selectable import Selectable, catalogued
 from ukernel.registry.selection import Explanation, Selection
 from ukernel.runtime import watching
-from ukernel.runtime.cases import Accuracy, Case
 from ukernel.runtime.dispatch.generated import (
     Arguments,
     Choice,
