@@ -208,3 +208,31 @@ def test_uint16_and_int32_codes_can_be_converted_and_no_more():
     assert "given int32" in uk.quantize.validate(x, quant=quant, dtype="int32").reason
     wide_codes = described("uint16", 1)
     assert "given uint16" in uk.relu.validate(wide_codes, out=wide_codes).reason
+
+
+@pytest.mark.parametrize("rounding", ["even", "away"])
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+def test_a_block_whose_scale_is_zero_has_its_zero_point(dtype, rounding):
+    x = np.tile(F32([0, -0.0, 3, -3, 1e30, np.inf, -np.inf, np.nan]), (2, 12))
+    scales, zeros = F32([[0, 2, -0.0], [2, 0, 1e-45]]), np.array([[1, 2, 3], [4, 5, 6]])
+    params = {"quant": uk.Quantization(scales, zeros, 1, 32), "dtype": dtype, "rounding": rounding}
+    scales, zeros = scales.repeat(32, axis=1), zeros.repeat(32, axis=1)
+    with np.errstate(all="ignore"):
+        expected = np.where(scales == 0, zeros, codes(x / scales, zeros, dtype, rounding))
+    for kernel in kernels(uk.quantize, x, **params):
+        assert_same(kernel.run(x), expected.astype(dtype), kernel.name)
+
+
+def test_zero_scales_are_offered_only_to_implementations_that_take_them(scratch_table):
+    def prepare(problem):
+        return lambda x, out: out.fill(99)
+
+    def chosen(weights):
+        quant = uk.Quantization(np.abs(weights).reshape(1, 2, 32).max(axis=2) / 7, axis=1, block=32)
+        return uk.quantize.configure(weights, quant=quant, dtype="int8").name
+
+    ones, half_zeros = np.ones((1, 64), F32), F32([[0] * 32 + [1] * 32])
+    uk.quantize.register("earlier", takes=["block"])(prepare)
+    assert chosen(ones) == "earlier" != chosen(half_zeros)
+    uk.quantize.register("later", takes=["block", "zero_scales"])(prepare)
+    assert chosen(half_zeros) == "later"

@@ -1,7 +1,7 @@
 """How integer codes stand for real numbers."""
 
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,15 +20,17 @@ class Quantization:
     A scale is rounded to float32, and must then be positive and finite. With an `axis`, `scale`
     has one entry per channel along it, and `zero_point` has one too or is shared.
 
-    With `block` too, each run of so many along the axis has its own, and the last may be short.
-    `scale` is then an array of the tensor's shape, but for its number of blocks along the axis.
-    These scales may be negative or zero.
+    With `block` too, each block of that many elements along the axis has its own scale, and the
+    last block may be short. `scale` is then an array of the tensor's shape, except that the axis
+    counts blocks. These scales may be negative or zero.
     """
 
     scale: float | tuple[float, ...] | Array
     zero_point: int | tuple[int, ...] | Array
     axis: int | None
     block: int | None
+    #: The lowest scale. There can be millions, so selectors read this in place of them all.
+    min_scale: float = field(init=False, repr=False)
 
     def __init__(
         self,
@@ -64,6 +66,7 @@ class Quantization:
             fields = tuple(values.tolist()), tuple(zero_points.tolist()), int(axis), None
         for name, value in zip(("scale", "zero_point", "axis", "block"), fields, strict=True):
             object.__setattr__(self, name, value)
+        object.__setattr__(self, "min_scale", float(values.min(initial=np.inf)))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Quantization) or self._outline() != other._outline():
@@ -83,8 +86,8 @@ class Quantization:
 
     @property
     def is_positive(self) -> bool:
-        """Whether every scale is."""
-        return not self.block or bool(np.min(np.asarray(self.scale).view(np.int32), initial=1) > 0)
+        """Whether every scale is positive, which only scales by block may fail to be."""
+        return self.min_scale > 0
 
     def arrays(self, ndim: int, zero_dtype: str = "float32") -> tuple[Array, Array]:
         """The float32 scale and the zero point, shaped to broadcast against an `ndim`-d tensor."""
@@ -97,7 +100,7 @@ class Quantization:
         )
 
     def spread(self, shape: tuple[int, ...], zero_dtype: str = "float32") -> tuple[Array, Array]:
-        """The same for a tensor of this shape. A block's are repeated for each of its elements."""
+        """Like `arrays`, for a tensor of this shape, repeated over the elements of each block."""
         if self.block is None or self.axis is None:
             return self.arrays(len(shape), zero_dtype)
         blocks = np.arange(shape[self.axis]) // self.block
@@ -163,7 +166,7 @@ def _by_block(scales: Array, zero_points: Array, axis: int | None, block: Any) -
 
 
 def _extremes(zero_point: Any) -> list[int]:
-    """The lowest and the highest, if there are any."""
+    """The lowest and the highest zero point, if there are any."""
     if isinstance(zero_point, np.ndarray):
         return [int(zero_point.min()), int(zero_point.max())] if zero_point.size else []
     if isinstance(zero_point, tuple):

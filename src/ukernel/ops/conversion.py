@@ -88,17 +88,36 @@ SIGNED_SCALES = Selector(
 )
 
 
+def _has_zero_scales(problem: Problem) -> bool:
+    quant = problem.params.get("quant")
+    return quant is not None and quant.min_scale == 0
+
+
+_ZERO_SCALES = Selector(
+    "a scale of zero",
+    _has_zero_scales,
+    lambda problem: f"given {'some' if _has_zero_scales(problem) else 'none'}",
+    DTYPE,
+)
+
+
 def _sized(info: TensorInfo, array: Array) -> TensorInfo:
     """Blocks are laid out for the shape at hand. Other scales broadcast."""
     is_by_block = info.quant and info.quant.block
     return TensorInfo(array.shape, info.dtype, info.quant) if is_by_block else info
 
 
-def _block_case(given: str, codes: str, axis: int, block: int, rows: int, columns: int) -> Case:
+def _block_case(
+    given: str, codes: str, axis: int, block: int, rows: int, columns: int, zeroed: bool = False
+) -> Case:
+    """A case with scales by block. If it is `zeroed`, every third scale is zero."""
     random, blocks = np.random.default_rng(0), [rows, columns]
     blocks[axis] = -(-blocks[axis] // block)
     zeros = sum(dtypes.limits(codes)) // 2 + random.integers(-9, 9, blocks)
-    quant = Quantization(random.uniform(0.01, 0.5, blocks), zeros, axis, block)
+    scales = random.uniform(0.01, 0.5, blocks)
+    if zeroed:
+        scales.flat[::3] = 0
+    quant = Quantization(scales, zeros, axis, block)
     params = {} if given == codes else {"dtype": codes}
     return Case(TensorInfo((rows, columns), given), quant=quant, **params)
 
@@ -150,10 +169,10 @@ def _infer_quantize(x: TensorInfo, quant: Any, dtype: Any, rounding: Any) -> Ten
     if quant is None:
         raise ValidationError("quant must be a uk.Quantization; given None")
     output = TensorInfo(x.shape, dtype, quant)
-    if not quant.is_positive:
+    if quant.min_scale < 0:
         raise ValidationError(
             f"wanted positive scales; given {np.min(quant.scale)}. "
-            "Only dequantize and dense take others"
+            "A block's scale may be zero, but only dequantize and dense take negative ones"
         )
     require_dtype(output, _WRITTEN_CODES, "dtype")
     return output
@@ -161,7 +180,8 @@ def _infer_quantize(x: TensorInfo, quant: Any, dtype: Any, rounding: Any) -> Ten
 
 def _quantize(x: Array, problem: Problem) -> Array:
     codes = _sized(problem.output, x)
-    steps = convert(x, np.dtype(np.float32)) / scale_and_zero(codes)[0]
+    scale = scale_and_zero(codes)[0]
+    steps = np.where(scale == 0, 0, convert(x, np.dtype(np.float32)) / scale)
     return to_codes(ROUNDINGS[problem.params["rounding"]](steps), codes)
 
 
@@ -173,6 +193,8 @@ def _quantize_cases() -> Iterator[Case]:
         yield Case(any_length(source), quant=halves, dtype=target, rounding="away")
         yield Case(per_channel, quant=sample_per_channel(target), dtype=target)
     yield from _block_cases("float32", "int8")
+    zeroed = functools.partial(_block_case, "float32", "int8", -1, 32, zeroed=True)
+    yield Resizable(zeroed, rows=3, columns=70)
 
 
 def _scale_as_numbers(keywords: Mapping[str, Any]) -> tuple[Sequence[Any], Hashable]:
@@ -189,13 +211,17 @@ def _scale_as_numbers(keywords: Mapping[str, Any]) -> tuple[Sequence[Any], Hasha
     _infer_quantize,
     reference=_reference(_quantize),
     cases=_quantize_cases,
-    new={"uint16": of_dtype("uint16", operand="out"), "block": BY_BLOCK},
+    new={
+        "uint16": of_dtype("uint16", operand="out"),
+        "block": BY_BLOCK,
+        "zero_scales": _ZERO_SCALES,
+    },
 )
 def quantize(x: Any, *, quant: Quantization, dtype: Any, rounding: str = "even") -> Any:
-    """The codes round(x / scale) + zero_point, saturated. NaN gives the zero point.
+    """The codes round(x / scale) + zero_point, saturated.
 
-    Ties go to `"even"`, as in ONNX and LiteRT, or `"away"` from zero, as in LiteRT's reference
-    kernels.
+    NaN gives the zero point, and so does all of a block whose scale is zero. Ties go to `"even"`,
+    as in ONNX and LiteRT, or `"away"` from zero, as in LiteRT's reference kernels.
     """
 
 

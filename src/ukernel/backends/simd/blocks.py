@@ -27,7 +27,7 @@ def _convert(
             out[row, i] = body(x[row, i], scale[row, i], wide_zero)
 
 
-def _by_block(codes: uk.TensorInfo, body: Formula) -> Callable[..., None]:
+def _by_block(codes: uk.TensorInfo, scales: toolkit.Array, body: Formula) -> Callable[..., None]:
     quant: Any = codes.quant
     axis, block = quant.axis % codes.ndim, quant.block
     zeros = np.broadcast_to(np.asarray(quant.zero_point, codes.dtype), quant.scale.shape)
@@ -46,7 +46,7 @@ def _by_block(codes: uk.TensorInfo, body: Formula) -> Callable[..., None]:
                 planner.keep(np.expand_dims(array, axis + 1))
                 .sliced(axis, first, count)
                 .broadcast_to(result.shape)
-                for array in (quant.scale, zeros)
+                for array in (scales, zeros)
             )
             arrays = [replace(array, core=1) for array in (source, scale, zero, result)]
             nanoseconds = result.size // _ELEMENTS_PER_NANOSECOND
@@ -58,12 +58,17 @@ def _by_block(codes: uk.TensorInfo, body: Formula) -> Callable[..., None]:
 
 def _quantize(problem: uk.Problem, target: Target) -> Callable[..., None]:
     options = {"dtype": problem.output.dtype_name, "rounding": problem.params["rounding"]}
-    return _by_block(problem.output, Formula(quantize, **options))
+    quant = problem.params["quant"]
+    scales = quant.scale
+    if not quant.is_positive:  # any quotient by infinity is 0 or NaN, and both give the zero point
+        scales = np.where(scales == 0, np.float32(np.inf), scales)
+    return _by_block(problem.output, scales, Formula(quantize, **options))
 
 
 def _dequantize(problem: uk.Problem, target: Target) -> Callable[..., None]:
     body = Formula(dequantize, dtype=problem.output.dtype_name)
-    return _by_block(toolkit.quantized_input(problem), body)
+    codes: Any = toolkit.quantized_input(problem)
+    return _by_block(codes, codes.quant.scale, body)
 
 
 def register(registry: uk.Registry) -> None:
