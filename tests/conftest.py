@@ -4,7 +4,7 @@ import tempfile
 import pytest
 
 from ukernel.core.features import DEFINED
-from ukernel.fusion.operators import Fused
+from ukernel.fusion.lowering.operators import Fused
 from ukernel.host.detection import host_without
 from ukernel.registry import selectable
 from ukernel.registry.profile import current as profile

@@ -37,15 +37,20 @@ from ukernel.process.lock import imported
 
 # Most backends serve no fused function, and need not wait for that code to be imported.
 _ON_USE = {
-    "ukernel.fusion.loops": ["chain_formula", "chain_plan"],
-    "ukernel.fusion.operators": ["Fused", "chain_table", "stepwise"],
-    "ukernel.fusion.problem": ["ELEMENTWISE", "HAS_BODIES", "ONE_BYTE_IN", "WORTH_A_TABLE"],
+    "ukernel.fusion.lowering.plans": ["chain_formula", "chain_plan"],
+    "ukernel.fusion.lowering.operators": ["Fused", "chain_table", "stepwise"],
+    "ukernel.fusion.lowering.problem": [
+        "ELEMENTWISE",
+        "HAS_BODIES",
+        "ONE_BYTE_IN",
+        "WORTH_A_TABLE",
+    ],
 }
 
 if TYPE_CHECKING:
-    from ukernel.fusion.loops import chain_formula, chain_plan
-    from ukernel.fusion.operators import Fused, chain_table, stepwise
-    from ukernel.fusion.problem import ELEMENTWISE, HAS_BODIES, ONE_BYTE_IN, WORTH_A_TABLE
+    from ukernel.fusion.lowering.operators import Fused, chain_table, stepwise
+    from ukernel.fusion.lowering.plans import chain_formula, chain_plan
+    from ukernel.fusion.lowering.problem import ELEMENTWISE, HAS_BODIES, ONE_BYTE_IN, WORTH_A_TABLE
 else:
 
     def __getattr__(name: str) -> object:

@@ -12,8 +12,8 @@ import pytest
 
 import ukernel as uk
 from ukernel.fusion import function as fusing
-from ukernel.fusion import joins
-from ukernel.fusion.settling import Settling
+from ukernel.fusion.arrays import joins
+from ukernel.fusion.arrays.materializing import Settling
 
 SIDE = 6  # arrays are square, so that transposes and reductions fit anywhere
 PRELUDE = """

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 from ukernel.core.cpu import Cpu
-from ukernel.fusion.actions import OperatorCall
-from ukernel.fusion.chain import Step
-from ukernel.fusion.operators import STEPWISE
-from ukernel.fusion.problem import HAS_BODIES, ONE_BYTE_IN, ChainProblem
-from ukernel.fusion.programs import Program, Programs
-from ukernel.fusion.stages import by_single_axes, stages
-from ukernel.fusion.unguarded import Unguarded
+from ukernel.fusion.arrays.programs import Program, Programs
+from ukernel.fusion.arrays.sourceless import Unguarded
+from ukernel.fusion.graph.chain import Step
+from ukernel.fusion.graph.steps import OperatorCall
+from ukernel.fusion.lowering.operators import STEPWISE
+from ukernel.fusion.lowering.problem import HAS_BODIES, ONE_BYTE_IN, ChainProblem
+from ukernel.fusion.lowering.stages import by_single_axes, stages
 from ukernel.registry.implementations import REFERENCE, Implementation
 from ukernel.registry.policy import current_policy, under
 from ukernel.registry.selection import Explanation, Selection

@@ -17,18 +17,18 @@ from ukernel.core.errors import RegistrationError, Status, ValidationError, summ
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.tensors import untraced
-from ukernel.fusion import source
+from ukernel.fusion.arrays.guards import Guards
+from ukernel.fusion.arrays.materializing import WORTH_DEFERRING
+from ukernel.fusion.arrays.programs import Programs
+from ukernel.fusion.arrays.proxies import Pack, StandIn
+from ukernel.fusion.arrays.sourceless import Unguarded, needs_no_guard
+from ukernel.fusion.arrays.values import Value
 from ukernel.fusion.explanation import Explaining, with_steps
-from ukernel.fusion.guards import Guards
-from ukernel.fusion.operators import Chained, Fused, definition_of
-from ukernel.fusion.problem import ChainProblem
-from ukernel.fusion.programs import Programs
+from ukernel.fusion.lowering.operators import Chained, Fused, definition_of
+from ukernel.fusion.lowering.problem import ChainProblem
 from ukernel.fusion.recorder import Stage
-from ukernel.fusion.settling import WORTH_DEFERRING
 from ukernel.fusion.snapshot import Snapshot, activation_key, fed_kernel, snapshot
-from ukernel.fusion.standins import Pack, StandIn
-from ukernel.fusion.unguarded import Unguarded, needs_no_guard
-from ukernel.fusion.values import Value
+from ukernel.fusion.source import finding as source
 from ukernel.registry.policy import current_policy
 from ukernel.registry.selection import Explanation, Selection
 from ukernel.runtime import checks, oneshot, watching

@@ -13,14 +13,17 @@ from ukernel.core.arrays import as_array
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion import meanings, numpy_calls
-from ukernel.fusion.actions import of_any_size, rearranged, with_shape
 from ukernel.fusion.arguments import Argument, Tape, settled
-from ukernel.fusion.calls import Call, Meaning, Options
-from ukernel.fusion.chain import Chain
+from ukernel.fusion.arrays import numpy_calls
+from ukernel.fusion.arrays.guards import Guards
+from ukernel.fusion.arrays.programs import Programs, as_steps
+from ukernel.fusion.arrays.proxies import Method, StandIn
+from ukernel.fusion.arrays.values import Graph, Value, pending_under
 from ukernel.fusion.errors import OUTSIDE, Line, TracingError, cannot_fuse
-from ukernel.fusion.guards import Guards
-from ukernel.fusion.nodes import (
+from ukernel.fusion.graph import promotion
+from ukernel.fusion.graph.calls import Call, Meaning, Options
+from ukernel.fusion.graph.chain import Chain
+from ukernel.fusion.graph.nodes import (
     NUMBERS,
     ArrayLeaf,
     NumberLeaf,
@@ -29,10 +32,8 @@ from ukernel.fusion.nodes import (
     kind_of,
     range_of,
 )
-from ukernel.fusion.operators import Chained, Fused
-from ukernel.fusion.programs import Programs, as_steps
-from ukernel.fusion.standins import Method, StandIn
-from ukernel.fusion.values import Graph, Value, pending_under
+from ukernel.fusion.graph.steps import of_any_size, rearranged, with_shape
+from ukernel.fusion.lowering.operators import Chained, Fused
 from ukernel.interop.numbers import NUMBER_TYPES, plain_range
 from ukernel.runtime.oneshot import frozen
 
@@ -44,7 +45,7 @@ _REPLAYED = """
     stack vstack hstack dstack column_stack
 """.split()  # noqa: SIM905
 _SAMPLE_SIZES = (48, 72)  # for one that is open
-_RESULT = Meaning(lambda x: meanings.astype(x, x.dtype), None)
+_RESULT = Meaning(lambda x: promotion.astype(x, x.dtype), None)
 
 
 @dataclass

@@ -5,7 +5,7 @@ from typing import Any
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion.function import fuse
-from ukernel.fusion.operators import Fused as Fused
+from ukernel.fusion.lowering.operators import Fused as Fused
 from ukernel.ops.activations import relu6, sqrt
 from ukernel.ops.conversion import cast, dequantize, quantize
 from ukernel.registry.cases import Case

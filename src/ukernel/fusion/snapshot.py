@@ -12,12 +12,12 @@ from ukernel.core.dtypes import FLOATS
 from ukernel.core.errors import ValidationError, summary
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion.arguments import Argument, Tape
-from ukernel.fusion.chain import Chain
+from ukernel.fusion.arrays.values import Graph, pending_under
 from ukernel.fusion.errors import Line, TracingError
-from ukernel.fusion.nodes import NUMBERS
+from ukernel.fusion.graph.chain import Chain
+from ukernel.fusion.graph.nodes import NUMBERS
 from ukernel.fusion.recorder import Feed, Recorder, read
-from ukernel.fusion.source import guarded_copy
-from ukernel.fusion.values import Graph, pending_under
+from ukernel.fusion.source.finding import guarded_copy
 from ukernel.interop.numbers import Numbers
 from ukernel.runtime import checks
 from ukernel.runtime.kernel import Kernel

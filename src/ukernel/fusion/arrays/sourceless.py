@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.fusion import composites, numpy_calls
-from ukernel.fusion.guards import Guards
-from ukernel.fusion.nodes import NUMBERS
-from ukernel.fusion.operators import Fused
-from ukernel.fusion.standins import PROPERTIES, Pack, StandIn
-from ukernel.fusion.values import Value
+from ukernel.fusion.arrays import decompositions, numpy_calls
+from ukernel.fusion.arrays.guards import Guards
+from ukernel.fusion.arrays.proxies import PROPERTIES, Pack, StandIn
+from ukernel.fusion.arrays.values import Value
+from ukernel.fusion.graph.nodes import NUMBERS
+from ukernel.fusion.lowering.operators import Fused
 from ukernel.runtime.operator import Operator
 
 # Instructions with these in their names move values, branch, or leave all to the operands' methods.
@@ -116,7 +116,7 @@ def _is_known(value: Any, writes: bool) -> bool:
     if type(value) is np.ndarray or (type(value) is type and issubclass(value, np.number)):
         return not writes  # to a real array, where no stand-in would see it
     if type(value) is np.ufunc:
-        return composites.is_known(value)
+        return decompositions.is_known(value)
     if isinstance(value, Operator):
         return not isinstance(value, Fused)
     is_a_step = id(value) in numpy_calls.FUNCTIONS and not any(value is x for x in _HOOKLESS)

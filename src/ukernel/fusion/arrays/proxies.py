@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.fusion.values import Value
+from ukernel.fusion.arrays.values import Value
 from ukernel.runtime.operator import Operator, Symbolic
 
 #: Python's operators, by their names in `operator`, and the ufuncs that they are on arrays.

@@ -9,10 +9,10 @@ import numpy as np
 
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import BackendError
-from ukernel.fusion import joins
-from ukernel.fusion.actions import COSTLY
-from ukernel.fusion.programs import Program, Programs
-from ukernel.fusion.values import Graph, Value, pending_under
+from ukernel.fusion.arrays import joins
+from ukernel.fusion.arrays.programs import Program, Programs
+from ukernel.fusion.arrays.values import Graph, Value, pending_under
+from ukernel.fusion.graph.steps import COSTLY
 
 #: Below this many bytes, NumPy does an exact step sooner than it can be noted.
 WORTH_DEFERRING = 1 << 18

@@ -10,8 +10,8 @@ import numpy as np
 from ukernel.core import dtypes
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion.actions import with_shape
-from ukernel.fusion.chain import Chain, Step
+from ukernel.fusion.graph.chain import Chain, Step
+from ukernel.fusion.graph.steps import with_shape
 from ukernel.replay.records import MAX_ARRAYS
 from ukernel.selectors import Selector
 from ukernel.selectors.base import DTYPE, RANK, SETTINGS

@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.fusion import rewriting
-from ukernel.fusion.operators import Fused
-from ukernel.fusion.standins import Pack, StandIn
+from ukernel.fusion.arrays.proxies import Pack, StandIn
+from ukernel.fusion.lowering.operators import Fused
+from ukernel.fusion.source import rewriting
 from ukernel.process.threads import apart
 
 NO_SOURCE = "it has no source that matches its code"

@@ -14,9 +14,17 @@ import numpy as np
 from ukernel.codegen.toolchain import can_run_code
 from ukernel.core.dtypes import ALL, name_of
 from ukernel.core.tensor_info import Shape, TensorInfo, broadcast_shape
-from ukernel.fusion.actions import Rearrange
 from ukernel.fusion.errors import cannot_fuse
-from ukernel.fusion.nodes import ArrayLeaf, Computed, Node, Number, NumberLeaf, ancestors, as_chain
+from ukernel.fusion.graph.nodes import (
+    ArrayLeaf,
+    Computed,
+    Node,
+    Number,
+    NumberLeaf,
+    ancestors,
+    as_chain,
+)
+from ukernel.fusion.graph.steps import Rearrange
 
 Options: TypeAlias = tuple[tuple[str, Any], ...]
 #: The axes from the slowest in memory to the fastest; `None` for C order.

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ukernel.core.dtypes import Array
-from ukernel.fusion.chain import Chain
-from ukernel.fusion.stages import Frame, Stage, Use, stages
+from ukernel.fusion.graph.chain import Chain
+from ukernel.fusion.lowering.stages import Frame, Stage, Use, stages
 from ukernel.runtime.fast_path import placeholder
 
 BLOCK = 1 << 14  # elements; a few temporaries of this size stay in the second-level cache

@@ -14,11 +14,11 @@ from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion.actions import Fact, Gather
-from ukernel.fusion.blocks import Blockwise, Piece, Program
-from ukernel.fusion.chain import Chain
-from ukernel.fusion.problem import ChainProblem
-from ukernel.fusion.stages import Use, part
+from ukernel.fusion.graph.chain import Chain
+from ukernel.fusion.graph.steps import Fact, Gather
+from ukernel.fusion.lowering.blocks import Blockwise, Piece, Program
+from ukernel.fusion.lowering.problem import ChainProblem
+from ukernel.fusion.lowering.stages import Use, part
 from ukernel.interop.labels import keys_by_broadcasting
 from ukernel.registry.cases import Accuracy, slack_for_sums
 from ukernel.registry.implementations import REFERENCE

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ukernel.fusion import joins, meanings
-from ukernel.fusion.actions import COSTLY, rearranged
-from ukernel.fusion.calls import Meaning
-from ukernel.fusion.standins import StandIn
-from ukernel.fusion.trace import Trace
-from ukernel.fusion.values import Value
+from ukernel.fusion.arrays import joins
+from ukernel.fusion.arrays.proxies import StandIn
+from ukernel.fusion.arrays.trace import Trace
+from ukernel.fusion.arrays.values import Value
+from ukernel.fusion.graph import promotion
+from ukernel.fusion.graph.calls import Meaning
+from ukernel.fusion.graph.steps import COSTLY, rearranged
 from ukernel.runtime.fast_path import placeholder
 
-REARRANGE = Meaning(meanings.rearranged, rearranged)
+REARRANGE = Meaning(promotion.rearranged, rearranged)
 
 _WHOLE = slice(None)
 _ARRAYS = (Value, np.ndarray)

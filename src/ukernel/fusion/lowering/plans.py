@@ -7,10 +7,10 @@ from typing import Any
 from ukernel import vector as v
 from ukernel.core.dtypes import Array
 from ukernel.core.strided import Axis, as_one_dimension
-from ukernel.fusion.actions import Action, Rearrange, Reduce, unrolled
-from ukernel.fusion.chain import Chain, Step
-from ukernel.fusion.problem import ChainProblem
-from ukernel.fusion.stages import Frame, Index, Stage, Use, by_single_axes, stages
+from ukernel.fusion.graph.chain import Chain, Step
+from ukernel.fusion.graph.steps import Action, Rearrange, Reduce, unrolled
+from ukernel.fusion.lowering.problem import ChainProblem
+from ukernel.fusion.lowering.stages import Frame, Index, Stage, Use, by_single_axes, stages
 from ukernel.runtime.prepared import NeedsContiguous
 from ukernel.vector import Formula, Planner, RowPlan, Strided, Target, Vec, View
 

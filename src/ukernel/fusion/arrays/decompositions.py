@@ -10,25 +10,26 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.fusion import joins, meanings, statistics
-from ukernel.fusion.bodies import body_of
-from ukernel.fusion.calls import Meaning, Options
+from ukernel.fusion.arrays import joins
+from ukernel.fusion.arrays.proxies import Pack, StandIn
+from ukernel.fusion.arrays.trace import COPY, Trace
+from ukernel.fusion.arrays.values import Value, is_in_c_order, strides_of
 from ukernel.fusion.errors import cannot_fuse
-from ukernel.fusion.nodes import NUMBERS, Node, Number
-from ukernel.fusion.standins import Pack, StandIn
-from ukernel.fusion.trace import COPY, Trace
-from ukernel.fusion.values import Value, is_in_c_order, strides_of
+from ukernel.fusion.graph import promotion, reductions
+from ukernel.fusion.graph.bodies import body_of
+from ukernel.fusion.graph.calls import Meaning, Options
+from ukernel.fusion.graph.nodes import NUMBERS, Node, Number
 
 _ARRAYS = (np.ndarray, StandIn)
 _SHORT = 4  # the depth of a product, or the length of a gathered row, that is done in a loop
 _MOST_PIECES = 16
 _ALL = slice(None)
 
-_C_COPY = Meaning(meanings.astype, lambda x, **how: x.astype(order="C", **how), "C")
-_GATHER = Meaning(meanings.gathered, lambda table, *indices: table[indices], "C")
+_C_COPY = Meaning(promotion.astype, lambda x, **how: x.astype(order="C", **how), "C")
+_GATHER = Meaning(promotion.gathered, lambda table, *indices: table[indices], "C")
 _LOWEST, _HIGHEST = (
-    Meaning(functools.partial(statistics.reducing, meaning), function)
-    for meaning, function in ((statistics.lowest, np.min), (statistics.highest, np.max))
+    Meaning(functools.partial(reductions.reducing, meaning), function)
+    for meaning, function in ((reductions.lowest, np.min), (reductions.highest, np.max))
 )
 
 
@@ -50,7 +51,7 @@ def meaning_of(function: np.ufunc) -> Meaning | None:
         return None
 
     def build(*operands: Any, output: int | None = None, dtype: Any = None) -> Any:
-        result = meanings.ufunc(function, *operands, dtype=dtype)
+        result = promotion.ufunc(function, *operands, dtype=dtype)
         return result if output is None else result[output]
 
     def one_output(*operands: Any, output: int, **options: Any) -> Any:
@@ -81,7 +82,7 @@ def ufunc_step(
 
 def _raised(function: Any, base: Any, exponent: Any = None, by: Any = None) -> Node:
     """`by` is an exponent that is part of the chain's structure, with its class."""
-    node = meanings.power(function, base, exponent if by is None else Number(by[1]))
+    node = promotion.power(function, base, exponent if by is None else Number(by[1]))
     if (
         getattr(getattr(node, "action", None), "function", None) is np.power
         and node.dtype.kind == "i"
@@ -99,14 +100,14 @@ _POWERS = {
     )
     for function in (operator.pow, np.power)
 }
-_ANY_POWER = {f: Meaning(functools.partial(meanings.power, f), f) for f in _POWERS}
+_ANY_POWER = {f: Meaning(functools.partial(promotion.power, f), f) for f in _POWERS}
 
 
 def power(trace: Trace, function: Any, base: Any, exponent: Any) -> Any:
     """`**` or `np.power`."""
     if (
         type(exponent) in (int, float)
-        and exponent in meanings.SHORT_POWERS
+        and exponent in promotion.SHORT_POWERS
         and not trace.may_change(exponent)
     ):
         return trace.apply(_POWERS[function], [base], (("by", (type(exponent), exponent)),))
@@ -125,9 +126,11 @@ def convert(trace: Trace, a: Any, dtype: Any, order: str = "K", casting: str = "
 
 
 def _short_product(a: Node, b: Node) -> Node:
-    left = a if b.ndim == 1 else meanings.rearranged(a, [*range(a.ndim - 1), None, a.ndim - 1])
-    terms = meanings.ufunc(np.multiply, left, b if b.ndim == 1 else meanings.rearranged(b, [1, 0]))
-    return statistics.reducing(statistics.total, terms, -1)
+    left = a if b.ndim == 1 else promotion.rearranged(a, [*range(a.ndim - 1), None, a.ndim - 1])
+    terms = promotion.ufunc(
+        np.multiply, left, b if b.ndim == 1 else promotion.rearranged(b, [1, 0])
+    )
+    return reductions.reducing(reductions.total, terms, -1)
 
 
 _PRODUCT = Meaning(_short_product, np.matmul, "C")
@@ -242,9 +245,9 @@ def concatenate(trace: Trace, arrays: Any, axis: int = 0) -> Any:
 
 def _interleaved(channels: Node, *arrays: Node) -> Node:
     """A stack along a new last axis, as a choice by the place on it."""
-    result, *others = (meanings.rearranged(x, [*range(x.ndim), None]) for x in arrays)
+    result, *others = (promotion.rearranged(x, [*range(x.ndim), None]) for x in arrays)
     for place, other in enumerate(others, 1):
-        result = meanings.where(meanings.ufunc(np.equal, channels, Number(place)), other, result)
+        result = promotion.where(promotion.ufunc(np.equal, channels, Number(place)), other, result)
     return result
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from ukernel import vector as v
 from ukernel.codegen.values import in_float32
 from ukernel.core.dtypes import HALF_FLOATS, INTEGERS, bits
-from ukernel.fusion import primitives
+from ukernel.fusion.graph import primitives
 from ukernel.vector import Vec
 
 _QUOTIENT_STEP = 2.0**20  # a quotient under this is off by at most one, in float32 too

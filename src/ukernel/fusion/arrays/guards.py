@@ -12,13 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.fusion import composites, harmless, numpy_calls, operator_calls, source, views
-from ukernel.fusion.bodies import body_of
-from ukernel.fusion.calls import KNOWN
-from ukernel.fusion.nodes import NUMBERS
-from ukernel.fusion.operators import Fused
-from ukernel.fusion.programs import Programs
-from ukernel.fusion.standins import (
+from ukernel.fusion.arrays import decompositions, harmless, numpy_calls, operator_calls, views
+from ukernel.fusion.arrays.programs import Programs
+from ukernel.fusion.arrays.proxies import (
     BINARY,
     COMPARISONS,
     PROPERTIES,
@@ -28,8 +24,13 @@ from ukernel.fusion.standins import (
     StandIn,
     python_operator,
 )
-from ukernel.fusion.trace import MOST_PENDING, Trace
-from ukernel.fusion.values import Value
+from ukernel.fusion.arrays.trace import MOST_PENDING, Trace
+from ukernel.fusion.arrays.values import Value
+from ukernel.fusion.graph.bodies import body_of
+from ukernel.fusion.graph.calls import KNOWN
+from ukernel.fusion.graph.nodes import NUMBERS
+from ukernel.fusion.lowering.operators import Fused
+from ukernel.fusion.source import finding as source
 from ukernel.runtime.operator import Operator
 
 _ndarray, _partial, _PLAIN = np.ndarray, functools.partial, harmless.CLASSES
@@ -124,7 +125,7 @@ class Guards(Trace):
         if kind is StandIn and is_basic and type(x.source()) is Value:
             result = views.indexed(self, x, index if how is tuple else (index,))
         elif kind in _ARRAYS and not is_basic:
-            result = composites.gather(self, x, index if how is tuple else [index])
+            result = decompositions.gather(self, x, index if how is tuple else [index])
         elif kind is Pack and is_basic:
             return self.packed(x.items[index]) if how is slice else x.items[index]
         if result is not NotImplemented:
@@ -160,12 +161,12 @@ class Guards(Trace):
             are_scalars = not any(getattr(x, "ndim", 0) for x in operands if type(x) in _ARRAYS)
             is_a_step = not (are_scalars and self.has_data)  # NumPy's scalars have their own power
             result = (
-                composites.power(self, operator.pow, *operands) if is_a_step else NotImplemented
+                decompositions.power(self, operator.pow, *operands) if is_a_step else NotImplemented
             )
         elif name == "matmul":
-            result = composites.matmul(self, *operands)
+            result = decompositions.matmul(self, *operands)
         else:
-            result = composites.ufunc_step(self, _UFUNCS[name], operands)
+            result = decompositions.ufunc_step(self, _UFUNCS[name], operands)
         return self.outside(_OPERATORS[name], *operands) if result is NotImplemented else result
 
     def update(self, name: str, x: Any, y: Any) -> Any:
@@ -187,9 +188,9 @@ class Guards(Trace):
             and type(y) in (*_ARRAYS, *NUMBERS)
         ):
             result = (
-                composites.power(self, operator.pow, x, y)
+                decompositions.power(self, operator.pow, x, y)
                 if name == "pow"
-                else composites.ufunc_step(self, _UFUNCS[name], [x, y])
+                else decompositions.ufunc_step(self, _UFUNCS[name], [x, y])
             )
             if numpy_calls.into(self, x, result) is not NotImplemented:
                 return x
@@ -307,7 +308,7 @@ class Guards(Trace):
             return run(x)[()]
         if (
             self.least
-            and (call := KNOWN.get((composites.meaning_of(function), (), (x.dtype, 0))))
+            and (call := KNOWN.get((decompositions.meaning_of(function), (), (x.dtype, 0))))
             in self.programs
         ):
             self.programs.of_scalars[key] = self.programs[call].operator
@@ -387,13 +388,13 @@ class Guards(Trace):
         ):
             return NotImplemented
         if value.dtype != target.dtype:
-            value = composites.convert(self, value, target.dtype)
+            value = decompositions.convert(self, value, target.dtype)
         return value if value is NotImplemented else self.write(target, value)
 
 
 def _operator(name: str) -> Callable[..., Any]:
     function = _OPERATORS[name]
-    meaning = None if name in _INEXACT else composites.meaning_of(_UFUNCS[name])
+    meaning = None if name in _INEXACT else decompositions.meaning_of(_UFUNCS[name])
 
     def guard(self: Guards, a: Any, b: Any) -> Any:
         first, second = type(a), type(b)
@@ -439,7 +440,7 @@ def _is_harmless(function: Any) -> bool:
             return function.__name__ in harmless.METHODS
         return type(owner) in (list, dict, str, tuple, set, int, float)
     return id(function) in harmless.FUNCTIONS or (
-        type(function) is np.ufunc and composites.is_known(function)
+        type(function) is np.ufunc and decompositions.is_known(function)
     )
 
 
@@ -470,7 +471,7 @@ def _asking(function: Callable[..., Any]) -> Callable[..., Any]:
     return recipe
 
 
-_UFUNC_METHODS: dict[str, Callable[..., Any]] = {"reduce": _reduce, "outer": composites.outer}
+_UFUNC_METHODS: dict[str, Callable[..., Any]] = {"reduce": _reduce, "outer": decompositions.outer}
 _BUILT_INS: dict[int, Callable[..., Any]] = {
     id(len): _asking(len),
     id(isinstance): _asking(isinstance),

@@ -13,10 +13,10 @@ import numpy as np
 from ukernel.core import dtypes
 from ukernel.core.dtypes import Array, DType, name_of
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion import primitives
-from ukernel.fusion.actions import Fact, Gather, NumPyCall, OperatorCall, Rearrange, of_any_size
 from ukernel.fusion.errors import OUTSIDE, cannot_fuse
-from ukernel.fusion.nodes import Computed, Node, Number, Operand
+from ukernel.fusion.graph import primitives
+from ukernel.fusion.graph.nodes import Computed, Node, Number, Operand
+from ukernel.fusion.graph.steps import Fact, Gather, NumPyCall, OperatorCall, Rearrange, of_any_size
 from ukernel.interop.numbers import NUMBER_TYPES, data_beside
 from ukernel.runtime.operator import Operator
 

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ukernel.fusion import harmless
-from ukernel.fusion.liveness import last_reads
+from ukernel.fusion.arrays import harmless
+from ukernel.fusion.source.liveness import last_reads
 
 #: The keyword by which a guarded function is given its guards.
 GUARDS = "_uk_"

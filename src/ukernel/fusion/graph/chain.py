@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from ukernel.core.dtypes import Array
 from ukernel.core.tensor_info import Shape, TensorInfo
-from ukernel.fusion.actions import Action, with_shape
 from ukernel.fusion.errors import Line
+from ukernel.fusion.graph.steps import Action, with_shape
 
 _Fact = TypeVar("_Fact")
 

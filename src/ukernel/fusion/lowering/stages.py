@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from ukernel.core import dtypes
 from ukernel.core.tensor_info import TensorInfo, broadcast_shape
-from ukernel.fusion.actions import COSTLY, Fact, Rearrange, Reduce
-from ukernel.fusion.chain import Chain, Step
+from ukernel.fusion.graph.chain import Chain, Step
+from ukernel.fusion.graph.steps import COSTLY, Fact, Rearrange, Reduce
 
 FEW_TERMS = 4
 _MOST_UNROLLED = 8  # terms, where the alternative is to store a spread value

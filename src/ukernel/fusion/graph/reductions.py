@@ -8,11 +8,11 @@ import numpy as np
 
 from ukernel.core.dtypes import DType, kind_of, name_of
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion import meanings
-from ukernel.fusion.actions import Reduce
 from ukernel.fusion.errors import OUTSIDE, cannot_fuse
-from ukernel.fusion.meanings import astype, axes_of, cast, full_like, tried, ufunc, where
-from ukernel.fusion.nodes import Computed, Node, Number
+from ukernel.fusion.graph import promotion
+from ukernel.fusion.graph.nodes import Computed, Node, Number
+from ukernel.fusion.graph.promotion import astype, axes_of, cast, full_like, tried, ufunc, where
+from ukernel.fusion.graph.steps import Reduce
 
 Axes = list[int]
 
@@ -26,7 +26,7 @@ def reducing(
         result = meaning(x, axes, **options)
         return full_like(result, result, result.dtype, is_scalar=not x.ndim)
     kept = [k for k in range(x.ndim) if keepdims or k not in axes]
-    result = meanings.rearranged(meaning(x, axes, **options), kept)
+    result = promotion.rearranged(meaning(x, axes, **options), kept)
     result.is_scalar = not kept
     return result
 
@@ -83,12 +83,12 @@ argmax, argmin = functools.partial(_position, highest), functools.partial(_posit
 def mean(x: Node, axes: Axes, dtype: Any = None) -> Node:
     kind = tried(np.mean, x, dtype=dtype).dtype
     summed_in = np.float32 if dtype is None and kind == np.float16 else kind
-    return cast(_per(total(x, axes, summed_in), meanings.fact("size", x, axes)), kind)
+    return cast(_per(total(x, axes, summed_in), promotion.fact("size", x, axes)), kind)
 
 
 def var(x: Node, axes: Axes, dtype: Any = None, ddof: Any = 0) -> Node:
     summed_in = np.float64 if dtype is None and x.dtype.kind in "iub" else dtype
-    count = meanings.fact("size", x, axes)
+    count = promotion.fact("size", x, axes)
     deviation = _step(np.subtract, x, _per(total(x, axes, summed_in), count))
     if ddof:
         count = _step(np.maximum, _step(np.subtract, count, Number(ddof)), Number(0))
@@ -151,10 +151,12 @@ def _reduction(name: str, x: Node, axes: Axes, kind: DType) -> Node:
     action = Reduce(name=name, axes=len(axes), dtype=name_of(kind))
     info = TensorInfo([None] * (x.ndim - len(axes)), kind)
     dropped, batch = (
-        Computed(action, [meanings.moved_last(x, axes)], info, False),
+        Computed(action, [promotion.moved_last(x, axes)], info, False),
         iter(range(x.ndim)),
     )
-    return meanings.rearranged(dropped, [None if k in axes else next(batch) for k in range(x.ndim)])
+    return promotion.rearranged(
+        dropped, [None if k in axes else next(batch) for k in range(x.ndim)]
+    )
 
 
 def _step(function: np.ufunc, *operands: Any) -> Node:

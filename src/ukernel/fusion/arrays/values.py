@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ukernel.core.dtypes import Array
-from ukernel.fusion.calls import Call, Order, sample_for
 from ukernel.fusion.errors import Line
-from ukernel.fusion.nodes import Computed, Node, Number
+from ukernel.fusion.graph.calls import Call, Order, sample_for
+from ukernel.fusion.graph.nodes import Computed, Node, Number
 
 _serials = itertools.count()
 _ndarray = np.ndarray

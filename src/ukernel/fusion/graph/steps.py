@@ -16,8 +16,8 @@ from ukernel.core.cpu import Cpu
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import Shape, TensorInfo, broadcast_shape
-from ukernel.fusion import primitives
-from ukernel.fusion.bodies import body_of, converted
+from ukernel.fusion.graph import primitives
+from ukernel.fusion.graph.bodies import body_of, converted
 from ukernel.registry.policy import current_policy, under
 from ukernel.runtime.operator import Operator
 from ukernel.vector import Formula, Vec, at_most, constant, lane

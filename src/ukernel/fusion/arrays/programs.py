@@ -5,10 +5,10 @@ import operator
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
-from ukernel.fusion import meanings
-from ukernel.fusion.nodes import ArrayLeaf, Computed, Node, NumberLeaf, ancestors, as_chain
-from ukernel.fusion.operators import Chained
-from ukernel.fusion.values import Graph
+from ukernel.fusion.arrays.values import Graph
+from ukernel.fusion.graph import promotion
+from ukernel.fusion.graph.nodes import ArrayLeaf, Computed, Node, NumberLeaf, ancestors, as_chain
+from ukernel.fusion.lowering.operators import Chained
 
 _KEPT = 256
 _INDEX = operator.attrgetter("index")
@@ -89,6 +89,6 @@ class Programs(dict[Hashable, Program]):
 def as_steps(results: Sequence[Node]) -> list[Node]:
     """The results, with a copy of any that is not a step of its own."""
     return [
-        x if isinstance(x, Computed) and x not in results[:k] else meanings.astype(x, x.dtype)
+        x if isinstance(x, Computed) and x not in results[:k] else promotion.astype(x, x.dtype)
         for k, x in enumerate(results)
     ]

@@ -13,7 +13,7 @@ import numpy as np
 
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion.nodes import NUMBERS
+from ukernel.fusion.graph.nodes import NUMBERS
 
 _SCALARS = {*NUMBERS, *np.sctypeDict.values()} - {np.object_, np.void}
 _DTYPES = {type(np.dtype(kind)) for kind in _SCALARS}

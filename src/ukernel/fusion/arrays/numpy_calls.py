@@ -11,24 +11,25 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.fusion import composites, meanings, statistics, views
-from ukernel.fusion.calls import Meaning
-from ukernel.fusion.composites import convert, on_a_source, ufunc_step
-from ukernel.fusion.standins import Pack, StandIn
-from ukernel.fusion.trace import Trace
-from ukernel.fusion.values import Value
+from ukernel.fusion.arrays import decompositions, views
+from ukernel.fusion.arrays.decompositions import convert, on_a_source, ufunc_step
+from ukernel.fusion.arrays.proxies import Pack, StandIn
+from ukernel.fusion.arrays.trace import Trace
+from ukernel.fusion.arrays.values import Value
+from ukernel.fusion.graph import promotion, reductions
+from ukernel.fusion.graph.calls import Meaning
 from ukernel.runtime.fast_path import placeholder
 
 Recipe = Callable[..., Any]
 
-_WHERE = Meaning(meanings.where, np.where)
-_CLIP = Meaning(meanings.clip, np.clip)
-_FILL = Meaning(meanings.full_like, np.full_like, "like")
-_NAN_TO_NUM = Meaning(meanings.nan_to_num, np.nan_to_num, "like")
+_WHERE = Meaning(promotion.where, np.where)
+_CLIP = Meaning(promotion.clip, np.clip)
+_FILL = Meaning(promotion.full_like, np.full_like, "like")
+_NAN_TO_NUM = Meaning(promotion.nan_to_num, np.nan_to_num, "like")
 _SELECT = Meaning(
-    meanings.select, lambda *x: np.select(x[: len(x) // 2], x[len(x) // 2 : -1], x[-1]), "C"
+    promotion.select, lambda *x: np.select(x[: len(x) // 2], x[len(x) // 2 : -1], x[-1]), "C"
 )
-_ROUNDINGS = {order: Meaning(meanings.rounded, np.round, order) for order in ("K", "A")}
+_ROUNDINGS = {order: Meaning(promotion.rounded, np.round, order) for order in ("K", "A")}
 
 
 def ufunc(
@@ -43,7 +44,7 @@ def ufunc(
     inputs, outs = args[: function.nin], args[function.nin :] or getattr(out, "items", out)
     outs = [x for x in (outs if type(outs) is tuple else [outs]) if x is not None]
     if function is np.matmul and not outs and dtype is None:
-        return composites.matmul(trace, *inputs)
+        return decompositions.matmul(trace, *inputs)
     if function.signature or len(inputs) < function.nin or (function.nout > 1 and outs):
         return NotImplemented
     options = () if dtype is None else (("dtype", dtype),)
@@ -92,7 +93,7 @@ def _shape(x: Any) -> Any:
 
 def _reducing(function: Any, meaning: Any, *names: str, order: Any = "K") -> Recipe:
     """For a reduction whose arguments, after the array and its axes, have this order."""
-    step = Meaning(functools.partial(statistics.reducing, meaning), function, order)
+    step = Meaning(functools.partial(reductions.reducing, meaning), function, order)
 
     def recipe(trace: Trace, a: Any, *args: Any, **keywords: Any) -> Any:
         if not (args or keywords):
@@ -173,7 +174,7 @@ def _round(trace: Trace, a: Any, decimals: int = 0, out: Any = None) -> Any:
 
 
 def _select(trace: Trace, conditions: Any, choices: Any, default: Any = 0) -> Any:
-    masks, values = composites.listed(conditions), composites.listed(choices)
+    masks, values = decompositions.listed(conditions), decompositions.listed(choices)
     return (
         trace.apply(_SELECT, [*masks, *values, default])
         if len(masks) == len(values)
@@ -231,7 +232,7 @@ def _as_array(
     trace: Trace, a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None
 ) -> Any:
     if type(a) is Pack and dtype is None and order is None and copy is not False:
-        return composites.stack(trace, a)
+        return decompositions.stack(trace, a)
     is_an_array = type(a) is np.ndarray or (type(a) is StandIn and not a.value.is_scalar)
     if not is_an_array or copy is False or (order == "C" and not a.ndim):
         return NotImplemented
@@ -287,26 +288,26 @@ _SUMS, _EXTREMES = ("axis", "dtype", "out", "keepdims"), ("axis", "out", "keepdi
 _VARIANCES = ("axis", "dtype", "out", "ddof", "keepdims")
 # Each one's meaning, and the order of its arguments after the array.
 _REDUCTIONS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "sum": (statistics.total, _SUMS),
-    "prod": (statistics.product, _SUMS),
-    **{name: (getattr(statistics, name), _SUMS) for name in ("mean", "nansum", "nanmean")},
+    "sum": (reductions.total, _SUMS),
+    "prod": (reductions.product, _SUMS),
+    **{name: (getattr(reductions, name), _SUMS) for name in ("mean", "nansum", "nanmean")},
     **{
-        name: (getattr(statistics, name), _VARIANCES) for name in ("var", "std", "nanvar", "nanstd")
+        name: (getattr(reductions, name), _VARIANCES) for name in ("var", "std", "nanvar", "nanstd")
     },
-    **dict.fromkeys(["max", "amax"], (statistics.highest, _EXTREMES)),
-    **dict.fromkeys(["min", "amin"], (statistics.lowest, _EXTREMES)),
-    **{name: (getattr(statistics, name), _EXTREMES) for name in ("nanmax", "nanmin")},
-    "any": (statistics.any_of, _EXTREMES),
-    "all": (statistics.all_of, _EXTREMES),
-    "ptp": (statistics.spread, _EXTREMES),
-    "count_nonzero": (statistics.count_nonzero, ("axis",)),
+    **dict.fromkeys(["max", "amax"], (reductions.highest, _EXTREMES)),
+    **dict.fromkeys(["min", "amin"], (reductions.lowest, _EXTREMES)),
+    **{name: (getattr(reductions, name), _EXTREMES) for name in ("nanmax", "nanmin")},
+    "any": (reductions.any_of, _EXTREMES),
+    "all": (reductions.all_of, _EXTREMES),
+    "ptp": (reductions.spread, _EXTREMES),
+    "count_nonzero": (reductions.count_nonzero, ("axis",)),
 }
 REDUCTIONS = {
     name: _reducing(getattr(np, name), meaning, *names)
     for name, (meaning, names) in _REDUCTIONS.items()
 }
 REDUCTIONS |= {
-    name: _position(getattr(np, name), getattr(statistics, name)) for name in ("argmax", "argmin")
+    name: _position(getattr(np, name), getattr(reductions, name)) for name in ("argmax", "argmin")
 }
 
 #: By the ufunc whose `reduce` each is.
@@ -324,7 +325,7 @@ _BY_NAME: dict[str, Recipe] = {
     },
     **dict.fromkeys(["round", "around"], _round),
     **dict.fromkeys(["asarray", "asanyarray"], _as_array),
-    **composites.RECIPES,
+    **decompositions.RECIPES,
     "array": lambda trace, a, dtype=None, *, copy=True, order=None: _as_array(
         trace, a, dtype, order, copy=copy
     ),
@@ -349,7 +350,7 @@ _BY_NAME: dict[str, Recipe] = {
 #: By the identity of NumPy's function, since not all that can be called can be hashed.
 FUNCTIONS = {id(getattr(np, name)): recipe for name, recipe in _BY_NAME.items()}
 FUNCTIONS[id(np.linalg.norm)] = _reducing(
-    np.linalg.norm, statistics.norm, "ord", "axis", "keepdims"
+    np.linalg.norm, reductions.norm, "ord", "axis", "keepdims"
 )
 
 METHODS: dict[str, Recipe] = {

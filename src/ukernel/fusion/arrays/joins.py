@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ukernel.core.dtypes import Array
-from ukernel.fusion.calls import Order
-from ukernel.fusion.values import Value
+from ukernel.fusion.arrays.values import Value
+from ukernel.fusion.graph.calls import Order
 
 Corner = tuple[int, ...]
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion import meanings
-from ukernel.fusion.actions import of_any_size
 from ukernel.fusion.arguments import Argument, settled
-from ukernel.fusion.calls import Meaning
-from ukernel.fusion.nodes import Node, Operand
-from ukernel.fusion.standins import Pack, StandIn
-from ukernel.fusion.trace import Trace
-from ukernel.fusion.values import Value
+from ukernel.fusion.arrays.proxies import Pack, StandIn
+from ukernel.fusion.arrays.trace import Trace
+from ukernel.fusion.arrays.values import Value
+from ukernel.fusion.graph import promotion
+from ukernel.fusion.graph.calls import Meaning
+from ukernel.fusion.graph.nodes import Node, Operand
+from ukernel.fusion.graph.steps import of_any_size
 from ukernel.interop.numbers import Numbers
 from ukernel.runtime import oneshot
 from ukernel.runtime.operator import Operator
@@ -28,7 +28,7 @@ class _Keywords(tuple[Any, ...]):
 
 
 def _build(*operands: Operand, function: Operator[..., Any], keywords: Any) -> Node:
-    return meanings.operator_call(function, *operands, **(keywords.values if keywords else {}))
+    return promotion.operator_call(function, *operands, **(keywords.values if keywords else {}))
 
 
 _CALL = Meaning(_build, None, "C")

@@ -11,9 +11,9 @@ import numpy as np
 
 from ukernel.core.dtypes import Array, DType
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion.actions import Action
-from ukernel.fusion.chain import Chain, Step
 from ukernel.fusion.errors import Line
+from ukernel.fusion.graph.chain import Chain, Step
+from ukernel.fusion.graph.steps import Action
 from ukernel.interop.numbers import SCALAR_TYPES
 
 #: The classes whose objects are numbers to a trace. Anything else is an array.

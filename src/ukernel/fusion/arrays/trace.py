@@ -13,15 +13,10 @@ import numpy as np
 from ukernel.core.arrays import same_elements
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError, summary
-from ukernel.fusion import calls, meanings
-from ukernel.fusion.actions import COSTLY
-from ukernel.fusion.calls import KNOWN, Call, Meaning, Options
-from ukernel.fusion.errors import Line
-from ukernel.fusion.nodes import NUMBERS, kind_of
-from ukernel.fusion.programs import Program, Programs
-from ukernel.fusion.settling import Settling
-from ukernel.fusion.standins import Pack, StandIn
-from ukernel.fusion.values import (
+from ukernel.fusion.arrays.materializing import Settling
+from ukernel.fusion.arrays.programs import Program, Programs
+from ukernel.fusion.arrays.proxies import Pack, StandIn
+from ukernel.fusion.arrays.values import (
     Graph,
     Value,
     arrays_read,
@@ -29,6 +24,11 @@ from ukernel.fusion.values import (
     pending_under,
     strides_of,
 )
+from ukernel.fusion.errors import Line
+from ukernel.fusion.graph import calls, promotion
+from ukernel.fusion.graph.calls import KNOWN, Call, Meaning, Options
+from ukernel.fusion.graph.nodes import NUMBERS, kind_of
+from ukernel.fusion.graph.steps import COSTLY
 
 #: Pending steps settle at this cost, which LLVM compiles in some tenths of a second.
 MOST_PENDING = 144
@@ -36,7 +36,7 @@ _COST_OF_AN_ARRAY = 2  # so that a graph has no more than a loop can take
 _ndarray = np.ndarray
 _PENDING = 1 << 62
 
-COPY = Meaning(meanings.astype, lambda x, **how: x.astype(**how), "like")
+COPY = Meaning(promotion.astype, lambda x, **how: x.astype(**how), "like")
 
 
 class Trace(Settling):

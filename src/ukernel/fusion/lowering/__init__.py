@@ -1,0 +1,1 @@
+"""From a graph to code that runs: its stages, their loops, and the operator that selects them."""
