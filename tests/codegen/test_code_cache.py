@@ -2,9 +2,11 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 import textwrap
+import types
 
 import pytest
 from helpers import python
@@ -118,9 +120,7 @@ def test_nothing_is_loaded_that_another_user_could_have_written(
     assert answer(7) == 7 and len(compiled) == 2
 
 
-@pytest.mark.parametrize(
-    "broken", ["tempfile.mkstemp", "pathlib.Path.replace", "pathlib.Path.mkdir"]
-)
+@pytest.mark.parametrize("broken", ["boltons.fileutils.atomic_rename", "pathlib.Path.mkdir"])
 def test_a_full_or_read_only_disk_still_serves_what_it_has(broken, folder, compiled, monkeypatch):
     def refuse(*_, **__):
         raise OSError(28, "No space left on device")
@@ -139,7 +139,7 @@ def test_a_file_in_place_of_the_folder_or_off(folder, compiled, monkeypatch):
 
 
 def test_processes_fill_it_at_once_and_one_is_killed_as_it_writes(folder):
-    dies = "import os, pathlib; pathlib.Path.replace = lambda *_: os._exit(9)\n"
+    dies = "import os; os.fsync = lambda *_: os._exit(9)\n"
     text = textwrap.dedent(PROGRAM)
     children = [
         subprocess.Popen([sys.executable, "-c", x]) for x in (dies + text, text, text, text)
@@ -151,15 +151,55 @@ def test_processes_fill_it_at_once_and_one_is_killed_as_it_writes(folder):
 
 def test_it_is_bounded_and_leaves_other_files_alone(folder, monkeypatch, capsys):
     monkeypatch.setattr(cache, "MAX_BYTES", 10_000)
-    for number in range(200):
+    monkeypatch.setattr(os, "urandom", random.Random(0).randbytes)
+    for number in range(400):
         cache.store(str(number), bytes(968))
-    (folder / "my.code").write_text("mine")
-    assert 10 <= len(cache.contents()) <= 10 + 64 and cache.load("199")
+    own = ["my.code", "unfinished-novel.code", "x" * 64 + ".code"]
+    for name in own:
+        (folder / name).write_text("mine")
+    assert 10 <= len(cache.contents()) <= 200 and cache.load("399")
     main(["cache", "--json"])
     facts = json.loads(capsys.readouterr().out)
     assert (facts["path"], facts["bytes"]) == (str(folder), 1000 * facts["files"])
     main(["cache", "--clear"])
-    assert [path.name for path in folder.iterdir()] == ["my.code"]
+    assert sorted(path.name for path in folder.iterdir()) == own
+
+
+@on_posix
+def test_forked_workers_that_each_write_little_trim_it(folder):
+    program = """
+        import os
+        from ukernel.codegen import cache
+
+        cache.MAX_BYTES = 1000
+        cache.store("the parent's", b"code")
+        for worker in range(100):
+            if not (pid := os.fork()):
+                for number in range(15):
+                    cache.store(f"{worker} {number}", bytes(968))
+                os._exit(0)
+            os.waitpid(pid, 0)
+        print(len(cache.contents()))
+    """
+    # The chance of no trim in 1,400 writes is 3e-10.
+    assert int(python(program, os.environ)) < 1400
+
+
+def test_a_folder_that_denies_writing_is_tried_only_once(folder, monkeypatch):
+    """On Windows, `tempfile` takes that error for a name in use, and tries 2**31 others."""
+    attempts = []
+
+    def deny(path, *_):
+        attempts.append(path)
+        assert len(attempts) == 1
+        raise PermissionError(13, "Access is denied")
+
+    folder.mkdir()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", deny)
+        patch.setattr("tempfile._os", types.SimpleNamespace(**vars(os) | {"name": "nt"}))
+        cache.store("recipe", b"code")
+    assert len(attempts) == 1 and not list(folder.iterdir())
 
 
 def test_a_library_that_only_dispatches_loads_neither_llvm_nor_the_operators():
@@ -167,7 +207,7 @@ def test_a_library_that_only_dispatches_loads_neither_llvm_nor_the_operators():
         import sys, numpy as np, ukernel as uk
 
         function = uk.dispatch(lambda x: 1)
-        function.implementation("row", when=uk.selectors.dtype("float32"))(lambda x: 2)
+        function.implementation("mine", when=uk.selectors.dtype("float32"))(lambda x: 2)
         print(function(np.ones(3, "f")), {"llvmlite", "ukernel.ops"} & set(sys.modules))
     """
     assert python(program) == "2 set()"

@@ -1,4 +1,4 @@
-"""The one lock around everything that is built once: backends, tables, machine code.
+"""The one lock around everything that is built once: backends, tables and machine code.
 
 One re-entrant lock has no ordering to get wrong. A fork waits for it, because a child that
 inherits a half-finished import or compilation hangs.
@@ -6,17 +6,30 @@ inherits a half-finished import or compilation hangs.
 
 import functools
 import importlib
+import importlib.machinery
+import importlib.util
 import os
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import ModuleType
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from ukernel.process import float_mode
 
 _Result = TypeVar("_Result")
 
-BUILD_LOCK = threading.RLock()
+#: The system's own threads and locks. gevent and eventlet put green ones in `threading` and
+#: `_thread`, which have no stack of their own and cannot wait for a real thread. So this is a
+#: second instance of the built-in module, which nothing has patched.
+if TYPE_CHECKING:
+    import _thread as system_threads
+else:
+    _spec = importlib.machinery.BuiltinImporter.find_spec("_thread")
+    system_threads = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(system_threads)
+
+BUILD_LOCK = system_threads.RLock()
+
+__all__ = ["BUILD_LOCK", "at_fork", "built_once", "imported", "system_threads"]
 
 
 def at_fork(**handlers: Callable[[], object]) -> None:
@@ -36,12 +49,13 @@ def built_once(build: Callable[..., _Result], keep: int | None = None) -> Callab
     """Cache `build` by its arguments. Threads that miss together build once between them.
 
     The result outlives the caller's floating-point mode, so it is built in the standard one.
+    `keep` is the most results to hold.
     """
     under_lock = functools.lru_cache(keep)(build)
 
     @functools.lru_cache(keep)  # a hit must not wait for another thread's build
     @functools.wraps(build)
-    def get(*key: object) -> _Result:
+    def get(*key: Hashable) -> _Result:
         with BUILD_LOCK, float_mode.standard():
             return under_lock(*key)
 

@@ -1,0 +1,57 @@
+"""Hosts on which a first call must still work. Each test has an interpreter of its own."""
+
+import os
+
+import pytest
+from helpers import needs_simd, python
+
+pytestmark = needs_simd
+UNCACHED = os.environ | {"UKERNEL_CACHE": "off"}
+
+
+@pytest.mark.parametrize("first", ["", "import ukernel.codegen.jit"], ids=["after", "before"])
+def test_gevent_changes_nothing(first):
+    pytest.importorskip("gevent")
+    program = f"""
+        {first}
+        from gevent import monkey
+
+        monkey.patch_all()
+        import gevent, gevent.threadpool, numpy as np, ukernel as uk
+        from ukernel.process.threads import apart
+
+        native_id = monkey.get_original("_thread", "get_native_id")
+        print(apart(native_id) != native_id())
+        x, pool = np.ones(1 << 20, "float32"), gevent.threadpool.ThreadPool(3)
+        operators = [uk.abs, uk.sqrt, uk.relu, uk.sum]
+        jobs = [pool.spawn(op, x) for op in operators] + [gevent.spawn(op, x) for op in operators]
+        print({{float(job.get().sum()) for job in jobs}})
+    """
+    assert python(program, UNCACHED, timeout=60).split() == ["True", "{1048576.0}"]
+
+
+def test_no_finalizer_runs_on_the_compilers_thread():
+    program = """
+        import gc, threading
+        import numpy as np, ukernel as uk
+
+        lock, threads = threading.RLock(), set()
+
+        class Cycle:
+            def __init__(self):
+                self.itself = self
+
+            def __del__(self):
+                threads.add(threading.get_ident())
+                if len(threads) == 1:  # or else this would wait for ever
+                    with lock:
+                        Cycle()
+
+        Cycle()
+        gc.set_threshold(5, 1 << 30)
+        with lock:
+            uk.exp(np.ones(9, "float32"))
+        print(threads == {threading.get_ident()}, gc.get_threshold()[0], gc.isenabled())
+        del Cycle.__del__
+    """
+    assert python(program, UNCACHED) == "True 5 True"
