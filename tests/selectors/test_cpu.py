@@ -1,7 +1,9 @@
 """Feature detection, against real machines' flags and each system's recorded answers."""
 
+import inspect
 import json
 import os
+import pickle
 import platform
 import sys
 import sysconfig
@@ -12,12 +14,14 @@ import pytest
 from helpers import python
 
 import ukernel as uk
+from ukernel.codegen import jit, toolchain
 from ukernel.core.cpu import listed_features
 from ukernel.core.features import FEATURES
 from ukernel.host import detection as host
 from ukernel.host import listing, names, system
 from ukernel.process import architecture as architectures
 from ukernel.process.architecture import architecture
+from ukernel.selectors import cpu
 
 DATA = Path(__file__).parents[3] / "shared/data/cpus.json"
 MACHINES = {m["name"]: m for m in json.loads(DATA.read_text())} if DATA.exists() else {}
@@ -313,3 +317,46 @@ def test_the_first_call_asks_py_cpuinfo_but_starts_no_process_and_writes_no_file
     sources = "py-cpuinfo and the OS" if sys.platform == "linux" else "the OS"
     assert python(program, os.environ | homes) == f"[] found by {sources} False"
     assert not list(tmp_path.iterdir())
+
+
+def test_an_amd64_container_on_an_arm_mac_goes_by_the_system(computer):
+    computer.cpuinfo = {"flags": ["fp", "asimd", "aes", "pmull", "sha1", "sha2", "crc32"]}
+    assert computer.detect().features >= {"avx2", "fma", "f16c"}
+
+
+@pytest.mark.parametrize(
+    ("asked_for", "llvms_name"),
+    [
+        ("avxifma", "avxifma"),
+        ("amx_fp16", "amx-fp16"),
+        ("apx", "egpr"),
+        ("avx_vnni_int8", "avxvnniint8"),
+        ("avx10", "avx10.1"),
+        ("avx10", "avx10.1-512"),
+        ("AVX10.2", "avx10.2"),
+    ],
+)
+def test_llvm_is_asked_on_demand_for_what_linux_hides(asked_for, llvms_name, computer, monkeypatch):
+    computer.cpuinfo = {"flags": [*AVX512_FLAGS, "amx_tile"]}
+    answers, questions = {"avx10.1": llvms_name == "avx10.2", llvms_name: True}, []
+    llvm = types.SimpleNamespace(get_host_cpu_features=lambda: questions.append(1) or answers)
+    monkeypatch.setattr(jit, "_llvm", lambda: llvm)
+    monkeypatch.setattr(toolchain, "host_features", inspect.unwrap(jit.host_features))
+    machine = computer.detect()
+
+    def holds(name, on=machine):
+        return cpu(name)(uk.exp.problem(uk.TensorInfo(3, "float32"), cpu=on))
+
+    assert holds("avx2") and not holds("avx512vnni") and not questions
+    assert holds(asked_for) and not holds("avxvnniint16")
+    assert not holds(asked_for, machine.without(["avx2", "amx_tile", "apx"]))
+    assert pickle.loads(pickle.dumps(machine)) == machine
+
+
+def test_where_nothing_lists_features_llvm_knows_the_rest(computer):
+    pytest.importorskip("llvmlite")
+    if uk.host_cpu().arch != "x86_64" or "bmi2" not in uk.host_cpu().features:
+        pytest.skip("needs an x86 CPU with bmi2")
+    computer.cpuinfo = {}
+    machine = computer.detect()
+    assert machine.has("bmi2") and machine.note("bmi2") == "found by LLVM"

@@ -12,6 +12,7 @@ from ukernel.codegen import cache
 from ukernel.codegen.ir import Function
 from ukernel.codegen.targets import Target
 from ukernel.core.errors import BackendError, summary
+from ukernel.core.features import DEFINED, standard_name
 from ukernel.core.version import __version__
 from ukernel.host.detection import host_cpu
 from ukernel.process.architecture import interpreter_architecture
@@ -23,10 +24,15 @@ _Result = TypeVar("_Result")
 
 # A CPU's own name would turn on features that the OS may have disabled.
 _GENERIC_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
-_LLVM_FEATURES = {"fp16": "fullfp16"}
+# LLVM's names for features, where they are not ours with hyphens for underscores.
+_LLVM_NAMES = {
+    **{"sse4_1": "sse4.1", "sse4_2": "sse4.2", "avx10_1": "avx10.1", "avx10_2": "avx10.2"},
+    **{"bmi1": "bmi", "abm": "lzcnt", "apx": "egpr", "pclmulqdq": "pclmul", "sha_ni": "sha"},
+    **{"fp16": "fullfp16", "asimdfhm": "fp16fml", "asimdrdm": "rdm", "atomics": "lse"},
+}
 
 # No call to memcpy, which nothing would supply; and full-width registers.
-_ATTRIBUTES = 'attributes #0 = { nounwind "no-builtins" "prefer-vector-width"="512" }'
+_ATTRIBUTES = ("nounwind", '"no-builtins"', '"prefer-vector-width"="512"')
 
 # JITLink keeps a library's code and constants together, but does not serve Windows. The older
 # linker may place them too far apart for the small code model, and then aborts.
@@ -60,6 +66,37 @@ def _present_obstacle() -> str:
     return ""
 
 
+@built_once
+def host_features() -> frozenset[str]:
+    """The features that LLVM finds on this CPU, by their standard names. None without llvmlite."""
+
+    def ask() -> frozenset[str]:
+        try:
+            answers = _llvm().get_host_cpu_features()
+        except (ImportError, OSError, RuntimeError):
+            return frozenset()
+        names = (standard_name(name) for name, is_there in answers.items() if is_there)
+        return frozenset(filter(None, names))
+
+    return _in_llvm(ask)
+
+
+def objection_to(target: Target) -> str:
+    """What LLVM finds wrong with a target's attributes; empty if it finds nothing."""
+
+    def parse() -> str:
+        llvm = _llvm()
+        source = f"define void @empty() #0 {{\n  ret void\n}}\n{_attributes(target)}"
+        try:
+            with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+                module.verify()
+        except RuntimeError as error:
+            return f"LLVM refuses its attributes: {' '.join(str(error).split())}"
+        return ""
+
+    return "" if obstacle() else _in_llvm(parse)
+
+
 class Program:
     """Functions for one target. Their code is made on first use, and lives as long as this does."""
 
@@ -75,7 +112,7 @@ class Program:
             if name not in self._names
         }
         definitions = [function.text() for function in functions]
-        self.ir = "\n".join([*definitions, *declarations.values(), _ATTRIBUTES])
+        self.ir = "\n".join([*definitions, *declarations.values(), _attributes(self.target)])
         self.multiply_adds = self.ir.count("@llvm.fma")
 
     def address(self, name: str | None = None) -> int:
@@ -128,6 +165,17 @@ class Program:
         return code
 
 
+def _attributes(target: Target) -> str:
+    """The attributes of every function that is generated for a target."""
+    return f"attributes #0 = {{ {' '.join([*_ATTRIBUTES, *target.attributes])} }}"
+
+
+def _llvm_features(target: Target) -> list[str]:
+    built_in = [name for name in target.features if name not in DEFINED]
+    own = [_LLVM_NAMES.get(name, name.replace("_", "-")) for name in built_in]
+    return [*own, *(name.removeprefix("+") for name in target.llvm_features)]
+
+
 def _run_passes(llvm: Any, module: Any, machine: Any) -> None:
     passes = llvm.create_new_module_pass_manager()
     for name in _PASSES:
@@ -148,10 +196,9 @@ def _stack_probe() -> dict[str, int]:
 def _in_llvm(work: Callable[[], _Result]) -> _Result:
     """LLVM needs a deep stack, and llvmlite frees memory twice if Ctrl-C comes at a bad moment.
 
-    So they have a thread of their own. It must not want the lock, which is held here on its behalf.
+    So they have a thread of their own. It must not want the build lock, which its caller holds.
     """
-    with BUILD_LOCK:
-        return apart(work)
+    return apart(work)
 
 
 @functools.cache
@@ -181,7 +228,7 @@ def _machine_settings(target: Target) -> tuple[str, dict[str, str]]:
     is_scattered = is_host and not _HAS_JIT_LINK and target.arch == "x86_64"
     return _llvm().get_process_triple() if is_host else f"{target.arch}-unknown-linux-gnu", {
         "cpu": _GENERIC_CPUS[target.arch],
-        "features": ",".join(f"+{_LLVM_FEATURES.get(name, name)}" for name in target.features),
+        "features": ",".join(f"+{name}" for name in _llvm_features(target)),
         "reloc": "pic",
         "codemodel": "large" if is_scattered else "small",
     }

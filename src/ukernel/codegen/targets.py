@@ -18,13 +18,15 @@ class Intrinsic(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """An instruction set. `features` give both a row's selector and the compiler's flags.
+    """An instruction set. `features` give both a kernel's selector and the compiler's flags.
 
     There are `registers` vector registers of `width` bytes. `intrinsics` are its own instructions,
     by name; they never change a result. It loads and stores under a mask elements of the `masked`
     sizes. `tiles` has, for each kind of product, the rows and the registers in a row of its sums.
 
-    A target with `capabilities` extends another, and gets only the rows that use them all.
+    A target with `capabilities` extends another, and gets only the kernels that use them all.
+    `llvm_features` and `attributes` are what LLVM needs to be told besides the built-in features:
+    for example, `"sve"` and the function attribute `"vscale_range(2,2)"`.
     """
 
     name: str
@@ -36,6 +38,8 @@ class Target:
     masked: tuple[int, ...] = ()
     tiles: Mapping[str, tuple[int, int]] = field(default_factory=lambda: {"float32": (6, 2)})
     capabilities: frozenset[str] = frozenset()
+    llvm_features: tuple[str, ...] = ()
+    attributes: tuple[str, ...] = ()
 
     def lanes(self, dtype: str) -> int:
         """How many elements of this dtype a register holds."""
@@ -43,7 +47,7 @@ class Target:
 
     def runs_on(self, cpu: Cpu) -> bool:
         """Whether `cpu` can execute this target's code."""
-        return self.arch == cpu.arch and cpu.features.issuperset(self.features)
+        return self.arch == cpu.arch and all(map(cpu.has, self.features))
 
     def extended(self, name: str, feature: str, capability: str, **more: Intrinsic) -> "Target":
         """This target with one more feature."""
@@ -85,6 +89,13 @@ AVX2 = Target(
         "stream fence": Intrinsic("llvm.x86.sse.sfence", 0),
     },
     masked=(4, 8),
+)
+
+AVX_VNNI = AVX2.extended(
+    "avxvnni",
+    "avxvnni",
+    BYTE_DOT_PRODUCTS,
+    dot_uint8=Intrinsic("llvm.x86.avx512.vpdpbusd.256", 32),
 )
 
 AVX512 = Target(
@@ -171,8 +182,12 @@ NEON_I8MM = replace(
     tiles={**NEON.tiles, "int32": (8, 2)},
 )
 
-# Best first.
-TARGETS = (AVX512_VBMI, AVX512_VNNI, AVX512, AVX2, NEON_FP16, NEON_I8MM, NEON_DOT, NEON)
+# Best first. Those with capabilities lead, so that a general kernel never hides a specialised one.
+# `outside_targets.py` adds those of plugins.
+TARGETS = [
+    *(AVX512_VBMI, AVX512_VNNI, AVX_VNNI, AVX512, AVX2),
+    *(NEON_FP16, NEON_I8MM, NEON_DOT, NEON),
+]
 
 # For the code around kernels, which has to run on any CPU of its architecture.
 BASELINES = {arch: Target(arch, arch, (), 16, 16) for arch in ("x86_64", "aarch64")}

@@ -1,6 +1,10 @@
 """Answers the framework's questions. This module implements `core.toolchain.Toolchain`."""
 
 from ukernel.codegen import cache, jit
+from ukernel.codegen.jit import host_features as host_features
+from ukernel.codegen.outside_targets import ADDED_BY
+from ukernel.codegen.outside_targets import add_target as add_target
+from ukernel.codegen.outside_targets import remove_targets as remove_targets
 from ukernel.codegen.targets import BASELINES, TARGETS
 from ukernel.core.cpu import Cpu
 from ukernel.core.toolchain import CacheFacts
@@ -26,6 +30,11 @@ def vector_targets(cpu: Cpu) -> list[str]:
     return [target.name for target in TARGETS if target.runs_on(cpu)]
 
 
+def outside_targets() -> dict[str, str]:
+    """The targets that plugins have added, each with its backend's name."""
+    return dict(ADDED_BY)
+
+
 def why_no_vector_target(cpu: Cpu) -> str:
     """Why the CPU runs none of the vector targets; empty if it runs one."""
     native = [target for target in TARGETS if target.arch == cpu.arch]
@@ -33,9 +42,9 @@ def why_no_vector_target(cpu: Cpu) -> str:
         return f"there is no vector target for the {cpu.arch} architecture"
     if vector_targets(cpu):
         return ""
-    modest = native[-1]
-    missing = [f"{f} ({cpu.note(f)})" for f in modest.features if f not in cpu.features]
-    return f"the {modest.name} target needs {', '.join(missing)}"
+    last = native[-1]
+    missing = [f"{name} ({cpu.note(name)})" for name in last.features if not cpu.has(name)]
+    return f"the {last.name} target needs {', '.join(missing)}"
 
 
 def cache_facts() -> CacheFacts:

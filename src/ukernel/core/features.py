@@ -17,14 +17,15 @@ _X86 = {
     "sse2": "sse3 ssse3 sse4_1 sse4a aes pclmulqdq sha_ni gfni",
     "sse4_1": "sse4_2 avx",
     "avx": "f16c fma fma4 xop avx2 vaes vpclmulqdq",
-    "avx2": "avxvnni avxifma",
+    "avx2": "avxvnni avxvnniint8 avxvnniint16 avxifma avxneconvert",
     "avx2 fma f16c": "avx512f",
     "avx512f": """
         avx512bw avx512dq avx512vl avx512cd avx512er avx512pf avx512ifma avx512vnni
         avx512vpopcntdq avx5124vnniw avx5124fmaps avx512vp2intersect
     """,
-    "avx512bw": "avx512vbmi avx512vbmi2 avx512bitalg avx512bf16 avx512fp16",
-    "amx_tile": "amx_int8 amx_bf16 amx_fp16",
+    "avx512bw": "avx512vbmi avx512vbmi2 avx512bitalg avx512bf16 avx512fp16 avx10_1",
+    "avx10_1": "avx10_2",
+    "amx_tile": "amx_int8 amx_bf16 amx_fp16 amx_fp8 amx_complex",
 }
 _ARM = {
     "": "neon crc32 half thumb thumbee edsp vfp vfpv3 vfpv3d16 vfpv4 vfpd32 idiva idivt iwmmxt",
@@ -83,12 +84,21 @@ FEATURES = {
     for arch in architectures
 }
 
-# Besides these, case, underscores and hyphens make no difference.
+#: Those that Linux leaves out of /proc/cpuinfo, even on a CPU that has them.
+HIDDEN_BY_LINUX = frozenset(
+    {"avxvnniint8", "avxvnniint16", "avxifma", "avxneconvert", "avx10_1", "avx10_2", "apx"}
+    | {"amx_fp16", "amx_fp8", "amx_complex"}
+)
+
+# Other spellings. Besides these, case, underscores and hyphens make no difference.
 _ALIASES = {
     "sse3": "pni",
     "sse4_1": "sse4.1",
     "sse4_2": "sse4.2",
     "avx": "avx1.0",
+    "avx10_1": "avx10 avx10.1 avx10.1512",
+    "avx10_2": "avx10.2 avx10.2512",
+    "apx": "apxf egpr",
     "fma": "fma3",
     "abm": "lzcnt",
     "bmi1": "bmi",
@@ -113,7 +123,7 @@ _ALIASES = {
 
 
 class DefinedFeature(NamedTuple):
-    """One that `uk.define_feature` has added."""
+    """A feature that `uk.define_feature` has added."""
 
     detect: Callable[[], object]
     needs: tuple[str, ...]
@@ -122,7 +132,7 @@ class DefinedFeature(NamedTuple):
 DEFINED: dict[str, DefinedFeature] = {}
 
 
-def _plain(spelling: str) -> str:
+def _normalised(spelling: str) -> str:
     return re.sub("[-_]", "", spelling.lower())
 
 
@@ -133,8 +143,9 @@ _SPELLINGS |= {alias: name for name, aliases in _ALIASES.items() for alias in al
 
 def standard_name(spelling: str) -> str | None:
     """The name of the feature that is spelt so; `None` if there is none."""
-    plain = _plain(spelling)
-    return _SPELLINGS.get(plain) or next((name for name in DEFINED if _plain(name) == plain), None)
+    wanted = _normalised(spelling)
+    defined = (name for name in DEFINED if _normalised(name) == wanted)
+    return _SPELLINGS.get(wanted) or next(defined, None)
 
 
 def feature_name(spelling: str, error: type[ValueError] = ValidationError) -> str:

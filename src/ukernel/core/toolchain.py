@@ -19,7 +19,7 @@ class CacheFacts(TypedDict):
 
 
 class Toolchain(Protocol):
-    """The code generator's targets and cache, and whether it can work in this process."""
+    """The code generator's targets, its cache, the features that it finds and whether it works."""
 
     MAX_CACHE_BYTES: int
 
@@ -28,6 +28,18 @@ class Toolchain(Protocol):
 
     def vector_targets(self, cpu: Cpu) -> list[str]:
         """The names of the vector targets that this CPU runs, the best first."""
+
+    def add_target(self, target: object, before: str | None, backend: str) -> None:
+        """Check a backend's `vector.Target`, and put it ahead of the one that is named `before`."""
+
+    def remove_targets(self, backend: str) -> bool:
+        """Take back a backend's targets. Returns whether it had any."""
+
+    def outside_targets(self) -> dict[str, str]:
+        """The targets that plugins have added, each with its backend's name."""
+
+    def host_features(self) -> frozenset[str]:
+        """The features that LLVM finds on this CPU, by their standard names."""
 
     def why_no_vector_target(self, cpu: Cpu) -> str:
         """Why the CPU runs none of the vector targets; empty if it runs one."""

@@ -1,5 +1,6 @@
 """This machine's CPU: listed by py-cpuinfo, checked by the operating system."""
 
+import dataclasses
 import functools
 import re
 import sys
@@ -7,7 +8,15 @@ from collections.abc import Callable, Iterable
 
 from ukernel.core.cpu import Cpu, listed_features
 from ukernel.core.errors import RegistrationError, summary
-from ukernel.core.features import DEFINED, DefinedFeature, feature_name, standard_name
+from ukernel.core.features import (
+    DEFINED,
+    FEATURES,
+    HIDDEN_BY_LINUX,
+    DefinedFeature,
+    feature_name,
+    standard_name,
+)
+from ukernel.core.toolchain import toolchain
 from ukernel.host.listing import ask_py_cpuinfo
 from ukernel.host.names import cpu_name
 from ukernel.host.system import system_features
@@ -22,7 +31,7 @@ def host_cpu() -> Cpu:
 
 @functools.cache
 def host_without(disabled: frozenset[str]) -> Cpu:
-    """The same, less these features."""
+    """The CPU that this process runs on, less these features and all that depend on them."""
     return _detected().with_defined(lambda name: _ask(DEFINED[name].detect)).without(disabled)
 
 
@@ -39,8 +48,9 @@ def define_feature(name: str, detect: Callable[[], object], needs: Iterable[str]
     wanted = [needs] if isinstance(needs, str) else needs
     feature = DefinedFeature(detect, tuple(feature_name(x, RegistrationError) for x in wanted))
     with BUILD_LOCK:
-        is_again = name in DEFINED and _home(DEFINED[name].detect) == _home(detect)
-        if (taken := standard_name(name)) and not is_again:
+        earlier = DEFINED.get(name)
+        is_redefinition = earlier and _module_of(earlier.detect) == _module_of(detect)
+        if (taken := standard_name(name)) and not is_redefinition:
             raise RegistrationError(f"there is a CPU feature {taken!r} already; use it as it is")
         DEFINED[name] = feature
         host_without.cache_clear()
@@ -50,8 +60,19 @@ def detect_cpu() -> Cpu:
     """Ask py-cpuinfo and the system."""
     arch = interpreter_architecture()
     info, system = ask_py_cpuinfo(arch), system_features(sys.platform, arch)
-    name = cpu_name(sys.platform, info.get("brand_raw", ""))
-    return Cpu.from_evidence(arch, name, listed_features(info, arch), system)
+    name = cpu_name(sys.platform, str(info.get("brand_raw", "")))
+    listed = listed_features(info, arch)
+    cpu = Cpu.from_evidence(arch, name, listed, system)
+    if arch != "x86_64":
+        return cpu
+    # LLVM reads CPUID for itself, but takes long to load. So it is asked last, and only on demand.
+    unlistable = HIDDEN_BY_LINUX if listed else FEATURES[arch].keys()
+    undetermined = frozenset(unlistable - listed - system.keys())
+    return dataclasses.replace(cpu, undetermined=undetermined, probe=_llvm_finds)
+
+
+def _llvm_finds(feature: str) -> bool:
+    return feature in toolchain().host_features()
 
 
 _detected = built_once(detect_cpu)
@@ -59,6 +80,7 @@ _answers: dict[object, tuple[bool, str]] = {}
 
 
 def _ask(detect: Callable[[], object]) -> tuple[bool, str]:
+    """Whether a defined feature's test passes, and a note on that. Each test runs only once."""
     with BUILD_LOCK:
         if detect not in _answers:
             _answers[detect] = False, "not found by its own test"  # also if that asks for the CPU
@@ -71,5 +93,5 @@ def _ask(detect: Callable[[], object]) -> tuple[bool, str]:
         return _answers[detect]
 
 
-def _home(function: object) -> object:
+def _module_of(function: object) -> object:
     return getattr(function, "__module__", None)

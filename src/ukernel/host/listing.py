@@ -12,7 +12,7 @@ import importlib.machinery
 import importlib.util
 import logging
 import sys
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from ukernel.host import system
@@ -20,7 +20,7 @@ from ukernel.host import system
 _log = logging.getLogger("ukernel")
 
 
-def ask_py_cpuinfo(arch: str) -> dict[str, Any]:
+def ask_py_cpuinfo(arch: str) -> dict[str, object]:
     """The CPU's `brand_raw` and `flags`, as far as py-cpuinfo can tell them."""
     try:
         if sys.platform == "linux":
@@ -32,8 +32,9 @@ def ask_py_cpuinfo(arch: str) -> dict[str, Any]:
     return {}
 
 
-def _private_copy(arch: str) -> Any:
-    stand_ins = {
+def _private_copy(arch: str) -> ModuleType:
+    """py-cpuinfo's module, in which the imports that would start a process are replaced."""
+    replacements = {
         "platform": SimpleNamespace(
             architecture=lambda: ("64bit" if sys.maxsize > 2**32 else "32bit", ""),
             system=lambda: "Linux",
@@ -43,12 +44,14 @@ def _private_copy(arch: str) -> Any:
         "multiprocessing": SimpleNamespace(cpu_count=lambda: 1),
     }
 
-    def import_module(name: str, *rest: Any) -> Any:
-        return stand_ins.get(name) or builtins.__import__(name, *rest)
+    def import_module(name: str, *rest: Any) -> object:
+        return replacements.get(name) or builtins.__import__(name, *rest)
 
-    package: Any = importlib.util.find_spec("cpuinfo")
-    folders = package.submodule_search_locations
-    spec: Any = importlib.machinery.PathFinder.find_spec("cpuinfo.cpuinfo", folders)
+    package = importlib.util.find_spec("cpuinfo")
+    folders = package.submodule_search_locations if package else []
+    spec = importlib.machinery.PathFinder.find_spec("cpuinfo.cpuinfo", folders)
+    if spec is None or spec.loader is None:
+        raise ModuleNotFoundError("py-cpuinfo is not installed")
     module = importlib.util.module_from_spec(spec)
     vars(module)["__builtins__"] = {**vars(builtins), "__import__": import_module}
     spec.loader.exec_module(module)

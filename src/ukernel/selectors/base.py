@@ -45,7 +45,7 @@ class Selector:
     reads: Reads = SETTINGS
     joiner: str = ""
     parts: tuple["Selector", ...] = ()
-    values: tuple[tuple[str, Any], ...] = ()
+    values: tuple[tuple[str, object], ...] = ()
     sizes: tuple[int, ...] = ()
     operand: int | str | None = None
     wanted: tuple[Any, ...] = ()
@@ -72,13 +72,13 @@ class Selector:
         return [leaf for part in self.parts for leaf in part.leaves()] or [self]
 
     def asking(self) -> list["Selector"]:
-        """Those of them that ask for something, which is all that are not negated."""
+        """The simple selectors that ask for something, which are those that are not negated."""
         if self.joiner == "not":
             return []
         return [leaf for part in self.parts for leaf in part.asking()] if self.parts else [self]
 
     def named(self, facts: Reads) -> list[Any]:
-        """What it asks for of one kind, such as the dtypes for `DTYPE`."""
+        """The values of one kind that this selector asks for, such as the dtypes for `DTYPE`."""
         leaves = [leaf for leaf in self.asking() if leaf.reads >= facts]
         return list(dict.fromkeys(value for leaf in leaves for value in leaf.wanted))
 
@@ -119,7 +119,7 @@ class Selector:
 
 
 def predicate(function: Callable[[Problem], object], description: str | None = None) -> Selector:
-    """Wrap any callable as a selector. If it raises, the row is turned down with that reason."""
+    """Wrap any callable as a selector. If it raises, that is the reason for rejection."""
     if not callable(function):
         raise RegistrationError(f"wanted a selector or a function of a problem; given {function!r}")
 

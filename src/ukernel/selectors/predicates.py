@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ukernel.core import dtypes
 from ukernel.core.errors import RegistrationError, ValidationError
@@ -27,7 +28,7 @@ def always() -> Selector:
     return Selector("any problem", lambda _: True, lambda _: "this is one", NOTHING)
 
 
-def dtype(*wanted: Any, operand: Operand = None) -> Selector:
+def dtype(*wanted: DTypeLike, operand: Operand = None) -> Selector:
     """Every input has one of these dtypes (the output, if there are no inputs).
 
     `operand` narrows the test to one input by position, or to the outputs with `"out"`. For a
@@ -81,13 +82,12 @@ def cpu(*features: str, arch: str | None = None) -> Selector:
         raise RegistrationError("cpu() needs at least one feature")
     if arch and arch not in FEATURES:
         raise RegistrationError(f"arch must be among {sorted(FEATURES)}; given {arch!r}")
-    needed = frozenset(names)
 
     def test(problem: Problem) -> bool:
-        return needed <= problem.cpu.features and arch in (None, problem.cpu.arch)
+        return arch in (None, problem.cpu.arch) and all(map(problem.cpu.has, names))
 
     def found(problem: Problem) -> str:
-        missing = [name for name in names if name not in problem.cpu.features]
+        missing = [name for name in names if not problem.cpu.has(name)]
         if arch not in (None, problem.cpu.arch):
             return f"this CPU is {problem.cpu.arch}"
         if not missing:
@@ -101,7 +101,7 @@ def cpu(*features: str, arch: str | None = None) -> Selector:
 
 
 def contiguous() -> Selector:
-    """Every input and output is C-contiguous. The row is then never given anything else."""
+    """Every input and output is C-contiguous. The implementation is given nothing else."""
 
     def test(problem: Problem) -> bool | None:
         kinds = (getattr(info, "kind", np.ndarray) for info in problem.inputs)
@@ -154,10 +154,10 @@ def quantized() -> Selector:
     return Selector("quantized", test, found, DTYPE)
 
 
-def param(**wanted: Any) -> Selector:
+def param(**wanted: object) -> Selector:
     """The operator's parameters have these values, once both are normalised."""
 
-    def matches(problem: Problem, name: str, value: Any) -> bool:
+    def matches(problem: Problem, name: str, value: object) -> bool:
         if name in problem.forms:
             try:
                 value = normal_form(problem.forms[name], value, problem.params)
@@ -192,9 +192,10 @@ def importable(package: str) -> Selector:
 
 
 def admitting(when: Selector) -> Callable[[Selector], Selector]:
-    """What lets a dispatched row's selectors read the other classes that its `when` asks for.
+    """A function that lets selectors see the classes other than arrays that `when` asks for.
 
-    It asks with `array_type`, or by naming the argument in `param`.
+    A dispatched function's implementation asks with `array_type`, or by naming an argument in
+    `param`. Any other class is hidden from it.
     """
     asking = [leaf for leaf in when.asking() if leaf.reads == CLASS or leaf.values]
 
@@ -222,6 +223,7 @@ def _each_among(
     operand: Operand,
     reads: Reads,
 ) -> Selector:
+    """A selector that holds if what `read` gives for each of the operands is among the `wanted`."""
     allowed = frozenset(wanted := tuple(wanted))
 
     def test(problem: Problem) -> bool | None:
@@ -261,11 +263,11 @@ def _is_a(kind: type, path: str) -> bool:
     return isinstance(wanted, type) and issubclass(kind, wanted)
 
 
-def _setting(name: str, value: Any) -> str:
+def _setting(name: str, value: object) -> str:
     return f"{name}={repr(value) if isinstance(value, str) else shown(value)}"
 
 
-def _dtype_name(spec: Any) -> str:
+def _dtype_name(spec: DTypeLike) -> str:
     if isinstance(spec, str) and spec in dtypes.ALL:  # bfloat16 has a name without ml_dtypes
         return spec
     try:
