@@ -28,7 +28,7 @@ from ukernel.fusion.lowering.operators import Chained, Fused, definition_of
 from ukernel.fusion.lowering.problem import ChainProblem
 from ukernel.fusion.recorder import Stage
 from ukernel.fusion.snapshot import Snapshot, activation_key, fed_kernel, snapshot
-from ukernel.fusion.source import finding as source
+from ukernel.fusion.source import copies as source
 from ukernel.registry.policy import current_policy
 from ukernel.registry.selection import Explanation, Selection
 from ukernel.runtime import checks, oneshot, watching

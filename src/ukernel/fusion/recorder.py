@@ -21,7 +21,7 @@ from ukernel.fusion.arrays.proxies import Method, StandIn
 from ukernel.fusion.arrays.values import Graph, Value, pending_under
 from ukernel.fusion.errors import OUTSIDE, Line, TracingError, cannot_fuse
 from ukernel.fusion.graph import promotion
-from ukernel.fusion.graph.calls import Call, Meaning, Options
+from ukernel.fusion.graph.calls import Options, Rule, TypedCall
 from ukernel.fusion.graph.chain import Chain
 from ukernel.fusion.graph.nodes import (
     NUMBERS,
@@ -45,7 +45,7 @@ _REPLAYED = """
     stack vstack hstack dstack column_stack
 """.split()  # noqa: SIM905
 _SAMPLE_SIZES = (48, 72)  # for one that is open
-_RESULT = Meaning(lambda x: promotion.astype(x, x.dtype), None)
+_RESULT = Rule(lambda x: promotion.astype(x, x.dtype), None)
 
 
 @dataclass
@@ -116,7 +116,7 @@ class Recorder(Guards):
         """All that two traces must agree on, for the numbers to have been only data."""
         numbers = [repr(getattr(x, "value", x)) for x in graph.numbers]
         return (
-            [(x.meaning, x.options) if isinstance(x, Call) else x for x in graph.key],
+            [(x.meaning, x.options) if isinstance(x, TypedCall) else x for x in graph.key],
             numbers,
             self.array_calls,
         )
@@ -167,7 +167,7 @@ class Recorder(Guards):
         self.refusal = self.refusal or cannot_fuse(what, why)
         raise self.refusal
 
-    def apply(self, meaning: Meaning, operands: Sequence[Any], options: Options = ()) -> Any:
+    def apply(self, meaning: Rule, operands: Sequence[Any], options: Options = ()) -> Any:
         if {StandIn, Value}.isdisjoint(map(type, operands)):
             return NotImplemented
         self._run, self.load = _unchecked, 0
@@ -177,7 +177,7 @@ class Recorder(Guards):
         return super().apply(meaning, list(map(self._operand, operands)), options)
 
     def value_of(
-        self, call: Call, sources: Sequence[Any], arrays: Sequence[Any], shape: Any
+        self, call: TypedCall, sources: Sequence[Any], arrays: Sequence[Any], shape: Any
     ) -> Value:
         value = super().value_of(call, sources, arrays, shape)
         with contextlib.suppress(ValidationError):  # open sizes need not all be alike

@@ -17,7 +17,7 @@ from ukernel.fusion.errors import Line, TracingError
 from ukernel.fusion.graph.chain import Chain
 from ukernel.fusion.graph.nodes import NUMBERS
 from ukernel.fusion.recorder import Feed, Recorder, read
-from ukernel.fusion.source.finding import guarded_copy
+from ukernel.fusion.source.copies import guarded_copy
 from ukernel.interop.numbers import Numbers
 from ukernel.runtime import checks
 from ukernel.runtime.kernel import Kernel

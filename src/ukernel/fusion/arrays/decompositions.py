@@ -17,7 +17,7 @@ from ukernel.fusion.arrays.values import Value, is_in_c_order, strides_of
 from ukernel.fusion.errors import cannot_fuse
 from ukernel.fusion.graph import promotion, reductions
 from ukernel.fusion.graph.bodies import body_of
-from ukernel.fusion.graph.calls import Meaning, Options
+from ukernel.fusion.graph.calls import Options, Rule
 from ukernel.fusion.graph.nodes import NUMBERS, Node, Number
 
 _ARRAYS = (np.ndarray, StandIn)
@@ -25,10 +25,10 @@ _SHORT = 4  # the depth of a product, or the length of a gathered row, that is d
 _MOST_PIECES = 16
 _ALL = slice(None)
 
-_C_COPY = Meaning(promotion.astype, lambda x, **how: x.astype(order="C", **how), "C")
-_GATHER = Meaning(promotion.gathered, lambda table, *indices: table[indices], "C")
+_C_COPY = Rule(promotion.astype, lambda x, **how: x.astype(order="C", **how), "C")
+_GATHER = Rule(promotion.gathered, lambda table, *indices: table[indices], "C")
 _LOWEST, _HIGHEST = (
-    Meaning(functools.partial(reductions.reducing, meaning), function)
+    Rule(functools.partial(reductions.reducing, meaning), function)
     for meaning, function in ((reductions.lowest, np.min), (reductions.highest, np.max))
 )
 
@@ -44,7 +44,7 @@ def on_a_source(recipe: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @functools.lru_cache(1024)
-def meaning_of(function: np.ufunc) -> Meaning | None:
+def meaning_of(function: np.ufunc) -> Rule | None:
     """Another library's ufunc may do anything."""
     homes = np, sys.modules.get("scipy.special")
     if not any(getattr(home, function.__name__, None) is function for home in homes):
@@ -57,7 +57,7 @@ def meaning_of(function: np.ufunc) -> Meaning | None:
     def one_output(*operands: Any, output: int, **options: Any) -> Any:
         return function(*operands, **options)[output]
 
-    return Meaning(build, function if function.nout == 1 else one_output)
+    return Rule(build, function if function.nout == 1 else one_output)
 
 
 def is_known(function: np.ufunc) -> bool:
@@ -94,13 +94,13 @@ def _raised(function: Any, base: Any, exponent: Any = None, by: Any = None) -> N
 
 
 _POWERS = {
-    function: Meaning(
+    function: Rule(
         functools.partial(_raised, function),
         lambda base, exponent=None, by=None, f=function: f(base, exponent if by is None else by[1]),
     )
     for function in (operator.pow, np.power)
 }
-_ANY_POWER = {f: Meaning(functools.partial(promotion.power, f), f) for f in _POWERS}
+_ANY_POWER = {f: Rule(functools.partial(promotion.power, f), f) for f in _POWERS}
 
 
 def power(trace: Trace, function: Any, base: Any, exponent: Any) -> Any:
@@ -133,7 +133,7 @@ def _short_product(a: Node, b: Node) -> Node:
     return reductions.reducing(reductions.total, terms, -1)
 
 
-_PRODUCT = Meaning(_short_product, np.matmul, "C")
+_PRODUCT = Rule(_short_product, np.matmul, "C")
 
 
 def matmul(trace: Trace, a: Any, b: Any) -> Any:
@@ -251,7 +251,7 @@ def _interleaved(channels: Node, *arrays: Node) -> Node:
     return result
 
 
-_INTERLEAVED = Meaning(_interleaved, lambda channels, *arrays: np.stack(arrays, -1), "C")
+_INTERLEAVED = Rule(_interleaved, lambda channels, *arrays: np.stack(arrays, -1), "C")
 
 
 def stack(trace: Trace, arrays: Any, axis: int = 0) -> Any:

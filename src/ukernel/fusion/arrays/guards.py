@@ -30,7 +30,7 @@ from ukernel.fusion.graph.bodies import body_of
 from ukernel.fusion.graph.calls import KNOWN
 from ukernel.fusion.graph.nodes import NUMBERS
 from ukernel.fusion.lowering.operators import Fused
-from ukernel.fusion.source import finding as source
+from ukernel.fusion.source import copies as source
 from ukernel.runtime.operator import Operator
 
 _ndarray, _partial, _PLAIN = np.ndarray, functools.partial, harmless.CLASSES

@@ -17,19 +17,19 @@ from ukernel.fusion.arrays.proxies import Pack, StandIn
 from ukernel.fusion.arrays.trace import Trace
 from ukernel.fusion.arrays.values import Value
 from ukernel.fusion.graph import promotion, reductions
-from ukernel.fusion.graph.calls import Meaning
+from ukernel.fusion.graph.calls import Rule
 from ukernel.runtime.fast_path import placeholder
 
 Recipe = Callable[..., Any]
 
-_WHERE = Meaning(promotion.where, np.where)
-_CLIP = Meaning(promotion.clip, np.clip)
-_FILL = Meaning(promotion.full_like, np.full_like, "like")
-_NAN_TO_NUM = Meaning(promotion.nan_to_num, np.nan_to_num, "like")
-_SELECT = Meaning(
+_WHERE = Rule(promotion.where, np.where)
+_CLIP = Rule(promotion.clip, np.clip)
+_FILL = Rule(promotion.full_like, np.full_like, "like")
+_NAN_TO_NUM = Rule(promotion.nan_to_num, np.nan_to_num, "like")
+_SELECT = Rule(
     promotion.select, lambda *x: np.select(x[: len(x) // 2], x[len(x) // 2 : -1], x[-1]), "C"
 )
-_ROUNDINGS = {order: Meaning(promotion.rounded, np.round, order) for order in ("K", "A")}
+_ROUNDINGS = {order: Rule(promotion.rounded, np.round, order) for order in ("K", "A")}
 
 
 def ufunc(
@@ -93,7 +93,7 @@ def _shape(x: Any) -> Any:
 
 def _reducing(function: Any, meaning: Any, *names: str, order: Any = "K") -> Recipe:
     """For a reduction whose arguments, after the array and its axes, have this order."""
-    step = Meaning(functools.partial(reductions.reducing, meaning), function, order)
+    step = Rule(functools.partial(reductions.reducing, meaning), function, order)
 
     def recipe(trace: Trace, a: Any, *args: Any, **keywords: Any) -> Any:
         if not (args or keywords):

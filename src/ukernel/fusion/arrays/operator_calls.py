@@ -11,7 +11,7 @@ from ukernel.fusion.arrays.proxies import Pack, StandIn
 from ukernel.fusion.arrays.trace import Trace
 from ukernel.fusion.arrays.values import Value
 from ukernel.fusion.graph import promotion
-from ukernel.fusion.graph.calls import Meaning
+from ukernel.fusion.graph.calls import Rule
 from ukernel.fusion.graph.nodes import Node, Operand
 from ukernel.fusion.graph.steps import of_any_size
 from ukernel.interop.numbers import Numbers
@@ -31,7 +31,7 @@ def _build(*operands: Operand, function: Operator[..., Any], keywords: Any) -> N
     return promotion.operator_call(function, *operands, **(keywords.values if keywords else {}))
 
 
-_CALL = Meaning(_build, None, "C")
+_CALL = Rule(_build, None, "C")
 
 
 def step(trace: Trace, function: Operator[..., Any], *args: Any, out: Any = None, **kw: Any) -> Any:

@@ -26,7 +26,7 @@ from ukernel.fusion.arrays.values import (
 )
 from ukernel.fusion.errors import Line
 from ukernel.fusion.graph import calls, promotion
-from ukernel.fusion.graph.calls import KNOWN, Call, Meaning, Options
+from ukernel.fusion.graph.calls import KNOWN, Options, Rule, TypedCall
 from ukernel.fusion.graph.nodes import NUMBERS, kind_of
 from ukernel.fusion.graph.steps import COSTLY
 
@@ -36,7 +36,7 @@ _COST_OF_AN_ARRAY = 2  # so that a graph has no more than a loop can take
 _ndarray = np.ndarray
 _PENDING = 1 << 62
 
-COPY = Meaning(promotion.astype, lambda x, **how: x.astype(**how), "like")
+COPY = Rule(promotion.astype, lambda x, **how: x.astype(**how), "like")
 
 
 class Trace(Settling):
@@ -55,7 +55,7 @@ class Trace(Settling):
         #: If anyone asks, each line where the function has left the graph, and why.
         self.exits: dict[tuple[Line, str], None] | None = None
 
-    def apply(self, meaning: Meaning, operands: Sequence[Any], options: Options = ()) -> Any:
+    def apply(self, meaning: Rule, operands: Sequence[Any], options: Options = ()) -> Any:
         """The result of a step: a stand-in, or if it is small, the array."""
         key, sources, arrays, shapes, largest = [meaning, options], [], [], [], 0
         for x in operands:
@@ -98,7 +98,7 @@ class Trace(Settling):
         return self.stand_in(self.value_of(call, sources, arrays, shape))
 
     def value_of(
-        self, call: Call, sources: Sequence[Any], arrays: Sequence[Any], shape: Any
+        self, call: TypedCall, sources: Sequence[Any], arrays: Sequence[Any], shape: Any
     ) -> Value:
         """A new pending value. `arrays` are those of the sources that are not numbers."""
         cost, load, reach, is_in_order = call.cost, call.cost, 1, True
@@ -227,7 +227,7 @@ class Trace(Settling):
         self.pending = references
         return values
 
-    def _at_once(self, call: Call, sources: list[Any], arrays: list[Any], shape: Any) -> Any:
+    def _at_once(self, call: TypedCall, sources: list[Any], arrays: list[Any], shape: Any) -> Any:
         """A small step whose bits are its body's."""
         program = self.programs.get(call)
         numbers = [] if len(arrays) == len(sources) else [x for x in sources if type(x) in NUMBERS]
@@ -245,11 +245,11 @@ class Trace(Settling):
             *inputs, out=Value(call, (), shape, order, call.node.dtype, None).empty()
         )
 
-    def _learn(self, key: tuple[Any, ...], sources: Sequence[Any]) -> Call | str:
+    def _learn(self, key: tuple[Any, ...], sources: Sequence[Any]) -> TypedCall | str:
         meaning, options, *kinds = key
-        call: Call | str
+        call: TypedCall | str
         try:
-            call = Call(
+            call = TypedCall(
                 meaning, options, list(map(calls.sample_for, kinds, sources, range(len(kinds))))
             )
         except Exception as error:  # NumPy's own call will raise it, if it is an error there too

@@ -9,7 +9,7 @@ import numpy as np
 
 from ukernel.core.dtypes import Array
 from ukernel.fusion.errors import Line
-from ukernel.fusion.graph.calls import Call, Order, sample_for
+from ukernel.fusion.graph.calls import Order, TypedCall, sample_for
 from ukernel.fusion.graph.nodes import Computed, Node, Number
 
 _serials = itertools.count()
@@ -102,7 +102,7 @@ class Value:
 
 
 def strides_of(source: Any) -> list[int]:
-    """As `Call.order` takes them."""
+    """As `TypedCall.order` takes them."""
     array = source.array if type(source) is Value else source
     if type(array) is _ndarray:
         return [abs(step) * (n != 1) for n, step in zip(array.shape, array.strides, strict=True)]
@@ -182,7 +182,7 @@ class Graph:
         nodes: dict[int, Any] = {}
         numbers = itertools.count()
         for number, step in enumerate(self.steps):
-            call: Call = next(key)
+            call: TypedCall = next(key)
             operands: list[Any] = []
             for sample in call.samples:
                 if isinstance(sample, Node):

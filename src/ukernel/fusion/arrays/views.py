@@ -12,11 +12,11 @@ from ukernel.fusion.arrays.proxies import StandIn
 from ukernel.fusion.arrays.trace import Trace
 from ukernel.fusion.arrays.values import Value
 from ukernel.fusion.graph import promotion
-from ukernel.fusion.graph.calls import Meaning
+from ukernel.fusion.graph.calls import Rule
 from ukernel.fusion.graph.steps import COSTLY, rearranged
 from ukernel.runtime.fast_path import placeholder
 
-REARRANGE = Meaning(promotion.rearranged, rearranged)
+REARRANGE = Rule(promotion.rearranged, rearranged)
 
 _WHOLE = slice(None)
 _ARRAYS = (Value, np.ndarray)

@@ -12,13 +12,14 @@ from ukernel import vector as v
 from ukernel.codegen.values import in_float32
 from ukernel.core.dtypes import HALF_FLOATS, INTEGERS, bits
 from ukernel.fusion.graph import primitives
-from ukernel.vector import Vec
+from ukernel.vector import Vec, normal_tail
 
 _QUOTIENT_STEP = 2.0**20  # a quotient under this is off by at most one, in float32 too
-_ROUNDER = 1.5 * 2**52
+_ROUNDER = 1.5 * 2**52  # adding this rounds a float64 to a whole number
+_NO_TAIL_BEYOND = 39  # standard deviations, where the normal distribution's tail underflows
 
 
-class Body(NamedTuple):
+class StepBody(NamedTuple):
     """`kinds` are those of the dtypes that it takes: b, i and f. An exact one has NumPy's bits."""
 
     function: Callable[..., Vec]
@@ -94,7 +95,7 @@ def _shift_right(a: Vec, b: Vec) -> Vec:
 
 @in_float32
 def _fmod(a: Vec, b: Vec) -> Vec:
-    """C's fmod, which is exact: each turn takes some twenty bits off the quotient."""
+    """C's fmod, which is exact: each iteration takes some twenty bits off the quotient."""
     is_defined = (abs(a) < math.inf) & (abs(b) > 0)
     divisor, rest = v.where(is_defined, abs(b), 1), v.Variable(v.where(is_defined, abs(a), 0))
     with v.as_long_as(lambda: v.any_lane(rest.value >= divisor)):
@@ -185,6 +186,13 @@ def _times_ratio(above: float, below: float) -> Callable[[Vec], Vec]:
     return scaled
 
 
+def _normal_cdf(x: Vec) -> Vec:
+    """SciPy's `ndtr`. Only in float64 is the lower tail accurate relative to its size."""
+    wide = x.to("float64")
+    tail = normal_tail(v.at_most(abs(wide), _NO_TAIL_BEYOND))
+    return v.where(v.isnan(wide), wide, v.where(wide < 0, tail, 1 - tail)).to(x.dtype)
+
+
 def converted(x: Vec, dtype: str) -> Vec:
     """`astype`."""
     if dtype == "bool":
@@ -196,89 +204,93 @@ def converted(x: Vec, dtype: str) -> Vec:
     return x.to(dtype) if is_direct else x.to("float32").to(dtype)
 
 
-_BODIES: dict[Any, Body] = {
-    np.add: Body(_add, "bif"),
-    np.subtract: Body(operator.sub, "if"),
-    np.multiply: Body(_multiply, "bif"),
-    np.divide: Body(operator.truediv, "f"),
-    np.floor_divide: Body(_floor_divide, "if"),
-    np.remainder: Body(_remainder, "if"),
-    np.fmod: Body(_fmod, "f"),
-    np.negative: Body(operator.neg, "if"),
-    np.positive: Body(_same, "bif"),
-    np.absolute: Body(_absolute, "bif"),
-    np.fabs: Body(_absolute, "f"),
-    np.sign: Body(_sign, "if"),
-    np.copysign: Body(v.copysign, "f"),
-    np.square: Body(lambda x: x * x, "if"),
-    np.reciprocal: Body(lambda x: 1 / x, "f"),
-    np.sqrt: Body(v.sqrt, "f"),
-    np.radians: Body(_times_ratio(math.pi, 180), "f"),
-    np.deg2rad: Body(_times_ratio(math.pi, 180), "f"),
-    np.degrees: Body(_times_ratio(180, math.pi), "f"),
-    np.rad2deg: Body(_times_ratio(180, math.pi), "f"),
-    np.equal: Body(operator.eq, "bif"),
-    np.not_equal: Body(operator.ne, "bif"),
-    np.less: Body(operator.lt, "bif"),
-    np.less_equal: Body(operator.le, "bif"),
-    np.greater: Body(operator.gt, "bif"),
-    np.greater_equal: Body(operator.ge, "bif"),
-    np.bitwise_and: Body(operator.and_, "bi"),
-    np.bitwise_or: Body(operator.or_, "bi"),
-    np.bitwise_xor: Body(operator.xor, "bi"),
-    np.invert: Body(operator.invert, "bi"),
-    np.left_shift: Body(_shift_left, "i"),
-    np.right_shift: Body(_shift_right, "i"),
-    np.logical_and: Body(lambda a, b: _truth(a) & _truth(b), "bif"),
-    np.logical_or: Body(lambda a, b: _truth(a) | _truth(b), "bif"),
-    np.logical_xor: Body(lambda a, b: _truth(a) ^ _truth(b), "bif"),
-    np.logical_not: Body(lambda x: ~_truth(x), "bif"),
-    np.minimum: Body(_extreme(operator.lt), "bif"),
-    np.maximum: Body(_extreme(operator.gt), "bif"),
-    np.fmin: Body(lambda a, b: v.where(v.isnan(a), b, v.at_most(a, b)), "bif"),
-    np.fmax: Body(lambda a, b: v.where(v.isnan(a), b, v.at_least(a, b)), "bif"),
-    np.clip: Body(_clip, "bif"),
-    np.where: Body(v.where, "bif"),
-    np.floor: Body(_on_floats(v.floor), "bif"),
-    np.ceil: Body(_on_floats(_ceil), "bif"),
-    np.trunc: Body(_on_floats(v.trunc), "bif"),
-    np.rint: Body(v.rint, "f"),
-    np.isnan: Body(v.isnan, "bif"),
-    np.isinf: Body(_is_infinite, "bif"),
-    np.isfinite: Body(_is_finite, "bif"),
-    np.signbit: Body(lambda x: x.view(f"int{bits(x.dtype)}") < 0, "f"),
-    np.exp: Body(v.exp, "f", is_exact=False),
-    np.expm1: Body(v.expm1, "f", is_exact=False),
-    np.log: Body(v.log, "f", is_exact=False),
-    np.log2: Body(v.log2, "f", is_exact=False),
-    np.log10: Body(v.log10, "f", is_exact=False),
-    np.log1p: Body(v.log1p, "f", is_exact=False),
-    np.sin: Body(v.sin, "f", is_exact=False),
-    np.cos: Body(v.cos, "f", is_exact=False),
-    np.tanh: Body(v.tanh, "f", is_exact=False),
-    np.arccos: Body(v.arccos, "f", is_exact=False),
-    np.arcsin: Body(v.arcsin, "f", is_exact=False),
-    np.arctan: Body(v.arctan, "f", is_exact=False),
-    np.arctan2: Body(v.arctan2, "f", is_exact=False),
-    np.cbrt: Body(v.cbrt, "f", is_exact=False),
-    np.cosh: Body(v.cosh, "f", is_exact=False),
-    np.exp2: Body(v.exp2, "f", is_exact=False),
-    np.hypot: Body(v.hypot, "f", is_exact=False),
-    np.logaddexp: Body(v.logaddexp, "f", is_exact=False),
-    np.sinh: Body(v.sinh, "f", is_exact=False),
-    np.tan: Body(v.tan, "f", is_exact=False),
-    np.bitwise_count: Body(v.bitwise_count, "i"),
-    np.power: Body(_power, "f", is_exact=False),  # NumPy refuses a negative integer exponent
-    primitives.natural_power: Body(_power, "i"),
-    primitives.power_of_one: Body(_power_of_one, "f", is_exact=False),
-    primitives.raised: Body(_raised, "f", is_exact=False),
-    primitives.converted: Body(converted, "bif"),
-    primitives.filled: Body(lambda like, value: value, "bif"),
+_BODIES: dict[Any, StepBody] = {
+    np.add: StepBody(_add, "bif"),
+    np.subtract: StepBody(operator.sub, "if"),
+    np.multiply: StepBody(_multiply, "bif"),
+    np.divide: StepBody(operator.truediv, "f"),
+    np.floor_divide: StepBody(_floor_divide, "if"),
+    np.remainder: StepBody(_remainder, "if"),
+    np.fmod: StepBody(_fmod, "f"),
+    np.negative: StepBody(operator.neg, "if"),
+    np.positive: StepBody(_same, "bif"),
+    np.absolute: StepBody(_absolute, "bif"),
+    np.fabs: StepBody(_absolute, "f"),
+    np.sign: StepBody(_sign, "if"),
+    np.copysign: StepBody(v.copysign, "f"),
+    np.square: StepBody(lambda x: x * x, "if"),
+    np.reciprocal: StepBody(lambda x: 1 / x, "f"),
+    np.sqrt: StepBody(v.sqrt, "f"),
+    np.radians: StepBody(_times_ratio(math.pi, 180), "f"),
+    np.deg2rad: StepBody(_times_ratio(math.pi, 180), "f"),
+    np.degrees: StepBody(_times_ratio(180, math.pi), "f"),
+    np.rad2deg: StepBody(_times_ratio(180, math.pi), "f"),
+    np.equal: StepBody(operator.eq, "bif"),
+    np.not_equal: StepBody(operator.ne, "bif"),
+    np.less: StepBody(operator.lt, "bif"),
+    np.less_equal: StepBody(operator.le, "bif"),
+    np.greater: StepBody(operator.gt, "bif"),
+    np.greater_equal: StepBody(operator.ge, "bif"),
+    np.bitwise_and: StepBody(operator.and_, "bi"),
+    np.bitwise_or: StepBody(operator.or_, "bi"),
+    np.bitwise_xor: StepBody(operator.xor, "bi"),
+    np.invert: StepBody(operator.invert, "bi"),
+    np.left_shift: StepBody(_shift_left, "i"),
+    np.right_shift: StepBody(_shift_right, "i"),
+    np.logical_and: StepBody(lambda a, b: _truth(a) & _truth(b), "bif"),
+    np.logical_or: StepBody(lambda a, b: _truth(a) | _truth(b), "bif"),
+    np.logical_xor: StepBody(lambda a, b: _truth(a) ^ _truth(b), "bif"),
+    np.logical_not: StepBody(lambda x: ~_truth(x), "bif"),
+    np.minimum: StepBody(_extreme(operator.lt), "bif"),
+    np.maximum: StepBody(_extreme(operator.gt), "bif"),
+    np.fmin: StepBody(lambda a, b: v.where(v.isnan(a), b, v.at_most(a, b)), "bif"),
+    np.fmax: StepBody(lambda a, b: v.where(v.isnan(a), b, v.at_least(a, b)), "bif"),
+    np.clip: StepBody(_clip, "bif"),
+    np.where: StepBody(v.where, "bif"),
+    np.floor: StepBody(_on_floats(v.floor), "bif"),
+    np.ceil: StepBody(_on_floats(_ceil), "bif"),
+    np.trunc: StepBody(_on_floats(v.trunc), "bif"),
+    np.rint: StepBody(v.rint, "f"),
+    np.isnan: StepBody(v.isnan, "bif"),
+    np.isinf: StepBody(_is_infinite, "bif"),
+    np.isfinite: StepBody(_is_finite, "bif"),
+    np.signbit: StepBody(lambda x: x.view(f"int{bits(x.dtype)}") < 0, "f"),
+    np.exp: StepBody(v.exp, "f", is_exact=False),
+    np.expm1: StepBody(v.expm1, "f", is_exact=False),
+    np.log: StepBody(v.log, "f", is_exact=False),
+    np.log2: StepBody(v.log2, "f", is_exact=False),
+    np.log10: StepBody(v.log10, "f", is_exact=False),
+    np.log1p: StepBody(v.log1p, "f", is_exact=False),
+    np.sin: StepBody(v.sin, "f", is_exact=False),
+    np.cos: StepBody(v.cos, "f", is_exact=False),
+    np.tanh: StepBody(v.tanh, "f", is_exact=False),
+    np.arccos: StepBody(v.arccos, "f", is_exact=False),
+    np.arcsin: StepBody(v.arcsin, "f", is_exact=False),
+    np.arctan: StepBody(v.arctan, "f", is_exact=False),
+    np.arctan2: StepBody(v.arctan2, "f", is_exact=False),
+    np.cbrt: StepBody(v.cbrt, "f", is_exact=False),
+    np.cosh: StepBody(v.cosh, "f", is_exact=False),
+    np.exp2: StepBody(v.exp2, "f", is_exact=False),
+    np.hypot: StepBody(v.hypot, "f", is_exact=False),
+    np.logaddexp: StepBody(v.logaddexp, "f", is_exact=False),
+    np.sinh: StepBody(v.sinh, "f", is_exact=False),
+    np.tan: StepBody(v.tan, "f", is_exact=False),
+    np.bitwise_count: StepBody(v.bitwise_count, "i"),
+    np.power: StepBody(_power, "f", is_exact=False),  # NumPy refuses a negative integer exponent
+    primitives.natural_power: StepBody(_power, "i"),
+    primitives.power_of_one: StepBody(_power_of_one, "f", is_exact=False),
+    primitives.raised: StepBody(_raised, "f", is_exact=False),
+    primitives.converted: StepBody(converted, "bif"),
+    primitives.filled: StepBody(lambda like, value: value, "bif"),
 }
-_IN_SCIPY = {"erf": Body(v.erf, "f", is_exact=False), "expit": Body(v.sigmoid, "f", is_exact=False)}
+_IN_SCIPY = {
+    "erf": StepBody(v.erf, "f", is_exact=False),
+    "expit": StepBody(v.sigmoid, "f", is_exact=False),
+    "ndtr": StepBody(_normal_cdf, "f", is_exact=False),
+}
 
 
-def body_of(function: Any) -> Body | None:
+def body_of(function: Any) -> StepBody | None:
     """The body of one of NumPy's or SciPy's functions, if it has one."""
     name = function.__name__
     is_scipys = getattr(sys.modules.get("scipy.special"), name, None) is function

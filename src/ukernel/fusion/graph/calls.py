@@ -35,7 +35,7 @@ _SHAPES_KEPT = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Meaning:
+class Rule:
     """`build(*nodes, **options)` gives a call's node, and `in_numpy` does the same on arrays.
 
     NumPy lays the result out as it would iterate over the operands ("K"), like the first of them,
@@ -47,10 +47,10 @@ class Meaning:
     order: Literal["K", "like", "A", "C"] = "K"
 
 
-class Call:
+class TypedCall:
     """`samples` has a leaf or a number for each operand. `kind` is what later calls know it by."""
 
-    def __init__(self, meaning: Meaning, options: Options, samples: Sequence[Any]) -> None:
+    def __init__(self, meaning: Rule, options: Options, samples: Sequence[Any]) -> None:
         self.meaning, self.options, self.samples = meaning, options, samples
         self.node: Node = self.build(samples)
         self.in_numpy: Any = meaning.in_numpy and functools.partial(
@@ -103,7 +103,7 @@ class Call:
         if rule == "C":
             return None
         if rule == "K":
-            order = _as_iterated([(0,) * (ndim - len(each)) + tuple(each) for each in strides])
+            order = iteration_order([(0,) * (ndim - len(each)) + tuple(each) for each in strides])
         else:
             order = sorted(range(ndim), key=lambda axis: -strides[0][axis])
         if rule == "A" and [n for n in strides[0] if n] != sorted(n for n in strides[0] if n):
@@ -115,10 +115,10 @@ class Call:
 
 
 #: By meaning, options and the kinds of operands. One that the graph does not have is the reason.
-KNOWN: dict[Hashable, Call | str] = {}
+KNOWN: dict[Hashable, TypedCall | str] = {}
 
 
-def remember(key: Hashable, call: Call | str) -> None:
+def remember(key: Hashable, call: TypedCall | str) -> None:
     if len(KNOWN) >= _KEPT:
         KNOWN.clear()
     KNOWN[key] = call
@@ -143,7 +143,7 @@ def sample_for(kind: Any, source: Any, index: int) -> Node | Number | None:
     return ArrayLeaf(TensorInfo([None] * (ndim or 0), dtype), index, is_scalar=ndim is None)
 
 
-def _as_iterated(strides: Sequence[Sequence[int]]) -> list[int]:
+def iteration_order(strides: Sequence[Sequence[int]]) -> list[int]:
     """NumPy's order: an axis goes inside another if every operand that moves along both says so."""
     inner_first: list[int] = []
     for axis in reversed(range(len(strides[0]))):

@@ -1,4 +1,4 @@
-"""The typed nodes that a meaning is written with, and how they become a chain."""
+"""The typed graph: nodes that have a dtype and a rank, but no sizes and no data."""
 
 import bisect
 import functools
@@ -55,10 +55,10 @@ class NumberLeaf(Node):
 
 
 class Constant(Node):
-    """A number that belongs to the meaning of a step."""
+    """Data that is part of the graph itself."""
 
     def __init__(self, value: Array) -> None:
-        super().__init__(TensorInfo((), value.dtype))
+        super().__init__(TensorInfo(value.shape, value.dtype))
         self.value = value
 
 
@@ -70,6 +70,12 @@ class Computed(Node):
     ) -> None:
         super().__init__(info, is_scalar and not info.ndim)
         self.action, self.operands, self.line = action, operands, Line("", 0)
+
+    def on(self, operands: Sequence[Node]) -> "Computed":
+        """The same step on other operands of the same kinds."""
+        step = Computed(self.action, operands, self.info, self.is_scalar)
+        step.line = self.line
+        return step
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,6 +134,14 @@ def ancestors(results: Iterable[Node]) -> list[Node]:
             found.add(node)
             waiting += node.operands if isinstance(node, Computed) else ()
     return sorted(found, key=lambda node: node.serial)
+
+
+def note_line(node: Node, line: Line | None) -> None:
+    """Say which line of the user's made a node, and the steps under it that have no line yet."""
+    if line and line.path and isinstance(node, Computed) and not node.line.path:
+        node.line = line
+        for operand in node.operands:
+            note_line(operand, line)
 
 
 def as_chain(

@@ -1,4 +1,4 @@
-"""What each call means, as steps whose operands have the dtypes that NumPy would compute in.
+"""NumPy's elementwise calls as nodes, whose operands have the dtypes that NumPy computes in.
 
 NumPy is asked wherever it can be: the call is tried on samples, which gives its dtype or its error.
 """
@@ -145,6 +145,27 @@ def nan_to_num(x: Node, nan: float = 0.0, posinf: Any = None, neginf: Any = None
             is_infinite, Number(float(sign * largest if given is None else given)), result
         )
     result.is_scalar = not x.ndim
+    return result
+
+
+def part_of(part: Callable[[Any], Any], z: Node) -> Node:
+    """`np.real` or `np.imag`, of complex numbers."""
+    return _step(part, [z], tried(part, z).dtype, is_scalar=z.is_scalar)
+
+
+def angle(z: Node) -> Node:
+    """`np.angle`, of complex numbers."""
+    if z.dtype.kind != "c":
+        raise cannot_fuse("angle", "it is supported on complex numbers")
+    result: Node = ufunc(np.arctan2, part_of(np.imag, z), part_of(np.real, z))
+    return result
+
+
+def interleaved(places: Node, *arrays: Node) -> Node:
+    """A stack along a new last axis, as a choice among the arrays by the `places` along it."""
+    result, *others = (rearranged(x, [*range(x.ndim), None]) for x in arrays)
+    for place, other in enumerate(others, 1):
+        result = where(ufunc(np.equal, places, Number(place)), other, result)
     return result
 
 
