@@ -290,3 +290,23 @@ def test_signed_scales_are_for_reading_and_for_rows_that_take_them(scratch_table
         uk.quantize(np.ones((1, 4)), quant=quant, dtype="int8")
     with pytest.raises(uk.ValidationError, match=r"positive finite float32; given -1\.0$"):
         uk.Quantization([1.0] * 500 + [-1.0], axis=0)
+
+
+@pytest.mark.parametrize("quantize_input", [False, True])
+def test_a_block_of_weights_whose_scale_is_zero_adds_nothing(quantize_input):
+    x, weights = normal(14, 96), normal(20, 96)
+    weights[:, 32:64] = weights[3] = 0
+    scales = np.abs(weights).reshape(20, 3, 32).max(axis=2) / 7  # the manual's recipe
+    quant = uk.Quantization(scales, axis=1, block=32)
+    stored = uk.quantize(weights, quant=quant, dtype="int8")
+    kept = np.r_[:32, 64:96]
+    without = uk.Quantization(scales[:, ::2], axis=1, block=32)
+    options = {"weights": stored, "weights_quant": quant, "quantize_input": quantize_input}
+    for kernel in vector_kernels(uk.dense, any_shape(None, 96), **options):
+        expected = uk.dense(
+            x[:, kept], stored[:, kept], weights_quant=without, quantize_input=quantize_input
+        )
+        assert expected[:, 2].all() and not expected[:, 3].any()
+        for rows in (1, 14):
+            assert_same(kernel.run(x[:rows]), expected[:rows], kernel.name)
+        assert_same(uk.dense(x, kernel=kernel.name, **options), expected, kernel.name)

@@ -112,7 +112,7 @@ class Product:
                 Rows(tops.of(batches.of(left, 0), 1))
                 if lies_well and isinstance(left, Strided)
                 else reader.block(planner, left, batches, tops, columns),
-                _cut_weights(weights, batches, panels, form),
+                _cut_weights(weights, batches, panels, Part(first, count, count)),
                 tops.of(batches.of(out, 0), 1).sliced(2, first, count),
                 Finish(own_bias, self._activation, self._quantize),
             )
@@ -217,14 +217,13 @@ def _cut_batch(array: Strided, batches: Part) -> Strided:
     return batches.of(array, 0)
 
 
-def _cut_weights(weights: Weights, batches: Part, panels: Part, form: Format) -> Weights:
+def _cut_weights(weights: Weights, batches: Part, panels: Part, columns: Part) -> Weights:
     arrays: dict[str, Any] = {
         name: panels.of(_cut_batch(array, batches), 1)
         for name in ("values", "scales", "zeros", "offsets")
         if (array := getattr(weights, name)) is not None
     }
     if weights.layout != "panels":
-        columns = Part(*(size * form.width for size in panels))
         axis = 1 if weights.layout == "columns" else 2
         arrays["values"] = columns.of(_cut_batch(weights.values, batches), axis)
     return weights._replace(**arrays)

@@ -78,7 +78,7 @@ class Reader:
             return Rows(block, zero)
         is_quantized_here = self.arithmetic.is_integer and self.dtype in toolkit.FLOATS
         rows = Rows(
-            room(self.arithmetic.left, _pitch(self.arithmetic.left, depth)),
+            room(self.arithmetic.left, _pitch(self.arithmetic.left, depth)).sliced(2, 0, depth),
             zero,
             scales=room("float32") if is_quantized_here else None,
             sums=room("int32") if self.with_sums else None,
@@ -87,7 +87,7 @@ class Reader:
         is_turned = is_turned and self.dtype == self.arithmetic.left and "float" in self.dtype
         if planner.variant("turned rows", is_turned and left.shape[1] >= 8, False):
             for k in planner.repeat(batches.length):
-                planner.turn_over(block.at(0, k), rows.values.sliced(2, 0, depth).at(0, k))
+                planner.turn_over(block.at(0, k), rows.values.at(0, k))
             return rows
         step = next((k for k in (-1, 2) if block.strides[2] == k * block.itemsize), 0)
         copy_rows(planner, block, rows, step=planner.variant("step", step, 0))
