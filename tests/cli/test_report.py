@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import ukernel as uk
-from ukernel import reporting
 from ukernel.codegen import jit
 from ukernel.process.packages import is_installed
+from ukernel.registry.table import TABLE
+from ukernel.reporting.machine import machine_facts
 
 needs_llvmlite = pytest.mark.skipif(not is_installed("llvmlite"), reason="needs llvmlite")
 
@@ -22,37 +23,65 @@ def report():
     return uk.report()
 
 
-def test_the_rows_are_those_that_configure_chooses(report):
+def test_the_choices_are_those_that_configure_makes(report):
     operators = report.as_dict()["operators"]
     codes = uk.TensorInfo(65536, "int8", uk.Quantization(0.1))
     kernels = {
         ("exp", "float32"): uk.exp.configure(np.ones(65536, "float32")),
         ("exp", "complex64"): uk.exp.configure(np.ones(65536, "complex64")),
         ("tanh", "qint8"): uk.tanh.configure(codes, out=codes),
+        ("cast", "int64"): uk.cast.configure(np.ones(65536, "int64"), dtype="float32"),
+        ("sum", "float64"): uk.sum.configure(np.ones(65536)),
+        ("add", "float64"): uk.add.configure(np.ones(65536), np.ones(65536)),
         ("arange", "uint8"): uk.arange.configure(0, 9, dtype="uint8"),
     }
     for (name, dtype), kernel in kernels.items():
-        assert operators[name][dtype] == {"kernel": kernel.name, "backend": kernel.backend}
+        choice = operators[name][dtype]
+        assert (choice["kernel"], choice["backend"]) == (kernel.name, kernel.backend)
     assert operators.keys() == uk.operators().keys()
     assert "int8" not in operators["exp"]
 
 
-def test_the_text_fits_80_columns_with_every_name_whole(report):
-    text, facts = str(report), report.as_dict()
-    assert max(map(len, text.splitlines())) <= 80
-    names = {row["kernel"] for rows in facts["operators"].values() for row in rows.values()}
+def test_the_full_text_fits_80_columns_with_every_name_whole(report):
+    text, facts = report.full(), report.as_dict()
+    paths = facts["cache"]["path"], facts["profile"]["path"]
+    assert max(len(line) for line in text.splitlines() if not line.endswith(paths)) <= 80
+    names = {each["kernel"] for table in facts["operators"].values() for each in table.values()}
     assert names <= set(text.split())
-    assert repr(report) == text and json.loads(report.to_json()) == facts
+    assert json.loads(report.to_json()) == facts
+
+
+def test_the_summary_is_one_screen_however_much_there_is_to_say(scratch_table):
+    for number in range(80):
+        uk.Registry("acme", TABLE._accept).add(f"absent.function{number}", "mine", prepare=print)
+    report = uk.report(board("riscv64"))
+    lines = str(report).splitlines()
+    titles = [line[:12].strip() for line in lines[:-1] if line[0] != " "]
+    assert len(lines) <= 50 and "more lines" in str(report)
+    assert "function79" in report.full()
+    assert titles == [
+        *("Versions", "CPU", "Targets", "Backends", "Policy", "Profile", "Code cache", "Falls back")
+    ]
+
+
+def test_the_summary_has_the_level_and_what_falls_back():
+    v2 = "sse2 cx16 lahf_lm popcnt pni ssse3 sse4_1 sse4_2"
+    v3 = f"{v2} avx avx2 bmi1 bmi2 f16c fma abm movbe xsave"
+    assert "(x86-64-v2, not this machine)" in str(uk.report(board("x86_64", *v2.split())))
+    text = " ".join(str(uk.report(board("x86_64", *v3.split()))).split())
+    assert "(x86-64-v3, " in text and f"NumPy {np.__version__}" in text
+    assert "to the reference, for c64 c128: exp" in text or not is_installed("llvmlite")
 
 
 def test_features_have_a_source_or_a_reason(report):
-    features = report.as_dict()["features"]
-    assert {name for name in features if features[name]["present"]} == uk.host_cpu().features
-    assert {name: entry["note"] for name, entry in features.items()} == uk.host_cpu().notes
+    features, cpu = report.as_dict()["features"], uk.host_cpu()
+    assert {name for name in features if features[name]["present"]} >= cpu.features
+    assert all(features[name]["note"] == cpu.notes[name] for name in cpu.features)
+    assert all(entry["note"] for entry in features.values())
 
 
 @needs_llvmlite
-def test_another_cpu_gets_its_own_rows_and_nothing_is_compiled(monkeypatch):
+def test_another_cpu_gets_its_own_choices_and_nothing_is_compiled(monkeypatch):
     monkeypatch.delattr(jit.Program, "__init__")
     facts = uk.report(board("aarch64", "asimd", "asimdhp")).as_dict()
     assert facts["operators"]["add"]["float16"]["kernel"] == "neonfp16_f16_add"
@@ -76,7 +105,7 @@ def test_it_says_why_a_cpu_falls_to_portable(cpu, reason):
 
 def test_it_says_when_llvmlite_is_missing(monkeypatch):
     monkeypatch.setattr(jit, "obstacle", lambda: "llvmlite is not installed")
-    facts = reporting.machine_facts(board("aarch64"))
+    facts = machine_facts(board("aarch64"))
     assert facts["vector"] == {"targets": [], "reason": "llvmlite is not installed"}
 
 

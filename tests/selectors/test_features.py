@@ -25,7 +25,7 @@ def board(arch, flags):
         ("ppc64le", "altivec vsx arch_3_00", "vsx vsx3"),
     ],
 )
-def test_a_row_can_ask_for_any_flag(arch, flags, spellings):
+def test_an_implementation_can_ask_for_any_flag(arch, flags, spellings):
     uk.exp.register("special", when=cpu(*spellings.split(), arch=arch))(print)
     assert uk.exp.explain(X, cpu=board(arch, flags)).chosen == "special"
     assert uk.exp.explain(X, cpu=board(arch, flags.rpartition(" ")[0])).chosen != "special"
@@ -78,10 +78,10 @@ def test_mistakes(mistake, message):
         mistake()
 
 
-def test_the_report_leads_with_what_rows_ask_for():
-    machine = board("x86_64", "sse2 sse4_1 avx avx2 bmi2 popcnt")
+def test_the_report_sorts_features_by_whether_they_are_asked_for():
+    machine = board("x86_64", "sse2 sse4_1 avx avx2 bmi2 popcnt gfni")
     uk.exp.register("counting", when=cpu("popcnt", "aes"))(print)
     lines = str(uk.report(machine)).splitlines()
-    assert lines[2] == "  has    popcnt avx2: found by py-cpuinfo"
-    assert "  also   sse2 bmi2 sse4_1 avx: no row asks for these" in lines
-    assert any(line.startswith("  lacks  aes") for line in lines) and "amx" not in "".join(lines)
+    assert "  in use    popcnt avx2: found by py-cpuinfo" in lines
+    assert "  unused    gfni" in lines
+    assert any(line.startswith("  missing   aes") for line in lines) and "amx" not in "".join(lines)

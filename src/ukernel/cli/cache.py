@@ -10,7 +10,7 @@ import json
 
 from ukernel.codegen import cache
 from ukernel.codegen.toolchain import cache_facts
-from ukernel.reporting import cache_lines
+from ukernel.reporting.text import cache_lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

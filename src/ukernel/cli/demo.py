@@ -20,7 +20,9 @@ from ukernel.cli.figures import HEADINGS, figures
 from ukernel.core.dtypes import Array
 from ukernel.ops.activations import exp, sigmoid
 from ukernel.registry.policy import use
-from ukernel.reporting import aligned, machine_facts, machine_lines, wrapped
+from ukernel.reporting import aligned, wrapped
+from ukernel.reporting.machine import machine_facts
+from ukernel.reporting.text import machine_lines
 from ukernel.runtime.operator import Operator
 from ukernel.testing.samples import TYPICAL_SIZE
 from ukernel.testing.values import disagreement

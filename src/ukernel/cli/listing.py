@@ -1,4 +1,4 @@
-"""List the operators, or rows in the order in which they are tried.
+"""List the operators, or implementations in the order in which they are tried.
 
 examples:
   ukernel list
@@ -8,7 +8,7 @@ examples:
 
 import argparse
 from collections import Counter
-from typing import Any
+from typing import TypedDict
 
 from ukernel.cli.console import print_json
 from ukernel.core.errors import ValidationError, unknown
@@ -19,52 +19,57 @@ from ukernel.reporting import aligned
 from ukernel.testing.lookup import find_operator
 
 
+class _Entry(TypedDict):
+    """An implementation, as the JSON gives it."""
+
+    kernel: str
+    backend: str
+    when: str
+    prefer: str | None
+    priority: int
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("operator", nargs="?", metavar="OPERATOR", help="list this one's rows")
-    parser.add_argument("--backend", metavar="NAME", help="list this backend's rows")
+    parser.add_argument("operator", nargs="?", metavar="OPERATOR", help="list its implementations")
+    parser.add_argument("--backend", metavar="NAME", help="list this backend's implementations")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.backend not in (None, *backend_names()):
         raise ValidationError(unknown("backend", args.backend, backend_names()))
-    names = [args.operator] if args.operator else sorted(operators())
-    rows = {
-        name: [
-            _described(row)
-            for row in find_operator(name).implementations()
-            if args.backend in (None, row.backend)
-        ]
-        for name in names
-    }
-    rows = {name: own for name, own in rows.items() if own}
+    tables = {}
+    for name in [args.operator] if args.operator else sorted(operators()):
+        implementations = find_operator(name).implementations()
+        if wanted := [each for each in implementations if args.backend in (None, each.backend)]:
+            tables[name] = list(map(_entry, wanted))
     if args.json:
-        print_json(rows)
+        print_json(tables)
     elif args.operator or args.backend:
-        print("\n\n".join(map(_in_full, rows, rows.values())) or "no rows")
+        print("\n\n".join(map(_in_full, tables, tables.values())) or "no implementations")
     else:
-        table = [("operator", "rows"), *((name, _tally(own)) for name, own in rows.items())]
-        print(*aligned(table), sep="\n")
+        counts = [(name, _count_by_backend(table)) for name, table in tables.items()]
+        print(*aligned([("operator", "implementations"), *counts]), sep="\n")
     return 0
 
 
-def _described(row: Implementation) -> dict[str, Any]:
+def _entry(implementation: Implementation) -> _Entry:
     return {
-        "kernel": row.name,
-        "backend": row.backend,
-        "when": str(row.when),
-        "prefer": None if row.prefer is None else str(row.prefer),
-        "priority": row.priority,
+        "kernel": implementation.name,
+        "backend": implementation.backend,
+        "when": str(implementation.when),
+        "prefer": None if implementation.prefer is None else str(implementation.prefer),
+        "priority": implementation.priority,
     }
 
 
-def _in_full(name: str, rows: list[dict[str, Any]]) -> str:
-    def conditions(row: dict[str, Any]) -> str:
-        return f"{row['when']}" + (f"; preferred for {row['prefer']}" if row["prefer"] else "")
+def _in_full(operator: str, table: list[_Entry]) -> str:
+    def conditions(entry: _Entry) -> str:
+        return entry["when"] + (f"; preferred for {entry['prefer']}" if entry["prefer"] else "")
 
-    table = [(row["kernel"], row["backend"], conditions(row)) for row in rows]
-    return "\n".join([name, *aligned(table, "  ")])
+    rows = [(entry["kernel"], entry["backend"], conditions(entry)) for entry in table]
+    return "\n".join([operator, *aligned(rows, "  ")])
 
 
-def _tally(rows: list[dict[str, Any]]) -> str:
-    counts = Counter(row["backend"] for row in rows)
+def _count_by_backend(table: list[_Entry]) -> str:
+    counts = Counter(entry["backend"] for entry in table)
     return ", ".join(f"{count} {backend}" for backend, count in counts.items())

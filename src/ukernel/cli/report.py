@@ -1,7 +1,8 @@
-"""Show the CPU, the backends, and the row chosen for each dtype.
+"""Show the CPU, the backends and what falls back, on one screen.
 
 examples:
   ukernel report
+  ukernel report --all
   ukernel report --json
   ukernel report --cpu pi.json    # on the Pi: python -m cpuinfo --json > pi.json
 """
@@ -13,10 +14,16 @@ from ukernel.reporting import report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--all", action="store_true", help="show the implementation chosen for each dtype too"
+    )
     add_cpu_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     found = report(read_cpu(args.cpu))
-    print(found.to_json() if args.json else found)
+    if args.json:
+        print(found.to_json())
+    else:
+        print(found.full() if args.all else found)
     return 0

@@ -81,6 +81,14 @@ def host_features() -> frozenset[str]:
     return _in_llvm(ask)
 
 
+def versions() -> dict[str, str]:
+    """The versions of llvmlite and of LLVM, by name; empty if they cannot be used."""
+    if obstacle():
+        return {}
+    llvm = ".".join(map(str, _llvm().llvm_version_info))
+    return {"llvmlite": sys.modules["llvmlite"].__version__, "LLVM": llvm}
+
+
 def objection_to(target: Target) -> str:
     """What LLVM finds wrong with a target's attributes; empty if it finds nothing."""
 

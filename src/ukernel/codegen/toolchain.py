@@ -2,6 +2,7 @@
 
 from ukernel.codegen import cache, jit
 from ukernel.codegen.jit import host_features as host_features
+from ukernel.codegen.jit import versions as versions
 from ukernel.codegen.outside_targets import ADDED_BY
 from ukernel.codegen.outside_targets import add_target as add_target
 from ukernel.codegen.outside_targets import remove_targets as remove_targets

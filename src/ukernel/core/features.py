@@ -90,6 +90,28 @@ HIDDEN_BY_LINUX = frozenset(
     | {"amx_fp16", "amx_fp8", "amx_complex"}
 )
 
+#: The features on which all the vector features of their architectures build.
+VECTOR_UNITS = frozenset({"sse2", "amx_tile", "neon", "rvv", "altivec"})
+
+#: Each architecture's levels, lowest first, with the features that each adds.
+LEVELS = {
+    "x86_64": {
+        "x86-64": "sse2",
+        "x86-64-v2": "cx16 lahf_lm popcnt sse3 ssse3 sse4_1 sse4_2",
+        "x86-64-v3": "avx avx2 bmi1 bmi2 f16c fma abm movbe xsave",
+        "x86-64-v4": "avx512f avx512bw avx512cd avx512dq avx512vl",
+    },
+    "aarch64": {
+        "armv8-a": "neon",
+        "armv8.1-a": "atomics asimdrdm",
+        "armv8.2-a": "dcpop",
+        "armv8.3-a": "lrcpc jscvt fcma",
+        "armv8.4-a": "dotprod ilrcpc flagm",
+        "armv8.5-a": "frint flagm2 sb",
+        "armv8.6-a": "i8mm bf16",
+    },
+}
+
 # Other spellings. Besides these, case, underscores and hyphens make no difference.
 _ALIASES = {
     "sse3": "pni",
@@ -163,3 +185,9 @@ def needs_on(arch: str) -> dict[str, tuple[str, ...]]:
         if all(need in needs for need in defined.needs):
             needs[name] = defined.needs
     return needs
+
+
+def prerequisites(arch: str, feature: str) -> set[str]:
+    """All the features that this one needs on an architecture, directly or through others."""
+    needs = needs_on(arch)[feature]
+    return set(needs).union(*(prerequisites(arch, need) for need in needs))

@@ -47,6 +47,9 @@ class Toolchain(Protocol):
     def obstacle(self) -> str:
         """Why this process cannot generate code for any CPU; empty if it can."""
 
+    def versions(self) -> dict[str, str]:
+        """The versions of llvmlite and of LLVM, by name; empty if they cannot be used."""
+
     def cache_facts(self) -> CacheFacts:
         """The state of the cache of compiled code."""
 
