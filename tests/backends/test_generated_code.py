@@ -23,7 +23,7 @@ from ukernel.codegen.targets import (
     TARGETS,
 )
 from ukernel.codegen.values import intrinsic
-from ukernel.planning.moves import copies
+from ukernel.planning.copy_kernels import shuffle_bytes
 from ukernel.testing import subjects
 
 pytest.importorskip("llvmlite")
@@ -185,7 +185,7 @@ def test_a_products_sums_stay_in_their_registers(target):
 
 
 def test_neon_shuffles_strided_data_with_tbl():
-    assert re.search(r"\ttbl\b", copies(NEON).assembly())
+    assert re.search(r"\ttbl\b", shuffle_bytes(NEON).assembly())
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
@@ -208,4 +208,4 @@ def test_a_kernel_that_is_not_generated_has_no_assembly():
 def test_code_for_another_architecture_refuses_to_load():
     foreign = AVX2 if uk.host_cpu().arch == NEON.arch else NEON
     with pytest.raises(uk.BackendError, match=f"cannot run {foreign.name}"):
-        copies(foreign).address()
+        shuffle_bytes(foreign).address()

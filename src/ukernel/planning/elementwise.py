@@ -1,44 +1,41 @@
 """The plan that gives an elementwise loop long contiguous runs, whatever the layout.
 
 Where rows are long and contiguous, the loop runs on the arrays themselves. Otherwise the work is
-cut into blocks or tiles, and each awkward operand passes through a buffer.
+cut into tiles, and each operand that the loop cannot take as it lies passes through a buffer.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from ukernel.codegen.targets import Target, best_target
+from ukernel.codegen.targets import Target
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.sizes import least
 from ukernel.core.strided import Axis, Strided, merged_axes
 from ukernel.core.tensor_info import broadcasts_to
-from ukernel.planning import moves
-from ukernel.planning.batches import along, each_place, moved_by
-from ukernel.planning.buffers import Buffer
+from ukernel.planning.conditions import Bool, Int, cases, maybe, negated, select, surely
 from ukernel.planning.launch import WORTH_SHARING, Launch
-from ukernel.planning.tiles import Tiles, closest_axis, length_of
+from ukernel.planning.packer import Packer
+from ukernel.planning.partition import coalesced, length_of, moved_by, partition
+from ukernel.planning.tiling import LONG_ROW, SHORT_ROW, TILE, Tiling, is_packed, tilings
 from ukernel.replay import pool
 from ukernel.runtime.prepared import NativeLoop
 
-_BLOCK = 2048  # elements
-_FEW_ROWS = 4
-_LONGEST_JOINED_ROW = 256
-_FEW_COPIES = 8
-_BUFFERING_COST = 3  # over the loop's own
+_FEW_ROWS = 4  # setting up a buffer takes longer than running so many short rows as they are
+_TILES_THAT_REPAY_A_BUFFER = 4  # one that is filled once, with a row that is repeated
+_PACKING_COST = 3  # the time with packing, over the loop's own
 
 
 def plan_elementwise(
     loop: NativeLoop,
     target: Target,
     outputs: int,
-    repeats_inputs: bool,
+    takes_scalars: bool,
     launch: Launch,
     *arrays: Strided,
-    is_a_copy: bool = False,
 ) -> None:
-    """The arrays have one shape. `repeats_inputs` says whether the loop takes a step of 0."""
+    """Run a loop over arrays of one shape. If it `takes_scalars`, an input's step may be 0."""
     shape = arrays[-1].shape
     for array in loop.constants:
         if not broadcasts_to(array.shape, shape):
@@ -47,170 +44,200 @@ def plan_elementwise(
             )
     constants = [launch.keep(array).broadcast_to(shape) for array in loop.constants]
     operands = [*arrays[:-outputs], *constants, *arrays[-outputs:]]
-    data = loop.data if launch.numbers is None else launch.numbers
-    _Planner(loop, data, target, launch, operands, outputs, repeats_inputs).plan(is_a_copy)
+    _ElementwisePlan(loop, target, launch, operands, outputs, takes_scalars).trace()
 
 
 def prepare_for_loop(loop: NativeLoop, problem: Problem, threads: int) -> None:
-    """Build what a loop's plan may need on arrays in C order. Tracing it would take longer."""
-    shapes = {*(x.shape for x in problem.operands), *(x.shape for x in loop.constants)} - {()}
-    shape: Any = problem.output.shape
-    if len(shape) > 1 and (len(shapes) > 1 or None in shape):
-        moves.copies(best_target(problem.cpu)).address()
-    widths = 16 * (len(problem.operands) + len(loop.constants)) * _BUFFERING_COST
+    """Build the pool, if a loop's plan may need it."""
+    shape: Int = problem.output.shape
+    widths = 16 * (len(problem.operands) + len(loop.constants)) * _PACKING_COST
     if threads > 1 and (
         None in shape or loop.nanoseconds(math.prod(shape) * widths) >= WORTH_SHARING
     ):
         pool.addresses()
 
 
-def bytes_touched(arrays: Sequence[Strided], axes: Sequence[Axis]) -> Any:
+def bytes_touched(arrays: Sequence[Strided], axes: Sequence[Axis]) -> Int:
     """The memory that a run reads and writes."""
     return sum(
-        array.itemsize * math.prod(axis.length for axis in axes if axis.strides[k] != 0)
+        array.itemsize * math.prod(axis.length for axis in axes if maybe(axis.strides[k] != 0))
         for k, array in enumerate(arrays)
     )
 
 
-class _Planner:
+@dataclass(frozen=True)
+class _Buffered:
+    """An operand that reaches the loop through a buffer, unless at run time it is `in_place`.
+
+    An input that `is_periodic` is the same in every row, so it is packed once for a whole strip.
+    """
+
+    packer: Packer
+    pitch: Int
+    in_place: Bool
+    is_periodic: bool
+
+    def copy(self, source: Int, destination: Int, rows: Int, width: Int) -> None:
+        self.packer.copy(source, destination, select(self.in_place, 0, rows), width)
+
+
+class _ElementwisePlan:
     def __init__(
         self,
         loop: NativeLoop,
-        data: Any,
         target: Target,
         launch: Launch,
         operands: Sequence[Strided],
         outputs: int,
-        repeats_inputs: bool,
+        takes_scalars: bool,
     ) -> None:
-        self._loop, self._data, self._target, self._launch = loop, data, target, launch
-        self._operands, self._repeats_inputs = operands, repeats_inputs
-        self._first_output = len(operands) - outputs
-        self._axes = merged_axes(operands)
-        self._touched = bytes_touched(operands, self._axes)
+        self._loop, self._target, self._launch = loop, target, launch
+        self._operands, self._takes_scalars = operands, takes_scalars
+        self._addresses = [x.address for x in operands]
+        self._inputs = len(operands) - outputs
+        self._data = loop.data if launch.numbers is None else launch.numbers
+        self._merged = merged_axes(operands)
+        self._touched = bytes_touched(operands, self._merged)
 
-    def plan(self, is_a_copy: bool) -> None:
-        *outer, last = self._axes
-        awkward = [k for k, stride in enumerate(last.strides) if not self._takes(k, stride)]
-        joins_rows = bool(outer) and self._joins_rows(outer, last)
-        inner = [last]
-        while joins_rows and len(outer) > 1 and length_of([outer[-1], *inner]) < self._loop.width:
-            inner.insert(0, outer.pop())
-        lead = self._lead_of_tiles(awkward, inner, is_a_copy) if awkward or joins_rows else None
-        if lead is not None:
-            self._in_tiles(lead, is_a_copy)
-        elif joins_rows:
-            self._in_blocks(outer, [Axis(int(length), strides) for length, strides in inner])
-        elif awkward:
-            self._in_blocks(self._axes, [])
-        else:
-            self._directly()
+    def trace(self) -> None:
+        axes = coalesced(self._merged)
+        awkward = [k for k, stride in enumerate(axes[-1].strides) if not self._takes(k, stride)]
+        joins = self._joins_rows(axes, awkward)
+        for is_tiled in cases(bool(awkward) or joins):
+            if not is_tiled:
+                self._directly(axes)
+            elif maybe(length_of(self._merged) != 0):
+                for tiling in tilings(self._launch, self._operands, axes, self._inputs, joins):
+                    self._in_tiles(tiling)
 
-    def _takes(self, k: int, stride: Any) -> bool:
-        return bool(stride == self._operands[k].itemsize or (self._repeats_inputs and stride == 0))
-
-    def _joins_rows(self, outer: Sequence[Axis], row: Axis) -> bool:
-        """Short rows are joined; so are middling ones, if that takes only a repeated operand."""
-        if length_of(outer) <= _FEW_ROWS or row.length > _LONGEST_JOINED_ROW:
-            return False
-        if row.length < self._loop.width:
+    def _takes(self, operand: int, stride: Int) -> bool:
+        """Whether the loop can walk an operand at this stride."""
+        itemsize = self._operands[operand].itemsize
+        if surely(stride == itemsize):
             return True
-        return length_of([outer[-1], row]) >= 4 * _BLOCK and all(
-            pitch == 0 or pitch == stride * row.length
-            for pitch, stride in zip(outer[-1].strides, row.strides, strict=True)
-        )
+        return self._takes_scalars and surely((stride == 0) | (stride == itemsize))
 
-    def _lead_of_tiles(
-        self, awkward: Sequence[int], inner: Sequence[Axis], is_a_copy: bool
-    ) -> int | None:
-        """The input that tiles would follow, if they beat blocks of rows of the `inner` axes."""
-        axes, outputs = self._axes, self._first_output
-        if len(axes) == 1 or any(k >= outputs for k in awkward) or not outputs:
-            return None
-        if length_of(axes) == 0 or any(x.itemsize > 8 for x in self._operands):
-            return None
-        crossing = [k for k in awkward if closest_axis(k, axes) is not axes[-1]]
-        block, row = axes[-len(inner) - 1 :], length_of(inner)
-        is_near = all(any(closest_axis(k, axes) is axis for axis in block) for k in crossing)
-        is_tiny = row <= _FEW_COPIES and not (is_a_copy and crossing)
-        is_one_piece = not awkward and len(inner) == 1
-        if is_near and (is_tiny or is_one_piece) and length_of(block) >= _LONGEST_JOINED_ROW:
-            return None
-        return None if row >= _BLOCK and not crossing else [*crossing, *awkward, 0][0]
+    def _joins_rows(self, axes: Sequence[Axis], awkward: Sequence[int]) -> Bool:
+        """Short rows are joined. So are middling ones, if that takes only a repeated input."""
+        *outer, row = axes
+        if not outer or surely(row.length > LONG_ROW):
+            return False
+        width = min(self._loop.width, LONG_ROW)
+        if any(maybe(outer[-1].strides[k] != 0) for k in awkward):  # each row is packed anyway
+            return row.length < max(width, SHORT_ROW)
+        joins = (row.length < width) & (length_of(outer) > _FEW_ROWS)
+        if surely(joins):
+            return True
+        is_cheap = length_of(axes[-2:]) >= _TILES_THAT_REPAY_A_BUFFER * TILE
+        is_cheap &= row.length <= LONG_ROW
+        for pitch, stride in zip(outer[-1].strides, row.strides, strict=True):
+            if not surely(pitch == 0):
+                is_cheap &= pitch == stride * row.length
+        return joins | is_cheap
 
-    def _places(
-        self, axes: Sequence[Axis], inner: int, cost: int = 1, row_length: int = 1
-    ) -> Iterator[tuple[list[Any], list[Axis]]]:
-        widths = sum(operand.itemsize for operand in self._operands) * row_length
-        time = self._loop.nanoseconds(length_of(axes) * widths * cost)
-        return each_place(self._launch, self._operands, axes, inner, time)
+    def _is_worth_sharing(self, cost: int) -> Bool:
+        element_bytes = sum(x.itemsize for x in self._operands)
+        nanoseconds = self._loop.nanoseconds(length_of(self._merged) * element_bytes * cost)
+        return self._launch.is_worth_sharing(nanoseconds)
 
-    def _call(self, addresses: Sequence[Any], row: Axis, rows: Axis | None, touched: Any) -> None:
-        loop, launch = self._loop, self._launch
-        if rows is not None and not loop.two_dimensional:
-            for moved in along(launch, addresses, [rows]):
-                self._call(moved, row, None, touched)
+    def _directly(self, axes: Sequence[Axis]) -> None:
+        """Run the loop on the arrays themselves, on the last two axes at a time."""
+        *outer, row = axes
+        if len(outer) > 1 and not surely(outer[-1].length == self._merged[-2].length):
+            outer = _with_a_long_axis_last(outer)
+        block = [None, None] if outer else [None]
+        shared = self._is_worth_sharing(cost=1)
+        for here, lengths in partition(self._launch, self._addresses, [*outer, row], block, shared):
+            rows = outer[-1]._replace(length=lengths[0]) if outer else None
+            self._call(here, row._replace(length=lengths[-1]), rows, self._touched)
+
+    def _in_tiles(self, tiling: Tiling) -> None:
+        launch, height = self._launch, tiling.height
+        steps, buffered = self._buffering(tiling)
+        moving = {k: each for k, each in buffered.items() if not each.is_periodic}
+        pitches = list(tiling.rows.strides)
+        for k, each in moving.items():
+            pitches[k] = select(each.in_place, pitches[k], each.pitch)
+
+        def as_given(addresses: Sequence[Int], buffers: dict[int, Int]) -> list[Int]:
+            return [
+                select(buffered[k].in_place, address, buffers[k]) if k in buffered else address
+                for k, address in enumerate(addresses)
+            ]
+
+        shared = self._is_worth_sharing(_PACKING_COST if moving else 1)
+        for starts, rows, width in tiling.strips(launch, self._addresses, shared):
+            buffers = {k: launch.memory(height * each.pitch) for k, each in buffered.items()}
+            repeats = least(height, rows) if tiling.is_flat else 1
+            for k, each in buffered.items():
+                if each.is_periodic:
+                    each.copy(starts[k], buffers[k], repeats, width)
+
+            # If nothing is packed from tile to tile, the whole tiles are the rows of one call.
+            needs_packing: Bool = not tiling.is_flat
+            for each in moving.values():
+                needs_packing |= negated(each.in_place)
+            if not surely(needs_packing):
+                count = select(needs_packing, 0, rows // height)
+                tiles = Axis(count, tuple(height * stride for stride in tiling.rows.strides))
+                tile = Axis(height * width, steps)
+                self._call(as_given(starts, buffers), tile, tiles, self._touched)
+                starts, rows = moved_by(starts, tiles, count), rows - count * height
+
+            for here, count in tiling.tiles(launch, starts, rows):
+                for k, each in moving.items():
+                    if k < self._inputs:
+                        each.copy(here[k], buffers[k], count, width)
+                given = as_given(here, buffers)
+                if tiling.is_flat:
+                    self._call(given, Axis(count * width, steps), None, touched=0)
+                else:
+                    self._call(given, Axis(width, steps), Axis(count, tuple(pitches)), touched=0)
+                for k, each in moving.items():
+                    if k >= self._inputs:
+                        each.copy(buffers[k], here[k], count, width)
+
+    def _buffering(self, tiling: Tiling) -> tuple[tuple[Int, ...], dict[int, _Buffered]]:
+        """Each operand's step in the loop, and by their numbers, those that may need a buffer."""
+        row = [tiling.rows, *tiling.columns] if tiling.is_flat else tiling.columns
+        steps, buffered = [], {}
+        for k, operand in enumerate(self._operands):
+            is_input = k < self._inputs
+            if is_input and self._takes_scalars and all(surely(x.strides[k] == 0) for x in row):
+                steps.append(0)
+                continue
+            steps.append(operand.itemsize)
+            in_place = is_packed(row, k, operand.itemsize)
+            if surely(in_place):
+                continue
+            tile, pitch = tiling.tile(k, operand.dtype), tiling.pitch(operand.itemsize)
+            packer = Packer(
+                self._launch, self._target, tile, pitch, is_cut=tiling.is_cut, unpacks=not is_input
+            )
+            is_periodic = is_input and surely(tiling.rows.strides[k] == 0)
+            buffered[k] = _Buffered(packer, pitch, not is_periodic and in_place, is_periodic)
+        return tuple(steps), buffered
+
+    def _call(self, addresses: Sequence[Int], row: Axis, rows: Axis | None, touched: Int) -> None:
+        """Run the loop on one row, or on several. `touched` is 0 for work on buffers."""
+        if rows is not None and not self._loop.two_dimensional:
+            for here, _ in partition(self._launch, addresses, [rows]):
+                self._call(here, row, None, touched)
             return
         count, pitches = rows or (1, [0] * len(addresses))
         dims, steps = [row.length, count, touched], [*row.strides, *pitches]
-        launch.call(loop.address, addresses, dims, steps, self._data)
-
-    def _directly(self) -> None:
-        for addresses, (*rows, row) in self._places(self._axes, min(len(self._axes), 2)):
-            self._call(addresses, row, rows[0] if rows else None, self._touched)
-
-    def _in_blocks(self, axes: Sequence[Axis], inner: Sequence[Axis]) -> None:
-        """Run on blocks of the last of `axes`, each place on which is a row of the `inner` axes."""
-        launch, row_length, pitches = self._launch, length_of(inner), axes[-1].strides
-        whole_vectors = 64 // math.gcd(64, row_length)
-        fitting = max(_BLOCK // row_length, 1)
-        per_block = least(axes[-1].length, fitting // whole_vectors * whole_vectors or fitting)
-
-        strides, buffered = [], {}
-        for k, (operand, pitch) in enumerate(zip(self._operands, pitches, strict=True)):
-            shape, steps = [a.length for a in inner], [a.strides[k] for a in inner]
-            row = Strided(0, tuple(shape), tuple(steps), operand.dtype)
-            is_scalar = self._repeats_inputs and pitch == 0 and not any(row.strides)
-            strides.append(0 if is_scalar else operand.itemsize)
-            if not (is_scalar or (row.is_contiguous and pitch == row_length * operand.itemsize)):
-                buffered[k] = row
-        periodic = [k for k in buffered if k < self._first_output and pitches[k] == 0]
-        moving = [k for k in buffered if k not in periodic]
-
-        cost = _BUFFERING_COST if moving else 1
-        for addresses, (rows,) in self._places(axes, 1, cost, row_length):
-            buffers = {
-                k: Buffer(launch, self._target, row, pitches[k], per_block)
-                for k, row in buffered.items()
-            }
-            for k in periodic:
-                buffers[k].fill(addresses[k], per_block)
-            done = 0
-            if not moving:  # the whole blocks are the rows of one call
-                blocks = Axis(rows.length // per_block, tuple(per_block * p for p in pitches))
-                block = Axis(per_block * row_length, tuple(strides))
-                self._call(_replaced(addresses, buffers), block, blocks, self._touched)
-                done = blocks.length * per_block
-            for first, count in launch.blocks(rows.length - done, per_block):
-                here = moved_by(addresses, rows, done + first)
-                for k in (k for k in moving if k < self._first_output):
-                    buffers[k].fill(here[k], count)
-                self._call(_replaced(here, buffers), Axis(count * row_length, (*strides,)), None, 0)
-                for k in (k for k in moving if k >= self._first_output):
-                    buffers[k].drain(here[k], count)
-
-    def _in_tiles(self, lead: int, is_a_copy: bool) -> None:
-        launch, loop = self._launch, self._loop
-        is_shared = launch.is_worth_sharing(loop.nanoseconds(self._touched * _BUFFERING_COST))
-        tiles = Tiles(
-            launch, self._target, self._operands, self._axes, self._first_output, lead, loop.width
-        )
-        if is_a_copy and tiles.can_copy:
-            tiles.copy(is_shared)
-            return
-        for addresses, row, rows in tiles.calls(self._repeats_inputs, is_shared):
-            self._call(addresses, row, rows, 0)
+        self._launch.call(self._loop.address, addresses, dims, steps, self._data)
 
 
-def _replaced(addresses: Sequence[Any], buffers: dict[int, Buffer]) -> list[Any]:
-    return [buffers[k].address if k in buffers else at for k, at in enumerate(addresses)]
+def _with_a_long_axis_last(axes: Sequence[Axis]) -> list[Axis]:
+    """Reorder axes at run time, so that the last has a length of 1 only if they all do."""
+    result = [axes[0]]
+    for inner in axes[1:]:
+        outer, is_single = result.pop(), inner.length == 1
+        result += [_selected(is_single, inner, outer), _selected(is_single, outer, inner)]
+    return result
+
+
+def _selected(condition: Bool, a: Axis, b: Axis) -> Axis:
+    strides = (select(condition, x, y) for x, y in zip(a.strides, b.strides, strict=True))
+    return Axis(select(condition, a.length, b.length), tuple(strides))

@@ -46,6 +46,7 @@ from ukernel.codegen.targets import (
     BYTE_MATRICES,
     BYTE_TABLES,
     HALF_ARITHMETIC,
+    Intrinsic,
     Target,
 )
 from ukernel.codegen.values import Vec, where
@@ -106,6 +107,7 @@ __all__ = [
     "BYTE_TABLES",
     "HALF_ARITHMETIC",
     "Formula",
+    "Intrinsic",
     "Lookup",
     "OfParameters",
     "OfQuantization",

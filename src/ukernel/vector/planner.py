@@ -11,18 +11,21 @@ from ukernel.codegen.jit import Program
 from ukernel.codegen.targets import Target, best_target
 from ukernel.core import dtypes
 from ukernel.core.problem import Problem
-from ukernel.core.sizes import Int, least
-from ukernel.core.strided import Strided, merged_axes
+from ukernel.core.strided import Axis, Strided
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.host.detection import host_cpu
-from ukernel.planning.batches import each_place
-from ukernel.planning.buffers import turn_over
+from ukernel.planning.batches import batches, blocks_of
+from ukernel.planning.conditions import Int, surely
+from ukernel.planning.copies import plan_copy
 from ukernel.planning.elementwise import plan_elementwise
 from ukernel.planning.launch import Launch, run_once
-from ukernel.process.threads import CHUNKS_PER_THREAD
+from ukernel.planning.packer import Packer
+from ukernel.planning.partition import partition
 from ukernel.vector.formula import Arguments, Compiled, Formula
 
 _Variant = TypeVar("_Variant")
+
+_LARGE_TILE = (1 << 20, 1 << 20)  # a packer that is made for this takes a matrix of any size
 
 
 class Planner:
@@ -50,14 +53,10 @@ class Planner:
         return self._launch.blocks(total, size, shared)
 
     def shares(self, total: Int, nanoseconds: Int) -> Iterator[tuple[Any, Any]]:
-        """(first, count) for `total` items: in parts for threads, if the work is long enough."""
-        if not self.is_worth_sharing(nanoseconds):
-            yield 0, total
-            return
-        parts = least(total, CHUNKS_PER_THREAD * self.threads)
-        for index in self.repeat(parts, shared=True):
-            first = index * total // parts
-            yield first, (index + 1) * total // parts - first
+        """(first, count) for `total` items: in chunks for threads, if the work is long enough."""
+        items, shared = Axis(total, (1,)), self.is_worth_sharing(nanoseconds)
+        for (first,), (count,) in partition(self._launch, [0], [items], [None], shared):
+            yield first, count
 
     def parts(self, axis: int, nanoseconds: Int) -> Iterator[tuple[Any, Any]]:
         """The same for the window along an axis."""
@@ -70,17 +69,20 @@ class Planner:
 
         Threads share the rows if the whole work, of about so many `nanoseconds`, is long enough.
         """
-        axes = merged_axes(arrays)
-        for addresses, (rows,) in each_place(self._launch, arrays, axes, 1, nanoseconds):
-            yield [
-                replace(
-                    x,
-                    address=address,
-                    shape=(rows.length, *x.shape[x.ndim - x.core :]),
-                    strides=(stride, *x.strides[x.ndim - x.core :]),
-                )
-                for x, address, stride in zip(arrays, addresses, rows.strides, strict=True)
-            ]
+        return batches(self._launch, arrays, nanoseconds)
+
+    def partition(
+        self, arrays: Sequence[Strided], block: Sequence[Int | None], shared: bool = False
+    ) -> Iterator[list[Strided]]:
+        """Go through the arrays' batch axes in their order, giving each array's part of a block.
+
+        `block` has a block's greatest length along each of the last batch axes, or `None` for no
+        limit. The axes before those are taken one place at a time, and are gone from the parts.
+        If the work is `shared`, each thread takes a few chunks of whole blocks.
+        """
+        batch = range(arrays[-1].ndim - arrays[-1].core)
+        axes = [Axis(arrays[-1].shape[k], tuple(x.strides[k] for x in arrays)) for k in batch]
+        return blocks_of(self._launch, arrays, axes, block, shared)
 
     def is_worth_sharing(self, nanoseconds: Int) -> bool:
         """Whether work that takes about this long gains from threads."""
@@ -113,6 +115,22 @@ class Planner:
         self.copy(x, room)
         return room
 
+    def contiguous(self, x: Strided, axes: int, order: Sequence[int] | None = None) -> Strided:
+        """x itself if its last `axes` axes are in C order, or else a packed copy in this `order`.
+
+        Where x is broadcast along an earlier axis, so is the copy.
+        """
+        outer = x.ndim - axes
+        inner = x.with_axes(range(outer, x.ndim))
+        if inner.is_contiguous or surely(x.size == 0):
+            strides = Strided.packed(0, inner.shape, x.dtype).strides
+            return replace(x, strides=(*x.strides[:outer], *strides))
+        distinct = x
+        for axis in range(outer):
+            if surely(x.strides[axis] == 0):
+                distinct = distinct.sliced(axis, 0, 1)
+        return self.packed(distinct, order).broadcast_to(x.shape)
+
     def read(self, array: Strided) -> Any:
         """An array's first int64, which a routine has just stored, as a size for what follows."""
         if array.dtype != np.int64:
@@ -136,21 +154,25 @@ class Planner:
             loop = self._launch.keep(compiled.loop())
             how = loop, self.target, len(outputs), True, self._launch
             arrays = (replace(x, core=0, has_split_core=False) for x in (*inputs, *outputs))
-            plan_elementwise(*how, *arrays, is_a_copy=formula is _COPY)
+            plan_elementwise(*how, *arrays)
 
     def copy(self, source: Strided, sink: Strided) -> None:
         """Copy an array to one of the same shape and dtype, in any layout."""
-        words = np.dtype(f"u{source.itemsize}")
-        source, sink = (replace(x, dtype=words) for x in (source, sink))
-        self.elementwise(_COPY, [source], [sink])
+        if self._links:
+            plan_copy(self._launch, self.target, source, sink)
 
     def turn_over(self, source: Strided, sink: Strided) -> None:
-        """The same from a matrix whose columns are contiguous to one whose rows are.
-
-        Their sizes may be those of a turn of a loop.
-        """
+        """Copy a matrix whose columns are contiguous to one whose rows are, as a single tile."""
         if self._links:
-            turn_over(self._launch, self.target, source, sink)
+            tile = Strided(0, _LARGE_TILE, (source.itemsize, source.strides[1]), source.dtype)
+            packer = self.packer(tile, sink.strides[0], is_cut=True)
+            packer.copy(source.address, sink.address, *source.shape)
+
+    def packer(
+        self, tile: Strided, pitch: Int, *, is_cut: bool = False, unpacks: bool = False
+    ) -> Packer:
+        """A packer of such tiles, to or from a buffer whose rows are `pitch` bytes apart."""
+        return Packer(self._launch, self.target, tile, pitch, is_cut=is_cut, unpacks=unpacks)
 
     def _call(
         self, recipe: Sequence[Any], addresses: Sequence[Int], sizes: Sequence[Int], rest: Arguments
@@ -161,13 +183,6 @@ class Planner:
         self._launch.keep((program, rest.tables))
         function = program.address() if self._links else 0
         self._launch.call(function, addresses, sizes, data=self.keep(rest.data()).address)
-
-
-def _same(x: Any) -> Any:
-    return x
-
-
-_COPY = Formula(_same)
 
 
 def run_plan(

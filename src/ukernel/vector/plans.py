@@ -15,7 +15,7 @@ from ukernel.runtime.prepared import Planned
 from ukernel.selectors import Selector
 from ukernel.vector.formula import Formula
 from ukernel.vector.planner import Planner
-from ukernel.vector.registration import targets
+from ukernel.vector.registration import for_each_target
 
 Plan = Callable[..., None]
 
@@ -86,6 +86,9 @@ def add_plans(
     `options` go to `registry.add`.
     """
     cores = getattr(operator, "cores", None)
-    for target, can_run in targets(capabilities):
+
+    def add(registry: Registry, target: Target, can_run: Selector) -> None:
         row = PlannedRow(target, prepare, cores, axes, in_place)
         registry.add(operator, f"{target.name}_{name}", when=when & can_run, prepare=row, **options)
+
+    for_each_target(registry, capabilities, add)

@@ -101,6 +101,22 @@ def _can_run(target: Target) -> Selector:
     return cpu(*target.features, arch=target.arch) & compiler
 
 
+def for_each_target(
+    registry: Registry,
+    capabilities: Collection[str],
+    add: Callable[[Registry, Target, Selector], None],
+) -> None:
+    """Call `add(registry, target, its selector)` for each of the `targets`.
+
+    A `Rows` puts that off until it is added to a real registry, since plugins may add targets.
+    """
+    if isinstance(registry, Rows):
+        registry.defer(lambda real: for_each_target(real, capabilities, add))
+        return
+    for target, can_run in targets(capabilities):
+        add(registry, target, can_run)
+
+
 def add_rows(
     registry: Registry,
     operator: Named,
@@ -121,7 +137,8 @@ def add_rows(
     `then` is a further condition, tested only once the CPU is known to suit. `any_size` says that
     the formula does not depend on the problem's sizes, so that one-shot calls can share it.
     """
-    for target, can_run in targets(capabilities):
+
+    def add(registry: Registry, target: Target, can_run: Selector) -> None:
         registry.add(
             operator,
             f"{target.name}_{name}",
@@ -133,6 +150,8 @@ def add_rows(
             takes=takes,
             cases=cases,
         )
+
+    for_each_target(registry, capabilities, add)
 
 
 def body(
@@ -182,16 +201,20 @@ class Rows(Registry):
     """A `registry=` for decorators that run on import, before a backend's hook has the real one."""
 
     def __init__(self) -> None:
-        self._added: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+        self._deferred: list[Callable[[Registry], object]] = []
 
-    def add(self, *implementation: Any, **options: Any) -> None:
-        """Keep a row for later."""
-        self._added.append((implementation, options))
+    def add(self, *arguments: Any, **options: Any) -> None:
+        """Keep an implementation for `add_to`."""
+        self.defer(lambda registry: registry.add(*arguments, **options))
+
+    def defer(self, register: Callable[[Registry], object]) -> None:
+        """Keep a function for `add_to` to call with the real registry."""
+        self._deferred.append(register)
 
     def add_to(self, registry: Registry) -> None:
-        """Add the rows that were kept."""
-        for implementation, options in self._added:
-            registry.add(*implementation, **options)
+        """Add all that was kept, for the targets that exist by now."""
+        for register in self._deferred:
+            register(registry)
 
 
 @functools.cache

@@ -1,0 +1,216 @@
+"""The micro-kernels that the packer copies with.
+
+Each has a ufunc loop's signature, `(addresses, dims, steps, data)`. The addresses are the source's
+and the destination's, and the steps are in bytes.
+"""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from ukernel.codegen.control import counting, when
+from ukernel.codegen.instructions import shuffle
+from ukernel.codegen.ir import Function
+from ukernel.codegen.jit import Program
+from ukernel.codegen.lanes import join, transpose
+from ukernel.codegen.memory import Pointer, pointer_parameters, word
+from ukernel.codegen.operations import at_most
+from ukernel.codegen.spans import Span, load, store
+from ukernel.codegen.targets import Target
+from ukernel.codegen.values import Vec
+from ukernel.process.lock import built_once
+
+#: The bytes that one load and store may move.
+PIECES = (1, 2, 4, 8, 16, 32)
+#: With no more runs than this in a row, the loop over the rows is the inner one.
+FEW_RUNS = 8
+_UNROLLED = 4
+_LOOKAHEAD = 128  # bytes along a column that a transposition prefetches
+
+
+class Runs(NamedTuple):
+    """What `copy_runs` is specialised for. A run is some bytes that are contiguous when packed."""
+
+    #: For each length that a run may have, the largest of the `PIECES` that fits in it.
+    pieces: tuple[int, ...]
+    #: Whether a run is exactly one piece.
+    is_one_piece: bool
+    #: The side on which a row's runs lie at listed offsets; or `None` if a row is a single run.
+    listed: Literal["source", "destination"] | None
+    #: If each run repeats one element of the source, that element's size; or else 0.
+    repeated: int
+
+
+@built_once
+def copy_runs(target: Target, runs: Runs) -> Program:
+    """Copy `dims[0]` rows, each of `dims[1]` runs of `dims[2]` bytes.
+
+    The steps lead from row to row. On one side, `data` lists the offsets of a row's runs, and on
+    the other they lie end to end.
+    """
+    fn, (arrays, dims, steps, offsets) = _kernel(target, "copy_runs")
+    source, destination = arrays.pointer(0), arrays.pointer(1)
+    rows, count, read_step, write_step = dims.word(0), dims.word(1), steps.word(0), steps.word(1)
+    length = word(fn, runs.pieces[0]) if runs.is_one_piece else dims.word(2)
+
+    def starts(index: Vec) -> tuple[Pointer, Pointer]:
+        """Where one of the first row's runs is read and written."""
+        if runs.listed == "source":
+            return source + offsets.word(index), destination + index * length
+        return source + index * length, destination + offsets.word(index)
+
+    def copy_all(piece: int) -> None:
+        def copy(row: Vec, read: Pointer, write: Pointer) -> None:
+            _copy_run(read + row * read_step, write + row * write_step, length, piece, runs)
+
+        # Unrolling pays for short runs, and takes too long to compile for every length at once.
+        is_short = runs.is_one_piece or piece < PIECES[-1]
+        unrolled = _UNROLLED if is_short and len(runs.pieces) == 1 else 1
+        if runs.listed is None:
+            for row in _unrolled(rows, unrolled):
+                copy(row, source, destination)
+            return
+        with when(count <= FEW_RUNS):
+            for index in counting(count):
+                ends = starts(index)
+                for row in _unrolled(rows, unrolled):
+                    copy(row, *ends)
+        with when(count > FEW_RUNS):
+            for row in counting(rows):
+                for index in _unrolled(count, unrolled):
+                    copy(row, *starts(index))
+
+    for piece in runs.pieces:
+        fits = length >= piece
+        with when(fits if piece == PIECES[-1] else fits & (length < 2 * piece)):
+            copy_all(piece)
+    return Program(fn)
+
+
+def _copy_run(read: Pointer, write: Pointer, length: Vec, piece: int, runs: Runs) -> None:
+    """Copy a run in pieces. The last piece ends with the run, so it overlaps the one before."""
+    element = None
+    if runs.repeated:
+        element = read.load(f"uint{8 * runs.repeated}").spread(piece // runs.repeated)
+
+    def copy_piece(offset: Vec | int) -> None:
+        (write + offset).store((read + offset).load("uint8", piece) if element is None else element)
+
+    copy_piece(0)
+    if runs.is_one_piece:
+        return
+    if piece == PIECES[-1]:
+        for offset in counting(length - piece, start=piece, step=piece):
+            copy_piece(offset)
+    copy_piece(length - piece)
+
+
+@built_once
+def list_offsets(target: Target) -> Program:
+    """Extend a list of `dims[0]` offsets by an outer axis, of `dims[1]` places a step apart."""
+    fn, (arrays, dims, steps, _) = _kernel(target, "list_offsets")
+    offsets, count, step = arrays.pointer(0), dims.word(0), steps.word(0)
+    offsets.store(word(fn, 0))
+    for place in counting(dims.word(1), start=1):
+        for i in counting(count):
+            (offsets + (place * count + i) * 8).store(offsets.word(i) + place * step)
+    return Program(fn)
+
+
+@built_once
+def shuffle_bytes(target: Target) -> Program:
+    """Copy `dims[0]` registers, a step apart, with their bytes in the order that `data` gives."""
+    fn, (arrays, dims, steps, data) = _kernel(target, "shuffle_bytes")
+    source, destination = arrays.pointer(0), arrays.pointer(1)
+    read_step, write_step, width = steps.word(0), steps.word(1), target.intrinsics["shuffle"].width
+    pattern = data.load("uint8", width)
+    for i in _unrolled(dims.word(0), _UNROLLED):
+        register = (source + i * read_step).load("uint8", width)
+        (destination + i * write_step).store(shuffle(register, pattern))
+    return Program(fn)
+
+
+@built_once
+def deinterleave(target: Target, itemsize: int, step: int) -> Program:
+    """Pack `dims[0]` rows of `dims[1]` elements that are `step` apart: one of the `QUICK_STEPS`."""
+    fn, (arrays, dims, steps, _) = _kernel(target, "deinterleave")
+    count, dtype, stride = dims.word(1), f"uint{8 * itemsize}", step * itemsize
+    lanes = target.width // itemsize
+    in_vectors = count & -lanes
+    for row in counting(dims.word(0)):
+        source, destination = (arrays.pointer(k) + row * steps.word(k) for k in range(2))
+        for i in counting(in_vectors, step=lanes):
+            vector = load(source + i * stride, stride, dtype, Span(0, lanes))
+            (destination + i * itemsize).store(vector)
+        for i in counting(count, start=in_vectors):
+            (destination + i * itemsize).store((source + i * stride).load(dtype))
+    return Program(fn)
+
+
+def square_side(target: Target, itemsize: int) -> int:
+    """The side of the squares that a transposition holds in registers."""
+    return min(16, max(target.width // itemsize, min(target.width // 4, 8)))
+
+
+@built_once
+def transpose_block(target: Target, itemsize: int, is_listed: bool, height: int) -> Program:
+    """Write `dims[0]` contiguous rows of `dims[1]` elements, from as many contiguous columns.
+
+    The steps are those between the columns, unless `data` lists their offsets, and between the
+    rows. The kernel takes `height` rows at a time: a `square_side`, or a smaller power of two.
+    """
+    fn, (arrays, dims, steps, offsets) = _kernel(target, "transpose_block")
+    source, destination = arrays.pointer(0), arrays.pointer(1)
+    rows, columns, column_step, row_step = dims.word(0), dims.word(1), steps.word(0), steps.word(1)
+    side, dtype = square_side(target, itemsize), f"uint{8 * itemsize}"
+
+    def column_at(top: Vec, column: Vec) -> Pointer:
+        offset = offsets.word(column) if is_listed else column * column_step
+        return source + top * itemsize + offset
+
+    def square(top: Vec, left: Vec, some_rows: Vec | None, some_columns: Vec | None) -> None:
+        """In part of a square, the last line stands in for those missing, and is stored last."""
+        corner = destination + (top * row_step + left * itemsize)
+        lines = []
+        for k in range(side):
+            place = k if some_columns is None else at_most(some_columns - 1, k)
+            line = column_at(top, left + place)
+            (line + _LOOKAHEAD).prefetch()
+            lines.append(load(line, itemsize, dtype, Span(0, side, some_rows)))
+        for k, row in reversed(list(enumerate(transpose(lines)))):
+            line = corner + row_step * (k if some_rows is None else at_most(some_rows - 1, k))
+            store(line, itemsize, row, Span(0, side, some_columns))
+
+    def strip(top: Vec, left: Vec) -> None:
+        """Smaller squares, side by side in each vector."""
+        columns = [column_at(top, left + k).load(dtype, height) for k in range(side)]
+        lines = [join(*columns[k::height]) for k in range(height)]
+        for k, row in enumerate(transpose(lines)):
+            (destination + ((top + k) * row_step + left * itemsize)).store(row)
+
+    is_small = (rows < height) | (columns < side)
+    for left in counting(columns, step=side):
+        with when(~is_small):
+            for top in counting(rows, step=height):
+                # The last tile along each axis overlaps the one before it.
+                corner = at_most(top, rows - height), at_most(left, columns - side)
+                if height == side:
+                    square(*corner, None, None)
+                else:
+                    strip(*corner)
+        with when(is_small):
+            for top in counting(rows, step=side):
+                square(top, left, at_most(rows - top, side), at_most(columns - left, side))
+    return Program(fn)
+
+
+def _kernel(target: Target, name: str) -> tuple[Function, list[Pointer]]:
+    fn = Function(target, name, "ptr", "ptr", "ptr", "ptr")
+    return fn, pointer_parameters(fn, 4)
+
+
+def _unrolled(count: Vec, times: int) -> Iterator[Vec]:
+    """The indices up to `count`, in a loop that is unrolled so many `times`: a power of two."""
+    if times > 1:
+        for first in counting(count & -times, step=times):
+            yield from (first + k for k in range(times))
+    yield from counting(count, start=count & -times if times > 1 else 0)

@@ -1,0 +1,225 @@
+"""How elementwise work and copies are cut into tiles, when the operands' layouts are awkward.
+
+A tile's columns are the output's last axes, as many as make a long row. Its rows run along the next
+axis; or, if an input is transposed, along the axis on which that input's elements are closest, so
+that whole cache lines are both read and written.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ukernel.core.dtypes import DType
+from ukernel.core.sizes import least, most
+from ukernel.core.strided import Axis, Strided
+from ukernel.planning.conditions import (
+    Bool,
+    Int,
+    cases,
+    first_of,
+    is_farther,
+    maybe,
+    select,
+    surely,
+)
+from ukernel.planning.launch import Launch
+from ukernel.planning.partition import ceil_div, length_of, partition
+
+#: The elements of a tile. A few operands' tiles fit in the first cache together.
+TILE = 2048
+#: The columns take in further axes until they have about this many elements.
+LONG_ROW = 256
+#: Rows that are shorter than this are worth joining, if an operand has to be packed anyway.
+SHORT_ROW = 64
+_COLUMN_BYTES = 256  # what a transposing tile reads of each column: a few cache lines
+_SQUARE = 16  # a multiple of the side of the squares that every target transposes
+_MAX_OPEN_COLUMN_AXES = 4  # each costs a branch on the tape
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Tiles of up to `height` places along `rows`, and all of the `columns`.
+
+    With `places`, a tile has only that many along the first of the columns, which is then among
+    the `outer` axes too. If the tiling `is_flat`, a packed tile is taken as one long row.
+    """
+
+    outer: Sequence[Axis]
+    rows: Axis
+    columns: Sequence[Axis]
+    height: Int
+    is_flat: bool
+    places: Int | None = None
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether the tiles of one row differ in their columns."""
+        return self.places is not None
+
+    def tile(self, operand: int, dtype: DType) -> Strided:
+        """The shape and strides of an operand's largest tile."""
+        shape = [self.height, *(axis.length for axis in self.columns)]
+        if self.places is not None:
+            shape[1] = self.places
+        strides = [axis.strides[operand] for axis in (self.rows, *self.columns)]
+        return Strided(0, tuple(shape), tuple(strides), dtype)
+
+    def pitch(self, itemsize: int) -> Int:
+        """The bytes between a buffer's rows. Padding keeps a column's lines in different sets."""
+        width = length_of(self.columns)
+        if self.places is not None:
+            width = self.places * length_of(self.columns[1:]) + _SQUARE
+        return width * itemsize
+
+    def strips(
+        self, launch: Launch, addresses: Sequence[Int], shared: Bool
+    ) -> Iterator[tuple[list[Int], Int, Int]]:
+        """Loop over the strips of tiles that lie below each other: (addresses, rows, width)."""
+        block = [self.places if self._is_cut(axis) else 1 for axis in self.outer]
+        axes = [*self.outer, self.rows]
+        for here, lengths in partition(launch, addresses, axes, [*block, None], shared):
+            width = length_of(self.columns)
+            for axis, length in zip(self.outer, lengths, strict=False):
+                if self._is_cut(axis):
+                    width = length * length_of(self.columns[1:])
+            yield here, lengths[-1], width
+
+    def tiles(
+        self, launch: Launch, addresses: Sequence[Int], rows: Int
+    ) -> Iterator[tuple[list[Int], Int]]:
+        """Loop over the tiles of a strip that has so many rows: (addresses, height)."""
+        strip = self.rows._replace(length=rows)
+        for here, (height,) in partition(launch, addresses, [strip], [self.height]):
+            yield here, height
+
+    def _is_cut(self, axis: Axis) -> bool:
+        return self.is_cut and axis is self.columns[0]
+
+
+def tilings(
+    launch: Launch, operands: Sequence[Strided], axes: Sequence[Axis], inputs: int, joins: Bool
+) -> Iterator[Tiling]:
+    """Give the tiling that suits the layout, in a branch of its own if open sizes decide that.
+
+    The first `inputs` operands are read. `joins` says whether the last axis is too short to be
+    taken by itself.
+    """
+    for k in range(inputs):
+        if _is_transposed(axes, k, operands[k].itemsize):
+            yield _transposing(operands, axes, inputs, lead=k)
+            return
+    if len(axes) == 1:
+        yield _in_order(axes, column_axes=0, is_flat=True)
+        return
+    kinds = ("short rows", joins), ("long rows", axes[-1].length >= TILE), ("whole rows", True)
+    for kind in first_of(kinds):
+        if kind == "short rows":
+            yield from _joining(launch, axes, column_axes=1)
+        elif kind == "long rows":
+            yield _in_order(axes, column_axes=0, is_flat=True)
+        else:
+            yield _in_order(axes, column_axes=1, is_flat=False)
+
+
+def closest_axis(lengths: Sequence[Int], strides: Sequence[Int]) -> int:
+    """The axis along which an array moves least, if it moves; or else the last."""
+    moving = [
+        k for k in range(len(lengths)) if not (surely(lengths[k] == 1) or surely(strides[k] == 0))
+    ]
+    closest = moving[-1] if moving else len(lengths) - 1
+    for k in reversed(moving[:-1]):
+        if is_farther(strides[closest], strides[k]):
+            closest = k
+    return closest
+
+
+def is_packed(axes: Sequence[Axis], operand: int, itemsize: int) -> Bool:
+    """Whether an operand is contiguous along these axes."""
+    holds: Bool = True
+    pitch: Int = itemsize
+    for axis in reversed(axes):
+        if not surely(axis.strides[operand] == pitch):
+            holds = holds & ((axis.strides[operand] == pitch) | (axis.length == 1))
+        pitch *= axis.length
+    return holds
+
+
+def _closest(axes: Sequence[Axis], operand: int) -> int:
+    return closest_axis([axis.length for axis in axes], [axis.strides[operand] for axis in axes])
+
+
+def _is_transposed(axes: Sequence[Axis], operand: int, itemsize: int) -> bool:
+    """Whether tiles in the output's order would use only part of each cache line that they read."""
+    stride = axes[-1].strides[operand]
+    if maybe(stride == 0) or surely(stride == itemsize):
+        return False
+    if len(axes) > 2 and surely(axes[-2].strides[operand] == 0) and maybe(axes[-2].length >= 4):
+        return False  # its row is packed once for many of the output's
+    closest = _closest(axes, operand)
+    width = length_of(axes[closest + 1 :])
+    return maybe(width >= _SQUARE) and maybe(axes[closest].length * width >= LONG_ROW)
+
+
+def _transposing(
+    operands: Sequence[Strided], axes: Sequence[Axis], inputs: int, lead: int
+) -> Tiling:
+    """Tiles whose rows run along the `lead` input's closest axis, in the order of its memory."""
+    closest = _closest(axes, lead)
+
+    def outputs_are_packed(first: int) -> bool:
+        outputs = range(inputs, len(operands))
+        return all(surely(is_packed(axes[first:], k, operands[k].itemsize)) for k in outputs)
+
+    first = len(axes) - 1
+    while first > closest + 1 and surely(length_of(axes[first:]) < LONG_ROW):
+        if not outputs_are_packed(first - 1):
+            break
+        first -= 1
+    rows, columns = axes[closest], axes[first:]
+    outer = [axis for axis in axes[:first] if axis is not rows]
+    width = most(length_of(columns), 1)
+    height = _even_share(rows.length, most(_COLUMN_BYTES // operands[lead].itemsize, TILE // width))
+
+    is_flat = first == closest + 1 and surely(width < SHORT_ROW) and outputs_are_packed(closest)
+    places = None
+    if not is_flat:
+        widest = most(TILE // height, LONG_ROW // 2) // most(length_of(columns[1:]), 1)
+        places = _even_share(columns[0].length, most(widest, 1))
+        outer.append(columns[0])
+
+    def compare(a: Axis, b: Axis) -> int:
+        return -1 if is_farther(a.strides[lead], b.strides[lead]) else 0
+
+    outer.sort(key=functools.cmp_to_key(compare))
+    return Tiling(outer, rows, columns, height, is_flat, places)
+
+
+def _joining(launch: Launch, axes: Sequence[Axis], column_axes: int) -> Iterator[Tiling]:
+    """Flat tiles, whose columns take in one axis after another as long as they stay short."""
+    can_grow: Bool = False
+    if column_axes + 1 < len(axes):
+        can_grow = length_of(axes[-column_axes - 1 :]) < LONG_ROW
+    if column_axes >= _MAX_OPEN_COLUMN_AXES:
+        can_grow = surely(can_grow)
+    for grows in cases(can_grow):
+        if grows:
+            yield from _joining(launch, axes, column_axes + 1)
+        else:
+            yield _in_order(axes, column_axes, is_flat=True)
+
+
+def _in_order(axes: Sequence[Axis], column_axes: int, is_flat: bool) -> Tiling:
+    """Tiles that follow the output's memory. The last `column_axes` must fit in a tile."""
+    first = len(axes) - column_axes
+    rows, columns = axes[first - 1], axes[first:]
+    height = TILE // most(length_of(columns), 1)
+    if is_flat:  # such a tile is then a whole number of vectors, or nearly
+        multiple = select(height >= 64, 64, 8)
+        height = height // multiple * multiple
+    return Tiling(axes[: first - 1], rows, columns, most(least(height, rows.length), 1), is_flat)
+
+
+def _even_share(total: Int, longest: Int) -> Int:
+    """The length of each of as few equal parts as can be, rounded up to whole squares."""
+    each = ceil_div(total, most(ceil_div(total, longest), 1))
+    return most(least(least(ceil_div(each, _SQUARE) * _SQUARE, longest), total), 1)

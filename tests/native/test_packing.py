@@ -1,0 +1,135 @@
+"""The packer and the partitioner, through the planner's methods."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+from helpers import assert_same, needs_simd, shuffled_in_memory
+
+from ukernel import vector
+from ukernel.planning import launch
+from ukernel.testing.memory import Guarded
+
+pytestmark = needs_simd
+
+
+@pytest.fixture
+def kernels_used(monkeypatch):
+    """The names of the copy kernels that plans ask for."""
+    names, function = set(), launch.Launch.function
+
+    def noting(self, build, *key, **more):
+        names.add(build.__name__)
+        return function(self, build, *key, **more)
+
+    monkeypatch.setattr(launch.Launch, "function", noting)
+    return names
+
+
+def guarded(shape, dtype, seed=0):
+    array = Guarded(shape, np.dtype(dtype)).array
+    array[...] = np.random.default_rng(seed).integers(1, 250, shape)
+    return array
+
+
+def copy(planner, source, sink):
+    planner.copy(source, sink)
+
+
+# The shape of an array that ends at a guard page, a view of it, and the kernels that copy that.
+STRATEGIES = {
+    "contiguous": ((5000,), lambda x: x, {"copy_runs"}),
+    "every other": ((70, 61), lambda x: x[:, ::2], {"deinterleave"}),
+    "reversed": ((4999,), lambda x: x[::-1], {"deinterleave"}),
+    "far apart": ((9001,), lambda x: x[::19], {"copy_runs"}),
+    "repeated pairs": (
+        (999, 1),
+        lambda x: np.broadcast_to(x, (999, 2)),
+        {"shuffle_bytes", "copy_runs"},
+    ),
+    "padded rows": ((99, 23), lambda x: x[:, 2:], {"copy_runs"}),
+    "repeated column": ((99, 1), lambda x: np.broadcast_to(x, (99, 21)), {"copy_runs"}),
+    "transposed": ((301, 70), np.transpose, {"transpose_block"}),
+    "four long rows": ((1001, 4), np.transpose, {"deinterleave"}),
+    "few long rows": ((1001, 6), np.transpose, {"transpose_block"}),
+    "reversed axes": ((9, 11, 13), np.transpose, {"transpose_block", "list_offsets"}),
+    "few columns": ((3, 1001), np.transpose, {"copy_runs", "list_offsets"}),
+}
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32"])
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_each_strategy_is_reached_and_stays_within_its_arrays(name, dtype, kernels_used):
+    shape, view, expected_kernels = STRATEGIES[name]
+    source = view(guarded(shape, dtype))
+    sink = Guarded(source.shape, source.dtype)
+    vector.run_plan(copy, source, sink.array)
+    assert kernels_used == expected_kernels
+    assert_same(sink.array, source)
+    assert not sink.was_written_around()
+
+
+@pytest.mark.parametrize(("dtype", "threads"), [("uint8", 1), ("uint16", 1), ("float64", 3)])
+def test_a_copy_between_any_layouts_writes_only_the_sink(dtype, threads):
+    random = np.random.default_rng(threads)
+    for trial in range(60):
+        shape = random.choice([1, 2, 3, 5, 12, 17, 33, 70, 300], random.integers(1, 5))
+        if shape.prod() > 200_000:
+            continue
+        values = random.integers(1, 250, shape).astype(dtype)
+        source, sink = (shuffled_in_memory(random, values) for _ in range(2))
+        sink.base[...] = 0
+        vector.run_plan(copy, source, sink, threads=threads)
+        assert_same(sink, values, trial)
+        assert np.count_nonzero(sink.base) == values.size
+
+
+@pytest.mark.parametrize("shape", [(2, 50), (5, 3), (37, 41)])
+def test_unpacking_transposes(shape):
+    def plan(planner, buffer, out):
+        packer = planner.packer(out, buffer.strides[0], unpacks=True)
+        packer.copy(buffer.address, out.address, out.shape[0])
+
+    buffer, out = guarded(shape, "float32"), Guarded(shape[::-1], np.dtype("float32"))
+    vector.run_plan(plan, buffer, out.array.T)
+    assert_same(out.array.T, buffer)
+    assert not out.was_written_around()
+
+
+def test_contiguous_copies_only_what_it_must():
+    seen = []
+
+    def plan(planner, x, out):
+        dense = planner.contiguous(x, 2)
+        seen.append((dense.address is x.address, dense.strides))
+        planner.copy(dense, out)
+
+    values = guarded((3, 5, 5), "float32")
+    for x in values[::2], np.broadcast_to(values[0].T, (2, 5, 5)):
+        out = np.zeros(x.shape, x.dtype)
+        vector.run_plan(plan, x, out)
+        assert_same(out, x)
+    assert seen == [(True, (200, 20, 4)), (False, (0, 20, 4))]
+
+
+@vector.routine
+def count_visits(visits, tallest):
+    for row in vector.loop(visits.shape[0]):
+        for column in vector.loop(visits.shape[1]):
+            visits[row, column] += 1
+            tallest[row, column] = visits.shape[0]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("block", [[None, None], [4, None], [3, 7]], ids=str)
+def test_a_partition_visits_every_place_once(block, threads):
+    def plan(planner, *arrays):
+        for parts in planner.partition(arrays, block, shared=True):
+            count_visits(planner, *parts)
+
+    for shape in itertools.product([1, 2, 13], [0, 1, 5, 30], [1, 50]):
+        visits, tallest = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        vector.run_plan(plan, visits, tallest, threads=threads)
+        assert (visits == 1).all(), shape
+        assert (tallest <= (block[0] or math.inf)).all(), shape
