@@ -35,7 +35,7 @@ def normal(*shape, name="float32"):
 
 
 def results(op, *inputs, **params):
-    """What each row gives: the vector rows, and the reference."""
+    """What each matching implementation gives, the reference included."""
     return [kernel.run(*inputs) for kernel in kernels(op, *inputs, **params)]
 
 
@@ -82,7 +82,7 @@ def test_dtype_is_that_of_the_terms_and_the_result(given, wanted):
         )
 
 
-def test_what_has_no_vector_row_runs_on_the_reference():
+def test_what_has_no_simd_implementation_runs_on_the_reference():
     assert uk.sum(np.array([1j, 2])) == 2 + 1j
     assert uk.sum([1.5, 2.5], dtype="int32") == 3
     assert uk.mean([1, 2], dtype="int32") == 1
@@ -367,8 +367,8 @@ def test_a_weight_keeps_its_digits_beside_float64_and_is_rounded_beside_float32(
     for name in ("float64", "float32"):
         x = np.ones(3, name)
         for given in (weight, np.array(weight)):
-            for row in (None, "reference"):
-                kernel = uk.rms_norm.configure(x, weight=given, eps=0, kernel=row)
+            for name_of_kernel in (None, "reference"):
+                kernel = uk.rms_norm.configure(x, weight=given, eps=0, kernel=name_of_kernel)
                 assert_same(kernel.run(x), np.array(weight, name))
         assert_same(uk.rms_norm(x, np.array(weight), eps=0), np.array(weight, name))
 
@@ -380,7 +380,7 @@ def test_several_axes_must_match_one_by_one():
 
 
 @each([uk.layer_norm, uk.rms_norm])
-def test_a_float64_weight_is_rounded_and_keeps_the_vector_row(op):
+def test_a_float64_weight_is_rounded_and_keeps_the_simd_implementation(op):
     x, weight = normal(5, 70), normal(70, name="float64")
     assert_same(best(op, x, weight), best(op, x, weight.astype(np.float32)))
 
@@ -464,10 +464,10 @@ def test_several_axes_in_any_order_of_memory(order):
 def test_a_long_row_in_several_axes_has_the_bits_of_its_copy(shape, threads):
     whole = np.random.default_rng(0).normal(size=shape).astype(np.float32)
     axes = (1, 2, 3) if len(shape) == 4 else None
-    turned = np.ascontiguousarray(whole.swapaxes(-1, -2)).swapaxes(-1, -2)
+    transposed = np.ascontiguousarray(whole.swapaxes(-1, -2)).swapaxes(-1, -2)
     with uk.use(threads=threads):
         for x, op in itertools.product(
-            [turned, whole[..., 1:], whole[..., ::-2]], [uk.mean, uk.min]
+            [transposed, whole[..., 1:], whole[..., ::-2]], [uk.mean, uk.min]
         ):
             assert np.array_equal(op(x, axes), op(x.copy(), axes))
 
@@ -503,9 +503,11 @@ def test_long_lines_are_summed_by_themselves_in_any_layout(shape, threads):
             assert_same(uk.mean(given, (1, 2)), uk.mean(x, (1, 2)))
             assert_same(uk.softmax(given, (1, 2)), uk.softmax(x, (1, 2)))
         cube = np.stack([x, x], axis=2)  # whose last axes merge, and whose first does not
-        turned = np.ones((*cube.shape[:1:-1], *cube.shape[:2]), np.float32).transpose(2, 3, 1, 0)
+        transposed = np.ones((*cube.shape[:1:-1], *cube.shape[:2]), np.float32).transpose(
+            2, 3, 1, 0
+        )
         axes = (1, 2, 3)
-        assert_same(uk.vecdot(cube[:, ::-1], turned, axis=axes), uk.sum(cube[:, ::-1], axes))
+        assert_same(uk.vecdot(cube[:, ::-1], transposed, axis=axes), uk.sum(cube[:, ::-1], axes))
         assert_same(uk.fuse(lambda y: uk.sum(y + 0, (1, 2)))(x), expected)
 
 
@@ -514,7 +516,7 @@ def test_long_lines_are_summed_by_themselves_in_any_layout(shape, threads):
 @pytest.mark.parametrize("name", ["float32", "uint8", "bool"])
 @pytest.mark.slow
 def test_a_search_may_end_early_but_finds_the_first(op, name, threads):
-    settling = {
+    deciding = {
         "float32": np.nan,
         "uint8": 255 * (op is not uk.argmin),
         "bool": op is not uk.argmin,
@@ -522,7 +524,7 @@ def test_a_search_may_end_early_but_finds_the_first(op, name, threads):
     lesser = -5 if op is uk.argmin else 250
     plain = np.random.default_rng(0).integers(9, 99, 300_000).astype(name)
     plain = np.full_like(plain, op is uk.argmin) if name == "bool" else plain
-    values = [settling[name], *[abs(lesser) if name == "uint8" else lesser] * (name != "bool")]
+    values = [deciding[name], *[abs(lesser) if name == "uint8" else lesser] * (name != "bool")]
     with uk.use(threads=threads):
         for first, value in itertools.product([0, 1023, 1024, 17_000, 299_998], values):
             x = plain.copy()

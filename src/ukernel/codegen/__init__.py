@@ -1,3 +1,7 @@
-"""Typed values that write LLVM IR, the loops built from them, and their compilation."""
+"""The code generator: typed values that emit LLVM IR, control flow over them, and the JIT.
 
-from ukernel.codegen import conversions  # noqa: F401 (it completes Vec)
+Start with `ir` (a function under construction) and `values` (`Vec`). `ukernel.vector` is the public
+language that is built on this package.
+"""
+
+from ukernel.codegen import conversions  # noqa: F401 (importing it defines Vec.to)

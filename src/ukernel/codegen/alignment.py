@@ -1,4 +1,4 @@
-"""Memory that starts on a cache line."""
+"""Allocates NumPy arrays that start on a cache line, for workspaces and packed weights."""
 
 import math
 
@@ -10,6 +10,6 @@ CACHE_LINE = 64  # bytes
 
 
 def aligned(shape: tuple[int, ...], dtype: DType, boundary: int = CACHE_LINE) -> Array:
-    """An empty array whose address is a multiple of `boundary`."""
+    """Allocate an uninitialized array whose address is a multiple of `boundary`."""
     memory = np.empty(math.prod(shape) * dtype.itemsize + boundary, np.uint8)
     return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % boundary)

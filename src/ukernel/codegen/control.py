@@ -11,48 +11,49 @@ from ukernel.codegen.memory import Index, Pointer, word
 from ukernel.codegen.values import Vec, alike
 from ukernel.core.dtypes import bits
 
-_Held = TypeVar("_Held", Vec, Pointer)
+_Value = TypeVar("_Value", Vec, Pointer)
 
 
-class Variable(Generic[_Held]):
-    """A value that can be assigned. LLVM keeps it in a register."""
+class Variable(Generic[_Value]):
+    """A mutable value, which outlives loops and branches. LLVM promotes it to a register."""
 
-    def __init__(self, initial: _Held) -> None:
-        self._model: _Held = initial
+    def __init__(self, initial: _Value) -> None:
+        self._initial: _Value = initial
         with initial.fn.prologue():
             self._slot = initial.fn.emit(f"alloca {initial.type}")
         self.value = initial
 
     @property
-    def value(self) -> _Held:
-        """What was last assigned. A scalar that is assigned to a vector fills every lane."""
-        ref = self._model.fn.emit(f"load {self._model.type}, ptr {self._slot}")
-        return dataclasses.replace(self._model, ref=ref)
+    def value(self) -> _Value:
+        """The value that was last assigned. A scalar assigned to a vector is broadcast."""
+        ref = self._initial.fn.emit(f"load {self._initial.type}, ptr {self._slot}")
+        return dataclasses.replace(self._initial, ref=ref)
 
     @value.setter
-    def value(self, new: _Held) -> None:
-        if isinstance(self._model, Vec):
-            new = alike(new, self._model)[0]
-        if new.type != self._model.type:
-            raise TypeError(f"a variable of {self._model.type} cannot hold {new.type}")
-        self._model.fn.write(f"store {typed(new)}, ptr {self._slot}")
+    def value(self, new: _Value) -> None:
+        if isinstance(self._initial, Vec):
+            new = alike(new, self._initial)[0]
+        if new.type != self._initial.type:
+            raise TypeError(f"a variable of {self._initial.type} cannot hold {new.type}")
+        self._initial.fn.write(f"store {typed(new)}, ptr {self._slot}")
 
 
 @contextlib.contextmanager
 def when(condition: Vec, rarely: bool = False) -> Iterator[None]:
-    """The code inside runs if a scalar condition holds."""
+    """Run the enclosed code if a scalar condition holds. `rarely` marks the branch as cold."""
     fn = condition.fn
     inside, after = fn.label(), fn.label()
-    odds = ', !prof !{!"branch_weights", i32 1, i32 1000}' if rarely else ""
+    weights = ', !prof !{!"branch_weights", i32 1, i32 1000}' if rarely else ""
     with fn.scope(is_loop=False):
-        fn.write(f"br {_scalar_mask(condition)}, label %{inside}, label %{after}{odds}\n{inside}:")
+        branch = f"br {_scalar_mask(condition)}, label %{inside}, label %{after}{weights}"
+        fn.write(f"{branch}\n{inside}:")
         yield
     fn.write(f"br label %{after}\n{after}:")
 
 
 @contextlib.contextmanager
 def as_long_as(fn: Function, condition: Callable[[], Vec]) -> Iterator[None]:
-    """The code inside repeats while the condition holds."""
+    """Repeat the enclosed code while `condition()` holds: a `while` loop."""
     test, inside, after = fn.label(), fn.label(), fn.label()
     with fn.scope(is_loop=True):
         fn.write(f"br label %{test}\n{test}:")
@@ -77,15 +78,19 @@ def counting(stop: Vec, start: Index = 0, step: Index = 1) -> Iterator[Vec]:
 
 
 def usually(doubt: Vec, guess: Vec, exact: Callable[[], Vec]) -> Vec:
-    """`guess` if no bit of `doubt` is set in any lane; else `exact()`, which only then is run."""
+    """Return the fast `guess`, unless a bit of `doubt` is set in any lane.
+
+    In that case a cold branch computes `exact()` for the whole vector.
+    """
     result = Variable(guess.spread(guess.lanes or doubt.lanes or guess.fn.lanes))
-    with when(any_lane(doubt if doubt.dtype == "bool" else _set_bits(doubt) != 0), rarely=True):
+    doubtful_lanes = doubt if doubt.dtype == "bool" else _or_of_registers(doubt) != 0
+    with when(any_lane(doubtful_lanes), rarely=True):
         result.value = alike(exact(), result.value)[0]
     return result.value
 
 
-def _set_bits(x: Vec) -> Vec:
-    """The bits that are set in any lane, in one register, since joining masks is slower."""
+def _or_of_registers(x: Vec) -> Vec:
+    """Fold x into one register by bitwise or, which is faster than joining a mask from each."""
     x = x.view(f"uint{bits(x.dtype)}")
     while x.lanes and x.lanes % 2 == 0 and x.lanes > x.fn.target.lanes(x.dtype):
         low, high = split(x, x.lanes // 2)

@@ -1,4 +1,4 @@
-"""`Vec.to`: conversions that round once and saturate, with no call to a helper."""
+"""Implements `Vec.to`. Conversions round once, saturate, and call no run-time library."""
 
 import functools
 
@@ -7,12 +7,15 @@ from ukernel.codegen.instructions import nearest, packed
 from ukernel.codegen.ir import typed
 from ukernel.codegen.lanes import instruction
 from ukernel.codegen.operations import at_least, at_most, isnan, rint
+from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec, llvm_type, shaped, where
 from ukernel.core.dtypes import FLOATS, HALF_FLOATS, bits, limits
 
+_FLOAT32_QUIET_BIT = 0x400000
+
 
 def convert(x: Vec, dtype: str) -> Vec:
-    """x as `dtype`."""
+    """Convert x to `dtype`."""
     llvm_type(dtype)  # refuses a dtype that vectors cannot hold
     if x.dtype == dtype:
         return x
@@ -26,20 +29,32 @@ def convert(x: Vec, dtype: str) -> Vec:
         return _round_to_integer(x, dtype) if x.is_float else _saturate(x, dtype)
     if x.is_float:
         return x.cast("fpext" if dtype == "float64" else "fptrunc", dtype)
-    x = x.wrap("int32") if bits(x.dtype) < 32 else x
-    converted = functools.partial(x.cast, "sitofp" if x.is_signed else "uitofp", dtype)
-    if x.dtype != "int64" or not x.lanes or x.fn.target.name != "avx2":
-        return converted()
-    # AVX2 converts these a lane at a time, and most fit 32 bits.
-    return usually((x + 2**31).view("uint64") >> 32, x.wrap("int32").to(dtype), converted)
+    return _integer_to_float(x, dtype)
 
 
 def in_any_order(x: Vec, dtype: str) -> tuple[Vec, list[int]]:
-    """`(y, places)` such that `y.pick(places)` is `x.to(dtype)`. Some targets give y more quickly.
+    """Convert x to `dtype`, leaving its lanes in whichever order is fastest on this target.
 
-    Neighbouring lanes stay together, in aligned groups of four.
+    Returns `(y, places)` such that `y.pick(places)` is `x.to(dtype)`. Neighbouring lanes stay
+    together, in aligned groups of four.
     """
     return packed(x, dtype) or (x.to(dtype), list(range(x.lanes or 1)))
+
+
+def _integer_to_float(x: Vec, dtype: str) -> Vec:
+    if bits(x.dtype) < 32:
+        x = x.wrap("int32")
+    convert_exactly = functools.partial(x.cast, "sitofp" if x.is_signed else "uitofp", dtype)
+    if x.dtype != "int64" or not x.lanes or _converts_int64_vectors(x.fn.target):
+        return convert_exactly()
+    # The target would convert one lane at a time, but most such values fit 32 bits.
+    bits_beyond_int32 = (x + 2**31).view("uint64") >> 32
+    return usually(bits_beyond_int32, x.wrap("int32").to(dtype), convert_exactly)
+
+
+def _converts_int64_vectors(target: Target) -> bool:
+    """Whether one instruction converts a vector of int64 to floats. On x86 that is AVX-512DQ's."""
+    return target.arch != "x86_64" or "avx512dq" in target.features
 
 
 def _widen_half(x: Vec) -> Vec:
@@ -60,14 +75,18 @@ def _narrow_to_half(x: Vec, dtype: str) -> Vec:
         ref = x.fn.compute(f"fptrunc {typed(x)} to {half}")
         return x.emit(f"bitcast {half} {ref} to {llvm_type(dtype, x.lanes)}", dtype)
     word = x.view("uint32")
-    rounded = word + 0x7FFF + (word >> 16 & 1)
-    return (where(isnan(x), word | 0x400000, rounded) >> 16).wrap("uint16").view(dtype)
+    # bfloat16 is the high half of a float32. Adding its last bit makes a tie round to even.
+    rounded = word + 0x7FFF + ((word >> 16) & 1)
+    # A NaN whose payload is all in the low half would become infinite, so it is made quiet.
+    word = where(isnan(x), word | _FLOAT32_QUIET_BIT, rounded)
+    return (word >> 16).wrap("uint16").view(dtype)
 
 
 def _float32_to_odd(x: Vec) -> Vec:
-    """Keep "there was a remainder" in the last bit, so that the next rounding is right."""
+    """Round to odd: an inexact result has its last bit set, so a second rounding is correct."""
     rounded = x.to("float32")
-    overshot, fell_short = abs(rounded.to("float64")) > abs(x), abs(rounded.to("float64")) < abs(x)
+    magnitude = abs(rounded.to("float64"))
+    overshot, fell_short = magnitude > abs(x), magnitude < abs(x)
     toward_zero = rounded.view("uint32") - overshot.wrap("uint32")
     return (toward_zero | (overshot | fell_short).wrap("uint32")).view("float32")
 
@@ -82,17 +101,22 @@ def _round_to_integer(x: Vec, dtype: str) -> Vec:
         # x86 gives the lowest int32 for what is out of range, so only the top needs a bound.
         return _saturate(where(isnan(x), 0, nearest(at_most(x, high))), dtype)
     whole = rint(at_least(where(isnan(x), 0, x), low))
-    return where(whole >= high + 1, high, whole.cast("fptosi" if low else "fptoui", dtype))
+    to_integer = "fptosi" if low < 0 else "fptoui"
+    return where(whole >= high + 1, high, whole.cast(to_integer, dtype))
 
 
 def _saturate(x: Vec, dtype: str) -> Vec:
     if out_of_order := packed(x, dtype):
-        return Vec.pick(*out_of_order)
+        saturated, places = out_of_order
+        return saturated.pick(places)
     if x.dtype == "int32" and bits(dtype) == 8:  # NEON saturates only to half the width
         x = _saturate(x, "int16")
-    (low, high), (lowest, highest) = limits(dtype), limits(x.dtype)
-    x = at_least(x, low) if low > lowest else x
-    x = at_most(x, high) if high < highest else x
+    low, high = limits(dtype)
+    source_low, source_high = limits(x.dtype)
+    if low > source_low:
+        x = at_least(x, low)
+    if high < source_high:
+        x = at_most(x, high)
     return x.wrap(dtype)
 
 

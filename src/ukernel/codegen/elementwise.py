@@ -1,12 +1,13 @@
-"""The loop around an elementwise body.
+"""Generates the loop around an elementwise body.
 
 It has the signature of a NumPy ufunc's inner loop, with a second dimension: `dims[1]` rows, whose
-steps follow the elements' steps. An input's step is its item size, or 0 to repeat one element.
-`dims[2]` is the bytes read and written by the whole run, of which this call may be a part.
+steps follow the elements' steps. An input's step is its item size, or 0 to broadcast one element.
+`dims[2]` counts the bytes that the whole run reads and writes; this call may be one part of it.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ukernel.codegen.alignment import CACHE_LINE
 from ukernel.codegen.control import Variable, as_long_as, counting, when
@@ -18,16 +19,25 @@ from ukernel.core.dtypes import bits
 
 Body = Callable[..., Vec | tuple[Vec, ...]]
 
-_WORTH_ALIGNING = 4096  # bytes of output in a row
-_WORTH_PREFETCHING = 16 << 20  # bytes in the whole run
-_WORTH_STREAMING = 24 << 20  # below this, an output's next reader gains more from finding it cached
-_LONG_ENOUGH_TO_STREAM = 32 << 10  # bytes; a line that a row's ends share is slow to stream
-_PREFETCH_AHEAD = 8192  # bytes; the CPU's own prefetcher stops at the end of each page
+# Aligning the stores takes a second sweep, which only a row with this many bytes of output repays.
+_MIN_BYTES_TO_ALIGN = 4096
+# A run that touches this many bytes is unlikely to be in the last cache, so its loads prefetch.
+_MIN_BYTES_TO_PREFETCH = 16 << 20
+# Below this, the output's next reader gains more from finding it cached than streaming would save.
+_MIN_BYTES_TO_STREAM = 24 << 20
+# A cache line that two rows share is slow to stream, so short rows use ordinary stores.
+_MIN_ROW_BYTES_TO_STREAM = 32 << 10
+# The CPU's own prefetcher stops at the end of each page, so software looks two pages ahead.
+_PREFETCH_DISTANCE = 8192
 
 
 def lanes_for(target: Target, dtypes: Sequence[str]) -> int:
-    """Elements per iteration: a whole register of the narrowest dtype, and two of float32."""
-    return target.width // min(2, *(bits(dtype) // 8 for dtype in dtypes))
+    """Return the elements in one iteration: a register of bytes, or else of 16-bit elements.
+
+    So float32 takes two registers at a time, which hides some of a body's latency.
+    """
+    narrowest = min(bits(dtype) // 8 for dtype in dtypes)
+    return target.width // min(narrowest, 2)
 
 
 def elementwise_loop(
@@ -37,7 +47,7 @@ def elementwise_loop(
     outputs: Sequence[str],
     bind: Callable[[Pointer], Body],
 ) -> Function:
-    """The loop for these dtypes. `bind` reads the data pointer, and returns the body."""
+    """Generate the loop for these dtypes. `bind` reads the data pointer, and returns the body."""
     fn = Function(target, "loop", "ptr", "ptr", "ptr", "ptr")
     fn.lanes = lanes
     arrays, dims, steps, data = pointer_parameters(fn, 4)
@@ -45,53 +55,47 @@ def elementwise_loop(
     with fn.prologue():
         body = bind(data)
         length, rows, touched = dims.word(0), dims.word(1), dims.word(2)
-        is_large, is_huge = touched >= _WORTH_PREFETCHING, touched >= _WORTH_STREAMING
+        prefetches = touched >= _MIN_BYTES_TO_PREFETCH
+        may_stream = touched >= _MIN_BYTES_TO_STREAM
         starts = [arrays.pointer(k) for k in range(len(dtypes))]
         pitches = [steps.word(len(dtypes) + k) for k in range(len(dtypes))]
         strides = [steps.word(k) for k in range(len(inputs))]
         strides += [word(fn, bits(dtype) // 8) for dtype in outputs]
-    spares = [stack(fn, lanes * bits(dtype) // 8) for dtype in dtypes]
+    scratches = [stack(fn, lanes * bits(dtype) // 8) for dtype in dtypes]
 
     fence = target.intrinsics.get("stream fence") if len(outputs) == 1 else None
-
+    hints = _CacheHints(prefetches, may_stream)
     for row in counting(rows):
         operands = [
-            _Operand(dtype, lanes, start + row * pitch, stride, spare)
-            for dtype, start, pitch, stride, spare in zip(
-                dtypes, starts, pitches, strides, spares, strict=True
+            _Operand(dtype, lanes, start + row * pitch, stride, scratch)
+            for dtype, start, pitch, stride, scratch in zip(
+                dtypes, starts, pitches, strides, scratches, strict=True
             )
         ]
-        sources = [source.repeated_if_scalar() for source in operands[: len(inputs)]]
-        sinks, out = operands[len(inputs) :], operands[-1]
-        # A long row is done in two spans, so that the second stores whole cache lines.
-        misfit = (-out.start.number() & CACHE_LINE - 1) >> (out.itemsize.bit_length() - 1)
-        is_long = length >= _WORTH_ALIGNING // out.itemsize
-        streams = is_huge & (length >= _LONG_ENOUGH_TO_STREAM // out.itemsize)
-        for source in sources:  # in place, the output's lines are in the cache already
-            streams &= source.start.number() != out.start.number()
-        done = Variable(word(fn, 0))
-        count = Variable(where(is_long & (misfit != 0), misfit, length))
-        with as_long_as(fn, lambda: count.value > 0):  # noqa: B023 (traced at once)
-            start, span = done.value, count.value
-            here = [s.after(start) for s in sources], [s.after(start) for s in sinks]
-            is_aligned = out.at(start).number() & CACHE_LINE - 1 == 0
-            _span(body, *here, span, (is_large, streams & is_aligned) if fence else None)
-            done.value, count.value = start + span, length - start - span
+        sources = [source.broadcast_if_scalar() for source in operands[: len(inputs)]]
+        _row(body, sources, operands[len(inputs) :], length, hints, uses_hints=fence is not None)
     if fence:
-        with when(is_huge):
+        with when(may_stream):
             fn.call("void", fence.name)
     return fn
 
 
+class _CacheHints(NamedTuple):
+    """Whether loads prefetch, and if so whether stores bypass the caches too."""
+
+    prefetches: Vec
+    streams: Vec
+
+
 @dataclass(frozen=True)
 class _Operand:
-    """One operand's elements in a row, and a spare vector on the stack."""
+    """One operand's elements in a row, and a vector's worth of scratch memory on the stack."""
 
     dtype: str
     lanes: int
     start: Pointer
     stride: Vec
-    spare: Pointer
+    scratch: Pointer
 
     @property
     def itemsize(self) -> int:
@@ -101,65 +105,102 @@ class _Operand:
         return self.start + self.stride * index
 
     def after(self, count: Vec) -> "_Operand":
-        return _Operand(self.dtype, self.lanes, self.at(count), self.stride, self.spare)
+        return replace(self, start=self.at(count))
 
-    def repeated_if_scalar(self) -> "_Operand":
+    def broadcast_if_scalar(self) -> "_Operand":
+        """With a stride of 0, read the operand from a vector that is filled with its element."""
         is_scalar = self.stride == 0
         with when(is_scalar):
-            self.spare.store(self.start.load(self.dtype).spread(self.lanes))
-        start = choose(is_scalar, self.spare, self.start)
-        return _Operand(self.dtype, self.lanes, start, self.stride, self.spare)
+            self.scratch.store(self.start.load(self.dtype).spread(self.lanes))
+        return replace(self, start=choose(is_scalar, self.scratch, self.start))
 
 
-def _span(
+def _row(
+    body: Body,
+    sources: Sequence[_Operand],
+    sinks: Sequence[_Operand],
+    length: Vec,
+    hints: _CacheHints,
+    uses_hints: bool,
+) -> None:
+    """Compute one row. A long one takes two sweeps, so that the second stores whole cache lines."""
+    fn, out = length.fn, sinks[-1]
+    bytes_to_boundary = -out.start.number() & (CACHE_LINE - 1)
+    head = bytes_to_boundary >> (out.itemsize.bit_length() - 1)
+    is_long = length >= _MIN_BYTES_TO_ALIGN // out.itemsize
+    streams = hints.streams & (length >= _MIN_ROW_BYTES_TO_STREAM // out.itemsize)
+    for source in sources:  # in place, the output's lines are in the cache already
+        streams &= source.start.number() != out.start.number()
+    done = Variable(word(fn, 0))
+    next_count = Variable(where(is_long & (head != 0), head, length))
+    with as_long_as(fn, lambda: next_count.value > 0):
+        start, count = done.value, next_count.value
+        moved_sources = [source.after(start) for source in sources]
+        moved_sinks = [sink.after(start) for sink in sinks]
+        is_aligned = (out.at(start).number() & (CACHE_LINE - 1)) == 0
+        sweep_hints = hints._replace(streams=streams & is_aligned) if uses_hints else None
+        _sweep(body, moved_sources, moved_sinks, count, sweep_hints)
+        done.value, next_count.value = start + count, length - start - count
+
+
+def _sweep(
     body: Body,
     sources: Sequence[_Operand],
     sinks: Sequence[_Operand],
     count: Vec,
-    cache_hints: tuple[Vec, Vec] | None,
+    hints: _CacheHints | None,
 ) -> None:
-    """Do `count` elements, touching nothing beyond them.
+    """Compute `count` elements, touching nothing beyond them.
 
-    The last vector ends with the span, and so overlaps the one before it. It is computed first,
-    in case the output is an input. A span shorter than a vector goes through the spares.
-    `cache_hints` say whether to prefetch, and if so whether to store around the caches too.
+    The last vector ends with the last element, and so overlaps the one before it. It is computed
+    first, in case the output is an input. Fewer elements than a vector go through scratch memory.
     """
-    lanes, last = sinks[0].lanes, count - sinks[0].lanes
+    lanes = sinks[0].lanes
+    last = count - lanes
     is_short = last < 0
 
     def compute(addresses: Sequence[Pointer]) -> list[tuple[_Operand, Vec]]:
-        loaded = [at.load(s.dtype, lanes) for at, s in zip(addresses, sources, strict=True)]
+        loaded = [at.load(x.dtype, lanes) for at, x in zip(addresses, sources, strict=True)]
         returned = body(*loaded)
         results = returned if isinstance(returned, tuple) else (returned,)
         return [(sink, x.spread(lanes)) for sink, x in zip(sinks, results, strict=True)]
 
     with when(is_short):
-        for source in sources:
-            with when(source.stride != 0):  # stale lanes could be subnormal, and slow
-                source.spare.store(constant(count.fn, 0, "uint8", lanes * source.itemsize))
-        for i in counting(count):
-            for source in sources:
-                (source.spare + i * source.itemsize).store(source.at(i).load(source.dtype))
-    final = compute([choose(is_short, source.spare, source.at(last)) for source in sources])
+        _copy_to_scratch(sources, count)
+    final = compute([choose(is_short, source.scratch, source.at(last)) for source in sources])
     for i in counting(last, step=lanes):
         for sink, result in compute([source.at(i) for source in sources]):
-            if cache_hints is None:
+            if hints is None:
                 sink.at(i).store(result)
-                continue
-            prefetches, streams = cache_hints
-            with when(prefetches):
-                for source in sources:
-                    for line in range(0, lanes * source.itemsize, CACHE_LINE):
-                        (source.at(i) + _PREFETCH_AHEAD + line).prefetch()
-                with when(streams):
-                    sink.at(i).stream(result)
-                with when(~streams):
-                    sink.at(i).store(result)
-            with when(~prefetches):
-                sink.at(i).store(result)
+            else:
+                _store_with_hints(result, sink, sources, i, hints)
     for sink, result in final:
-        choose(is_short, sink.spare, sink.at(last)).store(result)
+        choose(is_short, sink.scratch, sink.at(last)).store(result)
     with when(is_short):
         for i in counting(count):
             for sink in sinks:
-                sink.at(i).store((sink.spare + i * sink.itemsize).load(sink.dtype))
+                sink.at(i).store((sink.scratch + i * sink.itemsize).load(sink.dtype))
+
+
+def _copy_to_scratch(sources: Sequence[_Operand], count: Vec) -> None:
+    for source in sources:
+        with when(source.stride != 0):  # stale lanes could be subnormal, and so slow
+            source.scratch.store(constant(count.fn, 0, "uint8", source.lanes * source.itemsize))
+    for i in counting(count):
+        for source in sources:
+            (source.scratch + i * source.itemsize).store(source.at(i).load(source.dtype))
+
+
+def _store_with_hints(
+    result: Vec, sink: _Operand, sources: Sequence[_Operand], i: Vec, hints: _CacheHints
+) -> None:
+    with when(hints.prefetches):
+        for source in sources:
+            for line in range(0, source.lanes * source.itemsize, CACHE_LINE):
+                (source.at(i) + _PREFETCH_DISTANCE + line).prefetch()
+        with when(hints.streams):
+            sink.at(i).stream(result)
+        with when(~hints.streams):
+            sink.at(i).store(result)
+    with when(~hints.prefetches):
+        sink.at(i).store(result)

@@ -27,12 +27,12 @@ class Value(Protocol):
 
 
 def typed(value: Value) -> str:
-    """A value as an operand: `i64 %v3`."""
+    """Format a value as an operand, such as `i64 %v3`."""
     return f"{value.type} {value.ref}"
 
 
 def names_in(instruction: str) -> list[str]:
-    """The results of other instructions that this one mentions."""
+    """List the names of the values that an instruction mentions."""
     return _NAME.findall(instruction)
 
 
@@ -52,7 +52,7 @@ class Function:
 
     def __init__(self, target: Target, name: str, *parameters: str, returns: str = "void") -> None:
         self.target, self.name = target, name
-        self.lanes = 1  # of an elementwise body's vectors
+        self.lanes = 1  # the width of an elementwise body's vectors
         self.declarations: dict[str, str] = {}
         listed = ", ".join(f"{kind} %p{index}" for index, kind in enumerate(parameters))
         self._head = f"define {returns} @{name}({listed}) #0 {{"
@@ -72,10 +72,10 @@ class Function:
         return self._define(instruction, self._scopes[-1])
 
     def compute(self, instruction: str) -> str:
-        """The result of a pure instruction: one that depends on its operands alone.
+        """Return the result of a pure instruction: one that depends on its operands alone.
 
-        It is done only once, and outside any loop in which it does not change. It stays inside a
-        branch, which may be there to avoid it, unless the prologue has all that it needs.
+        It is emitted only once, and hoisted out of any loop in which it does not change. It stays
+        inside a branch, which may be there to avoid it, unless the prologue has all its operands.
         """
         for scope in self._scopes:
             if instruction in scope.computed:
@@ -88,7 +88,7 @@ class Function:
         return home.computed[instruction]
 
     def label(self) -> str:
-        """A new name for a block."""
+        """Return a new name for a basic block."""
         return f"b{next(self._numbers)}"
 
     def call(self, returns: str, callee: str, *arguments: Value | str, pure: bool = False) -> str:
@@ -123,13 +123,13 @@ class Function:
         self._scopes[-1].lines += scope.lines
 
     def lines(self) -> list[str]:
-        """The finished instructions, in order."""
+        """Return the finished instructions, in order."""
         if len(self._scopes) > 2:
             raise TypeError(_LEFT_EARLY)
         return [line for scope in self._scopes for line in scope.lines]
 
     def text(self) -> str:
-        """The finished definition."""
+        """Return the finished definition."""
         return "\n".join([self._head, *self.lines(), self._end, "}"])
 
     def _define(self, instruction: str, home: _Scope) -> str:
@@ -139,6 +139,7 @@ class Function:
         return name
 
     def _depth_of_operands(self, instruction: str) -> int:
+        """Return the depth of the innermost operand's scope, and check that all are still open."""
         depth = 0
         for name in names_in(instruction):
             home = self._homes[name]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from ukernel.codegen.alignment import CACHE_LINE
 from ukernel.codegen.ir import Function, Value, typed
 from ukernel.codegen.values import Vec, constant, llvm_type
 from ukernel.core.dtypes import bits
@@ -11,7 +12,7 @@ Index: TypeAlias = Vec | int
 
 
 def word(fn: Function, value: Index) -> Vec:
-    """An int64 value, from a Python int if need be."""
+    """Return an int64 value, making a constant of a Python int."""
     return value if isinstance(value, Vec) else constant(fn, value, "int64")
 
 
@@ -35,7 +36,7 @@ class Pointer:
         return Vec(self.fn, dtype, lanes, ref)
 
     def unchanging(self, dtype: str) -> Vec:
-        """A value that nothing writes while the function runs, so that it is loaded only once."""
+        """Load a value that nothing writes while the function runs. The load can be hoisted."""
         ref = self.fn.compute(f"load {llvm_type(dtype)}, ptr {self.ref}, align 1")
         return Vec(self.fn, dtype, None, ref)
 
@@ -43,9 +44,10 @@ class Pointer:
         self.fn.write(f"store {typed(value)}, ptr {self.ref}, align 1")
 
     def stream(self, value: Vec) -> None:
-        """Store whole registers without first reading their lines into the cache."""
+        """Store whole, aligned registers around the caches: a non-temporal store."""
         # LLVM has no such store for float16, so the bits are hidden behind a fence, as float32.
-        fn, lanes = self.fn, (value.lanes or 1) * bits(value.dtype) // 32
+        fn = self.fn
+        lanes = (value.lanes or 1) * bits(value.dtype) // 32
         kind = llvm_type("float32", lanes)
         floats = fn.emit(f"bitcast {typed(value)} to {kind}")
         hidden = fn.call(kind, f"llvm.arithmetic.fence.v{lanes}f32", f"{kind} {floats}")
@@ -57,31 +59,32 @@ class Pointer:
         self.fn.call("void", "llvm.prefetch.p0", self, "i32 0", "i32 3", "i32 1")
 
     def word(self, index: Index = 0) -> Vec:
-        """Entry `index` of an array of int64."""
+        """Load entry `index` of an array of int64."""
         return (self + index * 8).load("int64")
 
     def pointer(self, index: Index = 0) -> "Pointer":
-        """Entry `index` of an array of addresses."""
+        """Load entry `index` of an array of addresses."""
         return Pointer(self.fn, self.fn.emit(f"load ptr, ptr {(self + index * 8).ref}, align 1"))
 
     def number(self) -> Vec:
-        """The address as an int64, to compare. Never turn one back: that can miscompile."""
+        """Return the address as an int64, to compare. Converting it back could miscompile."""
         return Vec(self.fn, "int64", None, self.fn.compute(f"ptrtoint ptr {self.ref} to i64"))
 
 
 def choose(condition: Vec, if_true: Pointer, if_false: Pointer) -> Pointer:
-    """One of two addresses."""
+    """Select one of two addresses."""
     fn = condition.fn
     ref = fn.compute(f"select {typed(condition)}, {typed(if_true)}, {typed(if_false)}")
     return Pointer(fn, ref)
 
 
 def stack(fn: Function, size: int) -> Pointer:
-    """`size` bytes that last until the function returns."""
+    """Allocate `size` bytes that last until the function returns."""
+    alignment = CACHE_LINE if size >= CACHE_LINE else 8
     with fn.prologue():
-        return Pointer(fn, fn.emit(f"alloca [{size} x i8], align {64 if size >= 64 else 8}"))
+        return Pointer(fn, fn.emit(f"alloca [{size} x i8], align {alignment}"))
 
 
 def pointer_parameters(fn: Function, count: int) -> list[Pointer]:
-    """The function's first parameters, which are addresses."""
+    """Return the function's first `count` parameters, which must be addresses."""
     return [Pointer(fn, f"%p{index}") for index in range(count)]

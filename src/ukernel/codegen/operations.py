@@ -6,12 +6,12 @@ from ukernel.core.dtypes import INTEGERS, bits
 
 @in_float32
 def fma(a: Operand, b: Operand, c: Operand) -> Vec:
-    """a·b + c, rounded once. Nothing else is ever fused."""
+    """Return a·b + c, rounded once. No other multiply and add are ever fused."""
     return intrinsic("fma", a, b, c)
 
 
 def sqrt(x: Vec) -> Vec:
-    """The square root, correctly rounded."""
+    """Return the square root, correctly rounded."""
 
     def sqrt(x: Vec) -> Vec:  # named for in_float32's error message
         return intrinsic("sqrt", x)
@@ -39,49 +39,49 @@ def rint(x: Vec) -> Vec:
 
 @in_float32
 def copysign(magnitude: Operand, sign: Operand) -> Vec:
-    """The first operand with the sign of the second."""
+    """Return the first operand with the sign of the second."""
     return intrinsic("copysign", magnitude, sign)
 
 
 def isnan(x: Vec) -> Vec:
-    """A mask of the lanes that are NaN."""
+    """Return a mask of the lanes that are NaN."""
     return x != x
 
 
 def at_most(x: Vec, bound: Operand) -> Vec:
-    """x, or `bound` if that is lower. A NaN in x stays; `bound` must not be one."""
+    """Return x, or `bound` if that is lower. A NaN in x stays; `bound` must not be NaN."""
     return where(x > bound, bound, x)
 
 
 def at_least(x: Vec, bound: Operand) -> Vec:
-    """x, or `bound` if that is higher. A NaN in x stays; `bound` must not be one."""
+    """Return x, or `bound` if that is higher. A NaN in x stays; `bound` must not be NaN."""
     return where(x < bound, bound, x)
 
 
 def clamp(x: Vec, low: Operand, high: Operand) -> Vec:
-    """x, held between two bounds that are not NaN."""
+    """Limit x to two bounds that are not NaN."""
     return at_most(at_least(x, low), high)
 
 
 def minimum(a: Operand, b: Operand) -> Vec:
-    """The lower of two values; NaN if either is."""
+    """Return the lower of two values, or NaN if either is."""
     a, b = alike(a, b)
     return where(isnan(b), b, at_most(a, b))
 
 
 def maximum(a: Operand, b: Operand) -> Vec:
-    """The higher of two values; NaN if either is."""
+    """Return the higher of two values, or NaN if either is."""
     a, b = alike(a, b)
     return where(isnan(b), b, at_least(a, b))
 
 
 def saturating_add(a: Vec, b: Operand) -> Vec:
-    """The sum of integers, held within their dtype."""
+    """Add integers, saturating at the limits of their dtype."""
     return _saturating("add", a, b)
 
 
 def saturating_subtract(a: Vec, b: Operand) -> Vec:
-    """The difference of integers, held within their dtype."""
+    """Subtract integers, saturating at the limits of their dtype."""
     return _saturating("sub", a, b)
 
 
@@ -92,19 +92,19 @@ def _saturating(operation: str, a: Vec, b: Operand) -> Vec:
 
 
 def widen(x: Vec) -> Vec:
-    """Integers in the dtype of twice their size, which holds any product of two."""
+    """Convert integers to the dtype of twice their size, which holds any product of two."""
     return x.wrap(f"{'int' if x.is_signed else 'uint'}{2 * bits(x.dtype)}")
 
 
 def bitwise_count(x: Vec) -> Vec:
-    """The number of set bits in the magnitude of an integer, as a uint8."""
+    """Count the set bits in the magnitude of an integer, as a uint8."""
     if x.dtype not in INTEGERS:
         raise TypeError(f"bitwise_count takes integers; given {x.dtype}")
     return intrinsic("ctpop", abs(x) if x.is_signed else x).wrap("uint8")
 
 
 def polynomial(x: Vec, *coefficients: Operand) -> Vec:
-    """c₀ + c₁·x + c₂·x² + …, by Horner's rule with fused multiply-adds."""
+    """Evaluate c₀ + c₁·x + c₂·x² + … by Horner's rule with fused multiply-adds."""
     _, result = alike(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = fma(result, x, coefficient)

@@ -1,4 +1,7 @@
-"""Loading and storing some consecutive elements, at any stride, with no effect beyond them."""
+"""Vector loads and stores of consecutive elements at any stride, with no effect beyond them.
+
+`View` uses these for an index that is a `Span`. A span with a `count` is the tail of a loop.
+"""
 
 import math
 from dataclasses import dataclass
@@ -14,9 +17,10 @@ from ukernel.core.dtypes import bits
 # LLVM 20 needs this operand in a masked load or store. Later ones drop it as they parse.
 _UNALIGNED = "i32 1"
 _SMALLEST_PAGE = 4096
-_MOST_GATHERED = 16  # lanes of a partial span; more take a loop
+# A strided tail of up to this many lanes is gathered by unrolled code. A wider one takes a loop.
+_MAX_GATHERED_LANES = 16
 
-#: Strides, in elements, at which whole registers are loaded and their lanes picked out.
+#: Strides, in elements, at which whole registers are loaded and then shuffled, with no gather.
 QUICK_STEPS = (-1, 2, 3, 4)
 
 
@@ -36,7 +40,7 @@ class Span:
         return Span(self.start + offset, self.lanes, self.count)
 
     def parts(self, lanes: int) -> list["Span"]:
-        """The same elements, as consecutive spans of `lanes` each."""
+        """Split the span into consecutive spans of `lanes` each."""
 
         def count_from(first: int) -> Index | None:
             if isinstance(self.count, int):
@@ -46,42 +50,53 @@ class Span:
         return [Span(self.start + k, lanes, count_from(k)) for k in range(0, self.lanes, lanes)]
 
     def filled(self, x: Vec, filler: Operand) -> Vec:
-        """x in the lanes that exist, and `filler` in the others."""
+        """Return x in the lanes that exist, and `filler` in the others."""
         if self.count is None:
             return x.spread(self.lanes)
         return where(_first_lanes(word(x.fn, self.count), self.lanes), x, filler)
 
 
 def load(at: Pointer, stride: Index, dtype: str, span: Span) -> Vec:
-    """The span's elements, of which the first is `at`. The stride is in bytes."""
+    """Load the span's elements, of which the first is `at`. The stride is in bytes."""
     fn, size, lanes = at.fn, bits(dtype) // 8, span.lanes
     zeros = constant(fn, 0, f"uint{8 * size}", lanes).view(dtype)
     if is_known(stride, 0):
         return span.filled(at.load(dtype), zeros)
-    if span.count is None and is_known(stride, size):
+    if span.count is not None:
+        return _load_tail(at, stride, span, word(fn, span.count), zeros)
+    if is_known(stride, size):
         return at.load(dtype, lanes)
-    if span.count is None:
-        step = next((k for k in QUICK_STEPS if is_known(stride, k * size)), None)
-        return _picked(at, step, dtype, lanes) if step and lanes > 1 else _gather(at, stride, zeros)
-    if is_known(stride, size) and size in fn.target.masked:
-        mask = _first_lanes(word(fn, span.count), lanes)
+    step = next((k for k in QUICK_STEPS if is_known(stride, k * size)), None)
+    if step and lanes > 1:
+        return _load_by_shuffles(at, step, dtype, lanes)
+    return _gather(at, stride, zeros)
+
+
+def _load_tail(at: Pointer, stride: Index, span: Span, count: Vec, zeros: Vec) -> Vec:
+    """Load a span of which only `count` elements exist, without a fault on the others."""
+    fn, dtype, lanes = at.fn, zeros.dtype, span.lanes
+    size = bits(dtype) // 8
+    is_contiguous = is_known(stride, size)
+    if is_contiguous and size in fn.target.masked:
+        mask = _first_lanes(count, lanes)
         ref = fn.call(zeros.type, f"llvm.masked.load.{_suffix(zeros)}", at, _UNALIGNED, mask, zeros)
         return Vec(fn, dtype, lanes, ref)
-    count, loaded = word(fn, span.count), Variable(zeros)
-    if not is_known(stride, size) and lanes <= _MOST_GATHERED:
+    loaded = Variable(zeros)
+    if not is_contiguous and lanes <= _MAX_GATHERED_LANES:
         with when(count > 0):
             loaded.value = span.filled(_gather(at, stride, zeros, last=count - 1), zeros)
         return loaded.value
     # A whole vector within the first element's page cannot fault, and its excess is dropped.
-    spare = stack(fn, lanes * size)
-    room = _SMALLEST_PAGE - lanes * size if is_known(stride, size) else -1
-    is_safe = (at.number() & _SMALLEST_PAGE - 1 <= room) & (count > 0)
+    scratch = stack(fn, lanes * size)
+    max_safe_offset = _SMALLEST_PAGE - lanes * size if is_contiguous else -1
+    offset_in_page = at.number() & (_SMALLEST_PAGE - 1)
+    is_safe = (offset_in_page <= max_safe_offset) & (count > 0)
     with when(is_safe):
         loaded.value = span.filled(at.load(dtype, lanes), zeros)
     with when(~is_safe & (count > 0)):
-        spare.store(zeros)
-        _copy(at, stride, spare, size, dtype, count, lanes)
-        loaded.value = spare.load(dtype, lanes)
+        scratch.store(zeros)
+        _copy(at, stride, scratch, size, dtype, count, max_count=lanes)
+        loaded.value = scratch.load(dtype, lanes)
     return loaded.value
 
 
@@ -99,9 +114,9 @@ def store(at: Pointer, stride: Index, x: Vec, span: Span) -> None:
         mask = _first_lanes(word(fn, span.count), lanes)
         fn.call("void", f"llvm.masked.store.{_suffix(x)}", x, at, _UNALIGNED, mask)
     else:
-        spare = stack(fn, lanes * size)
-        spare.store(x)
-        _copy(spare, size, at, stride, x.dtype, word(fn, span.count), lanes)
+        scratch = stack(fn, lanes * size)
+        scratch.store(x)
+        _copy(scratch, size, at, stride, x.dtype, word(fn, span.count), max_count=lanes)
 
 
 def is_known(value: Index, number: int) -> bool:
@@ -110,15 +125,16 @@ def is_known(value: Index, number: int) -> bool:
 
 
 def _first_lanes(count: Vec, lanes: int) -> Vec:
+    """Return a mask that holds in the first `count` lanes."""
     fn = count.fn
-    if 1 not in fn.target.masked or lanes > 64:
+    has_mask_registers = 1 in fn.target.masked  # only such targets can mask single bytes
+    if not has_mask_registers or lanes > 64:
         return lane_numbers(fn, "int32", lanes) < count.wrap("int32")
-    # Where masks have registers of their own, they are cheaper made from bits.
+    # A mask register is filled fastest from an integer. A shift by 64 is undefined, hence the or.
     ones = ~(constant(fn, -1, "int64") << (count & 63)) | -(count >> 6)
     ref = ones.ref if lanes == 64 else fn.compute(f"trunc {typed(ones)} to i{lanes}")
-    return Vec(
-        fn, "bool", lanes, fn.compute(f"bitcast i{lanes} {ref} to {llvm_type('bool', lanes)}")
-    )
+    ref = fn.compute(f"bitcast i{lanes} {ref} to {llvm_type('bool', lanes)}")
+    return Vec(fn, "bool", lanes, ref)
 
 
 def _suffix(x: Vec) -> str:
@@ -126,41 +142,51 @@ def _suffix(x: Vec) -> str:
     return f"v{x.lanes}{kind}{bits(x.dtype)}.p0"
 
 
-def _picked(at: Pointer, step: int, dtype: str, lanes: int) -> Vec:
-    """A register at a time. The last load of each is moved back, to end with the last element."""
-    size, side = bits(dtype) // 8, math.gcd(lanes, at.fn.target.lanes(dtype))
+def _load_by_shuffles(at: Pointer, step: int, dtype: str, lanes: int) -> Vec:
+    """Load every `step`-th element, by loading whole registers and shuffling them."""
+    size = bits(dtype) // 8
     if step < 0:
         return (at + (1 - lanes) * size).load(dtype, lanes).pick(range(lanes)[::-1])
-    starts = [min(k * side, (side - 1) * step + 1 - side) for k in range(step)]
-    places = [k for start in starts for k in range(start, start + side)]
-    wanted = [places.index(k * step) for k in range(side)]
-    registers = (
-        join(*((at + (first + start) * size).load(dtype, side) for start in starts)).pick(wanted)
-        for first in range(0, lanes * step, side * step)
-    )
+    # Each register of the result takes `step` loads. The last is moved back, so that it ends with
+    # the last wanted element and cannot fault.
+    width = math.gcd(lanes, at.fn.target.lanes(dtype))
+    last_wanted = (width - 1) * step
+    starts = [min(k * width, last_wanted + 1 - width) for k in range(step)]
+    loaded_elements = [k for start in starts for k in range(start, start + width)]
+    wanted = [loaded_elements.index(k * step) for k in range(width)]
+    registers = []
+    for first in range(0, lanes * step, width * step):
+        loads = [(at + (first + start) * size).load(dtype, width) for start in starts]
+        registers.append(join(*loads).pick(wanted))
     return join(*registers)
 
 
 def _gather(at: Pointer, stride: Index, result: Vec, last: Vec | None = None) -> Vec:
-    """Lanes beyond the `last` repeat it."""
+    """Fill the lanes of `result` by scalar loads. Any lanes beyond the `last` repeat that one."""
     for index in range(result.lanes or 1):
-        element = (at + stride * (index if last is None else at_most(last, index))).load(
-            result.dtype
-        )
+        position = index if last is None else at_most(last, index)
+        element = (at + stride * position).load(result.dtype)
         result = result.emit(f"insertelement {typed(result)}, {typed(element)}, i32 {index}")
     return result
 
 
 def _copy(
-    source: Pointer, read: Index, sink: Pointer, write: Index, dtype: str, count: Vec, most: int
+    source: Pointer,
+    source_stride: Index,
+    sink: Pointer,
+    sink_stride: Index,
+    dtype: str,
+    count: Vec,
+    max_count: int,
 ) -> None:
-    """Copy `count` elements, at these two strides: if they are contiguous, a piece for each bit."""
+    """Copy `count` elements. Contiguous ones go in pieces, one for each bit that is set in it."""
     size = bits(dtype) // 8
-    if not (is_known(read, size) and is_known(write, size)):
+    if not (is_known(source_stride, size) and is_known(sink_stride, size)):
         for index in counting(count):
-            (sink + index * write).store((source + index * read).load(dtype))
+            (sink + index * sink_stride).store((source + index * source_stride).load(dtype))
         return
-    for piece in (1 << bit for bit in range(most.bit_length())):
-        with when(count & piece != 0):
-            offset = (count & -2 * piece) * size
+    for bit in range(max_count.bit_length()):
+        piece = 1 << bit
+        with when((count & piece) != 0):
+            offset = (count & (-2 * piece)) * size  # after all the larger pieces
             (sink + offset).store((source + offset).load(dtype, piece))

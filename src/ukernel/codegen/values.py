@@ -8,7 +8,7 @@ import functools
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NoReturn, TypeAlias
+from typing import ClassVar, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -47,14 +47,14 @@ _COMPARISONS = {
 
 @functools.cache
 def llvm_type(dtype: str, lanes: int | None = None) -> str:
-    """The IR type of a vector, or of a scalar if `lanes` is `None`."""
+    """Return the IR type of a vector, or of a scalar if `lanes` is `None`."""
     if dtype not in _ELEMENT_TYPES:
         raise TypeError(f"vectors hold {', '.join(_ELEMENT_TYPES)}; given {dtype!r}")
     return shaped(_ELEMENT_TYPES[dtype], lanes)
 
 
 def shaped(element: str, lanes: int | None) -> str:
-    """The IR type of `lanes` of an IR element type."""
+    """Return the IR type of `lanes` of an IR element type."""
     return element if lanes is None else f"<{lanes} x {element}>"
 
 
@@ -67,7 +67,7 @@ def _operator(symbol: str, reflected: bool = False) -> Callable[["Vec", Operand]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Vec:
-    """Some lanes of one dtype, while a kernel is traced; or one value for all, if `lanes` is None.
+    """A vector of one dtype in a kernel that is being traced, or a scalar if `lanes` is `None`.
 
     Python's operators work lane by lane, and a Python number takes the dtype of the value beside
     it. Integers wrap. Comparisons give masks for `where`.
@@ -154,21 +154,21 @@ class Vec:
         return self.cast("trunc" if bits(dtype) < bits(self.dtype) else extend, dtype)
 
     def view(self, dtype: str) -> "Vec":
-        """The same bits as another dtype of the same size."""
+        """View the same bits as another dtype of the same size."""
         if "bool" in (dtype, self.dtype) or bits(dtype) != bits(self.dtype):
             raise TypeError(f"view needs a dtype of the same size; given {self.dtype} to {dtype}")
         return self.cast("bitcast", dtype)
 
     def cast(self, instruction: str, dtype: str) -> "Vec":
-        """One of LLVM's conversion instructions."""
+        """Apply one of LLVM's conversion instructions."""
         return self.emit(f"{instruction} {typed(self)} to {llvm_type(dtype, self.lanes)}", dtype)
 
     def emit(self, instruction: str, dtype: str | None = None) -> "Vec":
-        """The result of a pure instruction, with as many lanes as this value."""
+        """Return the result of a pure instruction, which has as many lanes as this value."""
         return Vec(self.fn, dtype or self.dtype, self.lanes, self.fn.compute(instruction))
 
     def spread(self, lanes: int | None) -> "Vec":
-        """A scalar repeated over `lanes`; a vector as it is."""
+        """Broadcast a scalar to `lanes`. A vector is returned as it is."""
         if self.lanes == 1 and lanes not in (None, 1):
             return self.pick([0] * lanes)
         if self.lanes is not None or lanes is None:
@@ -177,7 +177,7 @@ class Vec:
         return Vec(self.fn, self.dtype, 1, single).pick([0] * lanes)
 
     def pick(self, indices: Sequence[int], more: "Vec | None" = None) -> "Vec":
-        """The chosen lanes of this vector followed by `more`."""
+        """Shuffle: take these lanes from the concatenation of this vector and `more`."""
         second = f"{self.type} poison" if more is None else typed(more)
         mask = f"<{len(indices)} x i32> <{', '.join(f'i32 {index}' for index in indices)}>"
         ref = self.fn.compute(f"shufflevector {typed(self)}, {second}, {mask}")
@@ -185,7 +185,7 @@ class Vec:
 
 
 def constant(fn: Function, value: float, dtype: str, lanes: int | None = None) -> Vec:
-    """A number fixed in the code."""
+    """Return a number that is fixed in the code."""
     if dtype in HALF_FLOATS:
         return constant(fn, value, "float64", lanes).to(dtype)
     if dtype in FLOATS:
@@ -193,24 +193,25 @@ def constant(fn: Function, value: float, dtype: str, lanes: int | None = None) -
             text = "0x" + struct.pack(">d", np.dtype(dtype).type(value)).hex()
     else:
         size = 1 if dtype == "bool" else bits(dtype)
-        if not isinstance(value, int | np.integer) or not -(1 << size - 1) <= value < 1 << size:
+        lowest, highest = -(2 ** (size - 1)), 2**size - 1  # as a signed or an unsigned number
+        if not isinstance(value, int | np.integer) or not lowest <= value <= highest:
             raise TypeError(f"{value!r} is not a value of {dtype}; convert the vector with .to()")
         text = str(int(value) % (1 << size))
     return Vec(fn, dtype, lanes, text if lanes is None else f"splat ({llvm_type(dtype)} {text})")
 
 
 def lane_numbers(fn: Function, dtype: str, lanes: int) -> Vec:
-    """0, 1, 2 and so on."""
+    """Return the vector 0, 1, 2 and so on."""
     elements = ", ".join(typed(constant(fn, lane, dtype)) for lane in range(lanes))
     return Vec(fn, dtype, lanes, f"<{elements}>")
 
 
 def alike(*operands: Operand, lanes: int | None = None) -> list[Vec]:
-    """The operands as values of one dtype and width."""
+    """Broadcast the operands to one width. Python numbers take the dtype of the others."""
     values = [operand for operand in operands if isinstance(operand, Vec)]
     if len(operands) == len(values) == 2 and not lanes:
         a, b = values
-        if a.dtype == b.dtype and a.lanes == b.lanes:  # as most are, and tracing delays a start
+        if a.dtype == b.dtype and a.lanes == b.lanes:  # a shortcut that speeds up tracing
             return values
     if len({value.dtype for value in values}) != 1:
         given = " and ".join(value.dtype for value in values) or "only Python numbers"
@@ -226,13 +227,14 @@ def alike(*operands: Operand, lanes: int | None = None) -> list[Vec]:
 
 
 def intrinsic(name: str, *operands: Operand) -> Vec:
-    """One of LLVM's portable intrinsics, on operands and a result of one type."""
-    first, *_ = values = alike(*operands)
+    """Call one of LLVM's portable intrinsics, whose operands and result have one type."""
+    values = alike(*operands)
+    first = values[0]
     element = ("f" if first.is_float else "i") + str(bits(first.dtype))
     suffix = element if first.lanes is None else f"v{first.lanes}{element}"
     if first.dtype == "float16":
         half = shaped("half", first.lanes)
-        halves = [f"{half} {_half(x)}" for x in values]
+        halves = [f"{half} {_as_half(x)}" for x in values]
         ref = first.fn.call(half, f"llvm.{name}.{suffix}", *halves, pure=True)
         return first.emit(f"bitcast {half} {ref} to {first.type}")
     ref = first.fn.call(first.type, f"llvm.{name}.{suffix}", *values, pure=True)
@@ -244,7 +246,8 @@ def is_native_half(x: Vec) -> bool:
     return x.dtype == "float16" and HALF_ARITHMETIC in x.fn.target.capabilities
 
 
-def _half(x: Vec) -> str:
+def _as_half(x: Vec) -> str:
+    """Return the name of x as LLVM's `half`, in place of the integers that carry it."""
     return x.fn.compute(f"bitcast {typed(x)} to {shaped('half', x.lanes)}")
 
 
@@ -252,7 +255,7 @@ def in_float32(operation: Callable[..., Vec]) -> Callable[..., Vec]:
     """Let an operation take 16-bit floats, by doing it in float32 and rounding the result."""
 
     @functools.wraps(operation)
-    def widened(*operands: Any) -> Vec:
+    def widened(*operands: Operand) -> Vec:
         dtype = next((x.dtype for x in operands if isinstance(x, Vec)), "float32")
         if dtype not in FLOATS:
             raise TypeError(f"{operation.__name__} takes floats; given {dtype}")
@@ -264,7 +267,7 @@ def in_float32(operation: Callable[..., Vec]) -> Callable[..., Vec]:
 
 
 def where(mask: Vec, if_true: Operand, if_false: Operand) -> Vec:
-    """Choose lane by lane."""
+    """Select between two values, lane by lane."""
     if mask.dtype != "bool":
         raise TypeError(f"where needs a mask, such as x > 0; given {mask.dtype}")
     a, b = alike(if_true, if_false, lanes=mask.lanes)
@@ -272,7 +275,7 @@ def where(mask: Vec, if_true: Operand, if_false: Operand) -> Vec:
 
 
 def _floor_divide(left: Vec, right: Operand) -> Vec:
-    """Python's `//` on integers. A zero divisor gives 0, where the CPU would trap."""
+    """Divide integers as Python's `//` does. A zero divisor gives 0, where the CPU would trap."""
     a, b = alike(left, right)
     if a.dtype not in INTEGERS:
         raise TypeError(f"// and % take integers; given {a.dtype}")
@@ -281,14 +284,17 @@ def _floor_divide(left: Vec, right: Operand) -> Vec:
     would_trap = (b == 0) | (b == -1)
     truncated = a.emit(f"sdiv {typed(a)}, {where(would_trap, 1, b).ref}")
     rest = a - truncated * b
-    return where(would_trap, a * b, truncated - ((rest != 0) & (rest ^ b < 0)).wrap(a.dtype))
+    special = a * b  # 0 for a divisor of 0, and the wrapped negation for one of −1
+    rounded_up = (rest != 0) & ((rest ^ b) < 0)
+    return where(would_trap, special, truncated - rounded_up.wrap(a.dtype))
 
 
 def _binary(symbol: str, left: Operand, right: Operand) -> Vec:
     a, b = alike(left, right)
     compares = symbol in _COMPARISONS
-    choices = _COMPARISONS[symbol] if compares else _ARITHMETIC[symbol]
-    instruction = choices[0 if a.is_float else 1 if a.is_signed else 2]
+    for_floats, for_signed, for_unsigned = _COMPARISONS[symbol] if compares else _ARITHMETIC[symbol]
+    for_integers = for_signed if a.is_signed else for_unsigned
+    instruction = for_floats if a.is_float else for_integers
     if instruction is None:
         raise TypeError(f"{symbol} does not take {a.dtype} vectors")
     if symbol in ("<<", ">>") and isinstance(right, int) and not 0 <= right < bits(a.dtype):
@@ -296,7 +302,8 @@ def _binary(symbol: str, left: Operand, right: Operand) -> Vec:
     if a.dtype not in HALF_FLOATS:
         return a.emit(f"{instruction} {typed(a)}, {b.ref}", "bool" if compares else None)
     if is_native_half(a):
-        half, x, y = shaped("half", a.lanes), _half(a), _half(b)
+        half = shaped("half", a.lanes)
+        x, y = _as_half(a), _as_half(b)
         result = a.emit(f"{instruction} {half} {x}, {y}", "bool" if compares else None)
         return result if compares else a.emit(f"bitcast {half} {result.ref} to {a.type}")
     # float32 has over twice the digits, so rounding twice gives what rounding once would.

@@ -1,6 +1,7 @@
 """Softmax and the norms. Each reference works on the last axis, in float64.
 
-The bounds follow from the vector rows' order of operations, as docs/operators.md shows.
+The bounds follow from the order of operations of the `simd` implementations,
+as docs/operators.md shows.
 """
 
 import functools
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.core.dtypes import FLOATS, HALF_FLOATS, Array
+from ukernel.core.dtypes import FLOATS, HALF_FLOATS, Array, DType
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
@@ -22,9 +23,11 @@ from ukernel.registry.cases import Accuracy, Case
 from ukernel.runtime.define import operator, shared_plain_dtype
 
 _DTYPES = ("float32", "float16", "float64")  # of the cases
+# Near this power of two, squares cannot overflow, and those that underflow do not matter.
+_SAFE_EXPONENT = 32
 
 
-def _infer(x: TensorInfo, *others: TensorInfo, **params: Any) -> Any:
+def _infer(x: TensorInfo, *others: TensorInfo, **params: object) -> DType:
     require_dtype(x, FLOATS)
     stored = [TensorInfo.of(value) for value in params.values() if isinstance(value, np.ndarray)]
     for info in (*others, *stored):
@@ -34,15 +37,16 @@ def _infer(x: TensorInfo, *others: TensorInfo, **params: Any) -> Any:
 
 
 def _unit(problem: Problem) -> float:
+    """Return the unit roundoff of the dtype that the problem is computed in."""
     return 2.0**-53 if problem.output.dtype_name == "float64" else 2.0**-24
 
 
 def _tiny(problem: Problem) -> float:
-    """Below this, the dtype that is computed in underflows."""
+    """Return the smallest normal number of the dtype that the problem is computed in."""
     return 2.0**-1022 if problem.output.dtype_name == "float64" else 2.0**-126
 
 
-def _shifted(x: Array, axis: Any = -1) -> Array:
+def _shifted(x: Array, axis: Axes = -1) -> Array:
     wide = x.astype(np.float64)
     wide -= wide.max(axis, keepdims=True)
     return wide
@@ -95,7 +99,7 @@ def _epsilon(value: Any) -> float:
     return eps
 
 
-def _forms(*arrays: str) -> dict[str, Any]:
+def _parameter_checks(*arrays: str) -> dict[str, Any]:
     return dict.fromkeys(arrays, _coefficients) | {"eps": _epsilon}
 
 
@@ -133,17 +137,18 @@ def _rounded(coefficients: Array | None, x: Array) -> Array | None:
     return coefficients.astype(np.float32, copy=False)
 
 
-def _in_range(x: Array, eps: float, axis: Any = -1) -> tuple[Array, Any]:
-    """x and eps as float64, each row scaled so that its squares neither overflow nor underflow."""
+def _in_range(x: Array, eps: float, axis: Axes = -1) -> tuple[Array, Any]:
+    """Return x and eps as float64, with each row scaled so that its squares are in range."""
     if x.dtype != np.float64:
         return x.astype(np.float64), float(np.float32(eps))
     _, exponent = np.frexp(np.abs(x).max(axis, keepdims=True, initial=math.sqrt(eps)))
-    least = 2.0**-1022 if eps else 0  # so that a constant row is not 0 / 0
-    return np.ldexp(x, 32 - exponent), np.maximum(np.ldexp(eps, 2 * (32 - exponent)), least)
+    min_eps = 2.0**-1022 if eps else 0  # so that a constant row is not 0 / 0
+    shift = _SAFE_EXPONENT - exponent
+    return np.ldexp(x, shift), np.maximum(np.ldexp(eps, 2 * shift), min_eps)
 
 
 def _normalised(wide: Array, weight: Any, eps: Any) -> Array:
-    """Rows over their root mean square, in place, and then times the weight."""
+    """Divide rows by their root mean square, in place, and then multiply by the weight."""
     wide /= np.sqrt(np.square(wide).mean(-1, keepdims=True) + eps)
     return wide if weight is None else np.multiply(wide, weight, out=wide)
 
@@ -154,7 +159,7 @@ def _normalised(wide: Array, weight: Any, eps: Any) -> Array:
     signature="(n),(n),(n)->(n)",
     accuracy=_layer_norm_accuracy,
     cases=functools.partial(_norm_cases, 3),
-    params=_forms("weight", "bias"),
+    params=_parameter_checks("weight", "bias"),
     numbers="beside",
 )
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
@@ -175,7 +180,7 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) 
     signature="(n),(n)->(n)",
     accuracy=_rms_norm_accuracy,
     cases=functools.partial(_norm_cases, 2),
-    params=_forms("weight"),
+    params=_parameter_checks("weight"),
     numbers="beside",
 )
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:

@@ -15,6 +15,7 @@ from ukernel.core.dtypes import (
     INTEGERS,
     REAL,
     Array,
+    DType,
     available,
     name_of,
 )
@@ -30,9 +31,12 @@ from ukernel.runtime.define import operator, shared_plain_dtype
 
 Axes: TypeAlias = int | tuple[int, ...] | None
 
+# The stated accuracy of a sum allows for this many terms being added one after another.
+_MAX_TERMS_IN_ORDER = 32
+
 
 def row_cases(names: Sequence[str], inputs: int = 1) -> Iterator[Case]:
-    """Every way through a row in the first dtype, and one in each of the others."""
+    """Give cases for each strategy of a row-wise kernel in the first dtype, and one in the rest."""
     first, *others = available(names)
     for shape, name, axis in [
         ((None, None), first, -1),
@@ -50,29 +54,34 @@ def _cases(several_axes: bool = True) -> Iterator[Case]:
     yield Case(TensorInfo((4, 5, 21), "float32"), axis=(0, 2) if several_axes else None)
 
 
-def _length(x: TensorInfo, axis: Axes) -> Any:
-    """How many elements are reduced to one; `None` if that is unknown."""
-    axes = range(x.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
-    sizes: list[Any] = [x.shape[k] for k in axes if -x.ndim <= k < x.ndim]
-    return None if any(size is None for size in sizes) else math.prod(sizes)
+def _length(x: TensorInfo, axis: Axes) -> int | None:
+    """Return how many elements are reduced to one, or `None` if that is unknown."""
+    if axis is None:
+        axis = tuple(range(x.ndim))
+    axes = [axis] if isinstance(axis, int) else axis
+    sizes = [x.shape[k] for k in axes if -x.ndim <= k < x.ndim]
+    known = [size for size in sizes if size is not None]
+    return math.prod(known) if len(known) == len(sizes) else None
 
 
 def _sum_dtype(name: str) -> str:
-    return name if name not in (*INTEGERS, "bool") else "uint64" if name[0] == "u" else "int64"
+    if name not in (*INTEGERS, "bool"):
+        return name
+    return "uint64" if name.startswith("uint") else "int64"
 
 
 def _mean_dtype(name: str) -> str:
     return "float64" if name in (*INTEGERS, "bool") else name
 
 
-def _infer_sum(usual: Callable[[str], str], x: TensorInfo, dtype: str | None, **_: Any) -> Any:
+def _infer_sum(usual: Callable[[str], str], x: TensorInfo, dtype: str | None, **_: object) -> DType:
     if shared_plain_dtype(x).kind == "c" and dtype is not None:
         require_dtype(TensorInfo((), dtype), dtypes.COMPLEX, "the dtype of a complex sum")
     return dtypes.resolve(dtype or usual(x.dtype_name))
 
 
 def _sum_accuracy(problem: Problem) -> Accuracy:
-    """(32 + log₂ n)·u·Σ|terms|, and the output's own rounding."""
+    """Allow an error of (32 + log₂ n)·u·Σ|terms|, and the output's own rounding."""
     if problem.output.dtype_name in (*INTEGERS, "bool"):
         return Accuracy()
     axis, name = problem.params.get("axis", -1), problem.output.dtype_name
@@ -81,7 +90,7 @@ def _sum_accuracy(problem: Problem) -> Accuracy:
     def slack(expected: Array, *inputs: Array) -> Array:
         terms = math.prod(np.abs(x.astype(np.result_type(x, np.float64))) for x in inputs)
         sums = np.sum(terms, axis).reshape(np.shape(expected))
-        length = np.size(terms) / (sums.size or 1) or 1
+        length = np.size(terms) / sums.size if np.size(terms) else 1
         bound = (32 + math.log2(length)) * unit * sums
         return np.asarray(bound / length if problem.operator == "mean" else bound)
 
@@ -89,14 +98,16 @@ def _sum_accuracy(problem: Problem) -> Accuracy:
 
 
 def _total(x: Array, dtype: str) -> Array:
-    """The sum of x as `dtype`: in float64, complex128, or else that dtype."""
+    """Sum the last axis of x, as terms of `dtype`. Floats are added in float64 or complex128."""
     if dtype in (*INTEGERS, "bool"):
         return np.asarray(x.sum(-1, dtype))
-    if dtype not in FLOATS or name_of(x.dtype) in FLOATS or dtype != "float64":
-        x = convert(x, dtypes.resolve(dtype)) if dtype in FLOATS else x.astype(dtype, copy=False)
+    if dtype not in FLOATS:
+        x = x.astype(dtype, copy=False)
+    elif dtype != "float64" or name_of(x.dtype) in FLOATS:  # NumPy widens integers as it adds
+        x = convert(x, dtypes.resolve(dtype))
     wide = np.float64 if dtype in FLOATS else np.complex128
-    # NumPy adds in pairs only along the axis that is closest in memory.
-    while x.dtype == wide and x.shape[-1] > 32 and abs(x.strides[-1]) > x.itemsize:
+    # NumPy's sum is pairwise only along a contiguous axis, so any other is halved here.
+    while x.dtype == wide and x.shape[-1] > _MAX_TERMS_IN_ORDER and abs(x.strides[-1]) > x.itemsize:
         half = x.shape[-1] // 2
         x, odd = x[..., :half] + x[..., half : 2 * half], x[..., 2 * half :]
         x[..., : odd.shape[-1]] += odd
@@ -132,14 +143,14 @@ def mean(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False
     return _rounded(_total(x, "int64" if is_exact else name) / x.shape[-1], name)
 
 
-def _infer_extreme(x: TensorInfo, axis: Axes, **_: Any) -> Any:
+def _infer_extreme(x: TensorInfo, axis: Axes, **_: object) -> DType:
     require_dtype(x, REAL)
     if _length(x, axis) == 0:
-        raise ValidationError(f"no elements have no extreme; given {x} and axis={axis}")
+        raise ValidationError(f"there are no elements to choose from; given {x} and axis={axis}")
     return shared_plain_dtype(x)
 
 
-def _infer_position(x: TensorInfo, axis: Axes, **_: Any) -> Any:
+def _infer_position(x: TensorInfo, axis: Axes, **_: object) -> DType:
     if isinstance(axis, tuple):
         raise ValidationError(f"wanted one axis, or None for all; given axis={axis}")
     _infer_extreme(x, axis)
@@ -147,7 +158,7 @@ def _infer_position(x: TensorInfo, axis: Axes, **_: Any) -> Any:
 
 
 def _comparable(x: Array) -> Array:
-    """NumPy compares 16-bit floats slowly, and ml_dtypes loses a NaN."""
+    """Widen 16-bit floats, which NumPy compares slowly, and of which ml_dtypes loses a NaN."""
     return x.astype(np.float32) if name_of(x.dtype) in HALF_FLOATS else x
 
 
@@ -178,7 +189,7 @@ def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
     return _comparable(x).argmin(-1)
 
 
-def _infer_vecdot(a: TensorInfo, b: TensorInfo, dtype: str | None) -> Any:
+def _infer_vecdot(a: TensorInfo, b: TensorInfo, dtype: str | None) -> DType:
     for x in (a, b):
         require_dtype(x, (*FLOATS, *BYTES))
         shared_plain_dtype(x)
@@ -213,12 +224,11 @@ def vecdot(a: Any, b: Any, dtype: Any = None) -> Any:
         return np.einsum("...n,...n", a, b, dtype=np.int32)
     if name == "float64":
         return _total(a * b, name)
-    return _rounded(
-        np.einsum("...n,...n", _comparable(a), _comparable(b), dtype=float), dtype or name
-    )
+    total = np.einsum("...n,...n", _comparable(a), _comparable(b), dtype=np.float64)
+    return _rounded(total, dtype or name)
 
 
-def _infer_top_k(x: TensorInfo, k: int, axis: Axes, largest: bool) -> Any:
+def _infer_top_k(x: TensorInfo, k: int, axis: Axes, largest: bool) -> tuple[DType, DType]:
     require_dtype(x, (*FLOATS, *INTEGERS))
     if not isinstance(axis, int):
         raise ValidationError(f"wanted one axis; given axis={axis}")
@@ -263,12 +273,11 @@ def top_k(x: Any, k: int, axis: int = -1, largest: bool = True) -> Any:
     place = x.shape[-1] - k if largest else k - 1
     bound = np.partition(values, place)[..., place, None]
     is_nan, bound_is_nan = values != values, bound != bound
-    beats = (
-        (values > bound) | is_nan & ~bound_is_nan
-        if largest
-        else (values < bound) | ~is_nan & bound_is_nan
-    )
-    ties = (values == bound) | is_nan & bound_is_nan
+    if largest:
+        beats = (values > bound) | (is_nan & ~bound_is_nan)
+    else:
+        beats = (values < bound) | (~is_nan & bound_is_nan)
+    ties = (values == bound) | (is_nan & bound_is_nan)
     wanted = k - np.count_nonzero(beats, axis=-1, keepdims=True)
     if (np.count_nonzero(ties, axis=-1, keepdims=True) > wanted).any():
         ties &= ties.cumsum(-1) <= wanted

@@ -1,4 +1,7 @@
-"""Reductions by NumPy's own loops. The reference gets blocks of the batch, which may be thin."""
+"""The portable reductions, by NumPy's own loops.
+
+They take the whole batch at once, whereas the reference is given blocks of it, which may be thin.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import ukernel as uk
-from ukernel.selectors import dtype, param, quantized
+from ukernel.selectors import Selector, dtype, param, quantized
 from ukernel.toolkit import INTEGERS, NARROW_INTEGERS, Array
 
 
@@ -20,7 +23,7 @@ def _mean(x: Array, out: Array) -> None:
 
 
 def _total(x: Array) -> Array:
-    """NumPy adds in pairs only along a contiguous axis; along any other, float32 would not do."""
+    """Sum the last axis. NumPy's sum is pairwise only if that is contiguous; else use float64."""
     needs_digits = x.dtype.kind == "f" and x.strides[-1] != x.itemsize
     return np.asarray(np.add.reduce(x, -1, np.float64 if needs_digits else None))
 
@@ -32,11 +35,11 @@ def _extreme(ufunc: np.ufunc, x: Array, out: Array) -> None:
 def register(add: Callable[..., None]) -> None:
     summable = dtype("float32", *NARROW_INTEGERS) & ~quantized() & param(dtype=None)
     ordered = dtype("float32", "float64", *INTEGERS) & ~quantized()
-    rows: list[tuple[Any, Callable[..., None], Any]] = [
+    implementations: list[tuple[Any, Callable[..., None], Selector]] = [
         (uk.sum, _sum, summable),
         (uk.mean, _mean, summable),
         (uk.max, functools.partial(_extreme, np.maximum), ordered),
         (uk.min, functools.partial(_extreme, np.minimum), ordered),
     ]
-    for operator, run, when in rows:
+    for operator, run, when in implementations:
         add(operator, f"numpy_{operator.name}", when=when, prepare=lambda _, run=run: run)

@@ -1,8 +1,7 @@
 """Row-wise bodies for the reductions and the norms. 16-bit floats arrive as float32."""
 
-import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,8 +12,15 @@ from ukernel.selectors import dtype as has_dtype
 from ukernel.toolkit import BYTES, FLOATS, INTEGERS, REAL, bits
 from ukernel.vector import Vec
 
+# Below this mean square, the squares that underflowed may have held digits that matter.
+_MIN_SAFE_MEAN_SQUARE = 2.0**-100
+# An extreme row is scaled to about this power of two. There its squares cannot overflow, and those
+# that underflow are too small to matter.
+_SAFE_EXPONENT = 32
 
-def _as(dtype: str | None, x: Vec) -> Vec:
+
+def _terms(x: Vec, dtype: str | None) -> Vec:
+    """Convert elements to the terms of a float sum, which have the `dtype` if one is given."""
     is_wide_integer = x.dtype in ("int64", "uint64")  # whose sum might not fit 64 bits
     x = x.to("float64") if is_wide_integer else x
     return x if dtype is None else x.to(dtype)
@@ -22,12 +28,12 @@ def _as(dtype: str | None, x: Vec) -> Vec:
 
 def sum(x: Vec, dtype: str | None) -> Vec:
     if x.is_float or dtype in FLOATS:
-        return v.sum(_as(dtype, x))
+        return v.sum(_terms(x, dtype))
     return v.sum(x) if dtype is None else v.sum(x).wrap(dtype)
 
 
 def mean(x: Vec, dtype: str | None) -> Vec:
-    return v.mean(_as(dtype, x))
+    return v.mean(_terms(x, dtype))
 
 
 def max(x: Vec) -> Vec:
@@ -64,24 +70,26 @@ def log_softmax(x: Vec) -> Vec:
 
 def _is_out_of_range(mean_square: Vec) -> Vec:
     """Whether squares have overflowed, or have lost digits that matter by underflowing."""
-    return ~((mean_square >= 2.0**-100) & (mean_square < math.inf))
+    return ~((mean_square >= _MIN_SAFE_MEAN_SQUARE) & (mean_square < math.inf))
 
 
 def _scale_for(x: Vec, eps: Vec) -> tuple[Vec, Vec]:
-    """A power of two that brings a row near 2³², where its squares are safe; and eps to match.
+    """Return a power of two that brings a row near `_SAFE_EXPONENT`, and eps scaled to match.
 
-    Each element proposes one, so that no arithmetic is left for the rows that skip this pass.
+    Each element proposes a scale and the lowest wins, so that no arithmetic is left over for the
+    rows that skip this pass.
     """
-    info, integer = np.finfo(x.dtype), f"int{bits(x.dtype)}"
-    floor = v.at_least(v.sqrt(eps), float(info.tiny) * 2**32)
-    exponent = v.at_least(abs(x), floor).view(integer) >> info.nmant
-    scale = (2 * (info.maxexp - 1) + 32 - exponent << info.nmant).view(x.dtype)
+    info = np.finfo(x.dtype)
+    bias, fraction_bits = info.maxexp - 1, info.nmant
+    min_magnitude = v.at_least(v.sqrt(eps), float(info.tiny) * 2**_SAFE_EXPONENT)
+    exponent_field = v.at_least(abs(x), min_magnitude).view(f"int{bits(x.dtype)}") >> fraction_bits
+    scale = ((2 * bias + _SAFE_EXPONENT - exponent_field) << fraction_bits).view(x.dtype)
     scaled_eps = v.where(eps > 0, v.at_least(eps * scale * scale, float(info.tiny)), 0)
     return v.min(v.where(v.isnan(x), x, scale)), v.min(scaled_eps, keep_nan=False)
 
 
 def _moments(x: Vec, eps: Vec) -> tuple[Vec, Vec, Vec]:
-    """The mean, what it is off by, and the variance plus eps."""
+    """Return the mean, the correction for its rounding error, and the variance plus eps."""
     centre = v.mean(x)
     residual = x - centre
     correction = v.mean(residual)
@@ -96,7 +104,9 @@ def layer_norm(x: Vec, weight: Vec | None, bias: Vec | None, eps: Vec) -> Vec:
         scale, scaled_eps = _scale_for(x, eps)
         with v.only_where(~v.isnan(scale)):
             scaled = _moments(x * scale, scaled_eps)
-    centre, correction, variance = map(functools.partial(v.where, is_extreme), scaled, usual)
+    centre, correction, variance = (
+        v.where(is_extreme, *pair) for pair in zip(scaled, usual, strict=True)
+    )
     residual = v.fma(x, v.where(is_extreme, scale, 1), -centre)
     y = (residual - correction) * (1 / v.sqrt(variance))
     y = y if weight is None else y * weight.to(y.dtype)
@@ -114,7 +124,7 @@ def rms_norm(x: Vec, weight: Vec | None, eps: Vec) -> Vec:
 
 
 # Bodies, each named as its operator is, and the dtypes that they take.
-_FAMILIES: list[tuple[Any, tuple[str, ...]]] = [
+_FAMILIES: list[tuple[tuple[Callable[..., Vec], ...], tuple[str, ...]]] = [
     ((sum, mean, max, min, argmax, argmin), REAL),
     ((vecdot,), (*FLOATS, *BYTES)),
     ((softmax, log_softmax, layer_norm, rms_norm), FLOATS),
@@ -127,5 +137,6 @@ def register(registry: uk.Registry) -> None:
     conditions = {"sum": to_float | to_integer, "mean": to_float}
     for bodies, dtypes in _FAMILIES:
         for body in bodies:
-            operator, when = getattr(uk, body.__name__), conditions.get(body.__name__)
+            operator = getattr(uk, body.__name__)
+            when = conditions.get(body.__name__)
             v.kernel(operator, *dtypes, when=when, registry=registry, priority=PRIORITY)(body)

@@ -10,7 +10,7 @@ from ukernel.codegen.spans import Span
 from ukernel.codegen.values import Vec
 from ukernel.codegen.views import View
 from ukernel.vector.routines import routine
-from ukernel.vector.rowwise.along import PAGE, with_steps
+from ukernel.vector.rowwise.along import PREFETCH_DISTANCE, with_steps
 from ukernel.vector.rowwise.order import GROUP, LANES, Reduction, Total
 from ukernel.vector.rowwise.passes import Passes, Reader
 from ukernel.vector.rowwise.reductions import Trace
@@ -48,7 +48,7 @@ def short_rows(
         }
         elements = [per_row | {k: x[i] for k, x in columns.items()} for i in range(length)]
         for number, reducing in enumerate(passes.reducing):
-            for results in reader.finding(number, per_row, lanes):
+            with reader.running_pass(number, per_row, lanes) as results:
                 traces = _traces(reader, elements)
                 for k in reducing.finds:
                     reduction = passes.reductions[k]
@@ -70,7 +70,7 @@ def _columns(x: View, span: Span, length: int, prefetches: bool) -> list[Vec]:
     if x.ndim == 2:
         return [x[i, span] for i in range(length)]
     if prefetches:
-        x.prefetch(Span(span.start * length, span.lanes * length), ahead=PAGE)
+        x.prefetch(Span(span.start * length, span.lanes * length), ahead=PREFETCH_DISTANCE)
     flat = join(*(x[part] for part in _flat_parts(span, length)))
     return [flat.pick(range(i, span.lanes * length, length)) for i in range(length)]
 
@@ -146,7 +146,7 @@ def _reduce_block(
         for span in over(strip.rows, lanes):
             padded, quarters = Span(span.start, lanes), []
             for own in (j + k for k in range(0, LANES, QUARTER)):
-                totals = [Variable(reduction.nothing(lanes)) for reduction in reductions]
+                totals = [Variable(reduction.identity_value(lanes)) for reduction in reductions]
                 for i in loop(grouped + own, stop, LANES):
                     terms = strip.terms(i, span)
                     for reduction, total, term in zip(reductions, totals, terms, strict=True):
@@ -178,7 +178,7 @@ def _take_groups(
     for reduction, held in zip(reductions, running, strict=True):
         for j in loop(0, LANES, together):
             for start in loop(0, together * strip.rows, widths[-1]):
-                held[j, Span(start, widths[-1])] = reduction.nothing(widths[-1])
+                held[j, Span(start, widths[-1])] = reduction.identity_value(widths[-1])
     for group in loop(first, stop, GROUP * LANES):
         for j in loop(0, LANES, together):
             for span in over(together * strip.rows, *widths):
@@ -206,8 +206,8 @@ def survey_blocks(partials: View, notes: View, *, reduction: Reduction) -> None:
     total = Total(reduction, None)
     for block in loop(partials.shape[0]):
         total.add(partials[block, 0], block)
-    is_settled = reduction.is_settled(total.value)
-    notes[0], notes[1] = total.place.value, 0 if is_settled is None else is_settled.wrap("int64")
+    is_final = reduction.is_final(total.value)
+    notes[0], notes[1] = total.place.value, 0 if is_final is None else is_final.wrap("int64")
 
 
 @routine

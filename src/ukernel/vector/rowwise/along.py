@@ -1,4 +1,7 @@
-"""Routines whose lanes run along a row. Operands are (rows, length), or (rows,)."""
+"""The routines of a row-wise kernel whose vectors run along a row.
+
+An operand is (rows, length), or (rows,) if it has one value for each row.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -17,7 +20,7 @@ from ukernel.vector.rowwise.order import (
     BLOCK,
     GROUP,
     LANES,
-    NOWHERE,
+    NOT_FOUND,
     Running,
     Search,
     Total,
@@ -27,12 +30,15 @@ from ukernel.vector.rowwise.passes import Passes, Reader
 from ukernel.vector.rowwise.reductions import Trace
 from ukernel.vector.statements import as_long_as, constant, lane_numbers, loop, over
 
-CACHED = 1 << 17  # elements that a later pass should still find in the cache
-PAGE = 4096  # bytes; the CPU's own prefetcher stops at the end of each
+#: A later pass should still find this many elements in the second-level cache.
+CACHED_ELEMENTS = 1 << 17
+#: The CPU's own prefetcher stops at the end of each page, so software looks one page ahead.
+PREFETCH_DISTANCE = 4096
+_MAX_MASK_LANES = 64  # `mask_bits` gives a uint64
 
 
 def with_steps(operands: Sequence[View], steps: Sequence[int | None]) -> list[View]:
-    """The operands, with those last strides that are known, in bytes, as constants."""
+    """Return the operands, with those last strides that are known, in bytes, as constants."""
     return [
         x if step is None else replace(x, strides=(*x.strides[:-1], step))
         for x, step in zip(operands, steps, strict=True)
@@ -47,17 +53,18 @@ def whole_rows(
     line: Vec,
     *,
     passes: Passes,
-    longest: int | None,
+    max_length: int | None,
     prefetches: bool,
     steps: Sequence[int | None],
     target: Target,
 ) -> None:
-    """Every pass over each row in turn. `longest` is a bound on the length, if there is one."""
+    """Run every pass over each row in turn. A `max_length` spares the code for longer rows."""
     operands = with_steps(operands, steps)
     for index in loop(operands[0].shape[0]):
-        row = _Row(Reader(passes, data.start, length), operands, index, longest, prefetches, target)
+        reader = Reader(passes, data.start, length)
+        row = _Row(reader, operands, index, max_length, prefetches, target)
         for number in range(len(passes.reducing)):
-            for results in row.reader.finding(number, row.per_row, lanes=None):
+            with row.reader.running_pass(number, row.per_row, lanes=None) as results:
                 for k, total in row.totals(number, line).items():
                     results[k] = passes.reductions[k].finished(total, length)
         if passes.writes_rows:
@@ -109,139 +116,146 @@ class _Row:
         reader: Reader,
         operands: Sequence[View],
         index: Index,
-        longest: int | None,
+        max_length: int | None,
         prefetches: bool,
         target: Target,
     ) -> None:
         self.reader, self._passes, self._target = reader, reader.passes, target
         self._operands, self._index = operands, index
-        self._inputs = len(reader.passes.body.inputs)
-        self._longest, self._prefetches = longest or NOWHERE, prefetches
+        self._input_count = len(reader.passes.body.inputs)
+        self._max_length, self._prefetches = max_length or NOT_FOUND, prefetches
         self._best_blocks: dict[int, Variable[Vec]] = {}
-        self._at_once = 4 * target.lanes("float32")  # which hides the latency of a long body
-        self.per_row = {k: x[index] for k, x in enumerate(operands[: self._inputs]) if x.ndim == 1}
-        # A short row's stores would not have landed by the time that they were read back.
-        self._kept = self._passes.kept if self._longest >= GROUP * LANES else None
-        if self._kept and not operands[self._inputs + self._kept[1]].is_contiguous:
-            self._kept = None
+        self._unrolled_lanes = 4 * target.lanes("float32")  # to hide the latency of a long body
+        self.per_row = {
+            k: x[index] for k, x in enumerate(operands[: self._input_count]) if x.ndim == 1
+        }
+        self._kept = self._passes.kept
+        if self._kept is not None:
+            self._kept_output = operands[self._input_count + self._kept.output]
+            # A short row's stores would not have landed by the time that they were read back.
+            if self._max_length < GROUP * LANES or not self._kept_output.is_contiguous:
+                self._kept = None
 
     def blocks(self) -> Iterator[tuple[Index, Vec]]:
-        """(first, count) for each block."""
+        """Loop over the row's blocks, giving the first element and the count of each."""
         length = self.reader.length
-        if self._longest <= BLOCK:
+        if self._max_length <= BLOCK:
             yield 0, length
             return
         for first in loop(0, length, BLOCK):
             yield first, at_most(length - first, BLOCK)
 
     def totals(self, number: int, line: Vec) -> dict[int, Vec]:
-        """The totals of a pass over the whole row, or over as much as decides them."""
+        """Run a reducing pass over the row, exiting early if it can, and return its totals."""
         passes, length = self._passes, self.reader.length
-        if self._longest <= BLOCK:
+        if self._max_length <= BLOCK:
             return self.reduce(number, 0, length)
         totals = {k: Total(passes.reductions[k], None) for k in passes[number].finds}
         self._best_blocks |= {k: total.place for k, total in totals.items()}
-        first, stop, end = Variable(constant(0, "int64")), Variable(length), Variable(line)
+        first = Variable(constant(0, "int64"))
+        stop = Variable(length)
+        line_end = Variable(line)
         if (followed := passes.follows(number)) is not None:
-            first.value, end.value = self._best_blocks[followed].value, length
+            first.value, line_end.value = self._best_blocks[followed].value, length
         with as_long_as(lambda: first.value < stop.value):
-            count = at_most(end.value - first.value, BLOCK)
+            count = at_most(line_end.value - first.value, BLOCK)
             for k, result in self.reduce(number, first.value, count).items():
                 totals[k].add(result, first.value if passes.is_followed(k) else None)
             first.value += count
-            end.value += where(first.value == end.value, line, 0)
-            lone = passes.lone(number)
-            if lone and (is_settled := lone.is_settled(totals[k].value)) is not None:
-                with when(is_settled, rarely=True):
+            line_end.value += where(first.value == line_end.value, line, 0)
+            sole = passes.sole_reduction(number)
+            if sole and (is_final := sole.is_final(totals[k].value)) is not None:
+                with when(is_final, rarely=True):
                     stop.value = first.value
         return {k: total.value for k, total in totals.items()}
 
     def reduce(self, number: int, first: Index, count: Vec) -> dict[int, Vec]:
-        """The results of a pass over one block."""
+        """Run a reducing pass over one block, and return its results."""
         block, lanes = self._block(number, first), self._lanes(number)
         reductions = {k: self._passes.reductions[k] for k in self._passes[number].finds}
-        if isinstance(self._passes.lone(number), Search):
+        if isinstance(self._passes.sole_reduction(number), Search):
             return {k: self._search(number, block, first, count) for k in reductions}
         running = {k: Running(reduction, lanes) for k, reduction in reductions.items()}
         for span in self._spans(count, GROUP * lanes, lanes):
             terms: dict[int, list[Vec]] = {k: [] for k in reductions}
-            for part in span.parts(min(span.lanes, max(lanes, self._at_once))):
+            for part in span.parts(min(span.lanes, max(lanes, self._unrolled_lanes))):
                 trace = self._trace(number, block, first, part)
                 for k, reduction in reductions.items():
-                    terms[k] += reduction.dealt(
-                        part.filled(trace.term(k), reduction.identity), lanes
-                    )
+                    term = part.filled(trace.term(k), reduction.identity)
+                    terms[k] += reduction.split_terms(term, lanes)
             for k in reductions:
                 running[k].add(terms[k], is_a_group=span.lanes > lanes)
         return {k: running[k].value for k in reductions}
 
     def write(self, first: Index, count: Vec) -> None:
-        """The last pass over one block."""
+        """Run the last pass, which stores the outputs that are rows, over one block."""
         number = len(self._passes.reducing)
-        block, outputs = self._block(number, first), self._operands[self._inputs :]
-        for span in self._spans(count, self._at_once, LANES):
-            for out, result in zip(
-                outputs, self._trace(number, block, first, span).outputs, strict=True
-            ):
+        block, outputs = self._block(number, first), self._operands[self._input_count :]
+        for span in self._spans(count, self._unrolled_lanes, LANES):
+            results = self._trace(number, block, first, span).outputs
+            for out, result in zip(outputs, results, strict=True):
                 if out.ndim > 1:
                     out[self._index, span + first] = result
 
     def write_per_row(self) -> None:
-        """The outputs that are not rows."""
+        """Store the outputs that have one value for each row."""
         for k, value in self.reader.per_row(self.per_row).items():
-            self._operands[self._inputs + k][self._index] = lane(value, 0)
+            self._operands[self._input_count + k][self._index] = lane(value, 0)
 
     def _search(self, number: int, block: dict[int, View], first: Index, count: Vec) -> Vec:
+        """Return the first position in a block at which a pass's mask holds, or `NOT_FOUND`."""
         (k,) = self._passes[number].finds
         done = Variable(constant(0, "int64"))
 
-        def look(span: Span) -> Vec:
+        def hits_in(span: Span) -> Vec:
             return span.filled(self._trace(number, block, first, span).operands[k], False)
 
-        lanes = self._target.width
-        if lanes < self._longest:
-            searched = Variable(count - 1 & -lanes)
-            with as_long_as(lambda: done.value < searched.value):
-                with when(any_lane(look(Span(done.value, lanes))), rarely=True):
-                    searched.value = done.value = done.value - lanes
+        # The loop stops at the first vector with a hit, or else at the last, which may be partial.
+        lanes = min(self._target.width, _MAX_MASK_LANES)
+        if lanes < self._max_length:
+            stop = Variable((count - 1) & -lanes)
+            with as_long_as(lambda: done.value < stop.value):
+                with when(any_lane(hits_in(Span(done.value, lanes))), rarely=True):
+                    stop.value = done.value = done.value - lanes  # which the next line adds again
                 done.value += lanes
-        hits = mask_bits(look(Span(done.value, lanes, at_most(count - done.value, lanes))))
-        return where(hits != 0, first + done.value + lowest_bit(hits), NOWHERE)
+        hits = mask_bits(hits_in(Span(done.value, lanes, at_most(count - done.value, lanes))))
+        return where(hits != 0, first + done.value + lowest_bit(hits), NOT_FOUND)
 
     def _spans(self, count: Vec, widest: int, lanes: int) -> Iterator[Span]:
-        return over(count, lanes) if self._longest < widest else over(count, widest, lanes)
+        return over(count, lanes) if self._max_length < widest else over(count, widest, lanes)
 
     def _lanes(self, number: int) -> int:
-        """Integers are exact in any order, so they may fill the registers."""
+        """Return a pass's accumulator lanes. Integers take any order, so they fill a register."""
         dtypes = [self._passes.reductions[k].working for k in self._passes[number].finds]
         if set(dtypes) & set(FLOATS):
             return LANES
         return max(LANES, min(map(self._target.lanes, dtypes)))
 
     def _block(self, number: int, first: Index) -> dict[int, View]:
-        """Each row that a pass reads, from a block's start."""
+        """Return each row that a pass reads, from a block's first element on."""
         rows = sorted(self._passes[number].reads - self.per_row.keys())
         return {k: self._operands[k][self._index, first:] for k in rows}
 
     def _trace(self, number: int, block: dict[int, View], first: Index, span: Span) -> Trace:
+        """Trace the body on a span of a block, and store or load its kept value."""
         if self._prefetches:
             self._prefetch(number, block, span + first)
         values = self.per_row | {k: view[span] for k, view in block.items()}
         position = lane_numbers("int64", span.lanes) + (span.start + first)
-        if self._kept is None or number < self._kept[0]:
+        if self._kept is None or number < self._kept.pass_number:
             return self.reader.trace(values, position)
-        holder = self._operands[self._inputs + self._kept[1]][self._index, first:]
-        if number > self._kept[0]:
-            return self.reader.trace(values, position, recalled=holder[span])
+        kept_values = self._kept_output[self._index, first:]
+        if number > self._kept.pass_number:
+            return self.reader.trace(values, position, recalled=kept_values[span])
         trace = self.reader.trace(values, position)
-        holder[span] = trace.kept
+        kept_values[span] = trace.kept
         return trace
 
     def _prefetch(self, number: int, inputs: Iterable[int], span: Span) -> None:
-        """The first pass looks ahead. The second, with memory idle, fetches the next row."""
+        """The first pass prefetches ahead. The second, with memory idle, fetches the next row."""
         for x in (self._operands[k] for k in inputs):
             if number == 0:
-                x.prefetch(self._index, span, ahead=PAGE)
+                x.prefetch(self._index, span, ahead=PREFETCH_DISTANCE)
             elif number == 1:
-                fits_the_cache = self.reader.length <= CACHED
+                fits_the_cache = self.reader.length <= CACHED_ELEMENTS
                 x.prefetch(fits_the_cache.wrap("int64") + self._index, span)

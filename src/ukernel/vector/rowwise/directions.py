@@ -17,7 +17,7 @@ from ukernel.vector.rowwise.order import (
     BLOCK,
     GROUP,
     LANES,
-    SHORTEST_LINE,
+    MIN_LINE,
     block_at,
     blocks_in,
 )
@@ -67,7 +67,7 @@ class Work:
             )
             for x, stride in zip(arrays, inner.strides, strict=True)
         ]
-        picoseconds = 5 * lead.itemsize * passes.usual + passes.steps
+        picoseconds = 5 * lead.itemsize * passes.usual_count + passes.instructions
         time = self.places * self.rows * (self.length + LANES) * picoseconds // 1000
         is_large = self.places * self.rows * self.length * lead.itemsize >= _LARGE
         self.is_large = planner.variant("prefetches", is_large, True)
@@ -78,12 +78,14 @@ class Work:
         planner, lead = self.planner, self.operands[self.lead]
         is_contiguous = lead.strides[1] == lead.itemsize
         longest = min(
-            LANES if is_contiguous else _STREAMS, _MOST_WRITTEN_OUT // (self.passes.steps + 1)
+            LANES if is_contiguous else _STREAMS,
+            _MOST_WRITTEN_OUT // (self.passes.instructions + 1),
         )
         is_short = 0 < self.length <= max(longest, max(QUICK_STEPS))
         is_short = planner.variant("short rows", is_short, False) and self.rows >= LANES
         is_across = self.rows > 1 and self.length > 1
         lies_across = is_across and abs(lead.strides[0]) < abs(lead.strides[1])
+        is_across = is_across and not self._lies_along()
         is_across = is_across and self._cycles(True) < self._cycles(False)
         is_across = planner.variant("across", is_across, lies_across)
         if is_short and (not is_contiguous or self.repays_code_for_its_length()):
@@ -97,10 +99,13 @@ class Work:
         else:
             self.along()
 
+    def _lies_along(self) -> bool:
+        """Whether the rows are in C order. Those get the same code at any size."""
+        rows = [x for x in self.operands if x.core]
+        return all(x.strides[1] in (0, x.itemsize) and x.strides[0] for x in rows)
+
     def _cycles(self, across: bool) -> Any:
         rows = [x for x in self.operands if x.core]
-        if across and all(x.strides[1] in (0, x.itemsize) and x.strides[0] for x in rows):
-            return math.inf  # so that rows in C order have the same code at any size
         loads = sum(
             _TO_TURN
             if not across and self._is_turned(x)
@@ -109,8 +114,11 @@ class Work:
         )
         lines, length = (self.length, self.rows) if across else (self.rows, self.length)
         vectors = (length + (LANES - 1)) // LANES
-        ends = self.passes.usual * _TO_END_A_PASS * (vectors if across else lines)
-        return lines * vectors * (loads * self.passes.usual + self.passes.steps // 2) + ends
+        ends = self.passes.usual_count * _TO_END_A_PASS * (vectors if across else lines)
+        return (
+            lines * vectors * (loads * self.passes.usual_count + self.passes.instructions // 2)
+            + ends
+        )
 
     def _is_turned(self, x: Strided) -> bool:
         """Whether rows that lie side by side are first transposed, to be gone along."""
@@ -137,7 +145,7 @@ class Work:
 
     def repays_code_for_its_length(self) -> bool:
         """Attention meets every length, and rows that fill half a vector gain little."""
-        longest = max(_QUICKLY_COMPILED // max(self.passes.steps, 1), LANES // 2)
+        longest = max(_QUICKLY_COMPILED // max(self.passes.instructions, 1), LANES // 2)
         return bool(self.length <= longest or self.rows * self.places >= _MANY_ROWS)
 
     def turns(self, rows: Any, shared: bool) -> Iterator[list[Strided]]:
@@ -209,7 +217,7 @@ class Work:
                 length=self.length,
                 line=self.line,
                 passes=self.passes,
-                longest=longest,
+                max_length=longest,
                 prefetches=self.is_large and not turned,
             )
             for k in (k for k in turned if k >= count):
@@ -222,8 +230,8 @@ class Work:
         lanes = 4 * register if self.rows >= 4 * register else register
         lanes = planner.variant("lanes", lanes, 4 * register)
         width = _STRIP
-        if passes.usual > 1:
-            width = least(width, most(along.CACHED // (self.length + 1), 256))
+        if passes.usual_count > 1:
+            width = least(width, most(along.CACHED_ELEMENTS // (self.length + 1), 256))
         by_blocks = self.is_shared and self.places * self.rows < 128 * planner.threads
         by_blocks = by_blocks and self.length > BLOCK
         if self.is_shared and not by_blocks:
@@ -284,7 +292,11 @@ class Work:
     def _is_packed(self, number: int, width: Any) -> bool:
         """Whether a pass can take a strip as one run of memory, as in a sum down (N, 3)."""
         reading = self.passes[number]
-        if not reading.is_plain or self.rows > width or (self.passes.kept or (None,))[0] == number:
+        if (
+            not reading.reads_only_elements
+            or self.rows > width
+            or (self.passes.kept or (None,))[0] == number
+        ):
             return False
         inputs = [self.operands[k] for k in reading.reads]
         return all(x.strides == (x.itemsize, self.rows * x.itemsize) for x in inputs)
@@ -322,7 +334,7 @@ def lead_among(arrays: Sequence[Strided]) -> int:
 
 def line_of(passes: Passes, arrays: Sequence[Strided]) -> Any:
     """The length of a line, where rows have several axes and sums end a block with each; or 0."""
-    lines = (x.line for x in arrays if passes.rounds and x.core and x.line >= SHORTEST_LINE)
+    lines = (x.line for x in arrays if passes.depends_on_order and x.core and x.line >= MIN_LINE)
     return next(lines, 0)
 
 

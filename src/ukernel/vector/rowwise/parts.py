@@ -43,11 +43,11 @@ class _Row:
         if (followed := passes.follows(number)) is not None:
             first, count = self._best_blocks[followed], 1
             self._walk(number, partials, first, count, turn=1)
-        elif isinstance(passes.lone(number), Extreme | Search):  # its start may settle it
+        elif isinstance(passes.sole_reduction(number), Extreme | Search):  # its start may settle it
             head = least(self._turn, count)
             self._walk(number, partials, 0, head, self._turn)
-            is_settled = self._survey(passes[number].finds[0], partials[0].sliced(0, 0, head))[1]
-            count -= is_settled * (count - head)
+            is_final = self._survey(passes[number].finds[0], partials[0].sliced(0, 0, head))[1]
+            count -= is_final * (count - head)
             self._walk(number, partials, head, count - head, self._turn)
         else:
             self._walk(number, partials, first, count, self._turn)

@@ -81,7 +81,7 @@ def _line_to_reduce_first(passes: Passes, inputs: Sequence[Strided]) -> Any:
     are_alike = all(y.shape == x.shape for y in inputs)
     if not (x.core > 1 and passes.only_reduces and x.size and are_alike):
         return 0
-    if passes.rounds:
+    if passes.depends_on_order:
         return line_of(passes, inputs)
     return x.shape[-1] if x.shape[-1] >= LANES else 0
 
@@ -154,7 +154,8 @@ def _long_and_spread(passes: Passes, arrays: Sequence[Strided]) -> int | None:
 
 def _closest(x: Strided) -> int:
     """The axis along which elements are nearest to each other."""
-    return min(range(x.ndim), key=lambda k: abs(x.strides[k]) if x.shape[k] > 1 else math.inf)
+    axes = [k for k in range(x.ndim) if x.shape[k] > 1]
+    return min(axes, key=lambda k: abs(x.strides[k]), default=0)
 
 
 def _in_reach_of(planner: Planner, out: Strided, x: Strided) -> Strided:

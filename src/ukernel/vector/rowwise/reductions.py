@@ -1,7 +1,7 @@
-"""What a row-wise body can say beyond elementwise steps.
+"""The functions of a whole row that a row-wise body may call, such as `vector.sum`.
 
-A body is traced once for each stretch of each pass, on the vectors of that stretch. A reduction
-notes its operand, and returns its result if an earlier pass has found it. If not, it returns a
+A body is traced again for each loop of each pass, on the vectors that the loop loads. A reduction
+records its operand, and returns its result if an earlier pass has found it. If not, it returns a
 placeholder, and whatever is computed from that is dead code.
 """
 
@@ -19,7 +19,11 @@ from ukernel.vector.rowwise.order import Extreme, Mean, Reduction, Search, Sum, 
 
 @dataclass
 class Trace:
-    """One trace of a body. `result_of(number, reduction)` answers for each reduction in turn."""
+    """One trace of a body.
+
+    `result_of(number, reduction)` gives the result of each reduction that the body calls.
+    `recalled` is the value that the body passes to `kept`, if an earlier pass has stored it.
+    """
 
     position: Vec
     length: Vec
@@ -27,14 +31,16 @@ class Trace:
     recalled: Vec | None = None
     reductions: list[Reduction] = field(default_factory=list)
     operands: list[Vec] = field(default_factory=list)
-    #: For each reduction, the rows that need it; and those that need the next. `None` is all.
+    #: For each reduction, a mask of the rows that need it. `None` means all of them.
     conditions: list[Vec | None] = field(default_factory=list)
+    #: That mask for the reductions that are called next, which `only_where` sets.
     condition: Vec | None = None
     kept: Vec | None = None
     outputs: tuple[Vec, ...] = ()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        """Make this the trace that the functions of this module record in."""
         token = _TRACE.set(self)
         try:
             yield
@@ -42,7 +48,7 @@ class Trace:
             _TRACE.reset(token)
 
     def term(self, number: int) -> Vec:
-        """What this stretch adds to a reduction."""
+        """Return what the traced elements contribute to a reduction."""
         return self.reductions[number].term(self.operands[number], self.position)
 
 
@@ -50,77 +56,79 @@ _TRACE: ContextVar[Trace] = ContextVar("trace")
 
 
 def sum(x: Vec, wrap: bool = False) -> Vec:
-    """The sum along the row: float32 of 16-bit floats, and 64 bits of integers or a mask.
+    """Return the sum of the row. 16-bit floats give float32, and integers or a mask 64 bits.
 
-    With `wrap`, integers are added in their own dtype, which is quicker.
+    With `wrap`, integers are added in their own dtype, which is faster.
     """
     return reduced(WrappingSum if wrap and x.dtype in INTEGERS else Sum, x)
 
 
 def mean(x: Vec) -> Vec:
-    """The sum over the length: float32 of 16-bit floats, and float64 of integers or a mask."""
+    """Return the row's mean. 16-bit floats give float32, and integers or masks float64."""
     return reduced(Mean, x)
 
 
 def max(x: Vec, keep_nan: bool = True) -> Vec:
-    """The highest value in the row; NaN if any is. Without `keep_nan`, a NaN gives any result."""
+    """Return the row's highest value, or NaN if it has one; without `keep_nan`, any value then."""
     return reduced(Extreme, x, True, keep_nan)
 
 
 def min(x: Vec, keep_nan: bool = True) -> Vec:
-    """The lowest value in the row, likewise."""
+    """Return the row's lowest value, or NaN if it has one; without `keep_nan`, any value then."""
     return reduced(Extreme, x, False, keep_nan)
 
 
 def first(mask: Vec) -> Vec:
-    """The first position in the row at which a mask holds, or else the length, as an int64."""
+    """Return the first position in the row at which a mask holds, or else the length, as an int64."""
     if getattr(mask, "dtype", None) != "bool":
         raise TypeError(f"first needs a mask, such as x > 0; given {getattr(mask, 'dtype', mask)}")
     return reduced(Search, mask)
 
 
 def argmax(x: Vec) -> Vec:
-    """The first position of the highest value in the row, or of a NaN, as an int64."""
+    """Return the first position of the highest value in the row, or of a NaN, as an int64."""
     return _first_of(x, max(x))
 
 
 def argmin(x: Vec) -> Vec:
-    """That of the lowest, likewise."""
+    """Return the first position of the lowest value in the row, or of a NaN, as an int64."""
     return _first_of(x, min(x))
 
 
 def _first_of(x: Vec, extreme: Vec) -> Vec:
-    return reduced(Search, (x == extreme) | isnan(x), len(_trace().reductions) - 1)
+    number_of_extreme = len(_trace().reductions) - 1
+    return reduced(Search, (x == extreme) | isnan(x), number_of_extreme)
 
 
 def position() -> Vec:
-    """Each element's place in its row, as an int64."""
+    """Return each element's place in its row, as an int64."""
     return _trace().position
 
 
 def length() -> Vec:
-    """The number of elements in a row, as an int64."""
+    """Return the number of elements in a row, as an int64."""
     return _trace().length
 
 
 def kept(x: Vec) -> Vec:
-    """x, with a hint that it costs more to compute again in a later pass than to store.
+    """Return x, with a hint that it costs more to compute again in a later pass than to store.
 
     One value can be kept, in an output of its dtype, if later passes need nothing else of the rows.
     """
     trace = _trace()
     if trace.kept is not None:
         return x
-    # A name of its own tells what is computed from the kept value, and what from x itself.
+    # A copy with its own name lets `passes` tell uses of the kept value from other uses of x.
     trace.kept = replace(x, ref=x.fn.emit(f"bitcast {typed(x)} to {x.type}"))
     return trace.kept if trace.recalled is None else trace.recalled
 
 
 @contextlib.contextmanager
 def only_where(condition: Vec) -> Iterator[None]:
-    """The reductions inside give 0 for a row in which a mask, with one value for each, is false.
+    """Give rare rows a slow path. `condition` is a mask with one value for each row.
 
-    Their passes are skipped if no row at hand needs them, so rare rows can have a slow path.
+    The enclosed reductions give 0 for a row in which it is false. Their passes are skipped if
+    none of the rows that are being processed together needs them.
     """
     trace = _trace()
     if getattr(condition, "dtype", None) != "bool":
@@ -132,7 +140,7 @@ def only_where(condition: Vec) -> Iterator[None]:
 
 
 def reduced(kind: Callable[..., Reduction], x: Vec, *options: int) -> Vec:
-    """The result of `kind(x.dtype, *options)` along the row."""
+    """Return the result of `kind(x.dtype, *options)` along the row."""
     trace = _trace()
     if not isinstance(x, Vec):
         raise TypeError(f"a reduction needs a vector; given {x!r}")

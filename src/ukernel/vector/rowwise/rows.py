@@ -1,8 +1,9 @@
-"""`vector.kernel`: rows for every target, from one row-wise body."""
+"""`vector.kernel`, which registers an implementation for every target from one row-wise body."""
 
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -40,26 +41,27 @@ class RowPlan:
         self._shape = self._arguments.shape_of(formula)
 
     def __call__(self, planner: Planner, *arrays: Strided) -> None:
-        passes = self._passes(
-            planner.target, [Operand(name_of(x.dtype), x.core > 0) for x in arrays]
-        )
+        operands = [Operand(name_of(x.dtype), is_row=x.core > 0) for x in arrays]
+        passes = self._passes(planner.target, operands)
         row = next(x for x in arrays if x.core)
-        shared = [_like(row, planner.keep(array)) for array in self._arguments.streams]
+        shared = [_broadcast_like(row, planner.keep(array)) for array in self._arguments.streams]
         planner._launch.keep(self._arguments.tables)
         inputs, outputs = arrays[: -self._outputs], arrays[-self._outputs :]
         plan_rows(passes, self._arguments.data(), planner, *inputs, *shared, *outputs)
 
     def _passes(self, target: Target, operands: Sequence[Operand]) -> Passes:
         shared = [Operand(name_of(array.dtype), True) for array in self._arguments.streams]
-        inputs, outputs = (*operands[: -self._outputs], *shared), (*operands[-self._outputs :],)
+        inputs = (*operands[: -self._outputs], *shared)
+        outputs = tuple(operands[-self._outputs :])
         passes: Passes = derive(target, Body(self._shape, inputs, outputs, len(shared)))
         return passes
 
 
-def _like(row: Strided, array: Strided) -> Strided:
-    """A constant with one row, repeated over another operand's batch."""
+def _broadcast_like(row: Strided, array: Strided) -> Strided:
+    """Broadcast a constant that is one row over the batch of another operand."""
     core = row.shape[row.ndim - row.core :]
-    if array.shape != (length := row.with_axes(range(row.ndim - row.core, row.ndim)).size,):
+    length = math.prod(core)
+    if array.shape != (length,):
         raise ValidationError(f"wanted a constant of shape ({length},); given {array.shape}")
     shaped = Strided.packed(array.address, core, array.dtype).broadcast_to(row.shape)
     return dataclasses.replace(shaped, core=row.core)
@@ -72,7 +74,7 @@ def kernel(
     registry: Registry | None = None,
     **options: Any,
 ) -> Callable[[_Body], _Body]:
-    """Make the decorated function of whole rows a row of an operator, on every target.
+    """Make the decorated function of whole rows an implementation of an operator, on every target.
 
         @vector.kernel(rms_norm, "float32", "float16")
         def rms_norm_body(x, weight, *, eps):
@@ -98,7 +100,8 @@ def kernel(
         )
 
     def decorate(function: _Body) -> _Body:
-        named, body = inspect.signature(function).parameters, _in_float32(function)
+        named = inspect.signature(function).parameters
+        body = _in_float32(function)
 
         def prepare(problem: Problem, target: Target) -> Plan:
             params = {k: _argument(x, problem) for k, x in problem.params.items() if k in named}
@@ -139,7 +142,7 @@ def _in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _argument(value: Any, problem: Problem) -> Any:
-    """A number as run-time data, of the dtype that the body computes in."""
+    """Make a number run-time data, of the dtype that the body computes in."""
     if isinstance(value, bool) or not isinstance(value, int | float | np.number):
         return value
     given = widened(problem.inputs[0].dtype_name)
