@@ -79,7 +79,7 @@ def min(x: Vec, keep_nan: bool = True) -> Vec:
 
 
 def first(mask: Vec) -> Vec:
-    """Return the first position in the row at which a mask holds, or else the length, as an int64."""
+    """Return the first position at which a mask holds, or else the row's length, as an int64."""
     if getattr(mask, "dtype", None) != "bool":
         raise TypeError(f"first needs a mask, such as x > 0; given {getattr(mask, 'dtype', mask)}")
     return reduced(Search, mask)
