@@ -53,7 +53,7 @@ def contest(
         **{key: times[key] for key in others},
         "fastest peer": _label(*fastest),
         "speed-up": times[fastest] / times["ukernel"],
-        "row": kernel.name,
+        "kernel": kernel.name,
         "_forms": {_label(*key): times[key] for key in rivals},
     }
 

@@ -18,7 +18,7 @@ between = perf_counter()
 import ukernel
 from ukernel.selectors import cpu, dtype
 function = ukernel.dispatch(lambda x: 1)
-function.implementation("row", when=dtype("float32") & ~cpu("sve"))(lambda x: 2)
+function.implementation("mine", when=dtype("float32") & ~cpu("sve"))(lambda x: 2)
 assert function(numpy.ones(3, "float32")) == 2
 print(between - start, perf_counter() - between)
 """

@@ -31,8 +31,8 @@ class Task:
         stated = out_quant and uk.TensorInfo.of(self.inputs[0], out_quant)
         self.output = self.operator.problem(*self.infos, out=stated, **self.params).output
 
-    def configure(self, row: str | None = None) -> uk.Kernel:
-        return self.operator.configure(*self.infos, out=self.output, kernel=row, **self.params)
+    def configure(self, kernel: str | None = None) -> uk.Kernel:
+        return self.operator.configure(*self.infos, out=self.output, kernel=kernel, **self.params)
 
     def call(self, kernel: uk.Kernel) -> Callable[[], Any]:
         return functools.partial(kernel.run, *self.inputs, out=self.out)

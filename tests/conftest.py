@@ -21,12 +21,12 @@ os.environ["UKERNEL_CACHE"] = os.environ.setdefault(
 
 @pytest.fixture
 def scratch_table():
-    """Forgets the rows and operators that a test registers."""
+    """Forgets the implementations and operators that a test registers."""
     catalogue = selectable.operators()
     holders = [*catalogue.values(), Fused]
     for holder in holders:
         TABLE.complete(holder)
-    rows = {row for holder in holders for row in holder.own_implementations.values()}
+    known = {each for holder in holders for each in holder.own_implementations.values()}
     by_name, backends, features = TABLE.by_name(), dict(TABLE._backends), dict(DEFINED)
     yield
     TABLE._by_name, TABLE._backends = by_name, backends
@@ -35,7 +35,7 @@ def scratch_table():
         DEFINED.update(features)
         host_without.cache_clear()
     for holder in holders:
-        TABLE.discard(holder, lambda row: row not in rows)
+        TABLE.discard(holder, lambda each: each not in known)
     selectable._catalogue.clear()
     selectable._catalogue.update(catalogue)
 

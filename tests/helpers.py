@@ -1,4 +1,4 @@
-"""What many tests need: every row that matches a problem, and exact comparisons."""
+"""What many tests need: every kernel that matches a problem, and exact comparisons."""
 
 import ctypes
 import subprocess
@@ -53,7 +53,7 @@ def shuffled_in_memory(random, values):
 
 
 def kernels(op, *args, vector=True, **kw):
-    """A kernel for each row that matches. If `vector`, one of them must be a simd row."""
+    """A kernel for each implementation that matches. If `vector`, the first must be simd's."""
     verdicts = uk.Operator.explain(
         op, *args, **kw
     ).verdicts  # of a fused function's kernel, not its call

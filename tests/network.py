@@ -9,7 +9,7 @@ import ukernel as uk
 
 
 def run(targets=None):
-    """Each layer's row and output. With `targets`, a layer runs on the first that has its row."""
+    """Each layer's kernel and output. With `targets`, a layer runs on the first that has it."""
     random, layers = np.random.default_rng(0), []
 
     def numbers(*shape):  # from integers, so that they are the same on every machine
@@ -19,8 +19,8 @@ def run(targets=None):
         info = uk.TensorInfo.of(x, x_quant)
         name = operator.explain(info, **params).chosen
         if targets:
-            rows = {row.name for row in operator.implementations()}
-            name = next(n for t in targets if (n := f"{t}_{name.partition('_')[2]}") in rows)
+            names = {each.name for each in operator.implementations()}
+            name = next(n for t in targets if (n := f"{t}_{name.partition('_')[2]}") in names)
         kernel = operator.configure(info, kernel=name, **params)
         layers.append((kernel.name, kernel.run(x)))
         return layers[-1][1]

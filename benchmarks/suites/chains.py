@@ -33,7 +33,7 @@ def _speed(name: str, size: int, notes: list[str]) -> dict[str, object]:
         for peer in peers
     }
     kept = ("case", "ukernel", *(peer.name for peer in peers))
-    return {**{key: row[key] for key in kept}, **ratios, "row": row["row"]}
+    return {**{key: row[key] for key in kept}, **ratios, "kernel": row["kernel"]}
 
 
 @loop

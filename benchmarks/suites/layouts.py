@@ -69,7 +69,7 @@ def _measure(case: Task, contiguous: Task) -> dict[str, float | str]:
     return {
         **{key: value * 1e9 / case.out.size for key, value in seconds.items()},
         "slowdown": seconds["this layout"] / seconds["contiguous"],
-        "row": kernel.name,
+        "kernel": kernel.name,
     }
 
 

@@ -112,7 +112,7 @@ def _top_k(x: np.ndarray, k: int, axis: int) -> dict[str, Any]:
     times = {key: value * 1e9 / x.size for key, value in timing.race(calls).items()}
     fastest = min(["PyTorch", "ONNX Runtime"], key=times.__getitem__)
     speed_up = times[fastest] / times["ukernel"]
-    return times | {"fastest peer": fastest, "speed-up": speed_up, "row": kernel.name}
+    return times | {"fastest peer": fastest, "speed-up": speed_up, "kernel": kernel.name}
 
 
 def _rows(size: int, notes: list[str], wanted: Callable[[str], bool]) -> Iterator[dict[str, Any]]:

@@ -40,7 +40,7 @@ def _measure(task: Task) -> dict[str, float | str]:
     return {
         **{column: value * 1e6 for column, value in seconds.items()},
         "speed-up": seconds["one thread"] / seconds["two threads"],
-        "row": kernel.name,
+        "kernel": kernel.name,
     }
 
 

@@ -1,8 +1,8 @@
 """Picks the right micro-kernel for an array operation, says why, and runs it fast.
 
-kernel = uk.sigmoid.configure(x)    # the first matching row wins
+kernel = uk.sigmoid.configure(x)    # the first implementation that matches wins
 kernel.run(x, out=y)
-print(uk.sigmoid.explain(x))        # every row's verdict
+print(uk.sigmoid.explain(x))        # every implementation's verdict
 uk.sigmoid(x)                       # configure (cached) and run
 """
 

@@ -28,21 +28,21 @@ def test_example_is_right_and_prints_its_time_beside_numpy(name, timings):
 
 
 @not_under_wine
-def test_dask_workers_choose_their_own_rows_and_are_right():
+def test_dask_workers_choose_their_own_kernels_and_are_right():
     pytest.importorskip("distributed")
     here = uk.exp.configure(uk.TensorInfo((None,), "float16"))
     if here.backend != "simd":
-        pytest.skip("the workers can differ only where there are vector rows")
+        pytest.skip("the workers can differ only where there are vector kernels")
 
     lines = re.findall(
         rf"(\w+) on worker (\w+) chooses (\w+): {BESIDE_NUMPY}", output_of("dask_cluster")
     )
 
-    rows = {(job, worker): row for job, worker, row in lines}
+    chosen = {(job, worker): kernel for job, worker, kernel in lines}
     target = re.match("avx2|avx512|neon", here.name)[0]
     for job in ("operator", "kernel", "chain"):
-        assert rows[job, "0"].startswith(target)
-        assert not rows[job, "older"].startswith(("avx", "neon"))
+        assert chosen[job, "0"].startswith(target)
+        assert not chosen[job, "older"].startswith(("avx", "neon"))
 
 
 def needs_trained_models(test):

@@ -249,7 +249,7 @@ PHOTOGRAPHS = (
 @needs_simd
 @pytest.mark.slow
 def test_few_tiles_of_photographs_are_summed_directly(example, monkeypatch):
-    """A tile that is summed directly has the general row's bits. With -s, this prints the share."""
+    """A tile that is summed directly has the general kernel's bits. -s prints the share."""
     resnet18, configure, direct = example("resnet18"), uk.conv2d.configure, []
 
     def compared(info, **params):

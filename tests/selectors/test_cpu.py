@@ -181,7 +181,7 @@ def test_the_architecture_is_the_interpreters(platform_name, machine, build, bit
 
 
 @pytest.mark.parametrize(
-    ("arch", "flags", "row"),
+    ("arch", "flags", "kernel"),
     [
         ("aarch64", ["asimd"], "neon_f16_add"),
         ("aarch64", ["asimd", "asimdhp"], "neonfp16_f16_add"),
@@ -193,9 +193,9 @@ def test_the_architecture_is_the_interpreters(platform_name, machine, build, bit
         ("riscv64", [], "numpy_add"),
     ],
 )
-def test_each_kind_of_cpu_gets_its_row(arch, flags, row):
+def test_each_kind_of_cpu_gets_its_kernel(arch, flags, kernel):
     pytest.importorskip("llvmlite")
-    assert chosen(described(arch, flags)) == row
+    assert chosen(described(arch, flags)) == kernel
 
 
 @pytest.mark.parametrize(
@@ -233,11 +233,13 @@ def test_disabling_a_feature_disables_its_dependents():
     assert cpu.notes["avx512vbmi"] == "disabled along with fma"
 
 
-@pytest.mark.parametrize(("disabled", "row"), [("asimdhp", "neon_f16_add"), ("neon", "numpy_add")])
-def test_a_disabled_feature_loses_its_rows(disabled, row):
+@pytest.mark.parametrize(
+    ("disabled", "kernel"), [("asimdhp", "neon_f16_add"), ("neon", "numpy_add")]
+)
+def test_a_disabled_feature_loses_its_kernels(disabled, kernel):
     pytest.importorskip("llvmlite")
     with uk.use(disable_features=[disabled]):
-        assert chosen(described("aarch64", ["asimd", "asimdhp"])) == row
+        assert chosen(described("aarch64", ["asimd", "asimdhp"])) == kernel
 
 
 def test_this_machine_has_what_llvm_finds():

@@ -4,7 +4,6 @@ import array as array_module
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -12,37 +11,39 @@ from ukernel.core import tensors
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
 from ukernel.core.lists import leaves
+from ukernel.core.tensors import Foreign
 
 _DLPACK_HOST_DEVICES = (1, 3)  # ordinary and page-locked memory
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
 _NO_UNIT = ("None", "", "dimensionless")
 
 
-def as_array(value: Any) -> Array:
+def as_array(value: Foreign) -> Array:
     """`value` as a base-class array, without a copy if it has memory to share."""
-    kind: Any = type(value)
+    kind: type = type(value)
     return value if kind is np.ndarray else _reader_for(kind)(value)
 
 
 @functools.lru_cache(256)
-def _reader_for(kind: Any) -> Callable[[Any], Array]:
+def _reader_for(kind: type) -> Callable[[Foreign], Array]:
     """The function that makes an array of an object of this class."""
-    if kind in (np.ndarray, np.memmap) or issubclass(kind, np.generic):
-        return np.asarray
-    return tensors.as_array if tensors.is_tensor_class(kind) else _read
+    if tensors.is_tensor_class(kind):
+        return tensors.as_array
+    is_numpys = kind in (np.ndarray, np.memmap) or issubclass(kind, np.generic)
+    return np.asarray if is_numpys else _read
 
 
 @functools.lru_cache(256)
-def is_array_class(kind: Any) -> bool:
+def is_array_class(kind: type) -> bool:
     """Whether this class's objects are some library's arrays."""
     has_a_protocol = any(hasattr(kind, name) for name in (*_ARRAY_PROTOCOLS, "__dlpack__"))
     return has_a_protocol or issubclass(kind, memoryview | array_module.array)
 
 
-def as_output(value: Any) -> Array:
+def as_output(value: object) -> Array:
     """`value` as an array that can be written, and whose writes the caller will see."""
     array = as_array(value)
-    kind: Any = type(value)
+    kind: type = type(value)
     if tensors.is_tensor_class(kind):
         tensors.require_writable(value)
     elif array is not value and array.size and not np.may_share_memory(array, as_array(value)):
@@ -66,7 +67,8 @@ def same_elements(a: Array, b: Array) -> bool:
     )
 
 
-def _read(value: Any) -> Array:
+def _read(value: Foreign) -> Array:
+    """Any other library's array, or nested lists, as an array."""
     for leaf in leaves(value):
         if not isinstance(leaf, int | float | complex | np.generic):
             _refuse_misreadable(leaf)
@@ -84,7 +86,7 @@ def _read(value: Any) -> Array:
     return array
 
 
-def _refuse_misreadable(value: Any) -> None:
+def _refuse_misreadable(value: Foreign) -> None:
     """Refuse what NumPy would convert in silence, to numbers that mean something else."""
     kind = type(value).__name__
     if _has(value, "dims") and _has(value, "data"):  # xarray wraps any of the others
@@ -109,7 +111,7 @@ def _refuse_misreadable(value: Any) -> None:
     return None
 
 
-def _has_missing_values(value: Any) -> bool:
+def _has_missing_values(value: Foreign) -> bool:
     """Whether a column of pandas, Polars or Arrow has nulls, which are not the same as NaN."""
     if _has(value, "null_count"):
         return bool(np.any(value.null_count() if callable(value.null_count) else value.null_count))
@@ -120,7 +122,7 @@ def _has_missing_values(value: Any) -> bool:
     return any(nullable) and bool((np.asarray(value.isna()) & nullable).any())
 
 
-def _device(value: Any) -> str | None:
+def _device(value: Foreign) -> str | None:
     """Where the data is, if that is not the CPU."""
     if _has(value, "__cuda_array_interface__"):
         return "cuda"
@@ -131,13 +133,14 @@ def _device(value: Any) -> str | None:
     return None if code in _DLPACK_HOST_DEVICES else f"DLPack type {int(code)}"
 
 
-def _has(value: Any, name: str) -> bool:
-    """A data frame also answers to the names of its columns, which do not count."""
+def _has(value: object, name: str) -> bool:
+    """Whether the object has this attribute. The columns of a data frame do not count."""
     is_declared = inspect.getattr_static(value, name, _has) is not _has
     return is_declared and hasattr(value, name)
 
 
-def _attribute(value: Any, name: str) -> Any:
+def _attribute(value: object, name: str) -> object:
+    """The attribute, or `None` if there is none or it is a method."""
     found = getattr(value, name) if _has(value, name) else None
     return None if inspect.isroutine(found) else found
 

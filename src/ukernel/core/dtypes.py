@@ -73,7 +73,7 @@ def kind_of(dtype: DType) -> str:
 
 
 def short_name(name: str) -> str:
-    """The spelling used in row names: `f32`, `u8`, `bf16`."""
+    """The spelling used in the names of kernels: `f32`, `u8`, `bf16`."""
     kind = name.rstrip("0123456789")
     return _ABBREVIATIONS.get(kind, kind) + name[len(kind) :]
 

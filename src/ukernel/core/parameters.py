@@ -1,4 +1,4 @@
-"""A problem's parameters, of which a row may take over the large ones."""
+"""A problem's parameters, of which an implementation may take over the large ones."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from ukernel.core.dtypes import Array
 
 
 class Parameters(Mapping[str, Any]):
-    """Values by name. An array that a row has taken over is made again whenever it is read."""
+    """Values by name. An array that has been taken over is made again whenever it is read."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = dict(values)
@@ -34,7 +34,7 @@ class Parameters(Mapping[str, Any]):
     def __repr__(self) -> str:
         return repr(dict(self))
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[object]]:
         return Parameters, (dict(self),)
 
     def release(self, name: str, make: Callable[[], Array]) -> None:

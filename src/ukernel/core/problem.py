@@ -6,6 +6,7 @@ from typing import Any
 
 from ukernel.core.cpu import Cpu
 from ukernel.core.dtypes import Array
+from ukernel.core.forms import Form
 from ukernel.core.parameters import Parameters, outlined
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
@@ -23,10 +24,8 @@ class Problem:
     outputs: tuple[TensorInfo, ...]
     params: Mapping[str, Any]
     cpu: Cpu
-    forms: Mapping[str, Callable[[Any], Any]] = field(
-        default_factory=dict, compare=False, repr=False, kw_only=True
-    )
-    #: Why selectors cannot take the inputs for plain arrays. An operator's always are.
+    forms: Mapping[str, Form] = field(default_factory=dict, compare=False, repr=False, kw_only=True)
+    #: For a dispatched function, why its inputs are not plain arrays; empty if they are.
     not_plain: str = field(default="", repr=False, kw_only=True)
 
     @property
@@ -52,7 +51,7 @@ class Problem:
         return self.outputs if isinstance(operand, str) else self.inputs[operand:][:1]
 
     def take_over(self, name: str, give_back: Callable[[], Array]) -> None:
-        """In `prepare`, say that the row has an array parameter in a form of its own.
+        """In `prepare`, say that the implementation keeps its own form of an array parameter.
 
         The kernel then drops its copy, and calls `give_back()` if the parameter is read or pickled.
         From then on, `infer` is shown zeros of the array's shape and dtype.
@@ -61,10 +60,14 @@ class Problem:
             self.params.release(name, give_back)
 
     def fixed_axes(self) -> set[int]:
-        """Axes, counted from the end, along which parameters vary, so that rows need them whole."""
-        # The axes of `weights_quant` are the weights', not the output's.
-        params = (x for name, x in outlined(self.params).items() if name != "weights_quant")
-        stated = [value for value in params if isinstance(value, Quantization)]
+        """The axes, counted from the end, that cannot be cut, since a scale varies along them."""
+        # A parameter `p_quant` describes the parameter `p`, and its axis is not the output's.
+        of_parameters = {f"{name}_quant" for name in self.params}
+        stated = [
+            value
+            for name, value in outlined(self.params).items()
+            if isinstance(value, Quantization) and name not in of_parameters
+        ]
         quantized = [(info.quant, info.ndim) for info in self.operands if info.quant]
         quantized += [(quant, self.output.ndim) for quant in stated]
         if any(quant.block for quant, _ in quantized):
@@ -79,7 +82,7 @@ class Problem:
         return f"{self.operator}({arguments}) -> {', '.join(map(str, self.outputs))}"
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     """A parameter's value in a few words."""
     if isinstance(value, type):
         return value.__name__

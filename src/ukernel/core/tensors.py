@@ -3,13 +3,16 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 from ukernel.core import dtypes
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+#: An object of another library, such as a tensor. Its class is not imported, so it has no type.
+Foreign: TypeAlias = Any
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
 def untraced(function: _Function) -> _Function:
@@ -20,7 +23,7 @@ def untraced(function: _Function) -> _Function:
     disabled = None
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         nonlocal disabled
         if disabled is None:
             if "torch._dynamo" not in sys.modules:
@@ -32,12 +35,12 @@ def untraced(function: _Function) -> _Function:
 
 
 @functools.lru_cache(256)
-def is_tensor_class(kind: Any) -> bool:
+def is_tensor_class(kind: type) -> bool:
     """Whether this is `torch.Tensor`, or a subclass."""
     return issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def as_array(tensor: Any) -> Array:
+def as_array(tensor: Foreign) -> Array:
     """A view of the tensor's memory."""
     try:
         return tensor.numpy()  # type: ignore[no-any-return]
@@ -57,7 +60,7 @@ def as_array(tensor: Any) -> Array:
     raise ValidationError(f"cannot read a Tensor as an array: {reason}; {way_out}")
 
 
-def require_writable(tensor: Any) -> None:
+def require_writable(tensor: Foreign) -> None:
     """Refuse what PyTorch's own operators would not write to."""
     if tensor.is_inference() and not sys.modules["torch"].is_inference_mode_enabled():
         raise ValidationError(
@@ -66,15 +69,16 @@ def require_writable(tensor: Any) -> None:
         )
 
 
-def note_writes(outputs: Iterable[Any]) -> None:
+def note_writes(outputs: Iterable[object]) -> None:
     """Tell autograd of any tensor among these, so that it will not use values that it had saved."""
     for value in outputs:
-        if is_tensor_class(type(value)):  # type: ignore[arg-type]
+        kind: type = type(value)
+        if is_tensor_class(kind):
             sys.modules["torch"].autograd.graph.increment_version(value)
 
 
-def attempt(run: Callable[..., Any], arguments: Sequence[Any], out: Any) -> Any:
-    """The cheap call on plain tensors, in as few steps as can be. `None` if it does not apply."""
+def attempt(run: Callable[..., object], arguments: Sequence[Foreign], out: Foreign) -> Foreign:
+    """Try the fast path `run` on plain tensors. Returns `None` if it does not apply."""
     kind = getattr(sys.modules.get("torch"), "Tensor", None)
     if not arguments or type(arguments[0]) is not kind:
         return None

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from ukernel.core.arrays import is_array_class
 from ukernel.core.cpu import Cpu
 from ukernel.core.dtypes import name_of
 from ukernel.core.problem import Problem, shown
-from ukernel.core.tensor_info import TensorInfo
+from ukernel.core.tensor_info import Shape, TensorInfo
+from ukernel.core.tensors import Foreign
 
 PLAIN_ARRAYS = (np.ndarray, np.memmap)
 
@@ -27,7 +28,9 @@ class Argument(TensorInfo):
     kind: type
     quant, device, weak = None, "cpu", False
 
-    def __init__(self, name: str, kind: type, shape: Any, dtype: Any, contiguous: bool) -> None:
+    def __init__(
+        self, name: str, kind: type, shape: Shape, dtype: object, contiguous: bool
+    ) -> None:
         assign = object.__setattr__
         assign(self, "name", name)
         assign(self, "kind", kind)
@@ -36,7 +39,7 @@ class Argument(TensorInfo):
         assign(self, "contiguous", contiguous)
 
     @classmethod
-    def reading(cls, name: str, value: Any) -> "Argument | None":
+    def reading(cls, name: str, value: Foreign) -> "Argument | None":
         """The value's description if it is an input."""
         kind = type(value)
         if kind in PLAIN_ARRAYS:
@@ -60,12 +63,12 @@ class Argument(TensorInfo):
             return super().__str__()
         return f"{self.kind.__name__} of {TensorInfo.__str__(self).removesuffix(' (strided)')}"
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Argument, (self.name, self.kind, self.shape, self.dtype, self.contiguous)
 
 
 class Obstacle(NamedTuple):
-    """An argument that is not a plain array, where a row might take it for one."""
+    """An argument that is not a plain array, where a selector might take it for one."""
 
     name: str
     kind: type
@@ -81,7 +84,7 @@ class Call(Problem):
 
     @classmethod
     def of(
-        cls, operator: str, arguments: Mapping[str, Any], settings: Collection[str], cpu: Cpu
+        cls, operator: str, arguments: Mapping[str, object], settings: Collection[str], cpu: Cpu
     ) -> "Call":
         """Sort the arguments into inputs and parameters.
 
@@ -106,11 +109,11 @@ class Call(Problem):
         return call.admitting(lambda name, kind: False)
 
     def admitting(self, is_asked_for: Callable[[str, type], bool]) -> "Call":
-        """The call as a row sees it that has asked for some arguments, by name and class."""
-        left = [each for each in self.obstacles if not is_asked_for(each.name, each.kind)]
-        usual = "" if self.inputs else "given no array"
-        reason = f"{left[0].name} {left[0].reason}" if left else usual
-        return dataclasses.replace(self, not_plain=reason)
+        """The call as it is seen by an implementation that has asked for some of the obstacles."""
+        for obstacle in self.obstacles:
+            if not is_asked_for(obstacle.name, obstacle.kind):
+                return dataclasses.replace(self, not_plain=f"{obstacle.name} {obstacle.reason}")
+        return dataclasses.replace(self, not_plain="" if self.inputs else "given no array")
 
     @property
     def size(self) -> int | None:
@@ -123,7 +126,7 @@ class Call(Problem):
             return tuple([info for info in self.inputs if info.name == operand])
         return super().operands_at(operand)
 
-    def of_any_size(self, params: Mapping[str, Any], contiguous: bool) -> "Call":
+    def of_any_size(self, params: Mapping[str, object], contiguous: bool) -> "Call":
         """All the calls with these classes, dtypes and ranks, and with these parameters."""
         inputs = [
             Argument(info.name, info.kind, (None,) * info.ndim, info.dtype, contiguous)
@@ -136,9 +139,9 @@ class Call(Problem):
         return f"{self.operator}({', '.join([*map(str, self.inputs), *params])})"
 
 
-def is_an_input(value: Any) -> bool:
-    """Whether this has a shape, and a dtype or an array's protocols. A NumPy scalar is none."""
-    kind: Any = type(value)
+def is_an_input(value: Foreign) -> bool:
+    """Whether a value has a shape, and a dtype or an array's protocols. Scalars do not count."""
+    kind: type = type(value)
     try:
         return (
             (hasattr(value, "dtype") or is_array_class(kind))
@@ -149,7 +152,7 @@ def is_an_input(value: Any) -> bool:
         return False
 
 
-def is_like_an_array(value: Any) -> bool:
+def is_like_an_array(value: Foreign) -> bool:
     """Whether a parameter is a list, or something else that NumPy would read as data."""
-    kind: Any = type(value)
+    kind: type = type(value)
     return isinstance(value, list) or (is_array_class(kind) and not isinstance(value, np.generic))

@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ukernel.core.errors import ValidationError
+from ukernel.core.tensors import Foreign
 
 
 class _Labels(NamedTuple):
     """One axis: its name in xarray, and its pandas index. Either may be absent."""
 
     name: Hashable | None
-    index_: Any
+    index_: Foreign
 
 
 @functools.lru_cache(256)
@@ -20,7 +21,7 @@ def is_labelled_class(kind: type) -> bool:
     return hasattr(kind, "dims") or (hasattr(kind, "axes") and hasattr(kind, "reindex"))
 
 
-def require_aligned(operands: Iterable[tuple[Any, Sequence[Hashable]]]) -> None:
+def require_aligned(operands: Iterable[tuple[object, Sequence[Hashable]]]) -> None:
     """Each operand comes with a key for each axis. Axes with one key must have equal labels."""
     seen: dict[Hashable, list[_Labels]] = {}
     for value, keys in operands:
@@ -35,10 +36,11 @@ def keys_by_broadcasting(*ndims: int) -> list[range]:
     return [range(-ndim, 0) for ndim in ndims]
 
 
-def _labels_of(value: Any) -> list[_Labels]:
-    if not is_labelled_class(type(value)):  # type: ignore[arg-type]
+def _labels_of(value: Foreign) -> list[_Labels]:
+    kind: type = type(value)
+    if not is_labelled_class(kind):
         return []
-    if hasattr(type(value), "dims"):
+    if hasattr(kind, "dims"):
         indexes = getattr(value, "indexes", {})
         return [_Labels(name, indexes.get(name)) for name in value.dims]
     return [_Labels(None, index) for index in value.axes]

@@ -21,7 +21,7 @@ NUMBER_TYPES: dict[type, str] = {
     **dict.fromkeys((float, np.float64), "float64"),
     complex: "complex128",
 }
-#: Those, and the NumPy scalars that have a dtype of their own: what the cheap call can read.
+#: Those, and the NumPy scalars that have a dtype of their own: what the fast path can read.
 SCALAR_TYPES = frozenset({*NUMBER_TYPES, *(np.dtype(code).type for code in "bBhHiIlLQef")})
 _EXACT_IN_A_FLOAT = 2**53 - 1
 _LARGEST = {name: float(np.finfo(name).max) for name in ("float16", "float32", "float64")}
@@ -36,7 +36,7 @@ class Numbers:
         self._converted: dict[tuple[DType, bool], Array] = {}
 
     @classmethod
-    def of(cls, value: Any) -> "Numbers | None":
+    def of(cls, value: object) -> "Numbers | None":
         """`None` for anything that has a dtype of its own."""
         if type(value) in NUMBER_TYPES:
             return cls([value], frozenset([type(value)]), ())
@@ -50,7 +50,8 @@ class Numbers:
         _refuse_beside_codes(model)
         names = [model.dtype_name, *wider]
         place = next((k for k, name in enumerate(names[:-1]) if self._fit(name)), len(wider))
-        info = TensorInfo(self.shape, names[place] if place else model.dtype, weak=place > 0)
+        is_widened = place > 0
+        info = TensorInfo(self.shape, names[place] if is_widened else model.dtype, weak=is_widened)
         self.array(info)  # which refuses what does not fit
         return info
 
@@ -67,11 +68,11 @@ class Numbers:
         return self._converted[key]
 
     def _fit(self, name: str) -> bool:
+        """Whether all of these are whole numbers within the dtype's range."""
+        if not self.kinds <= {"bool", "int64"}:
+            return False
         low, high = _limits(name)
-        is_whole = self.kinds <= {"bool", "int64"}
-        return (
-            is_whole and low <= min(self._values, default=0) <= max(self._values, default=0) <= high
-        )
+        return bool(low <= min(self._values, default=0) <= max(self._values, default=0) <= high)
 
     def _as_integers(self, info: TensorInfo) -> Array:
         name = info.dtype_name
@@ -116,13 +117,15 @@ class Numbers:
         return rounded
 
 
-def data_beside(info: TensorInfo, value: Any) -> Array:
+def data_beside(info: TensorInfo, value: object) -> Array:
     """Any value as an array. Python numbers and lists of them take the dtype that `info` has."""
     numbers = Numbers.of(value)
     return as_array(value) if numbers is None else numbers.array(info)
 
 
-def plain_range(value: Any, info: TensorInfo, taken: Sequence[str] = ()) -> tuple[Any, Any] | None:
+def plain_range(
+    value: float, info: TensorInfo, taken: Sequence[str] = ()
+) -> tuple[float, float] | None:
     """A range around `value` in which NumPy's own conversion is ours; `None` if there is none.
 
     It leaves out what the integer dtypes in `taken` hold.
@@ -140,7 +143,10 @@ def plain_range(value: Any, info: TensorInfo, taken: Sequence[str] = ()) -> tupl
     else:
         return None
     for lowest, highest in map(dtypes.limits, taken if kind == "int64" else ()):
-        low, high = (max(low, highest + 1), high) if value > 0 else (low, min(high, lowest - 1))
+        if value > 0:
+            low = max(low, highest + 1)
+        else:
+            high = min(high, lowest - 1)
     return (low, high) if low <= value <= high else None
 
 
@@ -158,18 +164,21 @@ def _refuse_beside_codes(info: TensorInfo) -> None:
         )
 
 
-def _as_float(value: Any, to_odd: bool) -> Any:
+def _as_float(value: complex, to_odd: bool) -> complex:
     """An int as a float64 that will not be rounded wrongly a second time."""
     if isinstance(value, float | complex) or abs(int(value)) <= _EXACT_IN_A_FLOAT:
         return value
+    # Rounding to odd: the lowest bit that is kept says whether any below it was set.
     spare = max(int(value).bit_length() - 53, 0) if to_odd else 0
-    kept = int(value) >> spare | (int(value) % (1 << spare) != 0)
+    kept, remainder = divmod(int(value), 1 << spare)
+    kept |= remainder != 0
     try:
         return math.ldexp(kept, spare)
     except OverflowError:
         return math.inf if value > 0 else -math.inf
 
 
-def _shown(value: Any) -> str:
-    huge = isinstance(value, int) and value.bit_length() > 128
-    return f"an int of {value.bit_length()} bits" if huge else str(value)
+def _shown(value: object) -> str:
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"an int of {value.bit_length()} bits"
+    return str(value)
