@@ -76,7 +76,10 @@ BROKEN = {
     "hook": (hook("pass", name="ukernel_registr"), "did you mean 'ukernel_register'"),
     "unmarked": ("def ukernel_register(registry): pass", "marked with @uk.hookimpl"),
     "argument": (hook("pass", argument="table"), "must call its argument registry"),
-    "twice": (hook("add(registry, 'a')", "add(registry, 'a')"), "already has a row 'a'"),
+    "twice": (
+        hook("add(registry, 'a')", "add(registry, 'a')"),
+        "already has an implementation 'a'",
+    ),
     "built_in_name": (hook("add(registry, 'avx2_f32_exp')"), "from backend 'simd'"),
     "bad_dtype": (hook("add(registry, 'b', dtype('flaot32'))"), "did you mean 'float32'"),
     "bad_feature": (hook("add(registry, 'c', cpu('noen'))"), "did you mean 'neon'"),
@@ -164,7 +167,7 @@ print("acme" in sys.modules)
     [
         (lambda: uk.exp.register("avx2_f32_exp")(print), "duplicate name"),
         (lambda: uk.exp.register("reference")(print), "duplicate"),
-        (lambda: uk.exp.register("")(print), "row's name"),
+        (lambda: uk.exp.register("")(print), "implementation's name"),
         (lambda: uk.exp.register("x")(3), "a function of the problem"),
         (lambda: uk.exp.register("x", when=dtype)(print), r"write dtype\(...\)"),
         (lambda: uk.exp.register("x", when="float32")(print), "wanted a selector"),

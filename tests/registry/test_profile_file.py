@@ -21,7 +21,7 @@ TEXT = SAMPLE.read_text("utf-8")
 MEASURED = read_profile(SAMPLE).measurements
 NEW = MEASURED[0]._replace(operator="sample.new")
 CPU = uk.Cpu("x86_64", frozenset({"sse2", "avx"}), "Sample CPU")
-EXPECTED = ["first", "second", "reference", "first"]
+EXPECTED = ["first", "second", "reference", "reference"]
 UNTUNED = ["first"] * 4
 
 

@@ -93,7 +93,7 @@ def test_a_cell_that_is_run_again_replaces_its_row():
     ids=["functions", "modules", "statements", "loop"],
 )
 def test_a_true_clash_is_an_error(cells):
-    with pytest.raises(uk.RegistrationError, match="already has a row 'mine'"):
+    with pytest.raises(uk.RegistrationError, match="already has an implementation 'mine'"):
         for cell in cells:
             run_cell(*cell)
 

@@ -1,6 +1,8 @@
-"""Errors, and the result of `validate`."""
+"""ukernel's errors and warnings, the result of `validate`, and helpers that word messages."""
 
 import re
+import signal
+import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -9,16 +11,20 @@ class ValidationError(ValueError):
     """The arguments do not describe something that can run. Nothing has been written."""
 
 
+class Declined(ValidationError):
+    """The pinned implementation of a dispatched function returned `NotImplemented`."""
+
+
 class RegistrationError(ValueError):
-    """A row, selector or operator is declared wrongly."""
+    """An implementation, a selector or an operator is declared wrongly."""
 
 
 class BackendError(RuntimeError):
-    """A row failed, or broke its contract. The message names the row."""
+    """An implementation failed, or broke its contract. The message names it."""
 
 
 class BackendWarning(UserWarning):
-    """A backend could not be loaded, so it has no rows."""
+    """A backend failed to load, or one of its implementations failed and was set aside."""
 
 
 class ProfileWarning(UserWarning):
@@ -38,14 +44,29 @@ class Status:
         return self.reason or "ok"
 
 
+def is_an_interruption(error: BaseException) -> bool:
+    """Whether an exception says nothing about the code that it stopped, and so is the caller's.
+
+    That is so for Ctrl-C, a timeout, a lack of memory, a warning of ours that the program has made
+    an error, and whatever a signal's handler raises.
+    """
+    if isinstance(error, TimeoutError | MemoryError | BackendWarning | ProfileWarning):
+        return True
+    if not isinstance(error, Exception | SystemExit):
+        return True
+    handlers = {getattr(signal.getsignal(each), "__code__", None) for each in signal.Signals}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
-    """The message for a misspelt name."""
+    """The message for a misspelt name. It suggests the nearest known one, or lists them all."""
     choices = sorted(known)
-    typed = _plain(str(name))
-    for slips in range(3 if len(typed) > 3 else 2):  # two would turn a short word into another
+    typed = _letters(str(name))
+    max_typos = 2 if len(typed) > 3 else 1  # two would turn a short word into another
+    for typos in range(min(max_typos + 1, len(typed))):
         for choice in choices:
-            spellings = _plain(choice), _plain(choice.rpartition(".")[2])
-            if len(typed) > slips and any(_is_within(slips, typed, each) for each in spellings):
+            spellings = _letters(choice), _letters(choice.rpartition(".")[2])
+            if any(_is_within(typos, typed, spelling) for spelling in spellings):
                 return f"unknown {kind} {name!r}; did you mean {choice!r}?"
     return f"unknown {kind} {name!r}; the choices are: {', '.join(choices) or 'none'}"
 
@@ -55,17 +76,16 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _plain(name: str) -> str:
+def _letters(name: str) -> str:
     return re.sub(r"[-_. ]", "", name.lower())
 
 
-def _is_within(slips: int, a: str, b: str) -> bool:
-    """Whether so many slips turn one into the other: a letter added, dropped, or moved by one."""
-    if a == b or not slips:
+def _is_within(typos: int, a: str, b: str) -> bool:
+    """Whether so many typos turn `a` into `b`. A typo adds or drops a letter, or swaps two."""
+    if a == b or not typos:
         return a == b
-    same = next(
-        (k for k, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
-    )
-    a, b = a[same:], b[same:]
-    mended = [(a[1:], b), (a, b[1:]), (a[1:2] + a[:1] + a[2:], b)]
-    return any(_is_within(slips - 1, *pair) for pair in mended)
+    while a and b and a[0] == b[0]:
+        a, b = a[1:], b[1:]
+    swapped = a[1:2] + a[:1] + a[2:]
+    corrections = [(a[1:], b), (a, b[1:]), (swapped, b)]
+    return any(_is_within(typos - 1, *pair) for pair in corrections)

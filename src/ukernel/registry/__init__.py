@@ -1,1 +1,1 @@
-"""The table of rows, how it is filled, and how a row is chosen from it."""
+"""Each operator's table of implementations: how it is filled, and how one is chosen from it."""

@@ -1,12 +1,15 @@
-"""How an operator is tested: example problems, and how close a row must come to the reference."""
+"""How an operator is tested: example problems, and how near the reference a result must be."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from numbers import Real
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ukernel.core.dtypes import FLOATS, Array, name_of
+from ukernel.core.errors import RegistrationError
+from ukernel.core.problem import Problem
 
 
 class Case:
@@ -24,7 +27,8 @@ class Case:
 class Resizable(Case):
     """The case `make(**sizes)`, which the kit also makes at other sizes, varying one at a time.
 
-    A size such as a window's, which is always small, is given as (its usual value, the largest).
+    A size such as a window's, which is always small, is given as a pair: its usual value, and
+    its largest.
     """
 
     def __init__(self, make: Callable[..., Case], /, **sizes: int | tuple[int, int]) -> None:
@@ -37,30 +41,53 @@ class Resizable(Case):
 
 @dataclass(frozen=True)
 class Accuracy:
-    """How far a row's floats may be from the reference's.
+    """How far an implementation's results may be from the reference's.
 
-    An element passes if it is within `ulps` units in the last place, or within the absolute
-    error that `slack(expected, *inputs)` allows. Integers have only the slack.
+    An element passes if it is within `ulps` units in the last place, or within the absolute error
+    `slack`. That is a number, or a function `slack(expected, *inputs)`. Integers have only the
+    slack. With `finite_only`, nothing is promised where an input or the reference is not finite.
     """
 
     ulps: int = 0
-    slack: Callable[..., Array | float] | None = None
+    slack: Callable[..., Array | float] | float | None = None
     signed_zeros: bool = False
+    finite_only: bool = False
+
+    def __post_init__(self) -> None:
+        if not _is_a_bound(self.ulps):
+            raise RegistrationError(f"wanted a number from 0 up as ulps; given {self.ulps!r}")
+        if not (self.slack is None or callable(self.slack) or _is_a_bound(self.slack)):
+            raise RegistrationError(
+                f"wanted a number from 0 up, or a function, as slack; given {self.slack!r}"
+            )
+
+    def slack_for(self, expected: Array, *inputs: Array) -> Array | float | None:
+        """The absolute error that is allowed of this result; `None` if there is no slack."""
+        return self.slack(expected, *inputs) if callable(self.slack) else self.slack
+
+
+#: What `accuracy=` takes.
+StatedAccuracy: TypeAlias = Accuracy | Callable[[Problem], Accuracy]
 
 
 def slack_for_sums(expected: Array, *inputs: Array) -> float:
     """What summing in another order may cost, where nothing more is known of the function.
 
-    That is a few units of the largest result, not of each. Where an input is larger than the
-    result, its terms may also cancel, so a few units of their summed magnitudes are added.
+    That is a few ULP of the largest result, not of each. Where an input has more elements than the
+    result, its terms may also cancel, so a few roundings of their summed magnitudes are added.
     """
     if not expected.size or not _is_inexact(expected):
         return 0.0
     largest = _finite_magnitudes(expected).max(initial=0)
     reduced = [x for x in inputs if x.size > expected.size and _is_inexact(x)]
     summed = max((_finite_magnitudes(x).sum(dtype=np.float64) for x in reduced), default=0)
-    unit = np.finfo(np.float64 if largest.itemsize >= 8 else np.float32).eps  # of an accumulator
-    return 16 * float(np.spacing(largest)) + 4 * float(unit) * float(summed) / expected.size
+    accumulator = np.float64 if largest.itemsize >= 8 else np.float32
+    cancellation = float(np.finfo(accumulator).eps) * float(summed) / expected.size
+    return 16 * float(np.spacing(largest)) + 4 * cancellation
+
+
+def _is_a_bound(value: object) -> bool:
+    return isinstance(value, Real) and float(value) >= 0
 
 
 def _is_inexact(array: Array) -> bool:

@@ -11,26 +11,31 @@ _PACKAGE = __name__.rpartition(".registry.")[0] + "."
 
 
 class Origin(NamedTuple):
-    """Who registered a row: the module, scope and function by name, and the very statement."""
+    """Who registered an implementation: by name, and by the very statement in compiled code."""
 
-    names: tuple[str, str, str]
+    module: str
+    scope: str
+    function: str
     code: CodeType
     instruction: int
     when: str
 
     @classmethod
     def of(cls, implementation: Implementation) -> "Origin":
-        """The origin of a row that is being registered now."""
-        frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
-        caller = next(
-            (f for f in frames if not f.f_globals.get("__name__", "").startswith(_PACKAGE)),
-            frames[-1],
+        """The origin of an implementation that is being registered now."""
+        for caller, _ in traceback.walk_stack(inspect.currentframe()):
+            module = caller.f_globals.get("__name__", "")
+            if not module.startswith(_PACKAGE):
+                break
+        prepare = implementation.prepare
+        return cls(
+            module=module,
+            scope=caller.f_code.co_qualname,
+            function=getattr(prepare, "__qualname__", type(prepare).__qualname__),
+            code=caller.f_code,
+            instruction=caller.f_lasti,
+            when=str(implementation.when),
         )
-        function = getattr(
-            implementation.prepare, "__qualname__", type(implementation.prepare).__qualname__
-        )
-        names = caller.f_globals.get("__name__", ""), caller.f_code.co_qualname, function
-        return cls(names, caller.f_code, caller.f_lasti, str(implementation.when))
 
     def repeats(self, earlier: "Origin") -> bool:
         """Whether this is the earlier registration again, perhaps edited and compiled afresh.
@@ -39,4 +44,8 @@ class Origin(NamedTuple):
         """
         if self.code is earlier.code:
             return self == earlier
-        return self.names == earlier.names
+        return self._names == earlier._names
+
+    @property
+    def _names(self) -> tuple[str, str, str]:
+        return self.module, self.scope, self.function

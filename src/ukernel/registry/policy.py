@@ -1,46 +1,60 @@
-"""Which backends, rows, CPU features and threads may be used."""
+"""The policy: which backends, implementations, CPU features and threads may be used.
+
+It starts from the environment. `set_policy` changes that for every thread, and each `use` changes
+the result again for one thread or task.
+"""
 
 import contextlib
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ukernel.core.cpu import Cpu
 from ukernel.core.errors import ValidationError, unknown
 from ukernel.core.features import feature_name, standard_name
 from ukernel.host.cores import default_threads
 from ukernel.host.detection import host_without
-from ukernel.process.lock import at_fork
+from ukernel.process.lock import BUILD_LOCK, at_fork
 from ukernel.registry.implementations import REFERENCE, Implementation
 from ukernel.registry.plugins import backend_names
 from ukernel.registry.table import TABLE
 
 
 class Policy(NamedTuple):
-    """`backends` is an ordered allow-list, or `None` for all. `excluded` has names and globs."""
+    """What selection may use. `backends` is an ordered allow-list, or `None` for all.
+
+    `excluded` and `enabled` have backends' names, and implementations' names or globs.
+    """
 
     backends: tuple[str, ...] | None
     disabled_features: frozenset[str]
     threads: int
     excluded: tuple[str, ...] = ()
+    enabled: tuple[str, ...] = ()
 
-    def objection(self, implementation: Implementation) -> str:
-        """Why this policy does not allow a row; empty if it does."""
+    def objection(self, implementation: Implementation, is_pinned: bool = False) -> str:
+        """Why this policy does not allow an implementation; empty if it does."""
         if self.backends is not None and implementation.backend not in self.backends:
             return f"the policy allows only {', '.join(self.backends) or 'no backend'}"
         for pattern in self.excluded:
-            if pattern in (implementation.backend, implementation.name) or fnmatchcase(
-                implementation.name, pattern
-            ):
+            if _matches(pattern, implementation):
                 return f"the policy excludes {pattern}"
-        return ""
+        if not implementation.opt_in or is_pinned:
+            return ""
+        if any(_matches(pattern, implementation) for pattern in self.enabled):
+            return ""
+        name = implementation.backend if implementation.is_installed else implementation.name
+        return (
+            f"it is opt-in, since {implementation.opt_in}; enable it with "
+            f"uk.use(enable=[{name!r}]) or UKERNEL_ENABLE={name}"
+        )
 
     def admits(self, backend: str) -> bool:
-        """Whether any row of a backend might be allowed, so that it has to be loaded."""
+        """Whether any implementation of a backend might be allowed, so that it has to be loaded."""
         return (self.backends is None or backend in self.backends) and backend not in self.excluded
 
     def with_reference(self) -> "Policy":
@@ -51,7 +65,7 @@ class Policy(NamedTuple):
         )
 
     def allowing_all(self) -> "Policy":
-        """This policy, but with no backend or row ruled out."""
+        """This policy, but such that any implementation can be pinned. It enables nothing."""
         return self._replace(backends=None, excluded=())
 
     def cpu(self, board: Cpu | None = None) -> Cpu:
@@ -64,12 +78,64 @@ class Policy(NamedTuple):
         return board.with_defined().without(self.disabled_features)
 
 
-_in_context: ContextVar[Policy | None] = ContextVar("ukernel_policy", default=None)
+class _Changes(NamedTuple):
+    """The arguments of one `use` or `set_policy`, once they have been checked."""
+
+    backends: tuple[str, ...] | None = None
+    disabled_features: frozenset[str] = frozenset()
+    threads: int | None = None
+    excluded: tuple[str, ...] = ()
+    enabled: tuple[str, ...] = ()
+
+    def applied_to(self, base: Policy) -> Policy:
+        return Policy(
+            backends=base.backends if self.backends is None else self.backends,
+            disabled_features=base.disabled_features | self.disabled_features,
+            threads=self.threads or base.threads,
+            excluded=tuple(dict.fromkeys(base.excluded + self.excluded)),
+            enabled=tuple(dict.fromkeys(base.enabled + self.enabled)),
+        )
+
+
+#: The arguments of the last `set_policy`.
+_outermost = _Changes()
+
+
+class _Scope:
+    """The process, or one `with` block. Its policy is derived again after a `set_policy`."""
+
+    __slots__ = ("_derive", "outermost", "policy")
+    policy: Policy
+
+    def __init__(self, derive: Callable[[], Policy]) -> None:
+        self._derive = derive
+        self.outermost: _Changes | None = None  # those from which `policy` was derived
+
+    def current(self) -> Policy:
+        """The scope's policy as it is now."""
+        if (outermost := _outermost) is self.outermost:
+            return self.policy
+        policy = self._derive()
+        # Only a scope that has a policy already, or the process's, can be shared between threads.
+        is_shared = self.outermost is not None or self is _PROCESS
+        with BUILD_LOCK if is_shared else contextlib.nullcontext():
+            self.policy = policy
+            self.outermost = outermost
+        return policy
+
+
+def _policy_of_the_process() -> Policy:
+    return _outermost.applied_to(_from_environment())
+
+
+_PROCESS = _Scope(_policy_of_the_process)
+_scope: ContextVar[_Scope] = ContextVar("ukernel_policy", default=_PROCESS)
 
 
 def current_policy() -> Policy:
-    """The innermost `use`, or else the process's own."""
-    return _in_context.get() or _from_environment()
+    """The policy of the innermost `use`, or else the process's own."""
+    scope = _scope.get()
+    return scope.policy if scope.outermost is _outermost else scope.current()
 
 
 @contextlib.contextmanager
@@ -79,51 +145,92 @@ def use(
     threads: int | None = None,
     *,
     exclude: Iterable[str] = (),
+    enable: Iterable[str] = (),
 ) -> Iterator[None]:
     """Set the policy for what is configured inside the `with`, in this thread or task only.
 
-    `backends` is an ordered allow-list: `["simd"]` forbids falling back, and `["reference"]`
-    forces it. Disabled features add to those already disabled, and take their dependents along.
-    `exclude` takes backends' names, and rows' names or globs. It adds to those already excluded.
+    Args:
+        backends: An ordered allow-list. `["simd"]` forbids falling back, and `["reference"]`
+            forces it.
+        disable_features: CPU features to do without, along with those that depend on them.
+        threads: The most threads for one run.
+        exclude: Backends' names, and implementations' names or globs, to do without.
+        enable: The same, to let opt-in implementations run. `exclude` beats it.
+
+    Nested uses add up their disabled features, exclusions and enabled names.
     """
-    with under(_amended(current_policy(), backends, disable_features, threads, exclude)):
+    outer = _scope.get()
+    changes = _checked(outer.current(), backends, disable_features, threads, exclude, enable)
+    with _inside(_Scope(lambda: changes.applied_to(outer.current()))):
         yield
+
+
+def set_policy(
+    backends: Iterable[str] | None = None,
+    disable_features: Iterable[str] = (),
+    threads: int | None = None,
+    *,
+    exclude: Iterable[str] = (),
+    enable: Iterable[str] = (),
+) -> None:
+    """Set the policy for every thread, as if the whole program were inside this `uk.use`.
+
+    Each call replaces the last, so `set_policy()` goes back to the environment's policy. A forked
+    worker inherits it, but a spawned one does not.
+    """
+    global _outermost
+    _outermost = _checked(_from_environment(), backends, disable_features, threads, exclude, enable)
+
+
+def under(policy: Policy) -> contextlib.AbstractContextManager[None]:
+    """Put a whole policy in force, in this thread or task."""
+    return _inside(_Scope(lambda: policy))
 
 
 @contextlib.contextmanager
-def under(policy: Policy) -> Iterator[None]:
-    """Put a whole policy in force, in this thread or task."""
-    token = _in_context.set(policy)
+def _inside(scope: _Scope) -> Iterator[None]:
+    scope.current()
+    token = _scope.set(scope)
     try:
         yield
     finally:
-        _in_context.reset(token)
+        _scope.reset(token)
 
 
-def _amended(base: Policy, backends: Any, disabled: Any, threads: Any, exclude: Any) -> Policy:
-    excluded = _names(exclude or ())
-    if not all(isinstance(name, str) for name in excluded):
-        raise ValidationError(f"exclude takes names of backends and rows; given {exclude!r}")
-    if backends is not None:
-        backends, known = _names(backends), backend_names()
-        for name in backends:
-            if name not in known:
-                raise ValidationError(unknown("backend", name, known))
-    if threads is not None and not (isinstance(threads, Integral) and int(threads) >= 1):
+def _matches(pattern: str, implementation: Implementation) -> bool:
+    name = implementation.name
+    return pattern in (implementation.backend, name) or fnmatchcase(name, pattern)
+
+
+def _checked(
+    base: Policy,
+    backends: object,
+    disable_features: object,
+    threads: object,
+    exclude: object,
+    enable: object,
+) -> _Changes:
+    """The arguments of `use`, which are to change the policy `base`."""
+    listed = None if backends is None else _names("backends", backends)
+    for name in listed or ():
+        if name not in backend_names():
+            raise ValidationError(unknown("backend", name, backend_names()))
+    if not (threads is None or (isinstance(threads, Integral) and int(threads) >= 1)):
         raise ValidationError(f"threads must be an integer from 1 up; given {threads!r}")
-    policy = Policy(
-        base.backends if backends is None else backends,
-        base.disabled_features,
-        int(threads or base.threads),
-        tuple(dict.fromkeys(base.excluded + excluded)),
+    changes = _Changes(
+        backends=listed,
+        threads=None if threads is None else int(threads),
+        excluded=_names("exclude", exclude),
+        enabled=_names("enable", enable),
     )
-    features = [_feature_under(policy, spelling) for spelling in _names(disabled or ())]
-    return policy._replace(disabled_features=policy.disabled_features.union(features))
+    spellings = _names("disable_features", disable_features)
+    features = [_feature_under(changes.applied_to(base), spelling) for spelling in spellings]
+    return changes._replace(disabled_features=frozenset(features))
 
 
-def _feature_under(policy: Policy, spelling: Any) -> str:
+def _feature_under(policy: Policy, spelling: str) -> str:
     """A feature's name. One that is unknown may be a backend's, unless they have all loaded."""
-    if isinstance(spelling, str) and not standard_name(spelling):
+    if not standard_name(spelling):
         with under(policy):
             TABLE.load(policy.admits)
         if any(backend.is_left_out or backend.error for backend in TABLE.backends()):
@@ -131,29 +238,38 @@ def _feature_under(policy: Policy, spelling: Any) -> str:
     return feature_name(spelling)
 
 
-def _names(value: Any) -> tuple[str, ...]:
+def _names(argument: str, value: object) -> tuple[str, ...]:
+    """The names in a list, or in a string that separates them by commas or spaces."""
+    if value is None:
+        return ()
     if isinstance(value, str):
         return tuple(value.replace(",", " ").split())
-    if not isinstance(value, Iterable):
-        raise ValidationError(f"wanted a list of names; given {value!r}")
-    return tuple(value)
+    if isinstance(value, Iterable):
+        names = tuple(value)
+        if all(isinstance(name, str) for name in names):
+            return names
+    raise ValidationError(f"wanted a list of names as {argument}; given {value!r}")
 
 
 @functools.cache
 def _from_environment() -> Policy:
-    backends, disabled, threads, exclude = (
+    backends, disabled, threads, exclude, enable = (
         os.environ.get(f"UKERNEL_{name}", "").strip() or None
-        for name in ("BACKENDS", "DISABLE_FEATURES", "THREADS", "EXCLUDE")
+        for name in ("BACKENDS", "DISABLE_FEATURES", "THREADS", "EXCLUDE", "ENABLE")
     )
     count = int(threads) if threads and threads.isdecimal() else threads
+    default = Policy(backends=None, disabled_features=frozenset(), threads=default_threads())
     try:
-        return _amended(
-            Policy(None, frozenset(), default_threads()), backends, disabled, count, exclude
-        )
+        return _checked(default, backends, disabled, count, exclude, enable).applied_to(default)
     except ValidationError as error:
         raise ValidationError(
             f"in UKERNEL_BACKENDS, UKERNEL_DISABLE_FEATURES or UKERNEL_THREADS: {error}"
         ) from None
 
 
-at_fork(after_in_child=_from_environment.cache_clear)  # workers often set their own limits
+def _read_the_environment_again() -> None:
+    _from_environment.cache_clear()
+    _PROCESS.outermost = None
+
+
+at_fork(after_in_child=_read_the_environment_again)  # workers often set their own limits

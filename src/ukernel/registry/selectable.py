@@ -1,4 +1,4 @@
-"""What operators and dispatched functions share: rows, selection, pickling and the catalogue."""
+"""What operators and dispatched functions share: a table, selection, pickling and the catalogue."""
 
 import contextlib
 import functools
@@ -7,42 +7,52 @@ import inspect
 import os
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
-from types import MappingProxyType
-from typing import Any, Self, TypeVar, overload
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from types import FunctionType, MappingProxyType
+from typing import Any, Self, TypeAlias, TypeVar, overload
 
+from ukernel.core.cpu import Cpu
 from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.problem import Problem
+from ukernel.host.detection import host_cpu
 from ukernel.process.lock import BUILD_LOCK
+from ukernel.registry.cases import Case, StatedAccuracy
+from ukernel.registry.failures import why_set_aside
 from ukernel.registry.implementations import REFERENCE, Condition, Implementation, Prepare, checked
 from ukernel.registry.policy import Policy, current_policy
-from ukernel.registry.profile.current import current_profile
+from ukernel.registry.profile.current import Findings, current_profile
 from ukernel.registry.profile.measurements import Evidence, Measurement
 from ukernel.registry.selection import Explanation, Selection, in_order
 from ukernel.registry.table import TABLE
 from ukernel.selectors import Selector, always
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., object])
 _Selectable = TypeVar("_Selectable", bound="Selectable")
+#: A function that makes a `Selectable` again in another process, and its arguments.
+Recipe: TypeAlias = tuple[Callable[..., "Selectable"], tuple[object, ...]]
 
+# The values are `Operator`s and `Dispatched`s, which are defined in the layer below.
 _catalogue: dict[str, Any] = {}
 _alive: "weakref.WeakValueDictionary[bytes, Selectable]" = weakref.WeakValueDictionary()
+_observer: "Callable[[Selectable, Problem], None] | None" = None
 
 
 class Selectable:
-    """A function that has several implementations, its rows, and picks among them.
+    """A function that has a table of implementations, and picks among them.
 
-    It holds its own rows. Those added to a subclass that has a `name` serve all its instances.
+    Each instance has its own table. What is added to a subclass with a `name` serves all of them.
     """
 
     name: str
-    #: What is offered only to the rows that name it in `takes`.
+    #: The features that an implementation is offered only if it names them in `takes`.
     new: Mapping[str, Selector] = MappingProxyType({})
     #: The names that `param` and `operand=` may use; `None` admits any.
     argument_names: Collection[str] | None = None
     operand_names: Collection[str] | None = ("out",)
     elementwise = False
-    #: Whether it gets the rows that backends add to its name.
+    #: Whether installed backends serve it only when they are enabled.
+    opt_in = False
+    #: Whether it gets the implementations that backends add to its name.
     answers_to_its_name = False
     own_implementations: dict[str, Implementation]
     __name__: str
@@ -59,7 +69,7 @@ class Selectable:
         reference: Prepare | None = None,
         new: Mapping[str, Condition] | None = None,
     ) -> None:
-        """`reference` is the last row's `prepare`, if that is not simply made from `function`."""
+        """`reference` is the reference's `prepare`, if that is not simply made from `function`."""
         functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
         self.name, self.own_implementations, self._function = name, {}, function
         with contextlib.suppress(ValueError):  # a built-in function may have no signature
@@ -77,7 +87,7 @@ class Selectable:
             any_size=True,
         )
         self._ordered: tuple[object, list[Implementation]] = None, []
-        self._measured: tuple[object, tuple[Measurement, ...]] = None, ()
+        self._profiled: tuple[object, Findings] = None, Findings()
         self._token = os.urandom(16)  # by which a forked process knows its own copy
         _alive[self._token] = self
 
@@ -87,53 +97,77 @@ class Selectable:
         return self.__module__
 
     def implementations(self, policy: Policy | None = None) -> list[Implementation]:
-        """The rows of the backends that have been let in, as they are tried under the policy."""
+        """The table, in the order in which it is tried. It lacks backends that are left out."""
         policy = policy or current_policy()
         TABLE.load(policy.admits)
-        key, implementations = self._ordered
-        if key != (TABLE.version, policy.backends):
+        ordered_for, ordered = self._ordered
+        while ordered_for != (key := (TABLE.version, policy.backends)):  # completing may change it
             TABLE.complete(self, self.name if self.answers_to_its_name else None)
             with BUILD_LOCK:
-                holders = [
-                    vars(holder).get("own_implementations", {})
-                    for holder in (self, *type(self).mro())
-                ]
-                added = [implementation for holder in holders for implementation in holder.values()]
-                implementations = in_order([*added, self._reference], policy.backends)
-                self._ordered = (TABLE.version, policy.backends), implementations
-        return implementations
+                holders = (self, *type(self).mro())
+                tables = [vars(holder).get("own_implementations", {}) for holder in holders]
+                added = [each for table in tables for each in table.values()]
+            ordered = in_order([*added, self._reference], policy.backends)
+            self._ordered = ordered_for, ordered = key, ordered
+        return ordered
 
     def selectors_for(self, when: Selector) -> Callable[[Selector], Selector] | None:
-        """What makes a row's selectors suit this kind of operator, if they need anything."""
+        """A function that adapts an implementation's selectors to this kind of operator, if any."""
         return None
 
-    def measurements(self) -> tuple[Measurement, ...]:
-        """What the profile has on the present rows."""
-        version, measured = self._measured
-        if version != (current := TABLE.version):
-            profile = current_profile()
-            measured = (
-                profile.about(self.name, self.__module__, self.implementations())
-                if profile.measurements
-                else ()
-            )
-            self._measured = current, measured
-        return measured
+    def core_sizes(self, problem: Problem) -> tuple[int | None, ...]:
+        """The sizes of the inputs' dimensions that are not a batch, as far as that is known."""
+        return ()
 
-    def select(self, problem: Problem, policy: Policy, pin: str | None = None) -> Selection:
-        """Choose a row for a problem, or try only the one named by `pin`."""
-        if not (pin is None or isinstance(pin, str)):
-            raise ValidationError(f"{self.name}: kernel must be a row's name; given {pin!r}")
+    def measurements(self) -> tuple[Measurement, ...]:
+        """The profile's times for the present implementations."""
+        return self._findings().measurements
+
+    def select(
+        self,
+        problem: Problem,
+        policy: Policy,
+        pin: str | None = None,
+        declined: Collection[Implementation] = (),
+    ) -> Selection:
+        """Choose an implementation that has not `declined`, or try only the one named by `pin`."""
+        if pin is not None:
+            self.require_a_name(pin)
+        implementations, findings = self.implementations(policy), self._findings()
+        return Selection(
+            problem,
+            implementations,
+            policy,
+            pin,
+            self.new,
+            Evidence.among(findings.measurements, problem, self, policy.threads),
+            failed_tuning=_failed_tuning(findings, problem.cpu, policy),
+            declined=declined,
+            observer=functools.partial(_observer, self) if _observer and pin is None else None,
+        )
+
+    def inlinable(self, problem: Problem) -> list[Implementation]:
+        """The implementations whose bodies may be built into another kernel, the best first.
+
+        They are those that could be chosen for the problem under the current policy.
+        """
+        policy = current_policy()
         implementations = self.implementations(policy)
-        evidence = Evidence.among(self.measurements(), problem, self.elementwise, policy.threads)
-        return Selection(problem, implementations, policy, pin, self.new, evidence)
+        failed = _failed_tuning(self._findings(), problem.cpu, policy)
+        usable = [
+            each
+            for each in implementations
+            if not (policy.objection(each) or each in failed or why_set_aside(each, problem))
+            and self.offers(each, problem)
+        ]
+        return sorted(usable, key=lambda each: not each.is_preferred(problem))
 
     def explained(self, selection: Selection) -> Explanation:
         """What `explain` says of a selection."""
         return selection.explanation(TABLE.left_out())
 
     def offers(self, implementation: Implementation, problem: Problem) -> bool:
-        """Whether the row may be given this problem, whatever the policy."""
+        """Whether an implementation may be given this problem, whatever the policy."""
         untaken = [is_new for name, is_new in self.new.items() if name not in implementation.takes]
         return implementation.when(problem) and all(
             is_new.test(problem) is False for is_new in untaken
@@ -148,9 +182,13 @@ class Selectable:
         priority: int = 0,
         takes: Iterable[str] = (),
         any_size: bool = False,
-        cases: Iterable[Any] = (),
+        cases: Iterable[Case] = (),
+        accuracy: StatedAccuracy | None = None,
     ) -> Callable[[_Function], _Function]:
-        """Add the decorated `prepare` as a row, for this program only. Its backend is `local`."""
+        """Add the decorated `prepare` as an implementation, with the backend `local`.
+
+        The options are those of `Registry.add`.
+        """
 
         def decorate(prepare: _Function) -> _Function:
             TABLE.local.add(
@@ -163,6 +201,7 @@ class Selectable:
                 takes=takes,
                 any_size=any_size,
                 cases=cases,
+                accuracy=accuracy,
             )
             return prepare
 
@@ -179,7 +218,8 @@ class Selectable:
         prefer: Condition | None = None,
         priority: int = 0,
         takes: Iterable[str] = (),
-        cases: Iterable[Any] = (),
+        cases: Iterable[Case] = (),
+        accuracy: StatedAccuracy | None = None,
     ) -> Callable[[_Function], _Function]: ...
     def implementation(
         self,
@@ -189,9 +229,10 @@ class Selectable:
         prefer: Condition | None = None,
         priority: int = 0,
         takes: Iterable[str] = (),
-        cases: Iterable[Any] = (),
+        cases: Iterable[Case] = (),
+        accuracy: StatedAccuracy | None = None,
     ) -> Any:
-        """Add the decorated function as a row, named after it unless there is a `name`.
+        """Add the decorated function as an implementation, under its own name or `name`.
 
         The function is like the reference: it takes the same arguments, and returns its result.
         """
@@ -205,7 +246,7 @@ class Selectable:
                 raise RegistrationError(f'{function!r} needs a name: write implementation("name")')
             made = self._prepare_from(function)
             prepare = functools.wraps(function, updated=())(lambda problem: made(problem))
-            add_row = self.register(
+            register = self.register(
                 function.__name__ if name is None else name,
                 when=when,
                 prefer=prefer,
@@ -213,22 +254,23 @@ class Selectable:
                 takes=takes,
                 any_size=True,
                 cases=cases,
+                accuracy=accuracy,
             )
-            add_row(prepare)
+            register(prepare)
             return function
 
         return decorate(name, None) if callable(name) else decorate
 
     def as_key(self) -> object:
-        """What stands for this in a cache's key, where it is another operator's parameter."""
+        """Its part of a cache's key, where it is another operator's parameter."""
         return self
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         """Nothing is bound. Having this makes `inspect`, Sphinx and doctest see a function."""
         return self
 
-    def __reduce__(self) -> Any:
-        """By name if a worker can import it. Otherwise as its function, without its rows."""
+    def __reduce__(self) -> str | tuple[object, ...]:
+        """It is pickled by name if a worker can import it, and otherwise as its bare function."""
         module, path = self.__module__, getattr(self, "__qualname__", "")
         if _at(module, path) is not self:
             return _rebuilt, (*self._rebuilding(), self._token)
@@ -240,30 +282,67 @@ class Selectable:
         return _from_a_script, (self._function, path, self._token)
 
     def _prepare_from(self, function: Callable[..., Any]) -> Prepare:
-        """The `prepare` of a row that calls a function like the reference."""
+        """The `prepare` of an implementation that calls a function like the reference."""
         raise NotImplementedError
 
-    def _rebuilding(self) -> tuple[Callable[..., "Selectable"], tuple[Any, ...]]:
-        """A function that makes this again, without rows and unlisted; and its arguments."""
+    def _rebuilding(self) -> Recipe:
+        """How to make this again, with only its reference, and outside the catalogue."""
         raise NotImplementedError
+
+    def require_a_name(self, pin: object) -> None:
+        """Refuse a `kernel=` that is not a string."""
+        if not isinstance(pin, str):
+            raise ValidationError(
+                f"{self.name}: kernel must be an implementation's name; given {pin!r}"
+            )
+
+    def _findings(self) -> Findings:
+        version, findings = self._profiled
+        if version != (current := TABLE.version):
+            profile, findings = current_profile(), Findings()
+            if profile.measurements:
+                findings = profile.about(self.name, self.__module__, self.implementations())
+            self._profiled = current, findings
+        return findings
+
+
+def _failed_tuning(findings: Findings, cpu: Cpu, policy: Policy) -> list[Implementation]:
+    """The implementations that the profile bars. Disabling a feature does not make another CPU."""
+    if not findings.suspects:
+        return []
+    return findings.failed_on([cpu, host_cpu()] if cpu == policy.cpu() else [cpu])
+
+
+@contextlib.contextmanager
+def observing(observer: Callable[[Selectable, Problem], None]) -> Iterator[None]:
+    """Show `observer` the problem of every unpinned call and `configure`, in all threads.
+
+    No cache hides a call from it, so calls are slower meanwhile.
+    """
+    global _observer
+    earlier, _observer = _observer, observer
+    try:
+        TABLE.note_a_change()
+        yield
+    finally:
+        _observer = earlier
+        TABLE.note_a_change()
 
 
 def catalogued(new: _Selectable) -> _Selectable:
-    """List an operator by name. The same definition, run again, takes the name from the earlier.
+    """List an operator under its name.
 
-    So does any from a built-in operator, or else each new one of those would break some program.
+    A definition that is run again replaces the earlier one. Any operator may also take the name of
+    a built-in one, or else each new built-in operator would break some program.
     """
-    old = _catalogue.get(new.name)
-    # A name with no dot is ukernel's to give, so a row that is added to one means the built-in.
+    # A name with no dot is ukernel's to give, so a backend that adds to one means the built-in.
     new.answers_to_its_name = is_our_own(new) or "." in new.name
-    if (
-        old is not None
-        and not (is_our_own(old) or is_our_own(new))
-        and _origin(old) != _origin(new)
-    ):
+    old = _catalogue.get(new.name)
+    if old is not None and is_our_own(new):
+        return new
+    if old is not None and not is_our_own(old) and _origin(old) != _origin(new):
         raise RegistrationError(f"duplicate name: {_origin(old)} is already {new.name!r}")
-    if old is None or not is_our_own(new):
-        _catalogue[new.name] = new
+    _catalogue[new.name] = new
     return new
 
 
@@ -275,11 +354,9 @@ def operators() -> dict[str, Any]:
 
 
 def waiting_implementations() -> list[Implementation]:
-    """Those that were added to a name which nothing has yet."""
+    """The implementations that were added to a name which no operator has yet."""
     known = operators()
-    return [
-        implementation for implementation in TABLE.by_name() if implementation.operator not in known
-    ]
+    return [each for each in TABLE.by_name() if each.operator not in known]
 
 
 def is_our_own(operator: Selectable) -> bool:
@@ -291,28 +368,29 @@ def _origin(operator: Selectable) -> str:
     return f"{operator.__module__}.{getattr(operator, '__qualname__', operator.name)}"
 
 
-def _at(module: str, path: str) -> Any:
-    found = sys.modules.get(module)
+def _at(module: str, path: str) -> object:
+    found: object = sys.modules.get(module)
     for name in path.split("."):
         found = getattr(found, name, None)
     return found
 
 
-def _from_a_script(function: Any, path: str, token: bytes) -> Selectable:
+def _from_a_script(function: FunctionType, path: str, token: bytes) -> Selectable:
+    """Unpickle an operator that a script defined, which this process may or may not have run."""
     here = _at("__main__", path)
     if isinstance(here, Selectable):
         if here._function is function:
             return here
         if getattr(here._function, "__code__", None) == function.__code__:
             token = here._token  # this worker has run the same script
-    rebuild, arguments = function._ukernel_recipe
+    rebuild, arguments = vars(function)["_ukernel_recipe"]
     return _rebuilt(rebuild, arguments, token)
 
 
 def _rebuilt(
-    rebuild: Callable[..., Selectable], arguments: tuple[Any, ...], token: bytes
+    rebuild: Callable[..., Selectable], arguments: tuple[object, ...], token: bytes
 ) -> Selectable:
-    """The operator, with the rows of its twin if this process has inherited or imported one."""
+    """Unpickle an operator. It shares the table of any twin that was inherited or imported."""
     copy = rebuild(*arguments)
     twin, namesake = _alive.get(token), _catalogue.get(copy.name)
     if twin is not None and twin._function is copy._function:

@@ -1,17 +1,22 @@
-"""Adding rows to operators: from the installed backends, on first use, and from this program."""
+"""Adding implementations to operators: from the backends, which load on first use, and locally."""
 
+import contextlib
+import dataclasses
 import functools
 import inspect
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from importlib.machinery import ModuleSpec
+from typing import TYPE_CHECKING
 
-from ukernel.core.errors import BackendWarning, RegistrationError, summary
+from ukernel.core.errors import BackendWarning, RegistrationError, is_an_interruption
+from ukernel.core.toolchain import toolchain
 from ukernel.process.lock import BUILD_LOCK
 from ukernel.registry import plugins
 from ukernel.registry.implementations import (
+    BUILT_IN,
     LOCAL,
     REFERENCE,
     Implementation,
@@ -20,245 +25,87 @@ from ukernel.registry.implementations import (
     fitted_to,
 )
 from ukernel.registry.origins import Origin
-from ukernel.registry.plugins import Backend
-
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
+from ukernel.registry.plugins import Backend, Plugin
 
 # How a backend fails if the library that it extends, or its own module, is only half imported.
 _TOO_EARLY = (ImportError, AttributeError, KeyError, RegistrationError)
 
 
 class _VersionAfterLoading:
-    """Stands in for `Table.version` while a backend waits, so that no cache can hide it."""
+    """Serves as `Table.version` while a backend waits to load, so that no cache can hide that."""
 
     def __get__(self, table: "Table", owner: object = None) -> int:
         table.load()
         return table._changes
 
 
-class _Deferred(NamedTuple):
-    """A backend's rows for the operators of some modules, which have not been used yet."""
+@dataclasses.dataclass(eq=False)
+class _Deferred:
+    """A backend's registration, which waits for an operator of these modules to be used."""
 
     backend: str
     modules: Collection[str]
     register: Callable[[], None]
+    added: list[tuple[Named, Implementation]] = dataclasses.field(default_factory=list)
 
 
 class Table:
-    """Every change to any operator's rows goes through here. The operators hold the rows.
+    """Every change to any operator's implementations goes through here. The operators hold them.
 
-    `version` changes whenever the rows or the profile do, so that caches of selections can tell.
+    `version` changes whenever a selection might, so that caches of selections can tell.
     """
 
-    version: Any = _VersionAfterLoading()
+    if TYPE_CHECKING:
+        version: int
+    else:
+        version = _VersionAfterLoading()  # the instance's own attribute usually hides this
 
     def __init__(self) -> None:
         self.version = self._changes = 0
-        self.local = Registry(LOCAL, self._add)
+        self.local = Registry(LOCAL, self._add_local)
         self._origins: weakref.WeakKeyDictionary[Named, dict[str, Origin]]
         self._origins = weakref.WeakKeyDictionary()
-        self._backends: dict[object, Backend] = {}
-        self._left_out: list[EntryPoint] | None = None  # the backends that no policy has let in
-        self._queue: list[EntryPoint] = []  # those that have yet to load
+        # Implementations whose names a backend with a better claim wanted.
+        self._displaced: list[tuple[Named, Implementation]] = []
+
+        # Implementations that were added to a name, and those that each operator has been given.
         self._by_name: list[Implementation] = []
-        self._given: weakref.WeakKeyDictionary[Named, set[Implementation]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._given: weakref.WeakKeyDictionary[Named, set[Implementation]]
+        self._given = weakref.WeakKeyDictionary()
+
         self._deferred: list[_Deferred] = []
         self._running: _Deferred | None = None
-        self._awaited: list[Any] = []  # the specs of the imports that may be in their way
+        self._built_in_deferred: list[_Deferred] = []  # including those that have run
+        self._have_added_targets: set[str] = set()
+
+        self._backends: dict[object, Backend] = {}
+        self._unannounced: list[Backend] = []  # failures that have yet to give their warning
+        self._left_out: list[Plugin] | None = None  # the backends that no policy has let in
+        self._queue: list[Plugin] = []  # those that have yet to load
+        self._awaited: list[ModuleSpec] = []  # the imports that may be in their way
         self._is_loading = self._is_loaded = False
-        self._added: list[tuple[Named, Implementation]] = []  # while this backend has been loading
-        self._displaced: list[
-            tuple[Named, Implementation]
-        ] = []  # local rows whose names backends wanted
+        self._added: list[tuple[Named, Implementation]] = []  # by the backend that is loading
 
     def backends(self) -> list[Backend]:
         """Every installed backend: loaded, failed or left out."""
         self.load()
-        left_out = [(entry.name, plugins.version_of(entry)) for entry in self._left_out or ()]
-        return [*self._backends.values(), *(Backend(*x, is_left_out=True) for x in left_out)]
+        left_out = [Backend(x.name, x.version, is_left_out=True) for x in self._left_out or ()]
+        return [*self._backends.values(), *left_out]
 
     def left_out(self) -> list[str]:
         """The names of the backends that no policy has let in so far."""
-        return [entry.name for entry in self._left_out or ()]
+        return [plugin.name for plugin in self._left_out or ()]
 
     def by_name(self) -> list[Implementation]:
-        """The rows that were added to a name."""
+        """The implementations that were added to an operator's name."""
         return list(self._by_name)
 
     def discard(self, operator: Named, unwanted: Callable[[Implementation], bool]) -> None:
-        """Remove some of an operator's rows."""
+        """Remove some of an operator's implementations."""
         with BUILD_LOCK:
             for implementation in list(filter(unwanted, operator.own_implementations.values())):
                 del operator.own_implementations[implementation.name]
                 self.note_a_change()
-
-    def load(self, admits: Callable[[str], bool] = plugins.BUILT_IN.__contains__) -> None:
-        """Load, once, the installed backends whose names a policy `admits`.
-
-        One that fails during an import may have needed that module, so it is tried again after.
-        """
-        if self._left_out is None or any(admits(entry.name) for entry in self._left_out):
-            self._let_in(admits)
-        if self._is_loaded or (self._awaited and all(map(_is_importing, self._awaited))):
-            return
-        with BUILD_LOCK:
-            if self._is_loaded or self._is_loading:  # by this thread, if a backend runs an operator
-                return
-            self._is_loading = True
-            try:
-                failed = self._load_the_queue()
-            finally:  # after Ctrl-C, the next call goes on from where this one stopped
-                self._is_loading = False
-                self._added.clear()
-        _warn_of(failed)
-
-    def complete(self, operator: Named, name: str | None = None) -> None:
-        """Give an operator the rows that waited for its first use, and any added to this name."""
-        failed = []
-        with BUILD_LOCK:
-            for deferred in [each for each in self._deferred if operator.home in each.modules]:
-                if deferred in self._deferred:  # or else an earlier one has caused it to run
-                    failed += self._run(deferred)
-            given = self._given.setdefault(operator, set())
-            for implementation in [
-                implementation
-                for implementation in self._by_name
-                if implementation.operator == name and implementation not in given
-            ]:
-                given.add(implementation)
-                try:
-                    self._add_by_name(operator, implementation)
-                except RegistrationError as error:
-                    failed.append(self._fault(implementation, implementation.backend, error))
-            failed += [] if self._is_loading else self._drop_the_displaced()
-        _warn_of(failed)
-
-    def _let_in(self, admits: Callable[[str], bool]) -> None:
-        with BUILD_LOCK:
-            entries = plugins.entry_points() if self._left_out is None else self._left_out
-            wanted = [x for x in entries if x.name in plugins.BUILT_IN or admits(x.name)]
-            self._queue += wanted
-            self._is_loaded, self._awaited = not self._queue, []
-            self._left_out = [entry for entry in entries if entry not in wanted]
-
-    def _load_the_queue(self) -> list[Backend]:
-        """Returns the backends that have now failed for good."""
-        self._awaited, imports, settled = [], _imports_under_way(), []
-        for entry in list(self._queue):
-            if self._try(entry, may_wait=bool(imports)):
-                self._queue.remove(entry)
-                settled.append(self._backends[entry.name, entry.value])
-        settled += self._drop_the_displaced()
-        self._awaited, self._is_loaded = imports if self._queue else [], not self._queue
-        self.note_a_change()
-        return [backend for backend in settled if backend.error]
-
-    def _run(self, deferred: _Deferred) -> list[Backend]:
-        """Rows that were added before a failure or Ctrl-C stay. After Ctrl-C, the rest follow."""
-        self._deferred.remove(deferred)
-        was_running, self._running = self._running, deferred
-        try:
-            deferred.register()
-        except Exception as error:
-            return [self._fault(deferred.register, deferred.backend, error)]
-        except BaseException:
-            self._deferred.append(deferred)
-            raise
-        finally:
-            self._running = was_running
-        return []
-
-    def _drop_the_displaced(self) -> list[Backend]:
-        failed = []
-        while self._displaced and not self._running:
-            operator, implementation = self._displaced.pop(0)
-            if (
-                first := operator.own_implementations.setdefault(
-                    implementation.name, implementation
-                )
-            ) is not implementation:
-                failed.append(self._fault(implementation, LOCAL, _clash(first)))
-        return failed
-
-    def _fault(self, key: object, backend: str, error: Exception) -> Backend:
-        version = next((x.version for x in self._backends.values() if x.name == backend), "")
-        self._backends[key] = Backend(backend, version, " ".join(summary(error).split()))
-        return self._backends[key]
-
-    def _add_by_name(self, operator: Named, implementation: Implementation) -> None:
-        """The operator's own library could not know of this row, so any clash is the row's."""
-        if implementation.name in operator.own_implementations:
-            raise _clash(operator.own_implementations[implementation.name])
-        operator.own_implementations[implementation.name] = fitted_to(operator, implementation)
-
-    def _accept(self, operator: Named | str, implementation: Implementation) -> None:
-        """A row from a backend. Those before it come first, so that a clash is the later one's."""
-        if isinstance(operator, str):
-            self._by_name.append(implementation)
-            self.note_a_change()
-        elif self._running is None:
-            self.complete(operator)
-            self._add(operator, implementation)
-        elif (
-            getattr(operator.own_implementations.get(implementation.name), "backend", None)
-            != implementation.backend
-        ):
-            self._add(operator, implementation)
-
-    def _defer(self, backend: str, modules: Collection[str], register: Callable[[], None]) -> None:
-        self._deferred.append(_Deferred(backend, modules, register))
-
-    def _try(self, entry: "EntryPoint", may_wait: bool) -> bool:
-        """Load one backend, or note its error. Returns whether that is the last word."""
-        key, version = (entry.name, entry.value), plugins.version_of(entry)
-        namesake = next(other for other in plugins.entry_points() if other.name == entry.name)
-        self._added.clear()
-        by_name, deferred = list(self._by_name), list(self._deferred)
-        try:
-            if entry.name in (LOCAL, REFERENCE) or namesake is not entry:
-                may_wait = False
-                raise RegistrationError(f"{entry.value} has a duplicate backend name")
-            defer = functools.partial(self._defer, entry.name)
-            plugins.collect(entry, Registry(entry.name, self._accept, defer))
-        except BaseException as error:
-            is_a_failure = isinstance(error, Exception | SystemExit)
-            is_final = is_a_failure and not (may_wait and isinstance(error, _TOO_EARLY))
-            self._by_name, self._deferred = by_name, [x for x in self._deferred if x in deferred]
-            for operator, implementation in self._added:
-                if implementation.backend != LOCAL or (
-                    is_final and not _is_a_bystander(implementation, entry)
-                ):
-                    self.discard(operator, {implementation}.__contains__)
-            if not is_a_failure:
-                raise
-            self._backends[key] = Backend(entry.name, version, " ".join(summary(error).split()))
-            return is_final
-        self._backends[key] = Backend(entry.name, version)
-        return True
-
-    def _add(self, operator: Named, implementation: Implementation) -> None:
-        with BUILD_LOCK:
-            first = operator.own_implementations.get(implementation.name)
-            if first is not None and first.backend != LOCAL:
-                raise _clash(first)
-            if implementation.backend == LOCAL:
-                origin, origins = Origin.of(implementation), self._origins.setdefault(operator, {})
-                if first is not None and not origin.repeats(
-                    origins.get(implementation.name, origin)
-                ):
-                    raise _clash(first)
-                origins[implementation.name] = origin
-            elif first is not None:  # so that it does not matter which of the two came first
-                self._displaced.append(
-                    (operator, operator.own_implementations.pop(implementation.name))
-                )
-            operator.own_implementations[implementation.name] = implementation
-            if self._is_loading and not self._running:
-                self._added.append((operator, implementation))
-            self.note_a_change()
 
     def note_a_change(self) -> None:
         """Outdate every remembered selection."""
@@ -266,34 +113,256 @@ class Table:
         if self._awaited:
             del self.version
 
+    def load(self, admits: Callable[[str], bool] = BUILT_IN.__contains__) -> None:
+        """Load, once, the built-in backends and the installed ones whose names a policy `admits`.
 
-def _warn_of(failed: list[Backend]) -> None:
-    for backend in failed:
-        message = f"ukernel backend {backend.name!r} failed to load: {backend.error}"
-        warnings.warn(message, BackendWarning, stacklevel=3)
+        One that fails during an import may have needed that module, so it is tried again after.
+        """
+        if self._left_out is None or any(admits(plugin.name) for plugin in self._left_out):
+            self._let_in(admits)
+        if self._is_loaded or (self._awaited and all(map(_is_importing, self._awaited))):
+            return
+        with BUILD_LOCK:
+            if self._is_loaded or self._is_loading:  # by this thread, if a backend runs an operator
+                return
+            try:
+                self._is_loading = True
+                self._load_the_queue()
+            finally:  # after an interruption, the next call goes on from where this one stopped
+                self._is_loading = False
+                self._added.clear()
+        self._announce_failures()
+
+    def complete(self, operator: Named, name: str | None = None) -> None:
+        """Give an operator the implementations that waited for its first use, or for this name."""
+        with BUILD_LOCK:
+            for deferred in [each for each in self._deferred if operator.home in each.modules]:
+                if deferred in self._deferred:  # or else an earlier one has caused it to run
+                    self._run(deferred)
+            given = self._given.setdefault(operator, set())
+            for implementation in self._by_name:
+                if implementation.operator == name and implementation not in given:
+                    self._add_by_name(operator, implementation)
+                    given.add(implementation)
+            if not self._is_loading:
+                self._restore_the_displaced()
+        self._announce_failures()
+
+    def _let_in(self, admits: Callable[[str], bool]) -> None:
+        with BUILD_LOCK:
+            candidates = self._left_out
+            if candidates is None:
+                candidates, unreadable = plugins.discovered()
+                self._backends |= {backend: backend for backend in unreadable}
+                self._unannounced = list(unreadable)
+            wanted = [x for x in candidates if x.name in BUILT_IN or admits(x.name)]
+            left_out = [plugin for plugin in candidates if plugin not in wanted]
+            self._queue, self._left_out = self._queue + wanted, left_out
+            self._is_loaded, self._awaited = not self._queue, []
+
+    def _load_the_queue(self) -> None:
+        self._awaited, imports = [], _imports_under_way()
+        for plugin in list(self._queue):
+            self._load(plugin, may_wait=bool(imports))
+        self._restore_the_displaced()
+        self._awaited = imports if self._queue else []
+        self.note_a_change()
+        self._is_loaded = not self._queue
+
+    def _load(self, plugin: Plugin, may_wait: bool) -> None:
+        """Load one backend, or note its error. It stays in the queue if it is to be tried again."""
+        key = plugin.name, plugin.entry.value
+        namesake = next(x for x in plugins.discovered().plugins if x.name == plugin.name)
+        by_name = list(self._by_name)
+        self._added.clear()
+        try:
+            if plugin.name in (LOCAL, REFERENCE) or namesake is not plugin:
+                may_wait = False
+                raise RegistrationError(f"{plugin.entry.value} has a duplicate backend name")
+            defer = functools.partial(self._defer, plugin.name)
+            changing_targets = functools.partial(self._changing_targets, plugin.name)
+            plugins.call_hook(plugin, Registry(plugin.name, self._accept, defer, changing_targets))
+            self._backends[key] = Backend(plugin.name, plugin.version)
+        except BaseException as error:
+            waits = may_wait and isinstance(error, _TOO_EARLY) and not is_an_interruption(error)
+            is_ours = namesake is plugin and plugin.name in BUILT_IN
+            has_failed = not waits and _is_a_failure(error, is_ours)
+            self._by_name = by_name
+            if namesake is plugin:
+                self._take_back(plugin, has_failed)
+            if not (waits or has_failed):
+                raise
+            self._backends[key] = Backend.failed(plugin.name, plugin.version, error)
+            if waits:
+                return
+            self._unannounced.append(self._backends[key])
+        self._queue.remove(plugin)
+
+    def _take_back(self, plugin: Plugin, has_failed: bool) -> None:
+        """Remove what a backend added before it stopped.
+
+        Local implementations come from imports, which a second attempt would not repeat. So only
+        the backend's own are removed, and only once it has failed for good.
+        """
+        for operator, implementation in self._added:
+            is_local = implementation.backend == LOCAL
+            if not is_local or (has_failed and _is_written_in(plugin, implementation)):
+                self.discard(operator, {implementation}.__contains__)
+        name = plugin.name
+        self._deferred = [each for each in self._deferred if each.backend != name]
+        self._built_in_deferred = [each for each in self._built_in_deferred if each.backend != name]
+        if name in self._have_added_targets and toolchain().remove_targets(name):
+            self._register_the_built_in_again()
+
+    @contextlib.contextmanager
+    def _changing_targets(self, backend: str) -> Iterator[None]:
+        with BUILD_LOCK:
+            if self._running:
+                raise RegistrationError("call add_target in the hook itself, not on first use")
+            self._have_added_targets.add(backend)
+            yield
+            self._register_the_built_in_again()
+
+    def _register_the_built_in_again(self) -> None:
+        """Start them afresh for the present targets, since order of registration breaks ties."""
+        for deferred in self._built_in_deferred:
+            for operator, implementation in deferred.added:
+                self.discard(operator, {implementation}.__contains__)
+            deferred.added.clear()
+        others = [each for each in self._deferred if each.backend not in BUILT_IN]
+        self._deferred = self._built_in_deferred + others
+        self.note_a_change()
+
+    def _run(self, deferred: _Deferred) -> None:
+        """Run a deferred registration. What it added before a failure or an interruption stays."""
+        was_running = self._running
+        try:
+            self._running = deferred
+            self._deferred.remove(deferred)
+            deferred.register()
+        except BaseException as error:
+            if not _is_a_failure(error, is_ours=deferred.backend in BUILT_IN):
+                # It goes first again, and the next call adds the rest.
+                self._deferred = list(dict.fromkeys([deferred, *self._deferred]))
+                raise
+            self._note_a_failure(deferred.register, deferred.backend, error)
+        finally:
+            self._running = was_running
+
+    def _restore_the_displaced(self) -> None:
+        """Put back each displaced implementation whose rival is gone. The others are a clash."""
+        while self._displaced and not self._running:
+            operator, displaced = self._displaced.pop(0)
+            first = operator.own_implementations.setdefault(displaced.name, displaced)
+            if first is not displaced:
+                self._note_a_failure(displaced, displaced.backend, _clash(first))
+
+    def _note_a_failure(self, key: object, backend: str, error: BaseException) -> None:
+        version = next((x.version for x in self._backends.values() if x.name == backend), "")
+        self._backends[key] = Backend.failed(backend, version, error)
+        self._unannounced.append(self._backends[key])
+
+    def _announce_failures(self) -> None:
+        """Warn outside the lock, and never from within another backend's hook."""
+        with BUILD_LOCK:
+            if self._is_loading or self._running:
+                return
+            failed, self._unannounced = self._unannounced, []
+        for backend in failed:
+            message = f"ukernel backend {backend.name!r} failed to load: {backend.error}"
+            warnings.warn(message, BackendWarning, stacklevel=3)
+
+    def _defer(self, backend: str, modules: Collection[str], register: Callable[[], None]) -> None:
+        deferred = _Deferred(backend, modules, register)
+        self._deferred.append(deferred)
+        if backend in BUILT_IN:
+            self._built_in_deferred.append(deferred)
+
+    def _accept(self, operator: Named | str, implementation: Implementation) -> None:
+        """Take a backend's implementation."""
+        if isinstance(operator, str):
+            self._by_name.append(implementation)
+            self.note_a_change()
+        elif self._running is None:
+            self.complete(operator)  # earlier backends come first, so a clash is the later one's
+            self._add(operator, implementation)
+        else:
+            present = operator.own_implementations.get(implementation.name)
+            was_added_before_an_interruption = present and present.backend == implementation.backend
+            if not was_added_before_an_interruption:
+                self._add(operator, implementation)
+
+    def _add_by_name(self, operator: Named, implementation: Implementation) -> None:
+        """The operator's library could not know of this implementation, so any fault is its own."""
+        try:
+            if first := operator.own_implementations.get(implementation.name):
+                raise _clash(first)
+            operator.own_implementations[implementation.name] = fitted_to(operator, implementation)
+        except RegistrationError as error:
+            self._note_a_failure(implementation, implementation.backend, error)
+
+    def _add_local(self, operator: Named | str, implementation: Implementation) -> None:
+        """A local implementation replaces its namesake if the same code is being run again."""
+        assert not isinstance(operator, str)
+        name, origin = implementation.name, Origin.of(implementation)
+        with BUILD_LOCK:
+            origins = self._origins.setdefault(operator, {})
+            first = operator.own_implementations.get(name)
+            if first and not (first.backend == LOCAL and origin.repeats(origins.get(name, origin))):
+                raise _clash(first)
+            origins[name] = origin
+            self._store(operator, dataclasses.replace(implementation, registered_in=origin.module))
+
+    def _add(self, operator: Named, implementation: Implementation) -> None:
+        with BUILD_LOCK:
+            if first := operator.own_implementations.get(implementation.name):
+                # A built-in one has the best claim to a name, and a local one the worst. So it
+                # does not matter which of the two came first.
+                is_ours = implementation.backend in BUILT_IN
+                if not (first.backend == LOCAL or (first.is_installed and is_ours)):
+                    raise _clash(first)
+                self._displaced.append((operator, operator.own_implementations.pop(first.name)))
+            self._store(operator, implementation)
+
+    def _store(self, operator: Named, implementation: Implementation) -> None:
+        if self._running:
+            self._running.added.append((operator, implementation))
+        elif self._is_loading:
+            self._added.append((operator, implementation))
+        operator.own_implementations[implementation.name] = implementation
+        self.note_a_change()
+
+
+def _is_a_failure(error: BaseException, is_ours: bool) -> bool:
+    """Whether a backend is to be given up for this error. Otherwise it reaches the caller.
+
+    One of ukernel's own fails only if it is missing, as from a frozen application. Anything else
+    that stops it has come from outside.
+    """
+    return not is_an_interruption(error) and (isinstance(error, ImportError) or not is_ours)
 
 
 def _clash(first: Implementation) -> RegistrationError:
     return RegistrationError(
-        f"duplicate name: {first.operator} already has a row {first.name!r}, "
+        f"duplicate name: {first.operator} already has an implementation {first.name!r}, "
         f"from backend {first.backend!r}"
     )
 
 
-def _is_importing(spec: object) -> bool:
+def _is_importing(spec: ModuleSpec | None) -> bool:
     return getattr(spec, "_initializing", False)
 
 
-def _imports_under_way() -> list[Any]:
+def _imports_under_way() -> list[ModuleSpec]:
     """The specs of the modules that this thread is in the middle of importing."""
     frames = traceback.walk_stack(inspect.currentframe())
-    return list(filter(_is_importing, (frame.f_globals.get("__spec__") for frame, _ in frames)))
+    specs = (frame.f_globals.get("__spec__") for frame, _ in frames)
+    return [spec for spec in specs if spec is not None and _is_importing(spec)]
 
 
-def _is_a_bystander(implementation: Implementation, entry: "EntryPoint") -> bool:
-    """Whether a local row is from a library that the backend imported, and not the backend's."""
-    package = str(getattr(implementation.prepare, "__module__", "")).partition(".")[0]
-    return package not in (entry.module.partition(".")[0], "ukernel", "functools")
+def _is_written_in(plugin: Plugin, local: Implementation) -> bool:
+    """Whether the backend registered this itself, rather than a library that it imported."""
+    return local.registered_in.partition(".")[0] == plugin.entry.module.partition(".")[0]
 
 
 TABLE = Table()

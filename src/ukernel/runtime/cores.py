@@ -109,7 +109,7 @@ class Cores:
         """The inputs and then the outputs, each with its core dimension as its last axis."""
 
         def moved(info: TensorInfo, names: Dimensions, is_output: bool) -> TensorInfo:
-            batch, core = self._split(names, info.ndim, params, is_output)
+            batch, core = self.split_axes(names, info.ndim, params, is_output)
             shape = [info.shape[axis] for axis in batch]
             shape += self._sizes(names, [info.shape[axis] for axis in core])
             quant, order = info.quant, [*batch, *core]
@@ -127,7 +127,7 @@ class Cores:
         self, info: TensorInfo, position: int, shape: Shape, params: Mapping[str, Any]
     ) -> TensorInfo:
         """An output whose core dimension is last, in the `shape` that `output_shapes` gave it."""
-        batch, core = self._split(self.outputs[position], len(shape), params, is_output=True)
+        batch, core = self.split_axes(self.outputs[position], len(shape), params, is_output=True)
         sizes, quant = list(shape), info.quant
         if len(core) == 1 and info.ndim:
             sizes[core[0]] = info.shape[-1]
@@ -138,7 +138,15 @@ class Cores:
     def batch_axes(self, problem: Problem) -> list[int]:
         """Those of the first output."""
         names = self.outputs[0] if self.outputs else ()
-        return self._split(names, problem.output.ndim, problem.params, is_output=True)[0]
+        return self.split_axes(names, problem.output.ndim, problem.params, is_output=True)[0]
+
+    def input_sizes(self, problem: Problem) -> tuple[int | None, ...]:
+        """The sizes of the inputs' core dimensions, in order."""
+        sizes: list[int | None] = []
+        for info, names in zip(problem.inputs, self.inputs, strict=False):
+            _, core = self.split_axes(names, info.ndim, problem.params, is_output=False)
+            sizes += self._sizes(names, [info.shape[axis] for axis in core])
+        return tuple(sizes)
 
     def arrange(
         self, inputs: Sequence[Strided], outputs: Sequence[Strided], params: Mapping[str, Any]
@@ -150,7 +158,7 @@ class Cores:
         arranged = []
         for position, names in enumerate(self.dimensions(len(inputs), len(outputs))):
             array = [*inputs, *outputs][position]
-            batch, core = self._split(names, array.ndim, params, position >= len(inputs))
+            batch, core = self.split_axes(names, array.ndim, params, position >= len(inputs))
             axes = [Axis(array.shape[axis], (array.strides[axis],)) for axis in core]
             line = axes[-1].length if len(axes) > len(names) else 0
             if len(axes) != len(names):
@@ -163,7 +171,7 @@ class Cores:
         """For each input, a key per axis, such that axes with one key meet each other."""
         keys: list[list[Hashable]] = []
         for names, ndim in zip(self.dimensions(len(ndims), 0), ndims, strict=False):
-            batch, core = self._split(names, ndim, params, is_output=False)
+            batch, core = self.split_axes(names, ndim, params, is_output=False)
             found: dict[int, Hashable] = dict(zip(batch, range(-len(batch), 0), strict=True))
             if len(core) == len(names):
                 found |= {axis: str(name) for axis, name in zip(core, names, strict=True)}
@@ -186,7 +194,7 @@ class Cores:
             raise ValidationError(f"wanted each axis once; given axis={axis}")
         return axes
 
-    def _split(
+    def split_axes(
         self, names: Dimensions, ndim: int, params: Mapping[str, Any], is_output: bool
     ) -> tuple[list[int], list[int]]:
         """An operand's batch axes and core axes. Axes that `keepdims` left are in neither."""

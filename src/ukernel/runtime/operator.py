@@ -17,9 +17,10 @@ from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.interop.numbers import SCALAR_TYPES, Numbers
 from ukernel.process import float_mode
+from ukernel.registry.failures import BuildError, building
 from ukernel.registry.implementations import Prepare
 from ukernel.registry.policy import Policy, current_policy
-from ukernel.registry.selectable import Selectable
+from ukernel.registry.selectable import Recipe, Selectable
 from ukernel.registry.selection import Explanation, Selection
 from ukernel.registry.table import TABLE
 from ukernel.runtime import checks, oneshot, watching
@@ -99,14 +100,17 @@ class Operator(Selectable, Generic[P, R]):
             ):
                 choice = calls.choice_for(self._call_of(policy, inputs, out, kw))
                 if choice and choice.recheck:  # no record can ask a predicate
-                    return choice.kernel.run(*inputs, out=out)
+                    try:
+                        return choice.kernel.run(*inputs, out=out)
+                    except BuildError as failure:
+                        choice.selection.fall_back(failure)
         return self._call(key, inputs, numbers, out, kw)
 
     @tensors.untraced
     def validate(self, *args: Any, out: Any = None, kernel: str | None = None, **kw: Any) -> Status:
         """Whether `configure` would succeed, and if not, why. Builds nothing."""
         try:
-            return Status(self._select(args, out, kernel, kw).refusal())
+            return self._select(args, out, kernel, kw).status()
         except ValidationError as error:
             return Status(str(error))
 
@@ -141,6 +145,12 @@ class Operator(Selectable, Generic[P, R]):
         """The definition under which a problem is run. A fused function's depends on its steps."""
         return self.definition
 
+    def core_sizes(self, problem: Problem) -> tuple[int | None, ...]:
+        """The sizes of the inputs' core dimensions. With no signature, every axis is one."""
+        if self.cores is None:
+            return tuple(size for info in problem.inputs for size in info.shape)
+        return self.cores.input_sizes(problem)
+
     def as_it_is_now(self) -> "Operator[..., Any]":
         """What stands for this in a copy of a kernel, where it is another operator's parameter."""
         return self
@@ -155,7 +165,7 @@ class Operator(Selectable, Generic[P, R]):
     def _prepare_from(self, function: Callable[..., Any]) -> Prepare:
         return lambda problem: Returning(functools.partial(function, **problem.params))
 
-    def _rebuilding(self) -> Any:
+    def _rebuilding(self) -> Recipe:
         return Operator, (self.name, self._function, self.definition)
 
     @contextlib.contextmanager
@@ -207,22 +217,39 @@ class Operator(Selectable, Generic[P, R]):
         kw: Mapping[str, Any],
         is_one_shot: bool = False,
     ) -> oneshot.KeptKernel:
-        with float_mode.standard():  # the kernel outlives the caller's mode
-            selection = self._select(args, out, pin, kw, keeps_params=True)
-            problem, implementation = selection.problem, selection.chosen()
-            selection.log()
-            params = outlined(problem.params).items()
-            kept = {name: x.as_it_is_now() for name, x in params if isinstance(x, Operator)}
-            reduced = _configure, (self, problem.inputs, problem.outputs, problem.params, kept, pin)
-            definition, threads = self.definition_for(problem), current_policy().threads
-            label = watching.Label(selection, is_one_shot)
-            with watching.compiling(label):
-                execution = Execution(definition, selection, threads, reduced, label)
-                if not is_one_shot:
-                    execution.precompile(args, out)
-        return oneshot.KeptKernel(
-            Kernel(implementation.name, implementation.backend, problem, execution), selection
-        )
+        """Select and build. If an installed backend's implementation fails, the next is tried."""
+        while True:
+            with float_mode.standard():  # the kernel outlives the caller's mode
+                selection = self._select(args, out, pin, kw, keeps_params=True)
+                try:
+                    kernel = self._build(selection, args, out, pin, is_one_shot)
+                    return oneshot.KeptKernel(kernel, selection)
+                except BuildError as failure:
+                    selection.fall_back(failure)
+
+    def _build(
+        self,
+        selection: Selection,
+        args: Sequence[Any],
+        out: Any,
+        pin: str | None,
+        is_one_shot: bool,
+    ) -> Kernel:
+        problem, chosen = selection.problem, selection.chosen()
+        selection.log()
+        params = outlined(problem.params).items()
+        kept = {name: x.as_it_is_now() for name, x in params if isinstance(x, Operator)}
+        reduced = _configure, (self, problem.inputs, problem.outputs, problem.params, kept, pin)
+        definition, threads = self.definition_for(problem), current_policy().threads
+        label = watching.Label(selection, is_one_shot)
+        with (
+            watching.compiling(label),
+            building(chosen, problem, "its plan", passing=(ValidationError,)),
+        ):
+            execution = Execution(definition, selection, threads, reduced, label)
+            if not is_one_shot:
+                execution.precompile(args, out)
+        return Kernel(chosen.name, chosen.backend, problem, execution)
 
     def _keyed(
         self, policy: Policy, args: Sequence[Any], kw: dict[str, Any]
@@ -284,13 +311,22 @@ class Operator(Selectable, Generic[P, R]):
             return result if out is None else checks.as_returned(out)
 
         choice = self._kept_choice(read, given, pin, kw, policy)
-        result = choice.kernel.run(*read, out=out)
+        try:
+            result = choice.kernel.run(*read, out=out)
+        except BuildError as failure:  # a one-shot kernel's plan is traced at its first run
+            choice.selection.fall_back(failure)
+            return self._call(None, values, numbers, out, kw | {"kernel": pin})
         if records is None and key is not None:
             self.calls.make_room_for(key)
         elif records and choice.is_worth_recording(plain, outputs) and records.has_room():
             select = functools.partial(self.select, policy=policy, pin=pin)
             scope = oneshot.scope_for(choice, self.definition, select, numbers)
-            record = choice.kernel.execution.record(plain, outputs, scope)
+            try:
+                record = choice.kernel.execution.record(plain, outputs, scope)
+            except BuildError as failure:  # its plan works, but not for sizes that are left open
+                if not failure.implementation.is_installed:
+                    raise
+                record = None
             choice.defies_recording = record is None or not records.add(record)
         choice.was_used = True
         return result

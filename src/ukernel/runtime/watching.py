@@ -60,6 +60,11 @@ class Label:
     def __init__(self, selection: Selection, of_any_size: bool) -> None:
         self._selection, self._of_any_size = selection, of_any_size
 
+    @property
+    def backend(self) -> str:
+        """The backend of the implementation that runs."""
+        return self._selection.chosen().backend
+
     @functools.cached_property
     def words(self) -> tuple[str, str, str, str, str]:
         """The first fields of an `Activity`."""

@@ -1,4 +1,4 @@
-"""The profile: where its file is, and which of its measurements hold for today's rows."""
+"""This process's profile: where its file is, and what it says of today's implementations."""
 
 import os
 import sys
@@ -7,38 +7,68 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ukernel.core.errors import ProfileWarning
+from ukernel.core.cpu import Cpu
+from ukernel.core.errors import ProfileWarning, is_an_interruption
+from ukernel.process.folders import stated_path, user_folder
 from ukernel.process.lock import BUILD_LOCK
-from ukernel.registry.implementations import LOCAL, REFERENCE, Implementation
-from ukernel.registry.plugins import BUILT_IN
+from ukernel.registry.implementations import BUILT_IN, LOCAL, REFERENCE, Implementation
+from ukernel.registry.profile.likeness import is_the_same_cpu
 from ukernel.registry.profile.measurements import Measurement, Source
 from ukernel.registry.table import TABLE
 
+# These releases gave a local vector kernel their own version, not that of its package.
+_RELEASES_THAT_GAVE_THEIR_VERSION = ("0.2.0", "0.3.0")
+
+
+class Findings(NamedTuple):
+    """What the profile has on one operator's present implementations.
+
+    `measurements` are those whose times still hold. `suspects` has each implementation, other than
+    the built-in ones, that has failed at its present version, with all its tunings, newest first.
+    """
+
+    measurements: tuple[Measurement, ...] = ()
+    suspects: tuple[tuple[Implementation, tuple[Measurement, ...]], ...] = ()
+
+    def failed_on(self, cpus: Sequence[Cpu]) -> list[Implementation]:
+        """The implementations that failed their latest tuning on any of these CPUs."""
+        failed = []
+        for suspect, tunings in self.suspects:
+            here = (x for x in tunings if any(is_the_same_cpu(x.cpu, cpu) for cpu in cpus))
+            latest = next(here, None)
+            if latest is not None and suspect.name in latest.failed:
+                failed.append(suspect)
+        return failed
+
 
 class Profile(NamedTuple):
-    """A file's measurements, newest first. `fault` says what could not be read, if anything."""
+    """A file's measurements, newest first. `fault` says what could not be read, if anything.
 
-    path: Path
+    The `path` is `None` if the user has no home folder, and has not named a file.
+    """
+
+    path: Path | None
     measurements: tuple[Measurement, ...] = ()
     fault: str = ""
 
     def about(
         self, operator: str, module: str, implementations: Sequence[Implementation]
-    ) -> tuple[Measurement, ...]:
-        """An operator's measurements, but for those of another version of one of its rows."""
+    ) -> Findings:
+        """The findings for an operator, which is defined in `module`."""
 
-        def is_current(measurement: Measurement) -> bool:
-            measured = [
-                implementation
-                for implementation in implementations
-                if implementation.name in measurement.implementations
-            ]
-            return all(
-                _is_from(measurement.implementations[implementation.name], implementation, module)
-                for implementation in measured
-            )
+        def is_unchanged(implementation: Implementation, measurement: Measurement) -> bool:
+            source = measurement.implementations.get(implementation.name)
+            return source is None or _is_from(source, implementation, module)
 
-        return tuple(m for m in self.measurements if m.operator == operator and is_current(m))
+        own = [each for each in self.measurements if each.operator == operator]
+        current = [each for each in own if all(is_unchanged(x, each) for x in implementations)]
+        suspects = []
+        # A failure stands whatever has become of the other implementations since.
+        for suspect in implementations:
+            tunings = [x for x in own if x.has_judged(suspect.name) and is_unchanged(suspect, x)]
+            if suspect.backend not in BUILT_IN and any(suspect.name in x.failed for x in tunings):
+                suspects.append((suspect, tuple(tunings)))
+        return Findings(tuple(current), tuple(suspects))
 
 
 _in_use: Profile | None = None
@@ -66,24 +96,25 @@ def adopt(profile: Profile | None) -> None:
         TABLE.note_a_change()
 
 
-def profile_path() -> Path:
-    """`UKERNEL_PROFILE`, or else a file in the user's configuration folder."""
+def profile_path() -> Path | None:
+    """`UKERNEL_PROFILE`, or else a file in the user's configuration folder, if there is one."""
     if stated := os.environ.get("UKERNEL_PROFILE", "").strip():
-        return Path(os.path.expanduser(stated))  # noqa: PTH111  # Path's raises if there is no home
-    import platformdirs
+        return stated_path(stated)
+    folder = user_folder("config")
+    return None if folder is None else folder / "profile.json"
 
-    return platformdirs.user_config_path("ukernel", appauthor=False) / "profile.json"
 
-
-def read_profile(path: Path) -> Profile:
+def read_profile(path: Path | None) -> Profile:
     """What can be used of a file. This takes no lock, since a file is only ever replaced whole."""
-    if not os.path.exists(path):  # noqa: PTH110  # Path's raises in a folder that is closed to us
+    if path is None or not os.path.exists(path):  # noqa: PTH110  # Path's raises if access is denied
         return Profile(path)
     from ukernel.registry.profile import file_format  # and so json, which few programs need
 
     try:
         entries = file_format.document_from(path.read_bytes())["entries"]
     except (OSError, ValueError) as error:
+        if is_an_interruption(error):
+            raise
         cause = error.strerror if isinstance(error, OSError) else error
         return Profile(path, fault=f"is not used, so the first match wins: {cause}")
     measurements, faults = [], []
@@ -96,25 +127,44 @@ def read_profile(path: Path) -> Profile:
     return Profile(path, tuple(measurements), fault)
 
 
-def _is_from(source: Source, implementation: Implementation, module: str) -> bool:
-    """ukernel's own rows count as the same in every release, so that an upgrade loses no tuning."""
-    is_our_reference = implementation.backend == REFERENCE and module.partition(".")[0] == "ukernel"
-    if is_our_reference or implementation.backend in BUILT_IN:
-        return source.backend == implementation.backend
-    return source == source_of(implementation, module)
-
-
 def source_of(implementation: Implementation, module: str) -> Source:
-    """A row's backend and its version. `module` is the one that defines the operator.
+    """An implementation's backend and version. `module` is the one that defines its operator.
 
-    A row that no backend added has the `__version__` of the package that it is written in.
+    One that no backend added has the `__version__` of the package that it is written in.
     """
-    if implementation.backend not in (LOCAL, REFERENCE):
-        version = next(
-            (each.version for each in TABLE.backends() if each.name == implementation.backend), ""
-        )
-        return Source(implementation.backend, version or "")
-    if implementation.backend == LOCAL:
+    backend = implementation.backend
+    if backend not in (LOCAL, REFERENCE):
+        version = next((each.version for each in TABLE.backends() if each.name == backend), "")
+        return Source(backend, version or "")
+    if backend == LOCAL and _is_a_vector_kernel(implementation):
+        module = implementation.registered_in
+    elif backend == LOCAL:
         module = getattr(implementation.prepare, "__module__", module)
-    package = sys.modules.get(str(module).partition(".")[0])
-    return Source(implementation.backend, str(getattr(package, "__version__", "")))
+    package = sys.modules.get(_package_of(module))
+    return Source(backend, str(getattr(package, "__version__", "")))
+
+
+def _is_from(source: Source, implementation: Implementation, module: str) -> bool:
+    """Whether a stored source is this implementation's, at its present version.
+
+    ukernel's own count as the same in every release, so that an upgrade loses no tuning.
+    """
+    backend = implementation.backend
+    if source.backend != backend:
+        return False
+    is_ours = _package_of(module) == "ukernel" if backend == REFERENCE else backend in BUILT_IN
+    has_lost_its_version = (
+        backend == LOCAL
+        and _is_a_vector_kernel(implementation)
+        and source.version in _RELEASES_THAT_GAVE_THEIR_VERSION
+    )
+    return is_ours or has_lost_its_version or source == source_of(implementation, module)
+
+
+def _is_a_vector_kernel(local: Implementation) -> bool:
+    """Whether ukernel made the `prepare`, from code that is written elsewhere."""
+    return _package_of(getattr(local.prepare, "__module__", "")) == "ukernel"
+
+
+def _package_of(module: object) -> str:
+    return str(module).partition(".")[0]

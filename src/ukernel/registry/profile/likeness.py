@@ -1,12 +1,12 @@
 """What two problems must share for a measurement of one to say something of the other.
 
-These outlines are stored in profiles. A change to them leaves users' entries unused.
+A problem and a CPU are each reduced to an outline of plain data, and two are alike if their
+outlines are equal. Profiles store the outlines, so a change to them leaves users' entries unused.
 """
 
 import math
 import sys
-from collections.abc import Mapping
-from typing import Any
+from typing import TypeAlias, TypedDict
 
 import numpy as np
 
@@ -17,9 +17,12 @@ from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.selectors.values import comparable
 
-_LONGEST_LIST = 8  # a longer one is data, and not a setting
+Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
 
-# Those that identify a CPU. Each row's own selector covers any other that it needs.
+_MAX_LIST_LENGTH = 8  # a longer list is data, and not a setting
+_MAX_LIST_DEPTH = 3
+
+# The features that identify a CPU. An implementation's own selector covers any other that it needs.
 _IDENTIFYING = """
     sse2 ssse3 sse4_1 sse4_2 avx f16c fma avx2 avx512f avx512bw avx512dq avx512vl avx512vnni
     avx512vbmi avx512bf16 avx512fp16 neon fp16 dotprod i8mm bf16 sve sve2
@@ -27,29 +30,45 @@ _IDENTIFYING = """
 _SEEN_ONLY_ON_LINUX = ("avx512bf16", "avx512fp16")  # by 0.2.0
 
 
-def outline_of_cpu(cpu: Cpu) -> dict[str, Any]:
-    """The CPU, as plain data."""
+class CpuOutline(TypedDict):
+    """A CPU, with only the features that identify it."""
+
+    name: str
+    arch: str
+    features: list[str]
+
+
+class ProblemOutline(TypedDict):
+    """A problem without its sizes, scales and data."""
+
+    inputs: list[str]
+    outputs: list[str]
+    params: dict[str, Json]
+
+
+def outline_of_cpu(cpu: Cpu) -> CpuOutline:
+    """The CPU, as a profile stores it."""
     features = sorted(cpu.features.intersection(_IDENTIFYING.split()))
     return {"name": cpu.name, "arch": cpu.arch, "features": features}
 
 
-def is_the_same_cpu(stored: Mapping[str, Any], cpu: Cpu) -> bool:
-    """Whether an outline is this CPU's, as this release or 0.2.0 would write it.
-
-    0.2.0 had only py-cpuinfo's name for an Arm CPU, which is mostly none.
-    """
-    names = [cpu.name, *[cpu.name.partition("; ")[2]] * (cpu.arch in ("aarch64", "arm"))]
+def is_the_same_cpu(stored: CpuOutline, cpu: Cpu) -> bool:
+    """Whether an outline is this CPU's, as this release or 0.2.0 would write it."""
     features = outline_of_cpu(cpu)["features"]
-    seen = [name for name in features if name not in _SEEN_ONLY_ON_LINUX or sys.platform == "linux"]
+    old_name, old_features = cpu.name, features
+    if cpu.arch in ("aarch64", "arm"):  # 0.2.0 had only py-cpuinfo's name, which is mostly empty
+        old_name = cpu.name.partition("; ")[2]
+    if sys.platform != "linux":
+        old_features = [name for name in features if name not in _SEEN_ONLY_ON_LINUX]
     return (
         stored["arch"] == cpu.arch
-        and stored["name"] in names
-        and stored["features"] in (features, seen)
+        and stored["name"] in (cpu.name, old_name)
+        and stored["features"] in (features, old_features)
     )
 
 
-def outline_of_problem(problem: Problem, is_elementwise: bool) -> dict[str, Any]:
-    """The problem without its sizes, scales and data."""
+def outline_of_problem(problem: Problem, is_elementwise: bool) -> ProblemOutline:
+    """The problem, as a profile stores it."""
 
     def extent(info: TensorInfo) -> str:
         if not is_elementwise:
@@ -63,41 +82,42 @@ def outline_of_problem(problem: Problem, is_elementwise: bool) -> dict[str, Any]
         quantization = _quantization(info.quant) if info.quant else ""
         return " ".join(filter(None, [extent(info), layout, info.dtype_name, quantization]))
 
+    params = outlined(problem.params)
     return {
         "inputs": list(map(operand, problem.inputs)),
         "outputs": list(map(operand, problem.outputs)),
-        "params": {
-            name: outline_of_value(value) for name, value in outlined(problem.params).items()
-        },
+        "params": {name: outline_of_value(value) for name, value in params.items()},
     }
 
 
-def outline_of_value(value: Any, depth: int = 0) -> Any:
+def outline_of_value(value: object, depth: int = 0) -> Json:
     """A parameter as JSON can hold it: a setting by its value, and anything else by its kind."""
-    value = comparable(value)
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"float": str(value)}
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, list | tuple) and len(value) <= _LONGEST_LIST and depth < 3:
-        return [outline_of_value(item, depth + 1) for item in value]
-    if isinstance(value, Quantization):
-        return {"quantization": _quantization(value)}
-    if isinstance(value, np.ndarray):
-        return {"array": f"{value.dtype.name}{list(value.shape)}"}
-    if isinstance(name := getattr(value, "__qualname__", None), str):
+    setting = comparable(value)
+    if isinstance(setting, float) and not math.isfinite(setting):
+        return {"float": str(setting)}
+    if setting is None or type(setting) in (bool, int, float, str):
+        plain: Json = setting
+        return plain
+    is_short = isinstance(setting, list | tuple) and len(setting) <= _MAX_LIST_LENGTH
+    if is_short and depth < _MAX_LIST_DEPTH:
+        return [outline_of_value(item, depth + 1) for item in setting]
+    if isinstance(setting, Quantization):
+        return {"quantization": _quantization(setting)}
+    if isinstance(setting, np.ndarray):
+        return {"array": f"{setting.dtype.name}{list(setting.shape)}"}
+    if isinstance(name := getattr(setting, "__qualname__", None), str):
         return {"name": name}
-    return {"class": type(value).__qualname__}
+    return {"class": type(setting).__qualname__}
 
 
 class Outlined:
-    """Equal to every value that has this outline."""
+    """An object that is equal to every value that has this outline."""
 
-    def __init__(self, outline: Any) -> None:
+    def __init__(self, outline: Json) -> None:
         self._outline = outline
 
     def __eq__(self, value: object) -> bool:
-        return bool(outline_of_value(value) == self._outline)
+        return outline_of_value(value) == self._outline
 
 
 def _quantization(quant: Quantization) -> str:

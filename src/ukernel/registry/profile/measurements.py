@@ -1,16 +1,22 @@
-"""How long rows took on one kind of problem, and what follows from that."""
+"""How long implementations took on one kind of problem, and which of them that makes the winner."""
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 from ukernel.core.problem import Problem
-from ukernel.registry.implementations import Implementation
-from ukernel.registry.profile.likeness import is_the_same_cpu, outline_of_problem
+from ukernel.registry.implementations import BUILT_IN, Implementation
+from ukernel.registry.profile.likeness import (
+    CpuOutline,
+    Json,
+    ProblemOutline,
+    is_the_same_cpu,
+    outline_of_problem,
+)
 
 _MARGIN = 1.1  # times vary by this much from one process to the next, however steady within one
-_LEAST_GAIN = 1e-7  # seconds: telling one more range of sizes apart can cost a call this much
-_NEVER_SHARED = 5e-6  # seconds: work that is over so soon is done on one thread
+_MIN_GAIN = 1e-7  # seconds: telling one more range of sizes apart can cost a call this much
+_MIN_THREADED = 5e-6  # seconds: work that is over sooner is done on one thread
 
 
 class Timing(NamedTuple):
@@ -20,8 +26,8 @@ class Timing(NamedTuple):
     median: float
 
     def beats(self, other: "Timing", handicap: float = 1.0) -> bool:
-        """Whether a middling round of this one is well ahead of the other's best."""
-        return self.median * _MARGIN * handicap + _LEAST_GAIN < other.best
+        """Whether this one's median round is well ahead of the other's best."""
+        return self.median * _MARGIN * handicap + _MIN_GAIN < other.best
 
 
 class SizeRange(NamedTuple):
@@ -39,38 +45,43 @@ class SizeRange(NamedTuple):
 
     @property
     def chosen(self) -> str | None:
-        """The row that the tuner saw selected."""
+        """The implementation that the tuner saw selected."""
         return self.winner or self.first_match
 
 
 class Source(NamedTuple):
-    """Where a row came from."""
+    """Where an implementation came from."""
 
     backend: str
     version: str
 
 
 class Measurement(NamedTuple):
-    """One entry of a profile. Its `spans` adjoin, and go from small to large.
+    """One entry of a profile. Its `spans` adjoin, and go from small sizes to large.
 
-    `threads` is `None` for a dispatched function, whose work ukernel does not share out. The rows
-    in `failed` gave a wrong result, so any row that was timed beats them.
+    `threads` is `None` for a dispatched function, whose work ukernel does not divide. The
+    implementations in `failed` gave a wrong result, so any that was timed beats them.
     """
 
     operator: str
-    cpu: Mapping[str, Any]
-    problem: Mapping[str, Any]
+    cpu: CpuOutline
+    problem: ProblemOutline
     threads: int | None
     implementations: Mapping[str, Source]
     failed: frozenset[str]
     spans: tuple[SizeRange, ...]
 
     def covers(self, size: int | None) -> bool:
-        """Whether this speaks for that size. To speak for an unknown one, it must for all."""
+        """Whether this speaks for a size. To speak for an unknown one, it must speak for all."""
         start, stop = self.spans[0].start, self.spans[-1].stop
         if size is None:
             return start == 0 and stop is None
         return (start == 0 or start <= size) and (stop is None or size < stop)
+
+    def has_judged(self, name: str) -> bool:
+        """Whether the named implementation either failed, or passed and was timed."""
+        is_timed = any(name in span.timings for span in self.spans)
+        return name in self.implementations and (is_timed or name in self.failed)
 
     def thread_ratio(self, threads: int) -> float:
         """The most by which running on this many threads could change the ratio of two times."""
@@ -92,34 +103,37 @@ class Measurement(NamedTuple):
             if first and winner:
                 spans = list(group)
                 sizes = _sizes(spans[0].start, spans[-1].stop)
-                lines.append(f"{sizes}: {winner}, {self.figures(winner, first, spans)}")
+                lines.append(f"{sizes}: {winner}, {_figures(winner, first, spans)}")
         return lines
 
-    def figures(self, winner: str, loser: str, spans: Sequence[SizeRange]) -> str:
-        """Two rows' times, in the span where they are furthest apart."""
-        both = [span for span in spans if {winner, loser} <= span.timings.keys()]
-        if not both:
-            return f"since {loser} failed the conformance kit"
-        span = max(both, key=lambda span: span.timings[loser].best / span.timings[winner].best)
-        ours, theirs = (duration(span.timings[name].best) for name in (winner, loser))
-        return f"{ours} against {theirs} for {loser} at {span.size:,} elements"
+
+class _Operator(Protocol):
+    """What the likeness of two problems depends on, of a `Selectable`."""
+
+    elementwise: bool
+
+    def core_sizes(self, problem: Problem) -> tuple[int | None, ...]: ...
 
 
 class Evidence(NamedTuple):
-    """A measurement, as it bears on a problem of this size that may use this many threads."""
+    """A measurement, as it bears on a problem of this size that may use this many threads.
+
+    `heir` names a built-in implementation that has been given the times of its predecessors.
+    """
 
     measurement: Measurement
     size: int | None
     threads: int
+    heir: str = ""
 
     @classmethod
     def among(
-        cls, measured: Sequence[Measurement], problem: Problem, is_elementwise: bool, threads: int
+        cls, measured: Sequence[Measurement], problem: Problem, operator: _Operator, threads: int
     ) -> "Evidence | None":
-        """The first that is of a like problem, and of the nearest number of threads."""
+        """The newest measurement of a like problem, on the nearest number of threads."""
         if not measured or problem.not_plain:
             return None
-        outline = outline_of_problem(problem, is_elementwise)
+        outline = outline_of_problem(problem, operator.elementwise)
         here = [each for each in measured if is_the_same_cpu(each.cpu, problem.cpu)]
         alike = [each for each in here if each.problem == outline]
         for each in sorted(alike, key=lambda each: each.thread_ratio(threads)):
@@ -127,19 +141,41 @@ class Evidence(NamedTuple):
                 return cls(each, problem.size, threads)
         return None
 
-    def ever_beats(self, implementation: Implementation, other: Implementation) -> bool:
-        """Whether `row` is clearly faster at some size."""
-        spans = (
-            self.measurement.spans
-            if implementation.name in self.measurement.implementations
-            else ()
-        )
-        return any(self._beats(implementation, other, span) for span in spans)
+    def inherited_by(self, heir: Implementation, present: Sequence[Implementation]) -> "Evidence":
+        """This evidence, with the built-in times passed on to today's first built-in match.
+
+        A later release may serve a problem by an implementation that was never timed. It is taken
+        to be as fast as the built-in one that was, so that the upgrade does not undo that one's
+        win. But nothing passes down from a faster backend's implementation that is still `present`:
+        the policy or the machine has ruled that one out, and the heir is only its fallback.
+        """
+        measurement = self.measurement
+        if heir.name in measurement.implementations:
+            return self
+        faster_backends = BUILT_IN[BUILT_IN.index(heir.backend) + 1 :]
+        ruled_out = {each.name for each in present if each.backend in faster_backends}
+        predecessors = {
+            name
+            for name, source in measurement.implementations.items()
+            if source.backend in BUILT_IN
+        }
+        predecessors -= ruled_out | measurement.failed
+
+        def with_the_heir(span: SizeRange) -> SizeRange:
+            times = [timing for name, timing in span.timings.items() if name in predecessors]
+            return span._replace(timings={**span.timings, heir.name: min(times)}) if times else span
+
+        spans = tuple(map(with_the_heir, measurement.spans))
+        return self._replace(measurement=measurement._replace(spans=spans), heir=heir.name)
+
+    def ever_beats(self, rival: Implementation, other: Implementation) -> bool:
+        """Whether `rival` is clearly faster than the other at some size."""
+        return any(self._beats(rival, other, span) for span in self.measurement.spans)
 
     def winner(
         self, first_match: Implementation, rivals: Sequence[Implementation]
     ) -> Implementation:
-        """The row to use. Of rivals that are about equally fast, that is the earliest."""
+        """The implementation to use. Of rivals that are about equally fast, it is the earliest."""
         spans = self.measurement.spans
         if self.size is None:
             return self._winner(first_match, rivals, spans)
@@ -151,11 +187,14 @@ class Evidence(NamedTuple):
         return winners[-1]
 
     def figures(self, winner: Implementation, loser: Implementation) -> str:
-        """The times that decided."""
+        """The times that decided, in words."""
         spans = list(self.measurement.spans)
         if self.size is not None:
             spans = [span for span in spans if span.start <= self.size][-1:]
-        return self.measurement.figures(winner.name, loser.name, spans)
+        note = (
+            ", as timed on an earlier built-in implementation" if winner.name == self.heir else ""
+        )
+        return _figures(winner.name, loser.name, spans) + note
 
     def _winner(
         self,
@@ -163,32 +202,23 @@ class Evidence(NamedTuple):
         rivals: Sequence[Implementation],
         spans: Sequence[SizeRange],
     ) -> Implementation:
-        def is_better(implementation: Implementation, other: Implementation) -> bool:
-            wins = any(self._beats(implementation, other, span) for span in spans)
-            return wins and not any(self._beats(other, implementation, span) for span in spans)
+        def is_better(one: Implementation, other: Implementation) -> bool:
+            wins = any(self._beats(one, other, span) for span in spans)
+            return wins and not any(self._beats(other, one, span) for span in spans)
 
-        better = [
-            implementation for implementation in rivals if is_better(implementation, first_match)
-        ]
-        unbeaten = (
-            implementation
-            for implementation in better
-            if not any(is_better(other, implementation) for other in better)
-        )
+        better = [rival for rival in rivals if is_better(rival, first_match)]
+        unbeaten = (one for one in better if not any(is_better(other, one) for other in better))
         return next(unbeaten, first_match)
 
-    def _beats(
-        self, implementation: Implementation, other: Implementation, span: SizeRange
-    ) -> bool:
-        ours, theirs = span.timings.get(implementation.name), span.timings.get(other.name)
-        if ours is None or implementation.name in self.measurement.failed:
+    def _beats(self, one: Implementation, other: Implementation, span: SizeRange) -> bool:
+        ours, theirs = span.timings.get(one.name), span.timings.get(other.name)
+        if ours is None or one.name in self.measurement.failed:
             return False
         if theirs is None:
             return other.name in self.measurement.failed
-        may_be_shared = theirs.best >= _NEVER_SHARED
-        return ours.beats(
-            theirs, self.measurement.thread_ratio(self.threads) if may_be_shared else 1
-        )
+        if theirs.best < _MIN_THREADED:
+            return ours.beats(theirs)
+        return ours.beats(theirs, handicap=self.measurement.thread_ratio(self.threads))
 
 
 def duration(seconds: float) -> str:
@@ -198,13 +228,23 @@ def duration(seconds: float) -> str:
     return f"{seconds / scale:.3g} {unit}"
 
 
+def _figures(winner: str, loser: str, spans: Sequence[SizeRange]) -> str:
+    """Two implementations' times, in the span where they are furthest apart."""
+    both = [span for span in spans if {winner, loser} <= span.timings.keys()]
+    if not both:
+        return f"since {loser} failed the conformance kit"
+    span = max(both, key=lambda span: span.timings[loser].best / span.timings[winner].best)
+    ours, theirs = (duration(span.timings[name].best) for name in (winner, loser))
+    return f"{ours} against {theirs} for {loser} at {span.size:,} elements"
+
+
 def _sizes(start: int, stop: int | None) -> str:
     if stop is None:
         return f"from {start:,} elements" if start else "any size"
     return f"{start:,} to {stop - 1:,} elements"
 
 
-def _shown(outline: Any) -> str:
+def _shown(outline: Json) -> str:
     if isinstance(outline, dict):
         return f"<{' '.join(map(str, outline.values()))}>"
     return str(outline)

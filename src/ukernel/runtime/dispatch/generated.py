@@ -5,7 +5,9 @@ signature has Python do the binding, and reads of each argument only what the se
 
     def nanmean(x, axis=None):
         _uk_key = (_uk_policy(), _uk_table.version, <what matters of x>, <what matters of axis>)
-        return (_uk_chosen(_uk_key) or _uk_choose(_uk_key, {"x": x, "axis": axis}))(x, axis)
+        _uk_call, _uk_next = _uk_chosen(_uk_key) or _uk_choose(_uk_key, {"x": x, "axis": axis})
+        _uk_result = _uk_call(x, axis)
+        return _uk_result if _uk_result is not _uk_declined else _uk_next(x, axis)
 """
 
 import functools
@@ -40,10 +42,14 @@ _STARS: dict[object, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWOR
 
 
 class Choice(NamedTuple):
-    """What to call. It serves all calls with the same key, or those for which it `stands`."""
+    """The `function` to call, and what to call with the same arguments if it declines.
+
+    A choice serves all calls with the same key, or only those for which it `stands`.
+    """
 
     function: Function
-    stands: Callable[[Arguments], bool] | None
+    on_decline: Function
+    stands: Callable[[Arguments], bool] | None = None
 
 
 class Keys:
@@ -140,23 +146,23 @@ def remembering(
     If it `follows_policy`, it asks again when the policy or the rows change. With `pinned`, it
     also takes `kernel=`, and then calls what that gives.
     """
-    chosen: dict[Hashable, Function] = {}
+    chosen: dict[Hashable, tuple[Function, Function]] = {}  # plain tuples unpack fastest
     provisional: dict[Hashable, Choice] = {}
 
     @untraced
-    def choose_and_keep(key: Hashable, arguments: Arguments) -> Function:
+    def choose_and_keep(key: Hashable, arguments: Arguments) -> tuple[Function, Function]:
         earlier = provisional.get(key)
         if earlier and earlier.stands and earlier.stands(arguments):
-            return earlier.function
+            return earlier.function, earlier.on_decline
         choice = choose(arguments)
         if len(chosen) + len(provisional) >= _CHOICES_KEPT:
             chosen.clear()
             provisional.clear()
         if choice.stands is None:
-            chosen[key] = choice.function
+            chosen[key] = choice.function, choice.on_decline
         else:
             provisional[key] = choice
-        return choice.function
+        return choice.function, choice.on_decline
 
     arguments = list(signature.parameters.values())
     passed = _passing(arguments)
@@ -165,13 +171,22 @@ def remembering(
     by_name = ", ".join(f"{argument.name!r}: {argument.name}" for argument in arguments)
     body = [
         f"_uk_key = ({''.join(f'{part}, ' for part in key)})",
-        f"return (_uk_chosen(_uk_key) or _uk_choose(_uk_key, {{{by_name}}}))({passed})",
+        f"_uk_call, _uk_next = _uk_chosen(_uk_key) or _uk_choose(_uk_key, {{{by_name}}})",
+        f"_uk_result = _uk_call({passed})",
+        f"return _uk_result if _uk_result is not _uk_declined else _uk_next({passed})",
     ]
     if pinned is not None:
         body.insert(0, f"if kernel is not None: return _uk_pinned(kernel)({passed})")
         arguments.append(Parameter("kernel", Parameter.KEYWORD_ONLY, default=None))
-    names = {"chosen": chosen.get, "choose": choose_and_keep, "pinned": pinned}
-    names |= {"policy": current_policy, "table": TABLE, "watching": watching, **keys.names()}  # type: ignore[dict-item]
+    names = keys.names() | {
+        "chosen": chosen.get,
+        "choose": choose_and_keep,
+        "declined": NotImplemented,
+        "pinned": pinned,
+        "policy": current_policy,
+        "table": TABLE,
+        "watching": watching,
+    }
     return _defined(name, arguments, body, names)
 
 
@@ -191,7 +206,8 @@ def fitted(function: Function, signature: inspect.Signature, hidden: Collection[
     by_keyword = list(map(_by_keyword_if_optional, offered))
     if misfit := _misfit(function, offered):
         if _misfit(function, by_keyword):
-            raise TypeError(misfit)
+            name = getattr(function, "__name__", function)
+            raise TypeError(f"the function must take {signature}; {name} does not: {misfit}")
         offered = by_keyword
     elif len(offered) == len(arguments):
         return function
