@@ -24,7 +24,7 @@ from ukernel.ops.common import (
     sample_quantization,
 )
 from ukernel.ops.conversion import scale_and_zero, to_codes, to_real
-from ukernel.ops.interpolation import entries_for, interpolate, require_symmetric
+from ukernel.ops.tables import entries_for, interpolate, require_symmetric
 from ukernel.registry.cases import Accuracy, Case
 from ukernel.runtime.define import operator
 from ukernel.runtime.operator import Operator, P
