@@ -1,6 +1,7 @@
-"""Every built-in row, through the kit. To be registered is to be tested.
+"""Every built-in implementation, through the kit. To be registered is to be tested.
 
-These take a sample of each row's lengths. The quick set has an eighth of the rows, and CI the rest.
+These take a sample of each implementation's lengths. The quick set has an eighth of the
+implementations, and CI the rest.
 """
 
 import dataclasses
@@ -14,9 +15,7 @@ THINNING = 23
 
 
 def param(subject):
-    is_narrower = (
-        subject.implementation.name.startswith("avx2_") and "avx512f" in uk.host_cpu().features
-    )
+    is_narrower = subject.implementation.name.startswith("avx2_") and uk.host_cpu().has("avx512f")
     is_slow = (
         is_narrower or zlib.crc32(subject.implementation.name.partition("_")[2].encode()) % 8 > 0
     )
@@ -27,7 +26,7 @@ SUBJECTS = [each for name in ("simd", "portable") for each in uk.testing.subject
 
 
 @pytest.mark.parametrize("subject", [param(each) for each in SUBJECTS])
-def test_a_built_in_row(subject):
+def test_a_built_in_implementation(subject):
     result = dataclasses.replace(subject, thinning=THINNING).check()
     if result.status == "skipped":
         pytest.skip(result.detail)

@@ -1,4 +1,4 @@
-"""What LLVM makes of every vector row, on every target. Any machine can compile them all."""
+"""What LLVM makes of every vector implementation, on every target. Any machine compiles them."""
 
 import functools
 import re
@@ -47,8 +47,8 @@ def simd_subjects():
 
 
 @functools.cache
-def programs_by_row(target):
-    """Each of the target's rows, with the programs that its cases need."""
+def programs_by_implementation(target):
+    """Each of the target's implementations, with the programs that its cases need."""
     board = uk.Cpu(target.arch, frozenset(target.features))
 
     @functools.cache
@@ -67,8 +67,8 @@ def programs_by_row(target):
 
 
 def loops(target, stem):
-    """The code of the innermost loops of one row."""
-    programs = programs_by_row(target)[f"{target.name}_{stem}"]
+    """The code of the innermost loops of one implementation."""
+    programs = programs_by_implementation(target)[f"{target.name}_{stem}"]
     return "".join(loop for program in programs for loop in innermost_loops(assembly(program)))
 
 
@@ -88,7 +88,7 @@ def stems(target):
     return {name.removeprefix(f"{target.name}_") for name in names}
 
 
-def test_every_vector_row_exists_for_neon_avx2_and_avx512():
+def test_every_vector_implementation_exists_for_neon_avx2_and_avx512():
     everything = set().union(*map(stems, TARGETS))
     assert {"f32_exp", "f16_add", "i16_arange", "f32_cast", "fused"} <= everything
     assert stems(NEON) == stems(AVX2) == stems(AVX512) == everything
@@ -96,9 +96,9 @@ def test_every_vector_row_exists_for_neon_avx2_and_avx512():
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
 @pytest.mark.slow
-def test_every_row_compiles_to_a_vector_loop_with_no_calls(target):
+def test_every_implementation_compiles_to_a_vector_loop_with_no_calls(target):
     faults = []
-    for name, programs in programs_by_row(target).items():
+    for name, programs in programs_by_implementation(target).items():
         assert programs or "bf16" in name, f"no case reaches {name}"  # ml_dtypes is optional
         texts = list(map(assembly, programs))
         for text in texts:
@@ -109,7 +109,7 @@ def test_every_row_compiles_to_a_vector_loop_with_no_calls(target):
         narrow = r"|%[xy]mm" if name.endswith(("_lut", "pack_channels")) else ""
         register = re.compile(FULL_REGISTER[target.width] + narrow)
         vectorised = [any(map(register.search, innermost_loops(text))) for text in texts]
-        # Rows on images also have programs for fewer channels than fill a register.
+        # Implementations on images also have programs for fewer channels than fill a register.
         if not (any if "2d" in name else all)(vectorised):
             faults.append(f"{name} has no loop on vector registers")
     assert not faults, "\n".join(faults)
@@ -129,15 +129,15 @@ def test_a_helper_and_a_scalar_loop_would_be_noticed(target):
 
 # abs clears a bit, which takes no arithmetic.
 @pytest.mark.parametrize("stem", sorted(stems(NEON_FP16) - {"f16_abs"}))
-def test_neonfp16_rows_compute_in_half_precision(stem):
+def test_neonfp16_implementations_compute_in_half_precision(stem):
     code = loops(NEON_FP16, stem)
     assert HALF_ARITHMETIC.search(code)
     assert stem == "fused" or "fcvt" not in code  # the sample chain ends with a cast
 
 
 @pytest.mark.slow
-def test_neon_rows_have_no_half_arithmetic_which_a_cortex_a53_lacks():
-    for name, programs in programs_by_row(NEON).items():
+def test_neon_implementations_have_no_half_arithmetic_which_a_cortex_a53_lacks():
+    for name, programs in programs_by_implementation(NEON).items():
         assert not any(HALF_ARITHMETIC.search(assembly(program)) for program in programs), name
 
 
@@ -166,7 +166,7 @@ def test_neon_rows_have_no_half_arithmetic_which_a_cortex_a53_lacks():
     ],
     ids=lambda value: getattr(value, "name", value),
 )
-def test_rows_use_their_targets_own_instructions(target, stem, instructions):
+def test_implementations_use_their_targets_own_instructions(target, stem, instructions):
     code = loops(target, stem)
     assert [name for name in instructions.split() if not re.search(rf"\t{name}\b", code)] == []
 
@@ -177,8 +177,9 @@ def test_a_products_sums_stay_in_their_registers(target):
     x, out = (uk.TensorInfo((50, n), "int8", quant) for n in (2048, 128))
     weights = np.ones((128, 2048), np.int8)
     problem = uk.dense.problem(x, weights=weights, weights_quant=quant, out=out, cpu=cpu)
-    (row,) = (row for row in uk.dense.implementations() if row.name == f"{target.name}_int8_dense")
-    found = innermost_loops(assembly(row.prepare.programs(problem)[-1]))
+    by_name = {each.name: each for each in uk.dense.implementations()}
+    implementation = by_name[f"{target.name}_int8_dense"]
+    found = innermost_loops(assembly(implementation.prepare.programs(problem)[-1]))
     count = 80 if target is NEON_DOT else 24
     (loop,) = (loop for loop in found if len(re.findall(r"\t(vpdpbusd|sdot)\t", loop)) == count)
     assert not re.search(r"%r[sb]p|\[sp|vmov\w+\t%zmm\d+, %zmm|\tmov\tv", loop)
@@ -196,7 +197,7 @@ def test_a_kernel_shows_its_assembly(target):
     operator, name = subject.operator, subject.implementation.name
     case = next(c for c in subject.cases if operator.validate(*c.inputs, kernel=name, **c.keywords))
     text = operator.configure(*case.inputs, kernel=name, **case.keywords).assembly()
-    assert any(assembly(program) in text for program in programs_by_row(target)[name])
+    assert any(assembly(program) in text for program in programs_by_implementation(target)[name])
 
 
 def test_a_kernel_that_is_not_generated_has_no_assembly():

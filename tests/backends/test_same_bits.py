@@ -1,6 +1,6 @@
-"""Every vector row gives the same bits on every target.
+"""Every vector implementation gives the same bits on every target.
 
-The conformance kit compares rows with the reference; these tests compare them with each other.
+The conformance kit compares each with the reference; these tests compare them with each other.
 """
 
 import functools
@@ -34,15 +34,15 @@ ZERO_SIGN_UNSPECIFIED = {"minimum", "maximum", "relu", "relu6", "clamp", "max_po
 ON_THE_EMULATOR = """
 import pickle, sys
 results = []
-for operator, row, case, arrays in pickle.load(sys.stdin.buffer):
-    kernel = operator.configure(*case.inputs, kernel=row, **case.keywords)
+for operator, implementation, case, arrays in pickle.load(sys.stdin.buffer):
+    kernel = operator.configure(*case.inputs, kernel=implementation, **case.keywords)
     results.append((kernel.name, kernel.run(*arrays)))
 pickle.dump(results, sys.stdout.buffer)
 """
 
 
 class Call(NamedTuple):
-    """A problem with its data. `stem` is a row's name without its target."""
+    """A problem with its data. `stem` is an implementation's name without its target."""
 
     operator: uk.Operator
     stem: str
@@ -52,10 +52,9 @@ class Call(NamedTuple):
     def name(self, target):
         return f"{target.name}_{self.stem}"
 
-    def row(self, target):
-        return next(
-            (row for row in self.operator.implementations() if row.name == self.name(target)), None
-        )
+    def implementation(self, target):
+        by_name = {each.name: each for each in self.operator.implementations()}
+        return by_name.get(self.name(target))
 
     def run(self, target):
         kernel = self.operator.configure(
@@ -110,31 +109,31 @@ def along_the_leading_axis(case):
 
 
 @functools.cache
-def baseline_rows():
+def baseline_implementations():
     found = subjects(backend="simd")
     return [s for s in found if s.implementation.prepare.target is BASELINE]
 
 
 @functools.cache
-def calls_by_row(operator):
-    """For each row, a call for each of its programs: the largest case that uses it."""
+def calls_by_implementation(operator):
+    """For each implementation, a call for each of its programs: the largest case that uses it."""
     found = []
-    for subject in (s for s in baseline_rows() if s.operator is operator):
-        row, chosen, cases = subject.implementation, {}, subject.cases
+    for subject in (s for s in baseline_implementations() if s.operator is operator):
+        implementation, chosen, cases = subject.implementation, {}, subject.cases
         if operator.definition.cores and operator.definition.cores.takes_axis:
             cases = [*cases, *along_the_leading_axis(cases[0])]
         problems = [(operator.problem(*c.inputs, **c.keywords), c) for c in cases]
         for problem, case in sorted(problems, key=lambda pair: pair[0].size or 0):
-            if row.when(problem):
-                chosen[*row.prepare.programs(problem)] = problem, case
-        assert chosen or "bf16" in row.name, f"no case reaches {row.name}"  # ml_dtypes is optional
-        stem = row.name.removeprefix(f"{BASELINE.name}_")
+            if implementation.when(problem):
+                chosen[*implementation.prepare.programs(problem)] = problem, case
+        stem = implementation.name.removeprefix(f"{BASELINE.name}_")
+        assert chosen or "bf16" in stem, f"no case reaches {stem}"  # ml_dtypes is optional
         calls = [Call(operator, stem, c, inputs_for(operator, p)) for p, c in chosen.values()]
         found += [calls] if calls else []
     return found
 
 
-OPERATORS = list(dict.fromkeys(subject.operator for subject in baseline_rows()))
+OPERATORS = list(dict.fromkeys(subject.operator for subject in baseline_implementations()))
 SLOW_TO_COMPILE = {"layer_norm", "rms_norm", "log_softmax", "vecdot", "argmin", "min", "mean"}
 each_operator = pytest.mark.parametrize(
     "operator",
@@ -148,9 +147,9 @@ each_operator = pytest.mark.parametrize(
 @pytest.mark.skipif(not OTHER_TARGETS, reason="this CPU runs only one target")
 @each_operator
 def test_the_hosts_targets_agree(operator):
-    for call in (call for calls in calls_by_row(operator) for call in calls):
+    for call in (call for calls in calls_by_implementation(operator) for call in calls):
         expected = call.run(BASELINE)
-        for target in filter(call.row, OTHER_TARGETS):
+        for target in filter(call.implementation, OTHER_TARGETS):
             assert not call.difference(call.run(target), expected), target.name
 
 
@@ -158,8 +157,8 @@ def test_the_hosts_targets_agree(operator):
 @pytest.mark.skipif(BASELINE is not AVX2, reason="needs AVX2")
 @each_operator
 def test_portable_ir_at_the_width_of_avx512_agrees(operator, monkeypatch):
-    for call in (call for calls in calls_by_row(operator) for call in calls):
-        expected, prepare = call.run(AVX2), call.row(AVX2).prepare
+    for call in (call for calls in calls_by_implementation(operator) for call in calls):
+        expected, prepare = call.run(AVX2), call.implementation(AVX2).prepare
         problem = operator.problem(*call.case.inputs, **call.case.keywords)
         with monkeypatch.context() as patch:
             patch.setitem(vars(prepare), "target", WIDE)
@@ -171,17 +170,18 @@ def test_portable_ir_at_the_width_of_avx512_agrees(operator, monkeypatch):
 
 @needs_emulators
 @pytest.mark.slow
-@pytest.mark.parametrize("every_program", [False, True], ids=["each_row", "all"])
+@pytest.mark.parametrize("every_program", [False, True], ids=["each_implementation", "all"])
 def test_emulated_neon_agrees(every_program, tmp_path):
     choose = random.Random(0).choice
-    rows = [calls for operator in OPERATORS for calls in calls_by_row(operator)]
-    calls = [call for own in rows for call in (own if every_program else [choose(own)])]
+    groups = [calls for operator in OPERATORS for calls in calls_by_implementation(operator)]
+    calls = [call for own in groups for call in (own if every_program else [choose(own)])]
     shares = [
         ("cortex-a53", NEON, calls[: len(calls) // 2]),
         ("cortex-a53", NEON, calls[len(calls) // 2 :]),
     ]
     for cpu, target in [("neoverse-n1", NEON_FP16), ("neoverse-n1", NEON_DOT), ("max", NEON_I8MM)]:
-        shares.append((cpu, target, [call for own in rows for call in own if call.row(target)]))
+        share = [call for own in groups for call in own if call.implementation(target)]
+        shares.append((cpu, target, share))
 
     def start(number, cpu, target, share):
         path = tmp_path / f"{number}.pickle"

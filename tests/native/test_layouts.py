@@ -54,7 +54,7 @@ def test_every_mix_of_layouts(dtype, shape):
     for kernel in kernels(uk.subtract, a, b):
         for first, second, third in itertools.product(LAYOUTS, LAYOUTS[:3], LAYOUTS):
             x, y, out = placed(a, first), placed(b, second), placed(a, third)
-            for _ in range(2):  # the second time, through the cheap call
+            for _ in range(2):  # the second time, through the fast path
                 out[...] = 99
                 assert kernel.run(x, y, out=out) is out
                 assert (out == a - b).all(), (kernel.name, first, second, third)
@@ -118,7 +118,7 @@ def test_an_out_that_overlaps_an_input(views):
     x, out = views(memory)
     other = noise(out.shape, "float32")
     for kernel in kernels(uk.add, x, other):
-        kernel.run(x, other, out=views(memory.copy())[1])  # the cheap call now knows this layout
+        kernel.run(x, other, out=views(memory.copy())[1])  # the fast path now knows this layout
         for _ in range(2):
             memory[:] = np.arange(1800)
             expected = x + other
@@ -132,7 +132,7 @@ def test_a_cast_in_the_same_memory():
     assert uk.cast(halves, dtype="float32", out=memory).tolist() == list(range(100)) * 40
 
 
-def test_a_row_never_sees_what_its_selector_excluded(scratch_table):
+def test_an_implementation_never_sees_what_its_selector_excluded(scratch_table):
     @uk.add.register("choosy", when=contiguous() & predicate(lambda p: p.size % 4 == 0))
     def prepare(problem):
         def run(a, b, out):
@@ -157,7 +157,7 @@ def test_a_row_never_sees_what_its_selector_excluded(scratch_table):
 def test_axes_of_any_length_in_any_order(dtype, threads):
     random = np.random.default_rng(threads)
     with uk.use(threads=threads):
-        for turn in range(60):
+        for trial in range(60):
             shape = random.choice([1, 2, 3, 5, 12, 17, 33, 70, 300], random.integers(2, 5))
             if shape.prod() > 200_000:
                 continue
@@ -166,7 +166,7 @@ def test_axes_of_any_length_in_any_order(dtype, threads):
                 noise(np.where(random.random(len(shape)) < 0.8, shape, 1), dtype),
             )
             x, y = (shuffled_in_memory(random, each) for each in (a, b))
-            assert_same(uk.subtract(x, y), a - b, turn)
-            assert_same(uk.subtract(a, b), a - b, turn)
-            assert_same(uk.subtract(x, y, out=shuffled_in_memory(random, a)), a - b, turn)
-            assert_same(uk.subtract(x, y, out=x), a - b, turn)
+            assert_same(uk.subtract(x, y), a - b, trial)
+            assert_same(uk.subtract(a, b), a - b, trial)
+            assert_same(uk.subtract(x, y, out=shuffled_in_memory(random, a)), a - b, trial)
+            assert_same(uk.subtract(x, y, out=x), a - b, trial)

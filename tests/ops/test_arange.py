@@ -102,7 +102,7 @@ def test_an_out_of_another_shape_is_refused():
         uk.arange(0, 3, dtype="int8", out=np.empty(4, "int8"))
 
 
-def test_the_cheap_call_is_for_whole_contiguous_outputs_only():
+def test_the_fast_path_is_for_whole_contiguous_outputs_only():
     expected = np.arange(5, 10005, dtype=np.int32)
     for kernel in kernels(uk.arange, 5, 10005, dtype="int32"):
         for step in (1, 2, -1) * 2:  # the second time, a plan may be known

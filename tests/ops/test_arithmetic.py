@@ -160,7 +160,7 @@ def test_a_scalar_that_does_not_fit_is_refused(dtype, scalar, cause):
         uk.maximum,
         uk.add.configure(x, 1).run,
     ):
-        for _ in range(3):  # a scalar is data, so the cheap call has to refuse it too
+        for _ in range(3):  # a scalar is data, so the fast path has to refuse it too
             call(x, 1), call(x, 0)
         with pytest.raises(uk.ValidationError, match=cause):
             call(x, scalar)

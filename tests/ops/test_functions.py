@@ -31,7 +31,7 @@ SPECIAL = {
 
 
 def vector_kernels(op, *inputs):
-    """Each vector row that this CPU can run."""
+    """Each vector implementation that this CPU can run."""
     return [kernel for kernel in kernels(op, *inputs) if kernel.backend == "simd"]
 
 
@@ -43,9 +43,9 @@ def operator_of(body, dtype):
         raise AssertionError("the reference is not the oracle here")
 
     vector.body(function, dtype)(body)
-    *rows, _ = kernels(function, uk.TensorInfo((None,), dtype), vector=False)
-    assert rows
-    return rows
+    *implementations, _ = kernels(function, uk.TensorInfo((None,), dtype), vector=False)
+    assert implementations
+    return implementations
 
 
 @needs_simd
@@ -55,8 +55,8 @@ def test_hard_cases_are_within_the_bounds():
         [sys.executable, script, "--count", "150"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    for row in "f64_sin", "f64_log10", "f32_power", "f64_power":
-        assert f"_{row})" in done.stdout
+    for implementation in "f64_sin", "f64_log10", "f32_power", "f64_power":
+        assert f"_{implementation})" in done.stdout
 
 
 @pytest.mark.parametrize("name", SPECIAL)
@@ -198,9 +198,9 @@ def test_a_function_of_a_parameter_has_the_same_bits_as_of_an_element(k):
 
     x, ks = np.linspace(0, 1, 50, dtype=np.float32), np.full(50, k, np.float32)
     expected = uk.power(x, ks) * uk.sin(ks) + uk.log(ks) * uk.power(0.9, ks)
-    *rows, _ = kernels(of_parameter, x, vector=False, k=k)
-    assert rows
-    for kernel in rows:
+    *implementations, _ = kernels(of_parameter, x, vector=False, k=k)
+    assert implementations
+    for kernel in implementations:
         assert_same(kernel.run(x), expected, kernel.name)
 
 

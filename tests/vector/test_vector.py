@@ -47,9 +47,9 @@ def test_a_table_is_indexed_by_the_low_bits(name, size):
     formula = vector.Formula(look_up, table=vector.Lookup(table))
     vector.add_rows(TABLE.local, decode, "table", dtype(name), lambda problem: formula)
     x = every(name)
-    *rows, _ = kernels(decode, x, vector=False)
-    assert rows
-    for kernel in rows:
+    *implementations, _ = kernels(decode, x, vector=False)
+    assert implementations
+    for kernel in implementations:
         assert_same(kernel.run(x), table[x.astype(int) % size], kernel.name)
 
 
@@ -143,7 +143,7 @@ def test_a_named_tuple_keeps_its_names():
 
 
 @pytest.mark.parametrize("add_rows", [vector.body, vector.kernel])
-def test_a_list_as_a_parameter_goes_to_another_row(add_rows):
+def test_a_list_as_a_parameter_goes_to_another_implementation(add_rows):
     kind = {"elementwise": True} if add_rows is vector.body else {"signature": "(n)->(n)"}
 
     @uk.operator("test.weigh", **kind)

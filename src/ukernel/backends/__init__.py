@@ -1,1 +1,1 @@
-"""The built-in backends. They are entry points, like any other."""
+"""The built-in backends. They register through entry points, as any other backend does."""

@@ -25,6 +25,7 @@ def _logistic(x: Any) -> Any:
 
 
 def _fraction_of_input(x: Any, **params: Any) -> Any:
+    """The absolute error that is allowed where the result is a product of x and a tiny gate."""
     return 2.0**-22 * np.abs(x)
 
 
@@ -37,7 +38,7 @@ def _approximation(value: Any) -> Any:
     return value
 
 
-def _ordered(low: float | None, high: float | None) -> None:
+def _require_ordered(low: float | None, high: float | None) -> None:
     if low is not None and high is not None and low > high:
         raise ValidationError(f"wanted low <= high; given {low} and {high}")
 
@@ -112,7 +113,7 @@ def relu6(x: Any) -> Any:
     FLOATS + INTEGERS,
     examples=[{"low": -1, "high": 3}, {"high": 2}],
     exact=True,
-    check=_ordered,
+    check=_require_ordered,
     forms={name: functools.partial(_bound, name) for name in ("low", "high")},
     new={"no_bound": param(low=None) | param(high=None)},
 )

@@ -28,10 +28,10 @@ from ukernel.runtime.operator import Operator, P
 from ukernel.selectors import Selector
 from ukernel.selectors.base import DTYPE
 
-# The low bits of an integer result, and an estimate of it in float64.
+# A function of integers that gives the low bits of its result, and an estimate of it in float64.
 _OnIntegers = Callable[[Array, Array], tuple[Array, Array]]
 
-_NEAR_A_TIE = 0.02  # of a step
+_NEAR_A_TIE = 0.02  # of a step; a quantized result this near a tie may round either way
 
 WIDE_NUMBERS = Selector(
     "a number outside the integers' dtype",
@@ -44,10 +44,14 @@ WIDE_NUMBERS = Selector(
 def _arithmetic(
     integers: _OnIntegers | None = None, floats: Accuracy = EXACT, widens: bool = False
 ) -> Callable[[Callable[P, Any]], Operator[P, Any]]:
-    """An operator from its formula in NumPy, whose + − × ÷ round correctly in every float type."""
+    """Make an operator of its formula in NumPy, whose + − × ÷ round correctly in every float type.
+
+    `integers` replaces the formula on integers, and `floats` is the accuracy on floats. An operator
+    that `widens` takes a Python number that the integers beside it cannot hold.
+    """
 
     def decorate(formula: Callable[P, Any]) -> Operator[P, Any]:
-        on_integers = integers or functools.partial(_both_ways, formula)
+        on_integers = integers or functools.partial(_wrapped_and_estimated, formula)
         return operator(
             formula.__name__,
             functools.partial(_infer, widens),
@@ -63,7 +67,10 @@ def _arithmetic(
 
 
 def _wider_dtypes(data: TensorInfo, params: Mapping[str, Any]) -> list[str]:
-    """With saturation, any number has a meaning beside integers. Narrow lanes are the quickest."""
+    """The dtypes in which a number that `data` cannot hold may be passed, the quickest first.
+
+    Such a number has a meaning only beside plain integers that saturate.
+    """
     saturates = isinstance(params["overflow"], str) and params["overflow"] == "saturate"
     if data.dtype_name not in INTEGERS or data.quant or not saturates:
         return []
@@ -153,7 +160,9 @@ def _cases(widens: bool) -> Iterator[Case]:
         yield Case(channels, TensorInfo((None, 3), dtype, b.quant), out=channels)
 
 
-def _both_ways(formula: Callable[..., Array], a: Array, b: Array) -> tuple[Array, Array]:
+def _wrapped_and_estimated(
+    formula: Callable[..., Array], a: Array, b: Array
+) -> tuple[Array, Array]:
     return formula(a, b), formula(a.astype(np.float64), b.astype(np.float64))
 
 
@@ -163,8 +172,10 @@ def _floor_divide(a: Array, b: Array) -> Array:
 
 def _integer_power(a: Array, b: Array) -> tuple[Array, Array]:
     # 1 / a is whole only for ±1, and for them only the exponent's parity matters.
-    parity, vanishes = b & 1, (b < 0) & (np.abs(a.astype(np.float64)) != 1)
-    base, exponent = np.where(vanishes, a - a, a), np.where(b < 0, parity + 2, b)
+    parity = b & 1
+    vanishes = (b < 0) & (np.abs(a.astype(np.float64)) != 1)
+    base = np.where(vanishes, np.zeros_like(a), a)
+    exponent = np.where(b < 0, parity + 2, b)
     capped = np.where(exponent > 66, parity + 66, exponent)  # float64 would lose the parity
     return np.power(base, exponent), np.float_power(base, capped)
 
@@ -187,7 +198,7 @@ def multiply(a: Any, b: Any, *, overflow: str = "saturate") -> Any:
     return a * b
 
 
-@_arithmetic(integers=functools.partial(_both_ways, _floor_divide))
+@_arithmetic(integers=functools.partial(_wrapped_and_estimated, _floor_divide))
 def divide(a: Any, b: Any, *, overflow: str = "saturate") -> Any:
     """a / b. On integers it floors, and a zero divisor gives 0."""
     return a / b

@@ -28,12 +28,12 @@ def as_dtype_name(spec: Any) -> str:
 
 
 def as_optional_dtype(spec: Any) -> str | None:
-    """The same, where `None` leaves the choice to the operator."""
+    """Like `as_dtype_name`, but `None` leaves the choice to the operator."""
     return None if spec is None else as_dtype_name(spec)
 
 
 def require_dtype(info: TensorInfo, allowed: Collection[str], role: str = "input") -> None:
-    """Refuse any other dtype."""
+    """Refuse an operand whose dtype is not among those `allowed`."""
     if info.dtype_name not in allowed:
         wanted = f"wanted {'/'.join(allowed)} as {role}; given {info.dtype_name}"
         way_out = ". Convert with uk.cast(x, 'float32')" if "float32" in allowed else ""
@@ -55,7 +55,7 @@ def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
 
 
 def real_number(name: str, value: Any) -> int | float:
-    """A parameter as a Python number."""
+    """Convert a parameter to a Python int or float, or refuse it."""
     if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, Real):
@@ -68,7 +68,7 @@ def real_number(name: str, value: Any) -> int | float:
 
 
 def float32_parameter(name: str, value: Any, axes: str) -> Array:
-    """An array parameter, such as weights, checked."""
+    """Check an array parameter, such as weights, and make it contiguous and aligned."""
     array = data_beside(TensorInfo((), "float32"), value)
     require_float32(TensorInfo.of(array), name, axes)
     return np.require(array, np.float32, ["C", "A"])
@@ -86,7 +86,7 @@ def quantized_output(shape: Shape, model: TensorInfo, out: TensorInfo | None) ->
 
 
 def exactly(wrapped: Array, estimate: Array, overflow: str = "saturate") -> Array:
-    """An integer result, from its low bits and a float64 estimate that shows any overflow."""
+    """Saturate an integer result, given its low bits and a float64 estimate that shows overflow."""
     if overflow == "wrap":
         return wrapped
     low, high = map(wrapped.dtype.type, dtypes.limits(wrapped.dtype.name))
@@ -95,12 +95,12 @@ def exactly(wrapped: Array, estimate: Array, overflow: str = "saturate") -> Arra
 
 
 def any_length(dtype: str, quant: Quantization | None = None) -> TensorInfo:
-    """A case's operand: one axis of any size, or three channels if `quant` has an axis."""
+    """An operand for tests: one axis of any size, or three channels if `quant` has an axis."""
     return TensorInfo((None, 3) if quant and quant.axis is not None else (None,), dtype, quant)
 
 
 def samples(random: "np.random.Generator", dtype: str, *shape: int) -> Array:
-    """A case's array: normal floats, or integers from the whole range."""
+    """An array for a test case: normal floats, or integers from the whole range."""
     if dtype in dtypes.FLOATS:
         return convert(random.normal(size=shape), dtypes.resolve(dtype))
     low, high = dtypes.limits(dtype)
@@ -108,12 +108,12 @@ def samples(random: "np.random.Generator", dtype: str, *shape: int) -> Array:
 
 
 def sample_quantization(dtype: str, span: float, offset: int = 0) -> Quantization:
-    """A case's quantization: codes cover `span` in all, with zero `offset` from the middle."""
+    """A quantization for tests: its codes cover `span`, and zero is `offset` from their middle."""
     low, high = dtypes.limits(dtype)
     return Quantization(span / (high - low), (low + high + 1) // 2 + offset)
 
 
 def sample_per_channel(dtype: str) -> Quantization:
-    """A case's quantization for three channels."""
+    """A quantization for tests, with three channels."""
     middle = sum(dtypes.limits(dtype)) // 2
     return Quantization([0.5, 0.03, 0.011], [middle + 1, middle - 7, middle + 20], axis=-1)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -43,19 +44,19 @@ def scale_and_zero(info: TensorInfo) -> tuple[Array, Array]:
 
 
 def to_real(codes: Array, info: TensorInfo) -> Array:
-    """(q − z)·s, in float32."""
+    """The real values of codes, (q − z)·s, in float32."""
     scale, zero = scale_and_zero(info)
     real: Array = (codes.astype(zero.dtype) - zero).astype(np.float32) * scale
     return real
 
 
 def to_codes(steps: Array, info: TensorInfo) -> Array:
-    """A whole number of steps from the zero point, as saturated codes. NaN is zero steps."""
+    """The saturated codes that lie so many whole steps from the zero point. NaN is zero steps."""
     return convert(np.where(np.isnan(steps), 0, steps) + scale_and_zero(info)[1], info.dtype)
 
 
 def quantized_input(problem: Problem) -> TensorInfo:
-    """What `dequantize` is given, whichever way its quantization was stated."""
+    """The input of `dequantize` with its quantization, which may have come as a parameter."""
     (q,) = problem.inputs
     return TensorInfo(q.shape, q.dtype, problem.params["quant"] or q.quant)
 
@@ -65,7 +66,7 @@ def _is_by_block(problem: Problem) -> bool:
     return any(quant and quant.block for quant in quants)
 
 
-#: The `Quantization` has a `block`.
+#: Selects problems whose `Quantization` has a `block`.
 BY_BLOCK = Selector(
     "scales by block",
     _is_by_block,
@@ -102,7 +103,7 @@ _ZERO_SCALES = Selector(
 
 
 def _sized(info: TensorInfo, array: Array) -> TensorInfo:
-    """Blocks are laid out for the shape at hand. Other scales broadcast."""
+    """`info` with the array's own shape, if it has scales by block. Other scales broadcast."""
     is_by_block = info.quant and info.quant.block
     return TensorInfo(array.shape, info.dtype, info.quant) if is_by_block else info
 
@@ -112,8 +113,9 @@ def _block_case(
 ) -> Case:
     """A case with scales by block. If it is `zeroed`, every third scale is zero."""
     random, blocks = np.random.default_rng(0), [rows, columns]
-    blocks[axis] = -(-blocks[axis] // block)
-    zeros = sum(dtypes.limits(codes)) // 2 + random.integers(-9, 9, blocks)
+    blocks[axis] = math.ceil(blocks[axis] / block)
+    middle = sum(dtypes.limits(codes)) // 2
+    zeros = middle + random.integers(-9, 9, blocks)
     scales = random.uniform(0.01, 0.5, blocks)
     if zeroed:
         scales.flat[::3] = 0
@@ -198,7 +200,10 @@ def _quantize_cases() -> Iterator[Case]:
 
 
 def _scale_as_numbers(keywords: Mapping[str, Any]) -> tuple[Sequence[Any], Hashable]:
-    """So that a one-shot call with a new scale finds the same records."""
+    """The scale and zero point as numbers to pass at run time, and a key for the other parameters.
+
+    A one-shot call with a new scale then stays on the fast path.
+    """
     quant = keywords.get("quant")
     if type(quant) is not Quantization or quant.axis is not None:
         return (), None

@@ -23,31 +23,34 @@ def erfc(x: Any) -> Any:
 
 def sin(x: Any) -> Any:
     """The sine, accurate near all of its zeros."""
-    return _mended(np.sin(x), x, first_zero=Fraction(0))
+    return _corrected(np.sin(x), x, first_zero=Fraction(0))
 
 
 def cos(x: Any) -> Any:
     """The cosine, accurate near all of its zeros."""
-    return _mended(np.cos(x), x, first_zero=Fraction(1, 2))
+    return _corrected(np.cos(x), x, first_zero=Fraction(1, 2))
 
 
 def _each(function: Callable[[float], float], x: Any) -> Any:
     return np.fromiter(map(function, np.ravel(x).data), np.float64, np.size(x)).reshape(np.shape(x))
 
 
-def _mended(wave: Any, x: Any, first_zero: Fraction) -> Any:
-    """Near a distant zero, glibc can be 100,000 ULP off. There the wave is the distance to it."""
-    wave = np.asarray(wave)
-    for index in np.flatnonzero((np.abs(wave) < 2.0**-30) & (np.abs(x) > 1)):
+def _corrected(result: Any, x: Any, first_zero: Fraction) -> Any:
+    """Correct a sine or cosine near a distant zero, where glibc can be 100,000 ULP off.
+
+    There the result's magnitude is the distance to that zero. The first lies at `first_zero`·π.
+    """
+    result = np.asarray(result)
+    for index in np.flatnonzero((np.abs(result) < 2.0**-30) & (np.abs(x) > 1)):
         half_turns = Fraction(np.asarray(x).flat[index]) / _pi() - first_zero
         distance = (half_turns - round(half_turns)) * _pi()
-        wave.flat[index] = math.copysign(distance, wave.flat[index])
-    return wave
+        result.flat[index] = math.copysign(distance, result.flat[index])
+    return result
 
 
 @functools.cache
 def _pi() -> Fraction:
-    """By Euler's series, 2·(1 + 1/3·(1 + 2/5·(1 + 3/7·(…)))), which gains a bit with each term."""
+    """π by Euler's series, 2·(1 + 1/3·(1 + 2/5·(1 + 3/7·(…)))), which gains a bit a term."""
     one = 1 << _PI_BITS
     half_pi = one
     for k in range(_PI_BITS, 0, -1):

@@ -1,4 +1,4 @@
-"""`arange`."""
+"""The operator `arange`: how many values a range has, and its reference."""
 
 import bisect
 import functools
@@ -23,12 +23,12 @@ from ukernel.runtime.define import operator
 from ukernel.runtime.prepared import Windowed
 from ukernel.selectors import Selector
 
-_MOST_COUNTED = 1 << 62
+_MAX_COUNT = 1 << 62
 _ROUNDING_OF_ARGUMENTS = 2.0**-50  # of the larger of |start| and |stop|
 
 
-def start_and_step(params: Mapping[str, Any], dtype: str) -> tuple[Any, Any]:
-    """The two as float64; or, for an integer dtype, as int64 that are right modulo 2⁶⁴."""
+def _start_and_step(params: Mapping[str, Any], dtype: str) -> tuple[Any, Any]:
+    """The start and step as floats; or for an integer dtype, as int64s that are right mod 2⁶⁴."""
     start, step = params["start"], params["step"]
     if dtype in FLOATS:
         return float(start), float(step)
@@ -39,9 +39,8 @@ def _normalised(start: Any, stop: Any, step: Any, dtype: Any) -> dict[str, Any]:
     if stop is None:
         start, stop = None, start
     numbers = {"start": 0 if start is None else start, "stop": stop, "step": step}
-    return {name: real_number(name, n) for name, n in numbers.items()} | {
-        "dtype": as_dtype_name(dtype)
-    }
+    checked = {name: real_number(name, number) for name, number in numbers.items()}
+    return {**checked, "dtype": as_dtype_name(dtype)}
 
 
 def _infer(start: float, stop: float, step: float, dtype: str) -> TensorInfo:
@@ -62,18 +61,20 @@ def _infer(start: float, stop: float, step: float, dtype: str) -> TensorInfo:
         if applies:
             raise ValidationError(f"{reason}; {given}")
     count = _count_before(start, stop, step, dtype)
-    count -= _ends_at_stop(start, stop, step, dtype, count)
+    if _ends_at_stop(start, stop, step, dtype, count):
+        count -= 1
     output = TensorInfo((count,), dtype)
     ends = [_element(start, step, dtype, index) for index in (0, count - 1)]
     if dtype in INTEGERS:
         low, high = dtypes.limits(dtype)
-        for element in (n for n in ends if not low <= n <= high):
-            raise ValidationError(
-                f"element {element} does not fit {dtype}, which holds {low} to {high}"
-            )
+        for element in ends:
+            if not low <= element <= high:
+                raise ValidationError(
+                    f"element {element} does not fit {dtype}, which holds {low} to {high}"
+                )
     require_feasible(output)
-    for element in ends if dtype in FLOATS else ():
-        if np.isinf(convert(np.array(element), output.dtype)):
+    for element in ends:
+        if dtype in FLOATS and np.isinf(convert(np.array(element), output.dtype)):
             raise ValidationError(f"element {element} does not fit {dtype}")
     return output
 
@@ -105,14 +106,14 @@ def _count_before(start: float, stop: float, step: float, dtype: str) -> int:
         element = _element(start, step, dtype, index)
         return element >= stop if step > 0 else element <= stop
 
-    guess = int(min((float(stop) - start) / step, _MOST_COUNTED - 3))
+    guess = int(min((float(stop) - start) / step, _MAX_COUNT - 3))
     is_close = not is_past(guess - 2) and is_past(guess + 2)
-    low, high = (max(guess - 2, 1), guess + 2) if is_close else (1, _MOST_COUNTED)
-    return bisect.bisect_left(range(_MOST_COUNTED), True, low, high, key=is_past)
+    low, high = (max(guess - 2, 1), guess + 2) if is_close else (1, _MAX_COUNT)
+    return bisect.bisect_left(range(_MAX_COUNT), True, low, high, key=is_past)
 
 
 def _reference(problem: Problem) -> Windowed:
-    start, step = start_and_step(problem.params, problem.output.dtype_name)
+    start, step = _start_and_step(problem.params, problem.output.dtype_name)
 
     def run(out: Array, window: Window) -> None:
         values = start + np.arange(*window.bounds[0], dtype=np.int64) * step

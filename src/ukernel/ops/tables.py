@@ -1,6 +1,10 @@
-"""A function on int16 codes by interpolation in 513 entries, bit for bit as in LiteRT."""
+"""Lookup tables for activations, which the kernels that need the same one share.
 
-from collections.abc import Callable
+A function of int16 codes may instead interpolate in 513 entries, bit for bit as in LiteRT.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
@@ -8,12 +12,27 @@ from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.interop.rounding import round_away
+from ukernel.process import float_mode
+from ukernel.process.lock import BUILD_LOCK
 
 _LOWEST, _HIGHEST, _HALF = np.float32(-32768), np.float32(32767), np.float32(0.5)
 
+_tables: "weakref.WeakValueDictionary[Hashable, Array]" = weakref.WeakValueDictionary()
+
+
+def shared_table(key: Hashable, build: Callable[[], Array]) -> Array:
+    """The read-only table for `key`. It is built once, and freed with its last user."""
+    with BUILD_LOCK:
+        table = _tables.get(key)
+        if table is None:
+            with np.errstate(all="ignore"), float_mode.standard():
+                table = _tables[key] = np.array(build(), order="C")
+            table.flags.writeable = False
+        return table
+
 
 def require_symmetric(*tensors: TensorInfo) -> None:
-    """Refuse what the interpolation is not defined for."""
+    """Refuse a zero point other than 0, for which the interpolation is not defined."""
     for info in tensors:
         if info.quant and info.quant.zero_point != 0:
             raise ValidationError(
@@ -42,9 +61,9 @@ def entries_for(f: Callable[[Array], Array], scale_in: Array, scale_out: Array) 
 
 
 def interpolate(entries: Array, q: Array) -> Array:
-    """The function on the codes q."""
+    """The function's results for the codes q, interpolated between its `entries`."""
     table = entries.astype(np.int32)
     index, remainder = (q.astype(np.int32) >> 7) + 256, q & 127
     rise = (table[index + 1] - table[index]) * remainder
-    result: Array = (table[index] + (rise + 64 >> 7)).astype(np.int16)
+    result: Array = (table[index] + ((rise + 64) >> 7)).astype(np.int16)
     return result

@@ -1,4 +1,4 @@
-"""What turns a formula on float64 into an activation for every dtype."""
+"""The decorator that turns a formula on float64 into an activation operator for every dtype."""
 
 import dataclasses
 import functools
@@ -24,20 +24,19 @@ from ukernel.ops.common import (
     sample_quantization,
 )
 from ukernel.ops.conversion import scale_and_zero, to_codes, to_real
-from ukernel.ops.tables import entries_for, interpolate, require_symmetric
+from ukernel.ops.tables import entries_for, interpolate, require_symmetric, shared_table
 from ukernel.registry.cases import Accuracy, Case
 from ukernel.runtime.define import operator
 from ukernel.runtime.operator import Operator, P
 from ukernel.selectors import Selector
 from ukernel.selectors.base import DTYPE
-from ukernel.vector.tables import shared_table
 
-#: Every activation, for backends to make their table rows from.
+#: Every activation, so that backends can implement them all by lookup tables.
 ACTIVATIONS: dict[Operator[..., Any], "Activation"] = {}
 
 
 _NO_BOUND = {"low": -math.inf, "high": math.inf}
-_EXACT = 2.0**53
+_EXACT_INTEGERS = 2.0**53  # a float64 holds every integer up to this
 
 
 def _is_per_tensor(problem: Problem) -> bool:
@@ -56,12 +55,17 @@ PER_TENSOR = Selector(
 class Activation:
     """Decorates a formula, making it an operator.
 
-    `dtypes` are the plain ones that it takes. `examples` are parameters to test it with.
-    `slack(x, **params)` is an absolute error that float32 rows may have instead of `ulps`;
-    in float64 it shrinks as the ULP does.
-    An `exact` formula needs no more than one rounding, so 16-bit floats need no table.
-    `check(**params)` replaces the rule that parameters are finite. `forms` normalises those
-    that are not plain numbers, and `new` is as for `uk.operator`.
+    Attributes:
+        dtypes: The dtypes that it takes, besides quantized data.
+        examples: The parameters to test it with.
+        ulps: The error that an implementation may have.
+        slack: `slack(x, **params)` is an absolute error that it may have instead, in float32.
+            In float64, that shrinks as the ULP does.
+        exact: Whether the formula rounds at most once, so that 16-bit floats need no table.
+        check: `check(**params)` replaces the rule that parameters are finite.
+        interpolates_int16: Whether the results for int16 codes are interpolated, as in LiteRT.
+        forms: The functions that normalise any parameters that are not plain numbers.
+        new: As for `uk.operator`.
     """
 
     dtypes: Sequence[str] = FLOATS
@@ -104,33 +108,40 @@ class Activation:
         return shared_table(key, lambda: self._evaluate(problem, dtypes.every_value(x.dtype)))
 
     def entries(self, problem: Problem) -> Array:
-        """What a function that `interpolates_int16` interpolates in, shared between kernels."""
+        """The 513 entries of an activation that `interpolates_int16`, shared between kernels."""
         scales = [scale_and_zero(info)[0] for info in problem.operands]
         key = problem.operator, "entries", problem.inputs[0].quant, problem.output.quant
         return shared_table(key, lambda: entries_for(lambda x: self._rounded(problem, x), *scales))
 
-    def _as_numbers(self, keywords: Mapping[str, Any]) -> tuple[Sequence[Any], Hashable]:
-        """Besides their values, rows may tell apart which are `None`, and the sign of a zero."""
+    def _as_numbers(self, keystrings: Mapping[str, Any]) -> tuple[Sequence[Any], Hashable]:
+        """The parameters as numbers that a one-shot call passes at run time, and the call's key.
+
+        The key says which are `None` or a zero of either sign, since selectors may test that. It is
+        `None` for parameters that have to be checked in Python.
+        """
         numbers, marks = [], ""
-        for name, value in {**self._defaults, **keywords}.items():
-            if type(value) in (float, int) and -_EXACT < value < _EXACT:
+        for name, value in {**self._defaults, **keystrings}.items():
+            if type(value) in (float, int) and abs(value) < _EXACT_INTEGERS:
                 marks += "n" if value else repr(value)
             elif value is None and name in _NO_BOUND:
                 value, marks = _NO_BOUND[name], marks + "-"
             else:
                 return (), None
             numbers.append(value)
-        is_refused = len(numbers) > len(self._defaults) or (self.check and numbers[0] > numbers[1])
-        return ((), None) if is_refused else (numbers, marks)
+        has_unknown_keystrings = len(numbers) > len(self._defaults)
+        has_crossed_bounds = self.check is not None and numbers[0] > numbers[1]
+        if has_unknown_keystrings or has_crossed_bounds:
+            return (), None
+        return numbers, marks
 
     def _infer(self, x: TensorInfo, out: TensorInfo | None, **params: Any) -> TensorInfo:
         if not x.quant:
             require_dtype(x, self.dtypes)
         rounded = rounded_parameters(x, params)
         for name, value in rounded.items():
-            if not isinstance(value, str) and (
-                np.isnan(value) or (np.isinf(value) and not self.check)
-            ):
+            if isinstance(value, str):
+                continue
+            if np.isnan(value) or (np.isinf(value) and not self.check):
                 raise ValidationError(
                     f"{name} must be a finite {value.dtype}; given {params[name]}"
                 )
@@ -196,19 +207,20 @@ def _as_python(params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def rounded_parameters(x: TensorInfo, params: Mapping[str, Any]) -> dict[str, Any]:
-    """Numbers as NumPy scalars: float32, or the input's own type if float64 or an integer.
+    """An activation's numbers as NumPy scalars: float32, or x's dtype if float64 or an integer.
 
     A bound of `None` becomes an infinity. Strings stay as they are.
     """
-    words = {name: value for name, value in params.items() if isinstance(value, str)}
-    given = {name: value for name, value in params.items() if name not in words}
+    strings = {name: value for name, value in params.items() if isinstance(value, str)}
+    given = {name: value for name, value in params.items() if name not in strings}
     numbers = {name: _NO_BOUND[name] if value is None else value for name, value in given.items()}
     if x.quant or x.dtype_name not in INTEGERS:
         kind = np.float64 if x.dtype_name == "float64" else np.float32
         with np.errstate(over="ignore"):
-            return words | {name: kind(float(number)) for name, number in numbers.items()}
+            return strings | {name: kind(float(number)) for name, number in numbers.items()}
     low, high = dtypes.limits(x.dtype_name)
     for name, number in numbers.items():
         if not math.isinf(number) and number % 1 != 0:
             raise ValidationError(f"beside {x.dtype_name}, {name} must be whole; given {number}")
-    return words | {name: x.dtype.type(int(min(max(n, low), high))) for name, n in numbers.items()}
+    clipped = {name: int(min(max(number, low), high)) for name, number in numbers.items()}
+    return strings | {name: x.dtype.type(number) for name, number in clipped.items()}

@@ -3,7 +3,7 @@
 A `body` is an elementwise function of vectors, and a `kernel` one of whole rows. A `routine` has
 its own loops over arrays, and is called by a plan.
 
-The built-in `simd` backend is written with what is here.
+The built-in `simd` backend is written with these names, as any other backend can be.
 """
 
 from ukernel.codegen.control import Variable, usually, when

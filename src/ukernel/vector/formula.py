@@ -20,8 +20,8 @@ from ukernel.runtime.prepared import NativeLoop
 from ukernel.vector.tracing import naming_the_line, writing
 
 _PROGRAMS_KEPT = 1024
-# A loop has its body twice, and about a dozen of these take as long as moving their data does.
-_FEW_LANES = 8  # NEON's, with which the loop around a brief body would be mostly overhead
+_FEW_LANES = 8  # NEON's; with so few, the loop around a short body would be mostly overhead
+# About a dozen multiply-adds take as long as moving their data, and a loop has its body twice.
 _MULTIPLY_ADDS_PER_COPY = 24
 
 
@@ -51,7 +51,10 @@ class OfQuantization(Formula):
 
 
 class OfParameters(Formula):
-    """The same for one whose numbers are an activation's parameters, in order and of one dtype."""
+    """A formula whose only numbers are an activation's parameters, in order and of one dtype.
+
+    A one-shot call with other values then needs no new kernel.
+    """
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +65,11 @@ class Lookup:
 
 
 class Arguments:
-    """Takes arguments apart into a shape, which the code depends on, and data to run it with."""
+    """Separates arguments into their structure, which the code depends on, and run-time data.
+
+    The structure, or shape, is a hashable tree of tuples. The data are the numbers, the `tables` of
+    any `Lookup`s, and the `streams`: arrays that the loop reads as it does its inputs.
+    """
 
     def __init__(self) -> None:
         self.tables: list[Array] = []
@@ -70,11 +77,11 @@ class Arguments:
         self._words: list[bytes] = []
 
     def data(self) -> Array:
-        """The numbers, and the tables' addresses."""
+        """What the code reads through its data pointer: the numbers and the tables' addresses."""
         return np.frombuffer(b"".join(self._words), np.uint8)
 
     def shape_of(self, value: Any) -> tuple[Any, ...]:
-        """`value` with its data moved out, leaving (kind, details) for `rebuilt`."""
+        """Take in a value's data, and return its structure, (kind, details...), for `rebuilt`."""
         if isinstance(value, Formula):
             shapes = [(name, self.shape_of(item)) for name, item in value.arguments.items()]
             return "formula", value.body, *shapes
@@ -106,12 +113,14 @@ class Compiled:
         inputs = [info.dtype_name for info in problem.inputs]
         inputs += [name_of(array.dtype) for array in self._arguments.streams]
         outputs = [info.dtype_name for info in problem.outputs]
-        self._width = lanes_for(target, inputs + outputs) * (2 if type(formula) is Unrolled else 1)
-        rest = shape, len(problem.inputs), (*inputs,), (*outputs,)
-        self.program: Program = _program(target, self._width, *rest)
+        self._width = lanes_for(target, inputs + outputs)
+        if type(formula) is Unrolled:
+            self._width *= 2
+        recipe = shape, len(problem.inputs), tuple(inputs), tuple(outputs)
+        self.program: Program = _program(target, self._width, *recipe)
         if self._width == _FEW_LANES and not self.program.multiply_adds:
             self._width *= 2
-            self.program = _program(target, self._width, *rest)
+            self.program = _program(target, self._width, *recipe)
 
     def loop(self) -> NativeLoop:
         """The machine code, bound to its data."""
@@ -142,6 +151,8 @@ def _build(
     inputs: Sequence[str],
     outputs: Sequence[str],
 ) -> Program:
+    """The loop of a formula. The first `count` inputs are the operator's, and the rest streams."""
+
     def bind(data: Pointer) -> Body:
         def body(*loaded: Vec) -> tuple[Vec, ...]:
             vectors = [
@@ -160,21 +171,23 @@ def _build(
         return body
 
     # A mask has a bit for each lane, and a bool in memory a byte.
-    stored = [["uint8" if name == "bool" else name for name in side] for side in (inputs, outputs)]
-    with naming_the_line(shape[1]):
-        return Program(elementwise_loop(target, lanes, stored[0], stored[1], bind))
+    read = ["uint8" if name == "bool" else name for name in inputs]
+    written = ["uint8" if name == "bool" else name for name in outputs]
+    _, function, *_ = shape
+    with naming_the_line(function):
+        return Program(elementwise_loop(target, lanes, read, written, bind))
 
 
 _program = built_once(_build, _PROGRAMS_KEPT)
 
 
 def maker_of(items: tuple[Any, ...]) -> Any:
-    """What makes a tuple of this kind from other items, so that a named one keeps its names."""
+    """The constructor of tuples like this one, so that a named tuple keeps its names."""
     return getattr(type(items), "_make", tuple)
 
 
 def rebuilt(shape: Any, data: Pointer, streams: Sequence[Vec] = ()) -> Any:
-    """What a body is given for an argument of this shape."""
+    """The value that a body is given for an argument of this structure, which `Arguments` made."""
     match shape:
         case "formula", body, *arguments:
             return functools.partial(body, **{k: rebuilt(v, data, streams) for k, v in arguments})

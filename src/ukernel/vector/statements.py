@@ -1,7 +1,7 @@
 """Loops, constants and storage, for the body of a routine.
 
-Python's own `for` and `if` run while the routine is traced, so they unroll and specialise it. These
-become part of the generated code.
+Python's own `for` and `if` run while the routine is traced, so they unroll and specialise it. The
+statements here become part of the generated code.
 """
 
 import math
@@ -17,7 +17,7 @@ from ukernel.codegen.views import View, dense_view
 from ukernel.core.dtypes import bits
 from ukernel.vector.tracing import current
 
-_MOST_ON_STACK = 32 << 10  # a thread's whole stack may be only 128 KB
+_MAX_STACK_BYTES = 32 << 10  # a thread's whole stack may be only 128 KB
 
 
 def loop(first: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Vec]:
@@ -80,7 +80,7 @@ def stack(dtype: str, *shape: int) -> View:
     if not all(isinstance(size, int) for size in shape):
         raise TypeError("the sizes of a stack array are Python ints; use planner.workspace")
     size = math.prod(shape) * bits(dtype) // 8
-    if size > _MOST_ON_STACK:
+    if size > _MAX_STACK_BYTES:
         raise TypeError(f"{size} bytes are too many for the stack; use planner.workspace")
     return dense_view(memory.stack(current(), size), dtype, shape)
 

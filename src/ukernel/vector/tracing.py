@@ -1,4 +1,4 @@
-"""Running an author's Python to write code: where that code goes, and where a mistake was made."""
+"""Tracing a kernel: the function that its statements go to, and the line of any mistake in it."""
 
 import contextlib
 import inspect
@@ -35,21 +35,21 @@ def current() -> Function:
 
 @contextlib.contextmanager
 def naming_the_line(body: Any) -> Iterator[None]:
-    """Report an error at the last line of the author's that it passed through, or at the body."""
+    """Turn an error into a `BackendError` that names the author's last line, or else the body."""
     try:
         yield
     except BackendError:
         raise
     except Exception as error:
-        own = [
+        authors_lines = [
             (frame.f_code, line)
             for frame, line in traceback.walk_tb(error.__traceback__)
             if not frame.f_globals.get("__name__", "").startswith(_LANGUAGE)
         ]
         code: Any = getattr(inspect.unwrap(body), "__code__", None)
-        if not own and code is None:
+        if not authors_lines and code is None:
             raise
-        code, line = own[-1] if own else (code, code.co_firstlineno)
+        code, line = authors_lines[-1] if authors_lines else (code, code.co_firstlineno)
         where = f"{Path(code.co_filename).name}, line {line}, in {code.co_name}"
         text = linecache.getline(code.co_filename, line).strip()
         raise BackendError(f"{where}: {summary(error)}\n    {text}".rstrip()) from error

@@ -1,4 +1,4 @@
-"""Rows in plain NumPy that beat the reference, for CPUs with no vector target."""
+"""Implementations in plain NumPy that beat the reference, for CPUs with no vector target."""
 
 import functools
 import importlib
@@ -8,7 +8,7 @@ import ukernel as uk
 
 PRIORITY = -200
 
-# Each module here, and those whose operators it has rows for. It is imported at their first use.
+# Each module of this backend is imported at the first use of an operator from those listed for it.
 _FAMILIES = {
     "ufuncs": ["ukernel.ops.arithmetic", "ukernel.ops.activations", "ukernel.ops.conversion"],
     "tables": ["ukernel.ops.activations"],

@@ -1,4 +1,4 @@
-"""Rows for every fused function: a table, or else its steps in turn, on blocks."""
+"""Implementations of every fused function: a lookup table, or else one step after another."""
 
 import functools
 from collections.abc import Callable

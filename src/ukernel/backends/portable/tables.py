@@ -1,4 +1,4 @@
-"""Activations of 8- and 16-bit data, read from tables."""
+"""Activations of 8- and 16-bit data, whose results are read from lookup tables."""
 
 import functools
 from collections.abc import Callable
@@ -10,13 +10,13 @@ import ukernel as uk
 from ukernel.selectors import dtype
 from ukernel.toolkit import ACTIVATIONS, HALF_FLOATS, PER_TENSOR, QUANTIZED, Array
 
-_CHUNK = 1 << 14  # `take` first widens its indices to 8 bytes each
+_CHUNK = 1 << 14  # elements; `take` widens its indices to 8 bytes each, which should stay in cache
 
 
 def look_up(
     table_for: Callable[[Any], Array], problem: uk.Problem
 ) -> Callable[[Array, Array], None]:
-    """A `prepare` for the table that `table_for(problem)` gives."""
+    """Prepare a function that looks each element's bits up in the table `table_for(problem)`."""
     table = table_for(problem)
 
     def run(x: Array, out: Array) -> None:
@@ -32,5 +32,6 @@ def look_up(
 def register(add: Callable[..., None]) -> None:
     has_a_table = dtype(*HALF_FLOATS) | dtype(*QUANTIZED) & PER_TENSOR
     for operator, activation in ACTIVATIONS.items():
-        name, prepare = f"numpy_{operator.name}_lut", functools.partial(look_up, activation.table)
+        name = f"numpy_{operator.name}_lut"
+        prepare = functools.partial(look_up, activation.table)
         add(operator, name, when=has_a_table, prepare=prepare, takes=operator.new)

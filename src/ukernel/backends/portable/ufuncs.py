@@ -1,4 +1,4 @@
-"""NumPy's own loops, where they meet the specification."""
+"""NumPy's ufuncs as implementations, for the problems on which they meet the specification."""
 
 import functools
 from collections.abc import Callable
@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 
 import ukernel as uk
-from ukernel.selectors import dtype, param, quantized
+from ukernel.selectors import Selector, dtype, param, quantized
 from ukernel.toolkit import FLOATS, INTEGERS
 
 _FLOATS = dtype(*FLOATS)
 _PLAIN = ~quantized()
-_NEVER_OVERFLOWS = _FLOATS | dtype(*INTEGERS) & _PLAIN & param(overflow="wrap")
+_NEVER_SATURATES = _FLOATS | (dtype(*INTEGERS) & _PLAIN & param(overflow="wrap"))
 _IEEE = ("float16", "float32", "float64")
 
-_LOOPS: list[tuple[Any, Callable[..., object], Any]] = [
-    (uk.add, np.add, _NEVER_OVERFLOWS),
-    (uk.subtract, np.subtract, _NEVER_OVERFLOWS),
-    (uk.multiply, np.multiply, _NEVER_OVERFLOWS),
+# Each operator, the function that writes its output, and the problems for which that is right.
+_LOOPS: list[tuple[uk.Operator[..., Any], Callable[..., object], Selector]] = [
+    (uk.add, np.add, _NEVER_SATURATES),
+    (uk.subtract, np.subtract, _NEVER_SATURATES),
+    (uk.multiply, np.multiply, _NEVER_SATURATES),
     (uk.divide, np.divide, _FLOATS),
     (uk.minimum, lambda a, b, out: np.minimum(a, b, out=out), _PLAIN),
     (uk.maximum, lambda a, b, out: np.maximum(a, b, out=out), _PLAIN),

@@ -5,7 +5,7 @@ import importlib
 
 import ukernel as uk
 
-# Each module here, and those whose operators it has rows for. It is imported at their first use.
+# Each module of this backend is imported at the first use of an operator from those listed for it.
 _FAMILIES = {
     "arithmetic": ["ukernel.ops.arithmetic"],
     "activations": ["ukernel.ops.activations"],
@@ -21,7 +21,8 @@ _FAMILIES = {
     "fusion": ["ukernel.fusion"],
 }
 
-# In the others, neither the target nor the method changes a result, so tuning may choose any row.
+# In these families, the method can change a result's bits. In the others, neither it nor the target
+# can, so tuning may choose any implementation.
 _BITS_BY_METHOD = ("convolution", "fusion")
 
 

@@ -32,15 +32,17 @@ from ukernel.toolkit import (
 from ukernel.vector import BYTE_TABLES, Formula, Lookup, Unrolled, Vec
 
 _Body = Callable[..., Vec]
-_ROWS = v.Rows()
+_IMPLEMENTATIONS = v.Rows()
 _WIDE_FLOATS = ("float32", "float64")
-_ON_HALVES: list[tuple[Any, _Body, Selector]] = [
+# The float16 functions that have a body of their own, as well as a lookup table.
+_ON_HALVES: list[tuple[uk.Operator[..., Any], _Body, Selector]] = [
     (uk.exp, halves.exp, dtype("float16")),
     (uk.hard_swish, halves.hard_swish, dtype("float16")),
     (uk.sigmoid, halves.sigmoid, dtype("float16")),
     (uk.tanh, halves.tanh, dtype("float16") & param(alpha=1, beta=1)),
 ]
-_WIDE = cpu("avx512f")  # with narrower registers, the table of 65,536 entries is faster
+# With narrower registers than these, a table of 65,536 entries is faster than computing.
+_WIDE_REGISTERS = cpu("avx512f")
 
 
 def _rounded(problem: uk.Problem) -> dict[str, Any]:
@@ -48,12 +50,12 @@ def _rounded(problem: uk.Problem) -> dict[str, Any]:
 
 
 body = functools.partial(
-    v.body, registry=_ROWS, arguments=_rounded, kind=v.OfParameters, priority=PRIORITY
+    v.body, registry=_IMPLEMENTATIONS, arguments=_rounded, kind=v.OfParameters, priority=PRIORITY
 )
 
 
 def _finite_if_zero(factor: Vec, x: Vec) -> Vec:
-    """x, with its infinities reined in where they would turn a product with 0 into NaN."""
+    """x, made finite where `factor` is 0, so that their product is not NaN for an infinity."""
     bound = v.where(factor == 0, float(np.finfo(x.dtype).max), factor * 0 + math.inf)
     return v.clamp(x, -bound, bound)
 
@@ -188,9 +190,11 @@ def look_up(x: Vec, table: Callable[[Vec], Vec]) -> Vec:
 
 
 def interpolate(q: Vec, start: Callable[[Vec], Vec], end: Callable[[Vec], Vec]) -> Vec:
+    """The high 9 bits of q choose an interval of the table, and the low 7 a point within it."""
     index = (q >> 7) + 256
     first, last = start(index), end(index)
-    return first + (v.widen(last - first) * v.widen(q & 127) + 64 >> 7).wrap("int16")
+    rise = v.widen(last - first) * v.widen(q & 127)
+    return first + ((rise + 64) >> 7).wrap("int16")
 
 
 def _unrolled(function: _Body, problem: uk.Problem) -> Formula:
@@ -207,21 +211,27 @@ def _interpolated(activation: Activation, problem: uk.Problem) -> Formula:
 
 
 def register(registry: uk.Registry) -> None:
-    _ROWS.add_to(registry)
+    _IMPLEMENTATIONS.add_to(registry)
     for operator, on_halves, when in _ON_HALVES:
         formula = functools.partial(_unrolled, on_halves)
-        add_rows(registry, operator, f"f16_{operator.name}", when, formula, prefer=_WIDE)
+        add_rows(registry, operator, f"f16_{operator.name}", when, formula, prefer=_WIDE_REGISTERS)
     for operator, activation in ACTIVATIONS.items():
-        if activation.interpolates_int16:
-            row, when = f"qi16_{operator.name}_interpolated", dtype("int16") & PER_TENSOR
-            formula = functools.partial(_interpolated, activation)
-            add_rows(registry, operator, row, when, formula, prefer=_WIDE)
-        formula = functools.partial(_tabulated, activation)
-        for name in () if activation.exact else HALF_FLOATS:
-            add_rows(
-                registry, operator, f"{short_name(name)}_{operator.name}_lut", dtype(name), formula
-            )
-        for name in QUANTIZED:
-            row, when = f"q{short_name(name)}_{operator.name}_lut", dtype(name) & PER_TENSOR
-            capabilities = [BYTE_TABLES] if bits(name) == 8 else []
-            add_rows(registry, operator, row, when, formula, capabilities=capabilities)
+        _register_tables(registry, operator, activation)
+
+
+def _register_tables(
+    registry: uk.Registry, operator: uk.Operator[..., Any], activation: Activation
+) -> None:
+    if activation.interpolates_int16:
+        name, when = f"qi16_{operator.name}_interpolated", dtype("int16") & PER_TENSOR
+        formula = functools.partial(_interpolated, activation)
+        add_rows(registry, operator, name, when, formula, prefer=_WIDE_REGISTERS)
+    formula = functools.partial(_tabulated, activation)
+    if not activation.exact:
+        for half in HALF_FLOATS:
+            name = f"{short_name(half)}_{operator.name}_lut"
+            add_rows(registry, operator, name, dtype(half), formula)
+    for codes in QUANTIZED:
+        name, when = f"q{short_name(codes)}_{operator.name}_lut", dtype(codes) & PER_TENSOR
+        capabilities = [BYTE_TABLES] if bits(codes) == 8 else []
+        add_rows(registry, operator, name, when, formula, capabilities=capabilities)

@@ -24,6 +24,8 @@ from ukernel.toolkit import (
 )
 from ukernel.vector import Formula, Unrolled, Vec, plain
 
+_Body = Callable[..., Vec]
+
 
 def add(a: Vec, b: Vec, saturate: bool = False) -> Vec:
     return v.saturating_add(a, b) if saturate else a + b
@@ -38,11 +40,15 @@ def multiply(a: Vec, b: Vec, saturate: bool = False) -> Vec:
         return a * b
     if bits(a.dtype) < 32 or a.lanes is None:
         return _saturated_product(a, b)
-    # Factors of half the bits cannot overflow, and most are.
+    # Most factors fit in half of the bits, and then their product cannot overflow.
     half = bits(a.dtype) // 2
-    shift, narrow = a.is_signed << half - 1, a.dtype.replace(str(2 * half), str(half))
-    doubt = (a + shift | b + shift).view(f"uint{2 * half}") >> half
-    guess = a.wrap(narrow).wrap(a.dtype) * b.wrap(narrow).wrap(a.dtype) if half == 32 else a * b
+    offset = 1 << (half - 1) if a.is_signed else 0  # moves such factors into the low half
+    doubt = ((a + offset) | (b + offset)).view(f"uint{2 * half}") >> half
+    if half == 32:  # few targets multiply 64 bits, but all can widen a product of 32
+        narrow = a.dtype.replace("64", "32")
+        guess = a.wrap(narrow).wrap(a.dtype) * b.wrap(narrow).wrap(a.dtype)
+    else:
+        guess = a * b
     return v.usually(doubt, guess, lambda: _saturated_product(a, b))
 
 
@@ -78,7 +84,8 @@ def maximum(a: Vec, b: Vec, saturate: bool = False) -> Vec:
 def squared_difference(a: Vec, b: Vec, saturate: bool = False) -> Vec:
     if not saturate:
         return (a - b) * (a - b)
-    distance, (_, highest) = v.maximum(a, b) - v.minimum(a, b), limits(a.dtype)
+    _, highest = limits(a.dtype)
+    distance = v.maximum(a, b) - v.minimum(a, b)
     overflows = distance.view(f"uint{bits(a.dtype)}") > math.isqrt(highest)
     return v.where(overflows, highest, distance * distance)
 
@@ -91,32 +98,36 @@ def power(a: Vec, b: Vec) -> Vec:
     return v.power(a, b)
 
 
-def with_a_wide_number(a: Vec, b: Vec, operate: Callable[..., Vec], dtype: str, weak: int) -> Vec:
-    """The result in the integers' `dtype`, where input `weak` has another."""
-    number = (a, b)[weak]
+def with_a_wide_number(a: Vec, b: Vec, operate: _Body, dtype: str, weak: int) -> Vec:
+    """Operate on integers of `dtype` and a number that it cannot hold, which is input `weak`."""
+    number, integers = (b, a) if weak else (a, b)
     if number.is_float:
         return operate(a.to(number.dtype), b.to(number.dtype)).to(dtype)
-    # A number that these clip saturates every result that it would have.
+    # Clipping the number below changes nothing: it saturates the same results either way.
     if operate is multiply and dtype.startswith("u"):
         return multiply(a.to(dtype), b.to(dtype), saturate=True)
     wide = f"int{2 * bits(dtype)}"
     if operate is multiply:
         reach = -limits(dtype)[0]
-        return ((a, b)[1 - weak].to(wide) * v.clamp(number.to(wide), -reach, reach)).to(dtype)
+        return (integers.to(wide) * v.clamp(number.to(wide), -reach, reach)).to(dtype)
     return operate(a.to(wide), b.to(wide), saturate=True).to(dtype)
 
 
-def requantized(a: Vec, b: Vec, real_a: Any, real_b: Any, operate: Any, to_codes: Any) -> Any:
+def requantized(
+    a: Vec, b: Vec, real_a: _Body, real_b: _Body, operate: _Body, to_codes: _Body
+) -> Vec:
+    """Dequantize both inputs, operate on their real values, and quantize the result."""
     return to_codes(operate(real_a(a), real_b(b)))
 
 
 def folded_sum(a: Vec, b: Vec, gain_a: Vec, gain_b: Vec, offset: Vec) -> Vec:
+    """A sum of codes, with all scales and zero points folded into two gains and an offset."""
     steps = v.fma(a.to("float32"), gain_a, v.fma(b.to("float32"), gain_b, offset))
     return v.nearest(steps).to(a.dtype)
 
 
-# Each body, and the integers that it takes.
-_BODIES: dict[Any, tuple[Callable[..., Vec], tuple[str, ...]]] = {
+# Each operator's body, and the integers that it takes.
+_BODIES: dict[uk.Operator[..., Any], tuple[_Body, tuple[str, ...]]] = {
     uk.add: (add, INTEGERS),
     uk.subtract: (subtract, INTEGERS),
     uk.multiply: (multiply, INTEGERS),
@@ -129,7 +140,7 @@ _BODIES: dict[Any, tuple[Callable[..., Vec], tuple[str, ...]]] = {
 _SIGNS = {uk.add: 1, uk.subtract: -1}
 
 # Up to this gain, float32's rounding stays under 0.02 of a step, folded or not.
-_MOST_GAIN = 128
+_MAX_GAIN = 128
 
 
 def _scales(problem: uk.Problem) -> list[Any]:
@@ -139,22 +150,22 @@ def _scales(problem: uk.Problem) -> list[Any]:
 def _can_fold(problem: uk.Problem) -> bool:
     a, b, out = scales = _scales(problem)
     ordinary = all(isinstance(scale, float) and 1e-30 < scale < 1e30 for scale in scales)
-    return ordinary and bool(a + b <= _MOST_GAIN * out)
+    return ordinary and bool(a + b <= _MAX_GAIN * out)
 
 
 _FOLDABLE = Selector(
-    f"input scales that sum to at most {_MOST_GAIN} output scales",
+    f"input scales that sum to at most {_MAX_GAIN} output scales",
     _can_fold,
     lambda problem: f"given {', '.join(str(info.quant or 'plain') for info in problem.operands)}",
 )
 
 
-def _plain(body: Callable[..., Vec], problem: uk.Problem) -> Formula:
+def _plain(body: _Body, problem: uk.Problem) -> Formula:
     is_integer = problem.output.dtype_name in INTEGERS
     return Formula(body, saturate=is_integer and problem.params["overflow"] == "saturate")
 
 
-def _widened(body: Callable[..., Vec], problem: uk.Problem) -> Formula:
+def _widened(body: _Body, problem: uk.Problem) -> Formula:
     weak = [info.weak for info in problem.inputs].index(True)
     return Formula(with_a_wide_number, operate=body, dtype=problem.output.dtype_name, weak=weak)
 
@@ -164,7 +175,7 @@ def _power(problem: uk.Problem) -> Formula:
     return Formula(power) if problem.output.dtype_name == "float64" else Unrolled(power)
 
 
-def _requantized(body: Callable[..., Vec], problem: uk.Problem) -> Formula:
+def _requantized(body: _Body, problem: uk.Problem) -> Formula:
     real_a, real_b = map(dequantizing, problem.inputs)
     to_codes = quantizing(problem.output)
     return Formula(requantized, real_a=real_a, real_b=real_b, operate=body, to_codes=to_codes)
@@ -184,17 +195,30 @@ def register(registry: uk.Registry) -> None:
     for name in FLOATS:
         add_rows(registry, uk.power, f"{short_name(name)}_power", plain(name), _power)
     for operator, (body, integers) in _BODIES.items():
-        for name in FLOATS + integers:
-            row, formula = f"{short_name(name)}_{operator.name}", functools.partial(_plain, body)
-            add_rows(registry, operator, row, plain(name), formula, capabilities=native_half(name))
-        for name in NARROW_INTEGERS if "wide_numbers" in operator.new else ():
-            row, when = f"{short_name(name)}_{operator.name}_wide", dtype(name, operand="out")
-            widened = functools.partial(_widened, body)
-            add_rows(registry, operator, row, when & WIDE_NUMBERS, widened)
-        for name in QUANTIZED:
-            row, when = f"q{short_name(name)}_{operator.name}", dtype(name) & quantized()
-            if operator in _SIGNS and bits(name) == 8:
-                folded = functools.partial(_folded, _SIGNS[operator])
-                add_rows(registry, operator, f"{row}_folded", when & _FOLDABLE, folded)
-                when &= ~_FOLDABLE  # the two may differ at a tie, so no problem matches both
-            add_rows(registry, operator, row, when, functools.partial(_requantized, body))
+        _register_plain(registry, operator, body, integers)
+        _register_quantized(registry, operator, body)
+
+
+def _register_plain(
+    registry: uk.Registry, operator: uk.Operator[..., Any], body: _Body, integers: tuple[str, ...]
+) -> None:
+    for each in FLOATS + integers:
+        name, formula = f"{short_name(each)}_{operator.name}", functools.partial(_plain, body)
+        add_rows(registry, operator, name, plain(each), formula, capabilities=native_half(each))
+    if "wide_numbers" in operator.new:
+        for each in NARROW_INTEGERS:
+            name = f"{short_name(each)}_{operator.name}_wide"
+            when = dtype(each, operand="out") & WIDE_NUMBERS
+            add_rows(registry, operator, name, when, functools.partial(_widened, body))
+
+
+def _register_quantized(
+    registry: uk.Registry, operator: uk.Operator[..., Any], body: _Body
+) -> None:
+    for codes in QUANTIZED:
+        name, when = f"q{short_name(codes)}_{operator.name}", dtype(codes) & quantized()
+        if operator in _SIGNS and bits(codes) == 8:
+            folded = functools.partial(_folded, _SIGNS[operator])
+            add_rows(registry, operator, f"{name}_folded", when & _FOLDABLE, folded)
+            when &= ~_FOLDABLE  # the two may differ at a tie, so no problem matches both
+        add_rows(registry, operator, name, when, functools.partial(_requantized, body))

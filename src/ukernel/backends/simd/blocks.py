@@ -1,4 +1,4 @@
-"""Rows for `quantize` and `dequantize` with a scale for each block along an axis."""
+"""Plans for `quantize` and `dequantize` with a scale for each block along an axis."""
 
 from collections.abc import Callable
 from dataclasses import replace

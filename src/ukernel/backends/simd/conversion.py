@@ -24,9 +24,12 @@ from ukernel.toolkit import (
 )
 from ukernel.vector import Formula, OfQuantization, Vec
 
+_Operator = uk.Operator[..., Any]
+_Names = tuple[str, ...]
+
 _NARROW = (*FLOATS, *NARROW_INTEGERS, "bool")
 _JUST_UNDER_HALF = float(np.nextafter(np.float32(0.5), np.float32(0)))
-_STEP = 1 << 16  # in the fixed point of `quantize_by_product`
+_STEP = 1 << 16  # one code's step, in the fixed point of `quantize_by_product`
 # Within 256 steps, the quotient's rounding, the gain's and the product's come to under 3 units.
 _MARGIN = 4
 
@@ -50,15 +53,21 @@ def quantize(x: Vec, scale: Vec, zero: Vec, dtype: str, rounding: str) -> Vec:
 
 
 def quantize_by_product(x: Vec, scale: Vec, zero: Vec, dtype: str, rounding: str) -> Vec:
-    """Division is slow, and a product rounds as the quotient does unless it is near a tie."""
+    """Quantize to bytes by multiplying, since division is slow.
+
+    The product rounds as the quotient does unless it is near a tie, and only then is it redone.
+    """
     if x.lanes is None:
         return quantize(x, scale, zero, dtype, rounding)
     gain = _STEP / scale
     gain = gain + (gain - gain)  # NaN if it overflowed, which makes every lane doubtful
     middle = 128 if dtype == "uint8" else 0
-    fixed = v.nearest(v.fma(x.to("float32"), gain, (zero + (0.5 - middle)) * _STEP + _MARGIN))
-    # Each half saturates to a byte: the whole part to its code, and a fraction that is not tiny
-    # to one that is not either. NaN, as 0 or the lowest int, has a tiny one.
+    real = x.to("float32")
+    offset = (zero + (0.5 - middle)) * _STEP + _MARGIN
+    fixed = v.nearest(v.fma(real, gain, offset))
+    # Each 16-bit half is saturated to a byte. The high half, the whole part, becomes the code. The
+    # low half, the fraction, stays tiny just if the quotient is near a tie. NaN converts to 0 or to
+    # the lowest int32, so its fraction is tiny too.
     halves, places = v.in_any_order(v.reinterpret(fixed, "int16"), "int8")
     limit = v.reinterpret(v.constant(2 * _MARGIN, "uint16", x.lanes), "uint8")
     doubt = v.reinterpret(v.saturating_subtract(limit, halves.view("uint8")), "uint16")
@@ -68,17 +77,17 @@ def quantize_by_product(x: Vec, scale: Vec, zero: Vec, dtype: str, rounding: str
 
 
 def dequantizing(info: uk.TensorInfo, dtype: str = "float32") -> Formula:
-    """From this tensor's codes to real values."""
+    """The formula that turns this tensor's codes into real values."""
     scale, zero = scale_and_zero(info)
     kind = OfQuantization if scale.size == 1 and zero.dtype == np.float32 else Formula
     return kind(dequantize, scale=scale, zero=zero, dtype=dtype)
 
 
 def quantizing(info: uk.TensorInfo, rounding: str = "even") -> Formula:
-    """From real values to this tensor's codes."""
+    """The formula that turns real values into this tensor's codes."""
     scale, zero = scale_and_zero(info)
     options = {"dtype": info.dtype_name, "rounding": rounding}
-    if scale.size != 1:  # a product would need three more loads
+    if scale.size != 1:  # with scales per channel, a product would need three more loads
         wide_zero = zero.astype(f"i{2 * info.dtype.itemsize}")
         return Formula(quantize, scale=scale, zero=wide_zero, **options)
     # The larger quotients of 16-bit codes are too often near a tie.
@@ -99,11 +108,9 @@ def _dequantize(problem: uk.Problem) -> Formula:
 
 
 # Each operator, its input and output dtypes, and its formula.
-_CONVERSIONS: list[
-    tuple[Any, tuple[str, ...], tuple[str, ...], Callable[[uk.Problem], Formula]]
-] = [
+_CONVERSIONS: list[tuple[_Operator, _Names, _Names, Callable[[uk.Problem], Formula]]] = [
     (uk.cast, _NARROW, REAL, _cast),
-    # To a 16-bit float, they would be rounded twice.
+    # 64-bit integers would be rounded twice on their way to a 16-bit float.
     (uk.cast, ("int64", "uint64"), tuple(x for x in REAL if x not in HALF_FLOATS), _cast),
     (uk.quantize, FLOATS, (*QUANTIZED, "uint16"), _quantize),
     (uk.dequantize, CODES, FLOATS, _dequantize),
@@ -114,5 +121,6 @@ def register(registry: uk.Registry) -> None:
     for operator, sources, outputs, formula in _CONVERSIONS:
         for name in sources:
             when = dtype(name) & dtype(*outputs, operand="out")
-            when = when if operator is uk.cast else when & ~BY_BLOCK
+            if operator is not uk.cast:
+                when &= ~BY_BLOCK  # those have a plan, in blocks.py
             add_rows(registry, operator, f"{short_name(name)}_{operator.name}", when, formula)

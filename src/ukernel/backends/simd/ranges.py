@@ -11,9 +11,12 @@ from ukernel.selectors import dtype
 from ukernel.toolkit import FLOATS, INTEGERS, short_name
 from ukernel.vector import Planner, Strided, Target, Vec, View
 
+_BYTES_PER_NANOSECOND = 50
+
 
 @v.routine
 def fill(out: View, first: Vec, start: Vec, step: Vec, *, target: Target) -> None:
+    """Write the range's values from number `first` on."""
     convert = Vec.to if start.is_float else Vec.wrap
     for span in v.over(out.shape[0], 2 * target.lanes(start.dtype)):
         index = convert(first + span.start, start.dtype) + v.lane_numbers(start.dtype, span.lanes)
@@ -25,16 +28,18 @@ def _prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
     if problem.output.dtype_name in FLOATS:
         start, step = np.array(numbers, np.float64)
     else:  # integers wrap on the way to a result that is known to fit
-        start, step = np.array([int(n) % 2**64 for n in numbers], "u8").astype(problem.output.dtype)
+        low_bits = np.array([int(number) % 2**64 for number in numbers], np.uint64)
+        start, step = low_bits.astype(problem.output.dtype)
 
     def plan(planner: Planner, out: Strided) -> None:
-        for first, count in planner.parts(0, nanoseconds=out.size * out.itemsize // 50):
+        nanoseconds = out.size * out.itemsize // _BYTES_PER_NANOSECOND
+        for first, count in planner.parts(0, nanoseconds):
             fill(planner, out=out.sliced(0, first, count), first=first, start=start, step=step)
 
     return plan
 
 
 def register(registry: uk.Registry) -> None:
-    for name in FLOATS + INTEGERS:
-        row = f"{short_name(name)}_arange"
-        add_plans(registry, uk.arange, row, dtype(name), _prepare, axes=(0,))
+    for each in FLOATS + INTEGERS:
+        name = f"{short_name(each)}_arange"
+        add_plans(registry, uk.arange, name, dtype(each), _prepare, axes=(0,))

@@ -66,7 +66,7 @@ def arccos(x: Vec) -> Vec:
 
 
 def _from_the_axis(height: Vec, width: Vec) -> tuple[Vec, Vec]:
-    """A point's angle, as eighths of a turn from 0 to 2, and the rest. It takes one division."""
+    """A point's angle, as a multiple of π/4 from 0 to 2 and a remainder. It takes one division."""
     is_steep = height > width
     low, high = where(is_steep, width, height), where(is_steep, height, width)
     is_diagonal = low > high * (math.sqrt(2) - 1)
@@ -76,11 +76,12 @@ def _from_the_axis(height: Vec, width: Vec) -> tuple[Vec, Vec]:
 
 
 def _small_arcsine(x: Vec) -> tuple[Vec, Vec]:
-    """Whether x is over 1/2; and its arcsine, or if so half of its arccosine."""
+    """Whether x is over 1/2; and half of its arccosine if it is, or else its arcsine."""
     is_large = x > 0.5
     t = where(is_large, sqrt(fma(x, -0.5, 0.5)), x)
     return is_large, odd_series(t, *_ARCSIN[x.dtype])
 
 
 def _angle(eighths: Vec, rest: Vec) -> Vec:
+    """eighths·π/4 + rest, with π/4 in two parts so that its own rounding adds no error."""
     return fma(eighths, math.pi / 4, fma(eighths, _QUARTER_PI_LOW[rest.dtype], rest))

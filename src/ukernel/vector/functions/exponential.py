@@ -11,7 +11,7 @@ from ukernel.vector.functions.polynomials import estrin
 
 LOG2_E = math.log2(math.e)
 
-#: ln 2 as the nearest float, and what that leaves.
+#: ln 2 as the nearest float, and the remainder.
 LN2 = {
     "float32": (0.693147182464599609375, -1.904654299957768e-09),
     "float64": (0.6931471805599453, 2.3190468138462996e-17),
@@ -99,9 +99,8 @@ def sinh(x: Vec) -> Vec:
     rest, n, power = expm1_in_parts(at_most(abs(x), EXP_RANGE[x.dtype][1] + 1))
     less_one = fma(rest, power, power - 1)
     moderate = (less_one + less_one / (less_one + 1)) * 0.5
-    return copysign(
-        where(abs(x) > _NEGLIGIBLE[x.dtype], scale_by_power_of_two(rest + 1, n - 1), moderate), x
-    )
+    is_large = abs(x) > _NEGLIGIBLE[x.dtype]
+    return copysign(where(is_large, scale_by_power_of_two(rest + 1, n - 1), moderate), x)
 
 
 @in_float32
@@ -115,7 +114,8 @@ def cosh(x: Vec) -> Vec:
 @in_float32
 def sigmoid(x: Vec) -> Vec:
     """1 / (1 + e⁻ˣ)."""
-    (underflow, _), (ln2_high, ln2_low) = EXP_RANGE[x.dtype], LN2[x.dtype]
+    underflow, _ = EXP_RANGE[x.dtype]
+    ln2_high, ln2_low = LN2[x.dtype]
     x = clamp(x, underflow, _NEGLIGIBLE[x.dtype])
     # Both sides of the fraction are scaled down, so that e⁻ˣ is finite until the result is 0.
     shift = -32 if x.dtype == "float32" else -64
@@ -180,7 +180,7 @@ def _reduced(x: Vec, shift: int = 0) -> tuple[Vec, Vec, Vec]:
 
 
 def _series(r: Vec, fits: Mapping[str, Sequence[float]], leading: int = 2) -> Vec:
-    """The dtype's polynomial. float64's are long, so Horner's rule does only the leading terms."""
+    """Evaluate r's dtype's fit. Those of float64 are long, so only `leading` terms use Horner."""
     coefficients = fits[r.dtype]
     if r.dtype == "float32":
         return polynomial(r, *coefficients)

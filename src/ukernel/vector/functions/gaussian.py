@@ -9,7 +9,7 @@ from ukernel.vector.functions.exponential import exp_of_a_pair, expm1_in_parts, 
 from ukernel.vector.functions.polynomials import estrin
 
 # fmt: off
-_LOG_ERFC = {  # −ln(erfc a) / a − 1, as the polynomials above and below a fraction's line
+_LOG_ERFC = {  # −ln(erfc a) / a − 1, as a numerator and a denominator
     "float32": [
         (
             0.12837921, 0.63661623, 0.10281741, -0.019333694,
@@ -34,12 +34,12 @@ _LOG2_TAIL = (  # log₂ Φ(−a) for float32, fitted on [0, 6.5] and falling st
     -0.00025513745, -0.0001294481, 2.5811318e-05, -1.5692509e-06,
 )
 _EXP2 = (1, 0.693147, 0.24022247, 0.05550711, 0.009671291, 0.0013269521)  # |r| ≤ 1/2
-_MILLS_ABOVE = (  # Φ(−a)·e^(a²/2) for float64, as a fraction
+_MILLS_NUMERATOR = (  # Φ(−a)·e^(a²/2) for float64, as a fraction
     0.5, 0.7651892679155274, 0.5801465042144023, 0.2794855805163862, 0.09331548686543305,
     0.022294395783196176, 0.003809803406344999, 0.00045040212569026167, 3.366154316885014e-05,
     1.2279529489336568e-06,
 )
-_MILLS_BELOW = (
+_MILLS_DENOMINATOR = (
     1, 2.3282630966339166, 2.517978186720215, 1.669857052604003, 0.7542234341681631,
     0.24328822224249003, 0.057006598458515446, 0.009634137883896464, 0.0011320687255214918,
     8.437697586307303e-05, 3.0780215818265054e-06, -4.9520014147262635e-19,
@@ -53,9 +53,12 @@ _TAIL_IS_ZERO = {"float32": 12, "float64": 39}
 @in_float32
 def erf(x: Vec) -> Vec:
     """The error function."""
-    # As 1 − e^(ln erfc a), which is accurate from 0 up, and so needs no second piece.
-    a, (above, below) = at_most(abs(x), _ERF_IS_ONE[x.dtype]), _LOG_ERFC[x.dtype]
-    excess = estrin(a, *above) / estrin(a, *below) if below else estrin(a, *above)
+    # It is computed as 1 − e^(ln erfc a), which is accurate from 0 up, so one fit serves.
+    a = at_most(abs(x), _ERF_IS_ONE[x.dtype])
+    numerator, denominator = _LOG_ERFC[x.dtype]
+    excess = estrin(a, *numerator)
+    if denominator:
+        excess /= estrin(a, *denominator)
     rest, _, power = expm1_in_parts(fma(-a, excess, -a))
     return copysign(fma(rest, power, power - 1), x)
 
@@ -68,12 +71,12 @@ def normal_tail(a: Vec) -> Vec:
     """
     if a.dtype == "float32":
         power = polynomial(a, *_LOG2_TAIL)
-        n = power + ROUNDER - ROUNDER
+        n = power + ROUNDER - ROUNDER  # the nearest whole number
         return scale_by_power_of_two(polynomial(power - n, *_EXP2), n)
     half = a * -0.5
     exponent = a * half
     bell, n = exp_of_a_pair(exponent, fma(a, half, -exponent))
-    mills = polynomial(a, *_MILLS_ABOVE) / polynomial(a, *_MILLS_BELOW)
+    mills = polynomial(a, *_MILLS_NUMERATOR) / polynomial(a, *_MILLS_DENOMINATOR)
     return scale_by_power_of_two(bell * mills, n)
 
 

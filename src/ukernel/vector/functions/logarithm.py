@@ -39,7 +39,8 @@ def log2(x: Vec) -> Vec:
 @in_float32
 def log10(x: Vec) -> Vec:
     """The logarithm to base 10, which is exact for powers of ten."""
-    (m, k), (high, low) = mantissa_and_exponent(x), _LOG10_2
+    m, k = mantissa_and_exponent(x)
+    high, low = _LOG10_2
     return fma(k, high, fma(_log1p_of_small(m - 1), math.log10(math.e), k * low))
 
 

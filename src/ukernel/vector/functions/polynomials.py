@@ -1,4 +1,4 @@
-"""A polynomial whose steps do not all wait for each other."""
+"""Evaluating polynomials in an order whose steps do not all wait for each other."""
 
 from itertools import zip_longest
 

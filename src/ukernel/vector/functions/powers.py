@@ -54,10 +54,11 @@ def power(base: Operand, exponent: Operand) -> Vec:
 
 def _any_power(x: Vec, y: Vec) -> Vec:
     magnitude = _positive_power(abs(x), y)
-    is_positive = at_most(magnitude, x) > 0  # both of them, and so neither is NaN
+    is_positive = at_most(magnitude, x) > 0  # both are positive, and so neither is NaN
     # One test finds every exponent with a short cut, since they have only two binary digits.
     fraction_bits, _, unsigned = FLOAT_LAYOUTS[y.dtype]
-    is_round = y.view(unsigned) & (1 << fraction_bits - 1) - 1 == 0
+    later_digits = (1 << (fraction_bits - 1)) - 1
+    is_round = y.view(unsigned) & later_digits == 0
     result = Variable(magnitude)
     with when(any_lane(~is_positive | is_round), rarely=True):
         result.value = _with_special_cases(x, y, magnitude)
@@ -68,7 +69,7 @@ def _with_special_cases(x: Vec, y: Vec, magnitude: Vec) -> Vec:
     is_whole = trunc(y) == y
     is_odd = is_whole & (trunc(y * 0.5) != y * 0.5)
     is_complex = (x < 0) & (x > -math.inf) & ~is_whole
-    is_one = (y == 0) | (x == 1) | (x == -1) & (abs(y) == math.inf)
+    is_one = (y == 0) | (x == 1) | ((x == -1) & (abs(y) == math.inf))
     result = where(is_odd, copysign(magnitude, x), magnitude)
     result = where(is_one, 1, where(is_complex, math.nan, result))
     for value, short_cut in _SHORT_CUTS.items():  # so that a lane's neighbours change nothing
@@ -86,7 +87,7 @@ def _positive_power(x: Vec, y: Vec) -> Vec:
 
 def _log_as_a_pair(x: Vec) -> tuple[Vec, Vec]:
     """ln x to about 30 bits in float32, and 63 in float64."""
-    # Each `_low` is what rounding took from its namesake.
+    # A name that ends in `_low` holds the rounding error of the value of that name.
     # ln m = 2·atanh(u/2) = u + u³·series, where u = f / (1 + f/2).
     m, k = mantissa_and_exponent(x)
     f = m - 1

@@ -8,7 +8,8 @@ from ukernel.codegen.operations import copysign, fma, polynomial, rint, sqrt
 from ukernel.codegen.values import Operand, Vec, alike, in_float32, where
 
 _CUBE_ROOT = (0.5334256, 0.6374042, -0.21730627, 0.052085146, -0.006628582, 0.000337426)  # to 2⁻¹⁰
-# A sum of squares under the first has lost digits. The second brings any side into a safe range.
+# For `hypot`: the lowest sum of squares that has lost no digits, and a factor that brings a side of
+# any size into a safe range.
 _SCALES = {"float32": (2.0**-100, 2.0**90), "float64": (2.0**-900, 2.0**700)}
 
 
@@ -26,10 +27,11 @@ def cbrt(x: Vec) -> Vec:
 
 @in_float32
 def hypot(a: Operand, b: Operand) -> Vec:
-    """√(a² + b²), though the squares overflow or underflow."""
+    """√(a² + b²), even where the squares overflow or underflow."""
     x, y = (side.spread(1) for side in alike(a, b))
-    total, (least, factor) = fma(x, x, y * y), _SCALES[x.dtype]
-    is_unsafe = ~((total >= least) & (total < math.inf))
+    total = fma(x, x, y * y)
+    min_total, factor = _SCALES[x.dtype]
+    is_unsafe = ~((total >= min_total) & (total < math.inf))
 
     def with_scaling() -> Vec:
         scale = where(total > 1, alike(1 / factor, x)[0], factor)

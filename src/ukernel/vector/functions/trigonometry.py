@@ -22,7 +22,7 @@ _SINE = {  # (sin r − r) / r³ in r²
         2.718526530163943e-15,
     ),
 }
-_TANGENT = {  # likewise, for |r| ≤ π/4
+_TANGENT = {  # (tan r − r) / r³ in r², for |r| ≤ π/4
     "float32": (
         0.33333352, 0.13332583, 0.05406865, 0.02123861, 0.010945545, -4.6190224e-05, 0.004441832,
     ),
@@ -51,9 +51,9 @@ _TURNS_PER_RADIAN = int(
     "5fb11f8d5d08560",
     16,
 )
-_LIFT = 2.0**128  # times each piece, or the last ones would underflow
+_LIFT = 2.0**128  # each piece is multiplied by this, or the last ones would underflow
 _PIECES = [
-    math.ldexp((_TURNS_PER_RADIAN >> 1166 - end) % 2**53 * _LIFT, -end)
+    math.ldexp((_TURNS_PER_RADIAN >> (1166 - end)) % 2**53 * _LIFT, -end)
     for end in range(53, 1167, 53)
 ]
 _PIECES_NEEDED = {"float32": 4, "float64": 22}
@@ -63,7 +63,7 @@ _PIECES_NEEDED = {"float32": 4, "float64": 22}
 def sin(x: Vec) -> Vec:
     """The sine. Angles above 2²⁰ in float32, or 2⁴⁰ in float64, take a slower path."""
     _, _, unsigned = FLOAT_LAYOUTS[x.dtype]
-    sign = x.view(unsigned) & 1 << bits(x.dtype) - 1
+    sign = x.view(unsigned) & (1 << (bits(x.dtype) - 1))
     return (_shifted_sine(abs(x), shift=0).view(unsigned) ^ sign).view(x.dtype)
 
 
@@ -92,7 +92,9 @@ def _shifted_sine(angle: Vec, shift: float) -> Vec:
 
 
 def _reduced_anywhere(angle: Vec, shift: float) -> Vec:
-    is_huge, reduced = angle > _HUGE[angle.dtype], Variable(_reduced(angle, shift))
+    """`_reduced`, with a slow exact path for the lanes whose angle is too large for it."""
+    is_huge = angle > _HUGE[angle.dtype]
+    reduced = Variable(_reduced(angle, shift))
     with when(any_lane(is_huge), rarely=True):
         exactly = functools.partial(_reduced_exactly, shift=shift)
         reduced.value = where(is_huge, _one_register_at_a_time(exactly, angle), reduced.value)
@@ -111,12 +113,12 @@ def _reduced(angle: Vec, shift: float) -> Vec:
         half_turns = biased - rounder
     for part in _PI[angle.dtype]:
         angle = fma(half_turns, -part, angle)
-    sign_if_odd = biased.view(unsigned) << bits(angle.dtype) - 1
+    sign_if_odd = biased.view(unsigned) << (bits(angle.dtype) - 1)
     return (angle.view(unsigned) ^ sign_if_odd).view(angle.dtype)
 
 
 def _reduced_exactly(angle: Vec, shift: float) -> Vec:
-    """The same for an angle of any size, by the method of Payne and Hanek."""
+    """`_reduced` for an angle of any size, by the method of Payne and Hanek."""
     coarse, middle, fine = (2 * part for part in _fraction_of_a_turn(angle))
     n = rint(coarse + shift)
     coarse -= n - shift
