@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ukernel as uk
-from ukernel.vector import tables
+from ukernel.ops import tables
 
 X = np.ones(5, np.float16)
 
