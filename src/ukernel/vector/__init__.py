@@ -72,9 +72,10 @@ from ukernel.vector.functions.logarithm import log, log1p, log2, log10, logaddex
 from ukernel.vector.functions.powers import power
 from ukernel.vector.functions.roots import cbrt, hypot
 from ukernel.vector.functions.trigonometry import cos, sin, tan
+from ukernel.vector.inlining import formula_of
 from ukernel.vector.planner import Planner, run_plan
 from ukernel.vector.plans import add_plans
-from ukernel.vector.registration import Rows, add_rows, body, formula_of, plain, targets
+from ukernel.vector.registration import Rows, add_rows, body, plain, targets
 from ukernel.vector.routines import routine
 from ukernel.vector.rowwise.reductions import (
     argmax,

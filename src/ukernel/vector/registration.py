@@ -1,10 +1,10 @@
-"""Rows made from one vector body: one for each target."""
+"""Registering an elementwise vector body, as one implementation for each target."""
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,21 +15,22 @@ from ukernel.core.dtypes import FLOATS, INTEGERS, short_name
 from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.problem import Problem
 from ukernel.interop.numbers import data_beside
-from ukernel.registry.implementations import Implementation, Named, Registry
-from ukernel.registry.policy import current_policy
-from ukernel.registry.selection import problem_for
+from ukernel.registry.cases import StatedAccuracy
+from ukernel.registry.implementations import Named, Registry
 from ukernel.registry.table import TABLE
 from ukernel.runtime.prepared import NativeLoop
 from ukernel.selectors import Selector, cpu, dtype, quantized
 from ukernel.selectors.base import HOST
 from ukernel.vector.formula import Compiled, Formula
+from ukernel.vector.inlining import InlinedBody as InlinedBody
+from ukernel.vector.inlining import body_to_inline as body_to_inline
 
 _Body = TypeVar("_Body", bound=Body)
 
 
 @dataclass(frozen=True)
 class VectorKernel:
-    """The `prepare` of a generated elementwise row. Fused chains borrow its formula."""
+    """The `prepare` of an elementwise implementation that is generated from a formula."""
 
     target: Target
     formula: Callable[[Any], Formula]
@@ -38,7 +39,7 @@ class VectorKernel:
         return Compiled(self.target, self.formula(problem), problem).loop()
 
     def body_to_inline(self, problem: Problem) -> Formula:
-        """Its body."""
+        """The formula, for another kernel to inline."""
         return self.formula(problem)
 
     def programs(self, problem: Problem) -> list[Program]:
@@ -46,48 +47,8 @@ class VectorKernel:
         return [Compiled(self.target, self.formula(problem), problem).program]
 
 
-def formula_of(operator: Any, problem: Problem) -> Formula | None:
-    """An elementwise operator's vector body for a problem, to be made part of another kernel.
-
-    It is that of the first row that matches, is allowed and has one; or else `None`.
-    """
-    return body_to_inline(operator, problem).formula
-
-
-class InlinedBody(NamedTuple):
-    """A body, and the rows that came before its own but have none."""
-
-    formula: Formula | None
-    passed_over: list[Implementation]
-
-
-def body_to_inline(operator: Any, problem: Problem) -> InlinedBody:
-    """The body of an elementwise or a row-wise operator."""
-    policy = current_policy()
-    passed_over: list[Implementation] = []
-    allowed = (
-        implementation
-        for implementation in operator.implementations(policy)
-        if not policy.objection(implementation)
-    )
-    matching = [
-        implementation for implementation in allowed if operator.offers(implementation, problem)
-    ]
-    for implementation in sorted(
-        matching, key=lambda implementation: not implementation.is_preferred(problem)
-    ):
-        if body_of := getattr(implementation.prepare, "body_to_inline", None):
-            seen = operator.definition.as_prepared(
-                problem_for(implementation, problem, operator.new)
-            )
-            if (formula := body_of(seen)) is not None:
-                return InlinedBody(formula, passed_over)
-        passed_over.append(implementation)
-    return InlinedBody(None, passed_over)
-
-
 def targets(capabilities: Collection[str] = ()) -> Iterator[tuple[Target, Selector]]:
-    """The targets that a kernel should have rows for, best first, with their selectors."""
+    """The targets that a kernel should be built for, best first, with their selectors."""
     for target in TARGETS:
         if target.capabilities.issubset(capabilities):
             yield target, _can_run(target)
@@ -131,11 +92,13 @@ def add_rows(
     takes: Collection[str] = (),
     any_size: bool = False,
     cases: Iterable[Any] = (),
+    accuracy: StatedAccuracy | None = None,
 ) -> None:
-    """Add the row `<target>_<name>` for each target. `formula(problem)` says what it computes.
+    """Add the implementation `<target>_<name>` for each target.
 
-    `then` is a further condition, tested only once the CPU is known to suit. `any_size` says that
-    the formula does not depend on the problem's sizes, so that one-shot calls can share it.
+    `formula(problem)` says what it computes. `then` is a further condition, which is tested only
+    once the CPU is known to suit. `any_size` says that the formula does not depend on the problem's
+    sizes, so that one-shot calls can share it. The other options are those of `registry.add`.
     """
 
     def add(registry: Registry, target: Target, can_run: Selector) -> None:
@@ -149,6 +112,7 @@ def add_rows(
             any_size=any_size,
             takes=takes,
             cases=cases,
+            accuracy=accuracy,
         )
 
     for_each_target(registry, capabilities, add)
@@ -164,12 +128,12 @@ def body(
     kind: type[Formula] = Formula,
     **options: Any,
 ) -> Callable[[_Body], _Body]:
-    """Make the decorated function of vectors a row of an elementwise operator, on every target.
+    """Implement an elementwise operator on every target, with the decorated function of vectors.
 
     It takes the inputs, then the parameters by name. Numbers arrive as vectors of the inputs'
     dtype, and strings as they are; or `arguments(problem)` gives them, as for a `Formula` of
-    this `kind`. The rows have the function's name, or `name`. A backend passes its `registry`.
-    `options` go to `add_rows`.
+    this `kind`. The implementations have the function's name, or `name`. A backend passes its
+    `registry`. `options` go to `add_rows`.
     """
     if not getattr(operator, "elementwise", False):
         raise RegistrationError(f"a vector body needs an elementwise operator; given {operator!r}")
@@ -228,6 +192,7 @@ def _arguments(problem: Problem) -> dict[str, Any]:
 
 
 def _argument(value: Any, problem: Problem) -> Any:
+    """A number as run-time data of the first operand's dtype. Anything else stays as it is."""
     if not isinstance(value, Real) or isinstance(value, bool):
         return value
     return data_beside(problem.operands[0], value.item() if hasattr(value, "item") else value)
@@ -246,6 +211,7 @@ def compilable(names: Collection[str] | None = None) -> Selector:
 
 
 def _misfit(problem: Problem) -> str:
+    """Why the inputs' dtype cannot hold one of the parameters; empty if it holds them all."""
     for name, value in problem.params.items():
         try:
             _argument(value, problem)
@@ -255,5 +221,5 @@ def _misfit(problem: Problem) -> str:
 
 
 _PARAMETERS_FIT = compilable() & Selector(
-    "parameters that it holds", lambda p: not _misfit(p), _misfit
+    "parameters that it holds", lambda problem: not _misfit(problem), _misfit
 )
