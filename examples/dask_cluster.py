@@ -49,7 +49,7 @@ def main():
     x = np.random.default_rng(0).standard_normal(BLOCKS * BLOCK, np.float32).astype(np.float16)
     any_block = uk.TensorInfo((None,), "float16")
     kernel = uk.sigmoid.configure(any_block)
-    # For each: what goes to map_blocks, how a worker names its row, and the same in NumPy.
+    # For each: what goes to map_blocks, how a worker names its kernel, and the same in NumPy.
     jobs = {
         "operator": (uk.relu6, lambda: uk.relu6.explain(any_block).chosen, lambda x: x.clip(0, 6)),
         "kernel": (kernel.run, lambda: kernel.name, lambda x: 1 / (1 + np.exp(-x))),
@@ -58,14 +58,14 @@ def main():
     with start_cluster() as cluster, Client(cluster) as client:
         client.wait_for_workers(2)
         for address, worker in client.scheduler_info()["workers"].items():
-            for job, (function, name_row, in_numpy) in jobs.items():
-                row = client.submit(name_row, workers=[address], pure=False).result()
+            for job, (function, name_kernel, in_numpy) in jobs.items():
+                chosen = client.submit(name_kernel, workers=[address], pure=False).result()
                 map_on(client, address, function, x)  # the first use compiles
                 result, ours = map_on(client, address, function, x)
                 expected, numpy = map_on(client, address, in_numpy, x)
                 np.testing.assert_allclose(result, expected, rtol=4e-3)
                 print(
-                    f"{job} on worker {worker['name']} chooses {row}: "
+                    f"{job} on worker {worker['name']} chooses {chosen}: "
                     f"ukernel {ours:.0f} ms, NumPy {numpy:.0f} ms"
                 )
 

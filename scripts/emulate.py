@@ -1,8 +1,8 @@
-"""Runs the conformance kit on emulated CPUs, and checks that each picks the rows it should.
+"""Runs the conformance kit on emulated CPUs, and checks that each picks the right kernels.
 
-    python scripts/emulate.py                  # a few rows of every family
-    python scripts/emulate.py --full           # every row, on the least CPU that can run it
-    python scripts/emulate.py --cpu cortex-a53 --rows '*_cast'
+    python scripts/emulate.py                  # a few kernels of every family
+    python scripts/emulate.py --full           # every kernel, on the least CPU that can run it
+    python scripts/emulate.py --cpu cortex-a53 --kernels '*_cast'
     python scripts/emulate.py --windows        # the quick tests, on Windows under Wine
     python scripts/emulate.py --windows -n 2 tests/selectors/test_cpu.py
 
@@ -24,11 +24,12 @@ GUEST = Path(__file__).with_name("emulated_check.py")
 _NEON = {"float32": "neon_f32_add", "float16": "neon_f16_add"}
 _PORTABLE = {"float32": "numpy_add", "float16": "numpy_add"}
 
-# The row of `add` that each CPU must pick, by dtype.
+# The implementation of `add` that each CPU must pick, by dtype.
 PICKS = {
     "cortex-a53": _NEON,
     "neoverse-n1": _NEON | {"float16": "neonfp16_f16_add"},
     "max": _NEON | {"float16": "neonfp16_f16_add"},
+    "max,sve256=on": {"float32": "sve256_f32_add", "float16": "neonfp16_f16_add"},
     "Nehalem": _PORTABLE,
     "Haswell,-xsave": _PORTABLE,
 }
@@ -57,21 +58,26 @@ QUICK = {
         "neondot_int8_dense",
     ],
     "max": ["neoni8mm_int8_matmul"],
+    "max,sve256=on": ["sve256_f32_exp", "sve256_softmax", "sve256_float_dense"],
     "Nehalem": ["numpy_exp_lut"],
     "Haswell,-xsave": ["numpy_add"],
 }
 
-# A row's machine code is the same on every CPU, so a better one checks only the rows that it adds.
+# A kernel's machine code is the same on every CPU, so a better one checks only those that it adds.
 FULL = {cpu: ["*"] for cpu in PICKS} | {
     "neoverse-n1": ["neonfp16_*", "neondot_*"],
     "max": ["neoni8mm_*"],
+    "max,sve256=on": ["sve256_*"],
 }
 
 
-def check(cpu: str, rows: list[str], share: int, shares: int) -> bool:
-    """Run one share of the rows in an emulated Python, and pass on what it prints."""
-    picks = [f"--pick={dtype}={row}" for dtype, row in PICKS[cpu].items()]
-    command = [emulators.launcher(cpu), GUEST, *picks, f"--share={share}", f"--of={shares}", *rows]
+def check(cpu: str, patterns: list[str], share: int, shares: int) -> bool:
+    """Run one share of the kernels in an emulated Python, and pass on what it prints."""
+    picks = [f"--pick={dtype}={name}" for dtype, name in PICKS[cpu].items()]
+    # Both of these have SVE. Plain "max" has 512-bit registers, and must refuse the SVE target.
+    backends = [f"--path={emulators.SVE_BACKEND}"] if cpu.startswith("max") else []
+    options = [*picks, *backends, f"--share={share}", f"--of={shares}"]
+    command = [emulators.launcher(cpu), GUEST, *options, *patterns]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=emulators.HOME
     ) as guest:
@@ -89,8 +95,8 @@ def main() -> int:
     parser.add_argument("--cpu", action="append", choices=emulators.CPUS, help="only this CPU")
     parser.add_argument("--jobs", type=int, help="emulators at once; by default, one per core")
     what = parser.add_mutually_exclusive_group()
-    what.add_argument("--full", action="store_true", help="check every row")
-    what.add_argument("--rows", nargs="+", metavar="PATTERN", help="check the rows so named")
+    what.add_argument("--full", action="store_true", help="check every kernel")
+    what.add_argument("--kernels", nargs="+", metavar="PATTERN", help="check those so named")
     what.add_argument("--set-up", action="store_true", help="only set up the emulators")
     what.add_argument(
         "--windows", nargs=argparse.REMAINDER, help="run pytest under Wine, with what follows"
@@ -116,7 +122,7 @@ def main() -> int:
     shares = cores if options.full else 1  # an emulated Python is slow to start
     patterns = FULL if options.full else QUICK
     jobs = [
-        (cpu, options.rows or patterns[cpu], share, shares)
+        (cpu, options.kernels or patterns[cpu], share, shares)
         for cpu in options.cpu or emulators.CPUS
         for share in range(shares)
     ]

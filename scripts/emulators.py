@@ -17,12 +17,14 @@ from pathlib import Path
 
 REPO = Path(__file__).resolve().parents[1]
 HOME = REPO / ".emulators"
+SVE_BACKEND = HOME / "sve_backend"  # where that example is installed
 
 # QEMU's name for each CPU, and its architecture.
 CPUS = {
     "cortex-a53": "aarch64",
     "neoverse-n1": "aarch64",
     "max": "aarch64",
+    "max,sve256=on": "aarch64",
     "Nehalem": "x86_64",
     "Haswell,-xsave": "x86_64",
 }
@@ -54,6 +56,8 @@ def set_up() -> None:
         list(pool.map(lambda a: build(HOME / a, REQUIREMENTS, lambda: _fetch(a)), _DEBIAN_NAMES))
     for cpu, arch in CPUS.items():
         _write_launcher(cpu, arch)
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--upgrade"]
+    run(*install, f"--target={SVE_BACKEND}", str(REPO / "examples/sve_target"))
 
 
 def build(folder: Path, requirements: list[str], fetch: Callable[[], None]) -> None:

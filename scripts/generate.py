@@ -2,7 +2,7 @@
 
     python scripts/generate.py
 
-Run it after adding an operator or a row. A test fails until then.
+Run it after adding an operator or a kernel. A test fails until then.
 """
 
 import inspect
@@ -92,7 +92,7 @@ def cases(op):
 
 
 def table():
-    """For each operator, the input dtypes that each kind of row takes."""
+    """For each operator, the input dtypes that each kind of kernel takes."""
     everything = {t.arch: frozenset(f for u in TARGETS for f in u.features) for t in TARGETS}
     general = [target.name for target in TARGETS if not target.capabilities]
     special = [target.name for target in TARGETS if target.capabilities]
@@ -105,8 +105,10 @@ def table():
             for arch, features in everything.items():
                 problem = op.problem(*case.inputs, cpu=uk.Cpu(arch, features), **case.keywords)
                 first = problem.operands[0]
-                for row in filter(lambda row: row.when(problem), op.implementations()):
-                    kind = row.prepare.target.name if row.backend == "simd" else row.backend
+                for kernel in filter(lambda kernel: kernel.when(problem), op.implementations()):
+                    kind = (
+                        kernel.prepare.target.name if kernel.backend == "simd" else kernel.backend
+                    )
                     takes.get(kind, set()).add(
                         "q" * bool(first.quant) + short_name(first.dtype_name)
                     )

@@ -162,7 +162,7 @@ def main():
             found = errors(operator, inputs, kernel.run(*inputs), reals)
             at = ", ".join(str(x[found.argmax()]) for x in inputs)
             broken |= found.max() > (1 if operator is uk.exp else 4)
-            print(f"{name}: {found.max():.3f} at {at} (row {kernel.name})", flush=True)
+            print(f"{name}: {found.max():.3f} at {at} (kernel {kernel.name})", flush=True)
     return int(broken)
 
 

@@ -22,11 +22,11 @@ ARM_CPUS = [cpu for cpu, arch in emulators.CPUS.items() if arch == "aarch64"]
 
 
 def digest(config, state, tokens, **policy) -> str:
-    """The row of the products, and a hash of the vector. Only vector rows may run."""
+    """The kernel of the products, and a hash of the vector. Only vector kernels may run."""
     with uk.use(backends=["simd"], **policy):
         vector = MiniLM(config, state)(tokens)
-        row = uk.matmul.configure(vector, vector.T).name
-    return f"{row} {hashlib.sha256(vector.tobytes()).hexdigest()[:32]}"
+        kernel = uk.matmul.configure(vector, vector.T).name
+    return f"{kernel} {hashlib.sha256(vector.tobytes()).hexdigest()[:32]}"
 
 
 def problem() -> tuple:
@@ -47,9 +47,9 @@ def main() -> int:
     given, hashes = problem(), set()
 
     def show(where: str, result: str) -> None:
-        row, value = result.split()
+        kernel, value = result.split()
         hashes.add(value)
-        print(f"{where:22} {row:22} {value}", flush=True)
+        print(f"{where:22} {kernel:22} {value}", flush=True)
 
     for name, policy in [
         ("host, one thread", {"threads": 1}),

@@ -44,8 +44,8 @@ def problems():
 def busiest_loop(work, operator, inputs, keywords):
     """The innermost loop that has the most of the work, and how much that is."""
     chosen = operator.explain(*inputs, cpu=CPU, **keywords).chosen
-    (row,) = (row for row in operator.implementations() if row.name == chosen)
-    programs = row.prepare.programs(operator.problem(*inputs, cpu=CPU, **keywords))
+    (kernel,) = (each for each in operator.implementations() if each.name == chosen)
+    programs = kernel.prepare.programs(operator.problem(*inputs, cpu=CPU, **keywords))
     loops = [found[0] for program in programs for found in LOOP.finditer(program.assembly())]
     loop = max(loops, key=lambda loop: len(re.findall(work, loop)))
     return loop, len(re.findall(work, loop))

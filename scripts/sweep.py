@@ -90,7 +90,7 @@ def errors(name, x, y, real):
 
 
 def worst_in_part(name, every, part):
-    """(the worst error, its input, the row that ran)."""
+    """(the worst error, its input, the kernel that ran)."""
     op, params, _ = FUNCTIONS[name]
     numbers = {key: value for key, value in params.items() if not isinstance(value, str)}
     rounded = params | {key: float(np.float32(value)) for key, value in numbers.items()}
@@ -143,10 +143,10 @@ def main():
                 print(f"{name}: {wrong} results differ from NumPy's", flush=True)
                 continue
             parts = pool.map(functools.partial(worst_in_part, name, options.every), range(PARTS))
-            (error, x, row), bound = max(parts), FUNCTIONS[name][2]
+            (error, x, kernel), bound = max(parts), FUNCTIONS[name][2]
             broken |= error > bound
             worst = f"{error:.3f} at x = {x:.9g}" if error > 0.5 else "0.5"
-            print(f"{name}: {worst} (bound {bound}, row {row})", flush=True)
+            print(f"{name}: {worst} (bound {bound}, kernel {kernel})", flush=True)
     return int(broken)
 
 

@@ -21,9 +21,9 @@ vector.body(log10, "float32", "float64")(vector.log10)
 
 
 def vector_kernel(operator, *inputs, **params):
-    """The kernel that runs by default, which must not be one that stands in for a vector row."""
+    """The kernel that runs by default, which must be a vector kernel and not a fallback."""
     with uk.use(threads=1):
         kernel = operator.configure(*inputs, **params)
     if kernel.name == "reference" or kernel.backend == "portable":
-        raise SystemExit(f"{operator.name} has no vector row on this CPU; it runs {kernel.name}")
+        raise SystemExit(f"{operator.name} has no vector kernel on this CPU; it runs {kernel.name}")
     return kernel

@@ -78,7 +78,7 @@ def _environment() -> dict[str, str]:
         "WINEDLLOVERRIDES": f"{_DISABLED}=d;ucrtbase=n,b",
         "LD_LIBRARY_PATH": f"{own_libraries}:{_LIBRARIES}",
         "PYTHONUNBUFFERED": "1",
-        "PYTHONDONTWRITEBYTECODE": "",  # the conformance kit starts a Python for every row
+        "PYTHONDONTWRITEBYTECODE": "",  # the conformance kit starts a Python for every kernel
     }
 
 
