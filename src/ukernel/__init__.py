@@ -27,7 +27,7 @@ from ukernel.process.lock import imported as _import_module
 from ukernel.registry.cases import Accuracy, Case
 from ukernel.registry.implementations import Registry
 from ukernel.registry.plugins import hookimpl
-from ukernel.registry.policy import use
+from ukernel.registry.policy import set_policy, use
 from ukernel.registry.selectable import operators
 from ukernel.registry.selection import Explanation
 from ukernel.runtime.dispatch.function import Dispatched, dispatch
@@ -120,6 +120,7 @@ __all__ = [
     "operators",
     "report",
     "selectors",
+    "set_policy",
     "testing",
     "tune",
     "use",

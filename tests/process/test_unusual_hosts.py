@@ -9,6 +9,30 @@ pytestmark = needs_simd
 UNCACHED = os.environ | {"UKERNEL_CACHE": "off"}
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs a passwd file")
+@pytest.mark.parametrize("stated", [{}, {"UKERNEL_CACHE": "~/a", "UKERNEL_PROFILE": "~/b.json"}])
+def test_a_user_with_no_home_has_no_cache_and_no_profile(stated, tmp_path):
+    program = f"""
+        import os, pwd, warnings
+
+        def unknown(uid):
+            raise KeyError(uid)
+
+        pwd.getpwuid = unknown
+        os.chdir({str(tmp_path)!r})
+        warnings.simplefilter("error")
+        import numpy as np, ukernel as uk
+
+        kernel = uk.exp.configure(np.zeros(9, "float32"))
+        report = uk.report()
+        paths = [report.as_dict()[name]["path"] for name in ("cache", "profile")]
+        print(kernel.backend, kernel.run(np.zeros(9, "float32")).sum(), paths, bool(str(report)))
+    """
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("HOME", "XDG_", "UKERNEL_"))}
+    assert python(program, kept | stated) == "simd 9.0 [None, None] True"
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("first", ["", "import ukernel.codegen.jit"], ids=["after", "before"])
 def test_gevent_changes_nothing(first):
     pytest.importorskip("gevent")

@@ -10,6 +10,7 @@ from ukernel.core.cpu import Cpu
 from ukernel.core.errors import summary
 from ukernel.core.toolchain import CacheFacts, toolchain
 from ukernel.core.version import __version__
+from ukernel.registry.failures import all_set_aside
 from ukernel.registry.implementations import REFERENCE
 from ukernel.registry.plugins import Backend
 from ukernel.registry.policy import Policy, current_policy
@@ -30,6 +31,8 @@ class BackendFacts(TypedDict):
     left_out: NotRequired[bool]
     #: The vector targets that it has added.
     targets: NotRequired[list[str]]
+    #: A sentence on each of its implementations that has failed, and is passed over.
+    set_aside: NotRequired[list[str]]
 
 
 class WaitingFacts(TypedDict):
@@ -43,6 +46,7 @@ class WaitingFacts(TypedDict):
 class PolicyFacts(TypedDict):
     backends: list[str] | None
     excluded: list[str]
+    enabled: list[str]
     disabled_features: list[str]
     threads: int
 
@@ -131,6 +135,8 @@ def _backend_facts(backend: Backend) -> BackendFacts:
     added = toolchain().outside_targets()
     if targets := [name for name, owner in added.items() if owner == backend.name]:
         facts["targets"] = targets
+    if failures := [str(each) for each in all_set_aside() if each.backend == backend.name]:
+        facts["set_aside"] = failures
     return facts
 
 
@@ -138,6 +144,7 @@ def _policy_facts(policy: Policy) -> PolicyFacts:
     return {
         "backends": None if policy.backends is None else list(policy.backends),
         "excluded": list(policy.excluded),
+        "enabled": list(policy.enabled),
         "disabled_features": sorted(policy.disabled_features),
         "threads": policy.threads,
     }

@@ -137,6 +137,8 @@ def _remarks(backend: BackendFacts) -> Iterator[str]:
         yield f"FAILED to load: {backend['error']}"
     if "left_out" in backend:
         yield "is not loaded, since the policy leaves it out"
+    if "set_aside" in backend:
+        yield f"has FAILED: {'; '.join(backend['set_aside'])}"
     if "targets" in backend:
         yield f"adds the target {', '.join(backend['targets'])}"
 
@@ -146,6 +148,7 @@ def _policy(policy: PolicyFacts) -> str:
     settings = {
         "backends": allowed,
         "excluded": ", ".join(policy["excluded"]),
+        "enabled": ", ".join(policy["enabled"]),
         "disabled features": ", ".join(policy["disabled_features"]),
         "threads": str(policy["threads"]),
     }
