@@ -1,9 +1,10 @@
 """ukernel's errors and warnings, the result of `validate`, and helpers that word messages."""
 
+import contextlib
 import re
 import signal
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 
@@ -56,6 +57,16 @@ def is_an_interruption(error: BaseException) -> bool:
         return True
     handlers = {getattr(signal.getsignal(each), "__code__", None) for each in signal.Signals}
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+@contextlib.contextmanager
+def tolerating(*kinds: type[Exception]) -> Iterator[None]:
+    """Like `contextlib.suppress`, but an interruption still reaches the caller."""
+    try:
+        yield
+    except kinds as error:
+        if is_an_interruption(error):
+            raise
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:

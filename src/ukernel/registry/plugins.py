@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pluggy
 
-from ukernel.core.errors import RegistrationError, is_an_interruption, summary, unknown
+from ukernel.core.errors import RegistrationError, is_an_interruption, summary, tolerating, unknown
 from ukernel.core.version import __version__
 from ukernel.process.lock import built_once
 from ukernel.registry.implementations import BUILT_IN, LOCAL, REFERENCE, Registry
@@ -101,14 +101,12 @@ def _field(package: "Distribution", key: str) -> str:
 
 
 def _mentions_ukernel(package: "Distribution") -> bool:
-    try:
-        return _GROUP in (package.read_text("entry_points.txt") or "")
-    except UnicodeDecodeError as error:
-        return _GROUP.encode() in error.object.replace(b"\0", b"")  # it may be in UTF-16
-    except Exception as error:
-        if is_an_interruption(error):
-            raise
-        return False
+    with tolerating(Exception):
+        try:
+            return _GROUP in (package.read_text("entry_points.txt") or "")
+        except UnicodeDecodeError as error:
+            return _GROUP.encode() in error.object.replace(b"\0", b"")  # it may be in UTF-16
+    return False
 
 
 def backend_names() -> list[str]:
