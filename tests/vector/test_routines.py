@@ -85,7 +85,7 @@ def test_a_product_with_an_epilogue_on_two_threads(target):
                     out=out.sliced(0, first, count),
                     finish=v.Formula(at_least, low=np.float32(low)),
                 )
-            programs.update(planner.programs)
+            programs.update(planner._launch.programs())
 
         out = np.full((29, 75), np.nan, np.float32)
         v.run_plan(plan, a, b, out, target=target, threads=2)

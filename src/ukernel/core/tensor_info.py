@@ -12,7 +12,7 @@ from ukernel.core.dtypes import DType
 from ukernel.core.errors import ValidationError
 from ukernel.core.lists import MAX_AXES
 from ukernel.core.quantization import Quantization
-from ukernel.core.sizes import Size
+from ukernel.core.sizes import Size, usually
 
 Shape: TypeAlias = tuple[int | None, ...]
 
@@ -93,23 +93,28 @@ class TensorInfo:
 def broadcast_shape(shapes: Iterable[Shape]) -> Shape:
     """NumPy's broadcasting, with unknown sizes."""
     first, *others = given = list(shapes) or [()]
-    if all(shape == first for shape in others):
+    is_traced = others and any(type(size) is Size for shape in given for size in shape)
+    if not is_traced and all(shape == first for shape in others):
         return first
     result: list[int | None] = []
     for axis in range(-max(map(len, given)), 0):
         sizes = [shape[axis] for shape in given if len(shape) >= -axis]
-        known = [size for size in sizes if size is not None and size != 1]
-        if any(size != known[0] for size in known):
-            shown = " and ".join(map(str, dict.fromkeys(given)))
-            raise ValidationError(f"wanted shapes that broadcast together; given {shown}")
-        result.append(known[0] if known else None if None in sizes else 1)
+        known = [size for size in sizes if size is not None and (type(size) is Size or size != 1)]
+        # `configure` takes open sizes that meet to be equal, so it need not ask which are 1.
+        if not all(usually(size == known[0]) for size in known[1:]):
+            known = [size for size in known if size != 1]
+            if any(size != known[0] for size in known):
+                shown = " and ".join(dict.fromkeys(map(str, given)))
+                raise ValidationError(f"wanted shapes that broadcast together; given {shown}")
+        fixed = [size for size in known if type(size) is int]
+        result.append((fixed or known)[0] if known else None if None in sizes else 1)
     return tuple(result)
 
 
 def broadcasts_to(shape: Shape, whole: Shape) -> bool:
     """Whether an array of this shape can be repeated to fill `whole`, as far as that is known."""
     pairs = zip(reversed(shape), reversed(whole), strict=False)
-    return len(shape) <= len(whole) and all(a == 1 or b is None or a == b for a, b in pairs)
+    return len(shape) <= len(whole) and all(b is None or (a == 1) | (a == b) for a, b in pairs)
 
 
 def _sizes(shape: Any) -> Shape:

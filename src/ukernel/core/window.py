@@ -3,8 +3,9 @@
 import functools
 import itertools
 import math
+import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import TypeAlias
 
@@ -13,6 +14,8 @@ from ukernel.core.sizes import Int
 
 #: A (start, stop) for each axis, as a plan sees a window.
 Bounds: TypeAlias = Sequence[tuple[Int, Int]]
+
+_BEYOND_ANY_AXIS = 1 << 60
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Window:
 
     bounds: tuple[tuple[int, int], ...]
     axes: tuple[int, ...] | None = None
+    #: The start and the length along each axis, as int64s for generated code.
+    words: bytes = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         try:
@@ -35,6 +40,8 @@ class Window:
         if not all(0 <= start <= stop for start, stop in bounds):
             raise ValidationError(f"a window needs 0 <= start <= stop; given {bounds}")
         object.__setattr__(self, "bounds", bounds)
+        words = [min(n, _BEYOND_ANY_AXIS) for start, stop in bounds for n in (start, stop - start)]
+        object.__setattr__(self, "words", struct.pack(f"{len(words)}q", *words))
 
     @staticmethod
     @functools.lru_cache(256)

@@ -7,11 +7,11 @@ from ukernel.codegen.targets import best_target
 from ukernel.core.cpu import Cpu
 from ukernel.core.problem import Problem
 from ukernel.planning.batches import plan_core_loop
-from ukernel.planning.elementwise import plan_elementwise, prepare_for_loop
-from ukernel.planning.launch import interpreter
+from ukernel.planning.elementwise import plan_elementwise
+from ukernel.planning.launch import WORTH_SHARING
 from ukernel.planning.recording import Recording
 from ukernel.planning.runner import NativeRunner
-from ukernel.replay import entry
+from ukernel.replay import entry, pool
 from ukernel.replay.records import MAX_ARRAYS
 from ukernel.runtime.compiler import Plan
 from ukernel.runtime.cores import Dimensions
@@ -40,5 +40,6 @@ def batch_plan(loop: NativeLoop, dimensions: Sequence[Dimensions], takes_strides
 
 
 def precompile_loop(loop: NativeLoop, problem: Problem, threads: int) -> None:
-    interpreter()
-    prepare_for_loop(loop, problem, threads)
+    touched = (problem.output.size or 0) * sum(x.dtype.itemsize for x in problem.operands)
+    if threads > 1 and loop.nanoseconds(touched) >= WORTH_SHARING:
+        pool.addresses()

@@ -10,16 +10,14 @@ from dataclasses import dataclass
 
 from ukernel.codegen.targets import Target
 from ukernel.core.errors import ValidationError
-from ukernel.core.problem import Problem
 from ukernel.core.sizes import least
 from ukernel.core.strided import Axis, Strided, merged_axes
 from ukernel.core.tensor_info import broadcasts_to
 from ukernel.planning.conditions import Bool, Int, cases, maybe, negated, select, surely
-from ukernel.planning.launch import WORTH_SHARING, Launch
+from ukernel.planning.launch import Launch
 from ukernel.planning.packer import Packer
 from ukernel.planning.partition import coalesced, length_of, moved_by, partition
 from ukernel.planning.tiling import LONG_ROW, SHORT_ROW, TILE, Tiling, is_packed, tilings
-from ukernel.replay import pool
 from ukernel.runtime.prepared import NativeLoop
 
 _FEW_ROWS = 4  # setting up a buffer takes longer than running so many short rows as they are
@@ -45,16 +43,6 @@ def plan_elementwise(
     constants = [launch.keep(array).broadcast_to(shape) for array in loop.constants]
     operands = [*arrays[:-outputs], *constants, *arrays[-outputs:]]
     _ElementwisePlan(loop, target, launch, operands, outputs, takes_scalars).trace()
-
-
-def prepare_for_loop(loop: NativeLoop, problem: Problem, threads: int) -> None:
-    """Build the pool, if a loop's plan may need it."""
-    shape: Int = problem.output.shape
-    widths = 16 * (len(problem.operands) + len(loop.constants)) * _PACKING_COST
-    if threads > 1 and (
-        None in shape or loop.nanoseconds(math.prod(shape) * widths) >= WORTH_SHARING
-    ):
-        pool.addresses()
 
 
 def bytes_touched(arrays: Sequence[Strided], axes: Sequence[Axis]) -> Int:

@@ -1,9 +1,9 @@
-"""What a plan is written with: calls of native functions, loops around them, and memory."""
+"""What a plan is written with: native calls, loops and branches around them, and memory."""
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple, TypeVar, overload
 
 import numpy as np
 
@@ -11,144 +11,304 @@ from ukernel.codegen.alignment import CACHE_LINE, aligned
 from ukernel.codegen.jit import Program
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import BackendError
-from ukernel.core.sizes import Int, Op, Section, Tape, least, most, word
+from ukernel.core.sizes import (
+    Bool,
+    Int,
+    changes_in_a_run,
+    concrete,
+    is_open,
+    lazy_select,
+    least,
+    maybe,
+    most,
+    negated,
+    select,
+    surely,
+)
+from ukernel.core.sizes.nodes import Node, Op
+from ukernel.core.sizes.polynomials import Interval
+from ukernel.core.sizes.proxies import as_condition, plain, proved, variable
+from ukernel.core.sizes.tape import Section, Symbol, Tape, Word
 from ukernel.core.strided import Strided
 from ukernel.core.window import Bounds
 from ukernel.host.cores import cpus_in_affinity
-from ukernel.planning.variants import Variants
 from ukernel.process.lock import built_once
 from ukernel.process.threads import MAX_THREADS
 from ukernel.replay import entry, pool, python, walker
+from ukernel.runtime.compiler import POISON, Plan
+from ukernel.runtime.prepared import Address, address_of, function_address
+
+_Value = TypeVar("_Value")
 
 WORTH_SHARING = 12_000  # ns; a hand-off takes about 1 µs, and waking a worker several
+
+
+class Callee(Symbol):
+    """A function in a program that is built only if a finished tape calls it."""
+
+    def __init__(self, program: "LazyProgram", name: str | None) -> None:
+        self._program, self._name = program, name
+
+    def address(self) -> int:
+        """Where the function starts. This builds and links its program."""
+        return self._program.built().address(self._name)
+
+
+class LazyProgram:
+    """The program `build(*key)`."""
+
+    def __init__(self, build: Callable[..., Program], key: Sequence[Hashable]) -> None:
+        self._build, self._key = build, key
+        self._program: Program | None = None
+
+    def built(self) -> Program:
+        self._program = self._program or self._build(*self._key)
+        return self._program
+
+
+class _Team(NamedTuple):
+    """The threads that run one point of a plan: whether a loop around it is shared, their greatest
+    number, and which of them this is."""
+
+    is_shared: Bool = False
+    size: Int = 1
+    member: Int = 0
 
 
 class Launch:
     """Records a run. A plan is a function `plan(launch, *arrays)` that calls these methods.
 
-    It is traced once for a kind of layout, on sizes that record their use, and is then replayed
-    in generated code. So it must do nothing but describe the run.
+    It is traced on sizes that record their use, and is then replayed in generated code. So it must
+    do nothing but describe the run.
 
     `threads` is the most that may take part. `window` has a (start, stop) for each axis of the
     first output, for a plan that has declared axes to be cut along.
     """
 
-    def __init__(self, threads: int = 1, variants: Variants | None = None) -> None:
-        self.variants = variants or Variants()
-        self.tape, self.threads = Tape(), min(threads, MAX_THREADS)
+    def __init__(self, threads: int = 1, tape: Tape | None = None) -> None:
+        self.tape, self.threads = tape or Tape(), min(threads, MAX_THREADS)
         self.window: Bounds = ()
         self.kept: list[object] = []
-        self.memory_bytes: Any = 0
         #: The address of a one-shot call's own parameters, where a loop takes them as its data.
-        self.numbers: Any = None
-        self._memory = self.tape.body.variable()  # slot 0
-        self._sections, self._thread = [self.tape.body], None
+        self.numbers: Int | None = None
+        self._workspace = self.variable(self.tape.body)  # slot 0
+        # The workspace's bytes so far: outside every branch, and then in each open side.
+        self._reserved: list[Int] = [0]
+        #: The programs that the plan has asked for, by what builds them.
+        self.recipes: dict[tuple[Hashable, ...], LazyProgram] = {}
+        self._team = _Team()
+
+    @property
+    def workspace_bytes(self) -> Int:
+        """The memory that has been reserved up to this point of the run."""
+        return sum(self._reserved)
 
     def call(
         self,
-        function: int,
+        function: "Symbol | Address",
         addresses: Sequence[Int],
         dims: Sequence[Int] = (),
         steps: Sequence[Int] = (),
-        data: Int = 0,
+        data: "Address | None" = 0,
     ) -> None:
-        """Call `void function(char **addresses, int64 *dims, int64 *steps, void *data)`."""
-        operands = [word(value) for value in (*addresses, *dims, *steps)]
+        """Call `void function(char **addresses, int64 *dims, int64 *steps, void *data)`.
+
+        `function` and `data` may be what a `NativeLoop` takes: ints or ctypes pointers.
+        """
+        operands = [self.word(value) for value in (*addresses, *dims, *steps)]
         if len(operands) + 2 > walker.MAX_OPERANDS:
-            raise BackendError(f"a native call has {len(operands)} operands, which is too many")
-        head = [Op.CALL, 8 * (6 + len(operands)), word(function), word(data)]
-        self._sections[-1].words += [*head, len(addresses), len(dims), *operands]
+            raise BackendError(
+                f"a native call has {len(operands)} operands; at most {walker.MAX_OPERANDS - 2} fit"
+            )
+        self.kept += [x for x in (function, data) if not isinstance(x, int)]
+        address = function_address(function)
+        callee = address if isinstance(address, Symbol) else self.word(address)
+        context = self.word(address_of("data", data))
+        self.tape.append(Op.CALL, callee, context, len(addresses), len(dims), *operands)
 
-    def function(self, build: Callable[..., Program], *key: Any, name: str | None = None) -> int:
-        """The address of a function in the program `build(*key)`."""
-        program = self.keep(self.variants.program(build, *key))
-        return program.address(name) if program else 0
+    def function(
+        self, build: Callable[..., Program], *key: Hashable, name: str | None = None
+    ) -> Callee:
+        """A function in the program `build(*key)`, for `call`; by default, its first."""
+        key = tuple(map(concrete, key))
+        return Callee(self.recipes.setdefault((build, *key), LazyProgram(build, key)), name)
 
-    def read(self, address: Int) -> Any:
-        """The int64 there at this point of the run. Like an index, it cannot be compared."""
-        value = self._sections[-1].variable()
-        self._sections[-1].words += [Op.READ, 32, word(address), value.slot]
-        return value
+    def programs(self) -> list[Program]:
+        """The programs that the plan has asked for. They need not run on this CPU."""
+        return list(dict.fromkeys(program.built() for program in self.recipes.values()))
 
-    def repeat(self, count: Int, shared: bool = False) -> Iterator[Any]:
-        """`for i in launch.repeat(n)` traces its body once. `shared` turns run on any thread."""
-        if type(count) is int and count <= 1 and not shared:
+    def variant(self, name: str, best: _Value, *few: _Value) -> _Value:
+        """`best`, unless that is an open size or condition.
+
+        Then it is the first of the `few` that is no greater, or else the last, which must suit all.
+        """
+        if not (few and isinstance(best, int) and is_open(best)):
+            return concrete(best)
+        return next((x for x in few[:-1] if best >= x), few[-1])  # type: ignore[operator]
+
+    def read(self, address: Int) -> Int:
+        """The int64 there at this point of the run. Like a loop's index, it has no value yet."""
+        place, slot = self.word(address), self.tape.reserve()
+        self.tape.append(Op.READ, place, slot)
+        return variable(self.tape.current, slot)
+
+    def repeat(self, count: Int, shared: Bool = False) -> Iterator[Int]:
+        """`for i in launch.repeat(n)` traces its body once. Threads share a `shared` loop.
+
+        A loop inside one that is shared is not shared again.
+        """
+        if type(count) is int and count <= 1 and not maybe(shared):
             yield from range(count)
             return
-        shared = shared and self.threads > 1 and self._thread is None
-        inside = Section(self.tape, self._sections[-1].depth + 1)
-        index, outer_thread = inside.variable(), self._thread
-        head = [word(count), index.slot]
-        if shared:
-            self._thread = thread = inside.variable()  # type: ignore[assignment]
-        self._sections.append(inside)
-        yield index
-        self._sections.pop()
-        inside.is_open, self._thread = False, outer_thread
-        if shared:
-            helpers = min(self.threads, cpus_in_affinity()) - 1
-            head += [thread.slot, self.tape.slots, helpers, *pool.addresses()]
-        size = 8 * (2 + len(head) + len(inside.words))
-        self._sections[-1].words += [Op.SHARE if shared else Op.REPEAT, size, *head, *inside.words]
+        tape, team = self.tape, self._team
+        shared = self._may_share() & as_condition(shared)
+        is_ever_shared = maybe(shared)
+        max_helpers = min(self.threads, cpus_in_affinity()) - 1 if is_ever_shared else 0
+        helpers = select(shared, max_helpers, 0)
+        count_word, helpers_word = self.word(count), self.word(helpers)
 
-    def blocks(self, total: Int, size: Int, shared: bool = False) -> Iterator[tuple[Any, Any]]:
+        inside = tape.open_section()
+        index_slot = thread_slot = tape.reserve()
+        index = variable(inside, index_slot)
+        if tape.ranges and isinstance(index, Node):
+            tape.ranges.bound(index, Interval(low=0))
+        if is_ever_shared:
+            thread_slot = tape.reserve()
+            # The workspace is laid out before the run, so it can heed only what is known by then.
+            size = max_helpers + 1 if changes_in_a_run(helpers) else helpers + 1
+            size = size if changes_in_a_run(count) else least(size, count)
+            member = team.member + variable(inside, thread_slot)
+            self._team = _Team(team.is_shared | shared, most(team.size, size), member)
+        yield index
+        self._team = team
+        tape.close_section(inside)
+
+        share, workers = pool.addresses() if max_helpers else (0, 0)
+        head = count_word, index_slot, thread_slot, tape.next_slot, helpers_word, share, workers
+        tape.append(Op.REPEAT, *head, *inside.words)
+
+    def blocks(self, total: Int, size: Int, shared: Bool = False) -> Iterator[tuple[Int, Int]]:
         """(first, count) for each block of up to `size` among `total` items."""
         for index in self.repeat((total + (size - 1)) // size, shared):
             yield index * size, least(size, total - index * size)
 
-    def is_worth_sharing(self, nanoseconds: Int) -> bool:
+    def cases(self, condition: Bool) -> Iterator[bool]:
+        """A branch: `for holds in launch.cases(c)` is traced for each side that a run may take.
+
+        The sides use the same part of the workspace.
+        """
+        condition, path = as_condition(condition), self.tape.path
+        is_decided_here = path is not None and not changes_in_a_run(condition)
+        if proved(condition) is not None or (path and is_decided_here and not path.enter_branch()):
+            yield bool(condition)
+            return
+        assert isinstance(condition, Node)
+        needs = []
+        for holds in self.tape.branch(condition):
+            self._reserved.append(0)
+            yield holds
+            needs.append(self._reserved.pop())
+        if path and is_decided_here:
+            path.open_branches.pop()
+        is_late = changes_in_a_run(condition)
+        self._reserved[-1] += most(*needs) if is_late else lazy_select(condition, *needs)
+
+    def first_of(self, options: Iterable[tuple[_Value, Bool]]) -> Iterator[_Value]:
+        """A chain of branches, which gives the first of (value, condition) whose condition holds.
+
+        The options are read lazily, so each condition knows that those before it are false.
+        """
+        rest = iter(options)
+        for value, condition in rest:
+            if not maybe(condition):
+                continue
+            for holds in self.cases(condition):
+                if holds:
+                    yield value
+                else:
+                    yield from self.first_of(rest)
+            return
+
+    def is_worth_sharing(self, nanoseconds: Int) -> Bool:
         """Whether work of about this length gains from threads. A float would pin the sizes."""
-        return self.threads > 1 and self._thread is None and nanoseconds >= WORTH_SHARING
+        may_share = self._may_share()
+        return may_share & (nanoseconds >= WORTH_SHARING) if maybe(may_share) else False
 
-    def memory(self, size: Int) -> Any:
+    def memory(self, size: Int) -> Int:
         """The address of `size` bytes for this run. In a shared loop, each thread has its own."""
-        size = (most(size, 1) + (CACHE_LINE - 1)) // CACHE_LINE * CACHE_LINE
-        if getattr(size, "value", size) is None:
+        if changes_in_a_run(size):
             raise TypeError("the size of a plan's memory must not change inside a loop")
-        start = self._memory + self.memory_bytes
-        self.memory_bytes += size if self._thread is None else size * self.threads
-        return start if self._thread is None else start + self._thread * size
+        size = (most(size, 1) + (CACHE_LINE - 1)) // CACHE_LINE * CACHE_LINE
+        start = self._workspace + self.workspace_bytes
+        self._reserved[-1] += size * self._team.size
+        return start + self._team.member * size
 
-    def keep(self, value: Any) -> Any:
+    @overload
+    def keep(self, value: Array) -> Strided: ...
+    @overload
+    def keep(self, value: _Value) -> _Value: ...
+    def keep(self, value: object) -> object:
         """Hold an object as long as the plan. For an array, returns its `Strided`."""
         self.kept.append(value)
         return Strided.of(value) if isinstance(value, np.ndarray) else value
 
+    def variable(self, section: Section) -> Int:
+        """A size in a new slot, which is filled before this section runs."""
+        return variable(section, self.tape.reserve())
+
+    def word(self, value: Int) -> int:
+        """A size as an operand on the tape."""
+        return self.tape.word(plain(value))
+
     def close(self) -> None:
         """End the tracing."""
-        self.tape.guards.is_open = False
-        if self.tape.slots > walker.MAX_SLOTS:
-            raise BackendError(f"a plan has {self.tape.slots} values, which is too many")
+        self.tape.close()
+        if self.tape.slot_count > walker.MAX_SLOTS:
+            raise BackendError(
+                f"a plan has {self.tape.slot_count} values; at most {walker.MAX_SLOTS} fit"
+            )
+
+    def _may_share(self) -> Bool:
+        if self.threads == 1 or surely(self._team.is_shared):
+            return False
+        return negated(self._team.is_shared)
+
+
+def linked(words: Iterable[Word]) -> bytes:
+    """Words as the interpreter reads them. This builds the code that they call."""
+    numbers = [x if isinstance(x, int) else 2 * x.address() for x in words]
+    return np.array(numbers, np.int64).tobytes()
 
 
 class FixedPlan:
     """A plan for exactly one layout, which is run from Python on arrays that were checked there."""
 
-    def __init__(
-        self, plan: Callable[..., None], arrays: Sequence[Strided], window: Bounds, launch: Launch
-    ) -> None:
-        self._launch, launch.window = launch, window
-        plan(
-            launch, *[replace(x, address=launch.tape.body.variable(), source=None) for x in arrays]
-        )
+    def __init__(self, plan: Plan, arrays: Sequence[Strided], window: Bounds, threads: int) -> None:
+        self._launch = launch = Launch(threads)
+        launch.window = window
+        body = launch.tape.body
+        plan(launch, *[replace(x, address=launch.variable(body), source=None) for x in arrays])
         launch.close()
-        self._words = np.array(launch.tape.body.words, np.int64).tobytes()
-        self._first = ctypes.cast(self._words, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+        self._words = np.frombuffer(linked(body.words), np.uint8)
 
     def run(self, arrays: Sequence[Strided]) -> None:
         """Run without the GIL."""
-        size = self._launch.memory_bytes
-        memory = aligned((size,), np.dtype(np.uint8)) if size else None
-        start = 0 if memory is None else memory.ctypes.data
-        frame = (ctypes.c_int64 * self._launch.tape.slots)(start, *[x.address for x in arrays])
-        interpreter()(self._first, self._first + len(self._words), frame)
+        size = self._launch.workspace_bytes
+        workspace = aligned((size,), np.dtype(np.uint8)) if size else None
+        if workspace is not None and POISON.value:
+            workspace.fill(0xFF)
+        addresses = [0 if workspace is None else workspace.ctypes.data]
+        addresses += [x.address for x in arrays]
+        frame = (ctypes.c_int64 * self._launch.tape.slot_count)(*addresses)
+        first = self._words.ctypes.data
+        interpreter()(first, first + self._words.size, frame)
 
 
-def run_once(plan: Callable[..., None], *arrays: Array, threads: int = 1) -> None:
+def run_once(plan: Plan, *arrays: Array, threads: int = 1) -> None:
     """Trace a plan and run it, with no checks. This is for trying a plan by itself."""
     strided = [Strided.of(array) for array in arrays]
     whole = [(0, size) for size in arrays[-1].shape]
-    FixedPlan(plan, strided, whole, Launch(threads)).run(strided)
+    FixedPlan(plan, strided, whole, threads).run(strided)
 
 
 @built_once
@@ -157,4 +317,4 @@ def interpreter() -> Callable[..., int]:
     kind = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3)
     if entry.is_available():
         return kind(entry.program().address("walk"))
-    return kind(python.program(walker.walk(python.baseline())).address())
+    return kind(python.program(*walker.functions(python.baseline())).address("walk"))

@@ -1,20 +1,33 @@
-"""Records a call, from its arguments to its last step, for the entry to replay."""
+"""Records a call, from its arguments to its last step, for the fast path to replay."""
 
 import functools
 import itertools
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from ukernel.core.dtypes import Array, DType
-from ukernel.core.sizes import most, word
+from ukernel.core.sizes import Int, most, usually
+from ukernel.core.sizes.nodes import Node, Op
+from ukernel.core.sizes.polynomials import Interval
+from ukernel.core.sizes.proxies import variable
+from ukernel.core.sizes.tape import Tape, Word
 from ukernel.core.strided import Strided
-from ukernel.planning.launch import Launch
+from ukernel.core.tensor_info import Shape
+from ukernel.core.window import Window
+from ukernel.planning.launch import Launch, linked
 from ukernel.replay import python
-from ukernel.replay.records import ALLOCATED, ON_THE_TEMPLATE, Expected, Header, Made
+from ukernel.replay.records import (
+    ALLOCATED,
+    BLANK,
+    NO_WINDOW,
+    ON_THE_TEMPLATE,
+    Expected,
+    Header,
+    Made,
+)
 from ukernel.runtime.fast_path import TEMPLATE, Record
 
 
@@ -24,59 +37,89 @@ class Recording(Launch):
     The `source` of each array here is its position among those.
     """
 
-    def __init__(self, threads: int) -> None:
-        super().__init__(threads)
+    def __init__(self, threads: int, tape: Tape | None = None) -> None:
+        super().__init__(threads, tape)
         self._arrays: list[Strided] = []
-        self._expected: list[Expected] = []
+        self._arguments: list[Expected[int]] = []
+        self._given_outputs: list[Expected[int]] = []
+        #: The outputs that a call without `out=` makes, each as it would be expected in `out=`.
+        self._new_outputs: list[Expected[int]] = []
         self._made: list[list[int]] = []
-        self._given_outputs = self._new_outputs = 0
-        self._function: Callable[..., Any] | None = None
+        self._window_axes, self._window_slot = NO_WINDOW, 0
+        self._function: Callable[..., object] | None = None
 
-    def array(self, value: Array, may_vary: Sequence[bool], is_output: bool = False) -> Strided:
-        """An argument like `value`. Its strides may vary too, if any of its sizes may."""
-        address, guards = self.tape.body.variable(), self.tape.guards
-        shape: list[Any] = [guards.variable(size) for size in value.shape]
-        strides = [guards.variable(stride) for stride in value.strides]
-        shape = [
-            size if varies else int(size) for size, varies in zip(shape, may_vary, strict=True)
-        ]
-        array = Strided.packed(address, shape, value.dtype)
-        if not value.flags.c_contiguous:
-            array = replace(array, strides=tuple(strides if any(may_vary) else map(int, strides)))
+    def array(
+        self, shape: Shape, dtype: DType, example: Array | None, is_output: bool = False
+    ) -> Strided:
+        """An argument of this shape, in which `None` may vary. If any size may, so may its strides.
+
+        It is laid out like the `example`. With no example it is contiguous, and not empty.
+        """
+        slot, ndim = self.tape.reserve(1 + 2 * len(shape)), len(shape)
+        values = [None] * ndim if example is None else example.shape
+        sizes = [self._size(slot + 1 + k, shape[k], values[k]) for k in range(ndim)]
+        array = Strided.packed(variable(self.tape.body, slot), sizes, dtype)
+        is_contiguous = example is None or example.flags.c_contiguous
+        if example is not None and not is_contiguous:
+            strides = [
+                variable(self.tape.prologue, slot + 1 + ndim + k, stride)
+                for k, stride in enumerate(example.strides)
+            ]
+            if None not in shape:
+                strides = [
+                    self._pinned(*pair) for pair in zip(strides, example.strides, strict=True)
+                ]
+            elif self.tape.ranges:
+                strides = _strides_of_the_same_kind(example, sizes, strides)
+            array = replace(array, strides=tuple(strides))
             if is_output:
                 _guard_against_overlap(array)
-
-        required = python.ALIGNED | (python.WRITEABLE if is_output else 0)
-        expected = Expected(
-            id(np.ndarray),
-            address.slot,
-            scalar_type=id(value.dtype.type),
-            byte_order=ord(value.dtype.byteorder),
-            ndim=value.ndim,
-            flags_tested=required | python.CONTIGUOUS,
-            flags=required | (python.CONTIGUOUS if value.flags.c_contiguous else 0),
-        )
-        self._expected.append(expected)
-        self._given_outputs += is_output
+        expected = _expected_array(slot, array, is_contiguous, is_output)
+        (self._given_outputs if is_output else self._arguments).append(expected)
         return self._added(array)
 
     def number(self, kind: type, dtype: DType, lowest: float, highest: float) -> Strided:
         """An argument that is a number of this type and range. Numbers lie 8 bytes apart."""
-        address = self.tape.body.variable()
+        slot = self.tape.reserve()
         low, high = struct.unpack("qq", struct.pack("dd", lowest, highest))
-        self._expected.append(
-            Expected(id(kind), address.slot, dtype=id(self.keep(dtype)), lowest=low, highest=high)
+        self.kept += kind, dtype
+        self._arguments.append(
+            BLANK._replace(type=id(kind), slot=slot, dtype=id(dtype), lowest=low, highest=high)
         )
-        return self._added(Strided(address, (), (), dtype))
+        return self._added(Strided(variable(self.tape.body, slot), (), (), dtype))
 
-    def new_output(self, shape: Sequence[Any], dtype: DType) -> Strided:
-        """An output for the entry to allocate."""
-        array = Strided.packed(self.tape.body.variable(), shape, dtype)
-        self._make(Made(ALLOCATED, slot=array.address.slot), array)
-        self._new_outputs += 1
+    def new_output(self, shape: Sequence[Int], dtype: DType) -> Strided:
+        """An output for the fast path to allocate."""
+        slot = self.tape.reserve(1 + 2 * len(shape))
+        array = Strided.packed(variable(self.tape.body, slot), shape, dtype)
+        self._make(ALLOCATED, array, slot)
+        self._new_outputs.append(_expected_array(slot, array, is_contiguous=True, is_output=True))
         return self._added(array)
 
-    def call_python(self, function: Callable[..., Any], arrays: Sequence[Strided]) -> None:
+    def take_window(
+        self, shape: Sequence[Int], axes: Sequence[int], example: Window | None
+    ) -> None:
+        """Make the call one with a window that is not empty, on an output of this shape.
+
+        The window is cut only along `axes`.
+        """
+        self._window_axes, self._window_slot = len(shape), self.tape.reserve(2 * len(shape))
+        bounds = []
+        for axis, size in enumerate(shape):
+            slot = self._window_slot + 2 * axis
+            first, last = (None, None) if example is None else example.bounds[axis]
+            length = self._size(slot + 1, None, None if example is None else last - first)  # type: ignore[operator]
+            start = self._natural(slot, first)
+            if axis in axes:
+                usually(start + length <= size)
+                bounds.append((start, start + length))
+            else:
+                self.tape.require(Op.REQUIRE_EQUAL, start, 0)
+                self.tape.require(Op.REQUIRE_EQUAL, length, size)
+                bounds.append((0, size))
+        self.window = bounds
+
+    def call_python(self, function: Callable[..., object], arrays: Sequence[Strided]) -> None:
         """Make the run a call of `function`, on these views of whole arguments and outputs.
 
         An array without a source is a placeholder. If the call has no outputs but those, it
@@ -84,50 +127,161 @@ class Recording(Launch):
         """
         self._function = function
         for array in arrays:
-            if array.source is None:
-                self._make(Made(ON_THE_TEMPLATE), replace(array, strides=(0,) * array.ndim))
+            if not isinstance(array.source, int):
+                self._make(ON_THE_TEMPLATE, replace(array, strides=(0,) * array.ndim))
             elif array.ndim and array.is_like(self._arrays[array.source]):  # so not a number
-                self._made.append([*Made(array.source)])
+                self._made.append([*Made(array.source, dtype=0, ndim=0, slot=0)])
             else:
-                self._make(Made(array.source), array)
+                self._make(array.source, array)
 
-    def finish(self, in_place: bool, returns_scalars: bool, label: object) -> Record:
-        """The record. With `in_place`, an output may be an input that is laid out like it."""
-        arguments = len(self._expected) - self._given_outputs
-        outputs = self._arrays[arguments : len(self._expected)] if in_place else []
-        for position, array in enumerate(self._arrays[:arguments]):
-            alike = sum(array.is_like(out) << k for k, out in enumerate(outputs))
-            self._expected[position] = self._expected[position]._replace(may_be=alike)
-        elements = functools.reduce(most, [array.size for array in self._arrays], 0)
-        parts = [
-            [value for expected in self._expected for value in expected],
-            [value for made in self._made for value in made],
-            self.tape.guards.words,
-            self.tape.body.words,
+    def finish(self, in_place: bool, returns_scalars: bool, label: object) -> list[Record]:
+        """The record, and one for the same call with `out=` if it makes the outputs of a plan.
+
+        With `in_place`, an output may be an input that is laid out like it. A call with a window
+        has a record only with `out=`.
+        """
+        count, made_count = len(self._arguments), len(self._new_outputs)
+        inputs, outputs = self._arrays[:count], self._arrays[count:]
+        takes_out = not made_count or self._function is None
+        arguments = [
+            expected._replace(
+                may_be=_same_layouts(array, outputs if in_place and takes_out else ())
+            )
+            for expected, array in zip(self._arguments, inputs, strict=True)
         ]
-        ends = [8 * (len(Header._fields) + end) for end in itertools.accumulate(map(len, parts))]
+        elements = functools.reduce(most, [array.size for array in self._arrays], 0)
         header = Header(
-            arguments,
-            self._given_outputs,
-            self._new_outputs,
-            len(self._made) - self._new_outputs,
-            self._function is not None,
-            returns_scalars,
-            word(self.memory_bytes),
-            word(elements),
-            *ends,
+            arguments=count,
+            given_outputs=len(self._given_outputs),
+            window_axes=self._window_axes,
+            window_slot=self._window_slot,
+            new_outputs=made_count,
+            views=len(self._made) - made_count,
+            is_python=self._function is not None,
+            returns_scalars=returns_scalars,
+            workspace=self.word(self.workspace_bytes),
+            elements=self.word(elements),
+            made=0,
+            prologue=0,
+            body=0,
+            end=0,
         )
+        same_shapes = [
+            part
+            for expected, output in zip(self._new_outputs, outputs, strict=False)
+            for slot, size in enumerate(output.shape, expected.slot + 1)
+            for part in (Op.REQUIRE_EQUAL, 0, 2 * slot + 1, self.word(size))
+        ]
         self.close()
-        words = np.array([*header, *(value for part in parts for value in part)], np.int64)
-        return words.tobytes(), self._function, TEMPLATE, label, self.kept
+        prologue, body = self.tape.prologue.words, linked(self.tape.body.words)
+
+        forms = []
+        if self._window_axes == NO_WINDOW or not made_count:
+            forms.append(_words(header, arguments + self._given_outputs, self._made, prologue))
+        if made_count and takes_out:
+            header = header._replace(given_outputs=made_count, new_outputs=0)
+            forms.append(_words(header, arguments + self._new_outputs, [], prologue + same_shapes))
+        return [
+            Record(_joined(*form, body), self._function, TEMPLATE, label, self.kept)
+            for form in forms
+        ]
+
+    def _size(self, slot: int, fixed: int | None, value: int | None) -> Int:
+        """An argument's size. An open one is at least 1, unless the example's is not."""
+        if fixed is not None:
+            return self._pinned(variable(self.tape.prologue, slot, fixed), fixed)
+        size = self._natural(slot, value)
+        if self.tape.ranges and value != 0:
+            usually(size > 0)
+        return size
+
+    def _natural(self, slot: int, value: int | None) -> Int:
+        size = variable(self.tape.prologue, slot, value)
+        if self.tape.ranges and isinstance(size, Node):
+            self.tape.ranges.bound(size, Interval(low=0))
+        return size
+
+    def _pinned(self, size: Int, value: int) -> int:
+        self.tape.require(Op.REQUIRE_EQUAL, size, value)
+        return value
 
     def _added(self, array: Strided) -> Strided:
+        self.keep(array.dtype)  # the record has its address, and its scalar type's
         self._arrays.append(replace(array, source=len(self._arrays)))
         return self._arrays[-1]
 
-    def _make(self, how: Made, array: Strided) -> None:
-        how = how._replace(dtype=id(self.keep(array.dtype)), ndim=array.ndim)
-        self._made.append([*how, *map(word, array.shape), *map(word, array.strides)])
+    def _make(self, base: int, array: Strided, slot: int = 0) -> None:
+        made = Made(base, id(self.keep(array.dtype)), array.ndim, slot)
+        strides = [0] * array.ndim if base == ALLOCATED else array.strides  # NumPy works those out
+        self._made.append([*made, *map(self.word, (*array.shape, *strides))])
+
+
+def _expected_array(
+    slot: int, array: Strided, is_contiguous: bool, is_output: bool
+) -> Expected[int]:
+    required = python.ALIGNED | (python.WRITEABLE if is_output else 0)
+    return BLANK._replace(
+        type=id(np.ndarray),
+        slot=slot,
+        scalar_type=id(array.dtype.type),
+        byte_order=ord(array.dtype.byteorder),
+        ndim=array.ndim,
+        flags_tested=required | python.CONTIGUOUS,
+        flags=required | (python.CONTIGUOUS if is_contiguous else 0),
+    )
+
+
+def _same_layouts(array: Strided, outputs: Sequence[Strided]) -> int:
+    """A bit for each output that is laid out like this array."""
+    return sum(array.is_like(out) << k for k, out in enumerate(outputs))
+
+
+def _words(
+    header: Header[int],
+    expected: Sequence[Expected[int]],
+    made: Sequence[Sequence[int]],
+    prologue: Sequence[Word],
+) -> tuple[Header[int], list[bytes]]:
+    """A record's header, and its parts but for the body."""
+    parts = itertools.chain(*expected), itertools.chain(*made), prologue
+    return header, list(map(linked, parts))
+
+
+def _joined(header: Header[int], parts: Sequence[bytes], body: bytes) -> bytes:
+    lengths = map(len, [*parts, body])
+    _, made, prologue, start, end = itertools.accumulate(lengths, initial=8 * len(header))
+    return b"".join(
+        [linked(header._replace(made=made, prologue=prologue, body=start, end=end)), *parts, body]
+    )
+
+
+def _strides_of_the_same_kind(
+    example: Array, sizes: Sequence[Int], strides: Sequence[Int]
+) -> list[Int]:
+    """The strides of an open array, with guards that it is laid out as the example is.
+
+    The innermost stride is pinned. Each other one either follows from the axis inside it, or
+    stays open with its sign and its place in the order. So a plan can prove what it could of a
+    contiguous array, and one tape serves a view at every length.
+    """
+    found: list[Int] = [0] * example.ndim
+    inner: list[int] = []  # the axes that have been placed, from the inside out
+    for axis in sorted(range(example.ndim)[::-1], key=lambda k: abs(example.strides[k])):
+        stride = strides[axis]
+        is_never_taken = type(sizes[axis]) is int and sizes[axis] == 1
+        if is_never_taken or stride == 0:
+            continue
+        if not inner:
+            found[axis] = int(stride)
+        elif stride == (packed := found[inner[-1]] * sizes[inner[-1]]):
+            found[axis] = packed
+        else:
+            found[axis] = stride
+            bool(stride > 0)  # each answer leaves a guard
+            for other in inner:
+                bool(abs(stride) > abs(found[other]))
+        inner.append(axis)
+    return found
 
 
 def _guard_against_overlap(out: Strided) -> None:

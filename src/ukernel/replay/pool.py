@@ -1,13 +1,13 @@
-"""The pool of native threads that shares the turns of a plan's loops.
+"""The pool of native threads that shares the iterations of a plan's loops.
 
 A worker is a bare thread with no Python state. Between jobs it spins for some tens of
 microseconds, so that the next layer of a model finds it awake, and then sleeps on a lock.
 
 One job has the pool at a time; a caller that finds it taken works alone. Each thread starts on its
-own range of turns, which keeps its data in its own cache from call to call, and then takes what
-is left of the others'. The caller withdraws an offer that no worker has taken up, so a worker that
-is slow to wake, or has no core, costs next to nothing. One that loses its core in the middle of
-a turn does hold the caller up, and the pool is then left alone for a while.
+own range of iterations, which keeps its data in its own cache from call to call, and then takes
+what is left of the others'. The caller withdraws an offer that no worker has taken up, so a worker
+that is slow to wake, or has no core, costs next to nothing. One that loses its core in the middle
+of an iteration does hold the caller up, and the pool is then left alone for a while.
 
 The workers end before a fork, and start again with the next job.
 """
@@ -29,16 +29,16 @@ from ukernel.codegen.values import Vec
 from ukernel.process.lock import at_fork, built_once
 from ukernel.process.threads import MAX_THREADS, STACK_BYTES, wait_until_gone
 from ukernel.replay import python
-from ukernel.replay.walker import MAX_SLOTS, Share, fields
+from ukernel.replay.walker import MAX_SLOTS, Repeat, repeat_at, run_iteration
 
 _SPINS = 2048  # each takes 10 to 40 ns, by CPU
 _SPINS_PER_YIELD = 64
 _REST_PER_DELAY = 16  # so that on a busy machine, such delays take a small share of the time
 _SEAT_BYTES = 256
 
-# Offsets in a thread's seat. Its turns have a cache line to themselves.
+# Offsets in a thread's seat. Its range of iterations has a cache line to themselves.
 _STATE, _LOCK, _NUMBER, _POOL, _SYSTEMS_NUMBER = 0, 8, 16, 24, 32
-_NEXT_TURN, _END_OF_TURNS = 128, 136
+_NEXT_INDEX, _END_INDEX = 128, 136
 # Offsets in the pool, whose seats follow. Seat 0 is the caller's.
 _TAKEN, _WORKERS, _RESTS_UNTIL = 0, 8, 16
 _STEP, _FRAME, _WALK, _MODE, _THREADS = 64, 72, 80, 88, 96
@@ -49,7 +49,7 @@ class _State(enum.IntEnum):
 
 
 class _Machine(NamedTuple):
-    """An architecture's ways to wait, and to keep a floating-point mode."""
+    """An architecture's instructions to wait, and to save and load the floating-point mode."""
 
     pause: Callable[[Function], object]
     save_mode: Callable[[Pointer], object]
@@ -72,11 +72,13 @@ _MACHINES = {
 
 @built_once
 def addresses() -> tuple[int, int]:
-    """Those of the function `share(step, count, frame, walk)`, and of the pool."""
+    """Those of the function `share(step, count, helpers, frame, walk)`, and of the pool."""
     target = python.baseline()
     memory = aligned((MAX_THREADS + 1, _SEAT_BYTES), np.dtype(np.uint8), _SEAT_BYTES)
     memory.fill(0)
-    program = python.program(*(part(target) for part in (_share, _worker, _take_turns, _dismiss)))
+    program = python.program(
+        *(part(target) for part in (_share, _worker, _run_iterations, _dismiss))
+    )
     python.keep_for_ever(memory)
     dismiss = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(program.address("dismiss"))
 
@@ -89,39 +91,36 @@ def addresses() -> tuple[int, int]:
 
 
 def _share(target: Target) -> Function:
-    fn = Function(target, "share", "ptr", "i64", "ptr", "ptr")
-    step, _, frame, walk = pointer_parameters(fn, 4)
-    count, loop = _word(fn, "%p1"), fields(Share, step)
-    pool = step.pointer(Share._fields.index("pool"))
-    has_pool = Variable(word(fn, 0) != 0)
-    with when((count > 1) & (loop.helpers > 0) & (_now(fn) >= (pool + _RESTS_UNTIL).word())):
-        has_pool.value = _replace(pool + _TAKEN, 0, 1)
+    """It returns 0, and runs nothing, if the pool is taken or resting."""
+    fn = Function(target, "share", "ptr", "i64", "i64", "ptr", "ptr", returns="i64")
+    step, _, _, frame, walk = pointer_parameters(fn, 5)
+    count, helpers = _word(fn, "%p1"), _word(fn, "%p2")
+    pool = step.pointer(Repeat._fields.index("pool"))
+    with when(_now(fn) < (pool + _RESTS_UNTIL).word()):
+        give_back(fn, word(fn, 0))
+    with when(~_replace(pool + _TAKEN, 0, 1)):
+        give_back(fn, word(fn, 0))
 
-    with when(~has_pool.value):
-        (frame + loop.thread_slot * 8).store(word(fn, 0))
-        for turn in counting(count):
-            _run_turn(walk, step, frame, turn)
-
-    with when(has_pool.value):
-        _start_workers(pool, loop.helpers)
-        threads = at_most(at_most(loop.helpers, (pool + _WORKERS).word()) + 1, count)
-        for offset, value in ((_STEP, step), (_FRAME, frame), (_WALK, walk), (_THREADS, threads)):
-            (pool + offset).store(value)
-        _MACHINES[target.arch].save_mode(pool + _MODE)
-        for number in counting(threads):
-            for offset, k in ((_NEXT_TURN, number), (_END_OF_TURNS, number + 1)):
-                (_seat(pool, number) + offset).store(_quotient(count * k, threads))
-        for number in counting(threads, start=1):
-            _wake(_seat(pool, number), _State.OFFERED)
-        started = _now(fn)
-        fn.call("void", "take_turns", _seat(pool, 0), pool, frame)
-        finished = _now(fn)
-        for number in counting(threads, start=1):
-            _wait_for(_seat(pool, number), (_seat(pool, 0) + _LOCK).pointer())
-        delay = _now(fn) - finished
-        with when(delay > (finished - started) * threads):  # longer than working alone
-            (pool + _RESTS_UNTIL).store(finished + delay * _REST_PER_DELAY)
-        _atomic("xchg", pool + _TAKEN, 0)
+    _start_workers(pool, helpers)
+    threads = at_most(at_most(helpers, (pool + _WORKERS).word()) + 1, count)
+    for offset, value in ((_STEP, step), (_FRAME, frame), (_WALK, walk), (_THREADS, threads)):
+        (pool + offset).store(value)
+    _MACHINES[target.arch].save_mode(pool + _MODE)
+    for number in counting(threads):
+        for offset, k in ((_NEXT_INDEX, number), (_END_INDEX, number + 1)):
+            (_seat(pool, number) + offset).store(_quotient(count * k, threads))
+    for number in counting(threads, start=1):
+        _wake(_seat(pool, number), _State.OFFERED)
+    started = _now(fn)
+    fn.call("void", "run_iterations", _seat(pool, 0), pool, frame)
+    finished = _now(fn)
+    for number in counting(threads, start=1):
+        _wait_for(_seat(pool, number), (_seat(pool, 0) + _LOCK).pointer())
+    delay = _now(fn) - finished
+    with when(delay > (finished - started) * threads):  # longer than working alone
+        (pool + _RESTS_UNTIL).store(finished + delay * _REST_PER_DELAY)
+    _atomic("xchg", pool + _TAKEN, 0)
+    give_back(fn, word(fn, 1))
     return fn
 
 
@@ -171,10 +170,10 @@ def _worker(target: Target) -> Function:
             fn.call("i32", "PyThread_acquire_lock", (seat + _LOCK).pointer(), "i32 1")
         with when(_replace(state, _State.OFFERED, _State.WORKING)):
             _MACHINES[target.arch].load_mode(pool + _MODE)
-            # The caller goes on using its own frame, but only slots that each turn sets afresh.
-            for slot in counting(fields(Share, (pool + _STEP).pointer()).slots):
+            # The caller goes on using its own frame, but only slots that each iteration sets.
+            for slot in counting(repeat_at((pool + _STEP).pointer()).slots):
                 (frame + slot * 8).store((pool + _FRAME).pointer().word(slot))
-            fn.call("void", "take_turns", seat, pool, frame)
+            fn.call("void", "run_iterations", seat, pool, frame)
             with when(_atomic("xchg", state, _State.IDLE) == _State.AWAITED):
                 fn.call("void", "PyThread_release_lock", (_seat(pool, 0) + _LOCK).pointer())
     _atomic("xchg", state, _State.IDLE)
@@ -205,25 +204,19 @@ def _wake(seat: Pointer, state: _State) -> None:
         seat.fn.call("void", "PyThread_release_lock", (seat + _LOCK).pointer())
 
 
-def _take_turns(target: Target) -> Function:
-    fn = Function(target, "take_turns", "ptr", "ptr", "ptr")
+def _run_iterations(target: Target) -> Function:
+    fn = Function(target, "run_iterations", "ptr", "ptr", "ptr")
     seat, pool, frame = pointer_parameters(fn, 3)
     step, walk = (pool + _STEP).pointer(), (pool + _WALK).pointer()
-    loop, number, threads = fields(Share, step), (seat + _NUMBER).word(), (pool + _THREADS).word()
+    loop, number, threads = repeat_at(step), (seat + _NUMBER).word(), (pool + _THREADS).word()
     (frame + loop.thread_slot * 8).store(number)
     for k in counting(number + threads, start=number):
         owner = _seat(pool, k - _quotient(k, threads) * threads)
-        turn = Variable(_atomic("add", owner + _NEXT_TURN, 1))
-        with as_long_as(fn, lambda: turn.value < (owner + _END_OF_TURNS).word()):  # noqa: B023
-            _run_turn(walk, step, frame, turn.value)
-            turn.value = _atomic("add", owner + _NEXT_TURN, 1)
+        index = Variable(_atomic("add", owner + _NEXT_INDEX, 1))
+        with as_long_as(fn, lambda: index.value < (owner + _END_INDEX).word()):  # noqa: B023
+            run_iteration(walk.ref, step, frame, index.value)
+            index.value = _atomic("add", owner + _NEXT_INDEX, 1)
     return fn
-
-
-def _run_turn(walk: Pointer, step: Pointer, frame: Pointer, turn: Vec) -> None:
-    loop = fields(Share, step)
-    (frame + loop.index_slot * 8).store(turn)
-    walk.fn.call("i64", walk.ref, step + 8 * len(Share._fields), step + loop.bytes, frame)
 
 
 def _spin_while(state: Pointer, value: int, yields: bool) -> None:

@@ -1,27 +1,32 @@
 """Generated code that calls Python's and NumPy's C functions, and reads their objects.
 
-This is the only module that knows how an ndarray lies in memory, and it verifies that.
+Only this module knows how an ndarray, a tuple and bytes lie in memory, and it verifies that.
 """
 
 import ctypes
 import importlib
+import struct
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ukernel.codegen.ir import Function, Value
 from ukernel.codegen.jit import Program
-from ukernel.codegen.memory import Pointer
+from ukernel.codegen.memory import Index, Pointer
 from ukernel.codegen.targets import BASELINES, Target
+from ukernel.codegen.values import Vec
+from ukernel.core.window import Window
 from ukernel.host.detection import host_cpu
-from ukernel.replay.records import SPARE
-from ukernel.runtime.watching import WATCHER
+from ukernel.runtime import watching
+from ukernel.runtime.compiler import POISON
 
 _OBJECT = object.__basicsize__
 TYPE = _OBJECT - 8
 DATA, NDIM, SHAPE, STRIDES, _, DTYPE, FLAGS = range(_OBJECT, _OBJECT + 56, 8)
 SCALAR_TYPE, BYTE_ORDER, ITEM_SIZE = _OBJECT, _OBJECT + 10, _OBJECT + 24  # within a dtype
+_LENGTH, _ITEMS, _CONTENTS = _OBJECT, tuple.__basicsize__, bytes.__basicsize__ - 1
 CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400
 FORCE_CAST = 0x10
 BYTES = np.dtype(np.uint8).num
@@ -41,14 +46,51 @@ _NUMPY_FUNCTIONS = {
     "PyArray_SetBaseObject": 282,
 }
 
-_VARIABLES = {
-    "None": id(None),
-    "tuple": id(tuple),
-    "ndarray": id(np.ndarray),
-    "out": id(OUT := sys.intern("out")),
-    "watcher": ctypes.addressof(WATCHER),
-    "spare": ctypes.addressof(SPARE),
+
+def keep_for_ever(value: object) -> None:
+    """Never free an object. Native code holds it by address, and may run late in a shutdown."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+# The objects that generated code compares with or passes on, and the words that it reads.
+_OBJECTS = {
+    "None": None,
+    "tuple": tuple,
+    "ndarray": np.ndarray,
+    "Window": Window,
+    **{name: sys.intern(name) for name in ("out", "window", "words")},
 }
+_WORDS = {
+    "watcher": watching.WATCHER,
+    "poison": POISON,
+    "spare": ctypes.c_void_p(0),  # the workspace that the last run has left for the next
+}
+_ADDRESSES = {name: id(value) for name, value in _OBJECTS.items()} | {
+    name: ctypes.addressof(value) for name, value in _WORDS.items()
+}
+keep_for_ever((*_OBJECTS.values(), *_WORDS.values(), watching.HOOKS))
+
+#: The table of those addresses. As symbols they could be out of an instruction's reach: on Windows
+#: for Arm, that is 4 GiB.
+GLOBALS = struct.pack(f"{len(_ADDRESSES)}P", *_ADDRESSES.values())
+
+
+@dataclass(frozen=True)
+class Globals:
+    """`GLOBALS`, as generated code reads it."""
+
+    table: Pointer
+
+    def __getitem__(self, name: str) -> Pointer:
+        return contents(self.table).pointer(list(_ADDRESSES).index(name))
+
+    def is_(self, value: Pointer, name: str) -> Vec:
+        """Whether an object is the one of this name."""
+        return value.number() == self[name].number()
+
+    def is_type_of(self, value: Pointer, name: str) -> Vec:
+        """Whether an object's type is exactly the one of this name."""
+        return self.is_((value + TYPE).pointer(), name)
 
 
 def baseline() -> Target:
@@ -59,21 +101,10 @@ def baseline() -> Target:
 def program(*functions: Function) -> Program:
     """These functions, linked with what they call, and never freed."""
     called = {name for fn in functions for name in fn.declarations}
-    names = {name for name in called if name.startswith("Py") or name in (YIELD, *_VARIABLES)}
+    names = {name for name in called if name.startswith("Py") or name == YIELD}
     linked = Program(*functions, imports={name: _address_of(name) for name in names})
     keep_for_ever(linked)
     return linked
-
-
-def keep_for_ever(value: object) -> None:
-    """For what native code may still use late in the interpreter's shutdown."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-
-
-def variable(fn: Function, name: str) -> Pointer:
-    """The address of one of `_VARIABLES`. It is linked in, so that the code itself holds none."""
-    fn.declarations[name] = f"@{name} = external global i8"
-    return Pointer(fn, f"@{name}")
 
 
 def call(fn: Function, name: str, *arguments: Value | str) -> Pointer:
@@ -81,9 +112,41 @@ def call(fn: Function, name: str, *arguments: Value | str) -> Pointer:
     return Pointer(fn, fn.call("ptr", name, *arguments))
 
 
+def item(values: Pointer, index: Index) -> Pointer:
+    """A borrowed reference to a tuple's item."""
+    return (values + _ITEMS).pointer(index)
+
+
+def length(values: Pointer) -> Vec:
+    """The length of a tuple or of bytes."""
+    return (values + _LENGTH).word()
+
+
+def contents(data: Pointer) -> Pointer:
+    """Where the data of a bytes object starts."""
+    return data + _CONTENTS
+
+
+def owned(value: Pointer) -> Pointer:
+    """A new reference to an object."""
+    value.fn.call("void", "Py_IncRef", value)
+    return value
+
+
+def release(value: Pointer) -> None:
+    """Give up a reference. A null pointer is ignored."""
+    value.fn.call("void", "Py_DecRef", value)
+
+
+def object_at(address: Vec) -> Pointer:
+    """An object of Python's, which no other pointer in the generated code was derived from."""
+    return Pointer(address.fn, address.fn.emit(f"inttoptr i64 {address.ref} to ptr"))
+
+
 def layout_is_as_assumed() -> bool:
-    """Whether NumPy's objects have their fields where the generated code reads them."""
+    """Whether the objects that generated code reads have their fields where it expects."""
     probe = np.zeros((3, 10), np.dtype("i2").newbyteorder())[:, 1::2]
+    pair, data = (None, probe), bytes(range(1, 10))
 
     def read(address: int, kind: Any = ctypes.c_ssize_t) -> Any:
         return kind.from_address(address).value
@@ -92,7 +155,10 @@ def layout_is_as_assumed() -> bool:
         return int(read(id(array) + FLAGS, ctypes.c_int) & (CONTIGUOUS | ALIGNED | WRITEABLE))
 
     return bool(  # in this order, so that no pointer is followed before its neighbours are known
-        np.ndarray.__basicsize__ >= FLAGS + 4
+        (read(id(pair) + _LENGTH), read(id(data) + _LENGTH)) == (len(pair), len(data))
+        and read(id(pair) + _ITEMS + 8) == id(probe)
+        and ctypes.string_at(id(data) + _CONTENTS, len(data)) == data
+        and np.ndarray.__basicsize__ >= FLAGS + 4
         and read(id(probe) + TYPE) == id(np.ndarray)
         and read(id(probe) + DATA) == probe.ctypes.data
         and read(id(probe) + NDIM, ctypes.c_int) == 2
@@ -108,8 +174,6 @@ def layout_is_as_assumed() -> bool:
 
 
 def _address_of(name: str) -> int:
-    if name in _VARIABLES:
-        return _VARIABLES[name]
     if name not in _NUMPY_FUNCTIONS:
         library = ctypes.CDLL(_SYSTEM) if name == YIELD else ctypes.pythonapi
         return ctypes.cast(library[name], ctypes.c_void_p).value or 0

@@ -1,65 +1,99 @@
-"""The words in which a recorded call is handed to the entry.
+"""The layout of a recorded call, as `planning/recording.py` writes it and the entry reads it.
 
-A record is `(words, function, template, label, keepalive)`. Its words are a `Header`, an
-`Expected` for each argument, a `Made` for each array to make, and the tape's guards
-and body.
+A record's words are a `Header`, an `Expected` for each argument, a `Made` for each array to make,
+and then the tape's prologue and body. Each field is one int64.
 """
 
-import ctypes
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Generic, NamedTuple
 
-#: The array of bytes that the last run has left for the next.
-SPARE = ctypes.c_void_p(0)
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(SPARE))  # runs may come late in a shutdown
+from ukernel.codegen.memory import Pointer
+from ukernel.codegen.values import Vec
+from ukernel.replay.python import Globals
+from ukernel.replay.walker import Field
 
 MAX_ARRAYS = 64
+#: What a `Made` array is based on, where that is not one of the call's own arrays.
 ALLOCATED, ON_THE_TEMPLATE = -1, -2
+NO_WINDOW = -1
 
 
-class Header(NamedTuple):
-    """`made` to `end` are offsets in bytes. `memory` and `elements` are operands of the tape."""
+class Header(NamedTuple, Generic[Field]):
+    """What kind of call a record serves, and where its parts are."""
 
-    arguments: Any
-    given_outputs: Any
-    new_outputs: Any
-    views: Any  # the arguments of a Python function
-    is_python: Any
-    returns_scalars: Any
-    memory: Any
-    elements: Any
-    made: Any
-    guards: Any
-    body: Any
-    end: Any
+    arguments: Field
+    given_outputs: Field
+    #: The number of the window's axes, or `NO_WINDOW`. Its words go to `window_slot` on.
+    window_axes: Field
+    window_slot: Field
+    new_outputs: Field
+    #: The number of arguments of the Python function, if the record `is_python`.
+    views: Field
+    is_python: Field
+    returns_scalars: Field
+    #: Two operands of the tape: the workspace's bytes, and the largest array's elements.
+    workspace: Field
+    elements: Field
+    #: The offsets in bytes of the record's parts.
+    made: Field
+    prologue: Field
+    body: Field
+    end: Field
 
 
-class Expected(NamedTuple):
-    """One argument. Its address goes to `slot`, and its shape and strides to those that follow.
+class Expected(NamedTuple, Generic[Field]):
+    """One argument. Its address goes to `slot`, and an array's shape and strides to those after it.
 
     A number is converted to `dtype`, if it is between the float64s `lowest` and `highest`.
     `may_be` has a bit for each output that may be this very array.
     """
 
-    type: Any
-    slot: Any
-    scalar_type: Any = 0
-    byte_order: Any = 0
-    ndim: Any = 0
-    flags_tested: Any = 0
-    flags: Any = 0
-    may_be: Any = 0
-    dtype: Any = 0
-    lowest: Any = 0
-    highest: Any = 0
+    type: Field
+    slot: Field
+    scalar_type: Field
+    byte_order: Field
+    ndim: Field
+    flags_tested: Field
+    flags: Field
+    may_be: Field
+    dtype: Field
+    lowest: Field
+    highest: Field
 
 
-class Made(NamedTuple):
+#: An `Expected` with every field 0, in which to replace those that apply.
+BLANK = Expected(*[0] * len(Expected._fields))
+
+
+class Made(NamedTuple, Generic[Field]):
     """A new output or a view, followed by the operands of its shape and strides.
 
     `base` is a position among the arguments and outputs. With no `dtype`, that array itself serves.
+    A new output's address goes to `slot`.
     """
 
-    base: Any
-    dtype: Any = 0
-    ndim: Any = 0
-    slot: Any = 0
+    base: Field
+    dtype: Field
+    ndim: Field
+    slot: Field
+
+
+@dataclass(frozen=True)
+class Replay:
+    """One call and one record, as generated code sees them.
+
+    `objects` are the call's arguments, then its outputs, then any views that are made of them.
+    """
+
+    record: Pointer
+    words: Pointer
+    header: Header[Vec]
+    objects: Pointer
+    frame: Pointer
+    known: Globals
+
+    def walk(self, start: Vec, end: Vec) -> Vec:
+        """Interpret the words between two offsets, and say whether every guard held."""
+        fn = self.words.fn
+        passed = fn.call("i64", "walk", self.words + start, self.words + end, self.frame)
+        return Vec(fn, "int64", None, passed) != 0

@@ -1,42 +1,57 @@
-"""The generated interpreter of tapes. Its slots are a frame of int64 words.
+"""The generated interpreter of tapes. A tape's slots are a frame of int64 words.
+
+Each instruction is a row of words:
 
 arithmetic, guards:  op, slot, a, b
 CALL:                op, bytes, function, data, addresses, dims, the operands of all three lists
-REPEAT:              op, bytes, count, index slot, the instructions inside
-SHARE:               the fields of `Share`, then the instructions inside
+REPEAT:              the fields of `Repeat`, then the instructions inside
+BRANCH:              op, bytes, condition; if that is 0, so many bytes are skipped
+SELECT:              op, bytes, condition, a, b, slot
 READ:                op, bytes, address, slot
 """
 
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from ukernel.codegen.control import Variable, as_long_as, counting, give_back, when
 from ukernel.codegen.ir import Function
-from ukernel.codegen.memory import Pointer, pointer_parameters, stack, word
+from ukernel.codegen.memory import Pointer, choose, pointer_parameters, stack, word
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec, where
-from ukernel.core.sizes import Op
+from ukernel.core.sizes.nodes import Op
+
+#: A field of an instruction or a record: an int where it is written, a `Vec` where it is read.
+Field = TypeVar("Field")
 
 MAX_SLOTS = 2048
 MAX_OPERANDS = 512  # of one call
+_CALL_HEAD = 6  # words before a call's operands
 
 
-class Share(NamedTuple):
-    """A loop for the pool. `slots` are those that a worker copies before it starts."""
+class Repeat(NamedTuple, Generic[Field]):
+    """A loop. Up to `helpers` workers may share it, each with a copy of the first `slots`.
 
-    op: Any
-    bytes: Any
-    count: Any
-    index_slot: Any
-    thread_slot: Any
-    slots: Any
-    helpers: Any
-    function: Any
-    pool: Any
+    `count` and `helpers` are operands. `share` and `pool` are the addresses from `pool.addresses`.
+    """
+
+    op: Field
+    bytes: Field
+    count: Field  # type: ignore[assignment]
+    index_slot: Field
+    thread_slot: Field
+    slots: Field
+    helpers: Field
+    share: Field
+    pool: Field
 
 
-def fields(record: Any, words: Pointer) -> Any:
-    """A named tuple of the words at an address."""
-    return record._make(words.word(index) for index in range(len(record._fields)))
+def words_at(address: Pointer, names: tuple[str, ...]) -> list[Vec]:
+    """A word for each of a named tuple's fields."""
+    return [address.word(index) for index in range(len(names))]
+
+
+def repeat_at(step: Pointer) -> Repeat[Vec]:
+    """The fields of the loop at this address."""
+    return Repeat(*words_at(step, Repeat._fields))
 
 
 def operand(frame: Pointer, tagged: Vec) -> Vec:
@@ -45,11 +60,15 @@ def operand(frame: Pointer, tagged: Vec) -> Vec:
     return where(is_slot, frame.word(where(is_slot, tagged >> 1, 0)), tagged >> 1)
 
 
-def walk(target: Target) -> Function:
-    """`walk(first instruction, end, frame)`, which returns 0 if a guard fails."""
+def functions(target: Target) -> list[Function]:
+    """`walk(first instruction, end, frame)`, which returns 0 if a guard fails, and its helper."""
+    return [_walk(target), _call(target)]
+
+
+def _walk(target: Target) -> Function:
     fn = Function(target, "walk", "ptr", "ptr", "ptr", returns="i64")
     first, end, frame = pointer_parameters(fn, 3)
-    lists, cursor = stack(fn, 8 * MAX_OPERANDS), Variable(first)
+    cursor = Variable(first)
     with as_long_as(fn, lambda: cursor.value.number() < end.number()):
         step = cursor.value
         op, a = step.word(0), operand(frame, step.word(2))
@@ -57,45 +76,71 @@ def walk(target: Target) -> Function:
             _compute(op, a, operand(frame, step.word(3)), frame + step.word(1) * 8)
             cursor.value = step + 32
         with when(op >= Op.CALL):
-            cursor.value = following = step + step.word(1)
+            cursor.value = step + step.word(1)
             with when(op == Op.CALL):
-                _call(step, frame, lists)
+                fn.call("void", "call_step", step, frame)
             with when(op == Op.REPEAT):
-                for turn in counting(a):
-                    (frame + step.word(3) * 8).store(turn)
-                    fn.call("i64", "walk", step + 32, following, frame)
-            with when(op == Op.SHARE):
-                share = step.pointer(Share._fields.index("function"))
-                fn.call("void", share.ref, step, a, frame, "ptr @walk")
+                _repeat(step, a, frame)
+            with when(op == Op.BRANCH):
+                cursor.value = choose(a != 0, step + 24, cursor.value)
+            with when(op == Op.SELECT):
+                chosen = operand(frame, where(a != 0, step.word(3), step.word(4)))
+                (frame + step.word(5) * 8).store(chosen)
             with when(op == Op.READ):
-                lists.store(a)  # by way of memory, so that no integer is turned into a pointer
-                (frame + step.word(3) * 8).store(lists.pointer().word())
+                result = frame + step.word(3) * 8
+                result.store(a)  # by way of memory, so that no integer is turned into a pointer
+                result.store(result.pointer().word())
     give_back(fn, word(fn, 1))
     return fn
 
 
 def _compute(op: Vec, a: Vec, b: Vec, result: Pointer) -> None:
     fn = op.fn
-    with when(op < Op.DIVIDE):
-        extreme = where((a < b) == (op == Op.LEAST), a, b)
+    with when(op < Op.LESS):
+        extreme = where((a < b) == (op == Op.MIN), a, b)
         linear = where(op == Op.ADD, a + b, where(op == Op.SUBTRACT, a - b, a * b))
-        result.store(where(op < Op.LEAST, linear, extreme))
-    with when(op == Op.DIVIDE):
-        result.store(a // b)  # b may be 0, among the sizes of a loop that never runs
+        result.store(where(op < Op.MIN, linear, extreme))
     with when(op > Op.DIVIDE):
         as_equal = (a == b) == (op == Op.REQUIRE_EQUAL)
         in_order = (a < b) | ((a == b) & (op == Op.REQUIRE_AT_MOST))
         with when(~where(op < Op.REQUIRE_LESS, as_equal, in_order)):
             give_back(fn, word(fn, 0))
+    with when(op == Op.DIVIDE):
+        result.store(a // b)  # b may be 0, among the sizes of a loop that never runs
+    with when((op == Op.LESS) | (op == Op.EQUAL)):
+        result.store(where(where(op == Op.LESS, a < b, a == b), word(fn, 1), 0))
 
 
-def _call(step: Pointer, frame: Pointer, lists: Pointer) -> None:
-    count = (step.word(1) >> 3) - 6
+def _repeat(step: Pointer, count: Vec, frame: Pointer) -> None:
+    fn, loop = step.fn, repeat_at(step)
+    helpers, left = operand(frame, loop.helpers), Variable(count)
+    with when((count > 1) & (helpers > 0)):
+        share = step.pointer(Repeat._fields.index("share"))
+        was_shared = fn.call("i64", share.ref, step, count, helpers, frame, "ptr @walk")
+        left.value = where(Vec(fn, "int64", None, was_shared) != 0, 0, count)
+    (frame + loop.thread_slot * 8).store(word(fn, 0))
+    for index in counting(left.value):
+        run_iteration("walk", step, frame, index)
+
+
+def run_iteration(walk: str, step: Pointer, frame: Pointer, index: Vec) -> None:
+    """Run the inside of the loop at `step` once. `walk` names the interpreter, or points to it."""
+    loop = repeat_at(step)
+    (frame + loop.index_slot * 8).store(index)
+    step.fn.call("i64", walk, step + 8 * len(Repeat._fields), step + loop.bytes, frame)
+
+
+def _call(target: Target) -> Function:
+    """It is apart from `walk`, so that nested loops do not each have its lists on the stack."""
+    fn = Function(target, "call_step", "ptr", "ptr")
+    step, frame = pointer_parameters(fn, 2)
+    lists, count = stack(fn, 8 * MAX_OPERANDS), (step.word(1) >> 3) - _CALL_HEAD
     for k in counting(count):
-        (lists + k * 8).store(operand(frame, step.word(k + 6)))
+        (lists + k * 8).store(operand(frame, step.word(k + _CALL_HEAD)))
     callee = lists + count * 8  # by way of memory, so that no integer is turned into a pointer
     callee.store(operand(frame, step.word(2)))
     (callee + 8).store(operand(frame, step.word(3)))
     dims = lists + step.word(4) * 8
     steps = dims + step.word(5) * 8
-    step.fn.call("void", callee.pointer(0).ref, lists, dims, steps, callee.pointer(1))
+    fn.call("void", callee.pointer(0).ref, lists, dims, steps, callee.pointer(1))
+    return fn

@@ -4,13 +4,16 @@ The framework works without a compiler: native loops then run through NumPy's it
 refused, and there is no fast path. `core/toolchain.py` has the part that selection needs.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, TypeAlias, cast
 
 from ukernel.core.cpu import Cpu
 from ukernel.core.problem import Problem
+from ukernel.core.sizes.tape import Tape
 from ukernel.core.toolchain import toolchain
-from ukernel.process.lock import built_once, imported
+from ukernel.process.lock import BUILD_LOCK, built_once, imported
 from ukernel.runtime.cores import Dimensions
 from ukernel.runtime.fast_path import FastPath, NoFastPath, Recording
 from ukernel.runtime.prepared import NativeLoop
@@ -18,6 +21,9 @@ from ukernel.runtime.runners import Runner, Terms
 from ukernel.runtime.watching import Label
 
 Plan: TypeAlias = Callable[..., None]
+
+#: How many `poisoned_workspaces` are open. Generated code reads it when it takes a workspace.
+POISON = ctypes.c_int64(0)
 
 
 class Compiler(Protocol):
@@ -29,8 +35,8 @@ class Compiler(Protocol):
     def can_record(self, operands: int) -> bool:
         """Whether the fast path can take a call with so many inputs and outputs."""
 
-    def recording(self, threads: int) -> Recording:
-        """A new recording of a call that may use so many threads."""
+    def recording(self, threads: int, tape: Tape) -> Recording:
+        """A new recording, on this tape, of a call that may use so many threads."""
 
     def runner(self, terms: Terms, plan: Plan, keepalive: object, label: Label) -> Runner:
         """The runner for a plan."""
@@ -46,7 +52,7 @@ class Compiler(Protocol):
         """The plan that runs a loop with core dimensions over a batch."""
 
     def precompile_loop(self, loop: NativeLoop, problem: Problem, threads: int) -> None:
-        """Build what an elementwise loop's plan may need on arrays in C order."""
+        """Build what an elementwise loop needs to run on contiguous arrays of one fixed shape."""
 
 
 @built_once
@@ -61,3 +67,18 @@ def new_fast_path() -> FastPath:
     """A fast path with no records, which declines every call if there is no compiler."""
     found = compiler()
     return found.fast_path() if found else NoFastPath()
+
+
+@contextlib.contextmanager
+def poisoned_workspaces() -> Iterator[None]:
+    """Fill every run's workspace with bytes of 0xFF first, in all threads and for all kernels.
+
+    That is NaN in every float dtype, so a plan that reads what it has not written is found out.
+    """
+    with BUILD_LOCK:
+        POISON.value += 1
+    try:
+        yield
+    finally:
+        with BUILD_LOCK:
+            POISON.value -= 1

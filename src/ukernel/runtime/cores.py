@@ -154,7 +154,7 @@ class Cores:
         """The operands with one batch shape, and then their core dimensions."""
         if not self.signature:
             shape = outputs[0].shape or (1,)
-            return [x if x.shape == shape else x.broadcast_to(shape) for x in (*inputs, *outputs)]
+            return [x.broadcast_to(shape) for x in (*inputs, *outputs)]
         arranged = []
         for position, names in enumerate(self.dimensions(len(inputs), len(outputs))):
             array = [*inputs, *outputs][position]

@@ -1,20 +1,20 @@
-"""A prepared row, run on any arrays that fit its problem: checks, then copies, then the runner.
+"""A prepared implementation, run on any arrays that fit its problem.
 
-A call that needs no copy is recorded, and the cheap call takes any like it from then on.
+`configure` gives the fast path tapes for the operands as they were described. Any other call comes
+here, to be checked. If it needs no copy it is recorded, and the fast path takes any like it from
+then on. Otherwise the runner runs it, on copies where need be.
 """
 
-import dataclasses
-import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, cast
+import functools
+from collections.abc import Sequence
+from typing import TypeAlias, cast
 
 import numpy as np
 
 from ukernel.core import tensors
 from ukernel.core.arrays import same_elements
 from ukernel.core.dtypes import Array
-from ukernel.core.errors import BackendError, ValidationError
-from ukernel.core.parameters import outlined
+from ukernel.core.errors import BackendError, ValidationError, summary
 from ukernel.core.problem import Problem
 from ukernel.core.strided import Strided
 from ukernel.core.tensor_info import TensorInfo
@@ -23,100 +23,127 @@ from ukernel.interop.numbers import SCALAR_TYPES, plain_range
 from ukernel.process import float_mode
 from ukernel.registry.implementations import failure_in_prepare
 from ukernel.registry.selection import Selection
-from ukernel.runtime import checks, precompile, watching
+from ukernel.runtime import checks, watching
 from ukernel.runtime.adapters import Site, runner_for
 from ukernel.runtime.compiler import compiler, new_fast_path
 from ukernel.runtime.definition import Definition
-from ukernel.runtime.fast_path import Record, Recording, placeholder
-from ukernel.runtime.prepared import NativeLoop, NeedsContiguous
-from ukernel.runtime.runners import NotRecordable
+from ukernel.runtime.fast_path import Record, Run, placeholder
+from ukernel.runtime.prepared import NativeLoop
+from ukernel.runtime.tracing import (
+    CallTracer,
+    Coverage,
+    Example,
+    Examples,
+    Infos,
+    Scope,
+    described,
+    sized,
+)
 
-Infos: TypeAlias = Sequence[TensorInfo]
+#: What `__reduce__` returns: a function, and the arguments from which it makes the kernel again.
+Reduced: TypeAlias = tuple[object, ...]
 
-
-@dataclasses.dataclass(frozen=True)
-class Scope:
-    """Which calls, besides the one at hand, a record is to cover.
-
-    `any_size` opens the sizes that the problem fixes. `outputs_for(inputs, out)` checks the
-    operands' descriptions. `narrower` has, by input, the integer dtypes whose numbers belong to
-    another kernel. `add_arguments` adds any that follow the inputs.
-    """
-
-    outputs_for: Callable[[Infos, Infos], Infos]
-    any_size: bool = False
-    narrower: Mapping[int, Sequence[str]] = dataclasses.field(default_factory=dict)
-    add_arguments: Callable[[Recording], None] = lambda recording: None
+_MAX_AXES_RECORDED = 192  # of all operands; each takes two of the frame's slots
 
 
 class Execution:
-    """`reduced` is how it is pickled: as the arguments from which to select again."""
+    """What a kernel runs through. It is pickled as `reduced`, so that it selects again."""
 
     def __init__(
         self,
         definition: Definition,
         selection: Selection,
         threads: int,
-        reduced: Any,
+        reduced: Reduced,
         label: watching.Label,
     ) -> None:
         self._definition, self._problem = definition, selection.problem
         self._threads, self._reduced, self._label = threads, reduced, label
-        self._is_open = any(None in info.shape for info in self._problem.inputs)
         site = Site(selection.chosen(), selection.problem, definition.cores, label)
         self.prepared = _prepare(site, definition.as_prepared(selection.problem_for_chosen))
         self._runner = runner_for(self.prepared, site)
         self.assembly = self._runner.terms.assembly
-        # An elementwise row that divides its own work also broadcasts for itself.
+        self._is_elementwise = site.is_elementwise
+        # An elementwise implementation that divides its own work also broadcasts for itself.
         is_as_given = site.is_elementwise and self._runner.terms.own_axes is not None
-        self._cores = None if is_as_given else definition.cores
+        cores = None if is_as_given else definition.cores
+        self._tracer = CallTracer(definition, self._problem, self._runner, cores, threads, label)
+        self._is_open = self._tracer.is_open
         self._entry = new_fast_path()
+        self._configured: Examples | None = None
+        #: What `configure` made of the runs without a window.
+        self.coverage = Coverage(obstacle="it does not run as native code")
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         return self._reduced
 
-    def entry(self) -> Callable[..., Any]:
+    def entry(self) -> Run:
         """The quickest way in to `run`."""
         return self._entry.function(self.run)
 
-    def precompile(self, values: Sequence[Any], out: Any) -> None:
-        """Build the code for every size. Arrays among these show the layout that is to come."""
+    def precompile(self, values: Sequence[object], out: object) -> None:
+        """Trace the plan for every size. Arrays and numbers among these show what is to come."""
         problem, native = self._problem, compiler()
-        if native is None or not self._runner.is_native:
+        if native is None or not self._runner.is_native or not self._has_room_in_a_record():
             return
-        is_a_loop = type(self.prepared) is NativeLoop and self._cores and not self._cores.signature
-        if is_a_loop and all(x.contiguous for x in problem.operands):
+        given = [*values, *[None] * len(problem.inputs)]
+        outputs = [x if _is_strided(x) else None for x in checks.listed_outputs(out)]
+        self._configured = call = Examples(
+            inputs=list(map(_example, problem.inputs, given)),
+            outputs=outputs if any(x is not None for x in outputs) else (),
+        )
+        if type(self.prepared) is NativeLoop and self._is_one_call_of(self.prepared):
             native.precompile_loop(self.prepared, problem, self._threads)
+            self.coverage = Coverage(tapes=1)
             return
-        count, samples = len(problem.inputs), []
-        arrays = [*[*values, *[None] * count][:count], *checks.listed_outputs(out)]
-        stated = [
-            n for x in outlined(problem.params).values() if type(x) is np.ndarray for n in x.shape
-        ]
-        for infos in precompile.spanning(problem.inputs, stated, lambda x: self._inferred(x, ())):
-            laid_out = list(itertools.starmap(_laid_out, itertools.zip_longest(infos, arrays)))
-            inputs, outputs = laid_out[:count], laid_out[count:]
-            if any(x.size for x in outputs):
-                whole = [(0, size) for size in outputs[0].shape]
-                samples.append((self._arranged(inputs, outputs), whole))
-        self._runner.precompile(samples, self._threads)
+        self.coverage = self._tracer.record_every_size(call)
+        if not self.coverage.tapes and not call.outputs:  # it may be `out` that gives the sizes
+            self._configured = call._replace(outputs=[None] * len(problem.outputs))
+            with_out = self._tracer.record_every_size(self._configured)
+            self.coverage = with_out if with_out.tapes else self.coverage
+        self._entry.add_permanent(*self.coverage.records)
+        if call.outputs:
+            self._entry.add_permanent(
+                *self._tracer.record_every_size(Examples(call.inputs)).records
+            )
+        if self._is_open:
+            _ = self.window_coverage
 
-    def window(self, *values: Any) -> Window:
-        """The whole of the work for these inputs."""
+    @functools.cached_property
+    def window_coverage(self) -> Coverage:
+        """The same for the runs on a window. Reading it traces them."""
+        if self._configured is None or not self.coverage.tapes:
+            return self.coverage
+        try:
+            with float_mode.standard(), watching.compiling(self._label):
+                found = self._tracer.record_every_size(self._configured._replace(has_window=True))
+        except Exception as error:  # if it is no artefact of open sizes, a run will raise it
+            return Coverage(obstacle=summary(error))
+        self._entry.add_permanent(*found.records)
+        return found
+
+    def window(self, *values: object) -> Window:
+        """The whole of the work for these inputs.
+
+        A kernel for one shape traces its windows here, since most such kernels never have any.
+        """
         if not values and not self._is_open:
-            return self._whole(_sized(self._problem.output))
-        return self._whole(_sized(self._outputs_for(checks.fit_inputs(self._problem, values))[0]))
+            output = self._problem.output
+        else:
+            output = self._outputs_for(checks.fit_inputs(self._problem, values))[0]
+        _ = self.window_coverage
+        return self._whole(sized(output))
 
     @tensors.untraced
-    def run(self, *values: Any, out: Any = None, window: Window | None = None) -> Any:
+    def run(self, *values: object, out: object = None, window: Window | None = None) -> object:
         """Check the arrays and run. See `Kernel`."""
         inputs = checks.fit_inputs(self._problem, values)
         given = [] if out is None else checks.fit_outputs(self._problem.outputs, out)
         self._definition.require_aligned(values, out, self._problem.params)
-        if window is not None and out is None:
-            raise ValidationError("window= needs out=, for the other windows to write to as well")
+        if window is not None:
+            window = self._checked_window(window, inputs, given)
         try:
-            result = None if window is not None else self._run_cheaply(values, inputs, given)
+            result = self._run_on_the_fast_path(values, inputs, given, window)
             if result is None:
                 started = watching.clock() if watching.is_on else None
                 result = self._run_in_python(inputs, given, window)
@@ -127,113 +154,97 @@ class Execution:
             raise
         return result if out is None else checks.as_returned(out)
 
-    def record(self, values: Sequence[Any], given: Sequence[Array], scope: Scope) -> Record | None:
+    def record(
+        self, values: Sequence[Example], given: Sequence[Array], scope: Scope
+    ) -> Record | None:
         """A record of a call that `can_record`, unless it needs Python's help."""
-        native = compiler()
-        assert native is not None
-        recording, problem = native.recording(self._threads), self._problem
-        try:
-            inputs = [self._argument(recording, k, x, scope) for k, x in enumerate(values)]
-            scope.add_arguments(recording)
-            outputs = [
-                recording.array(array, _may_vary(info, scope), is_output=True)
-                for array, info in zip(given, problem.outputs, strict=False)
-            ]
-            described = list(map(_as_traced, problem.inputs, inputs, values))
-            out = list(map(_as_traced, problem.outputs, outputs, given))
-            try:
-                infos = scope.outputs_for(described, out)
-            except Exception:  # it passed on real sizes, so it does what only an int allows
-                return None
-            with float_mode.standard(), watching.compiling(self._label):
-                self._trace(recording, inputs, outputs, infos)
-            return recording.finish(
-                self._runner.terms.in_place, self._definition.scalars, self._label
-            )
-        except (NotRecordable, NeedsContiguous):
-            return None
+        return next(iter(self._tracer.record(Examples(values, given), scope)), None)
 
-    def _run_cheaply(self, values: Sequence[Any], inputs: list[Array], given: list[Array]) -> Any:
-        out, result = tuple(given) or None, None
-        has_numbers = any(type(value) in SCALAR_TYPES for value in values)
-        pairs = zip(values, inputs, strict=True)
-        with_numbers = [value if type(value) in SCALAR_TYPES else array for value, array in pairs]
-        forms = [with_numbers, inputs] if has_numbers else [inputs]
-        for arguments in forms:
-            if (result := self._entry.attempt(*arguments, out=out)) is not None:
-                return result
-        self._outputs_for(inputs, given)  # the errors come from real sizes
-        for arguments in forms if self.can_record(inputs, given) and self._entry.has_room() else ():
-            if record := self.record(arguments, given, Scope(self._inferred)):
-                self._entry.add(record)
-                return self._entry.attempt(*arguments, out=out)
-        return None
-
-    def _run_in_python(self, inputs: list[Array], given: list[Array], window: Window | None) -> Any:
-        infos = self._outputs_for(inputs, given)
-        shapes = list(map(_sized, infos))
-        whole = self._whole(shapes[0])
-        work = whole if window is None else checks.fit_window(window, whole, inputs, given)
-        sources = [Strided.of(x.copy() if self._overlaps(x, given) else x) for x in inputs]
-        if not given and all(x.dtype.isnative and x.flags.aligned for x in inputs):
-            stand_ins = [
-                Strided.packed(0, *pair) for pair in zip(shapes, _dtypes(infos), strict=True)
-            ]
-            if arrays := self._for_making(sources, stand_ins):
-                blanks = map(placeholder, shapes, _dtypes(infos))
-                return self._runner.make(*[x.array() for x in arrays[: len(inputs)]], *blanks)
-
-        outputs = given or list(map(np.empty, shapes, _dtypes(infos)))
-        if work.size or (window is None and any(array.size for array in outputs)):
-            arrays = self._arranged(sources, list(map(Strided.of, outputs)))
-            self._runner.run(arrays, work, self._threads if window is None else 1)
-        results = [x[()] if self._definition.scalars and not x.ndim else x for x in outputs]
-        return results[0] if len(results) == 1 else tuple(results)
-
-    def _trace(
-        self, recording: Recording, inputs: list[Strided], outputs: list[Strided], infos: Infos
-    ) -> None:
-        if not outputs:
-            stand_ins = [Strided.packed(0, _sized(info), info.dtype) for info in infos]
-            if arrays := self._for_making(inputs, stand_ins):
-                return self._runner.record(recording, arrays)
-            outputs = [recording.new_output(x.shape, x.dtype) for x in stand_ins]
-        if any(array.size for array in outputs):
-            recording.window = [(0, size) for size in outputs[0].shape]
-            self._runner.record(recording, self._arranged(inputs, outputs))
-        return None
-
-    def _for_making(self, inputs: list[Strided], stand_ins: list[Strided]) -> list[Strided]:
-        """The arranged arrays, if the row's own results can serve as these outputs; else none."""
-        if not self._runner.can_make_outputs or not all(x.ndim and x.size for x in stand_ins):
-            return []
-        arrays = self._arranged(inputs, stand_ins)
-        are_as_wanted = all(map(Strided.is_like, arrays[len(inputs) :], stand_ins))
-        return arrays if are_as_wanted and self._runner.makes_outputs(arrays, self._threads) else []
-
-    def can_record(self, values: Sequence[Any], given: Sequence[Array]) -> bool:
+    def can_record(self, values: Sequence[object], given: Sequence[Array]) -> bool:
         """Whether these inputs and outputs can be used as they are, with no copy."""
-        arrays = [value for value in values if type(value) not in SCALAR_TYPES]
-        operands = [*arrays, *given]
+        arrays = [x for x in values if type(x) is np.ndarray]
         return (
-            (native := compiler()) is not None
-            and native.can_record(len(self._problem.operands))
-            and all(
-                type(x) is np.ndarray and x.flags.aligned and x.dtype.isnative for x in operands
-            )
-            and sum(x.ndim for x in operands) <= 128
+            self._has_room_in_a_record()
+            and all(type(x) is np.ndarray or type(x) in SCALAR_TYPES for x in values)
+            and all(type(x) is np.ndarray and _is_plain(x) for x in (*arrays, *given))
             and not any(self._overlaps(array, given) for array in arrays)
             and not any(np.may_share_memory(x, y) for k, x in enumerate(given) for y in given[:k])
         )
 
-    def _argument(self, recording: Recording, position: int, value: Any, scope: Scope) -> Strided:
-        info = self._problem.inputs[position]
-        if type(value) is np.ndarray:
-            return recording.array(value, _may_vary(info, scope))
-        bounds = plain_range(value, info, scope.narrower.get(position, ()))
-        if bounds is None:
-            raise NotRecordable
-        return recording.number(type(value), info.dtype, *bounds)
+    def _has_room_in_a_record(self) -> bool:
+        native, operands = compiler(), self._problem.operands
+        has_few_axes = sum(info.ndim for info in operands) <= _MAX_AXES_RECORDED
+        return native is not None and has_few_axes and native.can_record(len(operands))
+
+    def _is_one_call_of(self, loop: NativeLoop) -> bool:
+        """Such a kernel needs no code but the loop's, and tracing would slow `configure`."""
+        if self._is_open or not self._is_elementwise or loop.constants:
+            return False
+        shape = self._problem.output.shape
+        return all(x.contiguous and x.shape in (shape, ()) for x in self._problem.operands)
+
+    def _checked_window(self, window: object, inputs: list[Array], given: list[Array]) -> Window:
+        if not given:
+            raise ValidationError("window= needs out=, for the other windows to write to as well")
+        whole = self._whole(sized(self._outputs_for(inputs, given)[0]))
+        return checks.fit_window(window, whole, inputs, given)
+
+    def _run_on_the_fast_path(
+        self,
+        values: Sequence[object],
+        inputs: list[Array],
+        given: list[Array],
+        window: Window | None,
+    ) -> object:
+        """The result, if a record fits the call or can be made for it; else `None`."""
+        if window is not None:
+            if not (window.size and self._runner.is_native):
+                return None
+            _ = self.window_coverage
+        if self.coverage.tapes and self._is_open:
+            inputs = [self._as_described(array, given) for array in inputs]
+        forms: list[Sequence[Example]] = [inputs]
+        if any(type(value) in SCALAR_TYPES for value in values):
+            pairs = zip(values, inputs, strict=True)
+            forms.insert(0, [x if type(x) in SCALAR_TYPES else array for x, array in pairs])  # type: ignore[misc]
+        out = tuple(given) or None
+        for arguments in forms:
+            if (result := self._entry.attempt(*arguments, out=out, window=window)) is not None:
+                return result
+        self._outputs_for(inputs, given)  # the errors come from real sizes
+        if not (self.can_record(inputs, given) and self._entry.has_room()):
+            return None
+        for arguments in forms:
+            call = Examples(arguments, given, window is not None, window)
+            if records := self._tracer.record(call):
+                self._entry.add(records[0])
+                return self._entry.attempt(*arguments, out=out, window=window)
+        return None
+
+    def _as_described(self, array: Array, outputs: Sequence[Array]) -> Array:
+        """A contiguous input that must be copied anyway, as one that `configure`'s tapes take."""
+        if array.flags.c_contiguous and (not _is_plain(array) or self._overlaps(array, outputs)):
+            return array.astype(array.dtype.newbyteorder("="))
+        return array
+
+    def _run_in_python(
+        self, inputs: list[Array], given: list[Array], window: Window | None
+    ) -> object:
+        infos = self._outputs_for(inputs, given)
+        shapes, dtypes = list(map(sized, infos)), [info.dtype for info in infos]
+        work = self._whole(shapes[0]) if window is None else window
+        sources = [Strided.of(x.copy() if self._overlaps(x, given) else x) for x in inputs]
+        may_make = not given and all(map(_is_plain, inputs))
+        if may_make and (arrays := self._tracer.arranged_for_making(sources, infos)):
+            blanks = map(placeholder, shapes, dtypes)
+            return self._runner.make(*[x.array() for x in arrays[: len(inputs)]], *blanks)
+
+        outputs = given or list(map(np.empty, shapes, dtypes))
+        if work.size or (window is None and any(array.size for array in outputs)):
+            arrays = self._tracer.arranged(sources, list(map(Strided.of, outputs)))
+            self._runner.run(arrays, work, self._threads if window is None else 1)
+        results = [x[()] if self._definition.scalars and not x.ndim else x for x in outputs]
+        return results[0] if len(results) == 1 else tuple(results)
 
     def _overlaps(self, array: Array, outputs: Sequence[Array]) -> bool:
         """Whether this input must be copied before these outputs are written."""
@@ -243,11 +254,6 @@ class Execution:
             for out in outputs
         )
 
-    def _arranged(self, inputs: list[Strided], outputs: list[Strided]) -> list[Strided]:
-        if self._cores is None:
-            return [*inputs, *outputs]
-        return self._cores.arrange(inputs, outputs, self._problem.params)
-
     def _whole(self, shape: tuple[int, ...]) -> Window:
         return Window.whole(shape, self._runner.terms.axes)
 
@@ -255,45 +261,30 @@ class Execution:
         problem = self._problem
         if not self._is_open:
             return problem.outputs
-        return self._inferred(
-            list(map(_as_traced, problem.inputs, inputs, inputs)),
-            list(map(_as_traced, problem.outputs, given, given)),
+        return self._tracer.outputs_for(
+            list(map(described, problem.inputs, inputs, inputs)),
+            list(map(described, problem.outputs, given, given)),
         )
 
-    def _inferred(self, inputs: Infos, out: Infos) -> Infos:
-        problem = self._problem
-        if not self._is_open:
-            return problem.outputs
-        return self._definition.outputs(inputs, out or problem.outputs, outlined(problem.params))
 
-
-def _prepare(site: Site, problem: Problem) -> Any:
+def _prepare(site: Site, problem: Problem) -> object:
     try:
         return site.implementation.prepare(problem)
     except Exception as error:
         raise failure_in_prepare(site.implementation, problem, error) from error
 
 
-def _laid_out(info: TensorInfo, given: Any) -> Strided:
-    array = Strided.packed(0, info.shape, info.dtype)
-    is_a_model = type(given) is np.ndarray and not given.flags.c_contiguous
-    return dataclasses.replace(array, strides=given.strides) if is_a_model else array
+def _is_plain(array: Array) -> bool:
+    return bool(array.flags.aligned and array.dtype.isnative)
 
 
-def _may_vary(info: TensorInfo, scope: Scope) -> list[bool]:
-    return [scope.any_size or size is None for size in info.shape]
+def _is_strided(value: object) -> bool:
+    return type(value) is np.ndarray and not value.flags.c_contiguous and _is_plain(value)
 
 
-def _as_traced(info: TensorInfo, array: Strided | Array, value: Any) -> TensorInfo:
-    """An operand's description, with the shape of `array` and the layout of `value`."""
-    contiguous = type(value) is not np.ndarray or value.flags.c_contiguous
-    return TensorInfo(array.shape, info.dtype, info.quant, contiguous=contiguous, weak=info.weak)
-
-
-def _dtypes(infos: Infos) -> list[np.dtype[Any]]:
-    return [info.dtype for info in infos]
-
-
-def _sized(info: TensorInfo) -> tuple[int, ...]:
-    """A shape that was inferred from arrays, and so has no unknown size."""
-    return cast("tuple[int, ...]", info.shape)
+def _example(info: TensorInfo, value: object) -> Example:
+    """What was given to `configure`, where it says more than its description does."""
+    if type(value) in SCALAR_TYPES:
+        number = cast("float", value)
+        return None if plain_range(number, info) is None else number
+    return cast("Array", value) if _is_strided(value) else None

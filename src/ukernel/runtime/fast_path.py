@@ -5,17 +5,31 @@ every call.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from ukernel.core.dtypes import Array, DType
 from ukernel.core.sizes import Int
 from ukernel.core.strided import Strided
-from ukernel.core.window import Bounds
+from ukernel.core.tensor_info import Shape
+from ukernel.core.window import Bounds, Window
 
-#: A recorded call. Only the compiler looks inside it.
-Record: TypeAlias = tuple[bytes, Callable[..., Any] | None, Any, object, object]
+#: `run(*inputs, out=None, window=None)`. What it returns depends on the operator.
+Run: TypeAlias = Callable[..., Any]
+
+
+class Record(NamedTuple):
+    """A recorded call. Only the compiler looks inside it."""
+
+    words: bytes
+    #: What the call runs, if that is Python and not the tape's body.
+    function: Callable[..., object] | None
+    template: Array
+    label: object
+    #: All that the words hold by address.
+    keepalive: object
+
 
 TEMPLATE = np.zeros(2, np.complex128)  # enough for one element of any dtype
 TEMPLATE.flags.writeable = False
@@ -31,39 +45,47 @@ class Recording(Protocol):
 
     threads: int
     window: Bounds
-    numbers: Any
+    numbers: Int | None
 
-    def array(self, value: Array, may_vary: Sequence[bool], is_output: bool = False) -> Strided: ...
+    def array(
+        self, shape: Shape, dtype: DType, example: Array | None, is_output: bool = False
+    ) -> Strided: ...
     def number(self, kind: type, dtype: DType, lowest: float, highest: float) -> Strided: ...
     def new_output(self, shape: Sequence[Int], dtype: DType) -> Strided: ...
-    def call_python(self, function: Callable[..., Any], arrays: Sequence[Strided]) -> None: ...
-    def finish(self, in_place: bool, returns_scalars: bool, label: object) -> Record: ...
+    def take_window(
+        self, shape: Sequence[Int], axes: Sequence[int], example: Window | None
+    ) -> None: ...
+    def call_python(self, function: Callable[..., object], arrays: Sequence[Strided]) -> None: ...
+    def finish(self, in_place: bool, returns_scalars: bool, label: object) -> list[Record]: ...
 
 
 class FastPath(Protocol):
     """The records of recent calls, and the functions that replay them."""
 
     @property
-    def attempt(self) -> Callable[..., Any]:
-        """`attempt(*inputs, out=None)` runs and returns the output, or else returns `None`."""
+    def attempt(self) -> Run:
+        """`attempt(*inputs, out=None, window=None)` returns the output, or else `None`."""
 
-    def function(self, on_miss: Callable[..., Any]) -> Callable[..., Any]:
-        """`run(*inputs, out=None)`, which calls `on_miss` where no record fits."""
+    def function(self, on_miss: Run) -> Run:
+        """`run(*inputs, out=None, window=None)`, which calls `on_miss` where no record fits."""
 
     def has_room(self) -> bool:
         """Whether a call that missed should be recorded."""
 
     def add(self, record: Record) -> bool:
-        """Try this record first from now on. Returns whether it is new."""
+        """Try this record before the other recent ones. Returns whether it is new."""
+
+    def add_permanent(self, *records: Record) -> None:
+        """Keep these records for good, and try them first."""
 
 
 class NoFastPath:
     """A `FastPath` that keeps no record, and so declines every call."""
 
-    def attempt(self, *inputs: object, out: object = None) -> None:
+    def attempt(self, *inputs: object, out: object = None, window: object = None) -> None:
         return None
 
-    def function(self, on_miss: Callable[..., Any]) -> Callable[..., Any]:
+    def function(self, on_miss: Run) -> Run:
         return on_miss
 
     def has_room(self) -> bool:
@@ -71,3 +93,6 @@ class NoFastPath:
 
     def add(self, record: Record) -> bool:
         return False
+
+    def add_permanent(self, *records: Record) -> None:
+        pass

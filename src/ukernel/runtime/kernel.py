@@ -44,6 +44,15 @@ class Kernel:
         """All the inferred outputs."""
         return self.problem.outputs
 
+    @property
+    def is_native(self) -> bool:
+        """Whether `run` stays in generated code at every size, for operands as they were described.
+
+        It is false for an implementation in Python, and for a plan that must be traced again for
+        new sizes.
+        """
+        return not self.execution.coverage.obstacle
+
     def window(self, *inputs: Any) -> Window:
         """All the work for these inputs. Split it, and pass each part to `run` as `window=`."""
         return self.execution.window(*inputs)

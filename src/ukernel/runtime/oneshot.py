@@ -29,10 +29,10 @@ from ukernel.registry.selectable import Selectable
 from ukernel.registry.selection import Selection
 from ukernel.runtime.compiler import new_fast_path
 from ukernel.runtime.definition import Definition, model_among
-from ukernel.runtime.execution import Infos, Scope
 from ukernel.runtime.fast_path import FastPath, Recording
 from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.runners import NotRecordable
+from ukernel.runtime.tracing import Infos, Scope
 
 _KEPT = 256
 _KEPT_WITH_ARRAYS = 32  # weights can be megabytes each

@@ -3,9 +3,16 @@
 import ctypes
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from ukernel.core.dtypes import Array
+from ukernel.core.sizes import Int
+from ukernel.core.sizes.tape import Symbol
+
+#: An int, or a ctypes function, pointer or array.
+Address: TypeAlias = "int | ctypes._CData"
+
+_FIRST_PAGE_BYTES = 4096  # no system maps it
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +54,10 @@ class NativeLoop:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "keepalive", (self.keepalive, self.address, self.data))
-        object.__setattr__(self, "address", _address_of("address", self.address))
-        object.__setattr__(self, "data", _address_of("data", self.data))
-        if self.address < 4096:
-            raise ValueError(f"a NativeLoop's address must be a function's; given {self.address}")
+        object.__setattr__(self, "address", function_address(self.address))
+        object.__setattr__(self, "data", address_of("data", self.data))
 
-    def nanoseconds(self, bytes_touched: Any) -> Any:
+    def nanoseconds(self, bytes_touched: Int) -> Int:
         """About how long the loop takes over this much memory, if that is in cache."""
         return bytes_touched * self.cost // 100
 
@@ -99,9 +104,20 @@ class NeedsContiguous(Exception):
     """Raised by a plan, to be traced again on contiguous copies of its arrays."""
 
 
-def _address_of(name: str, value: Any) -> int:
+def address_of(name: str, value: "Address | None") -> int:
+    """A pointer as an int. `name` says what it is, for the error."""
     if value is None or isinstance(value, int):
-        return value or 0
+        return 0 if value is None else value
     if isinstance(value, ctypes.c_void_p | ctypes.Array | ctypes._Pointer | ctypes._CFuncPtr):  # type: ignore[attr-defined]
         return ctypes.cast(value, ctypes.c_void_p).value or 0
-    raise TypeError(f"a NativeLoop's {name} must be an int or a ctypes pointer; given {value!r}")
+    raise TypeError(f"a native loop's {name} must be an int or a ctypes pointer; given {value!r}")
+
+
+def function_address(value: "Address | Symbol") -> int | Symbol:
+    """A function's address as an int, unless it is generated code that is not yet linked."""
+    if isinstance(value, Symbol):
+        return value
+    address = address_of("address", value)
+    if type(address) is int and address < _FIRST_PAGE_BYTES:
+        raise ValueError(f"a native loop's address must be a function's; given {address}")
+    return address

@@ -6,27 +6,28 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, cast
 
 import numpy as np
 
 from ukernel.core import dtypes
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import BackendError
+from ukernel.core.sizes import Int, maybe
 from ukernel.core.strided import Strided
 from ukernel.core.tensors import untraced
 from ukernel.core.window import Bounds, Window
 from ukernel.interop.rounding import convert
-from ukernel.process.threads import MAX_THREADS, share
-from ukernel.runtime import scheduler
+from ukernel.process.threads import CHUNKS_PER_THREAD, MAX_THREADS, share
 from ukernel.runtime.fast_path import Recording
 from ukernel.runtime.prepared import NeedsContiguous
 
-#: Arranged arrays that need not exist, and the window of all their work.
-Sample: TypeAlias = tuple[Sequence[Strided], Bounds]
-
 # A function like the reference makes wide temporaries. In blocks of this size, they stay small.
 _ELEMENTS_PER_BLOCK = 1 << 16
+# The cheapest functions get through this in about 300 µs, which repays starting a thread.
+_BYTES_PER_CHUNK = 16 << 20
+# With this much each, threads take several chunks, so that a slow one holds nobody up.
+_BYTES_PER_FURTHER_CHUNK = 128 << 20
 
 
 class NotRecordable(Exception):
@@ -72,8 +73,13 @@ class Runner(abc.ABC):
     def record(self, recording: Recording, arrays: Sequence[Strided]) -> None:
         """Trace the run. Raises `NeedsContiguous` or `NotRecordable` if Python must take part."""
 
-    def precompile(self, samples: Sequence[Sample], threads: int) -> None:  # noqa: B027
-        """Build all the code that these runs need, and so any run between them."""
+    def cut(self, arrays: Sequence[Strided], bounds: Bounds) -> Sequence[Strided]:
+        """The parts of the arrays that a window covers, unless the implementation cuts them."""
+        for axis, place in self.terms.batch.items() if self.terms.own_axes is None else ():
+            start, stop = bounds[axis]
+            if maybe(stop - start != arrays[-1].shape[place]):
+                arrays = [array.sliced(place, start, stop - start) for array in arrays]
+        return arrays
 
     def run(self, arrays: Sequence[Strided], window: Window, threads: int) -> None:
         """Do the work in `window`."""
@@ -92,10 +98,7 @@ class Runner(abc.ABC):
         """Raises `NeedsContiguous`, before any write, for a layout that the row cannot take."""
 
     def _run_part(self, arrays: Sequence[Strided], window: Window, threads: int) -> None:
-        for axis, place in self.terms.batch.items() if self.terms.own_axes is None else ():
-            start, stop = window.bounds[axis]
-            if stop - start != arrays[-1].shape[place]:
-                arrays = [array.sliced(place, start, stop - start) for array in arrays]
+        arrays = self.cut(arrays, window.bounds)
         try:
             self._run_on_copies(arrays, window, threads, _is_plain)
         except NeedsContiguous:
@@ -148,14 +151,12 @@ class PythonRunner(Runner):
     def run(self, arrays: Sequence[Strided], window: Window, threads: int) -> None:
         count = self._part_count(arrays, threads)
         parts = window.split(count) if count > 1 else [window]
-        sharing = min(threads, scheduler.part_count(_bytes_in(arrays) * self._cost, threads))
+        sharing = min(threads, _chunk_count(_bytes_in(arrays) * self._cost, threads))
         jobs = [functools.partial(self._run_part, arrays, part, threads=1) for part in parts]
         share(jobs, helpers=min(sharing, len(parts), MAX_THREADS) - 1)
 
     def _part_count(self, arrays: Sequence[Strided], threads: int) -> int:
-        return (
-            scheduler.part_count(_bytes_in(arrays) * self._cost, threads) if self.terms.axes else 1
-        )
+        return _chunk_count(_bytes_in(arrays) * self._cost, threads) if self.terms.axes else 1
 
     def _call_on_the_whole(self, *arrays: Array) -> None:
         self._call(*arrays, Window.whole(arrays[self.terms.inputs].shape, self.terms.own_axes))
@@ -269,19 +270,29 @@ def _refuse_a_result(returned: object, outputs: Sequence[Any], label: str) -> No
             )
 
 
-def _bytes_in(arrays: Sequence[Strided]) -> Any:
+def _chunk_count(bytes_touched: Int, threads: int) -> int:
+    """How many chunks to cut a Python function's work into; 1 if sharing it would not pay."""
+    if threads == 1 or bytes_touched < 2 * _BYTES_PER_CHUNK:
+        return 1
+    if bytes_touched < threads * _BYTES_PER_CHUNK:
+        return bytes_touched // _BYTES_PER_CHUNK
+    further = bytes_touched // threads // _BYTES_PER_FURTHER_CHUNK
+    return threads * min(1 + further, CHUNKS_PER_THREAD)
+
+
+def _bytes_in(arrays: Sequence[Strided]) -> Int:
     return sum(array.size * array.itemsize for array in arrays)
 
 
 def _is_plain(array: Strided) -> bool:
-    return bool(array.dtype.isnative and array.source.flags.aligned)
+    return bool(array.dtype.isnative and cast("Array", array.source).flags.aligned)
 
 
 def _is_packed(array: Strided) -> bool:
     return _is_plain(array) and array.is_contiguous and not array.has_split_core
 
 
-def with_the_core_of(array: Strided, copy: Strided) -> Strided:
+def _with_the_core_of(array: Strided, copy: Strided) -> Strided:
     return replace(copy, core=1 if array.has_split_core else array.core, line=array.line)
 
 
@@ -298,4 +309,4 @@ def _copy(array: Strided, is_input: bool, may_repeat: bool) -> Strided:
     copy = array.array().astype(dtype, order="C") if is_input else np.empty(array.shape, dtype)
     if array.has_split_core:
         copy = copy.reshape(*array.shape[: -array.core], math.prod(array.shape[-array.core :]))
-    return with_the_core_of(array, Strided.of(copy))
+    return _with_the_core_of(array, Strided.of(copy))

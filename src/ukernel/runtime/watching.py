@@ -156,7 +156,7 @@ def watch() -> Iterator[Watch]:
 def _set(watches: tuple[Watch, ...]) -> None:
     global _watches, is_on
     _watches, is_on = watches, bool(watches)
-    WATCHER.value = id(_HOOKS) if watches else 0
+    WATCHER.value = id(HOOKS) if watches else 0
 
 
 def clock() -> float:
@@ -203,4 +203,4 @@ def _add(
             activity.compiling += compiling
 
 
-_HOOKS = clock, note
+HOOKS = clock, note

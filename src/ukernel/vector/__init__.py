@@ -51,7 +51,19 @@ from ukernel.codegen.targets import (
 )
 from ukernel.codegen.values import Vec, where
 from ukernel.codegen.views import View
-from ukernel.core.sizes import least, most
+from ukernel.core.sizes import (
+    Bool,
+    Int,
+    estimate,
+    is_open,
+    known,
+    least,
+    maybe,
+    most,
+    negated,
+    select,
+    surely,
+)
 from ukernel.core.strided import Strided
 from ukernel.vector.formula import Formula, Lookup, OfParameters, OfQuantization, Unrolled
 from ukernel.vector.functions.angles import arccos, arcsin, arctan, arctan2
@@ -107,7 +119,9 @@ __all__ = [
     "BYTE_MATRICES",
     "BYTE_TABLES",
     "HALF_ARITHMETIC",
+    "Bool",
     "Formula",
+    "Int",
     "Intrinsic",
     "Lookup",
     "OfParameters",
@@ -145,6 +159,7 @@ __all__ = [
     "cos",
     "cosh",
     "erf",
+    "estimate",
     "exp",
     "exp2",
     "expm1",
@@ -158,10 +173,12 @@ __all__ = [
     "hypot",
     "in_any_order",
     "instruction",
+    "is_open",
     "isnan",
     "join",
     "kept",
     "kernel",
+    "known",
     "lane",
     "lane_numbers",
     "least",
@@ -176,11 +193,13 @@ __all__ = [
     "mask_bits",
     "max",
     "maximum",
+    "maybe",
     "mean",
     "min",
     "minimum",
     "most",
     "nearest",
+    "negated",
     "normal_tail",
     "only_where",
     "over",
@@ -196,6 +215,7 @@ __all__ = [
     "saturating_add",
     "saturating_subtract",
     "scale_by_any_power_of_two",
+    "select",
     "sigmoid",
     "sin",
     "sinh",
@@ -204,6 +224,7 @@ __all__ = [
     "sqrt",
     "stack",
     "sum",
+    "surely",
     "tan",
     "tanh",
     "targets",

@@ -15,6 +15,8 @@ from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec
 from ukernel.core.dtypes import Array, bits, name_of
 from ukernel.core.problem import Problem
+from ukernel.core.sizes import concrete
+from ukernel.core.sizes.tape import Symbol
 from ukernel.process.lock import built_once
 from ukernel.runtime.prepared import NativeLoop
 from ukernel.vector.tracing import naming_the_line, writing
@@ -82,6 +84,7 @@ class Arguments:
 
     def shape_of(self, value: Any) -> tuple[Any, ...]:
         """Take in a value's data, and return its structure, (kind, details...), for `rebuilt`."""
+        value = concrete(value)
         if isinstance(value, Formula):
             shapes = [(name, self.shape_of(item)) for name, item in value.arguments.items()]
             return "formula", value.body, *shapes
@@ -122,11 +125,11 @@ class Compiled:
             self._width *= 2
             self.program = _program(target, self._width, *recipe)
 
-    def loop(self) -> NativeLoop:
-        """The machine code, bound to its data."""
+    def loop(self, function: Symbol | None = None) -> NativeLoop:
+        """The machine code, bound to its data. A plan gives the `function`, to link it later."""
         data = self._arguments.data()
         return NativeLoop(
-            self.program.address(),
+            function or self.program.address(),
             data.ctypes.data if data.size else 0,
             keepalive=(self.program, data, self._arguments.tables),
             constants=tuple(self._arguments.streams),

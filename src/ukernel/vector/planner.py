@@ -1,7 +1,7 @@
 """What a plan of routines is written with."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -11,11 +11,11 @@ from ukernel.codegen.jit import Program
 from ukernel.codegen.targets import Target, best_target
 from ukernel.core import dtypes
 from ukernel.core.problem import Problem
+from ukernel.core.sizes import Bool, Int, surely
 from ukernel.core.strided import Axis, Strided
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.host.detection import host_cpu
 from ukernel.planning.batches import batches, blocks_of
-from ukernel.planning.conditions import Int, surely
 from ukernel.planning.copies import plan_copy
 from ukernel.planning.elementwise import plan_elementwise
 from ukernel.planning.launch import Launch, run_once
@@ -31,24 +31,23 @@ _LARGE_TILE = (1 << 20, 1 << 20)  # a packer that is made for this takes a matri
 class Planner:
     """The first argument of a plan, `plan(planner, *inputs, *outputs)`, which calls routines.
 
-    A plan is traced once for a kind of layout, and is then replayed in generated code. The sizes
-    that it sees are stand-ins for ints: `+ - * // %`, `least` and `most` are recorded, and after
-    a comparison the plan is traced again for a size on its other side. Any other use pins a size.
+    A plan is traced, and is then replayed in generated code. The sizes that it sees are proxies for
+    ints: `+ - * // %`, `least`, `most` and `select` are recorded. `cases` puts a branch on the
+    tape, and after an `if` the plan is traced again for the other side. Any other use pins a size.
 
     `target` is the instruction set, and `threads` the most that may take part. If the row names
     `axes`, it must write only `window`: a (start, stop) for each axis of the first output.
     """
 
-    def __init__(self, launch: Launch, target: Target, links: bool = True) -> None:
+    def __init__(self, launch: Launch, target: Target) -> None:
         self.target, self.threads, self.window = target, launch.threads, launch.window
-        self.programs: list[Program] = []
-        self._launch, self._links = launch, links
+        self._launch = launch
 
-    def repeat(self, count: Int, shared: bool = False) -> Iterator[Any]:
+    def repeat(self, count: Int, shared: Bool = False) -> Iterator[Any]:
         """`for i in planner.repeat(n)` is traced once. `shared` turns may run on any thread."""
         return self._launch.repeat(count, shared)
 
-    def blocks(self, total: Int, size: Int, shared: bool = False) -> Iterator[tuple[Any, Any]]:
+    def blocks(self, total: Int, size: Int, shared: Bool = False) -> Iterator[tuple[Any, Any]]:
         """The same, giving (first, count) for each block of up to `size` among `total` items."""
         return self._launch.blocks(total, size, shared)
 
@@ -72,7 +71,7 @@ class Planner:
         return batches(self._launch, arrays, nanoseconds)
 
     def partition(
-        self, arrays: Sequence[Strided], block: Sequence[Int | None], shared: bool = False
+        self, arrays: Sequence[Strided], block: Sequence[Int | None], shared: Bool = False
     ) -> Iterator[list[Strided]]:
         """Go through the arrays' batch axes in their order, giving each array's part of a block.
 
@@ -84,17 +83,24 @@ class Planner:
         axes = [Axis(arrays[-1].shape[k], tuple(x.strides[k] for x in arrays)) for k in batch]
         return blocks_of(self._launch, arrays, axes, block, shared)
 
-    def is_worth_sharing(self, nanoseconds: Int) -> bool:
+    def is_worth_sharing(self, nanoseconds: Int) -> Bool:
         """Whether work that takes about this long gains from threads."""
         return self._launch.is_worth_sharing(nanoseconds)
 
-    def variant(self, name: str, best: _Variant, *few: _Variant) -> _Variant:
-        """A static argument that depends on sizes, such as lanes. `name` tells it from others.
+    def cases(self, condition: Bool) -> Iterator[bool]:
+        """A branch: `for holds in planner.cases(n < 4)` is traced for each possible side."""
+        return self._launch.cases(condition)
 
-        It is `best`, unless the kernel was configured for open sizes among which that differs.
+    def first_of(self, options: Iterable[tuple[_Variant, Bool]]) -> Iterator[_Variant]:
+        """A chain of branches, which gives the value of the first (value, condition) that holds."""
+        return self._launch.first_of(options)
+
+    def variant(self, name: str, best: _Variant, *few: _Variant) -> _Variant:
+        """A static argument: `best`, unless that is an open size or condition.
+
         Then it is the first of the `few` that is no greater, or else the last, which must suit all.
         """
-        return self._launch.variants.variant(name, best, few)
+        return self._launch.variant(name, best, *few)
 
     def workspace(self, dtype: str, *shape: Int) -> Strided:
         """An array with stale contents, on a cache line. In a shared loop, each thread has one."""
@@ -149,24 +155,20 @@ class Planner:
         read, written = ([TensorInfo([None], x.dtype) for x in side] for side in (inputs, outputs))
         problem = Problem("", tuple(read), tuple(written), {}, host_cpu())
         compiled = Compiled(self.target, formula, problem)
-        self.programs.append(compiled.program)
-        if self._links:
-            loop = self._launch.keep(compiled.loop())
-            how = loop, self.target, len(outputs), True, self._launch
-            arrays = (replace(x, core=0, has_split_core=False) for x in (*inputs, *outputs))
-            plan_elementwise(*how, *arrays)
+        function = self._launch.function(_already_built, compiled.program)
+        loop = self._launch.keep(compiled.loop(function))
+        arrays = (replace(x, core=0, has_split_core=False) for x in (*inputs, *outputs))
+        plan_elementwise(loop, self.target, len(outputs), True, self._launch, *arrays)
 
     def copy(self, source: Strided, sink: Strided) -> None:
         """Copy an array to one of the same shape and dtype, in any layout."""
-        if self._links:
-            plan_copy(self._launch, self.target, source, sink)
+        plan_copy(self._launch, self.target, source, sink)
 
     def turn_over(self, source: Strided, sink: Strided) -> None:
         """Copy a matrix whose columns are contiguous to one whose rows are, as a single tile."""
-        if self._links:
-            tile = Strided(0, _LARGE_TILE, (source.itemsize, source.strides[1]), source.dtype)
-            packer = self.packer(tile, sink.strides[0], is_cut=True)
-            packer.copy(source.address, sink.address, *source.shape)
+        tile = Strided(0, _LARGE_TILE, (source.itemsize, source.strides[1]), source.dtype)
+        packer = self.packer(tile, sink.strides[0], is_cut=True)
+        packer.copy(source.address, sink.address, *source.shape)
 
     def packer(
         self, tile: Strided, pitch: Int, *, is_cut: bool = False, unpacks: bool = False
@@ -177,12 +179,13 @@ class Planner:
     def _call(
         self, recipe: Sequence[Any], addresses: Sequence[Int], sizes: Sequence[Int], rest: Arguments
     ) -> None:
-        if (program := self._launch.variants.program(*recipe)) is None:
-            return
-        self.programs.append(program)
-        self._launch.keep((program, rest.tables))
-        function = program.address() if self._links else 0
+        self._launch.keep(rest.tables)
+        function = self._launch.function(*recipe)
         self._launch.call(function, addresses, sizes, data=self.keep(rest.data()).address)
+
+
+def _already_built(program: Program) -> Program:
+    return program
 
 
 def run_plan(

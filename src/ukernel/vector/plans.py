@@ -1,6 +1,6 @@
 """Rows that are plans of routines: one for each target."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ from ukernel.codegen.jit import Program
 from ukernel.codegen.targets import Target
 from ukernel.core.problem import Problem
 from ukernel.core.strided import Strided
-from ukernel.planning.launch import Launch
+from ukernel.planning.launch import Launch, LazyProgram
 from ukernel.registry.implementations import Registry
 from ukernel.runtime.cores import Cores
 from ukernel.runtime.prepared import Planned
@@ -34,15 +34,15 @@ class PlannedRow:
 
     def __call__(self, problem: Problem) -> Planned:
         plan = self.prepare(problem, self.target)
-        used: dict[Program, None] = {}
+        used: dict[Hashable, LazyProgram] = {}
 
         def traced(launch: Launch, *arrays: Strided) -> None:
-            planner = Planner(launch, self.target)
-            plan(planner, *arrays)
-            used.update(dict.fromkeys(planner.programs))
+            plan(Planner(launch, self.target), *arrays)
+            used.update(launch.recipes.items())
 
         def assembly() -> str:
-            return "\n".join(program.assembly() for program in [*used] or self.programs(problem))
+            programs = [each.built() for each in used.values()] or self.programs(problem)
+            return "\n".join(program.assembly() for program in programs)
 
         return Planned(traced, self.axes, self.in_place, assembly)
 
@@ -62,9 +62,8 @@ class PlannedRow:
         if self.cores is not None:
             arrays = self.cores.arrange(arrays[:count], arrays[count:], problem.params)
             problem = self.cores.as_prepared(problem)
-        planner = Planner(launch, self.target, links=False)
-        self.prepare(problem, self.target)(planner, *arrays)
-        return list(dict.fromkeys(planner.programs))
+        self.prepare(problem, self.target)(Planner(launch, self.target), *arrays)
+        return launch.programs()
 
 
 def add_plans(

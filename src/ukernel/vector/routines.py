@@ -13,6 +13,7 @@ from ukernel.codegen.memory import Pointer, pointer_parameters
 from ukernel.codegen.targets import Target
 from ukernel.codegen.views import View
 from ukernel.core.dtypes import name_of
+from ukernel.core.sizes import surely
 from ukernel.core.strided import Strided
 from ukernel.process.lock import built_once
 from ukernel.vector.formula import Arguments, maker_of, rebuilt
@@ -107,7 +108,7 @@ class _Block:
         shape = tuple(map(self._integer, array.shape))
         strides: list[Any] = [self._integer(stride) for stride in array.strides[:-1]]
         for last in array.strides[-1:]:
-            is_special = last == array.itemsize or last == 0
+            is_special = surely(last == array.itemsize) or surely(last == 0)
             strides.append(self.static(last) if is_special else self._integer(last))
         return "view", name_of(array.dtype), len(self.addresses) - 1, shape, tuple(strides)
 
