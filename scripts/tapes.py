@@ -30,6 +30,7 @@ SIZES = [*range(1, 6), 7, 8, 15, 16, 17, 24, 33, 63, 64, 65, 130, 600, 1025, 500
 MAX_ELEMENTS = 2**20
 MAX_WORK = 2**25  # elements of the output, times the longest axis of an input
 MAX_TAPES = 2
+_PERIOD = 1009  # of the values in an array; a prime, so that no two rows are alike
 #: The axes that are left open, counted from the last.
 OPEN_AXES = (range(-8, 0), range(-8, -1), range(-1, 0))
 
@@ -165,7 +166,7 @@ def _valid_sizes(problem: OpenProblem, tries: int) -> Iterator[list[uk.TensorInf
 
 
 def _broadcasts_an_open_size(problem: OpenProblem, infos: Sequence[uk.TensorInfo]) -> bool:
-    """Whether an open size of 1 meets a longer one: then it could be that one, and still be valid."""
+    """Whether an open size of 1 meets a longer one, so that the output is the same with either."""
     operator, inputs, keywords = problem
     others = {n for x in infos for n in x.shape} - {1}
     given = operator.problem(*infos, **_without_the_pin(keywords)).output.shape
@@ -186,8 +187,10 @@ def _without_the_pin(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 def _values(info: uk.TensorInfo, numbers: np.random.Generator) -> Any:
     shape: Any = info.shape
-    pattern = numbers.uniform(0.1, 3, 1009) if info.dtype.kind not in "biu" else None
-    pattern = numbers.integers(0, 2 if info.dtype.kind == "b" else 100, 1009) if pattern is None else pattern
+    if info.dtype.kind in "biu":
+        pattern = numbers.integers(0, 2 if info.dtype.kind == "b" else 100, _PERIOD)
+    else:
+        pattern = numbers.uniform(0.1, 3, _PERIOD)
     return np.resize(pattern.astype(info.dtype), math.prod(shape)).reshape(shape)
 
 

@@ -28,7 +28,6 @@ def python_calls(function):
 
 def test_a_known_layout_runs_no_python():
     kernel, row, out = uk.add.configure(A, A[0]), A[0], np.empty_like(A)
-    assert python_calls(lambda: kernel.run(A, row, out=out))
     assert not python_calls(lambda: kernel.run(A, row, out=out))
     assert not python_calls(lambda: kernel.run(out, row, out=out))
     assert python_calls(lambda: kernel.run(A, row))

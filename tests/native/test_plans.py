@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 from helpers import needs_simd
 
-from ukernel.core.sizes import Tape, least, most
+from ukernel.core.sizes import least, most
+from ukernel.core.sizes.proxies import variable
+from ukernel.core.sizes.tape import Tape
 from ukernel.planning.launch import run_once
 from ukernel.planning.recording import Recording
 from ukernel.replay.entry import Entry
@@ -55,17 +57,17 @@ def test_a_tape_gives_what_python_would_or_declines(seed):
     function, seen = random_function(seed), []
     loop = Loop(lambda addresses, dims, steps, data: seen.append(dims[:3]))
     recording, entry = Recording(threads=1), Entry()
-    x = recording.array(np.empty((5, 4)), may_vary=[True, True])
+    x = recording.array((None, None), np.dtype(float), np.empty((5, 4)))
     recording.new_output((), np.dtype("f4"))
     recording.call(address_of(loop), [], function(*x.shape))
-    entry.add(recording.finish(in_place=False, returns_scalars=False, label=None))
+    entry.add(recording.finish(in_place=False, returns_scalars=False, label=None)[0])
     replayed = [s for s in np.ndindex(9, 9) if entry.attempt(np.empty(s)) is not None]
     assert (5, 4) in replayed
     assert seen == [function(*shape) for shape in replayed]
 
 
 def test_a_size_is_an_int_to_code_that_does_not_know_better():
-    size = Tape().guards.variable(12)
+    size = variable(Tape().prologue, 0, 12)
     assert isinstance(size, int) and not size.is_pinned
     assert (size / 8, size * 0.5, [0] * size, size.bit_length()) == (1.5, 6, [0] * 12, 4)
     assert size.is_pinned
@@ -100,6 +102,6 @@ def test_a_loop_index_cannot_be_branched_on():
 
 
 def test_a_size_times_an_array_is_not_taken_for_a_product_of_integers():
-    size = Tape().guards.variable(4)
+    size = variable(Tape().prologue, 0, 4)
     assert size * np.array(1.5) == 6
     assert (size * np.array([1, 2])).tolist() == [4, 8]

@@ -266,7 +266,7 @@ def _strides_of_the_same_kind(
     """
     found: list[Int] = [0] * example.ndim
     inner: list[int] = []  # the axes that have been placed, from the inside out
-    for axis in sorted(range(example.ndim)[::-1], key=lambda k: abs(example.strides[k])):
+    for axis in sorted(range(example.ndim - 1, -1, -1), key=lambda k: abs(example.strides[k])):
         stride = strides[axis]
         is_never_taken = type(sizes[axis]) is int and sizes[axis] == 1
         if is_never_taken or stride == 0:

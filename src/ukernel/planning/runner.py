@@ -6,9 +6,8 @@ from ukernel.core.strided import Strided
 from ukernel.core.window import Window
 from ukernel.planning.launch import FixedPlan
 from ukernel.planning.recording import Recording
-from ukernel.process import float_mode
-from ukernel.runtime import fast_path, watching
-from ukernel.runtime.compiler import Plan
+from ukernel.runtime import fast_path
+from ukernel.runtime.compiler import Plan, Tracing
 from ukernel.runtime.runners import Runner, Terms
 
 _PLANS_KEPT = 16
@@ -19,9 +18,9 @@ class NativeRunner(Runner):
 
     is_native = True
 
-    def __init__(self, terms: Terms, plan: Plan, keepalive: object, label: watching.Label) -> None:
+    def __init__(self, terms: Terms, plan: Plan, keepalive: object, tracing: Tracing) -> None:
         super().__init__(terms)
-        self._plan, self._keepalive, self._label = plan, keepalive, label
+        self._plan, self._keepalive, self._tracing = plan, keepalive, tracing
         self._plans: dict[object, FixedPlan] = {}
 
     def record(self, recording: fast_path.Recording, arrays: Sequence[Strided]) -> None:
@@ -35,6 +34,6 @@ class NativeRunner(Runner):
         if plan is None:
             if len(self._plans) >= _PLANS_KEPT:
                 self._plans.clear()
-            with float_mode.standard(), watching.compiling(self._label):
+            with self._tracing():
                 plan = self._plans[layout] = FixedPlan(self._plan, arrays, window.bounds, threads)
         plan.run(arrays)

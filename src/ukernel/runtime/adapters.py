@@ -1,24 +1,29 @@
 """Makes a runner of whatever a row's `prepare` returned."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ukernel.core.dtypes import Array
-from ukernel.core.errors import BackendError
+from ukernel.core.errors import BackendError, ValidationError
 from ukernel.core.parameters import outlined
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo, broadcasts_to
+from ukernel.process import float_mode
+from ukernel.registry.failures import building
 from ukernel.registry.implementations import Implementation
+from ukernel.runtime import watching
 from ukernel.runtime.compiler import compiler
 from ukernel.runtime.cores import Cores, Dimensions
-from ukernel.runtime.prepared import NativeLoop, Planned, Returning, Windowed
+from ukernel.runtime.prepared import NativeLoop, NeedsContiguous, Planned, Returning, Windowed
 from ukernel.runtime.runners import (
+    NotRecordable,
     PythonRunner,
     ReturningRunner,
     Runner,
@@ -49,6 +54,17 @@ class Site:
     def is_elementwise(self) -> bool:
         """Whether the operator has a batch and nothing else."""
         return self.cores is not None and not self.cores.signature
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Enclose the tracing and compiling of the plan, whose failure is the implementation's."""
+        signals = NeedsContiguous, NotRecordable, ValidationError
+        with (
+            float_mode.standard(),  # the code outlives the caller's mode
+            watching.compiling(self.watched_as),
+            building(self.implementation, self.problem, "its plan", passing=signals),
+        ):
+            yield
 
     def takes_strides(self) -> bool:
         """Whether the row may be given arrays that are not contiguous."""
@@ -151,7 +167,7 @@ def _planned(prepared: Planned, site: Site) -> Runner:
     if (native := compiler()) is None:
         raise BackendError(f"{site.label} has a plan, which needs llvmlite")
     terms = site.terms(prepared, prepared.axes, prepared.in_place)
-    return native.runner(terms, prepared.plan, prepared, site.watched_as)
+    return native.runner(terms, prepared.plan, prepared, site.tracing)
 
 
 @runner_for.register
@@ -173,7 +189,7 @@ def _native_loop(loop: NativeLoop, site: Site) -> Runner:
         plan = native.elementwise_plan(loop, problem.cpu, outputs, takes_strides)
     else:
         plan = native.batch_plan(loop, dimensions, takes_strides)
-    return native.runner(terms, plan, loop, site.watched_as)
+    return native.runner(terms, plan, loop, site.tracing)
 
 
 def _iterate(loop: NativeLoop, count: int, *arrays: Array) -> None:

@@ -18,9 +18,10 @@ from ukernel.runtime.cores import Dimensions
 from ukernel.runtime.fast_path import FastPath, NoFastPath, Recording
 from ukernel.runtime.prepared import NativeLoop
 from ukernel.runtime.runners import Runner, Terms
-from ukernel.runtime.watching import Label
 
 Plan: TypeAlias = Callable[..., None]
+#: Gives the context in which one implementation's plan is traced and compiled.
+Tracing: TypeAlias = Callable[[], contextlib.AbstractContextManager[None]]
 
 #: How many `poisoned_workspaces` are open. Generated code reads it when it takes a workspace.
 POISON = ctypes.c_int64(0)
@@ -38,7 +39,7 @@ class Compiler(Protocol):
     def recording(self, threads: int, tape: Tape) -> Recording:
         """A new recording, on this tape, of a call that may use so many threads."""
 
-    def runner(self, terms: Terms, plan: Plan, keepalive: object, label: Label) -> Runner:
+    def runner(self, terms: Terms, plan: Plan, keepalive: object, tracing: Tracing) -> Runner:
         """The runner for a plan."""
 
     def elementwise_plan(

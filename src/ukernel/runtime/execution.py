@@ -14,14 +14,12 @@ import numpy as np
 from ukernel.core import tensors
 from ukernel.core.arrays import same_elements
 from ukernel.core.dtypes import Array
-from ukernel.core.errors import BackendError, ValidationError, summary
-from ukernel.core.problem import Problem
+from ukernel.core.errors import BackendError, ValidationError, is_an_interruption, summary
 from ukernel.core.strided import Strided
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.window import Window
 from ukernel.interop.numbers import SCALAR_TYPES, plain_range
-from ukernel.process import float_mode
-from ukernel.registry.implementations import failure_in_prepare
+from ukernel.registry.failures import building
 from ukernel.registry.selection import Selection
 from ukernel.runtime import checks, watching
 from ukernel.runtime.adapters import Site, runner_for
@@ -60,14 +58,16 @@ class Execution:
         self._definition, self._problem = definition, selection.problem
         self._threads, self._reduced, self._label = threads, reduced, label
         site = Site(selection.chosen(), selection.problem, definition.cores, label)
-        self.prepared = _prepare(site, definition.as_prepared(selection.problem_for_chosen))
+        with building(site.implementation, site.problem, "prepare"):
+            problem = definition.as_prepared(selection.problem_for_chosen)
+            self.prepared: object = site.implementation.prepare(problem)
         self._runner = runner_for(self.prepared, site)
         self.assembly = self._runner.terms.assembly
         self._is_elementwise = site.is_elementwise
         # An elementwise implementation that divides its own work also broadcasts for itself.
         is_as_given = site.is_elementwise and self._runner.terms.own_axes is not None
         cores = None if is_as_given else definition.cores
-        self._tracer = CallTracer(definition, self._problem, self._runner, cores, threads, label)
+        self._tracer = CallTracer(definition, site, self._runner, cores, threads)
         self._is_open = self._tracer.is_open
         self._entry = new_fast_path()
         self._configured: Examples | None = None
@@ -115,9 +115,11 @@ class Execution:
         if self._configured is None or not self.coverage.tapes:
             return self.coverage
         try:
-            with float_mode.standard(), watching.compiling(self._label):
+            with self._tracer.site.tracing():
                 found = self._tracer.record_every_size(self._configured._replace(has_window=True))
         except Exception as error:  # if it is no artefact of open sizes, a run will raise it
+            if is_an_interruption(error):
+                raise
             return Coverage(obstacle=summary(error))
         self._entry.add_permanent(*found.records)
         return found
@@ -265,13 +267,6 @@ class Execution:
             list(map(described, problem.inputs, inputs, inputs)),
             list(map(described, problem.outputs, given, given)),
         )
-
-
-def _prepare(site: Site, problem: Problem) -> object:
-    try:
-        return site.implementation.prepare(problem)
-    except Exception as error:
-        raise failure_in_prepare(site.implementation, problem, error) from error
 
 
 def _is_plain(array: Array) -> bool:

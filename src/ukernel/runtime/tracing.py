@@ -1,6 +1,5 @@
 """Traces a kernel's calls for the fast path: one call, or every size at `configure`."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, cast
@@ -8,9 +7,8 @@ from typing import NamedTuple, TypeAlias, cast
 import numpy as np
 
 from ukernel.core.dtypes import Array
-from ukernel.core.errors import ValidationError, summary
+from ukernel.core.errors import ValidationError, is_an_interruption, summary
 from ukernel.core.parameters import outlined
-from ukernel.core.problem import Problem
 from ukernel.core.sizes import usually
 from ukernel.core.sizes.paths import NotOpen, Path, every_path, splitting_lines
 from ukernel.core.sizes.ranges import Ranges
@@ -19,8 +17,7 @@ from ukernel.core.strided import Strided
 from ukernel.core.tensor_info import Shape, TensorInfo
 from ukernel.core.window import Window
 from ukernel.interop.numbers import plain_range
-from ukernel.process import float_mode
-from ukernel.runtime import watching
+from ukernel.runtime.adapters import Site
 from ukernel.runtime.compiler import compiler
 from ukernel.runtime.cores import Cores
 from ukernel.runtime.definition import Definition
@@ -71,16 +68,15 @@ class CallTracer:
     """One kernel's shape rules and its runner. With no `cores`, operands are passed as they are."""
 
     definition: Definition
-    problem: Problem
+    site: Site
     runner: Runner
     cores: Cores | None
     threads: int
-    label: watching.Label
 
     @property
     def is_open(self) -> bool:
         """Whether the kernel was configured for more than one shape."""
-        return any(None in info.shape for info in self.problem.inputs)
+        return any(None in info.shape for info in self.site.problem.inputs)
 
     def record(self, call: Examples, scope: Scope | None = None) -> list[Record]:
         """Records of a valid call that needs no copy. There are none if it needs Python's help.
@@ -88,10 +84,13 @@ class CallTracer:
         An open kernel's plan is traced on open sizes if it can be. It then asks for the code that
         `configure` built, and its tape serves the other sizes of this layout.
         """
-        with float_mode.standard(), watching.compiling(self.label):
+        with self.site.tracing():
             if scope is None and self.is_open and self.runner.is_native:
-                with contextlib.suppress(Exception):  # a real fault is raised again below
+                try:
                     return self._finish(self._trace(Tape(Ranges()), call, scope))
+                except Exception as error:  # a real fault is raised again below
+                    if is_an_interruption(error):
+                        raise
             try:
                 return self._finish(self._trace(Tape(), call, scope))
             except (NotRecordable, NeedsContiguous):
@@ -110,6 +109,8 @@ class CallTracer:
             except ValidationError:
                 raise
             except Exception as error:
+                if is_an_interruption(error):
+                    raise
                 failures.append(error)
                 path.open_branches.clear()
                 return None
@@ -128,7 +129,7 @@ class CallTracer:
 
     def outputs_for(self, inputs: Infos, out: Infos) -> Infos:
         """The outputs for these inputs, checked against `out` if that is given."""
-        problem = self.problem
+        problem = self.site.problem
         if not self.is_open:
             return problem.outputs
         return self.definition.outputs(inputs, out or problem.outputs, outlined(problem.params))
@@ -137,7 +138,7 @@ class CallTracer:
         """The operands as the runner takes them."""
         if self.cores is None:
             return [*inputs, *outputs]
-        return self.cores.arrange(inputs, outputs, self.problem.params)
+        return self.cores.arrange(inputs, outputs, self.site.problem.params)
 
     def arranged_for_making(self, inputs: list[Strided], infos: Infos) -> list[Strided]:
         """The operands, if the implementation's own results can serve as the outputs."""
@@ -151,7 +152,7 @@ class CallTracer:
         return arrays if are_as_wanted and self.runner.makes_outputs(arrays, self.threads) else []
 
     def _trace(self, tape: Tape, call: Examples, scope: Scope | None) -> Recording:
-        native, problem, scope = compiler(), self.problem, scope or Scope(self.outputs_for)
+        native, problem, scope = compiler(), self.site.problem, scope or Scope(self.outputs_for)
         assert native is not None
         recording = native.recording(1 if call.has_window else self.threads, tape)
         inputs = [self._argument(recording, k, x, scope) for k, x in enumerate(call.inputs)]
@@ -166,7 +167,8 @@ class CallTracer:
                 list(map(described, problem.outputs, outputs, call.outputs)),
             )
         except Exception as error:
-            if tape.path and isinstance(error, ValidationError) and not error.__cause__:
+            is_a_refusal = isinstance(error, ValidationError) and not error.__cause__
+            if (tape.path and is_a_refusal) or is_an_interruption(error):
                 raise
             raise NotRecordable("its shape rule needs real ints") from error
 
@@ -186,12 +188,14 @@ class CallTracer:
         return recording
 
     def _finish(self, recording: Recording) -> list[Record]:
-        return recording.finish(self.runner.terms.in_place, self.definition.scalars, self.label)
+        return recording.finish(
+            self.runner.terms.in_place, self.definition.scalars, self.site.watched_as
+        )
 
     def _argument(
         self, recording: Recording, position: int, value: Example, scope: Scope
     ) -> Strided:
-        info = self.problem.inputs[position]
+        info = self.site.problem.inputs[position]
         if value is None or isinstance(value, np.ndarray):
             return recording.array(*_operand(info, value, scope))
         bounds = plain_range(value, info, scope.narrower.get(position, ()))

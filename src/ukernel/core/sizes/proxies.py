@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
@@ -291,7 +291,7 @@ def _pinned(size: Size) -> int:
 
 def node_for(kind: type[Size], op: Op, *operands: Int) -> Int:
     """The one node for this operation. At least one operand is a node."""
-    nodes: list[Node] = [x for x in operands if isinstance(x, Node)]
+    nodes = _nodes_among(operands)
     section = nodes[0].section
     for other in nodes[1:]:
         if other.section.depth > section.depth:
@@ -305,9 +305,13 @@ def node_for(kind: type[Size], op: Op, *operands: Int) -> Int:
     return cast("Int", node)
 
 
-def _on_the_tape(a: object, b: object) -> tuple[Any, Any, bool]:
+def _nodes_among(operands: Iterable[object]) -> list[Node]:
+    return [x for x in operands if isinstance(x, Node)]
+
+
+def _on_the_tape(a: Int, b: Int) -> tuple[Int, Int, bool]:
     """Two operands as nodes and ints, if a tape can hold them. If not, no node is left in them."""
-    a, b = plain(cast("Int", a)), plain(cast("Int", b))
+    a, b = plain(a), plain(b)
     if isinstance(a, Node) == isinstance(b, Node):
         return a, b, isinstance(a, Node)
     other = b if isinstance(a, Node) else a
@@ -363,12 +367,12 @@ def _compared(op: Op, a: object, b: object) -> Bool:
             if op is Op.EQUAL and number != math.floor(number):
                 return False
             a, b = (a, math.ceil(number)) if number is b else (math.floor(number), b)
-    left, right, is_recorded = _on_the_tape(a, b)
+    left, right, is_recorded = _on_the_tape(cast("Int", a), cast("Int", b))
     if not is_recorded:
         return cast("Bool", _FUNCTIONS[op](left, right))
     if key_of(left) == key_of(right):
         return op is Op.EQUAL
-    tape = (left if isinstance(left, Node) else right).section.tape
+    tape = cast("Node", left if isinstance(left, Node) else right).section.tape
     if tape.ranges is None and not (changes_in_a_run(left) or changes_in_a_run(right)):
         return _guarded(op, left, right)
     condition = cast("Bool", node_for(OpenBool, op, left, right))
@@ -383,7 +387,7 @@ def _is_huge(value: object) -> bool:
 
 def _guarded(op: Op, a: Int, b: Int) -> bool:
     """Compare concrete sizes, and leave a guard that the outcome is the same."""
-    sizes: list[Node] = [x for x in (a, b) if isinstance(x, Node)]
+    sizes = _nodes_among((a, b))
     tape = sizes[0].section.tape
     holds = bool(_FUNCTIONS[op](*[x.value if isinstance(x, Node) else x for x in (a, b)]))
     if op is Op.LESS:
