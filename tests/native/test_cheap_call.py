@@ -30,8 +30,10 @@ def test_a_known_layout_runs_no_python():
     kernel, row, out = uk.add.configure(A, A[0]), A[0], np.empty_like(A)
     assert not python_calls(lambda: kernel.run(A, row, out=out))
     assert not python_calls(lambda: kernel.run(out, row, out=out))
-    assert python_calls(lambda: kernel.run(A, row))
     assert not python_calls(lambda: kernel.run(A, row))
+    transposed = np.ascontiguousarray(A.T).T
+    assert python_calls(lambda: kernel.run(transposed, row))
+    assert not python_calls(lambda: kernel.run(transposed, row))
 
 
 def outcome(run, *inputs, **keywords):

@@ -67,7 +67,7 @@ def test_a_tape_gives_what_python_would_or_declines(seed):
 
 
 def test_a_size_is_an_int_to_code_that_does_not_know_better():
-    size = variable(Tape().prologue, 0, 12)
+    size = variable(tape := Tape(), tape.prologue, 0, 12)
     assert isinstance(size, int) and not size.is_pinned
     assert (size / 8, size * 0.5, [0] * size, size.bit_length()) == (1.5, 6, [0] * 12, 4)
     assert size.is_pinned
@@ -102,6 +102,6 @@ def test_a_loop_index_cannot_be_branched_on():
 
 
 def test_a_size_times_an_array_is_not_taken_for_a_product_of_integers():
-    size = variable(Tape().prologue, 0, 4)
+    size = variable(tape := Tape(), tape.prologue, 0, 4)
     assert size * np.array(1.5) == 6
     assert (size * np.array([1, 2])).tolist() == [4, 8]

@@ -25,10 +25,10 @@ from ukernel.core.sizes import (
     select,
     surely,
 )
-from ukernel.core.sizes.nodes import Node, Op
+from ukernel.core.sizes.nodes import Node, Op, Section, Symbol, Word
 from ukernel.core.sizes.polynomials import Interval
 from ukernel.core.sizes.proxies import as_condition, plain, proved, variable
-from ukernel.core.sizes.tape import Section, Symbol, Tape, Word
+from ukernel.core.sizes.tape import Tape
 from ukernel.core.strided import Strided
 from ukernel.core.window import Bounds
 from ukernel.host.cores import cpus_in_affinity
@@ -150,7 +150,7 @@ class Launch:
         """The int64 there at this point of the run. Like a loop's index, it has no value yet."""
         place, slot = self.word(address), self.tape.reserve()
         self.tape.append(Op.READ, place, slot)
-        return variable(self.tape.current, slot)
+        return variable(self.tape, self.tape.current, slot)
 
     def repeat(self, count: Int, shared: Bool = False) -> Iterator[Int]:
         """`for i in launch.repeat(n)` traces its body once. Threads share a `shared` loop.
@@ -169,7 +169,7 @@ class Launch:
 
         inside = tape.open_section()
         index_slot = thread_slot = tape.reserve()
-        index = variable(inside, index_slot)
+        index = variable(self.tape, inside, index_slot)
         if tape.ranges and isinstance(index, Node):
             tape.ranges.bound(index, Interval(low=0))
         if is_ever_shared:
@@ -177,7 +177,7 @@ class Launch:
             # The workspace is laid out before the run, so it can heed only what is known by then.
             size = max_helpers + 1 if changes_in_a_run(helpers) else helpers + 1
             size = size if changes_in_a_run(count) else least(size, count)
-            member = team.member + variable(inside, thread_slot)
+            member = team.member + variable(self.tape, inside, thread_slot)
             self._team = _Team(team.is_shared | shared, most(team.size, size), member)
         yield index
         self._team = team
@@ -254,7 +254,7 @@ class Launch:
 
     def variable(self, section: Section) -> Int:
         """A size in a new slot, which is filled before this section runs."""
-        return variable(section, self.tape.reserve())
+        return variable(self.tape, section, self.tape.reserve())
 
     def word(self, value: Int) -> int:
         """A size as an operand on the tape."""

@@ -10,10 +10,10 @@ import numpy as np
 
 from ukernel.core.dtypes import Array, DType
 from ukernel.core.sizes import Int, most, usually
-from ukernel.core.sizes.nodes import Node, Op
+from ukernel.core.sizes.nodes import Node, Op, Word
 from ukernel.core.sizes.polynomials import Interval
 from ukernel.core.sizes.proxies import variable
-from ukernel.core.sizes.tape import Tape, Word
+from ukernel.core.sizes.tape import Tape
 from ukernel.core.strided import Strided
 from ukernel.core.tensor_info import Shape
 from ukernel.core.window import Window
@@ -58,11 +58,11 @@ class Recording(Launch):
         slot, ndim = self.tape.reserve(1 + 2 * len(shape)), len(shape)
         values = [None] * ndim if example is None else example.shape
         sizes = [self._size(slot + 1 + k, shape[k], values[k]) for k in range(ndim)]
-        array = Strided.packed(variable(self.tape.body, slot), sizes, dtype)
+        array = Strided.packed(variable(self.tape, self.tape.body, slot), sizes, dtype)
         is_contiguous = example is None or example.flags.c_contiguous
         if example is not None and not is_contiguous:
             strides = [
-                variable(self.tape.prologue, slot + 1 + ndim + k, stride)
+                variable(self.tape, self.tape.prologue, slot + 1 + ndim + k, stride)
                 for k, stride in enumerate(example.strides)
             ]
             if None not in shape:
@@ -86,12 +86,12 @@ class Recording(Launch):
         self._arguments.append(
             BLANK._replace(type=id(kind), slot=slot, dtype=id(dtype), lowest=low, highest=high)
         )
-        return self._added(Strided(variable(self.tape.body, slot), (), (), dtype))
+        return self._added(Strided(variable(self.tape, self.tape.body, slot), (), (), dtype))
 
     def new_output(self, shape: Sequence[Int], dtype: DType) -> Strided:
         """An output for the fast path to allocate."""
         slot = self.tape.reserve(1 + 2 * len(shape))
-        array = Strided.packed(variable(self.tape.body, slot), shape, dtype)
+        array = Strided.packed(variable(self.tape, self.tape.body, slot), shape, dtype)
         self._make(ALLOCATED, array, slot)
         self._new_outputs.append(_expected_array(slot, array, is_contiguous=True, is_output=True))
         return self._added(array)
@@ -189,14 +189,14 @@ class Recording(Launch):
     def _size(self, slot: int, fixed: int | None, value: int | None) -> Int:
         """An argument's size. An open one is at least 1, unless the example's is not."""
         if fixed is not None:
-            return self._pinned(variable(self.tape.prologue, slot, fixed), fixed)
+            return self._pinned(variable(self.tape, self.tape.prologue, slot, fixed), fixed)
         size = self._natural(slot, value)
         if self.tape.ranges and value != 0:
             usually(size > 0)
         return size
 
     def _natural(self, slot: int, value: int | None) -> Int:
-        size = variable(self.tape.prologue, slot, value)
+        size = variable(self.tape, self.tape.prologue, slot, value)
         if self.tape.ranges and isinstance(size, Node):
             self.tape.ranges.bound(size, Interval(low=0))
         return size

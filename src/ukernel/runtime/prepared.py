@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from ukernel.core.dtypes import Array
 from ukernel.core.sizes import Int
-from ukernel.core.sizes.tape import Symbol
+from ukernel.core.sizes.nodes import Symbol
 
 #: An int, or a ctypes function, pointer or array.
 Address: TypeAlias = "int | ctypes._CData"

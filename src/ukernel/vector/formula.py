@@ -16,7 +16,7 @@ from ukernel.codegen.values import Vec
 from ukernel.core.dtypes import Array, bits, name_of
 from ukernel.core.problem import Problem
 from ukernel.core.sizes import concrete
-from ukernel.core.sizes.tape import Symbol
+from ukernel.core.sizes.nodes import Symbol
 from ukernel.process.lock import built_once
 from ukernel.runtime.prepared import NativeLoop
 from ukernel.vector.tracing import naming_the_line, writing

@@ -14,7 +14,7 @@ The functions here take plain ints and bools too, so one plan serves for both.
 import math
 import operator
 
-from ukernel.core.sizes.nodes import Node, Op, key_of
+from ukernel.core.sizes.nodes import Op, key_of
 from ukernel.core.sizes.proxies import (
     Bool,
     Int,
@@ -88,8 +88,8 @@ def usually(condition: Bool) -> bool:
     Sizes for which it is false are planned when they come.
     """
     given = as_condition(condition)
-    if isinstance(given, Node) and given.section.tape.path and proved(given) is None:
-        given.section.tape.assume(given, True)
+    if isinstance(given, Size) and given.tape.path and proved(given) is None:
+        given.tape.assume(given, True)
         return True
     return bool(given)
 
@@ -97,7 +97,7 @@ def usually(condition: Bool) -> bool:
 def is_open(size: Int) -> bool:
     """Whether a size may have several values here. It adds no guard."""
     size = plain(size)
-    if isinstance(size, Node) and size.section.tape.ranges is None:
+    if isinstance(size, Size) and size.tape.ranges is None:
         return size.changes_in_a_run
     return known(size) is None
 
@@ -107,9 +107,9 @@ def estimate(size: Int, large: int) -> Int:
 
     Any other size is returned as it is, with no guard.
     """
-    if not isinstance(size, Node) or not is_open(size):
+    if not isinstance(size, Size) or not is_open(size):
         return size
-    ranges = size.section.tape.ranges
+    ranges = size.tape.ranges
     high = ranges.interval(size).high if ranges else math.inf
     return large if high == math.inf else int(high)
 
@@ -117,8 +117,8 @@ def estimate(size: Int, large: int) -> Int:
 def _selected(op: Op, condition: Bool, a: Int, b: Int) -> Int:
     condition = as_condition(condition)
     # What is proved inside a branch holds only there, and the result may be used elsewhere.
-    is_in_a_branch = isinstance(condition, Node) and condition.section.tape.is_in_a_branch
+    is_in_a_branch = isinstance(condition, Size) and condition.tape.is_in_a_branch
     if not is_in_a_branch and (holds := proved(condition)) is not None:
         return a if holds else b
-    a, b = (x if isinstance(x, Node) else operator.index(x) for x in (plain(a), plain(b)))
+    a, b = (x if isinstance(x, Size) else operator.index(x) for x in (plain(a), plain(b)))
     return a if key_of(a) == key_of(b) else node_for(Size, op, condition, a, b)

@@ -1,12 +1,10 @@
 """Integer expressions as a graph, which a tape writes out and `Ranges` reasons about."""
 
+import abc
 import enum
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, TypeAlias
-
-if TYPE_CHECKING:
-    from ukernel.core.sizes.tape import Section
+from typing import TypeAlias
 
 Operand: TypeAlias = "Node | int"
 
@@ -37,6 +35,26 @@ class Op(enum.IntEnum):
     LAZY_SELECT = enum.auto()
 
 
+class Symbol(abc.ABC):
+    """An address that is looked up only when the tape is finished."""
+
+    @abc.abstractmethod
+    def address(self) -> int: ...
+
+
+Word: TypeAlias = int | Symbol
+
+
+class Section:
+    """The instructions of a tape's prologue, of its body, or of a loop or a branch's side."""
+
+    def __init__(self, depth: int) -> None:
+        self.depth = depth
+        self.words: list[Word] = []
+        #: The numbers of the nodes whose slots are filled here.
+        self.defined: list[int] = []
+
+
 class Node:
     """An operation on other nodes and ints, or a variable if it has no `op`.
 
@@ -49,7 +67,7 @@ class Node:
 
     def __init__(
         self,
-        section: "Section",
+        section: Section,
         value: int | None = None,
         op: Op | None = None,
         operands: tuple[Operand, ...] = (),

@@ -4,10 +4,10 @@ import math
 import operator
 from collections.abc import Callable, Iterable
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, cast
 
-from ukernel.core.sizes.nodes import Node, Op, key_of
-from ukernel.core.sizes.tape import Section
+from ukernel.core.sizes.nodes import Node, Op, Section, key_of
+from ukernel.core.sizes.tape import Tape
 
 #: An int, or a `Size` that stands for one.
 Int: TypeAlias = int
@@ -39,7 +39,7 @@ _COMMUTATIVE = frozenset({Op.ADD, Op.MULTIPLY, Op.MIN, Op.MAX})
 def negated(condition: Bool) -> Bool:
     """`not condition`, which stays open if the condition is."""
     given = as_condition(condition)
-    if not isinstance(given, Node):
+    if not isinstance(given, Size):
         return not given
     if given.op is Op.SUBTRACT:
         return cast("Bool", given.operands[1])
@@ -49,9 +49,9 @@ def negated(condition: Bool) -> Bool:
 def known(size: Int) -> int | None:
     """The value of a size that can have only one here; else `None`. It pins a concrete size."""
     size = plain(size)
-    if not isinstance(size, Node):
+    if not isinstance(size, Size):
         return size
-    ranges = size.section.tape.ranges
+    ranges = size.tape.ranges
     if ranges is None:
         return None if size.value is None else int(size)
     low, high = ranges.interval(size)
@@ -60,7 +60,7 @@ def known(size: Int) -> int | None:
 
 def concrete(value: _Value) -> _Value:
     """The int or bool that a proxy stands for, which pins it. Any other value is returned as is."""
-    if not isinstance(value, Node):
+    if not isinstance(value, Size):
         return value
     return cast("_Value", bool(value) if type(value) is OpenBool else int(cast("Int", value)))
 
@@ -68,15 +68,15 @@ def concrete(value: _Value) -> _Value:
 def proved(condition: Bool) -> bool | None:
     """The truth of a condition, or `None` if it is not known until the run."""
     given = as_condition(condition)
-    if not isinstance(given, Node):
+    if not isinstance(given, Size):
         return given
-    value = known(given) if given.section.tape.ranges else None
+    value = known(given) if given.tape.ranges else None
     return None if value is None else bool(value)
 
 
 def changes_in_a_run(value: Int) -> bool:
     """Whether a size depends on a loop's index, an address, or a word read from memory."""
-    return isinstance(value, Node) and value.changes_in_a_run
+    return isinstance(value, Size) and value.changes_in_a_run
 
 
 def as_condition(value: Int) -> Bool:
@@ -84,20 +84,20 @@ def as_condition(value: Int) -> Bool:
     value = plain(value)
     if type(value) is OpenBool:
         return cast("Bool", value)
-    return value != 0 if isinstance(value, Node) else bool(value)
+    return value != 0 if isinstance(value, Size) else bool(value)
 
 
 def plain(value: Int) -> Int:
     """An int in place of a size that can be nothing else."""
-    if not isinstance(value, Node) or value.value is None:
+    if not isinstance(value, Size) or value.value is None:
         return value
-    return value.value if value.is_pinned or value.section.tape.is_closed else value
+    return value.value if value.is_pinned or value.tape.is_closed else value
 
 
-def variable(section: Section, slot: int, value: int | None = None) -> Int:
+def variable(tape: Tape, section: Section, slot: int, value: int | None = None) -> Int:
     """The size that someone else stores in this slot before the section runs."""
-    size = Size(section, value)
-    section.tape.define(size, slot, section)
+    size = Size(tape, section, value)
+    tape.define(size, slot, section)
     return size
 
 
@@ -112,6 +112,8 @@ if TYPE_CHECKING:
     class _Proxy(Node, int):  # type: ignore[misc]
         """To a type checker, as to `isinstance`, a size is an int."""
 
+        def __new__(cls, *arguments: object) -> Self: ...
+
 else:
     _Proxy = Node
 
@@ -123,7 +125,18 @@ class Size(_Proxy):
     `int`, `hash` or arithmetic with a float, pins the size to one value.
     """
 
-    __slots__ = ()
+    __slots__ = ("tape",)
+
+    def __init__(
+        self,
+        tape: Tape,
+        section: Section,
+        value: int | None,
+        op: Op | None = None,
+        operands: tuple[Int, ...] = (),
+    ) -> None:
+        Node.__init__(self, section, value, op, operands)
+        self.tape = tape
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -131,9 +144,9 @@ class Size(_Proxy):
         return int
 
     def __index__(self) -> int:
-        if not isinstance(value := plain(self), Node):
+        if not isinstance(value := plain(self), Size):
             return value
-        tape = self.section.tape
+        tape = self.tape
         if tape.ranges is None:
             value = _value_of(self)
             tape.require(Op.REQUIRE_EQUAL, self, value)
@@ -240,7 +253,7 @@ class OpenBool(Size):
         return bool
 
     def __bool__(self) -> bool:
-        condition, tape = cast("Bool", self), self.section.tape
+        condition, tape = cast("Bool", self), self.tape
         holds = proved(condition)
         if holds is None and self.op is Op.SUBTRACT:
             holds = not negated(condition)
@@ -264,7 +277,7 @@ class OpenBool(Size):
     __rand__, __ror__ = __and__, __or__
 
 
-def _value_of(size: Node) -> int:
+def _value_of(size: Size) -> int:
     if size.value is None:
         raise TypeError(
             "an address, or a size that changes inside a loop, has no value while a plan is "
@@ -275,7 +288,7 @@ def _value_of(size: Node) -> int:
 
 def _pinned(size: Size) -> int:
     """The value of an open size. If it can have a few, each of them gets a path."""
-    tape = size.section.tape
+    tape = size.tape
     assert tape.ranges is not None
     low, high = tape.ranges.interval(size)
     if low == high:
@@ -292,29 +305,29 @@ def _pinned(size: Size) -> int:
 def node_for(kind: type[Size], op: Op, *operands: Int) -> Int:
     """The one node for this operation. At least one operand is a node."""
     nodes = _nodes_among(operands)
-    section = nodes[0].section
+    tape, section = nodes[0].tape, nodes[0].section
     for other in nodes[1:]:
         if other.section.depth > section.depth:
             section = other.section
     key = (kind is Size, op, *map(key_of, operands))
-    if (node := section.tape.nodes.get(key)) is None:
-        values = [x.value if isinstance(x, Node) else x for x in operands]
+    if (node := tape.nodes.get(key)) is None:
+        values = [x.value if isinstance(x, Size) else x for x in operands]
         has_no_value = None in values or (op is Op.DIVIDE and values[1] == 0)
         value = None if has_no_value else _FUNCTIONS[op](*values)
-        node = section.tape.nodes[key] = kind(section, value, op, operands)
+        node = tape.nodes[key] = kind(tape, section, value, op, operands)
     return cast("Int", node)
 
 
-def _nodes_among(operands: Iterable[object]) -> list[Node]:
-    return [x for x in operands if isinstance(x, Node)]
+def _nodes_among(operands: Iterable[object]) -> list[Size]:
+    return [x for x in operands if isinstance(x, Size)]
 
 
 def _on_the_tape(a: Int, b: Int) -> tuple[Int, Int, bool]:
     """Two operands as nodes and ints, if a tape can hold them. If not, no node is left in them."""
     a, b = plain(a), plain(b)
-    if isinstance(a, Node) == isinstance(b, Node):
-        return a, b, isinstance(a, Node)
-    other = b if isinstance(a, Node) else a
+    if isinstance(a, Size) == isinstance(b, Size):
+        return a, b, isinstance(a, Size)
+    other = b if isinstance(a, Size) else a
     if not (isinstance(other, (int, Integral)) and abs(int(other)) < _WORD_LIMIT):
         return concrete(a), concrete(b), False
     return (a, int(b), True) if other is b else (int(a), b, True)
@@ -323,7 +336,7 @@ def _on_the_tape(a: Int, b: Int) -> tuple[Int, Int, bool]:
 def computed(op: Op, a: Int, b: Int) -> Int:
     """The result of an arithmetic operation: a size, unless it can be worked out now."""
     if op is Op.DIVIDE and type(b) is Size and b.value is not None:
-        is_concrete = b.section.tape.ranges is None
+        is_concrete = b.tape.ranges is None
         if is_concrete and b == 0:
             raise ZeroDivisionError("integer division by zero")
     a, b, is_recorded = _on_the_tape(a, b)
@@ -344,9 +357,9 @@ def computed(op: Op, a: Int, b: Int) -> Int:
 def _joined(op: Op, condition: OpenBool, other: Int) -> Int:
     """`&` is the minimum of two conditions, and `|` their maximum."""
     a, b = as_condition(condition), as_condition(other)
-    if isinstance(a, Node) and isinstance(b, Node):
+    if isinstance(a, Size) and isinstance(b, Size):
         return node_for(OpenBool, op, a, b)
-    fixed, rest = (b, a) if isinstance(a, Node) else (a, b)
+    fixed, rest = (b, a) if isinstance(a, Size) else (a, b)
     return rest if fixed == (op is Op.MIN) else fixed
 
 
@@ -358,8 +371,8 @@ def _opposite(result: Bool) -> Bool:
 def _compared(op: Op, a: object, b: object) -> Bool:
     """a < b or a == b. A float, or a huge int, is compared without pinning the size."""
     if not (type(a) in (int, Size) and type(b) in (int, Size)) or _is_huge(a) or _is_huge(b):
-        number = b if isinstance(a, Node) else a
-        if isinstance(number, Real) and not isinstance(number, Node):
+        number = b if isinstance(a, Size) else a
+        if isinstance(number, Real) and not isinstance(number, Size):
             if (
                 not -_WORD_LIMIT < cast("float", number) < _WORD_LIMIT
             ):  # any size compares as 0 does
@@ -372,7 +385,7 @@ def _compared(op: Op, a: object, b: object) -> Bool:
         return cast("Bool", _FUNCTIONS[op](left, right))
     if key_of(left) == key_of(right):
         return op is Op.EQUAL
-    tape = cast("Node", left if isinstance(left, Node) else right).section.tape
+    tape = cast("Size", left if isinstance(left, Size) else right).tape
     if tape.ranges is None and not (changes_in_a_run(left) or changes_in_a_run(right)):
         return _guarded(op, left, right)
     condition = cast("Bool", node_for(OpenBool, op, left, right))
@@ -388,8 +401,8 @@ def _is_huge(value: object) -> bool:
 def _guarded(op: Op, a: Int, b: Int) -> bool:
     """Compare concrete sizes, and leave a guard that the outcome is the same."""
     sizes = _nodes_among((a, b))
-    tape = sizes[0].section.tape
-    holds = bool(_FUNCTIONS[op](*[x.value if isinstance(x, Node) else x for x in (a, b)]))
+    tape = sizes[0].tape
+    holds = bool(_FUNCTIONS[op](*[x.value if isinstance(x, Size) else x for x in (a, b)]))
     if op is Op.LESS:
         tape.require(*((Op.REQUIRE_LESS, a, b) if holds else (Op.REQUIRE_AT_MOST, b, a)))
         return holds

@@ -5,37 +5,15 @@ goes outside every loop that it does not depend on, but never outside a branch, 
 run does not take costs it nothing.
 """
 
-import abc
 from collections.abc import Iterator
-from typing import TypeAlias
 
 from ukernel.core.errors import BackendError
-from ukernel.core.sizes.nodes import Node, Op, Operand, key_of, operands_first
+from ukernel.core.sizes.nodes import Node, Op, Operand, Section, Word, key_of, operands_first
 from ukernel.core.sizes.paths import Path
 from ukernel.core.sizes.ranges import Ranges
 
 WORD_BYTES = 8
 _FALSE = 0  # as an operand
-
-
-class Symbol(abc.ABC):
-    """An operand whose value is looked up when the tape is finished."""
-
-    @abc.abstractmethod
-    def address(self) -> int: ...
-
-
-Word: TypeAlias = int | Symbol
-
-
-class Section:
-    """The instructions of the prologue, of the body, or of one loop or side of a branch in them."""
-
-    def __init__(self, tape: "Tape", depth: int) -> None:
-        self.tape, self.depth = tape, depth
-        self.words: list[Word] = []
-        #: The numbers of the nodes whose slots are filled here.
-        self.defined: list[int] = []
 
 
 class Tape:
@@ -48,7 +26,7 @@ class Tape:
 
     def __init__(self, ranges: Ranges | None = None, path: Path | None = None) -> None:
         self.ranges, self.path = ranges, path
-        self.prologue, self.body = Section(self, 0), Section(self, 1)
+        self.prologue, self.body = Section(0), Section(1)
         self.is_closed = False
         #: Every node by its operation and operands, so that each is computed once.
         self.nodes: dict[tuple[int, ...], Node] = {}
@@ -120,7 +98,7 @@ class Tape:
 
     def open_section(self) -> Section:
         """Begin the inside of a loop or a branch."""
-        self._open.append(Section(self, self.current.depth + 1))
+        self._open.append(Section(self.current.depth + 1))
         return self.current
 
     def close_section(self, section: Section) -> None:
