@@ -22,8 +22,6 @@ from ukernel.runtime.prepared import NativeLoop
 from ukernel.selectors import Selector, cpu, dtype, quantized
 from ukernel.selectors.base import HOST
 from ukernel.vector.formula import Compiled, Formula
-from ukernel.vector.inlining import InlinedBody as InlinedBody
-from ukernel.vector.inlining import body_to_inline as body_to_inline
 
 _Body = TypeVar("_Body", bound=Body)
 

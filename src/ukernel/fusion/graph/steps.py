@@ -21,7 +21,7 @@ from ukernel.fusion.graph.bodies import body_of, converted
 from ukernel.registry.policy import current_policy, under
 from ukernel.runtime.operator import Operator
 from ukernel.vector import Formula, Vec, at_most, constant, lane
-from ukernel.vector.registration import InlinedBody, body_to_inline
+from ukernel.vector.inlining import InlinedBody, body_to_inline
 from ukernel.vector.rowwise import order
 from ukernel.vector.rowwise.reductions import reduced
 

@@ -20,6 +20,7 @@ from ukernel.fusion.lowering.blocks import Blockwise, Piece, Program
 from ukernel.fusion.lowering.problem import ChainProblem
 from ukernel.fusion.lowering.stages import Use, part
 from ukernel.interop.labels import keys_by_broadcasting
+from ukernel.ops.tables import shared_table
 from ukernel.registry.cases import Accuracy, slack_for_sums
 from ukernel.registry.implementations import REFERENCE
 from ukernel.registry.policy import Policy, current_policy, under
@@ -29,7 +30,6 @@ from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.operator import Operator, P
 from ukernel.runtime.prepared import Windowed
 from ukernel.vector import Formula
-from ukernel.vector.tables import shared_table
 
 STEPWISE = "stepwise"
 
