@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from ukernel.core.sizes import Bool, Int
 from ukernel.core.strided import Axis, Strided, merged_axes
-from ukernel.planning.conditions import Bool, Int
 from ukernel.planning.launch import Launch
 from ukernel.planning.partition import coalesced, partition
 from ukernel.runtime.prepared import NativeLoop, NeedsContiguous

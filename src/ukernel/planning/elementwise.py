@@ -10,10 +10,9 @@ from dataclasses import dataclass
 
 from ukernel.codegen.targets import Target
 from ukernel.core.errors import ValidationError
-from ukernel.core.sizes import least
+from ukernel.core.sizes import Bool, Int, least, maybe, negated, select, surely
 from ukernel.core.strided import Axis, Strided, merged_axes
 from ukernel.core.tensor_info import broadcasts_to
-from ukernel.planning.conditions import Bool, Int, cases, maybe, negated, select, surely
 from ukernel.planning.launch import Launch
 from ukernel.planning.packer import Packer
 from ukernel.planning.partition import coalesced, length_of, moved_by, partition
@@ -91,7 +90,7 @@ class _ElementwisePlan:
         axes = coalesced(self._merged)
         awkward = [k for k, stride in enumerate(axes[-1].strides) if not self._takes(k, stride)]
         joins = self._joins_rows(axes, awkward)
-        for is_tiled in cases(bool(awkward) or joins):
+        for is_tiled in self._launch.cases(bool(awkward) or joins):
             if not is_tiled:
                 self._directly(axes)
             elif maybe(length_of(self._merged) != 0):
@@ -155,7 +154,7 @@ class _ElementwisePlan:
 
         shared = self._is_worth_sharing(_PACKING_COST if moving else 1)
         for starts, rows, width in tiling.strips(launch, self._addresses, shared):
-            buffers = {k: launch.memory(height * each.pitch) for k, each in buffered.items()}
+            buffers = {k: tiling.buffer(launch, self._operands[k].itemsize) for k in buffered}
             repeats = least(height, rows) if tiling.is_flat else 1
             for k, each in buffered.items():
                 if each.is_periodic:
@@ -198,9 +197,9 @@ class _ElementwisePlan:
             in_place = is_packed(row, k, operand.itemsize)
             if surely(in_place):
                 continue
-            tile, pitch = tiling.tile(k, operand.dtype), tiling.pitch(operand.itemsize)
-            packer = Packer(
-                self._launch, self._target, tile, pitch, is_cut=tiling.is_cut, unpacks=not is_input
+            pitch = tiling.pitch(operand.itemsize)
+            packer = tiling.packer(
+                self._launch, self._target, k, operand.dtype, pitch, unpacks=not is_input
             )
             is_periodic = is_input and surely(tiling.rows.strides[k] == 0)
             buffered[k] = _Buffered(packer, pitch, not is_periodic and in_place, is_periodic)

@@ -12,10 +12,9 @@ import numpy as np
 
 from ukernel.codegen.spans import QUICK_STEPS
 from ukernel.codegen.targets import Target
-from ukernel.core.sizes import least, most
+from ukernel.core.sizes import Int, changes_in_a_run, known, least, maybe, most, surely
 from ukernel.core.strided import Axis, Strided, as_one_dimension
 from ukernel.planning import copy_kernels as kernels
-from ukernel.planning.conditions import Int, known, maybe, surely
 from ukernel.planning.launch import Launch
 from ukernel.planning.partition import length_of
 
@@ -33,6 +32,8 @@ class Packer:
     buffer's rows are `pitch` bytes apart. A tile may have fewer rows than the largest, and if it
     `is_cut`, fewer places along the first axis of its columns.
 
+    If the tile's own lengths change inside a loop, `max_width` must bound the elements of a row.
+
     Make a packer outside the loop over its tiles, since it may first list the columns' offsets.
     """
 
@@ -45,9 +46,10 @@ class Packer:
         *,
         is_cut: bool = False,
         unpacks: bool = False,
+        max_width: int | None = None,
     ) -> None:
         self._launch, self._target, self._pitch = launch, target, pitch
-        self._is_cut, self._unpacks = is_cut, unpacks
+        self._is_cut, self._unpacks, self._max_width = is_cut, unpacks, max_width
         self._itemsize, self._rows, self._row_stride = tile.itemsize, tile.shape[0], tile.strides[0]
         axes = [Axis(tile.shape[k], (tile.strides[k],)) for k in range(1, tile.ndim)]
         self._columns = as_one_dimension(axes, tile.itemsize)
@@ -60,8 +62,9 @@ class Packer:
 
     def copy(self, source: Int, destination: Int, rows: Int, width: Int | None = None) -> None:
         """Copy one tile between these addresses. A cut tile has a `width`, counted in elements."""
-        is_whole = width is None or not self._is_cut
-        self._copy(source, destination, rows, self._width if is_whole else width)
+        if width is None or not self._is_cut:
+            width = self._width
+        self._copy(source, destination, rows, width)
 
     def _as_one_row(self) -> _Copy | None:
         """All the tile's elements are evenly spaced, at a step that vectors can load."""
@@ -201,7 +204,10 @@ class Packer:
 
     def _listed(self, axes: Sequence[Axis]) -> Int:
         """The address of a list, made at each run, of the offset of each place on these axes."""
-        offsets = self._launch.memory(8 * length_of(axes))
+        places = length_of(axes)
+        if self._max_width is not None and changes_in_a_run(places):
+            places = self._max_width
+        offsets = self._launch.memory(8 * places)
         kernel = self._launch.function(kernels.list_offsets, self._target)
         count: Int = 1
         for length, strides in reversed(axes):

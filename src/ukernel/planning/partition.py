@@ -7,9 +7,8 @@ one trace serves every size.
 import math
 from collections.abc import Iterator, Sequence
 
-from ukernel.core.sizes import least, most
+from ukernel.core.sizes import Bool, Int, least, maybe, most, select
 from ukernel.core.strided import Axis
-from ukernel.planning.conditions import Bool, Int, maybe, select
 from ukernel.planning.launch import Launch
 from ukernel.process.threads import CHUNKS_PER_THREAD
 

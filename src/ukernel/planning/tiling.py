@@ -9,20 +9,12 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ukernel.codegen.targets import Target
 from ukernel.core.dtypes import DType
-from ukernel.core.sizes import least, most
-from ukernel.core.strided import Axis, Strided
-from ukernel.planning.conditions import (
-    Bool,
-    Int,
-    cases,
-    first_of,
-    is_farther,
-    maybe,
-    select,
-    surely,
-)
+from ukernel.core.sizes import Bool, Int, changes_in_a_run, least, maybe, most, select, surely
+from ukernel.core.strided import Axis, Strided, is_farther
 from ukernel.planning.launch import Launch
+from ukernel.planning.packer import Packer
 from ukernel.planning.partition import ceil_div, length_of, partition
 
 #: The elements of a tile. A few operands' tiles fit in the first cache together.
@@ -49,6 +41,8 @@ class Tiling:
     columns: Sequence[Axis]
     height: Int
     is_flat: bool
+    #: The elements that a packed tile can have, whatever the sizes.
+    capacity: int = TILE
     places: Int | None = None
 
     @property
@@ -56,13 +50,23 @@ class Tiling:
         """Whether the tiles of one row differ in their columns."""
         return self.places is not None
 
-    def tile(self, operand: int, dtype: DType) -> Strided:
-        """The shape and strides of an operand's largest tile."""
+    def packer(
+        self, launch: Launch, target: Target, operand: int, dtype: DType, pitch: Int, unpacks: bool
+    ) -> Packer:
+        """The packer of one operand's tiles, whose packed rows are `pitch` bytes apart."""
         shape = [self.height, *(axis.length for axis in self.columns)]
         if self.places is not None:
             shape[1] = self.places
         strides = [axis.strides[operand] for axis in (self.rows, *self.columns)]
-        return Strided(0, tuple(shape), tuple(strides), dtype)
+        tile = Strided(0, tuple(shape), tuple(strides), dtype)
+        return Packer(
+            launch, target, tile, pitch, is_cut=self.is_cut, unpacks=unpacks, max_width=TILE
+        )
+
+    def buffer(self, launch: Launch, itemsize: int) -> Int:
+        """The address of memory for one packed tile. In a shared loop, each thread has its own."""
+        size = self.height * self.pitch(itemsize)
+        return launch.memory(self.capacity * itemsize if changes_in_a_run(size) else size)
 
     def pitch(self, itemsize: int) -> Int:
         """The bytes between a buffer's rows. Padding keeps a column's lines in different sets."""
@@ -112,7 +116,7 @@ def tilings(
         yield _in_order(axes, column_axes=0, is_flat=True)
         return
     kinds = ("short rows", joins), ("long rows", axes[-1].length >= TILE), ("whole rows", True)
-    for kind in first_of(kinds):
+    for kind in launch.first_of(kinds):
         if kind == "short rows":
             yield from _joining(launch, axes, column_axes=1)
         elif kind == "long rows":
@@ -178,7 +182,9 @@ def _transposing(
     rows, columns = axes[closest], axes[first:]
     outer = [axis for axis in axes[:first] if axis is not rows]
     width = most(length_of(columns), 1)
-    height = _even_share(rows.length, most(_COLUMN_BYTES // operands[lead].itemsize, TILE // width))
+    usual_height = max(_COLUMN_BYTES // operands[lead].itemsize, 1)
+    max_height = max(usual_height, TILE // _SQUARE)  # narrow tiles are taller
+    height = _even_share(rows.length, least(most(usual_height, TILE // width), max_height))
 
     is_flat = first == closest + 1 and surely(width < SHORT_ROW) and outputs_are_packed(closest)
     places = None
@@ -191,7 +197,8 @@ def _transposing(
         return -1 if is_farther(a.strides[lead], b.strides[lead]) else 0
 
     outer.sort(key=functools.cmp_to_key(compare))
-    return Tiling(outer, rows, columns, height, is_flat, places)
+    capacity = max_height * (LONG_ROW + _SQUARE)
+    return Tiling(outer, rows, columns, height, is_flat, capacity, places)
 
 
 def _joining(launch: Launch, axes: Sequence[Axis], column_axes: int) -> Iterator[Tiling]:
@@ -201,7 +208,7 @@ def _joining(launch: Launch, axes: Sequence[Axis], column_axes: int) -> Iterator
         can_grow = length_of(axes[-column_axes - 1 :]) < LONG_ROW
     if column_axes >= _MAX_OPEN_COLUMN_AXES:
         can_grow = surely(can_grow)
-    for grows in cases(can_grow):
+    for grows in launch.cases(can_grow):
         if grows:
             yield from _joining(launch, axes, column_axes + 1)
         else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from ukernel.core.problem import Problem
 from ukernel.registry.failures import BuildError, building, set_aside
@@ -11,6 +11,13 @@ from ukernel.registry.policy import current_policy
 from ukernel.registry.selection import problem_for
 from ukernel.vector.formula import Formula
 from ukernel.vector.tracing import naming_the_line
+
+
+@runtime_checkable
+class _Inlinable(Protocol):
+    """The `prepare` of an implementation that was written in the kernel language."""
+
+    def body_to_inline(self, problem: Problem) -> Formula | None: ...
 
 
 def formula_of(operator: Any, problem: Problem) -> Formula | None:
@@ -44,16 +51,14 @@ def body_to_inline(operator: Any, problem: Problem) -> InlinedBody:
 
 
 def _body_of(operator: Any, implementation: Implementation, problem: Problem) -> Formula | None:
-    body_of = getattr(implementation.prepare, "body_to_inline", None)
-    if body_of is None:
+    prepare = implementation.prepare
+    if not isinstance(prepare, _Inlinable):
         return None
     seen = operator.definition.as_prepared(problem_for(implementation, problem, operator.new))
-    formula: Formula | None
     if not implementation.is_installed:
-        formula = body_of(seen)
-        return formula
+        return prepare.body_to_inline(seen)
     with building(implementation, problem, "its vector body", is_inlined=True):
-        if (formula := body_of(seen)) is None:
+        if (formula := prepare.body_to_inline(seen)) is None:
             return None
         # Once it is part of a larger kernel, a fault that LLVM finds cannot be traced back to it.
         if problem.cpu == current_policy().cpu():

@@ -35,7 +35,7 @@ def _by_block(codes: uk.TensorInfo, scales: toolkit.Array, body: Formula) -> Cal
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
         whole, rest = divmod(x.shape[axis], block)
         for first, count, size in [(0, whole, block), (whole, 1, rest)]:
-            if count == 0 or size == 0:
+            if v.surely(count * size == 0):
                 continue
             # The axis becomes two: the blocks, and the places in a block.
             source, result = (
