@@ -1,3 +1,4 @@
+import gc
 import sys
 import tracemalloc
 
@@ -75,3 +76,30 @@ def test_one_small_workspace_is_kept_and_no_large_one():
         assert peak - now < small.nbytes // 10
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("block", [None, 4], ids=["by channel", "by block"])
+def test_few_kernels_are_kept_whose_quantization_has_arrays(block):
+    codes, scales = (
+        np.ones((8192, 1) if block else (256, 1), np.int8),
+        np.ones((8192, 1) if block else 256),
+    )
+
+    def call(n):
+        quant = uk.Quantization(scales * n, axis=1 if block else 0, block=block)
+        for _ in range(3):  # the last finds a record
+            assert uk.dequantize(codes, quant=quant)[0, 0] == n
+
+    call(1)
+    uk.clear_cache()
+    tracemalloc.start()
+    try:
+        held = []
+        for n in range(1, 81):
+            call(n)
+            if n % 40 == 0:
+                gc.collect()
+                held.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert held[1] < 1.1 * held[0]

@@ -28,6 +28,7 @@ from ukernel.runtime.definition import Definition
 from ukernel.runtime.fast_path import Record, Run, placeholder
 from ukernel.runtime.prepared import NativeLoop
 from ukernel.runtime.tracing import (
+    NO_VALID_SIZES,
     CallTracer,
     Coverage,
     Example,
@@ -97,7 +98,7 @@ class Execution:
             self.coverage = Coverage(tapes=1)
             return
         self.coverage = self._tracer.record_every_size(call)
-        if not self.coverage.tapes and not call.outputs:  # it may be `out` that gives the sizes
+        if self.coverage.obstacle == NO_VALID_SIZES and not call.outputs:  # `out` may settle them
             self._configured = call._replace(outputs=[None] * len(problem.outputs))
             with_out = self._tracer.record_every_size(self._configured)
             self.coverage = with_out if with_out.tapes else self.coverage

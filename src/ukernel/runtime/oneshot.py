@@ -1,6 +1,6 @@
 """What an operator keeps between calls such as `uk.exp(x)`.
 
-Each operator has one `Calls`, which goes with it. A call is tried in three ways:
+Each operator has one `Calls`, which is freed with it. A call goes through three steps:
 
 1. Its key, which is the policy and its parameters, leads to records. One that fits the arrays runs
    in generated code. A record owns the code and tables that it uses.
@@ -15,12 +15,12 @@ import dataclasses
 import struct
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 from ukernel.core import dtypes
-from ukernel.core.dtypes import Array
+from ukernel.core.dtypes import Array, DType
 from ukernel.core.problem import Problem
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
@@ -29,16 +29,22 @@ from ukernel.registry.selectable import Selectable
 from ukernel.registry.selection import Selection
 from ukernel.runtime.compiler import new_fast_path
 from ukernel.runtime.definition import Definition, model_among
-from ukernel.runtime.fast_path import FastPath, Recording
+from ukernel.runtime.fast_path import FastPath, NoFastPath, Recording, Run
 from ukernel.runtime.kernel import Kernel
+from ukernel.runtime.prepared import NativeLoop
 from ukernel.runtime.runners import NotRecordable
 from ukernel.runtime.tracing import Infos, Scope
 
 _KEPT = 256
 _KEPT_WITH_ARRAYS = 32  # weights can be megabytes each
+_LONGEST_PLAIN_TUPLE = 256  # a longer one is an array in all but name
+_NORMAL_SCALES = 2.0**-126, 2.0**127
 _PLAIN = frozenset({str, int, bool, type(None), Quantization})
 
-_everyones: "weakref.WeakSet[Calls]" = weakref.WeakSet()
+#: How a number is passed to generated code: its dtype, and its lowest and highest value.
+_NumberSlot: TypeAlias = tuple[DType, float, float]
+
+_all_calls: "weakref.WeakSet[Calls]" = weakref.WeakSet()
 
 
 class Uncacheable(Exception):
@@ -47,7 +53,7 @@ class Uncacheable(Exception):
 
 @dataclasses.dataclass(eq=False)
 class KeptKernel:
-    """A kernel, and the selection that led to it. It `serves` calls that are described so."""
+    """A kernel, and the selection that led to it. `serves` describes the calls that it is for."""
 
     kernel: Kernel
     selection: Selection
@@ -59,7 +65,7 @@ class KeptKernel:
         #: `None`, or a function that asks again the predicates which had a say.
         self.recheck = self.selection.recheck
 
-    def is_worth_recording(self, inputs: Sequence[Any], outputs: Sequence[Array]) -> bool:
+    def is_worth_recording(self, inputs: Sequence[object], outputs: Sequence[Array]) -> bool:
         """A record that serves only one shape is made when that shape comes again."""
         may_recur = self.was_used or self.selection.chosen().any_size
         is_hopeless = self.recheck is not None or self.defies_recording
@@ -71,43 +77,59 @@ class Calls:
 
     def __init__(self) -> None:
         self.clear()
-        _everyones.add(self)
+        _all_calls.add(self)
 
     def clear(self) -> None:
         self.records: dict[Hashable, FastPath] = {}
         #: The policy and the table's version at the last call with no keywords, and its `attempt`.
-        self.latest: tuple[object, int, Any] = None, 0, None
+        self.latest: tuple[object, int, Run] = None, 0, NoFastPath().attempt
         self._choices: list[KeptKernel] = []
+        self._keys_with_arrays: list[Hashable] = []
 
     def make_room_for(self, key: Hashable) -> None:
         """Calls with this key are recorded from the next one on."""
         if len(self.records) >= _KEPT:
             with contextlib.suppress(RuntimeError, StopIteration):  # another thread is at it too
                 self.records.pop(next(iter(self.records)), None)
+        if _holds_arrays(key):
+            keys = [key, *self._keys_with_arrays]
+            self._keys_with_arrays = keys[:_KEPT_WITH_ARRAYS]
+            for oldest in keys[_KEPT_WITH_ARRAYS:]:
+                self.records.pop(oldest, None)
         self.records[key] = new_fast_path()
 
     def choice_for(self, call: object) -> KeptKernel | None:
-        """An earlier call's choice, if selecting again would give the same row."""
+        """An earlier call's kernel, if selecting again would give the same implementation."""
         for choice in self._choices:
             if choice.serves == call:
                 return choice if choice.recheck is None or choice.recheck() else None
         return None
 
-    def keep(self, choice: KeptKernel, call: object, has_arrays: bool) -> None:
+    def keep(self, choice: KeptKernel, call: object) -> None:
         """`call` is compared and never hashed, so an array in it costs little if it differs."""
         choice.serves = call
         others = [other for other in self._choices if other.serves != call]
-        self._choices = [choice, *others[: (_KEPT_WITH_ARRAYS if has_arrays else _KEPT) - 1]]
+        limit = _KEPT_WITH_ARRAYS if _holds_arrays(call) else _KEPT
+        self._choices = [choice, *others[: limit - 1]]
+
+
+def _holds_arrays(value: object) -> bool:
+    """Whether a key, or a call's description, has an array or a list among its `frozen` parts."""
+    if type(value) is Quantization:
+        return value.axis is not None
+    if type(value) is tuple or type(value) is list:
+        return len(value) > _LONGEST_PLAIN_TUPLE or any(map(_holds_arrays, value))
+    return value is np.ndarray or value is list
 
 
 def clear_cache() -> None:
     """Drop the kernels, and so the tables, that one-shot calls have kept."""
-    for calls in list(_everyones):
+    for calls in list(_all_calls):
         calls.clear()
 
 
-def frozen(value: Any) -> object:
-    """What is equal only for parameters that no operator could tell apart."""
+def frozen(value: object) -> object:
+    """A hashable form of a parameter, which is equal only if no operator can tell two apart."""
     kind = type(value)
     if kind is str or value is None:
         return value
@@ -119,9 +141,9 @@ def frozen(value: Any) -> object:
         if hasattr(kind, "shape") and not isinstance(value, np.dtype):
             raise Uncacheable
         return kind, value
-    if kind in (tuple, list):
+    if type(value) is tuple or type(value) is list:
         return kind, *map(frozen, value)
-    if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
+    if (type(value) is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
         return kind, value.dtype, value.shape, value.tobytes()
     raise Uncacheable
 
@@ -137,9 +159,9 @@ def scope_for(
     choice: KeptKernel,
     definition: Definition,
     select: Callable[[Problem], Selection],
-    numbers: Sequence[Any],
+    numbers: Sequence[float],
 ) -> Scope:
-    """The calls that may share this choice. They pass some parameters as `numbers`."""
+    """The calls that may share this kernel. They pass some parameters as `numbers`."""
     problem, implementation = choice.selection.problem, choice.selection.chosen()
 
     def outputs_for(inputs: Infos, out: Infos) -> Infos:
@@ -166,22 +188,25 @@ def scope_for(
     )
 
 
-def _as_data(choice: KeptKernel, numbers: Sequence[Any]) -> list[tuple[Any, ...]]:
-    """A dtype and a range for each number, if the row would serve for any in those ranges."""
+def _as_data(choice: KeptKernel, numbers: Sequence[float]) -> list[_NumberSlot]:
+    """A dtype and a range for each number, if the kernel would serve for any in those ranges."""
     loop, problem = choice.kernel.execution.prepared, choice.kernel.problem
-    if "quant" in problem.params:
-        is_data = getattr(loop, "data_is_quantization", False)
-        if not is_data or choice.selection.reads_parameter("quant"):
+    if type(loop) is not NativeLoop:
+        return []
+    quantizations = [name for name, x in problem.params.items() if type(x) is Quantization]
+    if any(map(choice.selection.reads_parameter, quantizations or problem.params)):
+        return []
+    if quantizations:
+        if not loop.data_is_quantization:
             return []
         codes = next(x.dtype_name for x in problem.operands if x.dtype_name in dtypes.CODES)
-        real = np.dtype(np.float32)
-        return [(real, 2.0**-126, 2.0**127), (real, *dtypes.limits(codes))]
-    name = getattr(loop, "data_is_parameters", "")
-    if not name or any(map(choice.selection.reads_parameter, problem.params)):
+        float32 = np.dtype(np.float32)
+        return [(float32, *_NORMAL_SCALES), (float32, *dtypes.limits(codes))]
+    if not loop.data_is_parameters:
         return []
-    info = TensorInfo((), name)
-    no_bounds = (np.inf, -np.inf) if name in dtypes.FLOATS else ()
-    ranges = [(x, x) if x in no_bounds else plain_range(x, info) for x in numbers]
+    info = TensorInfo((), loop.data_is_parameters)
+    infinities = (np.inf, -np.inf) if info.dtype_name in dtypes.FLOATS else ()
+    ranges = [(x, x) if x in infinities else plain_range(x, info) for x in numbers]
     return [(info.dtype, *each) for each in ranges if each] if all(ranges) else []
 
 

@@ -344,7 +344,7 @@ class Operator(Selectable, Generic[P, R]):
                 call += self.definition.describe(read, self.signature.defaults | kw)
         if (choice := self.calls.choice_for(call)) is None:
             choice = self._choose(read, out, pin, kw, is_one_shot=True)
-            self.calls.keep(choice, call, any(type(x) in (np.ndarray, list) for x in kw.values()))
+            self.calls.keep(choice, call)
         return choice
 
     @staticmethod

@@ -29,6 +29,8 @@ Infos: TypeAlias = Sequence[TensorInfo]
 #: An operand of the call that is traced: an array, a number, or `None` for one as it was described.
 Example: TypeAlias = Array | float | None
 
+NO_VALID_SIZES = "no sizes are valid"
+
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
@@ -124,7 +126,7 @@ class CallTracer:
             raise faults[0]
         records = [record for _, recording in found for record in self._finish(recording)]
         splits = splitting_lines([path for path, _ in found])
-        reason = summary(failures[0]) if failures else "" if found else "no sizes are valid"
+        reason = summary(failures[0]) if failures else "" if found else NO_VALID_SIZES
         return Coverage(records, len(found), splits, reason)
 
     def outputs_for(self, inputs: Infos, out: Infos) -> Infos:
@@ -185,6 +187,7 @@ class CallTracer:
             whole = self.arranged(inputs, outputs)
             parts = self.runner.cut(whole, recording.window) if call.has_window else whole
             self.runner.record(recording, parts)
+            tape.require_innermost(tape.body)
         return recording
 
     def _finish(self, recording: Recording) -> list[Record]:

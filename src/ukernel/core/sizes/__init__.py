@@ -51,6 +51,8 @@ __all__ = [
     "usually",
 ]
 
+_LONGEST_REAL_BOUND = 1 << 32  # a greater one says only that the array fits in memory
+
 
 def least(a: Int, b: Int) -> Int:
     """`min`, as arithmetic on the tape."""
@@ -111,7 +113,7 @@ def estimate(size: Int, large: int) -> Int:
         return size
     ranges = size.tape.ranges
     high = ranges.interval(size).high if ranges else math.inf
-    return large if high == math.inf else int(high)
+    return large if high > _LONGEST_REAL_BOUND else int(high)
 
 
 def _selected(op: Op, condition: Bool, a: Int, b: Int) -> Int:

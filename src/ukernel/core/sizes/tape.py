@@ -103,7 +103,7 @@ class Tape:
 
     def close_section(self, section: Section) -> None:
         """End it. The caller adds its words to the section around it."""
-        self._require_current(section)
+        self.require_innermost(section)
         self._open.pop()
         for number in section.defined:
             del self._slots[number]
@@ -127,10 +127,11 @@ class Tape:
 
     def close(self) -> None:
         """End the tracing."""
-        self._require_current(self.body)
+        self.require_innermost(self.body)
         self.is_closed = True
 
-    def _require_current(self, section: Section) -> None:
+    def require_innermost(self, section: Section) -> None:
+        """Refuse a plan that has left a loop or a branch open inside this section."""
         if self.current is not section:
             raise BackendError(
                 "a plan left one of its loops or branches by break or return; their bodies are "
