@@ -12,7 +12,7 @@ import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.conversion import quantizing
-from ukernel.backends.simd.product.finish import Finish, activated, activation_formula
+from ukernel.backends.simd.product.epilogue import Finish, activated, activation_formula
 from ukernel.toolkit import Array, aligned
 from ukernel.vector import Planner, Span, Vec
 

@@ -14,7 +14,7 @@ from ukernel import vector as v
 from ukernel.backends.simd.convolution.images import Taps, densely, is_outside, taps_on, with_dense
 from ukernel.backends.simd.product import Gathered, Product
 from ukernel.backends.simd.product.formats import integers_on
-from ukernel.backends.simd.product.rows import shift_between
+from ukernel.backends.simd.product.left import shift_between
 from ukernel.vector import Planner, Span, Strided, Target, Vec, View
 
 _SHORT_PIECE = 16  # elements

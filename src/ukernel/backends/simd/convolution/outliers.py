@@ -15,7 +15,7 @@ from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.convolution.images import overlapping
 from ukernel.backends.simd.convolution.tiling import Padded, Patch, Tiles, finished
-from ukernel.backends.simd.product.finish import Finish
+from ukernel.backends.simd.product.epilogue import Finish
 from ukernel.toolkit import Array
 from ukernel.vector import Span, Vec, View
 

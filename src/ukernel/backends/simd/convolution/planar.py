@@ -16,7 +16,7 @@ import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.convolution.images import Taps, taps_on
-from ukernel.backends.simd.product.finish import Finish, activated, activation_formula
+from ukernel.backends.simd.product.epilogue import Finish, activated, activation_formula
 from ukernel.backends.simd.product.weights import in_panels
 from ukernel.selectors import Selector, param
 from ukernel.vector import Formula, Planner, Span, Strided, Target, Vec, View, least, most

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ukernel import vector as v
 from ukernel.backends.simd.convolution.images import is_outside
-from ukernel.backends.simd.product.finish import Finish, activated
+from ukernel.backends.simd.product.epilogue import Finish, activated
 from ukernel.vector import Span, Vec, View
 
 

@@ -11,7 +11,7 @@ from ukernel import vector as v
 from ukernel.backends.simd.convolution.images import overlapping
 from ukernel.backends.simd.convolution.outliers import DIRECT, Screen, is_blank
 from ukernel.backends.simd.convolution.tiling import Padded, Tiles, finished
-from ukernel.backends.simd.product.finish import Finish
+from ukernel.backends.simd.product.epilogue import Finish
 from ukernel.toolkit import Array
 from ukernel.vector import Span, Vec, View
 

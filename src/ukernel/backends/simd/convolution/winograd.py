@@ -12,7 +12,7 @@ from ukernel.backends.simd.convolution import outliers, transforms
 from ukernel.backends.simd.convolution.images import densely, lanes_within, taps_on, with_dense
 from ukernel.backends.simd.convolution.tiling import Padded, Tiles
 from ukernel.backends.simd.product import Gathered, Packed, Product
-from ukernel.backends.simd.product.finish import Finish, activation_formula
+from ukernel.backends.simd.product.epilogue import Finish, activation_formula
 from ukernel.backends.simd.winograd import combine
 from ukernel.toolkit import Array, aligned
 from ukernel.vector import Planner, Strided, Target, least

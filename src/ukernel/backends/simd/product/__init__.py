@@ -6,11 +6,11 @@ into a format, `finish` turns sums into outputs, and `parts` divides the work. `
 together.
 """
 
+from ukernel.backends.simd.product.epilogue import HAS_A_BODY
 from ukernel.backends.simd.product.few_sums import dots
-from ukernel.backends.simd.product.finish import HAS_A_BODY
 from ukernel.backends.simd.product.formats import INTEGER_CAPABILITIES
+from ukernel.backends.simd.product.left import Gathered
 from ukernel.backends.simd.product.plan import Product
-from ukernel.backends.simd.product.rows import Gathered
 from ukernel.backends.simd.product.weights import Packed
 
 __all__ = [

@@ -10,10 +10,10 @@ from typing import Any
 
 from ukernel import toolkit
 from ukernel import vector as v
+from ukernel.backends.simd.product.epilogue import Finish, writers
 from ukernel.backends.simd.product.few_sums import by_runs, by_squares, piece_of, side_by_side
-from ukernel.backends.simd.product.finish import Finish, writers
 from ukernel.backends.simd.product.formats import Format
-from ukernel.backends.simd.product.rows import Rows
+from ukernel.backends.simd.product.left import Rows
 from ukernel.backends.simd.product.runs import added, loader, runs, sums_of_run
 from ukernel.backends.simd.product.weights import Weights
 from ukernel.toolkit import CACHE_LINE, FLOAT_RUN

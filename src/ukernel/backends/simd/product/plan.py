@@ -8,11 +8,11 @@ import numpy as np
 import ukernel as uk
 from ukernel import toolkit
 from ukernel.backends.simd.conversion import quantizing
+from ukernel.backends.simd.product.chunks import Part, parts
+from ukernel.backends.simd.product.epilogue import Finish, activation_formula
 from ukernel.backends.simd.product.few_rows import FEW_ROWS, plan_few_rows
-from ukernel.backends.simd.product.finish import Finish, activation_formula
 from ukernel.backends.simd.product.formats import Format, blocks_on, floats, integers_on
-from ukernel.backends.simd.product.parts import Part, parts
-from ukernel.backends.simd.product.rows import Gathered, Reader, Rows, shift_between
+from ukernel.backends.simd.product.left import Gathered, Reader, Rows, shift_between
 from ukernel.backends.simd.product.tiles import many_rows
 from ukernel.backends.simd.product.weights import Packed, Weights, as_nibbles, in_panels, per_column
 from ukernel.toolkit import Array

@@ -10,7 +10,7 @@ import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.product.formats import Format, floats
-from ukernel.backends.simd.product.rows import Rows
+from ukernel.backends.simd.product.left import Rows
 from ukernel.backends.simd.product.weights import Weights
 from ukernel.selectors import Selector
 from ukernel.vector import Formula, Span, Vec, View

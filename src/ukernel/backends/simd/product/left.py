@@ -8,8 +8,8 @@ import numpy as np
 
 from ukernel import toolkit
 from ukernel import vector as v
+from ukernel.backends.simd.product.chunks import Part
 from ukernel.backends.simd.product.formats import Arithmetic
-from ukernel.backends.simd.product.parts import Part
 from ukernel.toolkit import CACHE_LINE, INPUT_BLOCK
 from ukernel.vector import Planner, Strided, Target, Vec, View
 
