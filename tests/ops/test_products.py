@@ -13,7 +13,7 @@ from helpers import HALF_FLOATS, assert_same, kernels, needs_simd, rounded, shuf
 
 import ukernel as uk
 from ukernel import vector
-from ukernel.backends.simd.product import Gathered, Product
+from ukernel.backends.simd.product import Gathered, MatrixProduct
 from ukernel.codegen.jit import Program
 
 U = 2.0**-24
@@ -333,7 +333,7 @@ def test_a_plan_multiplies_gathered_rows_in_blocks_of_its_own(threads):
                     out[batch, row, i] = x[batch, row, i] * 2
 
     def plan(planner, a, bias, out):
-        product = Product(planner.target, any_shape(), any_shape())
+        product = MatrixProduct(planner.target, any_shape(), any_shape())
         for first, count in planner.blocks(61, 25, shared=True):
 
             def fill(block, batch, row, first=first):

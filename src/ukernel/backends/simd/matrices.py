@@ -1,4 +1,4 @@
-"""Rows for `matmul` and `dense`."""
+"""LeftBlock for `matmul` and `dense`."""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import ukernel as uk
 from ukernel.backends.simd.product import (
     HAS_A_BODY,
     INTEGER_CAPABILITIES,
-    Product,
+    MatrixProduct,
     dots,
 )
 from ukernel.backends.simd.registration import add_plans
@@ -19,7 +19,7 @@ from ukernel.vector import Planner, Strided, Target, least
 
 
 def _matmul(problem: uk.Problem, target: Target) -> Callable[..., None]:
-    product = functools.partial(Product, target, out=problem.output)
+    product = functools.partial(MatrixProduct, target, out=problem.output)
     as_given, swapped = map(product, problem.inputs)
     is_float = problem.inputs[0].dtype_name in FLOATS
 
@@ -38,7 +38,9 @@ def _matmul(problem: uk.Problem, target: Target) -> Callable[..., None]:
                     dots(planner, *(x.sliced(0, 16 * first, taken) for x in operands))
                 continue
             # Vectors run along the columns. The transposed product has the same sums.
-            has_one_column = result.shape[2] == 1 < result.shape[1]  # `Product` turns floats itself
+            has_one_column = (
+                result.shape[2] == 1 < result.shape[1]
+            )  # `MatrixProduct` turns floats itself
             if (has_one_column and not is_float) or _lies_in_columns(left, result):
                 swapped.plan(planner, right.sliced(0, 0, left.shape[0]), left, _transposed(result))
             else:
@@ -102,7 +104,7 @@ def _as_one_matrix(matrices: Strided) -> Strided:
 
 def _dense(problem: uk.Problem, target: Target) -> Callable[..., None]:
     params = problem.params
-    product = Product(
+    product = MatrixProduct(
         target,
         problem.inputs[0],
         problem.output,

@@ -1,8 +1,8 @@
-"""Rows for `conv2d` and pooling.
+"""The vector implementations of `conv2d` and pooling.
 
 `general` and `winograd` are built on the matrix product. `depthwise`, `narrow`, `planar` and
-`pooling` have loops of their own. `images` has what they share. Which of them runs never depends on
-the CPU or the batch, so neither do the bits.
+`pooling` have loops of their own, and `images` has what they share. Which of them runs never
+depends on the CPU or the batch, so neither do the bits.
 """
 
 import functools
@@ -14,27 +14,24 @@ from ukernel.backends.simd.product import HAS_A_BODY, INTEGER_CAPABILITIES
 from ukernel.backends.simd.registration import add_plans
 from ukernel.selectors import dtype
 
-_FLOATS, _BYTES = dtype(*toolkit.NARROW_FLOATS), dtype(*toolkit.BYTES)
+_FLOATS, _NARROW_FLOATS = dtype(*toolkit.FLOATS), dtype(*toolkit.NARROW_FLOATS)
+_BYTES = dtype(*toolkit.BYTES)
 
 
 def register(registry: uk.Registry) -> None:
+    """Add the implementations, the most specialised first."""
     add = functools.partial(add_plans, registry, uk.conv2d)
-    add("conv2d_narrow", (_FLOATS | _BYTES) & narrow.SUITS & HAS_A_BODY, narrow.prepare)
-    add("conv2d_depthwise", (_FLOATS | _BYTES) & depthwise.SUITS & HAS_A_BODY, depthwise.prepare)
+    sums_in_float32 = _NARROW_FLOATS | _BYTES
+    add("conv2d_narrow", sums_in_float32 & narrow.SUITS & HAS_A_BODY, narrow.prepare)
+    add("conv2d_depthwise", sums_in_float32 & depthwise.SUITS & HAS_A_BODY, depthwise.prepare)
     for side, prefer in winograd.PREFERRED.items():
         name = f"f32_conv2d_winograd{side}x{side}"
         prepare = functools.partial(winograd.Winograd, side)
         add(name, winograd.SUITS & HAS_A_BODY, prepare, prefer=prefer)
-    add(
-        "conv2d_planar",
-        _FLOATS & planar.SUITS & HAS_A_BODY,
-        planar.prepare,
-        prefer=planar.PREFERRED,
-    )
-    add("float_conv2d", dtype(*toolkit.FLOATS) & HAS_A_BODY, general.prepare)
+    suits_planar = _NARROW_FLOATS & planar.SUITS & HAS_A_BODY
+    add("conv2d_planar", suits_planar, planar.prepare, prefer=planar.PREFERRED)
+    add("float_conv2d", _FLOATS & HAS_A_BODY, general.prepare)
     add("int8_conv2d", _BYTES & HAS_A_BODY, general.prepare, capabilities=INTEGER_CAPABILITIES)
 
-    add_plans(
-        registry, uk.max_pool2d, "max_pool2d", dtype(*toolkit.FLOATS) | _BYTES, pooling.maxima
-    )
-    add_plans(registry, uk.avg_pool2d, "avg_pool2d", dtype(*toolkit.FLOATS), pooling.averages)
+    add_plans(registry, uk.max_pool2d, "max_pool2d", _FLOATS | _BYTES, pooling.prepare_max)
+    add_plans(registry, uk.avg_pool2d, "avg_pool2d", _FLOATS, pooling.prepare_average)

@@ -1,4 +1,4 @@
-"""Convolution whose filters each see one channel, or a few. Lanes run along the channels."""
+"""Convolution whose filters each see one channel, or a few, with the lanes along the channels."""
 
 import itertools
 import math
@@ -10,50 +10,54 @@ import numpy as np
 import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
-from ukernel.backends.simd.convolution.filters import IS_ONE_RUN, Filters
+from ukernel.backends.simd.convolution.filters import IS_ONE_RUN, Filters, filters_of
 from ukernel.backends.simd.convolution.images import (
-    Lines,
+    OutputLines,
     Taps,
     densely,
     is_outside,
     lanes_within,
     overlapping,
+    require_contiguous,
     shared_lines,
     taps_on,
-    with_dense,
 )
 from ukernel.selectors import quantized
 from ukernel.vector import Planner, Span, Strided, Target, Vec, View
 
-_LONGEST_SIDE = 63  # the taps of a line are unrolled
+_MAX_SIDE = 63  # of the window, since the taps of a line are unrolled
 _MULTIPLIERS = (1, 2, 4, 8)  # filters in a group; they divide a vector's lanes
-_MOST_CHANNELS = 8  # in a group
-_UNCACHED = 1 << 20  # elements
+_MAX_CHANNELS = 8  # in a group
+_UNCACHED_ELEMENTS = 1 << 20  # a larger image is prefetched
 _PIXELS = (7, 4, 1)  # at once; most networks' widths are multiples of 7
 
 
 def _is_depthwise(shape: tuple[int, ...], groups: int) -> bool:
     filters, height, width, channels = shape
-    has_few = groups > 1 and 1 < channels <= _MOST_CHANNELS and width * channels <= _LONGEST_SIDE
-    is_small = channels == 1 or (has_few and height * width * channels <= toolkit.FLOAT_RUN)
-    return is_small and filters // groups in _MULTIPLIERS and max(height, width) <= _LONGEST_SIDE
+    if filters // groups not in _MULTIPLIERS or max(height, width) > _MAX_SIDE:
+        return False
+    if channels == 1:
+        return True
+    has_small_groups = groups > 1 and 1 < channels <= _MAX_CHANNELS
+    is_one_run = height * width * channels <= toolkit.FLOAT_RUN
+    return has_small_groups and width * channels <= _MAX_SIDE and is_one_run
 
 
 SUITS = toolkit.of_weights(
-    f"small groups of 1, 2, 4 or 8 filters, at most {_LONGEST_SIDE}×{_LONGEST_SIDE}", _is_depthwise
+    f"small groups of 1, 2, 4 or 8 filters, at most {_MAX_SIDE}×{_MAX_SIDE}", _is_depthwise
 ) & (~quantized() | IS_ONE_RUN)
 
 
 @dataclass(frozen=True)
 class Strip:
-    """`pixels` neighbouring outputs, which share what they load, for a window's movement across."""
+    """`pixels` neighbouring outputs of a line, which are summed together to share their loads."""
 
     pixels: int
     lanes: int
     across: toolkit.Slide
 
     def uses(self) -> dict[int, list[tuple[int, int]]]:
-        """For each column that is read, counted from the first, its (pixel, tap)s."""
+        """For each input column, counted from the strip's first, the (pixel, tap)s that read it."""
         found: dict[int, list[tuple[int, int]]] = {}
         for pixel in range(self.pixels):
             for tap in range(self.across.size):
@@ -62,7 +66,7 @@ class Strip:
         return dict(sorted(found.items()))
 
     def may_be_padding(self, column: int) -> bool:
-        """A strip lies within the output, so only its outer columns can be."""
+        """Whether an input column can be outside the image. Only a strip's outer ones can."""
         before, after = self.across.padding or (self.across.reach // 2,) * 2
         return not before <= column <= max(self.uses()) - after
 
@@ -71,10 +75,10 @@ class Strip:
 def depthwise(
     x: View,
     padding: View,
-    filters: Filters,
+    filters: Filters[View],
     out: View,
-    lines: Lines,
-    down: Taps,
+    lines: OutputLines[Vec],
+    down: Taps[Vec],
     margin: Vec,
     *,
     strip: Strip,
@@ -82,15 +86,16 @@ def depthwise(
     depth: int,
     is_one_run: bool,
 ) -> None:
-    """`padding` is a pixel of zeros. The last strip of a line overlaps the one before it.
+    """Convolve some lines, a strip at a time. The last strip of a line overlaps the one before it.
 
-    A group has `depth` channels and `multiplier` filters.
-    If the taps are too many for one run, each line of them is summed by itself.
+    `padding` is a pixel of zeros, and `margin` the pixels of padding on the left. A group has
+    `depth` channels and `multiplier` filters. If the taps are too many for one run, each line of
+    them is summed by itself.
     """
     _, height, width, channels = x.shape
-    is_large = v.constant(1, "int64") * math.prod(x.shape) >= _UNCACHED
+    is_large = v.constant(1, "int64") * math.prod(x.shape) >= _UNCACHED_ELEMENTS
     zero = v.constant(0, "float32", strip.lanes)
-    repeated = [lane // multiplier * depth for lane in range(strip.lanes)]
+    first_channels = [lane // multiplier * depth for lane in range(strip.lanes)]
     for image, line in lines.each(out):
         for place in (span.start for span in overlapping(out.shape[2], strip.pixels)):
             left = place * strip.across.stride - margin
@@ -116,21 +121,23 @@ def depthwise(
                             pixel = pixel.unless(is_outside(left + column, width), padding)
                         loaded = pixel[inputs].to("float32")
                         for channel, (at, tap) in itertools.product(range(depth), uses):
-                            if (
-                                term := tap * depth + channel
-                            ) not in weights:  # late, to spare registers
+                            term = tap * depth + channel
+                            if term not in weights:  # loaded late, to spare registers
                                 weights[term] = filters.weights[ky, term, span]
-                            value = loaded.pick([lane + channel for lane in repeated])
+                            value = loaded.pick([lane + channel for lane in first_channels])
                             part[at] = v.fma(value, weights[term], part[at])
-                    for at in () if is_one_run else range(strip.pixels):
-                        sums[at] += part[at]
+                    if not is_one_run:
+                        for at in range(strip.pixels):
+                            sums[at] += part[at]
                 for at, result in enumerate(filters.outputs(list(sums), span)):
                     out[image, line, place + at, span] = result
 
 
 def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
-    filters, window, (info,) = Filters.of(problem), toolkit.slides(problem.params), problem.inputs
-    groups, (outputs, _, _, depth) = problem.params["groups"], problem.params["weights"].shape
+    """Give the plan for a problem that `SUITS` selects."""
+    filters, window, (info,) = filters_of(problem), toolkit.slides(problem.params), problem.inputs
+    groups = problem.params["groups"]
+    outputs, _, _, depth = problem.params["weights"].shape
     padding = np.full(groups * depth, info.quant.zero_point if info.quant else 0, info.dtype)
     lanes = max(lanes_within(outputs, target), outputs // groups)
 
@@ -145,8 +152,8 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
                 planner,
                 x=x,
                 padding=planner.keep(padding),
-                filters=filters.kept(planner),
-                out=with_dense(out, 1),
+                filters=filters.with_arrays(planner.keep),
+                out=require_contiguous(out, 1),
                 lines=lines,
                 down=down,
                 margin=across.margin,

@@ -1,40 +1,53 @@
-"""Any convolution, as a product of patches and weights. Patches are copied a block at a time."""
+"""Any convolution, as a matrix product of patches and weights (im2col).
+
+The patches are never all in memory: each thread copies a block of them at a time.
+"""
 
 import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
 import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
-from ukernel.backends.simd.convolution.images import Taps, densely, is_outside, taps_on, with_dense
-from ukernel.backends.simd.product import Gathered, Product
+from ukernel.backends.simd.convolution.images import (
+    Taps,
+    densely,
+    is_outside,
+    require_contiguous,
+    taps_on,
+)
+from ukernel.backends.simd.product import Gathered, MatrixProduct
 from ukernel.backends.simd.product.formats import integers_on
 from ukernel.backends.simd.product.left import shift_between
+from ukernel.backends.simd.product.weights import AnySize
 from ukernel.vector import Planner, Span, Strided, Target, Vec, View
 
 _SHORT_PIECE = 16  # elements
-_MOST_UNROLLED = 11  # pieces of a patch
+_MAX_UNROLLED = 11  # pieces of a patch
 
 
-class Pieces(NamedTuple):
-    """A tap has a group's `channels`, and `taps` neighbours are copied as one piece."""
+class PatchPieces(NamedTuple, Generic[AnySize]):
+    """A patch is copied in contiguous pieces, each of `taps` taps with a group's `channels`."""
 
-    channels: Any
-    taps: Any
+    channels: AnySize
+    taps: AnySize
 
     @property
-    def length(self) -> Any:
+    def length(self) -> AnySize:
+        """The elements of a piece."""
         return self.channels * self.taps
 
 
-def _store_in_a_row(patch: View, pieces: list[Vec], length: int) -> None:
-    """The first `length` lanes of each. Wide stores across cache lines are slow, so floats are put
-    together in registers. LLVM can loop for ever on such a shuffle of widened codes.
+def _store_end_to_end(patch: View, pieces: list[Vec], length: int) -> None:
+    """Store the first `length` lanes of each piece, one after the other.
+
+    Wide stores across cache lines are slow, so floats are first put together in registers. Codes
+    are not, because LLVM can loop for ever on such a shuffle of widened ones.
     """
     lanes = pieces[0].lanes or 1
     if patch.dtype != "float32":
@@ -52,42 +65,42 @@ def copy_patches(
     first_group: Vec,
     first_pixel: Vec,
     x: View,
-    down: Taps,
-    across: Taps,
+    down: Taps[Vec],
+    across: Taps[Vec],
     out_shape: tuple[Vec, Vec],
-    pieces: Pieces,
+    pieces: PatchPieces[Vec],
     filler: Vec,
     *,
     lanes: int,
     unrolled: tuple[int, int] | None,
 ) -> None:
-    """Fill (groups, pixels, depth). A piece is copied in whole vectors, and the next overwrites
-    the excess. A small patch is `unrolled`, as so many pieces of that length.
+    """Fill a block of (groups, pixels, depth) with patches. Padding gets the value `filler`.
+
+    A piece is copied in whole vectors, and the next piece overwrites the excess. For a small patch,
+    `unrolled` has the number of pieces and their length.
     """
     (groups, pixels, _), (out_height, out_width) = block.shape, out_shape
     _, height, width, pitch = x.shape
-    if (dtype := block.dtype) != x.dtype:
-        shift = shift_between(x.dtype, dtype)
-        x = x.loading(lambda codes: codes.wrap(dtype) + shift)
+    if block.dtype != x.dtype:
+        shift = shift_between(x.dtype, block.dtype)
+        x = x.loading(lambda codes: codes.wrap(block.dtype) + shift)
 
-    def each_piece(patch: View, image: View, top: Vec, left: Vec) -> Iterator[tuple[Any, ...]]:
-        """Where it goes, where it comes from, and that pixel's line and column."""
+    def each_piece(
+        patch: View, image: View, top: Vec, left: Vec
+    ) -> Iterator[tuple[View, View, Vec, Vec]]:
+        """Give each piece's destination, its source, and the line and column of that source."""
         for ky in v.loop(down.size):
             for kx in v.loop(0, across.size, pieces.taps):
                 y, column = top + ky * down.dilation, left + kx * across.dilation
-                yield (
-                    patch[(ky * across.size + kx) * pieces.channels :],
-                    image[y, column],
-                    y,
-                    column,
-                )
+                sink = patch[(ky * across.size + kx) * pieces.channels :]
+                yield sink, image[y, column], y, column
 
     def copy_inner(patch: View, image: View, top: Vec, left: Vec) -> None:
         if unrolled:
             count, length = unrolled
             span = Span(0, -(-length // lanes) * lanes)
             loaded = [image[top + ky * down.dilation, left, span] for ky in range(count)]
-            _store_in_a_row(patch, loaded, length)
+            _store_end_to_end(patch, loaded, length)
             return
         for sink, source, _, _ in each_piece(patch, image, top, left):
             for first in v.loop(0, pieces.length, lanes):
@@ -106,13 +119,14 @@ def copy_patches(
 
     for group in v.loop(groups):
         offset = (first_group + group) * pieces.channels
-        # An inner patch starts before this column, so that no vector of it leaves the line.
+        # An inner patch starts before the column `limit`, so that none of its loads leave the line.
         read = offset + ((pieces.length + (lanes - 1)) & -lanes)
         limit = (width * pitch - read) // pitch + 1 - (across.size - pieces.taps) * across.dilation
         first_inner, after_inner = (-(-(n + across.margin) // across.stride) for n in (0, limit))
         for line in v.loop(first_pixel // out_width, (first_pixel + pixels - 1) // out_width + 1):
             image, top = x[line // out_height, :, :, offset:], down.pixel(line % out_height)
             has_inner = (top >= 0) & (top + (down.size - 1) * down.dilation < height)
+            # The block has this line's outputs from `start` to `stop`. `low` to `high` are inner.
             origin = line * out_width - first_pixel
             start, stop = v.at_least(-origin, 0), v.at_most(pixels - origin, out_width)
             low = v.clamp(first_inner, start, stop)
@@ -125,7 +139,7 @@ def copy_patches(
 
 
 def _is_ragged(images: Strided) -> bool:
-    """Whether no one stride leads from each pixel to the next."""
+    """Whether no single stride leads from each pixel to the next, through all the images."""
     (count, height, width, _), strides = images.shape, images.strides
     if width == 1 or (height > 1 and strides[1] != width * strides[2]):
         return True
@@ -133,15 +147,15 @@ def _is_ragged(images: Strided) -> bool:
 
 
 def _by_group(images: Strided, groups: int) -> Strided:
-    """As (groups, pixels, channels of a group)."""
+    """View images as (groups, pixels, channels of a group)."""
     (count, height, width, channels), strides = images.shape, images.strides
-    pitch = with_dense(images, 4).strides[2] if _is_ragged(images) else strides[2]
+    pitch = require_contiguous(images, 4).strides[2] if _is_ragged(images) else strides[2]
     flat = replace(images, shape=(count * height * width, channels), strides=(pitch, strides[3]))
     return flat.split(1, groups, channels // groups).with_axes([1, 0, 2])
 
 
 def _as_multiplied(x: uk.TensorInfo, target: Target) -> uk.TensorInfo:
-    """Codes are copied in the dtype that the product takes, which spares it a second copy."""
+    """Describe the patches. Codes are copied to the product's dtype, which spares it a copy."""
     if x.quant is None:
         return x
     dtype = integers_on(target).left
@@ -150,13 +164,15 @@ def _as_multiplied(x: uk.TensorInfo, target: Target) -> uk.TensorInfo:
 
 
 def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
+    """Pack the weights, and give the plan."""
     params, (info,) = problem.params, problem.inputs
     window, groups, bias = toolkit.slides(params), params["groups"], params["bias"]
     filters, height, width, channels = shape = params["weights"].shape
     depth = math.prod(shape[1:])
-    is_pointwise = all(a.size == a.stride == 1 and not any(a.padding or ()) for a in window)
+    is_padded = any(any(axis.padding or ()) for axis in window)
+    is_pointwise = not is_padded and all(axis.size == axis.stride == 1 for axis in window)
     info = info if is_pointwise else _as_multiplied(info, target)
-    product = Product(
+    product = MatrixProduct(
         target,
         info,
         problem.output,
@@ -167,11 +183,12 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
     problem.take_over("weights", lambda: packed.unpack().reshape(shape))
     biases = None if bias is None else np.ascontiguousarray(bias).reshape(groups, filters // groups)
 
-    pieces = Pieces(channels, width if groups == window[1].dilation == 1 else 1)
+    are_taps_adjacent = groups == 1 and window[1].dilation == 1
+    pieces = PatchPieces(channels, width if are_taps_adjacent else 1)
     lanes = target.lanes(info.dtype_name)
     lanes = min(lanes, _SHORT_PIECE) if pieces.length <= _SHORT_PIECE else lanes
     is_small = pieces.taps == width and 0 < pieces.length <= 2 * _SHORT_PIECE
-    unrolled = (height, pieces.length) if is_small and height <= _MOST_UNROLLED else None
+    unrolled = (height, pieces.length) if is_small and height <= _MAX_UNROLLED else None
     filler = info.dtype.type(info.quant.zero_point if info.quant else 0)
 
     def patches(planner: Planner, x: Strided, out: Strided) -> Strided | Gathered:

@@ -1,35 +1,34 @@
-"""Filters on images of few channels, such as Sobel's or a blur. Lanes run along a line."""
+"""Convolution of images with few channels, such as a blur, with the lanes along a line."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
-from ukernel.backends.simd.convolution.filters import IS_ONE_RUN, Filters
+from ukernel.backends.simd.convolution.filters import IS_ONE_RUN, Filters, filters_of
 from ukernel.backends.simd.convolution.images import (
-    Lines,
+    OutputLines,
     Taps,
     densely,
     is_outside,
     lanes_for,
     overlapping,
+    require_contiguous,
     shared_lines,
     taps_on,
-    with_dense,
 )
 from ukernel.selectors import Selector, param
 from ukernel.vector import Planner, Span, Strided, Target, Vec, View
 
-_MOST_FILTERS = 4
+_MAX_FILTERS = 4
 _LOOKAHEAD = 4096  # bytes; a large image is otherwise waited for
 _REGISTERS = 4  # of sums, for each filter of a channel
 
 _FEW_FILTERS = toolkit.of_weights(
-    f"at most {_MOST_FILTERS} filters, of one channel each",
-    lambda shape, groups: 0 < shape[0] <= _MOST_FILTERS and shape[3] == 1,
+    f"at most {_MAX_FILTERS} filters, of one channel each",
+    lambda shape, groups: 0 < shape[0] <= _MAX_FILTERS and shape[3] == 1,
 )
 _TAKES_EVERY_COLUMN = Selector(
     "a horizontal stride of 1",
@@ -40,7 +39,7 @@ SUITS = _FEW_FILTERS & IS_ONE_RUN & _TAKES_EVERY_COLUMN & param(dilation=1)
 
 
 def _inner_taps(source: View, offsets: Sequence[int], lanes: int) -> list[Vec]:
-    """The vector at each offset. Shifting lanes is quicker than loading across cache lines."""
+    """Load the vector at each offset. Shifting lanes is quicker than loading across cache lines."""
     reach = offsets[-1]
     if reach > lanes // _REGISTERS:
         return [source[Span(at, lanes)].to("float32") for at in offsets]
@@ -53,10 +52,10 @@ def _inner_taps(source: View, offsets: Sequence[int], lanes: int) -> list[Vec]:
 def narrow(
     x: View,
     padding: View,
-    filters: Sequence[Filters],
+    filters: Sequence[Filters[View]],
     out: View,
-    lines: Lines,
-    down: Taps,
+    lines: OutputLines[Vec],
+    down: Taps[Vec],
     margin: Vec,
     inner: tuple[Vec, Vec],
     *,
@@ -64,7 +63,10 @@ def narrow(
     offsets: Sequence[int],
     lanes: int,
 ) -> None:
-    """A line is one run of elements, of which the `inner` range needs no padding at its sides.
+    """Convolve some lines, each taken as a flat array of its pixels' channels.
+
+    The elements in the `inner` range meet no padding at the sides, and are done a vector at a time.
+    The taps of a line are `offsets` elements apart, and start `margin` elements to the left.
 
     `filters` has the first filter of each channel, then the second, and so on. Their arrays repeat
     the channels, so that a vector can start at any of them.
@@ -72,7 +74,7 @@ def narrow(
     height, length, outputs = x.shape[1], x.shape[2] * channels, out.shape[2] * channels
     count = len(filters)
 
-    def write(image: Vec, line: Vec, first: Any, lanes: int, is_inner: bool) -> None:
+    def write(image: Vec, line: Vec, first: Vec, lanes: int, is_inner: bool) -> None:
         own = Span(0 if channels == 1 else first % channels, lanes)
         sums = [v.Variable(each.start(own)) for each in filters]
         for ky in v.loop(down.size):
@@ -91,7 +93,8 @@ def narrow(
                 for each, total in zip(filters, sums, strict=True):
                     weight = each.weights[ky, kx, 0 if channels == 1 else own]
                     total.value = v.fma(value, weight, total.value)
-        parts = [each.outputs([s.value], own)[0] for each, s in zip(filters, sums, strict=True)]
+        pairs = zip(filters, sums, strict=True)
+        parts = [each.outputs([total.value], own)[0] for each, total in pairs]
         interleaved = [each * lanes + lane for lane in range(lanes) for each in range(count)]
         sink = out[image, line].reshaped(outputs * count)
         sink[Span(first * count, lanes * count)] = v.join(*parts).pick(interleaved)
@@ -110,19 +113,20 @@ def narrow(
 
 
 def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
+    """Give the plan for a problem that `SUITS` selects."""
     window, (info,) = toolkit.slides(problem.params), problem.inputs
-    channels, whole = problem.params["groups"], Filters.of(problem)
-    count = whole.weights.shape[2] // channels
-    repeats = np.arange(channels + _REGISTERS * target.lanes("float32")) % channels * count
+    channels, all_filters = problem.params["groups"], filters_of(problem)
+    count = all_filters.weights.shape[2] // channels
+    channel_of_lane = np.arange(channels + _REGISTERS * target.lanes("float32")) % channels
 
-    def of_each_channel(which: int) -> Filters:
-        return whole.with_arrays(lambda array: np.take(array, repeats + which, axis=-1))
+    def of_each_channel(which: int) -> Filters[toolkit.Array]:
+        indices = channel_of_lane * count + which
+        return all_filters.with_arrays(lambda array: np.take(array, indices, axis=-1))
 
     filters = [of_each_channel(which) for which in range(count)]
     offsets = tuple(tap * channels for tap in range(window[1].size))
-    padding = np.full(
-        offsets[-1] + len(repeats), info.quant.zero_point if info.quant else 0, info.dtype
-    )
+    zero_point = info.quant.zero_point if info.quant else 0
+    padding = np.full(offsets[-1] + len(channel_of_lane), zero_point, info.dtype)
 
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
         x, (down, across) = densely(planner, x, 2), taps_on(x, window)
@@ -133,8 +137,8 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
                 planner,
                 x=x,
                 padding=planner.keep(padding),
-                filters=tuple(each.kept(planner) for each in filters),
-                out=with_dense(out, 2),
+                filters=tuple(each.with_arrays(planner.keep) for each in filters),
+                out=require_contiguous(out, 2),
                 lines=lines,
                 down=down,
                 margin=across.margin * channels,

@@ -1,57 +1,63 @@
-"""Which tiles Winograd's algorithm would spoil, and how those are summed instead.
+"""Finds the tiles that Winograd's algorithm would spoil, so that they can be summed directly.
 
-Its error is relative to a tile's largest input, which an output's own window may not hold. Inputs
-are weighed by the largest |weight| of their channel. docs/operators.md has the rule.
+The algorithm's error is relative to a tile's largest input, which may lie outside an output's own
+window. Inputs are weighted by the largest |weight| of their channel. The manual has the rule.
 
 A tile's verdict is `DIRECT`, or else has a bit set for each output whose window is all zeros.
 """
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Generic, NamedTuple
 
 import numpy as np
 
 from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.convolution.images import overlapping
-from ukernel.backends.simd.convolution.tiling import Padded, Patch, Tiles, finished
-from ukernel.backends.simd.product.epilogue import Finish
+from ukernel.backends.simd.convolution.tiling import (
+    OutputPatch,
+    PaddedViews,
+    TileRange,
+    with_epilogue,
+)
+from ukernel.backends.simd.product.epilogue import Epilogue
+from ukernel.backends.simd.product.weights import AnyArray
 from ukernel.toolkit import Array
 from ukernel.vector import Span, Vec, View
 
 DIRECT = -1
 
-_LARGEST_TERM = 2.0**116  # which the transforms' gain leaves finite
+_MAX_TERM = 2.0**116  # a sum up to this stays finite through the transforms
 
 
-class Screen(NamedTuple):
+class OutlierScreen(NamedTuple, Generic[AnyArray]):
     """`gains` has each channel's largest |weight|, and `limit` the bits of the largest safe input.
 
     Magnitudes are compared by their bits, which are in the same order, with NaN last.
     """
 
-    gains: Any
-    limit: Any
+    gains: AnyArray
+    limit: np.int32 | Vec
 
-    @classmethod
-    def of(cls, weights: Array) -> "Screen":
-        """For weights of (filters, 3, 3, channels). If they are not finite, no input is safe."""
-        gains = np.abs(weights).max((0, 1, 2))
-        total = float(gains.max()) * weights[0].size
-        if not total < _LARGEST_TERM:
-            return cls(gains, np.int32(-1))
-        return cls(gains, np.float32(_LARGEST_TERM / max(total, 1)).view(np.int32))
-
-    def raised(self, peak: Vec, magnitudes: Vec, span: Span) -> Vec:
-        """In a routine, the weighted peak after some more channels."""
+    def raised(self: "OutlierScreen[View]", peak: Vec, magnitudes: Vec, span: Span) -> Vec:
+        """In a routine, raise the largest weighted magnitude so far by some more channels."""
         return v.at_least(peak, (magnitudes * self.gains[span]).view("int32"))
 
-    def verdict(self, x: Padded, tile: Patch, side: int, peak: Vec, weighted: Vec) -> Vec:
-        """In a routine, from the lanes of a tile's largest magnitude, plain and weighted."""
+    def verdict(
+        self: "OutlierScreen[View]",
+        x: PaddedViews,
+        tile: OutputPatch,
+        side: int,
+        peak: Vec,
+        weighted: Vec,
+    ) -> Vec:
+        """In a routine, judge a tile. Each lane has some channels' `peak`, plain and `weighted`."""
+        assert isinstance(self.limit, Vec)
         lanes, largest = peak.lanes or 1, _highest(weighted)
         verdict = v.Variable(v.constant(DIRECT, "int64"))
         with v.when(~v.any_lane(peak > self.limit)):
-            # Each window holds one of the four middle pixels, so as a rule they settle it.
+            # Each window holds one of the four middle pixels, so those usually decide.
             middle = [(side // 2 + down, side // 2 + across) for down, across in np.ndindex(2, 2)]
             dimmest = functools.reduce(v.at_most, self._pixel_peaks(x, tile, middle, lanes))
             verdict.value = v.constant(0, "int64")
@@ -59,11 +65,20 @@ class Screen(NamedTuple):
                 verdict.value = self._by_every_window(x, tile, side, largest, lanes)
         return verdict.value
 
-    def _by_every_window(self, x: Padded, tile: Patch, side: int, largest: Vec, lanes: int) -> Vec:
+    def _by_every_window(
+        self: "OutlierScreen[View]",
+        x: PaddedViews,
+        tile: OutputPatch,
+        side: int,
+        largest: Vec,
+        lanes: int,
+    ) -> Vec:
+        """The verdict by the whole rule. `peers` counts the pixels that are near the largest."""
         pixels, peers = v.stack("float32", side + 2, side + 2), v.Variable(v.constant(0, "int64"))
         for i in v.loop(side + 2):
             for j in v.loop(side + 2):
-                (pixels[i, j],) = (peak,) = self._pixel_peaks(x, tile, [(i, j)], lanes)
+                (peak,) = self._pixel_peaks(x, tile, [(i, j)], lanes)
+                pixels[i, j] = peak
                 peers.value += (~_dwarfs(largest, peak)).wrap("int64")
         is_spoilt, blanks = v.Variable(peers.value == 1), v.Variable(v.constant(0, "int64"))
         for i in v.loop(tile.rows):
@@ -71,10 +86,17 @@ class Screen(NamedTuple):
                 window = [pixels[i + down, j + across] for down, across in np.ndindex(3, 3)]
                 own = functools.reduce(v.at_least, window)
                 is_spoilt.value |= _dwarfs(largest, own) & (own > 0)
-                blanks.value |= (own == 0).wrap("int64") << i * side + j
+                blanks.value |= (own == 0).wrap("int64") << (i * side + j)
         return v.where(is_spoilt.value, DIRECT, blanks.value)
 
-    def _pixel_peaks(self, x: Padded, tile: Patch, places: list[Any], lanes: int) -> list[Vec]:
+    def _pixel_peaks(
+        self: "OutlierScreen[View]",
+        x: PaddedViews,
+        tile: OutputPatch,
+        places: Sequence[tuple[Vec | int, Vec | int]],
+        lanes: int,
+    ) -> list[Vec]:
+        """The largest weighted magnitude in each of these pixels of a tile."""
         peaks = v.Tile(len(places), v.constant(0, "int32", lanes))
         for span in overlapping(x.channels, lanes):
             for k, place in enumerate(places):
@@ -82,9 +104,18 @@ class Screen(NamedTuple):
         return list(map(_highest, peaks))
 
 
+def gains_and_limit(weights: Array) -> tuple[Array, np.int32]:
+    """The screen for weights of (filters, 3, 3, channels). If one is not finite, nothing passes."""
+    gains = np.abs(weights).max((0, 1, 2))
+    total = float(gains.max()) * weights[0].size
+    if not total < _MAX_TERM:
+        return gains, np.int32(-1)
+    return gains, np.float32(_MAX_TERM / max(total, 1)).view(np.int32)
+
+
 def is_blank(verdict: Vec, output: Vec) -> Vec:
     """Whether the window of a tile's output, numbered row by row, is all zeros."""
-    return verdict >> output & 1 != 0
+    return (verdict >> output) & 1 != 0
 
 
 def _highest(bits: Vec) -> Vec:
@@ -96,29 +127,31 @@ def _dwarfs(large: Vec, small: Vec) -> Vec:
 
 
 @v.routine
-def list_outputs(tiles: Tiles, verdicts: View, side: Vec, places: View, counts: View) -> None:
-    """The (image, row, column) of each output of the direct tiles.
+def list_outputs(
+    tiles: TileRange[Vec], verdicts: View, side: Vec, places: View, counts: View
+) -> None:
+    """List in `places` the (image, row, column) of each output of the tiles that are `DIRECT`.
 
     `counts` gets the number of those outputs, and then the number of the other tiles.
     """
     outputs, spoilt = (v.Variable(v.constant(0, "int64")) for _ in range(2))
-    for index in v.loop(tiles.count):
+    for index in v.loop(tiles.length):
         with v.when(verdicts[index] == DIRECT):
             spoilt.value += 1
-            for _, tile in tiles._replace(first=tiles.first + index, count=1).each(side):
+            for _, tile in tiles._replace(first=tiles.first + index, length=1).each(side):
                 for row in v.loop(tile.top, tile.top + tile.rows):
                     for column in v.loop(tile.left, tile.left + tile.columns):
                         for k, number in enumerate((tile.image, row, column)):
                             places[outputs.value, k] = number
                         outputs.value += 1
-    counts[0], counts[1] = outputs.value, tiles.count - spoilt.value
+    counts[0], counts[1] = outputs.value, tiles.length - spoilt.value
 
 
 @v.routine
-def copy_windows(x: Padded, places: View, block: View, *, lanes: int) -> None:
+def copy_windows(x: PaddedViews, places: View, block: View, *, lanes: int) -> None:
     """Fill (outputs, 9·channels) with the windows of the outputs at these places."""
     for index in v.loop(block.shape[0]):
-        output = Patch(*(places[index, k] for k in range(3)))
+        output = OutputPatch(*(places[index, k] for k in range(3)))
         for down in v.loop(3):
             for across in range(3):
                 pixel, sink = x.pixel(output, down, across), (down * 3 + across) * x.channels
@@ -127,9 +160,11 @@ def copy_windows(x: Padded, places: View, block: View, *, lanes: int) -> None:
 
 
 @v.routine
-def store_sums(sums: View, places: View, finish: Finish, out: View, *, lanes: int) -> None:
-    """Finish (outputs, filters), and put each output in its place."""
+def store_sums(
+    sums: View, places: View, epilogue: Epilogue[View], out: View, *, lanes: int
+) -> None:
+    """Apply the epilogue to sums of (outputs, filters), and store each output in its place."""
     for index in v.loop(sums.shape[0]):
         pixel = out[places[index, 0], places[index, 1], places[index, 2]]
         for span in overlapping(out.shape[3], lanes):
-            pixel[span] = finished(sums[index, span], finish, span)
+            pixel[span] = with_epilogue(sums[index, span], epilogue, span)

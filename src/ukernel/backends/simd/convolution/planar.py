@@ -16,13 +16,13 @@ import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.convolution.images import Taps, taps_on
-from ukernel.backends.simd.product.epilogue import Finish, activated, activation_formula
+from ukernel.backends.simd.product.epilogue import Epilogue, activated, activation_formula
 from ukernel.backends.simd.product.weights import in_panels
 from ukernel.selectors import Selector, param
 from ukernel.vector import Formula, Planner, Span, Strided, Target, Vec, View, least, most
 
 # By how many taps use each pixel.
-_MOST_FILTERS = {4: 8, 9: 24, 12: 56}
+_MAX_FILTERS = {4: 8, 9: 24, 12: 56}
 _BAND_BYTES = 300_000  # of planes, which stay in the second cache
 _LINE = toolkit.CACHE_LINE // 4  # floats
 
@@ -30,7 +30,7 @@ _LINE = toolkit.CACHE_LINE // 4  # floats
 def _repays_its_copies(problem: uk.Problem) -> bool:
     filters, height, width, channels = problem.params["weights"].shape
     uses = height * width / math.prod(problem.params["stride"])
-    is_few = any(uses >= low and filters <= high for low, high in _MOST_FILTERS.items())
+    is_few = any(uses >= low and filters <= high for low, high in _MAX_FILTERS.items())
     is_sparse_and_tiny = uses < 1 and filters * channels <= 4  # whose patches are slow to copy
     return bool((is_few and filters != 32) or is_sparse_and_tiny)  # 32 fill a product's tile
 
@@ -119,9 +119,9 @@ def _widened(x: Vec) -> Vec:
     return x.to("float32")
 
 
-def _finished(total: Vec, *bias: Vec, activation: Any, dtype: str) -> Vec:
+def _with_epilogue(total: Vec, *bias: Vec, activation: Any, dtype: str) -> Vec:
     biased = total + bias[0] if bias else total
-    return activated(biased, Finish(None, activation, None)).to(dtype)
+    return activated(biased, Epilogue(None, activation, None)).to(dtype)
 
 
 def _tile(target: Target, filters: int) -> tuple[int, int]:
@@ -195,7 +195,7 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
     weights = in_panels(params["weights"].astype(np.float32).reshape(1, filters, -1), height)[0]
     biases = [] if params["bias"] is None else [params["bias"].astype(np.float32)]
     activation = activation_formula(params["activation"])
-    finish = Formula(_finished, activation=activation, dtype=problem.output.dtype_name)
+    epilogue = Formula(_with_epilogue, activation=activation, dtype=problem.output.dtype_name)
 
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
         if not out.size:
@@ -224,7 +224,7 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
             sums = sums.sliced(0, 0, filters).split(1, bands.lines, bands.pitch).sliced(2, 0, width)
             sink = out.at(0, image).sliced(0, top, bands.lines)
             kept = [planner.keep(bias).broadcast_to(sink.shape) for bias in biases]
-            planner.elementwise(finish, [sums.with_axes([1, 2, 0]), *kept], [sink])
+            planner.elementwise(epilogue, [sums.with_axes([1, 2, 0]), *kept], [sink])
 
     return plan
 

@@ -1,56 +1,60 @@
-"""How Winograd's routines see tiles of the output, and the input under them."""
+"""How the routines of Winograd's algorithm address tiles of the output, and their inputs."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeAlias
 
 from ukernel import vector as v
 from ukernel.backends.simd.convolution.images import is_outside
-from ukernel.backends.simd.product.epilogue import Finish, activated
+from ukernel.backends.simd.product.epilogue import Epilogue, activated
+from ukernel.backends.simd.product.weights import AnyArray, AnySize
 from ukernel.vector import Span, Vec, View
 
 
-class Patch(NamedTuple):
-    """So many `rows` and `columns` of outputs in an image, from (`top`, `left`) on."""
+class OutputPatch(NamedTuple):
+    """A rectangle of outputs in one image, whose first is at (`top`, `left`)."""
 
     image: Vec
     top: Vec
     left: Vec
-    rows: Any = 1
-    columns: Any = 1
+    rows: Vec | int = 1
+    columns: Vec | int = 1
 
 
-class Tiles(NamedTuple):
-    """`count` tiles from the `first` on, numbered through outputs of this `height` and `width`."""
+class TileRange(NamedTuple, Generic[AnySize]):
+    """`length` tiles from the `first` on, numbered through outputs of this `height` and `width`."""
 
-    first: Any
-    count: Any
-    height: Any
-    width: Any
+    first: AnySize
+    length: AnySize
+    height: AnySize
+    width: AnySize
 
-    def each(self, side: Any) -> Iterator[tuple[Vec, Patch]]:
-        """In a routine, the loop over them. A tile at an edge has only the outputs that exist."""
-        down, across = (((n + (side - 1)) // side).view("uint64") for n in self[2:])
-        for index in v.loop(self.count):
+    def each(self: "TileRange[Vec]", side: Vec | int) -> Iterator[tuple[Vec, OutputPatch]]:
+        """In a routine, loop over the tiles. One at an edge has only the outputs that exist."""
+        # Unsigned division is quicker than Python's signed kind.
+        down = ((self.height + (side - 1)) // side).view("uint64")
+        across = ((self.width + (side - 1)) // side).view("uint64")
+        for index in v.loop(self.length):
             number = (self.first + index).view("uint64")
             places = number // across // down, number // across % down, number % across
             image, top, left = (place.view("int64") for place in places)
             top, left = top * side, left * side
             rows, columns = v.at_most(self.height - top, side), v.at_most(self.width - left, side)
-            yield index, Patch(image, top, left, rows, columns)
+            yield index, OutputPatch(image, top, left, rows, columns)
 
 
-class Padded(NamedTuple):
+class PaddedImages(NamedTuple, Generic[AnyArray, AnySize]):
     """NHWC images, with `margins` above and on the left. A pixel outside them is `zeros`."""
 
-    images: Any
-    zeros: Any
-    margins: tuple[Any, Any]
+    images: AnyArray
+    zeros: AnyArray
+    margins: tuple[AnySize, AnySize]
 
     @property
-    def channels(self) -> Any:
+    def channels(self) -> Vec | int:
+        """The length of the images' last axis."""
         return self.images.shape[3]
 
-    def pixel(self, patch: Patch, down: Any, across: Any) -> View:
+    def pixel(self: "PaddedViews", patch: OutputPatch, down: Vec | int, across: Vec | int) -> View:
         """In a routine, the channels of a pixel, counted from the first that a patch reads."""
         _, height, width, _ = self.images.shape
         row, column = patch.top - self.margins[0] + down, patch.left - self.margins[1] + across
@@ -59,7 +63,10 @@ class Padded(NamedTuple):
         return pixel.unless(is_padding, self.zeros)
 
 
-def finished(total: Vec, finish: Finish, span: Span) -> Vec:
-    """Some filters' outputs, from their sums."""
-    biased = total if finish.bias is None else total + finish.bias[span].to("float32")
-    return activated(biased, finish)
+PaddedViews: TypeAlias = PaddedImages[View, Vec]
+
+
+def with_epilogue(total: Vec, epilogue: Epilogue[View], span: Span) -> Vec:
+    """Add the bias to some filters' sums, and activate them."""
+    biased = total if epilogue.bias is None else total + epilogue.bias[span].to("float32")
+    return activated(biased, epilogue)

@@ -9,9 +9,9 @@ import numpy as np
 
 from ukernel import vector as v
 from ukernel.backends.simd.convolution.images import overlapping
-from ukernel.backends.simd.convolution.outliers import DIRECT, Screen, is_blank
-from ukernel.backends.simd.convolution.tiling import Padded, Tiles, finished
-from ukernel.backends.simd.product.epilogue import Finish
+from ukernel.backends.simd.convolution.outliers import DIRECT, OutlierScreen, is_blank
+from ukernel.backends.simd.convolution.tiling import PaddedViews, TileRange, with_epilogue
+from ukernel.backends.simd.product.epilogue import Epilogue
 from ukernel.toolkit import Array
 from ukernel.vector import Span, Vec, View
 
@@ -21,14 +21,14 @@ _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 
 
 def weights_matrix(side: int) -> Array:
-    """G, by Lagrange interpolation."""
+    """The matrix G for tiles of this side, by Lagrange interpolation."""
     points = np.array([0, *(sign * point for point in _POINTS[side] for sign in (1, -1))])
     divisors = [np.prod(point - points[points != point]) for point in points]
     return np.array([*np.vander(points, 3, increasing=True) / np.c_[divisors], [0, 0, 1]])
 
 
 def input_transform(d: Sequence[Vec]) -> list[Vec]:
-    """Bᵀ·d. The rows of a point and its negative share their even and odd parts."""
+    """Compute Bᵀ·d. The rows of a point and its negative share their even and odd parts."""
     if len(d) == 4:
         return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
     p, q = _POINTS[4]
@@ -41,7 +41,7 @@ def input_transform(d: Sequence[Vec]) -> list[Vec]:
 
 
 def output_transform(m: Sequence[Vec]) -> list[Vec]:
-    """Aᵀ·m."""
+    """Compute Aᵀ·m."""
     even, odd = m[1] + m[2], m[1] - m[2]
     if len(m) == 4:
         return [m[0] + even, odd + m[3]]
@@ -56,9 +56,16 @@ def output_transform(m: Sequence[Vec]) -> list[Vec]:
 
 @v.routine
 def to_planes(
-    x: Padded, tiles: Tiles, planes: View, screen: Screen, verdicts: View, *, side: int, lanes: int
+    x: PaddedViews,
+    tiles: TileRange[Vec],
+    planes: View,
+    screen: OutlierScreen[View],
+    verdicts: View,
+    *,
+    side: int,
+    lanes: int,
 ) -> None:
-    """Write (planes, tiles, channels), and each tile's verdict."""
+    """Transform the tiles' inputs to (planes, tiles, channels), and write each tile's verdict."""
     n = side + 2
     halfway, whole = v.stack("float32", n, n, lanes), Span(0, lanes)
     for index, tile in tiles.each(side):
@@ -82,9 +89,16 @@ def to_planes(
 
 @v.routine
 def from_planes(
-    planes: View, tiles: Tiles, verdicts: View, finish: Finish, out: View, *, side: int, lanes: int
+    planes: View,
+    tiles: TileRange[Vec],
+    verdicts: View,
+    epilogue: Epilogue[View],
+    out: View,
+    *,
+    side: int,
+    lanes: int,
 ) -> None:
-    """Transform (planes, tiles, filters), add the bias and activate."""
+    """Transform (planes, tiles, filters) to the outputs of the tiles that are not `DIRECT`."""
     n, filters = side + 2, out.shape[3]
     halfway, whole = v.stack("float32", side, n, lanes), Span(0, lanes)
     for index, tile in tiles.each(side):
@@ -100,4 +114,4 @@ def from_planes(
                     with v.when(k < tile.columns):
                         total = v.where(is_blank(verdict, row * side + k), 0, value)
                         place = tile.image, tile.top + row, tile.left + k, span
-                        out[place] = finished(total, finish, span)
+                        out[place] = with_epilogue(total, epilogue, span)

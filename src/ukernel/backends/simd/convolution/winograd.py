@@ -9,10 +9,15 @@ import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.convolution import outliers, transforms
-from ukernel.backends.simd.convolution.images import densely, lanes_within, taps_on, with_dense
-from ukernel.backends.simd.convolution.tiling import Padded, Tiles
-from ukernel.backends.simd.product import Gathered, Packed, Product
-from ukernel.backends.simd.product.epilogue import Finish, activation_formula
+from ukernel.backends.simd.convolution.images import (
+    densely,
+    lanes_within,
+    require_contiguous,
+    taps_on,
+)
+from ukernel.backends.simd.convolution.tiling import PaddedImages, TileRange
+from ukernel.backends.simd.product import Gathered, MatrixProduct, PackedWeights
+from ukernel.backends.simd.product.epilogue import Epilogue, activation_formula
 from ukernel.backends.simd.winograd import combine
 from ukernel.toolkit import Array, aligned
 from ukernel.vector import Planner, Strided, Target, least
@@ -33,7 +38,7 @@ SUITS = toolkit.SUITS_WINOGRAD & toolkit.of_weights(
 PREFERRED = {4: toolkit.enough_tiles(4, 9), 2: toolkit.enough_tiles(2, 4)}
 
 
-def _transformed(product: Product, weights: Array, side: int) -> Packed:
+def _transformed(product: MatrixProduct, weights: Array, side: int) -> PackedWeights:
     """G·w·Gᵀ, packed. It is linear, so it is taken of the nine packed taps."""
     filters, _, _, channels = weights.shape
     taps = product.pack(weights.reshape(filters, 9, channels).swapaxes(0, 1))
@@ -49,7 +54,7 @@ def _planes(planner: Planner, count: int, tiles: Any, width: int) -> Strided:
     return planner.workspace("float32", count, pitch).split(1, tiles, width)
 
 
-def _block_size(total: Any, tile_bytes: int, weights: Packed, threads: int) -> Any:
+def _block_size(total: Any, tile_bytes: int, weights: PackedWeights, threads: int) -> Any:
     """Tiles in a block. It reads all the weights, so if they are large, it must be large too."""
     size = weights.values.nbytes
     room = _BLOCK_BYTES if size <= _CACHED_WEIGHTS else max(size, 4 * _BLOCK_BYTES)
@@ -69,14 +74,15 @@ class Winograd:
         filters, _, _, channels = shape = weights.shape
         self._side, self._window, self._bias = side, toolkit.slides(params), params["bias"]
         self._activation = activation_formula(params["activation"]) or _UNBOUNDED
-        self._screen, self._zeros = outliers.Screen.of(weights), np.zeros(channels, np.float32)
-        self._product = Product(target, problem.inputs[0], problem.output)
+        self._gains, self._limit = outliers.gains_and_limit(weights)
+        self._zeros = np.zeros(channels, np.float32)
+        self._product = MatrixProduct(target, problem.inputs[0], problem.output)
         self._transformed = _transformed(self._product, weights, side)
         self._plain = plain = self._product.pack(weights.reshape(1, filters, 9 * channels))
         problem.take_over("weights", lambda: plain.unpack().reshape(shape))
 
     def __call__(self, planner: Planner, x: Strided, out: Strided) -> None:
-        x, out, side = densely(planner, x, 1), with_dense(out, 1), self._side
+        x, out, side = densely(planner, x, 1), require_contiguous(out, 1), self._side
         images, height, width, filters = out.shape
         total = images * ((height + (side - 1)) // side) * ((width + (side - 1)) // side)
         count, _, channels = self._transformed.shape
@@ -84,31 +90,39 @@ class Winograd:
             total, 4 * count * (channels + filters), self._transformed, planner.threads
         )
         down, across = taps_on(x, self._window)
-        padded = Padded(x, planner.keep(self._zeros), (down.margin, across.margin))
+        padded = PaddedImages(x, planner.keep(self._zeros), (down.margin, across.margin))
         bias = None if self._bias is None else planner.keep(self._bias)
-        finish = Finish(bias, self._activation, None)
+        epilogue = Epilogue(bias, self._activation, None)
 
         # Threads take whole blocks if there are enough, and else share each step of a block.
         by_blocks = planner.threads > 1 and total > size * (planner.threads - 1)
         for start, length in planner.blocks(total, size, shared=by_blocks):
-            self._block(planner, padded, Tiles(start, length, height, width), size, finish, out)
+            self._block(
+                planner, padded, TileRange(start, length, height, width), size, epilogue, out
+            )
 
     def _block(
-        self, planner: Planner, x: Padded, tiles: Tiles, size: Any, finish: Finish, out: Strided
+        self,
+        planner: Planner,
+        x: PaddedImages,
+        tiles: TileRange,
+        size: Any,
+        epilogue: Epilogue,
+        out: Strided,
     ) -> None:
         """Up to `size` tiles."""
         (count, filters, channels), side = self._transformed.shape, self._side
         inputs, sums = (
-            _planes(planner, count, size, n).sliced(1, 0, tiles.count) for n in (channels, filters)
+            _planes(planner, count, size, n).sliced(1, 0, tiles.length) for n in (channels, filters)
         )
         verdicts = planner.workspace("int64", size)
-        for first, some in planner.shares(tiles.count, size * count * channels // 16):
+        for first, some in planner.shares(tiles.length, size * count * channels // 16):
             transforms.to_planes(
                 planner,
                 x=x,
-                tiles=tiles._replace(first=tiles.first + first, count=some),
+                tiles=tiles._replace(first=tiles.first + first, length=some),
                 planes=inputs.sliced(1, first, some),
-                screen=self._screen._replace(gains=planner.keep(self._screen.gains)),
+                screen=outliers.OutlierScreen(planner.keep(self._gains), self._limit),
                 verdicts=verdicts.sliced(0, first, some),
                 side=side,
                 lanes=lanes_within(channels, planner.target),
@@ -120,28 +134,28 @@ class Winograd:
 
         for _ in planner.repeat(least(sound_tiles, 1)):
             self._product.plan(planner, inputs, self._transformed, sums, longest=(count, size))
-            for first, some in planner.shares(tiles.count, size * count * filters // 16):
+            for first, some in planner.shares(tiles.length, size * count * filters // 16):
                 transforms.from_planes(
                     planner,
                     planes=sums.sliced(1, first, some),
-                    tiles=tiles._replace(first=tiles.first + first, count=some),
+                    tiles=tiles._replace(first=tiles.first + first, length=some),
                     verdicts=verdicts.sliced(0, first, some),
-                    finish=finish,
+                    epilogue=epilogue,
                     out=out,
                     side=side,
                     lanes=lanes_within(filters, planner.target),
                 )
         longest = least(size * side**2, _DIRECT_OUTPUTS)
         for part in planner.blocks(direct_outputs, longest):
-            self._directly(planner, x, places.sliced(0, *part), longest, finish, out)
+            self._directly(planner, x, places.sliced(0, *part), longest, epilogue, out)
 
     def _directly(
         self,
         planner: Planner,
-        x: Padded,
+        x: PaddedImages,
         places: Strided,
         longest: Any,
-        finish: Finish,
+        epilogue: Epilogue,
         out: Strided,
     ) -> None:
         """The outputs at up to so many places, by the general row's product."""
@@ -156,4 +170,4 @@ class Winograd:
         windows = Gathered((1, count, depth), fill)
         self._product.plan(planner, windows, self._plain, sums, longest=(1, longest))
         lanes = lanes_within(filters, planner.target)
-        outliers.store_sums(planner, sums.at(0, 0), places, finish, out, lanes=lanes)
+        outliers.store_sums(planner, sums.at(0, 0), places, epilogue, out, lanes=lanes)

@@ -2,7 +2,7 @@
 
 `formats` has the ways to load weights and to multiply them, `runs` the order of the sums, and
 `tiles`, `few_rows` and `few_sums` the loops around those. `weights` and `rows` bring the operands
-into a format, `finish` turns sums into outputs, and `parts` divides the work. `plan` puts them
+into a format, `epilogue` turns sums into outputs, and `parts` divides the work. `plan` puts them
 together.
 """
 
@@ -10,14 +10,14 @@ from ukernel.backends.simd.product.epilogue import HAS_A_BODY
 from ukernel.backends.simd.product.few_sums import dots
 from ukernel.backends.simd.product.formats import INTEGER_CAPABILITIES
 from ukernel.backends.simd.product.left import Gathered
-from ukernel.backends.simd.product.plan import Product
-from ukernel.backends.simd.product.weights import Packed
+from ukernel.backends.simd.product.plan import MatrixProduct
+from ukernel.backends.simd.product.weights import PackedWeights
 
 __all__ = [
     "HAS_A_BODY",
     "INTEGER_CAPABILITIES",
     "Gathered",
-    "Packed",
-    "Product",
+    "MatrixProduct",
+    "PackedWeights",
     "dots",
 ]

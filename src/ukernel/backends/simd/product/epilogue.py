@@ -1,8 +1,11 @@
-"""From a product's sums to its outputs: zero points, scales, bias, activation and quantization."""
+"""The epilogue, which turns a product's sums into its outputs.
+
+In order, it takes out the zero points, scales, adds the bias, activates and quantizes.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,93 +13,109 @@ import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.product.formats import Format, floats
-from ukernel.backends.simd.product.left import Rows
-from ukernel.backends.simd.product.weights import Weights
+from ukernel.backends.simd.product.left import LeftBlock
+from ukernel.backends.simd.product.weights import AnyArray, WeightViews
 from ukernel.selectors import Selector
 from ukernel.vector import Formula, Span, Vec, View
 
+#: `write(row, totals)` applies the epilogue to one row of a panel, and stores the outputs.
+RowWriter: TypeAlias = Callable[[Vec, Vec], None]
+#: From a row's totals and its (batch, row) index to the values that the activation takes.
+_AddBias: TypeAlias = Callable[[Vec, tuple[Vec, Vec]], Vec]
 
-class Finish(NamedTuple):
-    """What turns sums into outputs. Any part may be `None`.
 
-    `bias` is (batch, columns); or for floats, (batch, rows, 1).
+class Epilogue(NamedTuple, Generic[AnyArray]):
+    """What is done to the sums. A routine receives each formula as a function of vectors.
+
+    `bias` is (batch, columns). In a transposed product of floats, it is (batch, rows, 1).
     """
 
-    bias: Any
-    activation: Any
-    quantize: Any
+    bias: AnyArray | None
+    activation: Formula | None
+    quantize: Formula | None
 
 
-def writers(
-    out: View, batch: Vec, left_edge: Vec, finish: Finish, rows: Rows, own: Weights, form: Format
-) -> Iterator[Callable[[Any, Vec], None]]:
-    """`write(row, totals)` finishes a row of a panel. It is traced for a whole one, and a part."""
+def row_writers(
+    out: View,
+    batch: Vec,
+    first_column: Vec,
+    epilogue: Epilogue[View],
+    left: LeftBlock[View],
+    panel: WeightViews,
+    form: Format,
+) -> Iterator[RowWriter]:
+    """Trace the caller's loop body twice: for a whole panel, and for the last, partial one."""
 
-    def write(place: Span, biased: Callable[[Vec, Any], Vec], row: Any, totals: Vec) -> None:
-        out[batch, row, place] = activated(biased(totals, (batch, row)), finish)
+    def write(columns: Span, add_bias: _AddBias, row: Vec, totals: Vec) -> None:
+        out[batch, row, columns] = activated(add_bias(totals, (batch, row)), epilogue)
 
-    is_by_row = finish.bias is not None and finish.bias.ndim == 3
-    biased: Callable[[Vec, Any], Vec]
-    for span in _whole_or_part(out.shape[2] - left_edge, form.width):
-        bias = None if finish.bias is None or is_by_row else finish.bias[batch, span + left_edge]
-        if is_by_row:
-            biased = functools.partial(_by_row, finish.bias)
-        elif form.arithmetic.is_integer:
-            biased = _from_integers(bias, rows, own, Span(0, form.width))
+    add_bias: _AddBias
+    for span in whole_or_partial(out.shape[2] - first_column, form.width):
+        if epilogue.bias is not None and epilogue.bias.ndim == 3:
+            add_bias = functools.partial(_with_bias_of_row, epilogue.bias)
         else:
-            biased = functools.partial(_from_floats, bias)
-        yield functools.partial(write, span + left_edge, biased)
+            bias = None if epilogue.bias is None else epilogue.bias[batch, span + first_column]
+            if form.arithmetic.is_integer:
+                add_bias = _dequantizing(bias, left, panel, Span(0, form.width))
+            else:
+                add_bias = functools.partial(_with_bias, bias)
+        yield functools.partial(write, span + first_column, add_bias)
 
 
-def _whole_or_part(left: Vec, width: int) -> Iterator[Span]:
-    """Branches, not `over`'s loop, in which LLVM would favour the finish with its registers."""
-    with v.when(left >= width):
+def whole_or_partial(remaining: Vec, width: int) -> Iterator[Span]:
+    """These are branches, since in `over`'s loop LLVM would give the epilogue the registers."""
+    with v.when(remaining >= width):
         yield Span(0, width)
-    with v.when(left < width):
-        yield Span(0, width, left)
+    with v.when(remaining < width):
+        yield Span(0, width, remaining)
 
 
-def _from_floats(bias: Vec | None, total: Vec, at: Any) -> Vec:
+def _with_bias(bias: Vec | None, total: Vec, index: tuple[Vec, Vec]) -> Vec:
     return total if bias is None else total + bias.to(total.dtype)
 
 
-def _by_row(bias: View, total: Vec, at: Any) -> Vec:
-    return _from_floats(bias[*at, 0], total, at)
+def _with_bias_of_row(bias: View, total: Vec, index: tuple[Vec, Vec]) -> Vec:
+    return _with_bias(bias[*index, 0], total, index)
 
 
-def _from_integers(
-    bias: Vec | None, rows: Rows, own: Weights, whole: Span
-) -> Callable[[Vec, Any], Vec]:
-    """From a sum and its row's index to the real value with its bias, or else to the exact sum."""
-    offsets = None if own.offsets is None else own.offsets[whole]
-    zeros, scales = (None if x is None else x[0, whole] for x in (own.zeros, own.scales))
+def _dequantizing(
+    bias: Vec | None, left: LeftBlock[View], panel: WeightViews, whole: Span
+) -> _AddBias:
+    """An integer sum becomes its real value plus the bias. With no scales, it stays exact."""
+    offsets = None if panel.offsets is None else panel.offsets[whole]
+    zeros = None if panel.zeros is None else panel.zeros[0, whole]
+    scales = None if panel.scales is None else panel.scales[0, whole]
     if bias is not None and scales is not None:
         bias = bias.to("float32") if bias.is_float else bias.to("float32") * scales
 
-    def biased(total: Vec, at: Any) -> Vec:
-        # Σ(a − α)(b − β) = Σab − αΣb − βΣ(a − α). A part may wrap, as the whole fits.
+    def add_bias(total: Vec, index: tuple[Vec, Vec]) -> Vec:
+        # Σ(a − α)(b − β) = Σab − αΣb − βΣ(a − α). A term may wrap around, since the whole fits.
         if offsets is not None:
             total -= offsets
-        if zeros is not None:
-            total -= zeros.wrap("int32") * rows.sums[at]
+        if zeros is not None and left.sums is not None:
+            total -= zeros.wrap("int32") * left.sums[index]
         if scales is None:
             return total
-        y, scale = total.to("float32"), scales if rows.scales is None else scales * rows.scales[at]
-        return y * scale if bias is None else v.fma(y, scale, bias)
+        steps = total.to("float32")
+        scale = scales if left.scales is None else scales * left.scales[index]
+        return steps * scale if bias is None else v.fma(steps, scale, bias)
 
-    return biased
+    return add_bias
 
 
-def activated(y: Vec, finish: Finish) -> Vec:
-    """An output, from its sum and bias."""
-    for step in (finish.activation, finish.quantize):
-        result = y if step is None else step(y)
-        y = result[0] if isinstance(result, tuple) else result
+def activated(y: Vec, epilogue: Epilogue[View]) -> Vec:
+    """Apply the activation and the quantization to sums that have their bias already."""
+    for step in (epilogue.activation, epilogue.quantize):
+        if callable(step):
+            result = step(y)
+            y = result[0] if isinstance(result, tuple) else result
     return y
 
 
-def activation_formula(activation: Any, dtype: str = "float32") -> Formula | None:
-    """The vector body of what `dense` takes as an activation; `None` if there is none."""
+def activation_formula(
+    activation: str | uk.Operator | None, dtype: str = "float32"
+) -> Formula | None:
+    """The vector body of what `dense` takes as an activation, or `None` if it has none."""
     if activation is None:
         return None
     if isinstance(activation, str):
@@ -111,7 +130,7 @@ def _has_a_body(problem: uk.Problem) -> bool:
     return activation is None or activation_formula(activation, dtype) is not None
 
 
-#: The parameter `activation` can be part of a product.
+#: Selects the problems whose `activation` can be inlined into the epilogue.
 HAS_A_BODY = Selector(
     "an activation with a vector body",
     _has_a_body,

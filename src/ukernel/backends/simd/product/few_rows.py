@@ -10,11 +10,11 @@ from typing import Any
 
 from ukernel import toolkit
 from ukernel import vector as v
-from ukernel.backends.simd.product.epilogue import Finish, writers
+from ukernel.backends.simd.product.epilogue import Epilogue, row_writers
 from ukernel.backends.simd.product.few_sums import by_runs, by_squares, piece_of, side_by_side
 from ukernel.backends.simd.product.formats import Format
-from ukernel.backends.simd.product.left import Rows
-from ukernel.backends.simd.product.runs import added, loader, runs, sums_of_run
+from ukernel.backends.simd.product.left import LeftBlock
+from ukernel.backends.simd.product.runs import line_loader, runs, sums_of_run, with_run_added
 from ukernel.backends.simd.product.weights import Weights
 from ukernel.toolkit import CACHE_LINE, FLOAT_RUN
 from ukernel.vector import Planner, Span, Strided, Target, Vec, View
@@ -29,12 +29,15 @@ _UNCACHED = 16 << 20  # bytes
 
 
 def plan_few_rows(
-    planner: Planner, operands: tuple[Rows, Weights, Strided, Finish], shape: Any, form: Format
+    planner: Planner,
+    operands: tuple[LeftBlock, Weights, Strided, Epilogue],
+    shape: Any,
+    form: Format,
 ) -> None:
     """Plan a part of a product whose whole output has this `shape`."""
     (batch, rows, columns), weights = shape, operands[1]
     way, span, depth = weights.layout, 0, weights.depth
-    if way == "columns":  # whichever transposes fewer vectors
+    if way == "column-major":  # whichever transposes fewer vectors
         groups = (depth - 1) // (form.lanes * FLOAT_RUN) + 1
         by_columns = ((columns - 1) // _STREAMS + 1) * _STREAMS * depth // form.lanes
         has_few_sums = 0 < 2 * groups * FLOAT_RUN * (rows + columns) <= by_columns
@@ -45,20 +48,20 @@ def plan_few_rows(
         )
         if span := planner.variant("short", int(depth) if is_short else 0, 0):
             way = "short"
-    elif way == "lines" and planner.variant("runs", columns <= form.lanes, False):
+    elif way == "row-major" and planner.variant("runs", columns <= form.lanes, False):
         way, span = "runs", planner.variant("narrow", columns <= 4, False) * 4 or form.lanes
     room = planner.workspace(form.arithmetic.sums, 2, FEW_ROWS, form.lanes * FLOAT_RUN + _COLUMNS)
     size = batch * columns * depth * weights.values.itemsize
-    height = 1 if way == "panels" else planner.variant("height", int(rows), FEW_ROWS)
+    height = 1 if way == "packed" else planner.variant("height", int(rows), FEW_ROWS)
     few_rows(planner, *operands, room, size, form=form, way=way, height=height, span=span)
 
 
 @v.routine
 def few_rows(
-    rows: Rows,
+    rows: LeftBlock,
     weights: Weights,
     out: View,
-    finish: Finish,
+    epilogue: Epilogue,
     room: View,
     size: Vec,
     *,
@@ -77,19 +80,19 @@ def few_rows(
     totals, (batches, last, columns) = room[0], out.shape
     for batch in v.loop(batches):
         x, matrix = rows.values[batch], weights.values[batch]
-        if way != "panels":
+        if way != "packed":
             x = x.loading(lambda term: term.to(form.arithmetic.sums))
         each = [x[v.at_most(v.constant(row, "int64"), last - 1)] for row in range(height)]
         for first in v.loop(0, columns, _COLUMNS):
             count = v.at_most(columns - first, _COLUMNS)
             first_panel, panels = first // form.width, (count + (form.width - 1)) // form.width
-            if way == "panels":
+            if way == "packed":
                 _by_panels(x[0], weights, batch, first_panel, panels, totals[0], form, target)
-            elif way == "columns":
+            elif way == "column-major":
                 _by_columns(each, weights, matrix[first:], count, totals, form, size >= _UNCACHED)
             elif way == "short":
                 _by_short_columns(each, matrix[first:], count, totals, form, depth=span)
-            elif way == "lines":
+            elif way == "row-major":
                 _by_lines(each, weights, matrix[:, first:], count, room, form)
             elif way == "runs":
                 by_runs(each, matrix, Span(0, span, count), totals, form)
@@ -98,7 +101,7 @@ def few_rows(
                 by_squares(each, matrix[first : first + count], totals, spare, form)
             for panel in v.loop(panels):
                 own, place = weights.of_panel(batch, first_panel + panel), panel * form.width
-                for write in writers(out, batch, first + place, finish, rows, own, form):
+                for write in row_writers(out, batch, first + place, epilogue, rows, own, form):
                     for row in v.loop(last):
                         write(row, totals[row, Span(place, form.width)])
 
@@ -122,7 +125,9 @@ def _by_panels(
         so_far = v.Tile(together, v.constant(0, form.arithmetic.sums, form.width))
         for run in runs(weights, form):
             streams = [weights.lines(batch, panel, form)[run.first_step :] for panel in panels]
-            loads = [loader(*pair, run, form, target) for pair in zip(streams, owns, strict=True)]
+            loads = [
+                line_loader(*pair, run, form, target) for pair in zip(streams, owns, strict=True)
+            ]
 
             # Near its end, a stream goes on in the panel that will take its place.
             is_ending = (run.first_step + run.steps // 2) * line_bytes + _LOOKAHEAD > panel_bytes
@@ -130,7 +135,7 @@ def _by_panels(
             load = functools.partial(_joined_lines, streams, loads, ahead)
             sums = sums_of_run([x[run.start :]] * form.arithmetic.rows, load, run, form, *owns)
             for k, part in enumerate(v.split(sums[0], form.width)):
-                so_far[k] = added(so_far[k], part, owns[k], run, form)
+                so_far[k] = with_run_added(so_far[k], part, owns[k], run, form)
         for k, total in enumerate(so_far):
             totals[Span((first + k) * form.width, form.width)] = total
 
@@ -198,7 +203,7 @@ def _by_short_columns(
 def _by_lines(
     rows: Sequence[View], weights: Weights, matrix: View, count: Vec, room: View, form: Format
 ) -> None:
-    """A few whole lines at a time are added to sums in memory."""
+    """A few whole lines at a time are with_run_added to sums in memory."""
     lanes, totals, sums = form.lanes, room[0], room[1]
     at_once = _LINES_AT_ONCE if len(rows) * _LINES_AT_ONCE <= lanes else _LINES_AT_ONCE // 2
     ahead = v.where(count < 256, 2 * _LINES_AT_ONCE * matrix.strides[0], 0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.product.chunks import Part
 from ukernel.backends.simd.product.formats import Arithmetic
+from ukernel.backends.simd.product.weights import AnyArray
 from ukernel.toolkit import CACHE_LINE, INPUT_BLOCK
 from ukernel.vector import Planner, Strided, Target, Vec, View
 
@@ -31,7 +32,7 @@ class Gathered:
     fill: Callable[[Strided, Any, Any], None]
 
 
-class Rows(NamedTuple):
+class LeftBlock(NamedTuple, Generic[AnyArray]):
     """`values` is (batch, rows, depth), and can be read up to a whole step.
 
     The rest is for integers, and may be `None`: the code that stands for zero, and for each row
@@ -45,7 +46,7 @@ class Rows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reader:
+class LeftReader:
     """Gives blocks of a left operand of this dtype, whose zero is the code `zero` once shifted."""
 
     arithmetic: Arithmetic
@@ -55,7 +56,7 @@ class Reader:
 
     def block(
         self, planner: Planner, left: Strided | Gathered, batches: Part, tops: Part, columns: Any
-    ) -> Rows:
+    ) -> LeftBlock:
         """Where it lies if the arithmetic can read it there, or else in a workspace."""
         depth, zero = left.shape[2], np.int32(self.zero) if self.zero else None
 
@@ -68,16 +69,16 @@ class Reader:
             left.fill(block, batches.first, tops.first)
         else:
             block = tops.of(batches.of(left, 0), 1)
-        if self.arithmetic.of_blocks:
+        if self.arithmetic.block_sums:
             length = (depth // INPUT_BLOCK + 1) * self.arithmetic.block_pitch
             blocks = room(self.arithmetic.left, _pitch(self.arithmetic.left, length))
             quantize_blocks(planner, block, blocks, arithmetic=self.arithmetic)
-            return Rows(blocks)
+            return LeftBlock(blocks)
         can_read = self._can_read(block, isinstance(left, Gathered), columns)
         if planner.variant("rows in place", can_read, False):
-            return Rows(block, zero)
+            return LeftBlock(block, zero)
         is_quantized_here = self.arithmetic.is_integer and self.dtype in toolkit.FLOATS
-        rows = Rows(
+        rows = LeftBlock(
             room(self.arithmetic.left, _pitch(self.arithmetic.left, depth)).sliced(2, 0, depth),
             zero,
             scales=room("float32") if is_quantized_here else None,
@@ -119,7 +120,7 @@ def shift_between(source: str, packed: str) -> int:
 
 
 @v.routine
-def copy_rows(x: View, rows: Rows, *, step: int, target: Target) -> None:
+def copy_rows(x: View, rows: LeftBlock, *, step: int, target: Target) -> None:
     """Convert `x`. Floats that are to be integers are quantized, each row at a scale of its own.
 
     `step` is the last stride in elements, or 0 if that is not worth knowing.

@@ -1,4 +1,4 @@
-"""`Product`: what a plan multiplies matrices with."""
+"""`MatrixProduct`: what a plan multiplies matrices with."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,19 +9,25 @@ import ukernel as uk
 from ukernel import toolkit
 from ukernel.backends.simd.conversion import quantizing
 from ukernel.backends.simd.product.chunks import Part, parts
-from ukernel.backends.simd.product.epilogue import Finish, activation_formula
+from ukernel.backends.simd.product.epilogue import Epilogue, activation_formula
 from ukernel.backends.simd.product.few_rows import FEW_ROWS, plan_few_rows
 from ukernel.backends.simd.product.formats import Format, blocks_on, floats, integers_on
-from ukernel.backends.simd.product.left import Gathered, Reader, Rows, shift_between
+from ukernel.backends.simd.product.left import Gathered, LeftBlock, LeftReader, shift_between
 from ukernel.backends.simd.product.tiles import many_rows
-from ukernel.backends.simd.product.weights import Packed, Weights, as_nibbles, in_panels, per_column
+from ukernel.backends.simd.product.weights import (
+    PackedWeights,
+    Weights,
+    as_nibbles,
+    in_panels,
+    per_column,
+)
 from ukernel.toolkit import Array
 from ukernel.vector import Planner, Strided, Target, least, most
 
 _CACHED = 1 << 18  # weights
 
 
-class Product:
+class MatrixProduct:
     """out = activation(left · rightᵀ + bias), for one target and one kind of data.
 
     `x` and `out` give only dtypes and quantizations. `activation` is as `dense` takes it.
@@ -49,13 +55,13 @@ class Product:
         self._has_brief_finish = activation is None or isinstance(activation, str)
         self._quantize = quantizing(out) if out.quant else None
 
-    def pack(self, weights: Array) -> Packed:
+    def pack(self, weights: Array) -> PackedWeights:
         """Weights of shape (batch, columns, depth), ready for any number of products."""
         batch, columns, depth = weights.shape
         arithmetic = self._arithmetic
         nibbles = weights.dtype == np.int8 and arithmetic.sums == "float32"
         nibbles = bool(nibbles and weights.min(initial=0) >= -8 and weights.max(initial=0) <= 7)
-        if arithmetic.of_blocks:
+        if arithmetic.block_sums:
             arithmetic = blocks_on(self._target, nibbles)
             weights = np.pad(weights, [(0, 0), (0, 0), (0, -depth % toolkit.INPUT_BLOCK)])
         form = Format.choose(self._target, arithmetic, columns, nibbles)
@@ -67,13 +73,13 @@ class Product:
             offsets = in_panels(sums, form.width)[:, :, 0]
         lines = values.reshape(*values.shape[:2], values.shape[2] * form.line)
         scales, zeros = self._scales_and_zeros(batch, form)
-        return Packed((batch, columns, depth), form, lines, scales, zeros, offsets)
+        return PackedWeights((batch, columns, depth), form, lines, scales, zeros, offsets)
 
     def plan(
         self,
         planner: Planner,
         left: Strided | Gathered,
-        right: Strided | Packed,
+        right: Strided | PackedWeights,
         out: Strided,
         bias: Strided | None = None,
         *,
@@ -86,20 +92,22 @@ class Product:
         of 1. Where the batch or the rows change from turn to turn of a loop, `longest` has the
         most that they can be.
         """
-        columns, depth, is_packed = out.shape[2], left.shape[2], isinstance(right, Packed)
+        columns, depth, is_packed = out.shape[2], left.shape[2], isinstance(right, PackedWeights)
         weights, form = self._weights(planner, right, depth)
         out, bias = _plain_if_single(out), bias and _plain_if_single(bias)
         left = _plain_if_single(left) if isinstance(left, Strided) else left
-        reader = Reader(
+        reader = LeftReader(
             form.arithmetic,
             self._x.dtype_name,
             self._zero,
             with_sums=self._arithmetic.is_integer and weights.zeros is not None,
         )
         method = "tiles" if longest else self._method(planner, weights, out, form)
-        is_one_column = method == "few rows" and weights.layout == "lines" and columns == 1
+        is_one_column = method == "few rows" and weights.layout == "row-major" and columns == 1
         if planner.variant("one column", is_one_column and _is_long_and_contiguous(weights), False):
-            weights = weights._replace(values=weights.values.with_axes([0, 2, 1]), layout="columns")
+            weights = weights._replace(
+                values=weights.values.with_axes([0, 2, 1]), layout="column-major"
+            )
         lies_well = (
             isinstance(left, Strided) and method == "turned" and left.itemsize in left.strides[1:]
         )
@@ -109,12 +117,12 @@ class Product:
             count = least(panels.length * form.width, columns - first)
             own_bias = bias and _cut_batch(bias, batches).sliced(1, first, count)
             operands = (
-                Rows(tops.of(batches.of(left, 0), 1))
+                LeftBlock(tops.of(batches.of(left, 0), 1))
                 if lies_well and isinstance(left, Strided)
                 else reader.block(planner, left, batches, tops, columns),
                 _cut_weights(weights, batches, panels, Part(first, count, count)),
                 tops.of(batches.of(out, 0), 1).sliced(2, first, count),
-                Finish(own_bias, self._activation, self._quantize),
+                Epilogue(own_bias, self._activation, self._quantize),
             )
             if method == "turned":
                 shape = out.shape[0], columns, out.shape[1]
@@ -129,33 +137,33 @@ class Product:
                 spare = planner.workspace(form.arithmetic.right, steps * form.line)
             elif (
                 form.nibbles
-                and not form.arithmetic.of_blocks
+                and not form.arithmetic.block_sums
                 and planner.variant("unpacks", tops.longest > 2 * form.height, True)
             ):
                 spare = planner.workspace("float32", form.arithmetic.run * form.width)
             is_brief = self._has_brief_finish and depth <= form.arithmetic.run
             is_brief = planner.variant("brief", is_brief, False)
-            many_rows(planner, *operands, sums, spare, form=form, is_brief=is_brief)
+            many_rows(planner, *operands, sums, spare, form=form, unrolls_epilogue=is_brief)
 
     def _method(self, planner: Planner, weights: Weights, out: Strided, form: Format) -> str:
         """Its name. A product of few columns may be "turned" into one of few rows."""
-        (_, rows, columns), depth, is_packed = out.shape, weights.depth, weights.layout == "panels"
+        (_, rows, columns), depth, is_packed = out.shape, weights.depth, weights.layout == "packed"
         is_plain = self._quant is None and not self._arithmetic.is_integer
         if 0 < rows <= (1 if is_packed else FEW_ROWS * is_plain):
             is_shallow = depth <= (8 if depth * columns > _CACHED else 64)  # sums stay in registers
-            is_shallow = weights.layout == "lines" and is_shallow
+            is_shallow = weights.layout == "row-major" and is_shallow
             return "tiles" if planner.variant("shallow", is_shallow, False) else "few rows"
         has_few_columns = is_plain and 0 < columns <= min(FEW_ROWS, form.lanes // 2)
         has_few_columns = has_few_columns and rows > FEW_ROWS and depth > 12 * (columns - 1)
         return "turned" if planner.variant("few columns", has_few_columns, False) else "tiles"
 
     def _weights(
-        self, planner: Planner, right: Strided | Packed, depth: Any
+        self, planner: Planner, right: Strided | PackedWeights, depth: Any
     ) -> tuple[Weights, Format]:
         block = most(depth, 1)
-        if self._quant and self._quant.block and not self._arithmetic.of_blocks:
+        if self._quant and self._quant.block and not self._arithmetic.block_sums:
             block = self._quant.block
-        if isinstance(right, Packed):
+        if isinstance(right, PackedWeights):
             arrays = right.values, right.scales, right.zeros, right.offsets
             values, scales, zeros, offsets = (_kept(planner, array) for array in arrays)
             return Weights(values, depth, block, scales, zeros, offsets), right.form
@@ -167,9 +175,9 @@ class Product:
         scales, zeros = self._scales_and_zeros(1, form)
         if right.dtype == np.uint8:
             zeros = per_column(np.array(-128, np.int8), 1, form)
-        values, layout = _plain_if_single(right.with_axes([0, 2, 1])), "lines"
+        values, layout = _plain_if_single(right.with_axes([0, 2, 1])), "row-major"
         if right.strides[2] == right.itemsize and right.shape[1] != 1:
-            values, layout = right, "columns"
+            values, layout = right, "column-major"
         scales, zeros = _kept(planner, scales), _kept(planner, zeros)
         return Weights(values, depth, block, scales, zeros, layout=layout), form
 
@@ -191,19 +199,19 @@ class Product:
 
 
 def _transposed(
-    rows: Rows, weights: Weights, out: Strided, finish: Finish, form: Format
-) -> tuple[Rows, Weights, Strided, Finish]:
+    rows: LeftBlock, weights: Weights, out: Strided, epilogue: Epilogue, form: Format
+) -> tuple[LeftBlock, Weights, Strided, Epilogue]:
     """The same sums, with the lanes along the rows. The weights are one panel of plain floats."""
     left, (batch, _, columns) = weights.values, out.shape
-    if weights.layout == "panels":
+    if weights.layout == "packed":
         strides = left.strides[0], left.itemsize, form.width * left.itemsize
         left = replace(left, shape=(batch, columns, weights.depth), strides=strides)
-    left = left.with_axes([0, 2, 1]) if weights.layout == "lines" else left
-    bias = finish.bias and finish.bias.with_axes([0, 1, None])
-    right = weights._replace(values=rows.values, layout="columns")
+    left = left.with_axes([0, 2, 1]) if weights.layout == "row-major" else left
+    bias = epilogue.bias and epilogue.bias.with_axes([0, 1, None])
+    right = weights._replace(values=rows.values, layout="column-major")
     if rows.values.strides[2] != rows.values.itemsize:
-        right = right._replace(values=rows.values.with_axes([0, 2, 1]), layout="lines")
-    return Rows(left), right, out.with_axes([0, 2, 1]), finish._replace(bias=bias)
+        right = right._replace(values=rows.values.with_axes([0, 2, 1]), layout="row-major")
+    return LeftBlock(left), right, out.with_axes([0, 2, 1]), epilogue._replace(bias=bias)
 
 
 def _is_long_and_contiguous(column: Weights) -> bool:
@@ -223,8 +231,8 @@ def _cut_weights(weights: Weights, batches: Part, panels: Part, columns: Part) -
         for name in ("values", "scales", "zeros", "offsets")
         if (array := getattr(weights, name)) is not None
     }
-    if weights.layout != "panels":
-        axis = 1 if weights.layout == "columns" else 2
+    if weights.layout != "packed":
+        axis = 1 if weights.layout == "column-major" else 2
         arrays["values"] = columns.of(_cut_batch(weights.values, batches), axis)
     return weights._replace(**arrays)
 

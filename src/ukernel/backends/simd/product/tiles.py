@@ -1,196 +1,205 @@
-"""The product of a block of rows with panels of weights, a tile of sums at a time."""
+"""The general product: a block of rows times panels of weights, one register tile at a time."""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ukernel import toolkit
 from ukernel import vector as v
-from ukernel.backends.simd.product.epilogue import Finish, writers
+from ukernel.backends.simd.product.epilogue import Epilogue, RowWriter, row_writers
 from ukernel.backends.simd.product.formats import Format
-from ukernel.backends.simd.product.left import Rows
-from ukernel.backends.simd.product.runs import Run, added, loader, runs, sums_of_run
-from ukernel.backends.simd.product.weights import Weights, lines_of_run
+from ukernel.backends.simd.product.left import LeftBlock
+from ukernel.backends.simd.product.runs import (
+    DepthRun,
+    LineLoader,
+    line_loader,
+    runs,
+    sums_of_run,
+    with_run_added,
+)
+from ukernel.backends.simd.product.weights import PACKED, WeightViews, pack_run
 from ukernel.toolkit import CACHE_LINE
 from ukernel.vector import Span, Target, Vec, View
 
-# Bytes to fetch ahead: of weights, at least; and of each row.
-_LOOKAHEAD = 2048
-_START_OF_A_ROW = 512
+_MIN_LOOKAHEAD = 2048  # bytes by which the weights are prefetched
+_PREFETCHED_OF_A_ROW = 512  # bytes; the CPU's own prefetcher follows on from there
 
 
 @v.routine
 def many_rows(
-    rows: Rows,
-    weights: Weights,
+    left: LeftBlock[View],
+    weights: WeightViews,
     out: View,
-    finish: Finish,
-    sums: View,
-    spare: View | None,
+    epilogue: Epilogue[View],
+    totals: View,
+    buffer: View | None,
     *,
     form: Format,
-    is_brief: bool,
+    unrolls_epilogue: bool,
     target: Target,
 ) -> None:
-    """`out` is (batch, rows, columns).
+    """Compute `out`, which is (batch, rows, columns).
 
-    A run of one panel serves all the rows while it is in cache. Between runs, their totals wait
-    in `sums`. Weights that are not packed may be copied to `spare`, a run at a time. So are packed
-    ones, as floats, if it is given.
+    One run of one panel serves all the rows while it is in cache. Between runs, their sums wait in
+    `totals`. Weights that are not packed may be packed into `buffer`, a run at a time. Packed ones
+    are converted to floats there, if it is given.
 
-    If the finish `is_brief`, each row of a whole tile gets a copy of it, so that a product of one
-    run goes straight from registers to `out`.
+    With `unrolls_epilogue`, each row of a whole tile gets a copy of the epilogue, so that a product
+    of one run goes straight from the registers to `out`.
     """
-    batches, count, columns = out.shape
-    whole, sums = Span(0, form.width), sums.reshaped(count, form.width)
+    batches, rows, columns = out.shape
+    whole, totals = Span(0, form.width), totals.reshaped(rows, form.width)
     zeros, offsets = (v.stack(form.arithmetic.sums, form.width) for _ in range(2))
     zeros[whole] = 0
 
     for batch in v.loop(batches):
-        for panel in v.loop((columns + (form.width - 1)) // form.width):
-            left_edge, own = panel * form.width, weights.of_panel(batch, panel)
+        for index in v.loop((columns + (form.width - 1)) // form.width):
+            first_column, panel = index * form.width, weights.of_panel(batch, index)
             for run in runs(weights, form):
-                if spare is None or weights.layout == "panels":
-                    lines = weights.lines(batch, panel, form)[run.first_step :]
+                if buffer is None or weights.layout == PACKED:
+                    lines = weights.lines(batch, index, form)[run.first_step :]
                 else:
-                    lines = lines_of_run(weights, batch, left_edge, out, run, spare, form)
-                load = loader(lines, own, run, form, target)
-                if spare is not None and weights.layout == "panels":
-                    load = _unpacked(load, lines, spare.reshaped(run.steps, form.width), form)
-                if spare is not None and rows.zero is not None:
-                    own, so_far = own._replace(offsets=offsets), offsets.unless(run.is_first, zeros)
-                    offsets[whole] = so_far[whole] + _sums_of_constant(
-                        rows.zero, load, run, form, own
-                    )
+                    lines = pack_run(weights, batch, first_column, out, run, buffer, form)
+                load = line_loader(lines, panel, run, form, target)
+                if buffer is not None and weights.layout == PACKED:
+                    load = _converted(load, lines, buffer.reshaped(run.steps, form.width), form)
+                if buffer is not None and left.zero is not None:
+                    # Only packing ahead gives the offsets, so here they are summed run by run.
+                    panel = panel._replace(offsets=offsets)
+                    before = offsets.unless(run.is_first, zeros)[whole]
+                    offsets[whole] = before + _sums_of_constant(left.zero, load, run, form, panel)
 
-                tiles = _Tiles(
-                    left=rows.values[batch, :, run.start :],
-                    rows_are_new=panel == 0,
-                    fetcher=_Fetcher(load, lines if spare is None else None, run, count, form),
-                    writers=functools.partial(
-                        writers, out, batch, left_edge, finish, rows, own, form
+                tiles = _TileColumn(
+                    left=left.values[batch, :, run.start :],
+                    is_first_panel=index == 0,
+                    prefetcher=_Prefetcher(
+                        load, lines if buffer is None else None, run, rows, form
                     ),
-                    own=own,
+                    writers=functools.partial(
+                        row_writers, out, batch, first_column, epilogue, left, panel, form
+                    ),
+                    panel=panel,
                     run=run,
                     form=form,
-                    done=v.Variable(v.constant(0, "int64")),
+                    rows_done=v.Variable(v.constant(0, "int64")),
                 )
-                if is_brief:
+                if unrolls_epilogue:
                     with v.when(run.is_first & run.is_last):
-                        tiles.straight_to_the_output(count)
-                tiles.by_way_of(sums, zeros, count)
+                        tiles.write_whole_tiles(rows)
+                tiles.accumulate(totals, zeros, rows)
 
 
-def _unpacked(
-    load: Callable[[Vec], Vec], lines: View, floats: View, form: Format
-) -> Callable[[Vec], Vec]:
-    """A run's `load`, once it has been done for all the rows."""
+def _converted(load: LineLoader, lines: View, floats: View, form: Format) -> LineLoader:
+    """Convert a run's weights to `floats` once for all the tiles, and give their new loader."""
     whole = Span(0, form.width)
     for step in v.loop(floats.shape[0]):
-        lines.prefetch(step, ahead=_LOOKAHEAD)
+        lines.prefetch(step, ahead=_MIN_LOOKAHEAD)
         floats[step, whole] = load(step)
     return lambda step: floats[step, whole]
 
 
-class _Fetcher:
-    """Has the tiles of one run share the fetching of the next, so that memory is never idle."""
+class _Prefetcher:
+    """Shares the prefetching of the next run among this run's tiles, so memory is never idle."""
 
     def __init__(
-        self, load: Callable[[Vec], Vec], lines: View | None, run: Run, rows: Any, form: Format
+        self, load: LineLoader, lines: View | None, run: DepthRun, rows: Vec | int, form: Format
     ) -> None:
         self._load, self._lines = load, lines
         if lines is not None:
             tiles = (rows + (form.height - 1)) // form.height
             self._line_bytes = form.line * toolkit.bits(lines.dtype) // 8
-            self._pace = v.constant(self._line_bytes, "int64") // tiles
-            self._share, run_bytes = run.steps * self._pace, run.steps * self._line_bytes
-            self._start = v.Variable(v.at_least(v.where(tiles == 1, 0, run_bytes), _LOOKAHEAD))
+            self._bytes_per_step = v.constant(self._line_bytes, "int64") // tiles
+            self._bytes_per_tile = run.steps * self._bytes_per_step
+            run_bytes = run.steps * self._line_bytes
+            distance = v.where(tiles == 1, 0, run_bytes)  # type: ignore[arg-type]
+            self._start = v.Variable(v.at_least(distance, _MIN_LOOKAHEAD))
 
-    def next(self) -> Callable[[Vec], Vec]:
-        """The next tile's `load`."""
+    def next_loader(self) -> LineLoader:
+        """The loader for the next tile, which also prefetches that tile's share."""
         if self._lines is None:
             return self._load
         ahead = self._lines.reshaped(0, dtype="uint8")[self._start.value :]
-        self._start.value += self._share
+        self._start.value += self._bytes_per_tile
 
         def load(step: Vec) -> Vec:
             for offset in range(0, self._line_bytes // 2, CACHE_LINE):
-                ahead.prefetch(step * self._pace + offset)
+                ahead.prefetch(step * self._bytes_per_step + offset)
             return self._load(step)
 
         return load
 
 
 @dataclass(frozen=True, eq=False)
-class _Tiles:
-    """Those of one run of one panel. `done` counts the rows that have had their turn."""
+class _TileColumn:
+    """The tiles that multiply all the rows by one run of one panel."""
 
     left: View
-    rows_are_new: Vec
-    fetcher: _Fetcher
-    writers: Callable[[], Iterator[Callable[[Any, Vec], None]]]
-    own: Weights
-    run: Run
+    is_first_panel: Vec
+    prefetcher: _Prefetcher
+    writers: Callable[[], Iterator[RowWriter]]
+    panel: WeightViews
+    run: DepthRun
     form: Format
-    done: v.Variable[Vec]
+    rows_done: v.Variable[Vec]
 
-    def straight_to_the_output(self, count: Any) -> None:
-        """Do the whole tiles of a product that has only this run."""
+    def write_whole_tiles(self, rows: Vec | int) -> None:
+        """Do the whole tiles of a product that has only this run, with no totals in memory."""
         height = self.form.height
-        self.done.value = count - count % height
+        self.rows_done.value = rows - rows % height  # type: ignore[assignment]
         for write in self.writers():
-            for top in v.loop(0, self.done.value, height):
-                for row, sums in enumerate(self._sums(top, height, self._start(top))):
-                    write(top + row, added(None, sums, self.own, self.run, self.form))
+            for top in v.loop(0, self.rows_done.value, height):
+                for row, sums in enumerate(self._sums(top, height, self._start_tile(top))):
+                    write(top + row, with_run_added(None, sums, self.panel, self.run, self.form))
 
-    def by_way_of(self, memory: View, zeros: View, count: Any) -> None:
-        """Add the remaining rows to their totals in memory, and finish them after the last run."""
-        run, whole = self.run, Span(0, self.form.width)
-        with v.as_long_as(lambda: self.done.value < count):
-            top = self.done.value
-            totals, load = memory[v.where(run.is_first & run.is_last, 0, top) :], self._start(top)
-            for height in _lowest_for(count - top, self.form.heights):
-                for row, sums in enumerate(self._sums(top, height, load, last=count - 1)):
-                    so_far = totals[row].unless(run.is_first, zeros)
-                    totals[row, whole] = added(so_far[whole], sums, self.own, run, self.form)
-                self.done.value = v.at_most(top + height, count)
+    def accumulate(self, all_totals: View, zeros: View, rows: Vec | int) -> None:
+        """Add the remaining rows' sums to their totals. After the last run, write the outputs."""
+        run, form, whole = self.run, self.form, Span(0, self.form.width)
+        with v.as_long_as(lambda: self.rows_done.value < rows):
+            top = self.rows_done.value
+            # If there is only one run, every tile uses the same totals, which stay in cache.
+            totals = all_totals[v.where(run.is_first & run.is_last, 0, top) :]
+            load = self._start_tile(top)
+            for height in _lowest_height(rows - top, form.heights):
+                for row, sums in enumerate(self._sums(top, height, load, last_row=rows - 1)):
+                    before = totals[row].unless(run.is_first, zeros)[whole]
+                    totals[row, whole] = with_run_added(before, sums, self.panel, run, form)
+                self.rows_done.value = v.at_most(top + height, rows)
             with v.when(run.is_last):
                 for write in self.writers():
-                    for index in v.loop(top, self.done.value):
+                    for index in v.loop(top, self.rows_done.value):
                         write(index, totals[index - top, whole])
 
-    def _start(self, top: Vec) -> Callable[[Vec], Vec]:
-        """A tile's `load`. It asks for the start of the next one's rows; the CPU follows on."""
-        length = self.run.length * (toolkit.bits(self.left.dtype) // 8)
-        wanted = v.where(self.rows_are_new, v.at_most(length, _START_OF_A_ROW), 0)
+    def _start_tile(self, top: Vec) -> LineLoader:
+        """Prefetch the start of the following tile's rows, and give this tile's loader."""
+        run_bytes = self.run.length * (toolkit.bits(self.left.dtype) // 8)
+        wanted = v.where(self.is_first_panel, v.at_most(run_bytes, _PREFETCHED_OF_A_ROW), 0)
         for offset in v.loop(0, wanted, CACHE_LINE):
             for row in range(self.form.height, 2 * self.form.height):
                 self.left.prefetch(top + row, ahead=offset)
-        return self.fetcher.next()
+        return self.prefetcher.next_loader()
 
     def _sums(
-        self, top: Vec, height: int, load: Callable[[Vec], Vec], last: Any = None
+        self, top: Vec, height: int, load: LineLoader, last_row: Vec | int | None = None
     ) -> list[Vec]:
-        """The `last` row stands in for those beyond it."""
-        places = [top + row % height for row in range(max(height, self.form.arithmetic.rows))]
-        rows = [self.left[k if last is None else v.at_most(k, last)] for k in places]
-        return sums_of_run(rows, load, self.run, self.form, self.own)[:height]
+        """One tile's sums. `last_row` is read again in place of any rows beyond it."""
+        indices = [top + row % height for row in range(max(height, self.form.arithmetic.rows))]
+        rows = [self.left[k if last_row is None else v.at_most(k, last_row)] for k in indices]
+        return sums_of_run(rows, load, self.run, self.form, self.panel)[:height]
 
 
-def _lowest_for(rows: Vec, heights: Sequence[int]) -> Iterator[int]:
-    """Trace each of the heights, of which one will run. One tile waits less for sums than two."""
+def _lowest_height(rows: Vec, heights: Sequence[int]) -> Iterator[int]:
+    """Trace each height. The lowest that covers the rows will run, or else the highest."""
     for lower, height in itertools.pairwise([0, *heights]):
         with v.when((rows > lower) & ((rows <= height) | (height == heights[-1]))):
             yield height
 
 
 def _sums_of_constant(
-    value: Vec, load: Callable[[Vec], Vec], run: Run, form: Format, own: Weights
+    value: Vec, load: LineLoader, run: DepthRun, form: Format, panel: WeightViews
 ) -> Vec:
-    """Those of a row that has this value throughout."""
+    """One run's sums for a left row that has this value throughout."""
     row = v.stack(form.arithmetic.left, form.arithmetic.run)
     for span in v.over(form.arithmetic.run, form.lanes):
         row[span] = value
-    return sums_of_run([row] * form.arithmetic.rows, load, run, form, own)[0]
+    return sums_of_run([row] * form.arithmetic.rows, load, run, form, panel)[0]

@@ -1,7 +1,11 @@
-"""The right operand of a product: packed once in NumPy, or copied in passing by generated code."""
+"""The right operand of a product, which is called the weights even in `matmul`.
+
+Weights that a kernel stores are packed once, in NumPy. Others are packed by generated code while
+the product runs, one run of one panel at a time.
+"""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -9,42 +13,63 @@ from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.product.formats import Format
 from ukernel.toolkit import Array, aligned
-from ukernel.vector import Span, Vec, View
+from ukernel.vector import Span, Strided, Vec, View
 
-_FEW_LINES, _COMPACT = 8, 32 << 10  # what a first cache holds: lines at any stride, and bytes
+if TYPE_CHECKING:
+    from ukernel.backends.simd.product.runs import DepthRun
+
+#: What a plan passes as a `Strided` array or a size, its routine receives as a `View` or a `Vec`.
+AnyArray = TypeVar("AnyArray", Strided, View)
+AnySize = TypeVar("AnySize", int, Vec)
+
+# The layouts of a matrix of (depth, columns).
+PACKED, ROW_MAJOR, COLUMN_MAJOR = "packed", "row-major", "column-major"
+
+# The first cache holds a run of this many lines at any stride, or one that spans this many bytes.
+_LINES_IN_CACHE, _BYTES_IN_CACHE = 8, 32 << 10
+_MAX_TILES_WITHOUT_PACKING = 8
 
 
-class Weights(NamedTuple):
-    """What the product reads. Its arrays start with the batch; all but `values` may be `None`.
+class Weights(NamedTuple, Generic[AnyArray, AnySize]):
+    """The weights as a routine reads them.
 
-    By `layout`, `values` are packed "panels", (batch, panels, elements); or they lie as "lines",
-    (batch, depth, columns), or as "columns", (batch, columns, depth). `scales` and `zeros` are
-    (batch, panels, blocks, width), for blocks of `block` along the depth. `offsets`, (batch,
-    panels, width), are the sums of a row of the left operand's zero point.
+    | `layout`       | The shape of `values`     |
+    |----------------|---------------------------|
+    | `PACKED`       | (batch, panels, elements) |
+    | `ROW_MAJOR`    | (batch, depth, columns)   |
+    | `COLUMN_MAJOR` | (batch, columns, depth)   |
+
+    `scales` and `zeros` are (batch, panels, blocks, width), for blocks of `block` terms along the
+    depth. `offsets` are (batch, panels, width): each column's sum times the left's zero point.
     """
 
-    values: Any
-    depth: Any
-    block: Any
-    scales: Any = None
-    zeros: Any = None
-    offsets: Any = None
-    layout: str = "panels"
+    values: AnyArray
+    depth: AnySize
+    block: AnySize
+    scales: AnyArray | None = None
+    zeros: AnyArray | None = None
+    offsets: AnyArray | None = None
+    layout: str = PACKED
 
-    def lines(self, batch: Vec, panel: Vec, form: Format) -> View:
-        """A packed panel."""
-        panel_values: View = self.values[batch, panel]
-        return panel_values.reshaped(self.depth, form.line)
+    def lines(self: "WeightViews", batch: Vec, panel: Vec, form: Format) -> View:
+        """In a routine, the lines of a packed panel."""
+        elements: View = self.values[batch, panel]
+        return elements.reshaped(self.depth, form.line)
 
-    def of_panel(self, batch: Vec, panel: Vec) -> "Weights":
-        """With the scales, zeros and offsets of one panel."""
-        arrays = {name: getattr(self, name) for name in ("scales", "zeros", "offsets")}
-        return self._replace(**{k: x[batch, panel] for k, x in arrays.items() if x is not None})
+    def of_panel(self: "WeightViews", batch: Vec, panel: Vec) -> "WeightViews":
+        """In a routine, these weights with only one panel's scales, zeros and offsets."""
+        arrays = self.scales, self.zeros, self.offsets
+        scales, zeros, offsets = (None if x is None else x[batch, panel] for x in arrays)
+        return self._replace(scales=scales, zeros=zeros, offsets=offsets)
+
+
+WeightArrays: TypeAlias = Weights[Strided, int]
+WeightViews: TypeAlias = Weights[View, Vec]
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
-    """Weights of shape (batch, columns, depth), in panels. See `Weights` for the arrays."""
+class PackedWeights:
+    """Weights of shape (batch, columns, depth), packed in panels. `Weights` explains the arrays."""
 
     shape: tuple[int, int, int]
     form: Format
@@ -60,12 +85,12 @@ class Packed:
         steps = self.values.shape[2] // form.line
         values = _from_nibbles(self.values, form) if form.nibbles else self.values
         lines = values.reshape(batch, panels, steps, form.width, group)
-        whole = lines.swapaxes(2, 3).reshape(batch, panels * form.width, steps * group)
-        return whole[:, :columns, :depth].copy()
+        padded = lines.swapaxes(2, 3).reshape(batch, panels * form.width, steps * group)
+        return padded[:, :columns, :depth].copy()
 
 
 def in_panels(array: Array, width: int, group: int = 1) -> Array:
-    """(batch, columns, depth) as (batch, panels, steps, width·group), padded with zeros."""
+    """Pack (batch, columns, depth) as (batch, panels, steps, width·group), padded with zeros."""
     batch, columns, depth = array.shape
     panels, steps = -(-columns // width), -(-depth // group)
     if columns % width or depth % group:
@@ -79,14 +104,14 @@ def in_panels(array: Array, width: int, group: int = 1) -> Array:
 
 
 def per_column(values: Array, batch: int, form: Format) -> Array:
-    """Scales or zero points, (all the batch's columns, any blocks), in panels. Or one for all."""
+    """Pack scales or zero points of (batch·columns, blocks). A single one makes a single panel."""
     if not (values.ndim and values.size):
         return np.full((1, 1, 1, form.width), values if values.size else 1, values.dtype)
     return in_panels(values.reshape(batch, len(values) // batch, -1), form.width)
 
 
 def as_nibbles(panels: Array, form: Format) -> Array:
-    """Codes from −8 to 7, plus 8, with those of a line's registers side by side in one element."""
+    """Store codes from −8 to 7, plus 8. An element has a nibble for each register of its line."""
     codes = panels.view(np.uint8).reshape(*panels.shape[:3], form.registers, form.line)
     words = aligned((*panels.shape[:3], form.line), np.dtype(f"u{form.registers // 2}"))
     words[...] = 0
@@ -101,60 +126,72 @@ def _from_nibbles(values: Array, form: Format) -> Array:
     return np.stack(nibbles, axis=1)
 
 
-def lines_of_run(
-    weights: Weights, batch: Vec, left_edge: Vec, out: View, run: Any, spare: View, form: Format
+def pack_run(
+    weights: WeightViews,
+    batch: Vec,
+    first_column: Vec,
+    out: View,
+    run: "DepthRun",
+    buffer: View,
+    form: Format,
 ) -> View:
-    """In a routine, one run of one panel. Columns beyond those of `out` get any value."""
-    matrix, lines = weights.values[batch], spare.reshaped(run.steps, form.line)
-    width = v.at_most(out.shape[2] - left_edge, form.width)
-    if weights.layout == "columns":
-        _copy_columns(matrix[left_edge:, run.start :], width, run.length, lines, form)
+    """In a routine, the lines of one run of one panel: in `buffer`, or in place if that is as good.
+
+    The columns beyond those of `out` may hold any value.
+    """
+    matrix, lines = weights.values[batch], buffer.reshaped(run.steps, form.line)
+    width = v.at_most(out.shape[2] - first_column, form.width)
+    if weights.layout == COLUMN_MAJOR:
+        _pack_columns(matrix[first_column:, run.start :], width, run.length, lines, form)
         return lines
-    source: View = matrix[run.start :, left_edge:]
+    source: View = matrix[run.start :, first_column:]
     if not (source.is_contiguous and source.dtype == lines.dtype and form.arithmetic.group == 1):
-        _copy_lines(source, width, run.length, lines, form)
+        _pack_rows(source, width, run.length, lines, form)
         return lines
-    # A copy pays if many tiles read it, and its lines would otherwise evict each other.
-    pitch: Any = source.strides[0]
-    is_cheap = (run.length <= _FEW_LINES) | (run.length * abs(pitch) <= _COMPACT)
-    is_cheap = is_cheap & (out.shape[1] <= 8 * form.height) | (out.shape[1] <= form.height)
-    # A part of a panel reads on into the next lines, if that is all that lies there.
-    is_dense = pitch == matrix.shape[1] * (toolkit.bits(source.dtype) // 8)
-    has_more = run.start + run.length + form.width <= weights.depth
-    stays = is_cheap & ((width == form.width) | is_dense & has_more)
+
+    # A copy pays if many tiles read it, or if the lines would evict each other between two tiles.
+    pitch, rows = matrix.strides[0], out.shape[1]
+    fits_in_cache = (run.length <= _LINES_IN_CACHE) | (run.length * abs(pitch) <= _BYTES_IN_CACHE)
+    has_few_tiles = fits_in_cache & (rows <= _MAX_TILES_WITHOUT_PACKING * form.height)
+    is_quick_in_place = has_few_tiles | (rows <= form.height)
+    # A partial panel may read on into the next lines, if there are enough and no gap between them.
+    has_no_gaps = pitch == matrix.shape[1] * (toolkit.bits(source.dtype) // 8)
+    has_lines_after = run.start + run.length + form.width <= weights.depth
+    stays = is_quick_in_place & ((width == form.width) | (has_no_gaps & has_lines_after))
     with v.when(~stays):
-        _copy_lines(source, width, run.length, lines, form)
+        _pack_rows(source, width, run.length, lines, form)
     return lines.unless(stays, source)
 
 
-def _copy_lines(source: View, width: Vec, length: Vec, lines: View, form: Format) -> None:
+def _pack_rows(source: View, width: Vec, length: Vec, lines: View, form: Format) -> None:
+    """Each group of rows is interleaved into one line."""
     group = form.arithmetic.group
     by_column = [row * form.width + column for column in range(form.width) for row in range(group)]
     for span in v.over(width, form.width):
         for step in v.loop(lines.shape[0]):
             rows = []
             for index in (step * group + row for row in range(group)):
-                values = _converted(source[v.at_most(index, length - 1), span], lines.dtype)
+                values = _as_packed(source[v.at_most(index, length - 1), span], lines.dtype)
                 rows.append(values if group == 1 else v.where(index < length, values, 0))
             lines[step, Span(0, form.line)] = v.join(*rows).pick(by_column)
 
 
-def _copy_columns(source: View, width: Vec, length: Vec, lines: View, form: Format) -> None:
+def _pack_columns(source: View, width: Vec, length: Vec, lines: View, form: Format) -> None:
     """A square of groups at a time is transposed in registers."""
     group, side = form.arithmetic.group, form.lanes
     word = f"uint{toolkit.bits(lines.dtype) * group}"
     for first in v.loop(0, form.width, side):
         columns = [source[v.at_most(first + column, width - 1)] for column in range(side)]
         for span in v.over(length, side * group):
-            square = [_converted(column[span], lines.dtype) for column in columns]
-            if source.dtype == "uint8":  # whose zeros of padding have become −128
+            square = [_as_packed(column[span], lines.dtype) for column in columns]
+            if source.dtype == "uint8":  # the zeros that pad it have become −128
                 square = [span.filled(values, 0) for values in square]
-            turned = v.transpose([v.reinterpret(values, word) for values in square])
-            for step, words in enumerate(turned):
+            transposed = v.transpose([v.reinterpret(values, word) for values in square])
+            for step, words in enumerate(transposed):
                 place = Span(first * group, side * group)
                 lines[span.start // group + step, place] = v.reinterpret(words, lines.dtype)
 
 
-def _converted(values: Vec, dtype: str) -> Vec:
+def _as_packed(values: Vec, dtype: str) -> Vec:
     """Unsigned codes are stored less 128."""
     return (values ^ 128).view(dtype) if values.dtype == "uint8" else values.to(dtype)
