@@ -18,15 +18,15 @@ def noise(*shape, random=RANDOM):
     return random.normal(0, 3, shape).astype(np.float32)
 
 
-def rows(x, first, **params):
-    """Each row that can do a problem, on its best target. The chosen one's name has `first`."""
+def algorithms(x, first, **params):
+    """A kernel for each algorithm that can do a problem. The chosen one's name has `first`."""
     explanation = uk.conv2d.explain(x, **params)
     able = [v for v in explanation.verdicts if v.status not in ("rejected", "excluded")]
     assert not HAS_SIMD or first in explanation.chosen
-    algorithms = {}
+    best = {}
     for verdict in able:
-        algorithms.setdefault((verdict.backend, verdict.name.partition("_")[2]), verdict.name)
-    for name in algorithms.values():
+        best.setdefault((verdict.backend, verdict.name.partition("_")[2]), verdict.name)
+    for name in best.values():
         kernel = uk.conv2d.configure(x, kernel=name, **params)
         assert kernel.name == name
         yield kernel
@@ -68,7 +68,7 @@ def check_floats(kind, name, seed):
     depth = weights[0].size
     bound = (min(depth, 256) + depth / 256 + 4) * U * magnitude
     bound += wide(np.spacing(rounded(expected, name)))
-    for kernel in rows(x, kind, weights=weights, bias=bias, activation="relu", **window):
+    for kernel in algorithms(x, kind, weights=weights, bias=bias, activation="relu", **window):
         out = laid_out(random, np.full(expected.shape, np.nan, x.dtype))
         kernel.run(x, out=out)
         # Winograd's own bound is far wider than its usual error, and would hide a fault.
@@ -92,7 +92,9 @@ def check_codes(kind, name, seed):
     if seed % 4 < 2:
         params["out"] = uk.TensorInfo(expected.shape, "int8", uk.Quantization(0.25, -3))
         expected = np.clip(np.rint(expected * 4) - 3, -128, 127)
-    for kernel in rows(uk.TensorInfo(image, name, quant), kind, bias=bias, **params, **window):
+    for kernel in algorithms(
+        uk.TensorInfo(image, name, quant), kind, bias=bias, **params, **window
+    ):
         assert (kernel.run(x) == expected).all(), (kernel.name, seed)
 
 
@@ -139,7 +141,7 @@ def test_int8_is_within_one_step_of_litert(kind):
         "groups": x.shape[3] // weights.shape[3],
         "out": uk.TensorInfo.of(expected, uk.Quantization(0.04, -3)),
     }
-    for kernel in rows(
+    for kernel in algorithms(
         uk.TensorInfo.of(x, uk.Quantization(0.02, 5)), kind, padding="same", **params
     ):
         assert abs(wide(kernel.run(x)) - expected).max() <= 1, kernel.name
@@ -172,7 +174,7 @@ def test_many_more_layers(seed):
 def test_odd_shapes(image, shape, groups, first):
     x, weights, bias = noise(*image), noise(*shape), noise(shape[0])
     expected = convolved(x, weights, groups, padding=ONE_PIXEL) + bias
-    for kernel in rows(x, first, weights=weights, bias=bias, groups=groups, padding=1):
+    for kernel in algorithms(x, first, weights=weights, bias=bias, groups=groups, padding=1):
         assert abs(kernel.run(x) - expected).max() <= 1e-5 * abs(expected).max(), kernel.name
 
 
@@ -208,14 +210,14 @@ def test_a_bad_value_reaches_only_the_windows_that_hold_it(value):
     x[0, 5, 6, 2] = x[1, 12, 0, 18] = value
     with np.errstate(invalid="ignore"):
         expected = convolved(x, weights, padding=ONE_PIXEL) + bias
-    for kernel in rows(x, "winograd4x4", weights=weights, bias=bias, padding=1):
+    for kernel in algorithms(x, "winograd4x4", weights=weights, bias=bias, padding=1):
         np.testing.assert_allclose(kernel.run(x), expected, 1e-5, 1e-4, err_msg=kernel.name)
 
 
 def winograd_and_general(x, **params):
-    """The outputs of the two Winograd rows, by side, and of the general row."""
-    found = {k.name.rpartition("_")[2]: k.run(x) for k in rows(x, "winograd", **params)}
-    general = next(k for k in rows(x, "winograd", **params) if "float_conv2d" in k.name)
+    """The outputs of Winograd's algorithm, by its tiles' side, and of the general one."""
+    found = {k.name.rpartition("_")[2]: k.run(x) for k in algorithms(x, "winograd", **params)}
+    general = next(k for k in algorithms(x, "winograd", **params) if "float_conv2d" in k.name)
     return {side: found[f"winograd{side}x{side}"] for side in (2, 4)}, general.run(x)
 
 
@@ -280,7 +282,7 @@ def test_an_infinite_weight_spoils_only_its_filter():
     x, weights = abs(noise(1, 13, 13, 19)), noise(21, 3, 3, 19)
     weights[4, 0, 1, 2] = np.inf
     expected = convolved(x, weights)
-    for kernel in rows(x, "winograd4x4", weights=weights):
+    for kernel in algorithms(x, "winograd4x4", weights=weights):
         np.testing.assert_allclose(kernel.run(x), expected, 1e-5, 1e-3, err_msg=kernel.name)
 
 
@@ -291,11 +293,11 @@ def test_an_operator_as_the_activation_and_codes_as_the_weights(groups):
     expected = np.tanh(convolved(x, weights, groups))
     forms = {"weights": weights}, {"weights": codes, "weights_quant": uk.Quantization(1 / 1024)}
     for form in forms:
-        for kernel in rows(x, "conv2d", groups=groups, activation=uk.tanh, **form):
+        for kernel in algorithms(x, "conv2d", groups=groups, activation=uk.tanh, **form):
             np.testing.assert_allclose(kernel.run(x), expected, atol=3e-5, err_msg=kernel.name)
 
 
-def test_float64_runs_on_the_reference():
+def test_float64_agrees_with_the_oracle():
     x, weights = wide(noise(1, 5, 5, 4)), wide(noise(6, 2, 2, 2))
     np.testing.assert_allclose(uk.conv2d(x, weights=weights, groups=2), convolved(x, weights, 2))
 
@@ -303,7 +305,7 @@ def test_float64_runs_on_the_reference():
 def test_conv2d_copies_its_weights_and_takes_any_size():
     weights, given = noise(8, 3, 3, 8), uk.TensorInfo((None, None, None, 8), "float32")
     kept = weights.copy()
-    configured = list(rows(given, "winograd4x4", weights=weights, padding=((1, 0), (0, 0))))
+    configured = list(algorithms(given, "winograd4x4", weights=weights, padding=((1, 0), (0, 0))))
     weights[...] = 0
     for kernel in configured:
         for x in (noise(2, 9, 5, 8), noise(1, 4, 11, 8), noise(3, 20, 3, 8)):
@@ -324,7 +326,7 @@ def test_a_bias_of_any_kind_is_copied(wrapped):
 
 @needs_simd
 @pytest.mark.parametrize(
-    ("side", "shape", "params", "row"),
+    ("side", "shape", "params", "name"),
     [
         (56, (64, 3, 3, 64), {}, "f32_conv2d_winograd4x4"),
         (7, (512, 3, 3, 512), {}, "f32_conv2d_winograd2x2"),
@@ -335,21 +337,21 @@ def test_a_bias_of_any_kind_is_copied(wrapped):
         (224, (3, 3, 3, 64), {}, "conv2d_planar"),
     ],
 )
-def test_the_algorithm_depends_on_neither_the_cpu_nor_the_batch(side, shape, params, row):
+def test_the_algorithm_depends_on_neither_the_cpu_nor_the_batch(side, shape, params, name):
     params = params | {"weights": np.empty(shape, np.float32), "padding": 1}
     for target, batch in ((AVX2, 1), (AVX512, 64), (NEON, None)):
         x = uk.TensorInfo((batch, side, side, shape[3] * params.get("groups", 1)), "float32")
         board = uk.Cpu(target.arch, frozenset(target.features))
-        assert uk.conv2d.explain(x, cpu=board, **params).chosen == f"{target.name}_{row}"
+        assert uk.conv2d.explain(x, cpu=board, **params).chosen == f"{target.name}_{name}"
 
 
 X, W = noise(1, 5, 6, 2), noise(4, 3, 3, 2)
 CODES = {"weights": W.astype(np.int8), "weights_quant": uk.Quantization(0.1)}
 
 
-def test_a_row_is_offered_new_forms_only_if_it_takes_them():
+def test_an_implementation_is_offered_new_forms_only_if_it_takes_them():
     added = []
-    registry = uk.Registry("earlier", lambda operator, row: added.append(row))
+    registry = uk.Registry("earlier", lambda operator, each: added.append(each))
     registry.add(uk.conv2d, "earlier", prepare=print)
 
     def is_offered(x=X, **params):
@@ -433,8 +435,8 @@ def test_planes_give_the_bits_of_patches_whatever_the_padding(seed):
         uk.TensorInfo([None] * 3 + [13], "float32"),
     )
     planes, patches = (
-        uk.conv2d.configure(any_size, kernel=f"{target}_{row}", **params)
-        for row in ("conv2d_planar", "float_conv2d")
+        uk.conv2d.configure(any_size, kernel=f"{target}_{name}", **params)
+        for name in ("conv2d_planar", "float_conv2d")
     )
     for shape in [(2, 5, 5), (1, 200, 77), (0, 9, 9)]:
         x = noise(*shape, 13)

@@ -73,7 +73,7 @@ def test_refusals(attempt, cause):
         attempt()
 
 
-def test_a_row_gets_the_default_stride_as_a_pair(scratch_table):
+def test_an_implementation_gets_the_default_stride_as_a_pair(scratch_table):
     x, seen = np.ones((1, 6, 6, 1), np.float32), []
 
     @uk.max_pool2d.register("apart", when=uk.selectors.param(stride=None))

@@ -219,7 +219,7 @@ def test_an_activation_without_a_vector_body_is_left_to_numpy(scratch_table):
 
 
 @needs_simd
-def test_an_excluded_row_lends_no_body_to_an_activation():
+def test_an_excluded_implementations_body_is_not_inlined_as_an_activation():
     x, weights = normal(2, 3), normal(4, 3)
     assert uk.dense.configure(x, weights, activation=uk.gelu).backend == "simd"
     with uk.use(exclude=["*_gelu*"]):

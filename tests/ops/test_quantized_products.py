@@ -223,7 +223,7 @@ def test_what_is_refused_of_blocks(call, message):
         call()
 
 
-def test_a_row_that_does_not_know_of_blocks_is_not_offered_them(scratch_table):
+def test_an_implementation_that_does_not_know_of_blocks_is_not_offered_them(scratch_table):
     uk.dequantize.register("older")(lambda problem: lambda q, out: out.fill(0))
     q = codes(2, 8)
     assert uk.dequantize.configure(q, quant=uk.Quantization(1)).name == "older"
@@ -282,7 +282,7 @@ def test_products_by_block_are_as_stated_in_any_batch_and_at_the_extremes(bits, 
     assert_same(pickle.loads(pickle.dumps(kernel)).run(x), expected)
 
 
-def test_signed_scales_are_for_reading_and_for_rows_that_take_them(scratch_table):
+def test_signed_scales_are_for_reading_and_for_implementations_that_take_them(scratch_table):
     quant = uk.Quantization([[-0.5, 0]], axis=1, block=2)
     uk.dequantize.register("earlier", takes=["block"])(lambda problem: 1 / 0)
     assert uk.dequantize(np.int8([[2, -4, 5, 6]]), quant=quant).tolist() == [[-1, 2, 0, 0]]

@@ -1,4 +1,4 @@
-"""`conv2d`."""
+"""The definition of `conv2d`, and the selectors that its implementations share."""
 
 import functools
 import math
@@ -19,6 +19,7 @@ from ukernel.ops import activations
 from ukernel.ops.common import sample_quantization, samples
 from ukernel.ops.linear import (
     Linear,
+    Multiply,
     array_parameter,
     as_activation,
     error_per_magnitude,
@@ -71,17 +72,19 @@ def _infer(x: TensorInfo, *, out: TensorInfo | None, **params: Any) -> TensorInf
 
 
 def _require_channels(x: TensorInfo, weights: Array, groups: int) -> None:
-    channels, if_second = weights.shape[3] * groups, weights.shape[1] * groups
+    """Refuse channels that differ, with advice if an operand seems to have PyTorch's order."""
+    channels, channels_if_second = weights.shape[3] * groups, weights.shape[1] * groups
     if x.shape[3] in (None, channels):
         return
     image = "x looks like NCHW, and must be NHWC: pass x.transpose(0, 2, 3, 1)"
     kernel = "the weights look like (out, in, kh, kw): pass weights.transpose(0, 2, 3, 1)"
+    advice = ""
     if x.shape[1] == channels:
         advice = f"; {image}"
-    elif x.shape[3] == if_second:
+    elif x.shape[3] == channels_if_second:
         advice = f"; {kernel}"
-    else:
-        advice = f"; {image}; and {kernel}" if x.shape[1] == if_second else ""
+    elif x.shape[1] == channels_if_second:
+        advice = f"; {image}; and {kernel}"
     advice += " (for a tensor, .permute)" if advice else ""
     raise ValidationError(
         f"wanted x with the weights' {channels} channels last; given {x.shape}{advice}"
@@ -89,7 +92,7 @@ def _require_channels(x: TensorInfo, weights: Array, groups: int) -> None:
 
 
 def _as_rows(windows: Array, groups: int) -> Array:
-    """(..., kh, kw, C) as a matrix. A row has one group's patch after another."""
+    """Make (..., kh, kw, C) a matrix. A row has one group's patch after another."""
     *places, height, width, channels = windows.shape
     by_group = windows.reshape(*places, height, width, groups, channels // groups)
     return np.moveaxis(by_group, -2, -4).reshape(math.prod(places), height * width * channels)
@@ -101,7 +104,9 @@ def _patches_and_matrix(problem: Problem, x: Array) -> tuple[Array, Array]:
     return patches(x, slides(problem.params), quant.zero_point if quant else 0), matrix
 
 
-def conv2d_in_numpy(problem: Problem, multiply: Any = None) -> Callable[[Array, Array], None]:
+def conv2d_in_numpy(
+    problem: Problem, multiply: Multiply | None = None
+) -> Callable[[Array, Array], None]:
     """A `prepare` for `conv2d`. It sums in float64, or else in float32 by `multiply(a, b)`."""
     linear, params = Linear(problem, multiply), problem.params
 
@@ -121,19 +126,19 @@ def conv2d_in_numpy(problem: Problem, multiply: Any = None) -> Callable[[Array, 
 def _accuracy(problem: Problem) -> Accuracy:
     params = problem.params
 
-    def slack(expected: Array, x: Array) -> Any:
+    def slack(expected: Array, x: Array) -> Array:
         windows, matrix = _patches_and_matrix(problem, x)
         rows = _as_rows(windows, params["groups"])
         shape = len(rows), len(matrix)
-        more = _winograd_error(x, params).reshape(shape) if SUITS_WINOGRAD(problem) else 0
-        bound = Linear(problem).slack(expected.reshape(shape), rows, matrix, params["bias"], more)
+        extra = _winograd_error(x, params).reshape(shape) if SUITS_WINOGRAD(problem) else 0
+        bound = Linear(problem).slack(expected.reshape(shape), rows, matrix, params["bias"], extra)
         return np.broadcast_to(bound, shape).reshape(expected.shape)
 
     return Accuracy(ulps=1, slack=slack)
 
 
 def _winograd_error(x: Array, params: Mapping[str, Any]) -> Array:
-    """The bound on each output's own window, or on whichever tile it is in if that is less."""
+    """Bound each output's error by its own window, or by any tile that it may be in if less."""
     weights = np.abs(params["weights"].astype(np.float64))
     gains = weights.max((0, 1, 2), initial=0)
     weighted = np.nan_to_num(np.abs(x) * gains, posinf=0).max(3, keepdims=True, initial=0)
@@ -150,7 +155,7 @@ def _winograd_error(x: Array, params: Mapping[str, Any]) -> Array:
 
 
 def _weights(problem: Problem) -> Array:
-    """For their shape and dtype only."""
+    """The weights, of which only the shape and the dtype may be used."""
     weights: Array = outlined(problem.params)["weights"]
     return weights
 
@@ -165,7 +170,7 @@ def of_weights(description: str, test: Callable[[tuple[int, ...], int], bool]) -
 
 
 def enough_tiles(side: int, least: int) -> Selector:
-    """An output image takes at least so many square tiles to cover, whatever the batch."""
+    """A selector for output images that take at least so many square tiles to cover."""
 
     def count(problem: Problem) -> int | None:
         _, height, width, _ = problem.output.shape
@@ -185,7 +190,7 @@ _FLOAT32_WEIGHTS = Selector(
     lambda problem: f"given {_weights(problem).dtype}",
 )
 
-#: What Winograd's algorithm, and so its wider bound, may be used for.
+#: The problems that Winograd's algorithm may be used for, and that so have its wider bound.
 SUITS_WINOGRAD = (
     dtype("float32")
     & _FLOAT32_WEIGHTS
@@ -241,7 +246,9 @@ def _case(
 
 
 def _cases() -> Iterator[Case]:
-    def resizable(name: str, image: Any, sizes: dict[str, Any], **params: Any) -> Case:
+    def resizable(
+        name: str, image: tuple[int, int, int], sizes: dict[str, Any], **params: Any
+    ) -> Case:
         images, height, width = image
         make = functools.partial(_case, name, **params)
         return Resizable(make, images=(images, 4), height=height, width=width, **sizes)

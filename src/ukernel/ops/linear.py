@@ -1,9 +1,9 @@
-"""What a layer with weights means: its dtypes, its quantization, its activation and its error."""
+"""What `dense` and `conv2d` share: the checks of a linear layer, its reference and its error."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -24,11 +24,14 @@ from ukernel.runtime.operator import Operator
 #: Floats are summed in runs of at most this many terms. The bound on the error rests on that.
 FLOAT_RUN = 256
 
-#: The length of the blocks in which `quantize_input` takes weights by block.
+#: With `quantize_input`, weights that are quantized by block must have blocks of this length.
 INPUT_BLOCK = 32
 
-_UNIT = 2.0**-24
+_UNIT = 2.0**-24  # the relative error of one rounding to float32
 _ANY_FLOAT32 = TensorInfo([None], "float32")
+
+#: A function that multiplies float32 matrices, as `np.matmul` does.
+Multiply: TypeAlias = Callable[[Array, Array], Array]
 
 
 def error_per_magnitude(depth: int, block: int | None = None) -> float:
@@ -38,7 +41,7 @@ def error_per_magnitude(depth: int, block: int | None = None) -> float:
     return (min(depth, FLOAT_RUN) + runs + 3) * _UNIT
 
 
-def array_parameter(value: Any) -> Array | None:
+def array_parameter(value: object) -> Array | None:
     """The normal form of weights or a bias. A list of numbers is float32."""
     if value is None:
         return None
@@ -46,7 +49,7 @@ def array_parameter(value: Any) -> Array | None:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def as_activation(value: Any) -> Any:
+def as_activation(value: object) -> str | Operator | None:
     """Check the parameter `activation`."""
     if value is None or (isinstance(value, str) and value in ACTIVATION_BOUNDS):
         return value
@@ -70,18 +73,18 @@ def as_activation(value: Any) -> Any:
 
 
 def require_exact_depth(depth: int | None, a: TensorInfo, b: TensorInfo) -> None:
-    """Refuse a sum of so many products of codes, less their zero points, that it could overflow."""
+    """Refuse a depth at which a sum of products of codes, less zero points, could overflow."""
 
     def largest(info: TensorInfo) -> int:
         low, high = dtypes.limits(info.dtype_name)
         zeros = np.asarray(info.quant.zero_point if info.quant else 0)
         return max(high - int(zeros.min(initial=high)), int(zeros.max(initial=low)) - low, 1)
 
-    deepest = (2**31 - 1) // (largest(a) * largest(b))
-    if depth is not None and depth > deepest:
+    max_depth = (2**31 - 1) // (largest(a) * largest(b))
+    if depth is not None and depth > max_depth:
         raise ValidationError(
             f"a sum of {depth} products of these integers could overflow int32; "
-            f"split the depth into parts of at most {deepest}"
+            f"split the depth into parts of at most {max_depth}"
         )
 
 
@@ -90,10 +93,10 @@ def infer_linear(
     weights: TensorInfo,
     bias: TensorInfo | None,
     out: TensorInfo | None,
-    weights_quant: Any,
+    weights_quant: Quantization | None,
     quantize_input: bool = False,
 ) -> TensorInfo:
-    """Check a layer whose weights are (out, depth). Returns its output's dtype and quantization."""
+    """Check a layer whose weights are (out, depth). Give its output's dtype and quantization."""
     if weights.quant or (bias and bias.quant):
         raise ValidationError("give the weights' Quantization as weights_quant=; a bias has none")
     if x.dtype_name in BYTES and not x.quant:
@@ -111,9 +114,10 @@ def infer_linear(
         _require_codes(weights, weights_quant, quantize_input)
     if bias is not None:
         require_dtype(bias, (*floats, "int32") if x.quant else floats, "bias")
-    if x.quant and weights_quant.block:
+    is_by_block = weights_quant is not None and weights_quant.block is not None
+    if x.quant and is_by_block:
         raise ValidationError("weights that are quantized by block need float x")
-    if is_integer and not weights_quant.block:
+    if is_integer and not is_by_block:
         codes = x if x.quant else TensorInfo((), "int8")
         require_exact_depth(weights.shape[1], codes, replace(weights, quant=weights_quant))
     if not x.quant:
@@ -129,7 +133,8 @@ def infer_linear(
     return TensorInfo((), out.dtype, out.quant)
 
 
-def _require_codes(weights: TensorInfo, quant: Any, quantize_input: bool) -> None:
+def _require_codes(weights: TensorInfo, quant: object, quantize_input: bool) -> None:
+    """Check int8 weights and their quantization."""
     if weights.dtype_name != "int8" or not isinstance(quant, Quantization):
         raise ValidationError(
             "wanted int8 weights with a uk.Quantization as weights_quant; given "
@@ -141,23 +146,27 @@ def _require_codes(weights: TensorInfo, quant: Any, quantize_input: bool) -> Non
             "weights are quantized per tensor, per output (axis=0), or per block of the depth "
             f"(axis=1 with block=); given {quant}"
         )
-    if quant.block and quantize_input and (quant.block != INPUT_BLOCK or np.any(quant.zero_point)):
+    if not (quant.block and quantize_input):
+        return
+    has_zero_points = np.any(quant.zero_point)
+    if quant.block != INPUT_BLOCK or has_zero_points:
+        given = f"{quant}, with zero points" if has_zero_points else str(quant)
         raise ValidationError(
-            f"quantize_input takes blocks of {INPUT_BLOCK} with a zero point of 0; given {quant}"
-            f"{', with zero points' * bool(np.any(quant.zero_point))}. Leave it out for these"
+            f"quantize_input takes blocks of {INPUT_BLOCK} with a zero point of 0; given {given}. "
+            "Leave it out for these"
         )
 
 
 def _quantized(x: Array) -> tuple[Array, Array]:
-    """The codes and the scale of each row."""
+    """Quantize each row at its own scale, and give the codes and the scales."""
     x = convert(x, np.dtype(np.float32))
     largest = np.abs(x).max(axis=-1, keepdims=True, initial=0)
     scale = np.where(np.isfinite(largest), largest / np.float32(127), np.float32("nan"))
     return convert(x / scale, np.dtype(np.int8)), scale
 
 
-def _by_block(x: Array) -> Array:
-    """What x stands for, once each of its blocks is quantized."""
+def _rounded_by_block(x: Array) -> Array:
+    """The real values of x's codes, once each of its blocks is quantized."""
     depth = x.shape[-1]
     padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -depth % INPUT_BLOCK)])
     codes, scale = _quantized(padded.reshape(-1, INPUT_BLOCK))
@@ -172,7 +181,7 @@ class Linear:
     `groups`, x has that many depths side by side, each for its share of the outputs.
     """
 
-    def __init__(self, problem: Problem, multiply: Callable[[Array, Array], Array] | None = None):
+    def __init__(self, problem: Problem, multiply: Multiply | None = None) -> None:
         params, self._output = problem.params, problem.output
         self._x_quant, self._quant = problem.inputs[0].quant, params["weights_quant"]
         self._quantizes_input = params.get("quantize_input", False)
@@ -197,31 +206,33 @@ class Linear:
         return to_codes(np.rint(steps), self._output)
 
     def slack(
-        self, expected: Array, x: Array, weights: Array, bias: Array | None, more: Any = 0
-    ) -> Any:
-        """How far an output may be from the `expected` one, if its sum may be off by `more` too."""
+        self, expected: Array, x: Array, weights: Array, bias: Array | None, extra: Array | int = 0
+    ) -> Array | int:
+        """How far an output may be from `expected`, if its sum may have an `extra` error too."""
         if self._output.quant:
             return 1
         if self._is_integer:  # the sum is exact, and then meets a few roundings
             sums = self._sums(x, weights, None)
             bound = 6 * _UNIT * (np.abs(sums) + np.abs(self._sums(x, weights, bias) - sums))
         else:
-            real = np.abs(_by_block(x) if self._quantizes_input else x.astype(np.float64))
+            real = np.abs(_rounded_by_block(x) if self._quantizes_input else x.astype(np.float64))
             magnitude = self._product(real, np.abs(self._weights(weights)))
             magnitude += 0 if bias is None else np.abs(bias.astype(np.float64))
             error = error_per_magnitude(weights.shape[1], self._block)
-            if self._real == np.float64 and not self._quantizes_input:  # the reference's own too
+            if self._real == np.float64 and not self._quantizes_input:
+                # The unit is float64's, and the reference has an error of its own.
                 error = error * 2.0**-29 + weights.shape[1] * 2.0**-53
-            bound = error * magnitude + more
+            bound = error * magnitude + extra
         if self._activation is not None and not isinstance(self._activation, str):
+            # The activation may magnify the sum's error, and adds its own.
             y = self._sums(x, weights, bias)
             low, middle, high = (self._activated(y + side * bound) for side in (-1, 0, 1))
             own_error = 2.0**-20 * np.maximum(np.abs(middle), 1)
             bound = np.maximum(np.abs(low - middle), np.abs(high - middle)) + own_error
-        return bound + np.spacing(np.abs(expected)).astype(np.float64)
+        return np.asarray(bound + np.spacing(np.abs(expected)).astype(np.float64))
 
     def _weights(self, weights: Array) -> Array:
-        """Their real values; or for an integer product, their codes less the zero point."""
+        """The weights' real values, or for an integer product their codes less the zero point."""
         values = weights.astype(self._precision, copy=False)
         if self._quant is None:
             return values
@@ -238,13 +249,13 @@ class Linear:
         return self._multiply(left, right).swapaxes(0, 1).reshape(len(x), outputs)
 
     def _sums(self, x: Array, weights: Array, bias: Array | None) -> Array:
-        """With the bias. Integer sums fit int32, so float64 holds them exactly."""
+        """The sums plus the bias. Integer sums fit int32, so float64 holds them exactly."""
         scale: Any = 1
         if self._x_quant:
             scale, zero = self._x_quant.arrays(0, "float64")
             x = x - zero
         elif self._quantizes_input and self._block:
-            x = _by_block(x)
+            x = _rounded_by_block(x)
         elif self._quantizes_input:
             x, scale = _quantized(x)
         sums = self._product(x.astype(self._precision, copy=False), self._weights(weights))

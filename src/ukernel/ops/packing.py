@@ -1,8 +1,8 @@
-"""`pack_channels` and `unpack_channels`: between (P, C) and planes of B channels each."""
+"""`pack_channels` and `unpack_channels`, which convert between (P, C) and planes of B channels."""
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,8 @@ from ukernel.runtime.define import operator
 _BLOCKS = (4, 8, 16)
 
 
-def bias_values(bias: Any, channels: int) -> Array:
-    """A bias parameter, checked. With none, −0 stands in: adding it changes no bits."""
+def bias_values(bias: object, channels: int) -> Array:
+    """Check a bias parameter. No bias is the same as −0, since adding that changes no bits."""
     if bias is None:
         return np.full(channels, -0.0, np.float32)
     values = float32_parameter("bias", bias, "C")
@@ -46,7 +46,7 @@ def _infer_pack(x: TensorInfo, block: Any) -> TensorInfo:
     return TensorInfo((None if channels is None else -(-channels // block), pixels, block), x.dtype)
 
 
-def _pack_reference(problem: Problem) -> Any:
+def _pack_reference(problem: Problem) -> Callable[..., None]:
     def run(x: Array, out: Array) -> None:
         groups, pixels, block = out.shape
         padded = np.pad(x, ((0, 0), (0, groups * block - x.shape[1])))
@@ -93,7 +93,7 @@ def _infer_unpack(
     return TensorInfo((pixels, channels), packed.dtype)
 
 
-def _unpack_reference(problem: Problem) -> Any:
+def _unpack_reference(problem: Problem) -> Callable[..., None]:
     channels, bounds = problem.params["channels"], ACTIVATION_BOUNDS[problem.params["activation"]]
     stored = bias_values(problem.params.get("bias"), channels)
 
@@ -105,7 +105,7 @@ def _unpack_reference(problem: Problem) -> Any:
     return run
 
 
-def _unpack_case(block: int, bias: str, activation: Any, pixels: int, channels: int) -> Case:
+def _unpack_case(block: int, bias: str, activation: str | None, pixels: int, channels: int) -> Case:
     packed = TensorInfo((-(-channels // block), pixels, block), "float32")
     values, params = np.linspace(-2, 3, channels, dtype=np.float32), {"activation": activation}
     if bias == "input":

@@ -1,4 +1,4 @@
-"""`max_pool2d` and `avg_pool2d`."""
+"""The definitions of `max_pool2d` and `avg_pool2d`."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -59,7 +59,7 @@ def _cases(names: Sequence[str]) -> Iterator[Case]:
 
 
 def _pooling(allowed: Sequence[str]) -> dict[str, Any]:
-    """What the two definitions share."""
+    """The arguments of `operator` that the two definitions share."""
     return {
         "infer": functools.partial(_infer, allowed),
         "signature": "(h,w,c)->(y,x,c)",
@@ -100,12 +100,12 @@ def _averages(problem: Problem) -> Callable[[Array, Array], None]:
 def _accuracy_of_averages(problem: Problem) -> Accuracy:
     down, across = window = slides(problem.params)
     error = (down.size + across.size) * 2.0**-24
-    if problem.output.dtype_name == "float64":  # in any order, for the row and for the reference
+    if problem.output.dtype_name == "float64":  # the reference's own error counts too
         error = 2 * down.size * across.size * 2.0**-53
 
-    def slack(expected: Array, x: Array) -> Any:
+    def slack(expected: Array, x: Array) -> Array:
         rounding = np.spacing(np.abs(expected)).astype(np.float64)
-        return error * _means(np.abs(x), window) + rounding
+        return np.asarray(error * _means(np.abs(x), window) + rounding)
 
     return Accuracy(ulps=1, slack=slack)
 

@@ -1,4 +1,4 @@
-"""`matmul` and `dense`."""
+"""The definitions of `matmul` and `dense`: their checks, references, accuracies and cases."""
 
 import functools
 import math
@@ -25,6 +25,7 @@ from ukernel.ops.common import (
 from ukernel.ops.conversion import SIGNED_SCALES
 from ukernel.ops.linear import (
     Linear,
+    Multiply,
     array_parameter,
     as_activation,
     error_per_magnitude,
@@ -55,7 +56,7 @@ def _infer_matmul(a: TensorInfo, b: TensorInfo, dtype: str | None) -> TensorInfo
         require_exact_depth(depths[0] if depths else None, a, b)
         results = ["int32"]
     elif a.dtype_name == b.dtype_name:
-        results = [a.dtype_name, *["float32"] * (a.dtype_name in HALF_FLOATS)]
+        results = [a.dtype_name, "float32"] if a.dtype_name in HALF_FLOATS else [a.dtype_name]
     else:
         raise ValidationError(
             f"wanted floats of one dtype, or 8-bit integers; given {a.dtype_name} and "
@@ -68,11 +69,13 @@ def _infer_matmul(a: TensorInfo, b: TensorInfo, dtype: str | None) -> TensorInfo
     return TensorInfo(shape, dtype or results[0])
 
 
-def _matmul_axes(ndim_a: int, ndim_b: int) -> list[list[Any]]:
-    return [
-        [*range(2 - ndim, 0), *matrix] if ndim > 1 else ["depth"]
-        for ndim, matrix in [(ndim_a, ("rows", "depth")), (ndim_b, ("depth", "columns"))]
-    ]
+def _matmul_axes(ndim_a: int, ndim_b: int) -> list[list[int | str]]:
+    """A key for each axis of each operand. Axes that have the same key meet each other."""
+
+    def keys(ndim: int, *matrix: str) -> list[int | str]:
+        return [*range(2 - ndim, 0), *matrix] if ndim > 1 else ["depth"]
+
+    return [keys(ndim_a, "rows", "depth"), keys(ndim_b, "depth", "columns")]
 
 
 def _matmul(a: Array, b: Array, out: Array) -> None:
@@ -84,12 +87,12 @@ def _matmul_accuracy(problem: Problem) -> Accuracy:
     if problem.output.dtype_name == "int32":
         return EXACT
 
-    def slack(expected: Array, a: Array, b: Array) -> Any:
-        magnitude = np.abs(a.astype(np.float64)) @ np.abs(b.astype(np.float64))
-        if a.dtype == np.float64:  # in any order, for the row and for the reference
+    def slack(expected: Array, a: Array, b: Array) -> Array:
+        magnitude: Array = np.abs(a.astype(np.float64)) @ np.abs(b.astype(np.float64))
+        if a.dtype == np.float64:  # both the implementation and the reference sum in any order
             return 2 * a.shape[-1] * 2.0**-53 * magnitude
         bound = error_per_magnitude(a.shape[-1]) * magnitude
-        return bound + np.spacing(np.abs(expected)).astype(np.float64)
+        return np.asarray(bound + np.spacing(np.abs(expected)).astype(np.float64))
 
     return Accuracy(ulps=1, slack=slack)
 
@@ -135,7 +138,9 @@ def matmul(a: Any, b: Any, dtype: Any = None) -> Any:
     """
 
 
-def _infer_dense(x: TensorInfo, *given: TensorInfo, out: TensorInfo | None, **params: Any) -> Any:
+def _infer_dense(
+    x: TensorInfo, *given: TensorInfo, out: TensorInfo | None, **params: Any
+) -> TensorInfo:
     stored = [params[name] for name in ("weights", "bias") if name in params]
     operands = [*given, *(None if array is None else TensorInfo.of(array) for array in stored)]
     weights, bias = operands
@@ -148,13 +153,19 @@ def _infer_dense(x: TensorInfo, *given: TensorInfo, out: TensorInfo | None, **pa
     return TensorInfo((*x.shape[:-1], weights.shape[0]), result.dtype, result.quant)
 
 
-def _weights_and_bias(given: Sequence[Array], params: Mapping[str, Any]) -> list[Any]:
-    """Those that are inputs may have been repeated for each row."""
-    once = [array[(0,) * (array.ndim - ndim)] for array, ndim in zip(given, (2, 1), strict=False)]
-    return [*once, *(params[name] for name in ("weights", "bias") if name in params)]
+def _weights_and_bias(
+    given: Sequence[Array], params: Mapping[str, Any]
+) -> tuple[Array, Array | None]:
+    """Each is stored or is an input. An input may have been repeated for each row of x."""
+    if not given:
+        return params["weights"], params["bias"]
+    weights = given[0][(0,) * (given[0].ndim - 2)]
+    if len(given) == 1:
+        return weights, params["bias"]
+    return weights, given[1][(0,) * (given[1].ndim - 1)]
 
 
-def dense_in_numpy(problem: Problem, multiply: Any = None) -> Callable[..., None]:
+def dense_in_numpy(problem: Problem, multiply: Multiply | None = None) -> Callable[..., None]:
     """A `prepare` for `dense`. It sums in float64, or else in float32 by `multiply(a, b)`."""
     linear, params = Linear(problem, multiply), problem.params
 
@@ -166,7 +177,7 @@ def dense_in_numpy(problem: Problem, multiply: Any = None) -> Callable[..., None
 
 
 def _dense_accuracy(problem: Problem) -> Accuracy:
-    def slack(expected: Array, x: Array, *given: Array) -> Any:
+    def slack(expected: Array, x: Array, *given: Array) -> Array | int:
         return Linear(problem).slack(expected, x, *_weights_and_bias(given, problem.params))
 
     return Accuracy(ulps=1, slack=slack)
@@ -175,7 +186,7 @@ def _dense_accuracy(problem: Problem) -> Accuracy:
 def _dense_case(
     name: str, kind: str, as_inputs: bool, *, rows: int, depth: int, outputs: int, **params: Any
 ) -> Case:
-    """x has this dtype. The `kind` of weights is a dtype, "codes", 4-bit "blocks", or GGUF's."""
+    """`name` is x's dtype. `kind` is the weights' dtype, "codes", "blocks" or a GGUF format."""
     random = np.random.default_rng(0)
     weights = samples(random, kind if kind in FLOATS else "int8", outputs, depth)
     x, bias = TensorInfo((rows, depth), name), samples(random, "float32", outputs)

@@ -1,4 +1,4 @@
-"""A window that slides over NHWC images, as convolution and pooling both have."""
+"""The window that convolution and pooling slide over NHWC images, and its parameters."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,11 +24,11 @@ class Slide(NamedTuple):
         """The pixels from the window's first tap to its last."""
         return (self.size - 1) * self.dilation + 1
 
-    def count(self, length: Any) -> Any:
-        """The window's places along so many pixels."""
+    def count(self, length: int) -> int:  # type: ignore[override]
+        """The number of the window's positions along so many pixels."""
         return (length + sum(self.margins(length)) - self.reach) // self.stride + 1
 
-    def margins(self, length: Any) -> tuple[Any, Any]:
+    def margins(self, length: int) -> tuple[int, int]:
         """The padding before and after so many pixels."""
         if self.padding is not None:
             return self.padding
@@ -37,7 +37,7 @@ class Slide(NamedTuple):
 
 
 def slides(params: Mapping[str, Any]) -> tuple[Slide, Slide]:
-    """Down and across, from the parameters of `conv2d` or of a pooling operator."""
+    """The vertical and the horizontal movement, from the parameters of `conv2d` or of pooling."""
     sizes = params["size"] if "size" in params else params["weights"].shape[1:3]
     sides = [None] * 2 if params["padding"] == "same" else params["padding"]
     paddings = [(side, side) if isinstance(side, int) else side for side in sides]
@@ -46,15 +46,16 @@ def slides(params: Mapping[str, Any]) -> tuple[Slide, Slide]:
     return down, across
 
 
-def _is_count(value: Any, least: int) -> bool:
-    return isinstance(value, int | np.integer) and least <= int(value) < 2**31
+def _is_count(value: object, minimum: int) -> bool:
+    return isinstance(value, int | np.integer) and minimum <= int(value) < 2**31
 
 
-def _twice(value: Any) -> Sequence[Any]:
+def _twice(value: object) -> Sequence[Any]:
+    """A single value stands for a pair of itself."""
     return value if isinstance(value, tuple | list) else (value, value)
 
 
-def as_pair(name: str, value: Any) -> tuple[int, int]:
+def as_pair(name: str, value: object) -> tuple[int, int]:
     """The normal form of a size, stride or dilation: (vertical, horizontal)."""
     pair = _twice(value)
     if len(pair) != 2 or not all(_is_count(each, 1) for each in pair):
@@ -62,8 +63,11 @@ def as_pair(name: str, value: Any) -> tuple[int, int]:
     return int(pair[0]), int(pair[1])
 
 
-def as_padding(value: Any) -> Any:
-    """`"same"`; or (vertical, horizontal); or, only if sides differ, two (before, after)."""
+def as_padding(value: object) -> str | tuple[int, int] | tuple[tuple[int, int], tuple[int, int]]:
+    """The normal form of padding: `"same"`, or (vertical, horizontal).
+
+    Only if two opposite sides differ is it ((top, bottom), (left, right)).
+    """
     if isinstance(value, str) and value in ("same", "valid"):
         return "same" if value == "same" else (0, 0)
     axes = [_twice(axis) for axis in _twice(value)]
@@ -77,7 +81,7 @@ def as_padding(value: Any) -> Any:
 
 
 def require_images(x: TensorInfo) -> None:
-    """Refuse any other number of axes."""
+    """Refuse an x that does not have four axes."""
     if x.ndim != 4:
         raise ValidationError(f"wanted x of shape (N, H, W, C); given {x.shape}")
 
@@ -95,7 +99,7 @@ def output_sizes(x: TensorInfo, params: Mapping[str, Any]) -> list[int | None]:
     return sizes
 
 
-def patches(x: Array, window: Sequence[Slide], filler: Any) -> Array:
+def patches(x: Array, window: Sequence[Slide], filler: float) -> Array:
     """A view of the padded images, of shape (N, H out, W out, kh, kw, C)."""
     down, across = window
     margins = (0, 0), down.margins(x.shape[1]), across.margins(x.shape[2]), (0, 0)

@@ -35,7 +35,7 @@ def _infer(axis: int, s: TensorInfo, b: TensorInfo) -> TensorInfo:
     return TensorInfo((*s.shape[:axis], b.shape[1], *s.shape[axis + 1 :]), s.dtype)
 
 
-def _axis_keys(axis: int, *ndims: int) -> list[list[Any]]:
+def _axis_keys(axis: int, *ndims: int) -> list[list[int | str]]:
     return [[0, 1, 2], [axis, "new"]]
 
 
@@ -43,9 +43,8 @@ def _reference(axis: int, problem: Problem) -> Callable[[Array, Array, Array], N
     def run(s: Array, b: Array, out: Array) -> None:
         terms = np.moveaxis(s, axis, 0).astype(np.float64)
         for line, coefficients in zip(np.moveaxis(out, axis, 0), b.T, strict=True):
-            line[...] = sum(
-                float(c) * term for c, term in zip(coefficients, terms, strict=True) if c
-            )
+            pairs = zip(coefficients, terms, strict=True)
+            line[...] = sum(float(factor) * term for factor, term in pairs if factor != 0)
 
     return run
 

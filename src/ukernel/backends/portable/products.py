@@ -1,4 +1,4 @@
-"""Products through NumPy's float32 BLAS, where the references sum in float64."""
+"""Products by NumPy's float32 BLAS, which is quicker than the references' float64."""
 
 from collections.abc import Callable
 
@@ -16,12 +16,13 @@ from ukernel.toolkit import (
 
 
 def _in_runs(a: Array, b: Array) -> Array:
-    """The bound on a product's error holds only if no sum is longer than a run."""
+    """Multiply in runs along the depth, since the bound on the error rests on their length."""
 
     def run(first: int) -> Array:
         depth = slice(first, first + FLOAT_RUN)
-        parts = a[..., depth], b[depth] if b.ndim == 1 else b[..., depth, :]
-        return np.asarray(np.matmul(*(part.astype(np.float32, copy=False) for part in parts)))
+        left = a[..., depth].astype(np.float32, copy=False)
+        right = (b[depth] if b.ndim == 1 else b[..., depth, :]).astype(np.float32, copy=False)
+        return np.asarray(np.matmul(left, right))
 
     total = run(0)
     for first in range(FLOAT_RUN, a.shape[-1], FLOAT_RUN):
@@ -34,6 +35,7 @@ def _matmul(a: Array, b: Array, out: Array) -> None:
 
 
 def register(add: Callable[..., None]) -> None:
+    """Add the implementations for floats of up to 32 bits."""
     floats = dtype(*NARROW_FLOATS, operand=0)
     add(uk.matmul, "numpy_matmul", when=floats, prepare=lambda problem: _matmul)
     add(
