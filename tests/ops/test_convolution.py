@@ -297,6 +297,13 @@ def test_an_operator_as_the_activation_and_codes_as_the_weights(groups):
             np.testing.assert_allclose(kernel.run(x), expected, atol=3e-5, err_msg=kernel.name)
 
 
+@pytest.mark.parametrize("groups", [1, 8])
+def test_the_largest_stride_gives_the_first_window(groups):
+    x, weights = noise(1, 5, 6, 8), noise(8, 3, 3, 8 // groups)
+    result = uk.conv2d(x, weights=weights, groups=groups, stride=2**31 - 1)
+    np.testing.assert_allclose(result, convolved(x[:, :3, :3], weights, groups), atol=1e-3)
+
+
 def test_float64_agrees_with_the_oracle():
     x, weights = wide(noise(1, 5, 5, 4)), wide(noise(6, 2, 2, 2))
     np.testing.assert_allclose(uk.conv2d(x, weights=weights, groups=2), convolved(x, weights, 2))
@@ -387,6 +394,8 @@ def test_an_implementation_is_offered_new_forms_only_if_it_takes_them():
         (X, {"weights": wide(W)}, "as weights; given float64"),
         (X, {"bias": noise(3)}, r"bias of shape \(4,\)"),
         (X, {"stride": 0}, "stride must be"),
+        (X, {"stride": 2**40}, "stride must be an integer from 1 to 2147483647"),
+        (X, {"padding": 2**40}, "an integer from 0 to 2147483647"),
         (X, {"dilation": 3}, "no smaller than the 7×7"),
         (X, {"groups": 3}, "equal groups"),
         (X, {"groups": 0}, "groups must be"),

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import assert_same, kernels, needs_simd
-from test_products import (
+from products import (
     any_shape,
     assert_within_bound,
     fma,

@@ -49,7 +49,7 @@ def array_parameter(value: object) -> Array | None:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def as_activation(value: object) -> str | Operator | None:
+def as_activation(value: object) -> str | Operator[..., Any] | None:
     """Check the parameter `activation`."""
     if value is None or (isinstance(value, str) and value in ACTIVATION_BOUNDS):
         return value

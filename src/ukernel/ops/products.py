@@ -90,7 +90,7 @@ def _matmul_accuracy(problem: Problem) -> Accuracy:
     def slack(expected: Array, a: Array, b: Array) -> Array:
         magnitude: Array = np.abs(a.astype(np.float64)) @ np.abs(b.astype(np.float64))
         if a.dtype == np.float64:  # both the implementation and the reference sum in any order
-            return 2 * a.shape[-1] * 2.0**-53 * magnitude
+            return np.asarray(2 * a.shape[-1] * 2.0**-53 * magnitude)
         bound = error_per_magnitude(a.shape[-1]) * magnitude
         return np.asarray(bound + np.spacing(np.abs(expected)).astype(np.float64))
 

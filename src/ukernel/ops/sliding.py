@@ -10,6 +10,8 @@ from ukernel.core.errors import ValidationError
 from ukernel.core.sizes import most
 from ukernel.core.tensor_info import TensorInfo
 
+_MAX_PIXELS = 2**31 - 1  # of a size, stride, dilation or padding; two such multiply within 64 bits
+
 
 class Slide(NamedTuple):
     """The window's movement along one axis. `padding` is (before, after), or `None` for "same"."""
@@ -24,7 +26,7 @@ class Slide(NamedTuple):
         """The pixels from the window's first tap to its last."""
         return (self.size - 1) * self.dilation + 1
 
-    def count(self, length: int) -> int:  # type: ignore[override]
+    def count(self, length: int) -> int:
         """The number of the window's positions along so many pixels."""
         return (length + sum(self.margins(length)) - self.reach) // self.stride + 1
 
@@ -47,7 +49,7 @@ def slides(params: Mapping[str, Any]) -> tuple[Slide, Slide]:
 
 
 def _is_count(value: object, minimum: int) -> bool:
-    return isinstance(value, int | np.integer) and minimum <= int(value) < 2**31
+    return isinstance(value, int | np.integer) and minimum <= int(value) <= _MAX_PIXELS
 
 
 def _twice(value: object) -> Sequence[Any]:
@@ -59,7 +61,9 @@ def as_pair(name: str, value: object) -> tuple[int, int]:
     """The normal form of a size, stride or dilation: (vertical, horizontal)."""
     pair = _twice(value)
     if len(pair) != 2 or not all(_is_count(each, 1) for each in pair):
-        raise ValidationError(f"{name} must be an integer from 1 up, or two; given {value!r}")
+        raise ValidationError(
+            f"{name} must be an integer from 1 to {_MAX_PIXELS}, or two; given {value!r}"
+        )
     return int(pair[0]), int(pair[1])
 
 
@@ -73,7 +77,7 @@ def as_padding(value: object) -> str | tuple[int, int] | tuple[tuple[int, int], 
     axes = [_twice(axis) for axis in _twice(value)]
     if [len(axis) for axis in axes] != [2, 2] or not all(_is_count(n, 0) for a in axes for n in a):
         raise ValidationError(
-            "padding must be 'valid', 'same', an integer from 0 up, two of them, or "
+            f"padding must be 'valid', 'same', an integer from 0 to {_MAX_PIXELS}, two of them, or "
             f"((top, bottom), (left, right)); given {value!r}"
         )
     (top, bottom), (left, right) = (map(int, axis) for axis in axes)
@@ -99,7 +103,7 @@ def output_sizes(x: TensorInfo, params: Mapping[str, Any]) -> list[int | None]:
     return sizes
 
 
-def patches(x: Array, window: Sequence[Slide], filler: float) -> Array:
+def patches(x: Array, window: Sequence[Slide], filler: object) -> Array:
     """A view of the padded images, of shape (N, H out, W out, kh, kw, C)."""
     down, across = window
     margins = (0, 0), down.margins(x.shape[1]), across.margins(x.shape[2]), (0, 0)

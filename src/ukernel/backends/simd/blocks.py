@@ -1,8 +1,7 @@
-"""Plans for `quantize` and `dequantize` with a scale for each block along an axis."""
+"""The vector implementations of `quantize` and `dequantize` with a scale for each block."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -28,50 +27,57 @@ def _convert(
 
 
 def _by_block(codes: uk.TensorInfo, scales: toolkit.Array, body: Formula) -> Callable[..., None]:
-    quant: Any = codes.quant
+    """Give the plan that applies `body(x, scale, zero point)`, with the blocks of `codes`."""
+    quant = codes.quant
+    assert quant is not None and quant.axis is not None and quant.block is not None
     axis, block = quant.axis % codes.ndim, quant.block
-    zeros = np.broadcast_to(np.asarray(quant.zero_point, codes.dtype), quant.scale.shape)
+    zeros = np.broadcast_to(np.asarray(quant.zero_point, codes.dtype), scales.shape)
+
+    def plan_blocks(planner: Planner, x: Strided, out: Strided, first: int, count: int) -> None:
+        """Convert `count` blocks of equal length, which are all that x and `out` have."""
+        # The axis becomes two: the blocks, and the elements of a block.
+        source, result = (each.split(axis, count, x.shape[axis] // count) for each in (x, out))
+        scale, zero = (
+            planner.keep(np.expand_dims(array, axis + 1))
+            .sliced(axis, first, count)
+            .broadcast_to(result.shape)
+            for array in (scales, zeros)
+        )
+        arrays = [replace(array, core=1) for array in (source, scale, zero, result)]
+        for rows in planner.batches(*arrays, nanoseconds=result.size // _ELEMENTS_PER_NANOSECOND):
+            _convert(planner, *rows, body)
 
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
-        whole, rest = divmod(x.shape[axis], block)
-        for first, count, size in [(0, whole, block), (whole, 1, rest)]:
-            if v.surely(count * size == 0):
-                continue
-            # The axis becomes two: the blocks, and the places in a block.
-            source, result = (
-                array.sliced(axis, first * block, count * size).split(axis, count, size)
-                for array in (x, out)
-            )
-            scale, zero = (
-                planner.keep(np.expand_dims(array, axis + 1))
-                .sliced(axis, first, count)
-                .broadcast_to(result.shape)
-                for array in (scales, zeros)
-            )
-            arrays = [replace(array, core=1) for array in (source, scale, zero, result)]
-            nanoseconds = result.size // _ELEMENTS_PER_NANOSECOND
-            for rows in planner.batches(*arrays, nanoseconds=nanoseconds):
-                _convert(planner, *rows, body)
+        whole = scales.shape[axis]
+        if not v.surely(x.shape[axis] == whole * block):  # the last block may be shorter
+            whole -= 1
+            rest = whole * block, x.shape[axis] - whole * block
+            plan_blocks(planner, x.sliced(axis, *rest), out.sliced(axis, *rest), whole, count=1)
+        if whole:
+            front = 0, whole * block
+            plan_blocks(planner, x.sliced(axis, *front), out.sliced(axis, *front), 0, count=whole)
 
     return plan
 
 
 def _quantize(problem: uk.Problem, target: Target) -> Callable[..., None]:
-    options = {"dtype": problem.output.dtype_name, "rounding": problem.params["rounding"]}
     quant = problem.params["quant"]
     scales = quant.scale
     if not quant.is_positive:  # any quotient by infinity is 0 or NaN, and both give the zero point
         scales = np.where(scales == 0, np.float32(np.inf), scales)
-    return _by_block(problem.output, scales, Formula(quantize, **options))
+    body = Formula(quantize, dtype=problem.output.dtype_name, rounding=problem.params["rounding"])
+    return _by_block(problem.output, scales, body)
 
 
 def _dequantize(problem: uk.Problem, target: Target) -> Callable[..., None]:
+    codes = toolkit.quantized_input(problem)
+    assert codes.quant is not None
     body = Formula(dequantize, dtype=problem.output.dtype_name)
-    codes: Any = toolkit.quantized_input(problem)
-    return _by_block(codes, codes.quant.scale, body)
+    return _by_block(codes, np.asarray(codes.quant.scale), body)
 
 
 def register(registry: uk.Registry) -> None:
+    """Add the implementations. The scales fix the shape, so a kernel serves only that."""
     for operator, sources, prepare in [
         (uk.quantize, toolkit.FLOATS, _quantize),
         (uk.dequantize, toolkit.CODES, _dequantize),

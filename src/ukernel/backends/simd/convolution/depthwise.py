@@ -10,17 +10,25 @@ import numpy as np
 import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
-from ukernel.backends.simd.convolution.filters import IS_ONE_RUN, Filters, filters_of
+from ukernel.backends.simd.convolution.filters import (
+    IS_ONE_RUN,
+    Filters,
+    filters_of,
+    initial_sums,
+    outputs_of,
+)
 from ukernel.backends.simd.convolution.images import (
     OutputLines,
     Taps,
-    densely,
+    each_line,
+    input_of,
     is_outside,
     lanes_within,
     overlapping,
     require_contiguous,
     shared_lines,
     taps_on,
+    widest_within,
 )
 from ukernel.selectors import quantized
 from ukernel.vector import Planner, Span, Strided, Target, Vec, View
@@ -29,6 +37,8 @@ _MAX_SIDE = 63  # of the window, since the taps of a line are unrolled
 _MULTIPLIERS = (1, 2, 4, 8)  # filters in a group; they divide a vector's lanes
 _MAX_CHANNELS = 8  # in a group
 _UNCACHED_ELEMENTS = 1 << 20  # a larger image is prefetched
+_MAX_PREFETCHED = 32  # pixels for each strip, since the code for them is unrolled
+_VECTORS_PER_NANOSECOND = 4  # of products
 _PIXELS = (7, 4, 1)  # at once; most networks' widths are multiples of 7
 
 
@@ -96,20 +106,23 @@ def depthwise(
     is_large = v.constant(1, "int64") * math.prod(x.shape) >= _UNCACHED_ELEMENTS
     zero = v.constant(0, "float32", strip.lanes)
     first_channels = [lane // multiplier * depth for lane in range(strip.lanes)]
-    for image, line in lines.each(out):
+    for image, line in each_line(lines, out):
         for place in (span.start for span in overlapping(out.shape[2], strip.pixels)):
             left = place * strip.across.stride - margin
             for span in overlapping(out.shape[3], strip.lanes):
                 inputs = Span(span.start // multiplier * depth, strip.lanes // multiplier * depth)
                 with v.when(is_large):  # the next strip's newest inputs, and its outputs
-                    newest = x[image, down.pixel(line, down.size - 1), left + strip.across.reach :]
-                    for at in range(strip.pixels * strip.across.stride):
-                        newest.prefetch(strip.pixels * strip.across.stride + at - 1, inputs.start)
+                    newest = x[
+                        image, input_of(down, line, down.size - 1), left + strip.across.reach :
+                    ]
+                    advance = strip.pixels * strip.across.stride
+                    for at in range(min(advance, _MAX_PREFETCHED)):
+                        newest.prefetch(advance + at - 1, inputs.start)
                     for at in range(strip.pixels):
                         out.prefetch(image, line, place + strip.pixels + at, span.start)
-                sums = v.Tile(strip.pixels, filters.start(span))
+                sums = v.Tile(strip.pixels, initial_sums(filters, span))
                 for ky in v.loop(down.size):
-                    y = down.pixel(line, ky)
+                    y = input_of(down, line, ky)
                     is_padding = is_outside(y, height)
                     source = x[image, y, left].unless(is_padding, padding)
                     pitch = v.where(is_padding, 0, channels)
@@ -129,7 +142,7 @@ def depthwise(
                     if not is_one_run:
                         for at in range(strip.pixels):
                             sums[at] += part[at]
-                for at, result in enumerate(filters.outputs(list(sums), span)):
+                for at, result in enumerate(outputs_of(filters, list(sums), span)):
                     out[image, line, place + at, span] = result
 
 
@@ -142,25 +155,24 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
     lanes = max(lanes_within(outputs, target), outputs // groups)
 
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
-        x, (down, across) = densely(planner, x, 2), taps_on(x, window)
-        best = next(count for count in _PIXELS if out.shape[2] >= count)
-        pixels = planner.variant("pixels", best, *_PIXELS)
-        for lines in shared_lines(
-            planner, out, out.size * down.size * across.size * depth // (4 * lanes)
-        ):
-            depthwise(
-                planner,
-                x=x,
-                padding=planner.keep(padding),
-                filters=filters.with_arrays(planner.keep),
-                out=require_contiguous(out, 1),
-                lines=lines,
-                down=down,
-                margin=across.margin,
-                strip=Strip(pixels, lanes, window[1]),
-                multiplier=outputs // groups,
-                depth=depth,
-                is_one_run=IS_ONE_RUN(problem),
-            )
+        x, out = planner.contiguous(x, 2), require_contiguous(out, 1)
+        down, across = taps_on(x, window)
+        vectors = out.size * down.size * across.size * depth // lanes
+        for lines in shared_lines(planner, out, vectors // _VECTORS_PER_NANOSECOND):
+            for pixels in widest_within(planner, out.shape[2], _PIXELS):
+                depthwise(
+                    planner,
+                    x=x,
+                    padding=planner.keep(padding),
+                    filters=filters.with_arrays(planner.keep),
+                    out=out,
+                    lines=lines,
+                    down=down,
+                    margin=across.margin,
+                    strip=Strip(pixels, lanes, window[1]),
+                    multiplier=outputs // groups,
+                    depth=depth,
+                    is_one_run=IS_ONE_RUN(problem),
+                )
 
     return plan

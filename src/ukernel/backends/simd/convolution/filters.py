@@ -44,22 +44,24 @@ class Filters(NamedTuple, Generic[_Array]):
         starts, scales, bias = (None if x is None else change(x) for x in optional)
         return Filters(weights, starts, scales, bias, self.activation, self.quantize)
 
-    def start(self: "Filters[View]", span: Span) -> Vec:
-        """In a routine, some filters' sums before their first term."""
-        return v.constant(0, "float32", span.lanes) if self.starts is None else self.starts[span]
 
-    def outputs(self: "Filters[View]", sums: list[Vec], span: Span) -> list[Vec]:
-        """In a routine, apply the epilogue to some filters' sums, for each of several pixels."""
-        scale: Vec | None = None if self.scales is None else self.scales[span]
-        bias: Vec | None = None if self.bias is None else self.bias[span]
-        epilogue = Epilogue[View](None, self.activation, self.quantize)
+def initial_sums(filters: Filters[View], span: Span) -> Vec:
+    """In a routine, some filters' sums before their first term."""
+    return v.constant(0, "float32", span.lanes) if filters.starts is None else filters.starts[span]
 
-        def with_bias(total: Vec) -> Vec:
-            if scale is None:
-                return total if bias is None else total + bias
-            return total * scale if bias is None else v.fma(total, scale, bias)
 
-        return [activated(with_bias(total), epilogue) for total in sums]
+def outputs_of(filters: Filters[View], sums: list[Vec], span: Span) -> list[Vec]:
+    """In a routine, apply the epilogue to some filters' sums, for each of several pixels."""
+    scale: Vec | None = None if filters.scales is None else filters.scales[span]
+    bias: Vec | None = None if filters.bias is None else filters.bias[span]
+    epilogue = Epilogue[View](None, filters.activation, filters.quantize)
+
+    def with_bias(total: Vec) -> Vec:
+        if scale is None:
+            return total if bias is None else total + bias
+        return total * scale if bias is None else v.fma(total, scale, bias)
+
+    return [activated(with_bias(total), epilogue) for total in sums]
 
 
 @np.errstate(all="ignore")

@@ -16,7 +16,7 @@ from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.convolution.images import (
     Taps,
-    densely,
+    input_of,
     is_outside,
     require_contiguous,
     taps_on,
@@ -25,7 +25,7 @@ from ukernel.backends.simd.product import Gathered, MatrixProduct
 from ukernel.backends.simd.product.formats import integers_on
 from ukernel.backends.simd.product.left import shift_between
 from ukernel.backends.simd.product.weights import AnySize
-from ukernel.vector import Planner, Span, Strided, Target, Vec, View
+from ukernel.vector import Planner, Span, Strided, Target, Vec, View, surely
 
 _SHORT_PIECE = 16  # elements
 _MAX_UNROLLED = 11  # pieces of a patch
@@ -124,7 +124,7 @@ def copy_patches(
         limit = (width * pitch - read) // pitch + 1 - (across.size - pieces.taps) * across.dilation
         first_inner, after_inner = (-(-(n + across.margin) // across.stride) for n in (0, limit))
         for line in v.loop(first_pixel // out_width, (first_pixel + pixels - 1) // out_width + 1):
-            image, top = x[line // out_height, :, :, offset:], down.pixel(line % out_height)
+            image, top = x[line // out_height, :, :, offset:], input_of(down, line % out_height)
             has_inner = (top >= 0) & (top + (down.size - 1) * down.dilation < height)
             # The block has this line's outputs from `start` to `stop`. `low` to `high` are inner.
             origin = line * out_width - first_pixel
@@ -132,18 +132,20 @@ def copy_patches(
             low = v.clamp(first_inner, start, stop)
             high = v.where(has_inner, v.clamp(after_inner, low, stop), low)
             for place in v.loop(low, high):
-                copy_inner(block[group, origin + place], image, top, across.pixel(place))
+                copy_inner(block[group, origin + place], image, top, input_of(across, place))
             for index in v.loop(start, stop - (high - low)):
                 place = v.where(index < low, index, index + (high - low))
-                copy_at_edge(block[group, origin + place], image, top, across.pixel(place))
+                copy_at_edge(block[group, origin + place], image, top, input_of(across, place))
 
 
 def _is_ragged(images: Strided) -> bool:
     """Whether no single stride leads from each pixel to the next, through all the images."""
     (count, height, width, _), strides = images.shape, images.strides
-    if width == 1 or (height > 1 and strides[1] != width * strides[2]):
+    if surely(width == 1):  # so the stride from pixel to pixel says nothing
         return True
-    return bool(count > 1 and strides[0] != height * width * strides[2])
+    lines_follow = surely(strides[1] == width * strides[2]) or surely(height <= 1)
+    images_follow = surely(strides[0] == height * width * strides[2]) or surely(count <= 1)
+    return not (lines_follow and images_follow)
 
 
 def _by_group(images: Strided, groups: int) -> Strided:
@@ -193,12 +195,12 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
 
     def patches(planner: Planner, x: Strided, out: Strided) -> Strided | Gathered:
         if is_pointwise:
-            return _by_group(densely(planner, x, 4) if _is_ragged(x) else x, groups)
+            return _by_group(planner.contiguous(x, 4) if _is_ragged(x) else x, groups)
         down, across = taps_on(x, window)
         fill = functools.partial(
             copy_patches,
             planner,
-            x=densely(planner, x, 2),
+            x=planner.contiguous(x, 2),
             down=down,
             across=across,
             out_shape=out.shape[1:3],
@@ -207,7 +209,7 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
             lanes=lanes,
             unrolled=unrolled,
         )
-        return Gathered((groups, math.prod(out.shape[:3]), depth), fill)
+        return Gathered((groups, math.prod(out.shape[:3]), depth), info.dtype_name, fill)
 
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
         kept = None if biases is None else planner.keep(biases)

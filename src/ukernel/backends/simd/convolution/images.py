@@ -3,15 +3,16 @@
 Images are NHWC. A line is one row of pixels of one image.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Generic, NamedTuple
+from typing import Generic, NamedTuple
 
 import ukernel as uk
 from ukernel import vector as v
 from ukernel.backends.simd.product.weights import AnySize
 from ukernel.toolkit import Slide
-from ukernel.vector import Planner, Span, Strided, Target, Vec, View
+from ukernel.vector import Int, Planner, Span, Strided, Target, Vec, View
 
 
 class Taps(NamedTuple, Generic[AnySize]):
@@ -22,9 +23,10 @@ class Taps(NamedTuple, Generic[AnySize]):
     dilation: AnySize
     margin: AnySize
 
-    def pixel(self, place: AnySize, tap: AnySize | int = 0) -> AnySize:
-        """The index that a tap reads for the output at `place`. It may be outside the image."""
-        return place * self.stride - self.margin + tap * self.dilation
+
+def input_of(taps: Taps[AnySize], place: AnySize, tap: AnySize | int = 0) -> AnySize:
+    """The index that a tap reads for the output at `place`. It may be outside the image."""
+    return place * taps.stride - taps.margin + tap * taps.dilation
 
 
 def taps_on(x: Strided, window: Sequence[Slide]) -> tuple[Taps[int], Taps[int]]:
@@ -51,50 +53,50 @@ def require_contiguous(x: Strided, axes: int) -> Strided:
     return replace(x, strides=(*x.strides[:-axes], *packed.strides[-axes:]))
 
 
-def densely(planner: Planner, x: Strided, axes: int) -> Strided:
-    """The same for an input, which is copied within the plan if need be."""
-    try:
-        return require_contiguous(x, axes)
-    except uk.NeedsContiguous:
-        return planner.packed(x)
-
-
 class OutputLines(NamedTuple, Generic[AnySize]):
     """Some lines of the output, numbered through all its images."""
 
     first: AnySize
     stop: AnySize
 
-    def each(self: "OutputLines[Vec]", out: View) -> Iterator[tuple[Vec, Vec]]:
-        """In a routine, loop over the lines, giving each one's image and its index in that."""
-        height = out.shape[1]
-        image, line = v.Variable(self.first // height), v.Variable(self.first % height)
-        for _ in v.loop(self.first, self.stop):
-            yield image.value, line.value
-            is_last = line.value + 1 == height
-            image.value += is_last.wrap("int64")
-            line.value = v.where(is_last, 0, line.value + 1)
+
+def each_line(lines: OutputLines[Vec], out: View) -> Iterator[tuple[Vec, Vec]]:
+    """In a routine, loop over the lines, giving each one's image and its index in that."""
+    height = out.shape[1]
+    image, line = v.Variable(lines.first // height), v.Variable(lines.first % height)
+    for _ in v.loop(lines.first, lines.stop):
+        yield image.value, line.value
+        is_last = line.value + 1 == height
+        image.value += is_last.wrap("int64")
+        line.value = v.where(is_last, 0, line.value + 1)
 
 
-def shared_lines(planner: Planner, out: Strided, nanoseconds: int) -> Iterator[OutputLines[int]]:
+def shared_lines(planner: Planner, out: Strided, nanoseconds: Int) -> Iterator[OutputLines[int]]:
     """Loop over chunks of the output's lines, which threads share if the work is long enough."""
     for first, count in planner.shares(out.shape[0] * out.shape[1], nanoseconds):
         yield OutputLines(first, first + count)
 
 
-def lanes_within(channels: int, target: Target, dtype: str = "float32", registers: int = 1) -> int:
-    """The lanes of the widest vector, of up to so many registers, that the channels fill."""
-    lanes = registers * target.lanes(dtype)
-    while lanes > 1 and channels < lanes:
-        lanes //= 2
-    return lanes
+def _widths(target: Target, dtype: str, registers: int) -> list[int]:
+    """The lanes of so many registers, and then half as many each time, down to 1."""
+    widest = registers * target.lanes(dtype)
+    return [widest >> halvings for halvings in range(widest.bit_length())]
 
 
-def lanes_for(planner: Planner, length: Any, dtype: str = "float32", registers: int = 1) -> int:
-    """`lanes_within`, for a length that may be open."""
-    one = planner.target.lanes(dtype)
-    best = lanes_within(length, planner.target, dtype, registers)
-    return planner.variant("lanes", best, registers * one, one // 2, 1)
+def lanes_within(channels: int, target: Target) -> int:
+    """The most float32 lanes, up to one register, that so many channels fill."""
+    return next(lanes for lanes in _widths(target, "float32", 1) if lanes <= max(channels, 1))
+
+
+def widest_within(planner: Planner, length: Int, widths: Sequence[int]) -> Iterator[int]:
+    """Branch to the first of the `widths` that is no more than the length, or else to the last."""
+    fitting = ((width, length >= width) for width in widths[:-1])
+    return planner.first_of(itertools.chain(fitting, [(widths[-1], True)]))
+
+
+def lanes_for(planner: Planner, length: Int, dtype: str, registers: int) -> Iterator[int]:
+    """Branch to the most lanes, up to so many registers, that a length fills."""
+    return widest_within(planner, length, _widths(planner.target, dtype, registers))
 
 
 def overlapping(length: Vec | int, lanes: int) -> Iterator[Span]:

@@ -7,11 +7,18 @@ import numpy as np
 import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
-from ukernel.backends.simd.convolution.filters import IS_ONE_RUN, Filters, filters_of
+from ukernel.backends.simd.convolution.filters import (
+    IS_ONE_RUN,
+    Filters,
+    filters_of,
+    initial_sums,
+    outputs_of,
+)
 from ukernel.backends.simd.convolution.images import (
     OutputLines,
     Taps,
-    densely,
+    each_line,
+    input_of,
     is_outside,
     lanes_for,
     overlapping,
@@ -24,6 +31,7 @@ from ukernel.vector import Planner, Span, Strided, Target, Vec, View
 
 _MAX_FILTERS = 4
 _LOOKAHEAD = 4096  # bytes; a large image is otherwise waited for
+_PRODUCTS_PER_NANOSECOND = 32
 _REGISTERS = 4  # of sums, for each filter of a channel
 
 _FEW_FILTERS = toolkit.of_weights(
@@ -76,9 +84,9 @@ def narrow(
 
     def write(image: Vec, line: Vec, first: Vec, lanes: int, is_inner: bool) -> None:
         own = Span(0 if channels == 1 else first % channels, lanes)
-        sums = [v.Variable(each.start(own)) for each in filters]
+        sums = [v.Variable(initial_sums(each, own)) for each in filters]
         for ky in v.loop(down.size):
-            y = down.pixel(line, ky)
+            y = input_of(down, line, ky)
             source = x[image, y].reshaped(length)[first - margin :]
             is_padding = is_outside(y, height)
             if is_inner:
@@ -94,14 +102,14 @@ def narrow(
                     weight = each.weights[ky, kx, 0 if channels == 1 else own]
                     total.value = v.fma(value, weight, total.value)
         pairs = zip(filters, sums, strict=True)
-        parts = [each.outputs([total.value], own)[0] for each, total in pairs]
+        parts = [outputs_of(each, [total.value], own)[0] for each, total in pairs]
         interleaved = [each * lanes + lane for lane in range(lanes) for each in range(count)]
         sink = out[image, line].reshaped(outputs * count)
         sink[Span(first * count, lanes * count)] = v.join(*parts).pick(interleaved)
 
     start, stop = inner
-    for image, line in lines.each(out):
-        newest = x[image, down.pixel(line, down.size - 1)].reshaped(length)
+    for image, line in each_line(lines, out):
+        newest = x[image, input_of(down, line, down.size - 1)].reshaped(length)
         sink = out[image, line].reshaped(outputs * count)
         for span in overlapping(stop - start, lanes):
             newest.prefetch(span, ahead=_LOOKAHEAD)
@@ -129,23 +137,26 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
     padding = np.full(offsets[-1] + len(channel_of_lane), zero_point, info.dtype)
 
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
-        x, (down, across) = densely(planner, x, 2), taps_on(x, window)
-        start = v.least(across.margin, out.shape[2])
-        length = v.most(x.shape[2] - window[1].reach + 1, 0) * channels
-        for lines in shared_lines(planner, out, out.size * down.size * across.size // 32):
-            narrow(
-                planner,
-                x=x,
-                padding=planner.keep(padding),
-                filters=tuple(each.with_arrays(planner.keep) for each in filters),
-                out=require_contiguous(out, 2),
-                lines=lines,
-                down=down,
-                margin=across.margin * channels,
-                inner=(start * channels, start * channels + length),
-                channels=channels,
-                offsets=offsets,
-                lanes=lanes_for(planner, length, registers=_REGISTERS),
-            )
+        x, out = planner.contiguous(x, 2), require_contiguous(out, 2)
+        down, across = taps_on(x, window)
+        inner_start = v.least(across.margin, out.shape[2]) * channels
+        inner_length = v.most(x.shape[2] - window[1].reach + 1, 0) * channels
+        nanoseconds = out.size * down.size * across.size // _PRODUCTS_PER_NANOSECOND
+        for lines in shared_lines(planner, out, nanoseconds):
+            for lanes in lanes_for(planner, inner_length, "float32", _REGISTERS):
+                narrow(
+                    planner,
+                    x=x,
+                    padding=planner.keep(padding),
+                    filters=tuple(each.with_arrays(planner.keep) for each in filters),
+                    out=out,
+                    lines=lines,
+                    down=down,
+                    margin=across.margin * channels,
+                    inner=(inner_start, inner_start + inner_length),
+                    channels=channels,
+                    offsets=offsets,
+                    lanes=lanes,
+                )
 
     return plan

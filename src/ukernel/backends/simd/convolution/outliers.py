@@ -19,6 +19,8 @@ from ukernel.backends.simd.convolution.tiling import (
     OutputPatch,
     PaddedViews,
     TileRange,
+    each_tile,
+    pixel_of,
     with_epilogue,
 )
 from ukernel.backends.simd.product.epilogue import Epilogue
@@ -40,68 +42,72 @@ class OutlierScreen(NamedTuple, Generic[AnyArray]):
     gains: AnyArray
     limit: np.int32 | Vec
 
-    def raised(self: "OutlierScreen[View]", peak: Vec, magnitudes: Vec, span: Span) -> Vec:
-        """In a routine, raise the largest weighted magnitude so far by some more channels."""
-        return v.at_least(peak, (magnitudes * self.gains[span]).view("int32"))
 
-    def verdict(
-        self: "OutlierScreen[View]",
-        x: PaddedViews,
-        tile: OutputPatch,
-        side: int,
-        peak: Vec,
-        weighted: Vec,
-    ) -> Vec:
-        """In a routine, judge a tile. Each lane has some channels' `peak`, plain and `weighted`."""
-        assert isinstance(self.limit, Vec)
-        lanes, largest = peak.lanes or 1, _highest(weighted)
-        verdict = v.Variable(v.constant(DIRECT, "int64"))
-        with v.when(~v.any_lane(peak > self.limit)):
-            # Each window holds one of the four middle pixels, so those usually decide.
-            middle = [(side // 2 + down, side // 2 + across) for down, across in np.ndindex(2, 2)]
-            dimmest = functools.reduce(v.at_most, self._pixel_peaks(x, tile, middle, lanes))
-            verdict.value = v.constant(0, "int64")
-            with v.when(_dwarfs(largest, dimmest), rarely=True):
-                verdict.value = self._by_every_window(x, tile, side, largest, lanes)
-        return verdict.value
+def raised_peak(screen: OutlierScreen[View], peak: Vec, magnitudes: Vec, span: Span) -> Vec:
+    """In a routine, raise the largest weighted magnitude so far by some more channels."""
+    return v.at_least(peak, (magnitudes * screen.gains[span]).view("int32"))
 
-    def _by_every_window(
-        self: "OutlierScreen[View]",
-        x: PaddedViews,
-        tile: OutputPatch,
-        side: int,
-        largest: Vec,
-        lanes: int,
-    ) -> Vec:
-        """The verdict by the whole rule. `peers` counts the pixels that are near the largest."""
-        pixels, peers = v.stack("float32", side + 2, side + 2), v.Variable(v.constant(0, "int64"))
-        for i in v.loop(side + 2):
-            for j in v.loop(side + 2):
-                (peak,) = self._pixel_peaks(x, tile, [(i, j)], lanes)
-                pixels[i, j] = peak
-                peers.value += (~_dwarfs(largest, peak)).wrap("int64")
-        is_spoilt, blanks = v.Variable(peers.value == 1), v.Variable(v.constant(0, "int64"))
-        for i in v.loop(tile.rows):
-            for j in v.loop(tile.columns):
-                window = [pixels[i + down, j + across] for down, across in np.ndindex(3, 3)]
-                own = functools.reduce(v.at_least, window)
-                is_spoilt.value |= _dwarfs(largest, own) & (own > 0)
-                blanks.value |= (own == 0).wrap("int64") << (i * side + j)
-        return v.where(is_spoilt.value, DIRECT, blanks.value)
 
-    def _pixel_peaks(
-        self: "OutlierScreen[View]",
-        x: PaddedViews,
-        tile: OutputPatch,
-        places: Sequence[tuple[Vec | int, Vec | int]],
-        lanes: int,
-    ) -> list[Vec]:
-        """The largest weighted magnitude in each of these pixels of a tile."""
-        peaks = v.Tile(len(places), v.constant(0, "int32", lanes))
-        for span in overlapping(x.channels, lanes):
-            for k, place in enumerate(places):
-                peaks[k] = self.raised(peaks[k], abs(x.pixel(tile, *place)[span]), span)
-        return list(map(_highest, peaks))
+def verdict_on(
+    screen: OutlierScreen[View],
+    x: PaddedViews,
+    tile: OutputPatch,
+    side: int,
+    peak: Vec,
+    weighted: Vec,
+) -> Vec:
+    """In a routine, judge a tile. Each lane has some channels' `peak`, plain and `weighted`."""
+    assert isinstance(screen.limit, Vec)
+    lanes, largest = peak.lanes or 1, _highest(weighted)
+    verdict = v.Variable(v.constant(DIRECT, "int64"))
+    with v.when(~v.any_lane(peak > screen.limit)):
+        # Each window holds one of the four middle pixels, so those usually decide.
+        middle = [(side // 2 + down, side // 2 + across) for down, across in np.ndindex(2, 2)]
+        dimmest = functools.reduce(v.at_most, _pixel_peaks(screen, x, tile, middle, lanes))
+        verdict.value = v.constant(0, "int64")
+        with v.when(_dwarfs(largest, dimmest), rarely=True):
+            verdict.value = _by_every_window(screen, x, tile, side, largest, lanes)
+    return verdict.value
+
+
+def _by_every_window(
+    screen: OutlierScreen[View],
+    x: PaddedViews,
+    tile: OutputPatch,
+    side: int,
+    largest: Vec,
+    lanes: int,
+) -> Vec:
+    """The verdict by the whole rule. `peers` counts the pixels that are near the largest."""
+    pixels, peers = v.stack("float32", side + 2, side + 2), v.Variable(v.constant(0, "int64"))
+    for i in v.loop(side + 2):
+        for j in v.loop(side + 2):
+            (peak,) = _pixel_peaks(screen, x, tile, [(i, j)], lanes)
+            pixels[i, j] = peak
+            peers.value += (~_dwarfs(largest, peak)).wrap("int64")
+    is_spoilt, blanks = v.Variable(peers.value == 1), v.Variable(v.constant(0, "int64"))
+    for i in v.loop(tile.rows):
+        for j in v.loop(tile.columns):
+            window = [pixels[i + down, j + across] for down, across in np.ndindex(3, 3)]
+            own = functools.reduce(v.at_least, window)
+            is_spoilt.value |= _dwarfs(largest, own) & (own > 0)
+            blanks.value |= (own == 0).wrap("int64") << (i * side + j)
+    return v.where(is_spoilt.value, DIRECT, blanks.value)
+
+
+def _pixel_peaks(
+    screen: OutlierScreen[View],
+    x: PaddedViews,
+    tile: OutputPatch,
+    places: Sequence[tuple[Vec | int, Vec | int]],
+    lanes: int,
+) -> list[Vec]:
+    """The largest weighted magnitude in each of these pixels of a tile."""
+    peaks = v.Tile(len(places), v.constant(0, "int32", lanes))
+    for span in overlapping(x.channels, lanes):
+        for k, place in enumerate(places):
+            peaks[k] = raised_peak(screen, peaks[k], abs(pixel_of(x, tile, *place)[span]), span)
+    return list(map(_highest, peaks))
 
 
 def gains_and_limit(weights: Array) -> tuple[Array, np.int32]:
@@ -138,7 +144,8 @@ def list_outputs(
     for index in v.loop(tiles.length):
         with v.when(verdicts[index] == DIRECT):
             spoilt.value += 1
-            for _, tile in tiles._replace(first=tiles.first + index, length=1).each(side):
+            only = tiles._replace(first=tiles.first + index, length=v.constant(1, "int64"))
+            for _, tile in each_tile(only, side):
                 for row in v.loop(tile.top, tile.top + tile.rows):
                     for column in v.loop(tile.left, tile.left + tile.columns):
                         for k, number in enumerate((tile.image, row, column)):
@@ -150,11 +157,13 @@ def list_outputs(
 @v.routine
 def copy_windows(x: PaddedViews, places: View, block: View, *, lanes: int) -> None:
     """Fill (outputs, 9·channels) with the windows of the outputs at these places."""
+    one = v.constant(1, "int64")
     for index in v.loop(block.shape[0]):
-        output = OutputPatch(*(places[index, k] for k in range(3)))
+        image, top, left = (places[index, k] for k in range(3))
+        output = OutputPatch(image, top, left, rows=one, columns=one)
         for down in v.loop(3):
             for across in range(3):
-                pixel, sink = x.pixel(output, down, across), (down * 3 + across) * x.channels
+                pixel, sink = pixel_of(x, output, down, across), (down * 3 + across) * x.channels
                 for span in overlapping(x.channels, lanes):
                     block[index, span + sink] = pixel[span]
 

@@ -9,7 +9,8 @@ from ukernel import vector as v
 from ukernel.backends.simd.convolution.images import (
     OutputLines,
     Taps,
-    densely,
+    each_line,
+    input_of,
     lanes_for,
     overlapping,
     require_contiguous,
@@ -50,7 +51,7 @@ def _widened(x: Vec) -> Vec:
 
 def _within(taps: Taps[Vec], place: Vec, length: Vec | int) -> slice:
     """The part of an output's window that is inside the image."""
-    first = taps.pixel(place)
+    first = input_of(taps, place)
     return slice(v.at_least(first, 0), v.at_most(first + taps.size, length))
 
 
@@ -67,7 +68,7 @@ def pool(
 ) -> None:
     """Reduce the window of each output in some lines."""
     _, height, width, channels = x.shape
-    for image, line in lines.each(out):
+    for image, line in each_line(lines, out):
         for place in v.loop(out.shape[2]):
             window = x[image, _within(down, line, height), _within(across, place, width)]
             for span in overlapping(channels, lanes):
@@ -80,11 +81,12 @@ def _prepare(
     window, dtype = toolkit.slides(problem.params), toolkit.widened(problem.output.dtype_name)
 
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
-        x, out = densely(planner, x, 1), require_contiguous(out, 1)
+        x, out = planner.contiguous(x, 1), require_contiguous(out, 1)
         down, across = taps_on(x, window)
-        lanes = lanes_for(planner, x.shape[3], dtype, _REGISTERS)
-        for lines in shared_lines(planner, out, out.size * down.size * across.size // lanes):
-            pool(planner, x, out, lines, down, across, reduce=reduce, lanes=lanes)
+        for lanes in lanes_for(planner, x.shape[3], dtype, _REGISTERS):
+            nanoseconds = out.size * down.size * across.size // lanes
+            for lines in shared_lines(planner, out, nanoseconds):
+                pool(planner, x, out, lines, down, across, reduce=reduce, lanes=lanes)
 
     return plan
 

@@ -16,8 +16,8 @@ class OutputPatch(NamedTuple):
     image: Vec
     top: Vec
     left: Vec
-    rows: Vec | int = 1
-    columns: Vec | int = 1
+    rows: Vec
+    columns: Vec
 
 
 class TileRange(NamedTuple, Generic[AnySize]):
@@ -28,18 +28,19 @@ class TileRange(NamedTuple, Generic[AnySize]):
     height: AnySize
     width: AnySize
 
-    def each(self: "TileRange[Vec]", side: Vec | int) -> Iterator[tuple[Vec, OutputPatch]]:
-        """In a routine, loop over the tiles. One at an edge has only the outputs that exist."""
-        # Unsigned division is quicker than Python's signed kind.
-        down = ((self.height + (side - 1)) // side).view("uint64")
-        across = ((self.width + (side - 1)) // side).view("uint64")
-        for index in v.loop(self.length):
-            number = (self.first + index).view("uint64")
-            places = number // across // down, number // across % down, number % across
-            image, top, left = (place.view("int64") for place in places)
-            top, left = top * side, left * side
-            rows, columns = v.at_most(self.height - top, side), v.at_most(self.width - left, side)
-            yield index, OutputPatch(image, top, left, rows, columns)
+
+def each_tile(tiles: TileRange[Vec], side: Vec | int) -> Iterator[tuple[Vec, OutputPatch]]:
+    """In a routine, loop over the tiles. One at an edge has only the outputs that exist."""
+    # Unsigned division is quicker than Python's signed kind.
+    down = ((tiles.height + (side - 1)) // side).view("uint64")
+    across = ((tiles.width + (side - 1)) // side).view("uint64")
+    for index in v.loop(tiles.length):
+        number = (tiles.first + index).view("uint64")
+        places = number // across // down, number // across % down, number % across
+        image, top, left = (place.view("int64") for place in places)
+        top, left = top * side, left * side
+        rows, columns = v.at_most(tiles.height - top, side), v.at_most(tiles.width - left, side)
+        yield index, OutputPatch(image, top, left, rows, columns)
 
 
 class PaddedImages(NamedTuple, Generic[AnyArray, AnySize]):
@@ -54,16 +55,17 @@ class PaddedImages(NamedTuple, Generic[AnyArray, AnySize]):
         """The length of the images' last axis."""
         return self.images.shape[3]
 
-    def pixel(self: "PaddedViews", patch: OutputPatch, down: Vec | int, across: Vec | int) -> View:
-        """In a routine, the channels of a pixel, counted from the first that a patch reads."""
-        _, height, width, _ = self.images.shape
-        row, column = patch.top - self.margins[0] + down, patch.left - self.margins[1] + across
-        is_padding = is_outside(row, height) | is_outside(column, width)
-        pixel: View = self.images[patch.image, row, column]
-        return pixel.unless(is_padding, self.zeros)
-
 
 PaddedViews: TypeAlias = PaddedImages[View, Vec]
+
+
+def pixel_of(x: PaddedViews, patch: OutputPatch, down: Vec | int, across: Vec | int) -> View:
+    """In a routine, the channels of a pixel, counted from the first that a patch reads."""
+    _, height, width, _ = x.images.shape
+    row, column = patch.top - x.margins[0] + down, patch.left - x.margins[1] + across
+    is_padding = is_outside(row, height) | is_outside(column, width)
+    pixel: View = x.images[patch.image, row, column]
+    return pixel.unless(is_padding, x.zeros)
 
 
 def with_epilogue(total: Vec, epilogue: Epilogue[View], span: Span) -> Vec:

@@ -9,8 +9,20 @@ import numpy as np
 
 from ukernel import vector as v
 from ukernel.backends.simd.convolution.images import overlapping
-from ukernel.backends.simd.convolution.outliers import DIRECT, OutlierScreen, is_blank
-from ukernel.backends.simd.convolution.tiling import PaddedViews, TileRange, with_epilogue
+from ukernel.backends.simd.convolution.outliers import (
+    DIRECT,
+    OutlierScreen,
+    is_blank,
+    raised_peak,
+    verdict_on,
+)
+from ukernel.backends.simd.convolution.tiling import (
+    PaddedViews,
+    TileRange,
+    each_tile,
+    pixel_of,
+    with_epilogue,
+)
 from ukernel.backends.simd.product.epilogue import Epilogue
 from ukernel.toolkit import Array
 from ukernel.vector import Span, Vec, View
@@ -68,12 +80,12 @@ def to_planes(
     """Transform the tiles' inputs to (planes, tiles, channels), and write each tile's verdict."""
     n = side + 2
     halfway, whole = v.stack("float32", n, n, lanes), Span(0, lanes)
-    for index, tile in tiles.each(side):
+    for index, tile in each_tile(tiles, side):
         peak, weighted = (v.Variable(v.constant(0, "int32", lanes)) for _ in range(2))
         for span in overlapping(x.channels, lanes):
             by_channel = v.Variable(v.constant(0, "int32", lanes))
             for j in v.loop(n):
-                column = [x.pixel(tile, i, j)[span] for i in range(n)]
+                column = [pixel_of(x, tile, i, j)[span] for i in range(n)]
                 for value in column:  # magnitudes are in the order of their bits, NaN last
                     by_channel.value = v.at_least(by_channel.value, abs(value).view("int32"))
                 for i, value in enumerate(input_transform(column)):
@@ -83,8 +95,10 @@ def to_planes(
                 for k, value in enumerate(values):
                     planes[row * n + k, index, span] = value
             peak.value = v.at_least(peak.value, by_channel.value)
-            weighted.value = screen.raised(weighted.value, by_channel.value.view("float32"), span)
-        verdicts[index] = screen.verdict(x, tile, side, peak.value, weighted.value)
+            weighted.value = raised_peak(
+                screen, weighted.value, by_channel.value.view("float32"), span
+            )
+        verdicts[index] = verdict_on(screen, x, tile, side, peak.value, weighted.value)
 
 
 @v.routine
@@ -101,7 +115,7 @@ def from_planes(
     """Transform (planes, tiles, filters) to the outputs of the tiles that are not `DIRECT`."""
     n, filters = side + 2, out.shape[3]
     halfway, whole = v.stack("float32", side, n, lanes), Span(0, lanes)
-    for index, tile in tiles.each(side):
+    for index, tile in each_tile(tiles, side):
         verdict = verdicts[index]
         for span in overlapping(v.where(verdict == DIRECT, 0, filters), lanes):
             for j in v.loop(n):

@@ -18,6 +18,8 @@ from ukernel.backends.simd.product.weights import AnyArray, WeightViews
 from ukernel.selectors import Selector
 from ukernel.vector import Formula, Span, Vec, View
 
+#: The parameter of `dense`: an elementwise operator, or the name of a clamp.
+Activation: TypeAlias = "uk.Operator[..., object] | str | None"
 #: `write(row, totals)` applies the epilogue to one row of a panel, and stores the outputs.
 RowWriter: TypeAlias = Callable[[Vec, Vec], None]
 #: From a row's totals and its (batch, row) index to the values that the activation takes.
@@ -112,9 +114,7 @@ def activated(y: Vec, epilogue: Epilogue[View]) -> Vec:
     return y
 
 
-def activation_formula(
-    activation: str | uk.Operator | None, dtype: str = "float32"
-) -> Formula | None:
+def activation_formula(activation: Activation, dtype: str = "float32") -> Formula | None:
     """The vector body of what `dense` takes as an activation, or `None` if it has none."""
     if activation is None:
         return None

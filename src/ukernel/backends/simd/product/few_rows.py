@@ -1,228 +1,336 @@
-"""The product of a few rows, which is bound by memory.
+"""The product of a few rows, whose speed is that of reading the weights.
 
-Nothing is gained by copying weights, so they are read in the order in which they lie. The sums are
-those of `tiles`, bit for bit.
+Packing the weights would gain nothing, so there is a loop for each layout, which reads them in the
+order in which they lie. Here is the routine around those loops, and the loops for many columns.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 
 from ukernel import toolkit
 from ukernel import vector as v
+from ukernel.backends.simd.product.chunks import MAX_COLUMNS, Chunks
 from ukernel.backends.simd.product.epilogue import Epilogue, row_writers
-from ukernel.backends.simd.product.few_sums import by_runs, by_squares, piece_of, side_by_side
 from ukernel.backends.simd.product.formats import Format
 from ukernel.backends.simd.product.left import LeftBlock
-from ukernel.backends.simd.product.runs import line_loader, runs, sums_of_run, with_run_added
-from ukernel.backends.simd.product.weights import Weights
+from ukernel.backends.simd.product.operands import ProductOperands
+from ukernel.backends.simd.product.runs import (
+    LineLoader,
+    line_loader,
+    runs,
+    sums_of_run,
+    with_run_added,
+)
+from ukernel.backends.simd.product.weights import (
+    COLUMN_MAJOR,
+    PACKED,
+    ROW_MAJOR,
+    PackedWeights,
+    WeightViews,
+    lines_of,
+    panel_of,
+)
 from ukernel.toolkit import CACHE_LINE, FLOAT_RUN
-from ukernel.vector import Planner, Span, Strided, Target, Vec, View
+from ukernel.vector import Planner, Span, Target, Tile, Vec, View, known
 
-FEW_ROWS = 4
-_COLUMNS = 3072  # at a time, so that their sums stay in the first cache
+MAX_ROWS = 4
+MAX_SHORT_DEPTH = 8  # up to which each depth has code of its own
+COLUMNS_AT_ONCE = 16  # of column-major weights; more would evict each other at some strides
+
+_LINES_AT_ONCE = 8  # of row-major weights
+_SHORT_LINE = 256  # columns; below that, lines further down are prefetched
 _LOOKAHEAD = 4096  # bytes
-_LINES_AT_ONCE = 8
-_STREAMS = 16  # columns at once; more would evict each other at some strides
-_SHORT = 8  # a depth up to which each has code of its own
-_UNCACHED = 16 << 20  # bytes
+_UNCACHED_BYTES = 16 << 20
 
 
-def plan_few_rows(
+@dataclass(frozen=True, eq=False)
+class ColumnBlock:
+    """What a loop is given. It adds the products of `rows` and `count` columns to `totals`.
+
+    `matrix` has those columns of one batch item's weights, unless these are packed. `totals` and
+    `scratch` each have a line for each row, with room for a whole last vector.
+    """
+
+    rows: Sequence[View]
+    weights: WeightViews
+    matrix: View
+    batch: Vec
+    first_panel: Vec
+    count: Vec
+    totals: View
+    scratch: View
+    is_uncached: Vec
+    form: Format
+    target: Target
+
+    def start(self, row: int, columns: Span) -> Vec:
+        """The totals before this slab's first term."""
+        if self.weights.slab is None:
+            return v.constant(0, self.totals.dtype, columns.lanes)
+        return v.where(self.weights.slab.terms_before == 0, 0, self.totals[row, columns])
+
+    def start_tile(self, columns: Span) -> Tile:
+        """The same for all the rows, in registers."""
+        tile = v.Tile(len(self.rows), v.constant(0, self.totals.dtype, columns.lanes))
+        for row in range(len(self.rows)):
+            tile[row] = self.start(row, columns)
+        return tile
+
+
+@functools.cache
+def with_options(loop: Callable[..., None], **options: Hashable) -> Callable[[ColumnBlock], None]:
+    """Bind a loop's options. Equal options give the same function, and so the same code."""
+    return functools.partial(loop, **options)
+
+
+def plan(
     planner: Planner,
-    operands: tuple[LeftBlock, Weights, Strided, Epilogue],
-    shape: Any,
-    form: Format,
+    product: ProductOperands,
+    layout: str,
+    loop: Callable[[ColumnBlock], None],
+    open_heights: Sequence[int] = (1, MAX_ROWS),
 ) -> None:
-    """Plan a part of a product whose whole output has this `shape`."""
-    (batch, rows, columns), weights = shape, operands[1]
-    way, span, depth = weights.layout, 0, weights.depth
-    if way == "column-major":  # whichever transposes fewer vectors
-        groups = (depth - 1) // (form.lanes * FLOAT_RUN) + 1
-        by_columns = ((columns - 1) // _STREAMS + 1) * _STREAMS * depth // form.lanes
-        has_few_sums = 0 < 2 * groups * FLOAT_RUN * (rows + columns) <= by_columns
-        if planner.variant("squares", has_few_sums, False):
-            way = "one square" if planner.variant("one square", columns == 1, False) else "squares"
-        is_short = (
-            0 < depth <= _SHORT and weights.values.strides[1] == depth * weights.values.itemsize
-        )
-        if span := planner.variant("short", int(depth) if is_short else 0, 0):
-            way = "short"
-    elif way == "row-major" and planner.variant("runs", columns <= form.lanes, False):
-        way, span = "runs", planner.variant("narrow", columns <= 4, False) * 4 or form.lanes
-    room = planner.workspace(form.arithmetic.sums, 2, FEW_ROWS, form.lanes * FLOAT_RUN + _COLUMNS)
-    size = batch * columns * depth * weights.values.itemsize
-    height = 1 if way == "packed" else planner.variant("height", int(rows), FEW_ROWS)
-    few_rows(planner, *operands, room, size, form=form, way=way, height=height, span=span)
+    """Plan a product around one loop. An open number of rows gets code for the `open_heights`."""
+    if isinstance(product.right, PackedWeights):
+        form = product.right.form
+    else:
+        lanes = planner.target.lanes(product.arithmetic.sums)
+        form = Format(product.arithmetic, MAX_ROWS, max(COLUMNS_AT_ONCE // lanes, 1), lanes)
+    # After transposing, the few rows are what were the weights, which are best read once.
+    chunks = Chunks(planner, product, form, layout, reads_any_left=product.is_transposed)
+    exact_height = known(product.rows)
+    *lower, highest = open_heights if exact_height is None else [exact_height]
+    weight_count = product.batch * product.columns * product.depth
+
+    for chunk in chunks:
+        line = form.lanes * FLOAT_RUN + MAX_COLUMNS
+        workspace = planner.workspace(form.arithmetic.sums, 2, MAX_ROWS, line)
+        for left, weights in chunks.slabs(chunk):
+            heights = [*((height, product.rows <= height) for height in lower), (highest, True)]
+            for height in planner.first_of(heights):
+                few_rows(
+                    planner,
+                    left,
+                    weights,
+                    chunk.out,
+                    chunk.epilogue,
+                    workspace,
+                    weight_bytes=weight_count * weights.values.itemsize,
+                    loop=loop,
+                    form=form,
+                    height=height,
+                )
 
 
 @v.routine
 def few_rows(
-    rows: LeftBlock,
-    weights: Weights,
+    left: LeftBlock[View],
+    weights: WeightViews,
     out: View,
-    epilogue: Epilogue,
-    room: View,
-    size: Vec,
+    epilogue: Epilogue[View],
+    workspace: View,
+    weight_bytes: Vec,
     *,
+    loop: Callable[[ColumnBlock], None],
     form: Format,
-    way: str,
     height: int,
-    span: int,
     target: Target,
 ) -> None:
-    """`out` is (batch, rows, columns). Weights are plain floats, or else packed and for one row.
+    """Compute `out`, which is (batch, rows, columns). `weight_bytes` are the whole product's.
 
-    The code is for a `height` of rows, of which the last stands in for any that are missing. `room`
-    has two lines of sums for each. `size` is the bytes of the whole product's weights. `span` is
-    the lanes of "runs", or the depth of "short" columns.
+    The code is for `height` rows. If there are fewer, the last is read again in their place.
     """
-    totals, (batches, last, columns) = room[0], out.shape
+    totals, scratch, (batches, rows, columns) = workspace[0], workspace[1], out.shape
+    block_columns = MAX_COLUMNS // form.width * form.width
     for batch in v.loop(batches):
-        x, matrix = rows.values[batch], weights.values[batch]
-        if way != "packed":
+        x, matrix = left.values[batch], weights.values[batch]
+        if weights.layout != PACKED:
             x = x.loading(lambda term: term.to(form.arithmetic.sums))
-        each = [x[v.at_most(v.constant(row, "int64"), last - 1)] for row in range(height)]
-        for first in v.loop(0, columns, _COLUMNS):
-            count = v.at_most(columns - first, _COLUMNS)
-            first_panel, panels = first // form.width, (count + (form.width - 1)) // form.width
-            if way == "packed":
-                _by_panels(x[0], weights, batch, first_panel, panels, totals[0], form, target)
-            elif way == "column-major":
-                _by_columns(each, weights, matrix[first:], count, totals, form, size >= _UNCACHED)
-            elif way == "short":
-                _by_short_columns(each, matrix[first:], count, totals, form, depth=span)
-            elif way == "row-major":
-                _by_lines(each, weights, matrix[:, first:], count, room, form)
-            elif way == "runs":
-                by_runs(each, matrix, Span(0, span, count), totals, form)
-            else:
-                spare = room[1] if way == "squares" else None
-                by_squares(each, matrix[first : first + count], totals, spare, form)
-            for panel in v.loop(panels):
-                own, place = weights.of_panel(batch, first_panel + panel), panel * form.width
-                for write in row_writers(out, batch, first + place, epilogue, rows, own, form):
-                    for row in v.loop(last):
+        own_rows = [x[v.at_most(v.constant(row, "int64"), rows - 1)] for row in range(height)]
+        for first in v.loop(0, columns, block_columns):
+            block = ColumnBlock(
+                rows=own_rows,
+                weights=weights,
+                matrix=matrix[:, first:] if weights.layout == ROW_MAJOR else matrix[first:],
+                batch=batch,
+                first_panel=first // form.width,
+                count=v.at_most(columns - first, block_columns),
+                totals=totals,
+                scratch=scratch,
+                is_uncached=weight_bytes >= _UNCACHED_BYTES,
+                form=form,
+                target=target,
+            )
+            loop(block)
+            panels = (block.count + (form.width - 1)) // form.width
+            if weights.slab is not None:
+                panels = v.where(weights.slab.terms_after == 0, panels, 0)
+            for index in v.loop(panels):
+                panel = panel_of(weights, batch, block.first_panel + index)
+                place = index * form.width
+                for write in row_writers(out, batch, first + place, epilogue, left, panel, form):
+                    for row in v.loop(rows):
                         write(row, totals[row, Span(place, form.width)])
 
 
-def _by_panels(
-    x: View,
-    weights: Weights,
-    batch: Vec,
-    first_panel: Vec,
-    count: Vec,
-    totals: View,
-    form: Format,
-    target: Target,
-) -> None:
+def plan_by_panels(planner: Planner, product: ProductOperands) -> None:
+    """Plan one row times packed weights of any kind."""
+    plan(planner, product, PACKED, _by_panels, open_heights=[1])
+
+
+def _by_panels(block: ColumnBlock) -> None:
     """Several panels at once give several streams from memory, and hide each sum's latency."""
+    weights, form, (x,) = block.weights, block.form, block.rows
     line_bytes = form.line * toolkit.bits(weights.values.dtype) // 8
     panel_bytes = weights.values.strides[1]
-    for first, together in v.runs(count, *sorted({form.panels_for_one_row, 1}, reverse=True)):
-        panels = [first_panel + first + k for k in range(together)]
-        owns = [weights.of_panel(batch, panel) for panel in panels]
-        so_far = v.Tile(together, v.constant(0, form.arithmetic.sums, form.width))
+    count = (block.count + (form.width - 1)) // form.width
+    for first, together in v.runs(count, form.panels_for_one_row, 1):
+        indices = [block.first_panel + first + k for k in range(together)]
+        panels = [panel_of(weights, block.batch, index) for index in indices]
+        places = [Span((first + k) * form.width, form.width) for k in range(together)]
+        totals = [v.Variable(block.start(0, place)) for place in places]
         for run in runs(weights, form):
-            streams = [weights.lines(batch, panel, form)[run.first_step :] for panel in panels]
-            loads = [
-                line_loader(*pair, run, form, target) for pair in zip(streams, owns, strict=True)
+            streams = [lines_of(weights, block.batch, k, form)[run.first_step :] for k in indices]
+            loaders = [
+                line_loader(lines, panel, run, form, block.target)
+                for lines, panel in zip(streams, panels, strict=True)
             ]
-
-            # Near its end, a stream goes on in the panel that will take its place.
+            # Near its end, a stream prefetches from the panel that will take its place.
             is_ending = (run.first_step + run.steps // 2) * line_bytes + _LOOKAHEAD > panel_bytes
             ahead = _LOOKAHEAD + v.where(is_ending, (together - 1) * panel_bytes, 0)
-            load = functools.partial(_joined_lines, streams, loads, ahead)
-            sums = sums_of_run([x[run.start :]] * form.arithmetic.rows, load, run, form, *owns)
-            for k, part in enumerate(v.split(sums[0], form.width)):
-                so_far[k] = with_run_added(so_far[k], part, owns[k], run, form)
-        for k, total in enumerate(so_far):
-            totals[Span((first + k) * form.width, form.width)] = total
+            load = functools.partial(_joined_lines, streams, loaders, form.line, ahead)
+            rows = [x[run.start :]] * form.arithmetic.rows
+            sums = v.split(sums_of_run(rows, load, run, form, *panels)[0], form.width)
+            for total, part, panel in zip(totals, sums, panels, strict=True):
+                total.value = with_run_added(total.value, part, panel, run, form)
+        for place, total in zip(places, totals, strict=True):
+            block.totals[0, place] = total.value
 
 
 def _joined_lines(
-    streams: Sequence[View], loads: Sequence[Callable[[Vec], Vec]], ahead: Vec, step: Vec
+    streams: Sequence[View], loaders: Sequence[LineLoader], line: int, ahead: Vec, step: Vec
 ) -> Vec:
     for lines in streams:
-        length: Any = lines.shape[1]
-        lines.prefetch(step, Span(0, length), ahead=ahead)
-    return v.join(*(load(step) for load in loads))
+        lines.prefetch(step, Span(0, line), ahead=ahead)
+    return v.join(*(load(step) for load in loaders))
 
 
-def _by_columns(
-    rows: Sequence[View],
-    weights: Weights,
-    matrix: View,
-    count: Vec,
-    totals: View,
-    form: Format,
-    is_large: Vec,
-) -> None:
-    """Weights are transposed in registers."""
-    dtype, size = form.arithmetic.sums, toolkit.bits(matrix.dtype) // 8
+def plan_by_columns(planner: Planner, product: ProductOperands) -> None:
+    """Plan a few rows times column-major weights."""
+    plan(planner, product, COLUMN_MAJOR, _by_columns)
+
+
+def _by_columns(block: ColumnBlock) -> None:
+    """Each lane has a column, so the weights are transposed in registers."""
+    matrix, depth = block.matrix, block.weights.depth
+    size = toolkit.bits(matrix.dtype) // 8
     # The CPU follows one stream from memory better than many, so the next columns are read as one.
-    gap = matrix.strides[0] - weights.depth * size
-    prefetches = is_large & (abs(gap) <= CACHE_LINE)
-    for left_edge in v.loop(0, count, _STREAMS):
-        columns = [matrix[v.at_most(left_edge + k, count - 1)] for k in range(_STREAMS)]
-        so_far = v.Tile(len(rows), v.constant(0, dtype, _STREAMS))
-        for run in runs(weights, form):
-            sums = v.Tile(len(rows), v.constant(0, dtype, _STREAMS))
-            for first, steps in v.runs(run.length, piece_of(form.lanes, dtype), 1):
-                span = Span(run.start + first, steps)
-                with v.when(prefetches):
-                    for line in range(0, steps * _STREAMS * size, CACHE_LINE):
-                        ahead = span.start * (_STREAMS * size) + line
-                        matrix.prefetch(left_edge + _STREAMS, ahead=ahead)
-                for step, terms in enumerate(side_by_side(columns, span, dtype)):
-                    for r, row in enumerate(rows):
-                        sums[r] = v.fma(row[span.start + step], terms, sums[r])
-            for r, part in enumerate(sums):
-                so_far[r] += part
-        for r, total in enumerate(so_far):
-            totals[r, Span(left_edge, _STREAMS)] = total
+    gap = matrix.strides[0] - depth * size
+    prefetches = block.is_uncached & (abs(gap) <= CACHE_LINE)
+
+    def left_terms(first: Vec, span: Span) -> list[list[Vec]]:
+        with v.when(prefetches):
+            for line in range(0, span.lanes * COLUMNS_AT_ONCE * size, CACHE_LINE):
+                ahead = span.start * (COLUMNS_AT_ONCE * size) + line
+                matrix.prefetch(first + COLUMNS_AT_ONCE, ahead=ahead)
+        return [[row[span.start + step] for step in range(span.lanes)] for row in block.rows]
+
+    for first in v.loop(0, block.count, COLUMNS_AT_ONCE):
+        columns = [matrix[v.at_most(first + k, block.count - 1)] for k in range(COLUMNS_AT_ONCE)]
+        place = Span(first, COLUMNS_AT_ONCE)
+        totals = block.start_tile(place)
+        add_side_by_side(totals, functools.partial(left_terms, first), columns, depth, block.target)
+        for r, total in enumerate(totals):
+            block.totals[r, place] = total
 
 
-def _by_short_columns(
-    rows: Sequence[View], matrix: View, count: Vec, totals: View, form: Format, depth: int
+def add_side_by_side(
+    totals: Tile,
+    left_terms: Callable[[Span], Sequence[Sequence[Vec]]],
+    columns: Sequence[View],
+    depth: Vec | int,
+    target: Target,
 ) -> None:
-    """Columns that follow each other with no gap are loaded as one run, and then dealt out."""
-    lanes, dtype, flat = form.lanes, form.arithmetic.sums, matrix.reshaped(count * depth)
-    terms = [[row[step] for step in range(depth)] for row in rows]
-    for span in v.over(count, lanes):
-        held = None if span.count is None else span.count * depth
-        parts = Span(span.start * depth, lanes * depth, held).parts(lanes)
-        run = v.join(*(flat[part].to(dtype) for part in parts))
-        for r, own in enumerate(terms):
-            sums = v.constant(0, dtype, lanes)
-            for step, term in enumerate(own):
-                sums = v.fma(term, run.pick(range(step, lanes * depth, depth)), sums)
-            totals[r, Span(span.start, lanes)] = sums + 0
+    """Add to each row of `totals` its products with contiguous columns, one in each lane.
+
+    `left_terms(span)` gives each row's terms for some steps of the depth.
+    """
+    dtype = totals[0].dtype
+    # Loads of half a register do a part of the transposing.
+    piece = min(max(target.lanes(dtype) // 2, 128 // toolkit.bits(dtype)), len(columns))
+    for start in v.loop(0, depth, FLOAT_RUN):
+        sums = v.Tile(len(totals), v.constant(0, dtype, len(columns)))
+        for first, steps in v.runs(v.at_most(depth - start, FLOAT_RUN), piece, 1):
+            span = Span(start + first, steps)
+            terms = left_terms(span)
+            for step, weights in enumerate(side_by_side(columns, span, dtype)):
+                for r, row in enumerate(terms):
+                    sums[r] = v.fma(row[step], weights, sums[r])
+        for r, part in enumerate(sums):
+            totals[r] += part
 
 
-def _by_lines(
-    rows: Sequence[View], weights: Weights, matrix: View, count: Vec, room: View, form: Format
-) -> None:
-    """A few whole lines at a time are with_run_added to sums in memory."""
-    lanes, totals, sums = form.lanes, room[0], room[1]
-    at_once = _LINES_AT_ONCE if len(rows) * _LINES_AT_ONCE <= lanes else _LINES_AT_ONCE // 2
-    ahead = v.where(count < 256, 2 * _LINES_AT_ONCE * matrix.strides[0], 0)
+def side_by_side(streams: Sequence[View], span: Span, dtype: str) -> list[Vec]:
+    """For each step of a span, a vector that has every stream's term."""
+    pieces = [stream[span] for stream in streams]
+    return v.transpose([v.join(*pieces[k :: span.lanes]).to(dtype) for k in range(span.lanes)])
+
+
+def plan_by_short_columns(planner: Planner, product: ProductOperands) -> None:
+    """Plan a few rows times short columns that follow each other with no gap."""
+    depth = known(product.depth)
+    depths = tuple(range(1, MAX_SHORT_DEPTH + 1)) if depth is None else (depth,)
+    plan(planner, product, COLUMN_MAJOR, with_options(_by_short_columns, depths=depths), [1])
+
+
+def _by_short_columns(block: ColumnBlock, depths: Sequence[int]) -> None:
+    """A vector's worth of columns is loaded as one piece of memory, and shuffled into steps."""
+    lanes, dtype = block.form.lanes, block.form.arithmetic.sums
+    for depth in depths:
+        with v.when(block.weights.depth == depth):
+            flat = block.matrix.reshaped(block.count * depth)
+            terms = [[row[step] for step in range(depth)] for row in block.rows]
+            for span in v.over(block.count, lanes):
+                count = None if span.count is None else span.count * depth
+                parts = Span(span.start * depth, lanes * depth, count).parts(lanes)
+                piece = v.join(*(flat[part].to(dtype) for part in parts))
+                for r, row in enumerate(terms):
+                    sums = v.constant(0, dtype, lanes)
+                    for step, term in enumerate(row):
+                        sums = v.fma(term, piece.pick(range(step, lanes * depth, depth)), sums)
+                    block.totals[r, Span(span.start, lanes)] = sums + 0  # which turns −0 into 0
+
+
+def plan_by_rows(planner: Planner, product: ProductOperands) -> None:
+    """Plan a few rows times row-major weights."""
+    plan(planner, product, ROW_MAJOR, _by_rows)
+
+
+def _by_rows(block: ColumnBlock) -> None:
+    """A few whole lines of the weights at a time are added to sums in memory."""
+    rows, matrix, count, lanes = block.rows, block.matrix, block.count, block.form.lanes
+    totals, sums = block.totals, block.scratch
+    terms_fit_in_registers = len(rows) * _LINES_AT_ONCE <= lanes
+    at_once = _LINES_AT_ONCE if terms_fit_in_registers else _LINES_AT_ONCE // 2
+    ahead = v.where(count < _SHORT_LINE, 2 * _LINES_AT_ONCE * matrix.strides[0], 0)
     for first in v.loop(0, count, lanes):
         for r in range(len(rows)):
-            sums[r, Span(first, lanes)] = totals[r, Span(first, lanes)] = 0
-    for run in runs(weights, form):
+            totals[r, Span(first, lanes)] = block.start(r, Span(first, lanes))
+            sums[r, Span(first, lanes)] = 0
+    for run in runs(block.weights, block.form):
         for top, height in v.runs(run.length, at_once, 1):
-            depths = [run.start + top + k for k in range(height)]
-            terms = [[row[depth] for depth in depths] for row in rows]
+            steps = [run.start + top + k for k in range(height)]
+            terms = [[row[step] for step in steps] for row in rows]
             for span in v.over(count, lanes):
-                lines = [matrix[depth, span].to(form.arithmetic.sums) for depth in depths]
-                for r, own in enumerate(terms):
+                lines = [matrix[step, span].to(sums.dtype) for step in steps]
+                for r, row in enumerate(terms):
                     part = sums[r, Span(span.start, lanes)]
-                    for term, line in zip(own, lines, strict=True):
+                    for term, line in zip(row, lines, strict=True):
                         part = v.fma(term, line, part)
                     sums[r, Span(span.start, lanes)] = part
                 for k in range(min(height, 3)):
-                    matrix.prefetch(depths[-1] + 1 + k, span.start, ahead=ahead)
+                    matrix.prefetch(steps[-1] + 1 + k, span.start, ahead=ahead)
         for first in v.loop(0, count, lanes):
             for r in range(len(rows)):
                 totals[r, Span(first, lanes)] += sums[r, Span(first, lanes)]

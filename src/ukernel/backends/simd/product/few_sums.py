@@ -1,80 +1,109 @@
-"""The product of a few rows and a few columns, whose long sums would each wait for their last term.
+"""The product of a few rows and a few columns.
 
-Their runs do not wait for each other, nor do those of a batch, so several are under way at once.
-The bits are those of `tiles`.
+Each of its long sums is a chain, in which a term waits for the one before. But the runs of a sum
+are independent, and so are the items of a batch, so these loops keep several of those under way.
 """
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from ukernel import vector as v
+from ukernel.backends.simd.product import few_rows
+from ukernel.backends.simd.product.epilogue import whole_or_partial
+from ukernel.backends.simd.product.few_rows import MAX_ROWS, ColumnBlock, with_options
 from ukernel.backends.simd.product.formats import Format, floats
-from ukernel.toolkit import FLOAT_RUN, bits
-from ukernel.vector import Span, Target, Vec, View
+from ukernel.backends.simd.product.operands import ProductOperands
+from ukernel.backends.simd.product.weights import COLUMN_MAJOR, ROW_MAJOR
+from ukernel.toolkit import FLOAT_RUN
+from ukernel.vector import Planner, Span, Strided, Target, Vec, View, least, surely
 
-_SUMS_AT_ONCE = 8
+_SUMS_AT_ONCE = 8  # which hide the latency of a multiply-add
+_NARROW_LANES = 4  # whose partial loads are quicker than a whole register's
+_DOT_PRODUCTS_AT_ONCE = 16  # threads divide the batch in multiples of this, to fill their lanes
+_TERMS_PER_NANOSECOND = 4
 
 
-def by_runs(rows: Sequence[View], lines: View, columns: Span, totals: View, form: Format) -> None:
-    """Lanes hold the `columns` of weights that are (depth, columns)."""
-    zeros = v.constant(0, form.arithmetic.sums, columns.lanes)
-    so_far = v.Tile(len(rows), zeros)
+def plan_by_runs(planner: Planner, product: ProductOperands) -> None:
+    """Plan a few rows times row-major weights whose columns fit in one register."""
+    lanes = planner.target.lanes(product.arithmetic.sums)
+    lanes = _NARROW_LANES if surely(product.columns <= _NARROW_LANES) else lanes
+    few_rows.plan(planner, product, ROW_MAJOR, with_options(_by_runs, lanes=lanes), [MAX_ROWS])
 
-    def add(starts: Sequence[Vec], length: Any) -> None:
+
+def _by_runs(block: ColumnBlock, lanes: int) -> None:
+    """Each lane has a column, and each of several registers has a run."""
+    rows, depth = block.rows, block.weights.depth
+    zeros, columns = v.constant(0, block.form.arithmetic.sums, lanes), Span(0, lanes, block.count)
+    totals = block.start_tile(Span(0, lanes))
+
+    def add_runs(starts: Sequence[Vec], length: Vec | int) -> None:
         tiles = [v.Tile(len(rows), zeros) for _ in starts]
         for step in v.loop(length):
             for start, sums in zip(starts, tiles, strict=True):
-                line = lines[start + step, columns].to(zeros.dtype)
+                line = block.matrix[start + step, columns].to(zeros.dtype)
                 for r, row in enumerate(rows):
                     sums[r] = v.fma(row[start + step], line, sums[r])
         for sums, r in itertools.product(tiles, range(len(rows))):
-            so_far[r] += sums[r]
+            totals[r] += sums[r]
 
-    depth: Any = lines.shape[0]
     for first, together in v.runs(depth // FLOAT_RUN, _SUMS_AT_ONCE // len(rows), 2, 1):
-        add([(first + k) * FLOAT_RUN for k in range(together)], FLOAT_RUN)
-    add([depth // FLOAT_RUN * FLOAT_RUN], depth % FLOAT_RUN)
-    for r, total in enumerate(so_far):
-        totals[r, Span(0, columns.lanes)] = total
+        add_runs([(first + k) * FLOAT_RUN for k in range(together)], FLOAT_RUN)
+    add_runs([depth // FLOAT_RUN * FLOAT_RUN], depth % FLOAT_RUN)
+    for r, total in enumerate(totals):
+        block.totals[r, Span(0, lanes)] = total
 
 
-def by_squares(
-    rows: Sequence[View], columns: View, totals: View, spare: View | None, form: Format
-) -> None:
-    """Lanes hold runs, of weights that are (columns, depth).
+def plan_one_column(planner: Planner, product: ProductOperands) -> None:
+    """Plan a few rows times one long, contiguous column."""
+    few_rows.plan(planner, product, COLUMN_MAJOR, with_options(_by_squares, keeps_rows=False))
 
-    The rows are transposed once into `spare`, if that is given, or else for each column.
+
+def plan_by_squares(planner: Planner, product: ProductOperands) -> None:
+    """Plan a few rows times a few long, contiguous columns."""
+    few_rows.plan(
+        planner, product, COLUMN_MAJOR, with_options(_by_squares, keeps_rows=True), [MAX_ROWS]
+    )
+
+
+def _by_squares(block: ColumnBlock, keeps_rows: bool) -> None:
+    """Each lane has a run, so both operands are transposed, a square at a time.
+
+    With `keeps_rows`, the rows are transposed once for all the columns, into the scratch space.
     """
-    side, dtype = form.lanes, form.arithmetic.sums
-    kept, whole = spare and spare.reshaped(len(rows), FLOAT_RUN, side), Span(0, side)
+    rows, form, totals = block.rows, block.form, block.totals
+    side, whole = form.lanes, Span(0, form.lanes)
+    kept = block.scratch.reshaped(len(rows), FLOAT_RUN, side)
 
     def terms_of(r: int, group: Span, step: Vec) -> list[Vec]:
-        if kept is None:
-            return _square(rows[r], group, step, form)
-        return [kept[r, step + k, whole] for k in range(side)]
+        if keeps_rows:
+            return [kept[r, step + k, whole] for k in range(side)]
+        return _square(rows[r], group, step, form)
 
-    for column in v.loop(columns.shape[0]):
+    for first in v.loop(0, block.count, side):
         for r in range(len(rows)):
-            totals[r, column] = 0
-    for group in v.over(columns.shape[1], side * FLOAT_RUN):
-        for r, row in enumerate(rows if kept else ()):
+            totals[r, Span(first, side)] = block.start(r, Span(first, side))
+    for group in v.over(block.weights.depth, side * FLOAT_RUN):
+        for r, row in enumerate(rows if keeps_rows else ()):
             for step in v.loop(0, FLOAT_RUN, side):
                 for k, terms in enumerate(_square(row, group, step, form)):
-                    kept[r, step + k, whole] = terms  # type: ignore[index]
-        for column in v.loop(columns.shape[0]):
-            sums = v.Tile(len(rows), v.constant(0, dtype, side))
+                    kept[r, step + k, whole] = terms
+        for column in v.loop(block.count):
+            sums = v.Tile(len(rows), v.constant(0, form.arithmetic.sums, side))
             for step in v.loop(0, FLOAT_RUN, side):
-                weights = _square(columns[column], group, step, form)
+                weights = _square(block.matrix[column], group, step, form)
                 for r in range(len(rows)):
                     for a, b in zip(terms_of(r, group, step), weights, strict=True):
                         sums[r] = v.fma(a, b, sums[r])
-            for r, runs in enumerate(sums):
-                totals[r, column] = sum((v.lane(runs, k) for k in range(side)), totals[r, column])
+            for r, by_run in enumerate(sums):
+                in_order = (v.lane(by_run, k) for k in range(side))
+                totals[r, column] = sum(in_order, totals[r, column])
 
 
 def _square(terms: View, group: Span, step: Vec, form: Format) -> list[Vec]:
-    """For as many steps as lanes, each run's term. One beyond the end is 0, which adds nothing."""
+    """For as many steps as there are lanes, a vector of the term of each run of a group.
+
+    A term beyond the end is 0, which adds nothing.
+    """
     side, lines = form.lanes, []
     for run in range(side):
         terms.prefetch(group.start + group.lanes + (step + run) * side)
@@ -86,34 +115,32 @@ def _square(terms: View, group: Span, step: Vec, form: Format) -> list[Vec]:
     return v.transpose(lines)
 
 
+def plan_dot_products(planner: Planner, product: ProductOperands) -> None:
+    """Plan a batch of products of one row and one column, with no epilogue."""
+    left, right, batch = product.left, product.right, product.batch
+    assert isinstance(left, Strided) and isinstance(right, Strided)
+    operands = left.at(1, 0), right.at(1, 0), product.out.at(1, 0).at(1, 0)
+    groups = (batch + (_DOT_PRODUCTS_AT_ONCE - 1)) // _DOT_PRODUCTS_AT_ONCE
+    nanoseconds = batch * product.depth // _TERMS_PER_NANOSECOND
+    for first_group, group_count in planner.shares(groups, nanoseconds):
+        first = first_group * _DOT_PRODUCTS_AT_ONCE
+        count = least(group_count * _DOT_PRODUCTS_AT_ONCE, batch - first)
+        dot_products(planner, *(x.sliced(0, first, count) for x in operands))
+
+
 @v.routine
-def dots(left: View, right: View, out: View, *, target: Target) -> None:
-    """A batch of products of one row and one column, as (batch, depth). Each has a lane."""
+def dot_products(left: View, right: View, out: View, *, target: Target) -> None:
+    """Both operands are (batch, depth). Each lane has an item of the batch."""
     dtype, (count, depth) = floats(left.dtype).sums, left.shape
     lanes = target.lanes(dtype)
-    zeros = v.constant(0, dtype, lanes)
-    for some in v.over(count, lanes):
-        places = [v.at_most(some.start + k, count - 1) for k in range(lanes)]  # type: ignore[arg-type]
-        total = v.Variable(zeros)
-        for start in v.loop(0, depth, FLOAT_RUN):
-            sums = v.Variable(zeros)
-            for first, steps in v.runs(
-                v.at_most(depth - start, FLOAT_RUN), piece_of(lanes, dtype), 1
-            ):
-                span = Span(start + first, steps)
-                squares = (side_by_side([x[k] for k in places], span, dtype) for x in (left, right))
-                for a, b in zip(*squares, strict=True):
-                    sums.value = v.fma(a, b, sums.value)
-            total.value += sums.value
-        out[some] = total.value
+    for first in v.loop(0, count, lanes):
+        items = [v.at_most(first + k, count - 1) for k in range(lanes)]
+        rows, columns = [left[k] for k in items], [right[k] for k in items]
 
+        def left_terms(span: Span, rows: Sequence[View] = rows) -> list[list[Vec]]:
+            return [few_rows.side_by_side(rows, span, dtype)]
 
-def piece_of(lanes: int, dtype: str) -> int:
-    """The steps to load at once. Loads of half a register do a part of the transposing."""
-    return max(lanes // 2, 128 // bits(dtype))
-
-
-def side_by_side(streams: Sequence[View], span: Span, dtype: str) -> list[Vec]:
-    """For each step of a span, a vector of every stream's term."""
-    pieces = [stream[span] for stream in streams]
-    return v.transpose([v.join(*pieces[k :: span.lanes]).to(dtype) for k in range(span.lanes)])
+        totals = v.Tile(1, v.constant(0, dtype, lanes))
+        few_rows.add_side_by_side(totals, left_terms, columns, depth, target)
+        for span in whole_or_partial(count - first, lanes):
+            out[span + first] = totals[0]

@@ -5,19 +5,20 @@ depth. A line holds, column by column, the `group` consecutive weights that one 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from ukernel import vector as v
 from ukernel.toolkit import FLOAT_RUN, INPUT_BLOCK
-from ukernel.vector import Span, Target, Tile, Vec, View
+from ukernel.vector import Bool, Int, Span, Target, Tile, Vec, View
 
 #: A target that extends another with one of these gets integer products of its own.
 INTEGER_CAPABILITIES = (v.BYTE_DOT_PRODUCTS, v.BYTE_MATRICES)
 
 _MIN_ACCUMULATORS = 4  # registers of sums; fewer would wait for each other
 _HEIGHT_OF_NARROW_TILES = 8  # more would need more addresses than x86 has registers for
+_TOLERATED_PADDING = 8  # one register in so many; a narrower tile would lose more than that
 _WHOLE_DEPTH = 1 << 40  # a run that is never cut
 
 
@@ -82,22 +83,35 @@ class Format:
     steps_per_load: int = 1
 
     @classmethod
-    def choose(
-        cls, target: Target, arithmetic: Arithmetic, columns: int, nibbles: bool = False
-    ) -> "Format":
-        """The target's tile, or a narrower one if too much of that would be padding."""
+    def candidates(
+        cls, target: Target, arithmetic: Arithmetic, columns: Int, nibbles: bool = False
+    ) -> Iterator[tuple["Format", Bool]]:
+        """Formats for so many columns, each with its condition. The first that holds is best.
+
+        The last is the target's own tile. The others are narrower, and so have less padding.
+        """
         lanes = target.lanes(arithmetic.sums)
-        steps_per_load = lanes if arithmetic.by_lane and target.arch == "aarch64" else 1
+        # SVE multiplies by a lane only within each 16 bytes, so this is for NEON's own width.
+        is_neon = "neon" in target.features and target.width == 16
+        steps_per_load = lanes if arithmetic.by_lane and is_neon else 1
+
+        def tile(height: int, registers: int) -> Format:
+            height = max(height // arithmetic.rows, 1) * arithmetic.rows
+            return cls(arithmetic, height, registers, lanes, nibbles, steps_per_load)
+
         if arithmetic.block_sums:  # both the integer and the float sums need registers
-            height = 6 if target.width > 32 else 4
-            return cls(arithmetic, height, 2, lanes, nibbles, steps_per_load)
+            yield tile(6 if target.width > 32 else 4, 2), True
+            return
         height, registers = target.tiles.get(arithmetic.sums, target.tiles["float32"])
-        needed = (columns + (lanes - 1)) // lanes
-        if registers > 2 and (-needed % registers) // 2 * 16 > needed:
-            height, registers = _HEIGHT_OF_NARROW_TILES, 2
-        if needed <= 1 and not nibbles:
-            height, registers = _HEIGHT_OF_NARROW_TILES, 1
-        return cls(arithmetic, height, registers, lanes, nibbles, steps_per_load)
+        if nibbles:  # a nibble for each register makes an element of 8 or 16 bits
+            registers = 4 if registers >= 4 else 2
+        else:
+            yield tile(_HEIGHT_OF_NARROW_TILES, 1), columns <= lanes
+        if registers > 2:
+            needed = (columns + (lanes - 1)) // lanes
+            spared = (-needed % registers) // 2 * 2  # registers of padding that pairs would save
+            yield tile(_HEIGHT_OF_NARROW_TILES, 2), spared * _TOLERATED_PADDING > needed
+        yield tile(height, registers), True
 
     @property
     def width(self) -> int:
@@ -112,8 +126,8 @@ class Format:
     @property
     def heights(self) -> list[int]:
         """The heights of tile that get code. One with too few sums would be no quicker."""
-        lower = {height for height in (1, 2, 4) if height * self.registers >= _MIN_ACCUMULATORS}
-        return sorted(lower | {self.height})
+        lower = (height for height in (1, 2, 4) if height < self.height)
+        return [*(h for h in lower if h * self.registers >= _MIN_ACCUMULATORS), self.height]
 
     @property
     def panels_for_one_row(self) -> int:

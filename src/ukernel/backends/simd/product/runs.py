@@ -45,14 +45,18 @@ def runs(weights: WeightViews, form: Format) -> Iterator[DepthRun]:
             stop = v.at_most(start + max_length, block_stop)
             length = v.at_most(stop, weights.depth) - start
             steps = (length + (group - 1)) >> shift
+            is_first, is_last = start == 0, stop == end
+            if weights.slab is not None:
+                is_first &= weights.slab.terms_before == 0
+                is_last &= weights.slab.terms_after == 0
             yield DepthRun(
                 block=block.value,
                 start=start,
                 length=length,
                 first_step=start >> shift,
                 steps=steps,
-                is_first=start == 0,
-                is_last=stop == end,
+                is_first=is_first,
+                is_last=is_last,
             )
         block.value += 1
 

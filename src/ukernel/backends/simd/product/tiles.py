@@ -3,13 +3,15 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ukernel import toolkit
 from ukernel import vector as v
+from ukernel.backends.simd.product.chunks import Chunks
 from ukernel.backends.simd.product.epilogue import Epilogue, RowWriter, row_writers
 from ukernel.backends.simd.product.formats import Format
 from ukernel.backends.simd.product.left import LeftBlock
+from ukernel.backends.simd.product.operands import ProductOperands
 from ukernel.backends.simd.product.runs import (
     DepthRun,
     LineLoader,
@@ -18,12 +20,72 @@ from ukernel.backends.simd.product.runs import (
     sums_of_run,
     with_run_added,
 )
-from ukernel.backends.simd.product.weights import PACKED, WeightViews, pack_run
+from ukernel.backends.simd.product.weights import (
+    PACKED,
+    PackedWeights,
+    WeightViews,
+    lines_of,
+    pack_run,
+    panel_of,
+)
 from ukernel.toolkit import CACHE_LINE
-from ukernel.vector import Span, Target, Vec, View
+from ukernel.vector import Int, Planner, Span, Strided, Target, Vec, View, least, maybe, select
 
 _MIN_LOOKAHEAD = 2048  # bytes by which the weights are prefetched
 _PREFETCHED_OF_A_ROW = 512  # bytes; the CPU's own prefetcher follows on from there
+_MAX_TILES_THAT_CONVERT = 2  # each for itself; more share one conversion of the weights
+
+
+def plan(planner: Planner, product: ProductOperands) -> None:
+    """Plan any product by tiles."""
+    if isinstance(product.right, PackedWeights):
+        _plan_in_format(planner, product, product.right.form)
+        return
+    candidates = Format.candidates(planner.target, product.arithmetic, product.columns)
+    for form in planner.first_of(candidates):
+        _plan_in_format(planner, product, form)
+
+
+def _plan_in_format(planner: Planner, product: ProductOperands, form: Format) -> None:
+    chunks = Chunks(planner, product, form, product.layout)
+    unrolls_epilogue = product.has_short_epilogue and maybe(product.depth <= form.arithmetic.run)
+    for chunk in chunks:
+        # Between slabs, each panel keeps its own totals. Otherwise the next panel reuses them.
+        length = (chunk.rows.max_length + form.height) * form.width
+        panels = select(chunks.has_slabs, chunk.panels.max_length, 1)
+        totals = planner.workspace(form.arithmetic.sums, panels, length)
+        pitch = select(chunks.has_slabs, totals.strides[0], 0)
+        totals = replace(totals, strides=(pitch, totals.itemsize))
+        for left, weights in chunks.slabs(chunk):
+            for buffer in _buffers(planner, product, form, chunk.rows.max_length):
+                many_rows(
+                    planner,
+                    left,
+                    weights,
+                    chunk.out,
+                    chunk.epilogue,
+                    totals,
+                    buffer,
+                    form=form,
+                    unrolls_epilogue=unrolls_epilogue,
+                )
+
+
+def _buffers(
+    planner: Planner, product: ProductOperands, form: Format, rows: Int
+) -> Iterator[Strided | None]:
+    """Branch on whether a run of a panel is copied before it is used, and give the room for it."""
+    arithmetic = form.arithmetic
+    if not isinstance(product.right, PackedWeights):
+        # The last square that is transposed is stored whole.
+        steps = least(product.depth, arithmetic.run) // arithmetic.group + form.lanes + 1
+        yield planner.workspace(arithmetic.right, steps * form.line)
+        return
+    is_float = not (arithmetic.is_integer or arithmetic.block_sums)
+    needs_converting = is_float and product.right.values.dtype != arithmetic.sums
+    is_repaid = needs_converting and rows > _MAX_TILES_THAT_CONVERT * form.height
+    for converts in planner.cases(is_repaid):
+        yield planner.workspace(arithmetic.sums, arithmetic.run * form.width) if converts else None
 
 
 @v.routine
@@ -42,29 +104,29 @@ def many_rows(
     """Compute `out`, which is (batch, rows, columns).
 
     One run of one panel serves all the rows while it is in cache. Between runs, their sums wait in
-    `totals`. Weights that are not packed may be packed into `buffer`, a run at a time. Packed ones
-    are converted to floats there, if it is given.
+    the panel's line of `totals`. Weights that are not packed may be packed into `buffer`, a run at
+    a time. Packed ones are converted to floats there, if it is given.
 
     With `unrolls_epilogue`, each row of a whole tile gets a copy of the epilogue, so that a product
     of one run goes straight from the registers to `out`.
     """
     batches, rows, columns = out.shape
-    whole, totals = Span(0, form.width), totals.reshaped(rows, form.width)
+    whole = Span(0, form.width)
     zeros, offsets = (v.stack(form.arithmetic.sums, form.width) for _ in range(2))
     zeros[whole] = 0
 
     for batch in v.loop(batches):
         for index in v.loop((columns + (form.width - 1)) // form.width):
-            first_column, panel = index * form.width, weights.of_panel(batch, index)
+            first_column, panel = index * form.width, panel_of(weights, batch, index)
             for run in runs(weights, form):
                 if buffer is None or weights.layout == PACKED:
-                    lines = weights.lines(batch, index, form)[run.first_step :]
+                    lines = lines_of(weights, batch, index, form)[run.first_step :]
                 else:
                     lines = pack_run(weights, batch, first_column, out, run, buffer, form)
                 load = line_loader(lines, panel, run, form, target)
                 if buffer is not None and weights.layout == PACKED:
                     load = _converted(load, lines, buffer.reshaped(run.steps, form.width), form)
-                if buffer is not None and left.zero is not None:
+                if buffer is not None and isinstance(left.zero, Vec):
                     # Only packing ahead gives the offsets, so here they are summed run by run.
                     panel = panel._replace(offsets=offsets)
                     before = offsets.unless(run.is_first, zeros)[whole]
@@ -87,7 +149,7 @@ def many_rows(
                 if unrolls_epilogue:
                     with v.when(run.is_first & run.is_last):
                         tiles.write_whole_tiles(rows)
-                tiles.accumulate(totals, zeros, rows)
+                tiles.accumulate(totals[index].reshaped(rows, form.width), zeros, rows)
 
 
 def _converted(load: LineLoader, lines: View, floats: View, form: Format) -> LineLoader:

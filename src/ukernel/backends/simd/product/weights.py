@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.product.formats import Format
@@ -30,6 +31,13 @@ _LINES_IN_CACHE, _BYTES_IN_CACHE = 8, 32 << 10
 _MAX_TILES_WITHOUT_PACKING = 8
 
 
+class Slab(NamedTuple, Generic[AnySize]):
+    """Where a part of the depth lies in the whole. The totals of the terms before it are kept."""
+
+    terms_before: AnySize
+    terms_after: AnySize
+
+
 class Weights(NamedTuple, Generic[AnyArray, AnySize]):
     """The weights as a routine reads them.
 
@@ -41,6 +49,7 @@ class Weights(NamedTuple, Generic[AnyArray, AnySize]):
 
     `scales` and `zeros` are (batch, panels, blocks, width), for blocks of `block` terms along the
     depth. `offsets` are (batch, panels, width): each column's sum times the left's zero point.
+    With a `slab`, `depth` is only a part of the product's.
     """
 
     values: AnyArray
@@ -50,21 +59,24 @@ class Weights(NamedTuple, Generic[AnyArray, AnySize]):
     zeros: AnyArray | None = None
     offsets: AnyArray | None = None
     layout: str = PACKED
-
-    def lines(self: "WeightViews", batch: Vec, panel: Vec, form: Format) -> View:
-        """In a routine, the lines of a packed panel."""
-        elements: View = self.values[batch, panel]
-        return elements.reshaped(self.depth, form.line)
-
-    def of_panel(self: "WeightViews", batch: Vec, panel: Vec) -> "WeightViews":
-        """In a routine, these weights with only one panel's scales, zeros and offsets."""
-        arrays = self.scales, self.zeros, self.offsets
-        scales, zeros, offsets = (None if x is None else x[batch, panel] for x in arrays)
-        return self._replace(scales=scales, zeros=zeros, offsets=offsets)
+    slab: Slab[AnySize] | None = None
 
 
 WeightArrays: TypeAlias = Weights[Strided, int]
 WeightViews: TypeAlias = Weights[View, Vec]
+
+
+def lines_of(weights: WeightViews, batch: Vec, panel: Vec, form: Format) -> View:
+    """In a routine, the lines of a packed panel."""
+    elements: View = weights.values[batch, panel]
+    return elements.reshaped(weights.depth, form.line)
+
+
+def panel_of(weights: WeightViews, batch: Vec, panel: Vec) -> WeightViews:
+    """In a routine, the weights with only one panel's scales, zeros and offsets."""
+    arrays = weights.scales, weights.zeros, weights.offsets
+    scales, zeros, offsets = (None if x is None else x[batch, panel] for x in arrays)
+    return weights._replace(scales=scales, zeros=zeros, offsets=offsets)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +113,25 @@ def in_panels(array: Array, width: int, group: int = 1) -> Array:
     words = np.ascontiguousarray(array).view(word)
     packed.view(word)[...] = words.reshape(batch, panels, width, steps).swapaxes(2, 3)
     return packed
+
+
+@np.errstate(all="ignore")
+def scales_and_zeros(
+    quant: uk.Quantization | None, left_quant: uk.Quantization | None, batch: int, form: Format
+) -> tuple[Array | None, Array | None]:
+    """Pack the weights' scales, times the left operand's, and any zero points but 0."""
+    if quant is None:
+        return None, None
+    scales: Array = np.asarray(quant.scale, np.float32)
+    if left_quant:
+        scales = np.asarray(scales * left_quant.arrays(0)[0])
+    if quant.block and np.array_equal(halves := scales.astype(np.float16), scales):
+        scales = halves
+    zeros = None
+    if np.any(quant.zero_point):
+        given = np.asarray(quant.zero_point, np.int8)
+        zeros = per_column(np.broadcast_to(given, scales.shape), batch, form)
+    return per_column(scales, batch, form), zeros
 
 
 def per_column(values: Array, batch: int, form: Format) -> Array:
