@@ -24,18 +24,18 @@ def add(registry, name, when=dtype("float32"), **options):
 """
 
 SURVEY = """
-import json, warnings, numpy as np, ukernel as uk
+import json, sys, warnings, numpy as np, ukernel as uk
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     kernel = uk.exp.configure(np.ones(3, "float32"))
     uk.sqrt(np.ones(3))
-    report = uk.report()
+    report = uk.report() if "--report" in sys.argv else None
 print(json.dumps({
     "chosen": kernel.name,
     "result": kernel.run(np.ones(3, "float32")).tolist(),
-    "rows": [row.name for row in uk.exp.implementations() if row.priority > -100],
+    "names": [each.name for each in uk.exp.implementations() if each.priority > -100],
     "warnings": [str(w.message) for w in caught if w.category is uk.BackendWarning],
-    "backends": report.as_dict()["backends"],
+    "backends": report and report.as_dict()["backends"],
     "text": " ".join(str(report).split()),
 }))
 """
@@ -62,8 +62,8 @@ def python(sites, *arguments, **variables):
     )
 
 
-def survey(*sites, **variables):
-    done = python(sites, "-c", SURVEY, UKERNEL_CACHE="off", **variables)
+def survey(*sites, flags=(), **variables):
+    done = python(sites, "-c", SURVEY, *flags, **variables)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
@@ -97,7 +97,7 @@ def crowded(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def crowd(crowded):
-    return survey(crowded)
+    return survey(crowded, flags=["--report"])
 
 
 @pytest.mark.parametrize("name", BROKEN)
@@ -109,8 +109,8 @@ def test_a_broken_backend_warns_once_and_is_in_the_report(crowd, name):
     assert f"acme_{name} 1.2 FAILED to load: {entry['error']}" in crowd["text"]
 
 
-def test_broken_backends_add_no_rows_and_harm_no_other(crowd):
-    assert crowd["rows"] == ["sound_exp", "reference"]
+def test_broken_backends_add_no_implementations_and_harm_no_other(crowd):
+    assert crowd["names"] == ["sound_exp", "reference"]
     assert crowd["chosen"] == "sound_exp"
     assert crowd["result"] == pytest.approx([np.e] * 3)
     assert {"name": "sound", "version": "1.2", "error": None} in crowd["backends"]
@@ -133,7 +133,7 @@ def test_check_fails_for_a_backend_that_did_not_load(crowded, arguments, status)
     assert all(line.startswith(expected) for line in done.stderr.split("\n") if line)
 
 
-def test_a_library_keeps_its_rows_when_a_backend_that_imports_it_fails(tmp_path):
+def test_a_library_keeps_its_implementations_when_a_backend_that_imports_it_fails(tmp_path):
     (tmp_path / "library.py").write_text(HEADER + "uk.exp.register('kept')(lambda _: np.exp)")
     assert survey(install(tmp_path, "acme", "import library\n1 / 0"))["chosen"] == "kept"
 
@@ -146,7 +146,7 @@ def test_order_does_not_depend_on_installation(tmp_path):
     }
     sites = [install(tmp_path / name, name, source) for name, source in sources.items()]
     forwards, backwards = survey(*sites), survey(*reversed(sites), sites[0])
-    assert forwards["rows"] == ["urgent", "z", "y", "b", "reference"]
+    assert forwards["names"] == ["urgent", "z", "y", "b", "reference"]
     assert forwards == backwards
     assert survey(*sites, UKERNEL_BACKENDS="alpha,beta,reference")["chosen"] == "z"
 
@@ -201,7 +201,7 @@ def test_an_installed_backend_comes_before_local_however_it_is_spelt(tmp_path):
     assert python([site], "-c", script).stdout.split() == ["theirs"]
 
 
-def test_rows_can_be_excluded_from_the_environment(tmp_path):
+def test_implementations_can_be_excluded_from_the_environment(tmp_path):
     site = install(tmp_path, "acme", hook("add(registry, 'a1')", "add(registry, 'b1')"))
     assert survey(site, UKERNEL_EXCLUDE="a?")["chosen"] == "b1"
     assert survey(site, UKERNEL_EXCLUDE="acme,simd,portable")["chosen"] == "reference"
@@ -227,8 +227,10 @@ first(np.ones(2))
 @pytest.mark.parametrize("start", ["import library", "import acme", "uk.exp([1.0])"])
 def test_a_library_that_calls_its_operator_on_import_gets_its_plugins(tmp_path, start):
     (tmp_path / "library.py").write_text(EAGER_LIBRARY)
-    row = "registry.add(library.{}, 'sevens', prepare=lambda _: lambda x, out: out.fill(7))"
-    install(tmp_path, "acme", "import library\n" + hook(row.format("first"), row.format("second")))
+    line = "registry.add(library.{}, 'sevens', prepare=lambda _: lambda x, out: out.fill(7))"
+    install(
+        tmp_path, "acme", "import library\n" + hook(line.format("first"), line.format("second"))
+    )
     use = "import library; print(*library.first(np.ones(2)), *library.second(np.ones(2)))"
     done = python([tmp_path], "-W", "error", "-c", f"{HEADER}\n{start}\n{use}")
     assert done.stdout.split() == ["7.0"] * 4, done.stderr
@@ -251,8 +253,8 @@ def doubled(x, scale=2):
 
 
 def by_name(name="scilib.filters.doubled", when="dtype('float32')", factor="scale"):
-    row = f"lambda problem: lambda x, scale=2: x * {factor}"
-    return hook(f"registry.add({name!r}, 'acme_doubled', when={when}, prepare={row})")
+    prepare = f"lambda problem: lambda x, scale=2: x * {factor}"
+    return hook(f"registry.add({name!r}, 'acme_doubled', when={when}, prepare={prepare})")
 
 
 @pytest.fixture
@@ -269,7 +271,7 @@ def printed(site, script, **variables):
     return done.stdout.split("\n")[:-1]
 
 
-def test_a_row_by_name_waits_and_does_not_import_the_library(site):
+def test_an_implementation_by_name_waits_and_does_not_import_the_library(site):
     install(site, "acme", by_name())
     script = """
 print("scilib" in sys.modules, uk.report().as_dict()["waiting"][0]["operator"])
@@ -280,7 +282,7 @@ print(doubled.explain(np.ones(2, "f4")).chosen, uk.report().as_dict()["waiting"]
     assert printed(site, script) == ["False scilib.filters.doubled", "True", "acme_doubled []"]
 
 
-def test_a_fault_in_a_row_by_name_is_its_backends(site):
+def test_a_fault_in_an_implementation_by_name_is_its_backends(site):
     install(site, "acme", by_name(when="uk.selectors.param(scael=2)"))
     script = """
 import warnings
@@ -305,7 +307,7 @@ print(*(warning.message for warning in caught), sep="\\n")
     ],
     ids=["sound", "wrong", "misspelt", "not installed"],
 )
-def test_check_imports_the_library_that_a_row_is_for(site, source, status, text):
+def test_check_imports_the_library_that_an_implementation_is_for(site, source, status, text):
     done = python([install(site, "acme", source)], "-m", "ukernel", "check", "--backend", "acme")
     assert done.returncode == status and text in done.stdout, done.stdout + done.stderr
 

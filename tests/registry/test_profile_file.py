@@ -33,7 +33,7 @@ def path(profile_file):
 
 @pytest.fixture
 def choices(scratch_table):
-    """The rows chosen on each side of the sample's two crossings."""
+    """The implementations chosen on each side of the sample's two crossings."""
 
     @uk.operator("sample.scale", elementwise=True, infer=lambda *_, **__: "float32")
     def scale(a, b, c, *, mode="fast", window_size=(3, 3), limit=np.inf, table=None):
@@ -177,7 +177,7 @@ def test_reading_writes_nothing(path, choices):
 def test_a_path_that_cannot_be_written_is_refused_before_any_timing(profile_file, scratch_table):
     profile_file.parent.write_text("a file, where a folder is needed")
     function = uk.dispatch("sample.same")(lambda x: x)
-    function.implementation("row")(lambda x: pytest.fail("it was timed"))
+    function.implementation("other")(lambda x: pytest.fail("it was timed"))
     with pytest.raises(OSError, match=r"cannot write the profile .* set UKERNEL_PROFILE"):
         uk.tune(function)
 

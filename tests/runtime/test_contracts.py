@@ -1,4 +1,4 @@
-"""What an author's function, `infer` or row gets wrong is an error, never a wrong answer."""
+"""What an author's function, `infer` or implementation gets wrong is an error, not a result."""
 
 import tracemalloc
 
@@ -44,7 +44,7 @@ def test_numbers_are_read_as_numpy_does_where_infer_is_the_operators_own():
 @pytest.mark.parametrize(
     "returned", [lambda x: x + 1, lambda x: (x + 1,), lambda x: NotImplemented]
 )
-def test_a_row_that_returns_its_result_points_to_implementation(returned):
+def test_an_implementation_that_returns_its_result_points_to_implementation(returned):
     uk.exp.register("returns")(lambda problem: lambda x, out: returned(x))
     for _ in range(3):
         with pytest.raises(uk.BackendError, match=r"'returns'.*implementation"):
@@ -78,7 +78,7 @@ def test_the_call_follows_a_predicate_whose_answer_changes():
         assert (uk.relu.explain(X).chosen == "zero") == is_enabled == (not uk.relu(X).any())
 
 
-def test_an_infer_that_refuses_some_sizes_is_obeyed_by_the_cheap_call():
+def test_an_infer_that_refuses_some_sizes_is_obeyed_by_the_fast_path():
     def infer(x):
         if isinstance(x.shape[0], int) and x.shape[0] % 2:
             raise uk.ValidationError("wanted an even length")
@@ -92,7 +92,7 @@ def test_an_infer_that_refuses_some_sizes_is_obeyed_by_the_cheap_call():
             call(np.ones(7))
 
 
-def test_a_row_that_reads_the_sizes_is_prepared_for_each():
+def test_an_implementation_that_reads_the_sizes_is_prepared_for_each():
     uk.exp.register("sized")(lambda problem: lambda x, out: out.fill(problem.size))
     assert [uk.exp(np.ones(n))[0] for n in (2, 2, 2, 3, 3, 3, 2)] == [2, 2, 2, 3, 3, 3, 2]
 
@@ -145,7 +145,9 @@ def test_parameters_have_one_form():
         (uk.arange, [0, 0.9, 0.3], {"dtype": "float32"}),
     ],
 )
-def test_a_row_is_not_offered_what_was_added_after_it_was_written(op, arguments, keywords):
+def test_an_implementation_is_not_offered_what_was_added_after_it_was_written(
+    op, arguments, keywords
+):
     op.register("old")(lambda problem: 1 / 0)
     why = op.explain(*arguments, **keywords)
     assert why.chosen not in ("old", None) and "does not say takes=" in str(why)

@@ -1,4 +1,4 @@
-"""Operators with a signature, on every kind of row, against plain NumPy."""
+"""Operators with a signature, on every kind of implementation, against plain NumPy."""
 
 import ctypes
 import itertools
@@ -53,15 +53,15 @@ def dot():
     return dot
 
 
-ROWS = ["native", "writes", "packed", "reference"]
+KERNELS = ["native", "writes", "packed", "reference"]
 
 
-@pytest.mark.parametrize("row", ROWS)
+@pytest.mark.parametrize("pin", KERNELS)
 @pytest.mark.parametrize("keepdims", [False, True])
 @pytest.mark.parametrize("axis", [-1, 0, 1, None, (0, 2), (2, 1), ()], ids=str)
-def test_axis_names_the_core_dimension(dot, axis, keepdims, row):
+def test_axis_names_the_core_dimension(dot, axis, keepdims, pin):
     info = uk.TensorInfo((None,) * 3, "float64")
-    kernel = dot.configure(info, info, axis=axis, keepdims=keepdims, kernel=row)
+    kernel = dot.configure(info, info, axis=axis, keepdims=keepdims, kernel=pin)
     for shape, order in itertools.product([(2, 3, 4), (3, 2, 5), (1, 4, 1), (2, 0, 3)], "CF"):
         a, b = (np.asarray(whole_numbers(*shape), order=order) for _ in range(2))
         expected = np.asarray((a * b).sum(axis, keepdims=keepdims))
@@ -73,14 +73,14 @@ def test_axis_names_the_core_dimension(dot, axis, keepdims, row):
 
 
 @pytest.mark.parametrize("has_compiler", [True, False])
-@pytest.mark.parametrize("row", ROWS)
-def test_batches_broadcast(dot, row, has_compiler, monkeypatch):
+@pytest.mark.parametrize("pin", KERNELS)
+def test_batches_broadcast(dot, pin, has_compiler, monkeypatch):
     if not has_compiler:
         monkeypatch.setattr(adapters, "compiler", lambda: None)
     batches = [((), ()), ((5,), ()), ((), (5,)), ((4, 1), (3,)), ((2, 3), (2, 1)), ((0,), ())]
     for (left, right), n in itertools.product(batches, (7, 2, 1)):
         a, b = whole_numbers(*left, n), whole_numbers(*right, n)
-        assert_same(dot(a, b, kernel=row), np.asarray(np.vecdot(a, b)), signed_zeros=False)
+        assert_same(dot(a, b, kernel=pin), np.asarray(np.vecdot(a, b)), signed_zeros=False)
 
 
 def test_a_core_dimension_is_never_cut():
@@ -103,7 +103,7 @@ def test_a_matrix_is_not_cut_for_having_as_many_rows_as_the_output():
     assert_same(product(a, b), a @ b, signed_zeros=False)
 
 
-def test_a_row_may_declare_tiles_of_a_core_dimension():
+def test_an_implementation_may_declare_tiles_of_a_core_dimension():
     gaps = uk.operator("tests.gaps", signature="(n),(m)->(n,m)")(lambda a, b: a[..., None] - b)
 
     def run(a, b, out, window):

@@ -24,7 +24,7 @@ X = np.arange(6.0).reshape(2, 3)
 
 @uk.dispatch
 def importable_total(x: np.ndarray, axis: int | None = None) -> str:
-    """Says which row ran."""
+    """Says what ran."""
     return "reference"
 
 
@@ -36,14 +36,14 @@ def doubles(x, axis=None):
 del selectable._catalogue[importable_total.name]  # other tests go through every operator
 
 
-def telling(**rows):
-    """A function whose rows return their own names."""
+def telling(**selectors):
+    """A function whose implementations return their own names."""
 
     @uk.dispatch
     def which(x, other=None, *, scale=1.0):
         return "reference"
 
-    for name, when in rows.items():
+    for name, when in selectors.items():
         which.implementation(name, when=when)(lambda *_, name=name, **__: name)
     return which
 
@@ -54,13 +54,13 @@ def test_arguments_results_and_errors_pass_through_untouched():
         raise AssertionError
 
     @spy.implementation
-    def row(x, /, axis=None, *rest, out=None, kernel="own", window=3, **more):
+    def quick(x, /, axis=None, *rest, out=None, kernel="own", window=3, **more):
         return x, axis, rest, out, kernel, window, more, np.geterr()["divide"], 1 / window
 
     with np.errstate(divide="raise"):
         x, *others = spy(X, 0, 7, out="o", kernel="k", x=1, cpu=2)
     assert x is X and others == [0, (7,), "o", "k", 3, {"x": 1, "cpu": 2}, "raise", 1 / 3]
-    assert spy.explain(X, kernel="k", cpu=2).chosen == "row"
+    assert spy.explain(X, kernel="k", cpu=2).chosen == "quick"
     with pytest.raises(ZeroDivisionError) as caught:
         spy(X, window=0)
     assert caught.value.__context__ is None
@@ -94,7 +94,7 @@ def test_a_remembered_choice_is_the_one_that_explain_gives(tmp_path):
     for x, other, scale in itertools.product(firsts, others, scales):
         seen.add(ran := which(x, other, scale=scale))
         assert ran == which.explain(x, other, scale=scale).chosen, (x, other, scale)
-    assert seen == {row.name for row in which.implementations()}
+    assert seen == {each.name for each in which.implementations()}
 
 
 @pytest.mark.parametrize("when", [dtype("float64"), ~dtype("int8"), contiguous(), size(), ndim(2)])
@@ -108,9 +108,9 @@ def test_a_remembered_choice_is_the_one_that_explain_gives(tmp_path):
         ((np.float64(1),), "given no array"),
     ],
 )
-def test_a_row_gets_only_plain_arrays_unless_it_asks(when, args, reason):
-    which = telling(row=when)
-    assert (which(X), which(*args)) == ("row", "reference")
+def test_an_implementation_gets_only_plain_arrays_unless_it_asks(when, args, reason):
+    which = telling(quick=when)
+    assert (which(X), which(*args)) == ("quick", "reference")
     assert reason in which.explain(*args).verdicts[0].reason
 
 
@@ -121,11 +121,11 @@ def test_array_type_imports_nothing():
 
 
 def test_new_sizes_and_floats_do_not_select_again(monkeypatch):
-    which, selections = telling(row=size(min=10) & ~param(scale=0.0)), []
+    which, selections = telling(quick=size(min=10) & ~param(scale=0.0)), []
     select = which.select
     monkeypatch.setattr(which, "select", lambda *args: selections.append(1) or select(*args))
-    rows = [which(np.ones(n), scale=n / 7) for n in range(1, 50)]
-    assert rows == ["reference"] * 9 + ["row"] * 40 and len(selections) == 2
+    ran = [which(np.ones(n), scale=n / 7) for n in range(1, 50)]
+    assert ran == ["reference"] * 9 + ["quick"] * 40 and len(selections) == 2
 
 
 def test_a_predicate_is_asked_at_every_call_about_that_call():
@@ -140,7 +140,7 @@ def test_a_predicate_is_asked_at_every_call_about_that_call():
         run(np.ones(3))
 
 
-def test_a_row_that_is_added_later_and_the_policy_take_effect_at_once():
+def test_an_implementation_that_is_added_later_and_the_policy_take_effect_at_once():
     which = telling(first=dtype("float64"))
     pinned = which.pinned("second")
     assert which(X) == which(X, 1) == "first"
@@ -159,16 +159,20 @@ def test_a_row_that_is_added_later_and_the_policy_take_effect_at_once():
         which(X)
 
 
-def test_a_kernel_keeps_its_row_and_refuses_what_that_excludes():
-    which = telling(row=dtype("float64") & param(other=0))
+def test_a_kernel_keeps_its_implementation_and_refuses_what_that_excludes():
+    which = telling(quick=dtype("float64") & param(other=0))
     kernel = which.configure(uk.TensorInfo((None,), "float64"), 0)
     with uk.use(backends=["reference"]):
-        assert (kernel.name, kernel.backend, kernel.run(X, 0, scale=2)) == ("row", "local", "row")
+        assert (kernel.name, kernel.backend, kernel.run(X, 0, scale=2)) == (
+            "quick",
+            "local",
+            "quick",
+        )
     for args, cause in [((X, 1), "needs other=0"), ((X.astype("f4"), 0), "needs float64")]:
         with pytest.raises(uk.ValidationError, match=cause):
             kernel.run(*args)
     assert which.validate(X) and "missing a required argument" in which.validate().reason
-    assert "did you mean 'row'" in which.validate(X, kernel="rwo").reason
+    assert "did you mean 'quick'" in which.validate(X, kernel="qiuck").reason
 
 
 def test_prepare_sees_only_what_holds_for_all_the_calls_that_it_serves():
@@ -188,7 +192,7 @@ def test_prepare_sees_only_what_holds_for_all_the_calls_that_it_serves():
         which(X, 1)
 
 
-def test_an_old_row_is_not_passed_a_new_parameter():
+def test_an_old_implementation_is_not_passed_a_new_parameter():
     @uk.dispatch(new={"ddof": ~param(ddof=0)})
     def spread(x, ddof=0, axis=None):
         return "reference"
@@ -205,7 +209,7 @@ def test_an_old_row_is_not_passed_a_new_parameter():
     assert spread(X.astype("f4"), 1) == ("aware", 1)
 
 
-def test_a_row_with_its_options_in_another_order_gets_them_by_name():
+def test_an_implementation_with_its_options_in_another_order_gets_them_by_name():
     @uk.dispatch
     def mean(x, axis=None, keepdims=False): ...
 
@@ -219,7 +223,7 @@ def test_a_row_with_its_options_in_another_order_gets_them_by_name():
 @pytest.mark.parametrize(
     ("mistake", "cause"),
     [
-        (lambda f: f.implementation("row")(lambda x: x), "must take .* does not: too many"),
+        (lambda f: f.implementation("quick")(lambda x: x), "must take .* does not: too many"),
         (lambda f: f.implementation(lambda *_, **__: 0), "needs a name"),
         (lambda f: f.implementation(dtype("f4")), r"write implementation\(when="),
         (lambda f: f.implementation(when=param(scael=1))(max), "did you mean 'scale'"),
@@ -266,7 +270,7 @@ def test_methods():
 def test_it_looks_like_the_function():
     function = importable_total
     assert function.name == f"{__name__}.importable_total"
-    assert function.__doc__ == "Says which row ran." and inspect.isroutine(function)
+    assert function.__doc__ == "Says what ran." and inspect.isroutine(function)
     assert inspect.signature(function) == inspect.signature(function.__wrapped__)
 
 
@@ -279,7 +283,7 @@ def test_it_and_its_kernels_pickle():
 
 
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods()[:2])
-def test_a_scripts_function_reaches_workers_with_its_rows(tmp_path, method):
+def test_a_scripts_function_reaches_workers_with_its_implementations(tmp_path, method):
     (tmp_path / "main.py").write_text(f"""
 import multiprocessing, ukernel as uk
 
@@ -288,15 +292,15 @@ def which(x):
     return "reference"
 
 @which.implementation
-def row(x):
-    return "row"
+def quick(x):
+    return "quick"
 
 if __name__ == "__main__":
     with multiprocessing.get_context({method!r}).Pool(1) as pool:
         print(pool.apply(which, [1]), pool.apply(which.configure(1).run, [1]))
 """)
     done = subprocess.run([sys.executable, tmp_path / "main.py"], capture_output=True, timeout=60)
-    assert done.stdout.split() == [b"row", b"row"], done.stderr
+    assert done.stdout.split() == [b"quick", b"quick"], done.stderr
 
 
 def test_a_notebooks_function_reaches_a_worker_that_never_saw_it():
@@ -313,7 +317,7 @@ sys.stdout.buffer.write(cloudpickle.dumps(scale))
     assert pickle.loads(sent)(5) == 15
 
 
-def test_a_list_or_a_frame_for_an_optional_array_goes_to_the_body_unless_a_row_asks():
+def test_a_list_or_a_frame_for_an_optional_array_goes_to_the_body_unless_an_implementation_asks():
     pandas = pytest.importorskip("pandas")
 
     @uk.dispatch
@@ -332,7 +336,7 @@ def test_a_list_or_a_frame_for_an_optional_array_goes_to_the_body_unless_a_row_a
     assert average(x, frame.astype("int8")) == average(x.astype("f4"), [1, 2]) == "body"
 
 
-def test_dtype_ndim_and_size_read_the_class_that_a_row_names():
+def test_dtype_ndim_and_size_read_the_class_that_an_implementation_names():
     torch = pytest.importorskip("torch")
 
     @uk.dispatch

@@ -67,16 +67,16 @@ def test_no_thread_of_ours_is_alive_across_a_fork():
         def threads():
             return len(os.listdir("/proc/self/task"))
 
-        x, counts, most = np.zeros(1 << 22, np.float32), set(), 0
+        x, counts, peak = np.zeros(1 << 22, np.float32), set(), 0
         os.register_at_fork(after_in_parent=lambda: counts.add(threads()))
         with uk.use(threads=2), warnings.catch_warnings(record=True, action="always") as seen:
-            for turn in range(30):
-                assert uk.exp(x, kernel="reference" if turn % 10 == 5 else None).min() == 1
-                most = max(most, threads())
+            for attempt in range(30):
+                assert uk.exp(x, kernel="reference" if attempt % 10 == 5 else None).min() == 1
+                peak = max(peak, threads())
                 if not (pid := os.fork()):
                     os._exit(0)
                 os.waitpid(pid, 0)
-        print(counts, seen, most >= min(len(os.sched_getaffinity(0)), 2))
+        print(counts, seen, peak >= min(len(os.sched_getaffinity(0)), 2))
     """
     assert python(program, os.environ | {"OPENBLAS_NUM_THREADS": "1"}) == "{1} [] True"
 

@@ -17,7 +17,7 @@ X = np.linspace(-4, 4, 600, dtype=np.float32).reshape(200, 3)
 pytestmark = pytest.mark.usefixtures("scratch_table")
 
 
-def add_row(op, name, **conditions):
+def add_filler(op, name, **conditions):
     op.register(name, **conditions)(lambda problem: lambda x, out: np.copyto(out, len(name)))
 
 
@@ -59,29 +59,29 @@ def test_validate_configure_and_explain_agree():
     assert uk.add.validate(X, X) and uk.add.explain(X, X).chosen == uk.add.configure(X, X).name
 
 
-def test_a_miss_gives_every_row_its_reason():
-    add_row(uk.exp, "absent", when=importable("no_such_package"))
+def test_a_miss_gives_every_implementation_its_reason():
+    add_filler(uk.exp, "absent", when=importable("no_such_package"))
     with uk.use(backends=["local", "portable"]):
         reason = uk.exp.validate(X).reason
-    assert all(row.name in reason for row in uk.exp.implementations())
+    assert all(each.name in reason for each in uk.exp.implementations())
     assert "no_such_package is not installed" in reason and "given float32" in reason
     assert "reference (reference): the policy allows only local, portable" in reason
 
 
 def test_first_match_by_priority_then_registration():
-    add_row(uk.exp, "wrong dtype", when=dtype("float16"), priority=9)
-    add_row(uk.exp, "first")
-    add_row(uk.exp, "second")
+    add_filler(uk.exp, "wrong dtype", when=dtype("float16"), priority=9)
+    add_filler(uk.exp, "first")
+    add_filler(uk.exp, "second")
     assert uk.exp.configure(X).name == "first" and uk.exp(X)[0, 0] == 5
-    add_row(uk.exp, "urgent!", priority=1)
+    add_filler(uk.exp, "urgent!", priority=1)
     assert uk.exp(X)[0, 0] == 7  # the one-shot cache has noticed
     with uk.use(backends=["reference", "local"]):
         assert uk.exp.configure(X).name == "reference" and uk.exp(X)[0, 0] < 1
 
 
 def test_prefer_gives_way_and_when_does_not():
-    add_row(uk.exp, "can", when=size(min=1000))
-    add_row(uk.exp, "worth it", prefer=size(min=700))
+    add_filler(uk.exp, "can", when=size(min=1000))
+    add_filler(uk.exp, "worth it", prefer=size(min=700))
     unknown = uk.TensorInfo((None,), "float32")
     assert uk.exp.configure(np.ones(1000, "f4")).name == "can"
     assert uk.exp.configure(unknown).name == "worth it"
@@ -126,7 +126,7 @@ def test_a_bad_policy_is_refused(policy, cause):
         pass
 
 
-def test_a_failure_in_prepare_names_the_row():
+def test_a_failure_in_prepare_names_the_implementation():
     uk.exp.register("broken")(lambda problem: 1 / 0)
     assert uk.exp.validate(X)
     with pytest.raises(uk.BackendError, match=r"'broken'.*ZeroDivisionError"):
@@ -259,8 +259,8 @@ def test_selectors_combine_print_and_give_reasons():
         dtype("float32") and cpu("neon")
 
 
-def test_a_selector_that_raises_turns_only_its_row_down():
-    add_row(uk.exp, "careless", when=lambda problem: problem.params["missing"])
+def test_a_selector_that_raises_turns_only_its_implementation_down():
+    add_filler(uk.exp, "careless", when=lambda problem: problem.params["missing"])
     why = uk.exp.explain(X)
     assert why.chosen != "careless" and "KeyError: 'missing'" in str(why)
 
@@ -271,7 +271,7 @@ def test_size_refuses_an_empty_range():
 
 
 @pytest.mark.usefixtures("scratch_table")
-def test_a_windowed_row_counts_axes_as_numpy_does():
+def test_a_windowed_implementation_counts_axes_as_numpy_does():
     for axis in (-1, 2):
         uk.exp.register(f"cuts_{axis}")(lambda _, axis=axis: uk.Windowed(print, axes=(axis,)))
     x = np.ones((2, 4), np.float32)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeAlias
 
-from ukernel.core.errors import BackendError, RegistrationError, summary, unknown
+from ukernel.core.errors import RegistrationError, unknown
 from ukernel.core.problem import Problem
 from ukernel.core.toolchain import toolchain
 from ukernel.registry.cases import Accuracy, Case, StatedAccuracy
@@ -68,13 +68,6 @@ class Implementation:
     def accuracy_for(self, problem: Problem) -> Accuracy | None:
         """Its own accuracy on a problem; `None` if it is held to the operator's."""
         return self.accuracy(problem) if callable(self.accuracy) else self.accuracy
-
-
-def failure_in_prepare(
-    implementation: Implementation, problem: Problem, error: Exception
-) -> BackendError:
-    """The error for an exception from the implementation's `prepare`."""
-    return BackendError(f"{implementation.label(problem)} failed in prepare: {summary(error)}")
 
 
 class _HasTable(Protocol):

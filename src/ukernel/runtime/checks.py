@@ -1,16 +1,16 @@
-"""Whether arrays, outputs and windows fit a problem."""
+"""Checks that a caller's inputs, outputs and windows fit a problem. Each raises if they do not."""
 
 import itertools
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ukernel.core import tensors
 from ukernel.core.arrays import as_output, same_elements
-from ukernel.core.dtypes import Array, name_of
+from ukernel.core.dtypes import Array, DType, name_of
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import Shape, TensorInfo
@@ -18,6 +18,8 @@ from ukernel.core.window import Window
 from ukernel.interop.numbers import data_beside
 
 _ADDRESS_SPACE = min(1 << 47, sys.maxsize)
+
+_Value = TypeVar("_Value")
 
 
 def described(value: Array | TensorInfo) -> TensorInfo:
@@ -29,8 +31,8 @@ def described(value: Array | TensorInfo) -> TensorInfo:
     return value
 
 
-def as_data(value: Any) -> Any:
-    """`value`, unless it is only a description."""
+def as_data(value: _Value) -> _Value:
+    """Return `value`, or refuse it if it is only a description."""
     if isinstance(value, TensorInfo):
         raise ValidationError(
             "wanted an array; given a TensorInfo. Pass that to configure, and arrays to the "
@@ -39,19 +41,19 @@ def as_data(value: Any) -> Any:
     return value
 
 
-def writable(value: Any) -> Array:
-    """An `out`, as an array."""
+def writable(value: object) -> Array:
+    """A caller's output as an array that can be written to."""
     return as_output(as_data(value))
 
 
-def as_returned(out: Any) -> Any:
+def as_returned(out: object) -> object:
     """What a call returns once it has written to the caller's `out`."""
     values = listed_outputs(out)
     tensors.note_writes(values)
     return values[0] if len(values) == 1 else out
 
 
-def fit_inputs(problem: Problem, values: Sequence[Any]) -> list[Array]:
+def fit_inputs(problem: Problem, values: Sequence[object]) -> list[Array]:
     """The inputs as arrays of the configured dtypes and shapes."""
     if len(values) != len(problem.inputs):
         raise ValidationError(
@@ -60,15 +62,14 @@ def fit_inputs(problem: Problem, values: Sequence[Any]) -> list[Array]:
         )
     arrays = []
     for position, (info, value) in enumerate(zip(problem.inputs, values, strict=True)):
-        if type(value) is not np.ndarray:
-            value = data_beside(info, as_data(value))
-        if value.dtype is not info.dtype or value.shape != info.shape:
-            require(f"input {position}", info, value.dtype, value.shape)
-        arrays.append(value)
+        array = value if type(value) is np.ndarray else data_beside(info, as_data(value))
+        if array.dtype is not info.dtype or array.shape != info.shape:
+            require(f"input {position}", info, array.dtype, array.shape)
+        arrays.append(array)
     return arrays
 
 
-def fit_outputs(infos: Sequence[TensorInfo], out: Any) -> list[Array]:
+def fit_outputs(infos: Sequence[TensorInfo], out: object) -> list[Array]:
     """`out` as writable arrays that match `infos` and share no element."""
     arrays = [writable(value) for value in listed_outputs(out, len(infos))]
     for info, array in zip(infos, arrays, strict=True):
@@ -83,11 +84,11 @@ def reconcile(inferred: Sequence[TensorInfo], out: Sequence[TensorInfo]) -> tupl
     for info in inferred:
         require_feasible(info)
     if not out:
-        return tuple([_laid_out(info, info.shape, True) for info in inferred])
+        return tuple([_laid_out(info, info.shape, contiguous=True) for info in inferred])
     return tuple(map(_merged, inferred, listed_outputs(tuple(out), len(inferred))))
 
 
-def listed_outputs(out: Any, count: int | None = None) -> Sequence[Any]:
+def listed_outputs(out: object, count: int | None = None) -> Sequence[Any]:
     """`out` as a sequence. Several outputs are given as a tuple."""
     values = out if isinstance(out, tuple) else (out,)
     if count is not None and len(values) != count:
@@ -96,7 +97,7 @@ def listed_outputs(out: Any, count: int | None = None) -> Sequence[Any]:
     return values
 
 
-def require(role: str, info: TensorInfo, dtype: np.dtype[Any], shape: Shape) -> None:
+def require(role: str, info: TensorInfo, dtype: DType, shape: Shape) -> None:
     """Refuse a dtype or shape that `info` does not admit."""
     if name_of(dtype) != info.dtype_name:
         raise ValidationError(f"wanted {info.dtype_name} as {role}; given {name_of(dtype)}")
@@ -116,9 +117,9 @@ def require_feasible(info: TensorInfo) -> None:
 
 
 def fit_window(
-    window: Any, whole: Window, inputs: Sequence[Array], outs: Sequence[Array]
+    window: object, whole: Window, inputs: Sequence[Array], outs: Sequence[Array]
 ) -> Window:
-    """`window`, if it is a part of `whole` that can be run by itself."""
+    """Check that `window` is a part of `whole` that can be run by itself, and return it."""
     if not isinstance(window, Window):
         raise ValidationError(f"wanted a window from kernel.window(...); given {window!r}")
     if len(window.bounds) != len(whole.bounds) or any(
@@ -138,6 +139,7 @@ def fit_window(
 
 
 def _merged(inferred: TensorInfo, given: TensorInfo) -> TensorInfo:
+    """An inferred output, with the sizes and the layout of the one that the caller gave."""
     require("out", inferred, given.dtype, given.shape)
     if given.quant not in (None, inferred.quant):
         raise ValidationError(f"wanted {inferred} as out; given {given}")
@@ -145,7 +147,7 @@ def _merged(inferred: TensorInfo, given: TensorInfo) -> TensorInfo:
     return _laid_out(inferred, shape, given.contiguous)
 
 
-def _laid_out(info: TensorInfo, shape: tuple[int | None, ...], contiguous: bool) -> TensorInfo:
+def _laid_out(info: TensorInfo, shape: Shape, contiguous: bool) -> TensorInfo:
     if (info.shape, info.contiguous) == (shape, contiguous):
         return info
     return TensorInfo(shape, info.dtype, info.quant, contiguous=contiguous)

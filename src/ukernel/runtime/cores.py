@@ -1,4 +1,8 @@
-"""Core dimensions: which axes of each operand a row needs whole, and which are a batch."""
+"""Core dimensions: which axes of each operand an implementation needs whole, and which are a batch.
+
+They are stated as for NumPy's generalized ufuncs. An implementation always finds them last, so this
+module also moves them there from wherever a caller's `axis` has them.
+"""
 
 import dataclasses
 import math
@@ -8,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.forms import as_count, is_integer
@@ -16,7 +21,10 @@ from ukernel.core.strided import Axis, Strided, as_one_dimension
 from ukernel.core.tensor_info import Shape, TensorInfo, broadcast_shape
 
 Dimensions: TypeAlias = tuple[str | int, ...]
+_Size: TypeAlias = int | None
+_Params: TypeAlias = Mapping[str, Any]
 
+_ONE_DIMENSION: Dimensions = ("n",)
 _OPERAND = r"\((?:\w+(?:,\w+)*)?\)"
 _SIGNATURE = re.compile(rf"({_OPERAND}(?:,{_OPERAND})*)->({_OPERAND}(?:,{_OPERAND})*)")
 
@@ -25,8 +33,9 @@ _SIGNATURE = re.compile(rf"({_OPERAND}(?:,{_OPERAND})*)->({_OPERAND}(?:,{_OPERAN
 class Cores:
     """Each operand's core dimensions. With no signature there are none: that is elementwise.
 
-    Where no operand has more than one, the parameter `axis` says where it lies, and may name
-    several axes, or all with `None`. `keepdims` leaves them, of length 1, in outputs without one.
+    Where no operand has more than one core dimension, the parameter `axis` says where it lies. It
+    may be split over several axes, or over all with `None`. `keepdims` leaves those axes, with a
+    length of 1, in the outputs that lack the dimension.
     """
 
     signature: str = ""
@@ -34,17 +43,13 @@ class Cores:
     outputs: tuple[Dimensions, ...] = ()
 
     @classmethod
-    def parse(cls, signature: Any) -> "Cores":
-        """From the signature of a generalized ufunc."""
+    def parse(cls, signature: object) -> "Cores":
+        """Read the signature of a generalized ufunc."""
         match = isinstance(signature, str) and _SIGNATURE.fullmatch("".join(signature.split()))
         if not match:
             raise RegistrationError(f'wanted a signature like "(n),(n)->()"; given {signature!r}')
         inputs, outputs = (
-            tuple(
-                tuple(int(name) if name.isdecimal() else name for name in re.findall(r"\w+", each))
-                for each in re.findall(_OPERAND, side)
-            )
-            for side in match.groups()
+            tuple(map(_parse_operand, re.findall(_OPERAND, side))) for side in match.groups()
         )
         return cls(match[0], inputs, outputs)
 
@@ -56,20 +61,24 @@ class Cores:
     @property
     def is_rowwise(self) -> bool:
         """Whether there is just one core dimension, which any operand has at most once."""
-        return self.takes_axis and len({*sum(self.inputs + self.outputs, ())}) == 1
+        names = {name for operand in self.inputs + self.outputs for name in operand}
+        return self.takes_axis and len(names) == 1
 
     def dimensions(self, inputs: int, outputs: int) -> list[Dimensions]:
-        """Those of each operand, where this many inputs are given."""
+        """The core dimensions of each operand, where this many inputs and outputs are given."""
         return [*self.inputs[:inputs], *self.outputs] or [()] * (inputs + outputs)
 
     def output_shapes(
-        self, inputs: Sequence[TensorInfo], params: Mapping[str, Any], stored: Sequence[Any] = ()
+        self, inputs: Sequence[TensorInfo], params: _Params, stored: Sequence[ArrayLike | None] = ()
     ) -> list[Shape]:
-        """Check the inputs' shapes. `stored` are the values of the optional inputs after them."""
+        """The outputs' shapes, if the inputs' fit the signature.
+
+        `stored` has the values of the optional inputs after these, which were given as parameters.
+        """
         if not self.signature:
             return [broadcast_shape(info.shape for info in inputs)]
-        sizes: dict[str | int, Any] = {}
-        cores: dict[str | int, list[Any]] = {}
+        sizes: dict[str | int, _Size] = {}
+        cores: dict[str | int, list[_Size]] = {}  # the lengths of the axes that hold each dimension
         batches = []
         shapes = [*(x.shape for x in inputs), *(x if x is None else np.shape(x) for x in stored)]
         for position, (names, shape) in enumerate(zip(self.inputs, shapes, strict=True)):
@@ -92,7 +101,7 @@ class Cores:
         return [self._output(names, batch, sizes, cores, params) for names in self.outputs]
 
     def as_prepared(self, problem: Problem) -> Problem:
-        """The problem with its core dimensions last, as rows see it."""
+        """The problem with its core dimensions last, as implementations see it."""
         if not self.takes_axis:
             return problem
         count, params = len(problem.inputs), problem.params
@@ -104,7 +113,7 @@ class Cores:
         )
 
     def moved_last(
-        self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo], params: Mapping[str, Any]
+        self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo], params: _Params
     ) -> tuple[TensorInfo, ...]:
         """The inputs and then the outputs, each with its core dimension as its last axis."""
 
@@ -124,9 +133,9 @@ class Cores:
         )
 
     def moved_back(
-        self, info: TensorInfo, position: int, shape: Shape, params: Mapping[str, Any]
+        self, info: TensorInfo, position: int, shape: Shape, params: _Params
     ) -> TensorInfo:
-        """An output whose core dimension is last, in the `shape` that `output_shapes` gave it."""
+        """Undo `moved_last` for an output. `shape` is the one that `output_shapes` gave it."""
         batch, core = self.split_axes(self.outputs[position], len(shape), params, is_output=True)
         sizes, quant = list(shape), info.quant
         if len(core) == 1 and info.ndim:
@@ -136,7 +145,7 @@ class Cores:
         return TensorInfo(sizes, info.dtype, quant)
 
     def batch_axes(self, problem: Problem) -> list[int]:
-        """Those of the first output."""
+        """The axes of the first output that are its batch."""
         names = self.outputs[0] if self.outputs else ()
         return self.split_axes(names, problem.output.ndim, problem.params, is_output=True)[0]
 
@@ -149,25 +158,25 @@ class Cores:
         return tuple(sizes)
 
     def arrange(
-        self, inputs: Sequence[Strided], outputs: Sequence[Strided], params: Mapping[str, Any]
+        self, inputs: Sequence[Strided], outputs: Sequence[Strided], params: _Params
     ) -> list[Strided]:
         """The operands with one batch shape, and then their core dimensions."""
         if not self.signature:
             shape = outputs[0].shape or (1,)
             return [x.broadcast_to(shape) for x in (*inputs, *outputs)]
-        arranged = []
-        for position, names in enumerate(self.dimensions(len(inputs), len(outputs))):
-            array = [*inputs, *outputs][position]
-            batch, core = self.split_axes(names, array.ndim, params, position >= len(inputs))
-            axes = [Axis(array.shape[axis], (array.strides[axis],)) for axis in core]
-            line = axes[-1].length if len(axes) > len(names) else 0
-            if len(axes) != len(names):
-                axes = as_one_dimension(axes, array.itemsize)
-            arranged.append((array.with_axes(batch), axes, len(axes) > len(names), line))
-        shape = arranged[len(inputs)][0].shape
-        return [_with_core(batch.broadcast_to(shape), *core) for batch, *core in arranged]
+        arrays, dimensions = [*inputs, *outputs], self.dimensions(len(inputs), len(outputs))
+        splits = [
+            self.split_axes(names, array.ndim, params, is_output=position >= len(inputs))
+            for position, (array, names) in enumerate(zip(arrays, dimensions, strict=True))
+        ]
+        output_batch, _ = splits[len(inputs)]
+        shape = tuple([outputs[0].shape[axis] for axis in output_batch])
+        return [
+            _with_core(array.with_axes(batch).broadcast_to(shape), array, core, len(names))
+            for array, names, (batch, core) in zip(arrays, dimensions, splits, strict=True)
+        ]
 
-    def axis_keys(self, ndims: Sequence[int], params: Mapping[str, Any]) -> list[list[Hashable]]:
+    def axis_keys(self, ndims: Sequence[int], params: _Params) -> list[list[Hashable]]:
         """For each input, a key per axis, such that axes with one key meet each other."""
         keys: list[list[Hashable]] = []
         for names, ndim in zip(self.dimensions(len(ndims), 0), ndims, strict=False):
@@ -178,7 +187,7 @@ class Cores:
             keys.append([found.get(axis, (names, axis - ndim)) for axis in range(ndim)])
         return keys
 
-    def _axes(self, names: Dimensions, ndim: int, params: Mapping[str, Any]) -> list[int] | None:
+    def _axes(self, names: Dimensions, ndim: int, params: _Params) -> list[int] | None:
         """The axes that hold these dimensions; `None` if the operand has too few."""
         axis = params.get("axis", -1) if self.takes_axis else -1
         if not names or axis == -1:
@@ -195,41 +204,43 @@ class Cores:
         return axes
 
     def split_axes(
-        self, names: Dimensions, ndim: int, params: Mapping[str, Any], is_output: bool
+        self, names: Dimensions, ndim: int, params: _Params, is_output: bool
     ) -> tuple[list[int], list[int]]:
         """An operand's batch axes and core axes. Axes that `keepdims` left are in neither."""
         is_kept = is_output and not names and self.takes_axis and params.get("keepdims")
-        axes = self._axes(("kept",) if is_kept else names, ndim, params) or []
+        axes = self._axes(_ONE_DIMENSION if is_kept else names, ndim, params) or []
         return [axis for axis in range(ndim) if axis not in axes], [] if is_kept else axes
 
-    def _sizes(self, names: Dimensions, core: Sequence[Any]) -> list[Any]:
-        """The dimensions' sizes. One dimension may be spread over any number of axes."""
+    def _sizes(self, names: Dimensions, core: Sequence[_Size]) -> list[_Size]:
+        """The dimensions' sizes. One dimension may be split over any number of axes."""
         if len(core) == len(names):
             return list(core)
-        return [None if any(size is None for size in core) else math.prod(core)]
+        known = [size for size in core if size is not None]
+        return [math.prod(known) if len(known) == len(core) else None]
 
     def _output(
         self,
         names: Dimensions,
         batch: Shape,
-        sizes: Mapping[str | int, Any],
-        cores: Mapping[str | int, list[Any]],
-        params: Mapping[str, Any],
+        sizes: Mapping[str | int, _Size],
+        cores: Mapping[str | int, list[_Size]],
+        params: _Params,
     ) -> Shape:
+        """The shape of an output that has these core dimensions, placed where `axis` says."""
         core = [sizes[name] if name in sizes else _stated(name, params) for name in names]
         if not self.takes_axis:
             return (*batch, *core)
-        spread = cores.get(names[0]) if names else next(iter(cores.values()))
         if not names:
-            core = [1] * len(spread or ()) if params.get("keepdims") else []
-        elif spread is not None and len(spread) != 1:
-            core = spread
+            reduced = next(iter(cores.values()))
+            core = [1] * len(reduced) if params.get("keepdims") else []
+        elif names[0] in cores and len(cores[names[0]]) != 1:  # the inputs have it split
+            core = cores[names[0]]
         elif isinstance(params.get("axis"), tuple) and len(params["axis"]) != 1:
             raise ValidationError(f"wanted one axis; given axis={params['axis']}")
         if not core:
             return batch
         shape = list(batch)
-        axes = self._axes(("placed",), len(batch) + len(core), params)
+        axes = self._axes(_ONE_DIMENSION, len(batch) + len(core), params)
         for axis, size in zip(axes or (), core, strict=True):
             shape.insert(axis, size)
         return tuple(shape)
@@ -239,37 +250,44 @@ class Cores:
         return ValidationError(f"wanted shapes that fit {self.signature}; given {given}")
 
 
-def as_axis(value: Any) -> int | tuple[int, ...] | None:
+def as_axis(value: object) -> int | tuple[int, ...] | None:
     """The normal form of `axis`."""
-    axes = value if isinstance(value, tuple | list) else [] if value is None else [value]
-    if not all(map(is_integer, axes)):
-        raise ValidationError(f"axis must be an integer, a tuple of them or None; given {value!r}")
     if value is None:
         return None
+    axes: Sequence[Any] = value if isinstance(value, tuple | list) else [value]
+    if not all(map(is_integer, axes)):
+        raise ValidationError(f"axis must be an integer, a tuple of them or None; given {value!r}")
     return int(axes[0]) if len(axes) == 1 else tuple(map(int, axes))
 
 
-def _agree(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    """Whether two spreads of one dimension over as many axes have the same lengths."""
+def _parse_operand(text: str) -> Dimensions:
+    return tuple(int(name) if name.isdecimal() else name for name in re.findall(r"\w+", text))
+
+
+def _agree(first: Sequence[_Size], second: Sequence[_Size]) -> bool:
+    """Whether two operands that split one dimension over as many axes have the same lengths."""
     if len(first) != len(second) or len(first) == 1:
         return True
     return all(a is None or b is None or a == b for a, b in zip(first, second, strict=True))
 
 
-def _stated(name: str | int, params: Mapping[str, Any]) -> int | None:
+def _stated(name: str | int, params: _Params) -> int | None:
     """The size of a dimension that no input has: a number, or the parameter of that name."""
     size = name if isinstance(name, int) else params.get(name)
     return None if size is None else as_count(str(name), size)
 
 
-def _with_core(batch: Strided, core: Any, has_split_core: Any, line: Any) -> Strided:
-    shape = (*batch.shape, *(axis.length for axis in core))
-    strides = (*batch.strides, *(axis.strides[0] for axis in core))
+def _with_core(batch: Strided, array: Strided, core: Sequence[int], dimensions: int) -> Strided:
+    """`batch`, followed by the `core` axes of `array`, which hold this many dimensions."""
+    axes = [Axis(array.shape[axis], (array.strides[axis],)) for axis in core]
+    line = axes[-1].length if len(axes) > dimensions else 0
+    if len(axes) != dimensions:
+        axes = as_one_dimension(axes, array.itemsize)
     return dataclasses.replace(
         batch,
-        shape=shape,
-        strides=strides,
-        core=len(core),
-        has_split_core=has_split_core,
+        shape=(*batch.shape, *(axis.length for axis in axes)),
+        strides=(*batch.strides, *(axis.strides[0] for axis in axes)),
+        core=len(axes),
+        has_split_core=len(axes) > dimensions,
         line=line,
     )

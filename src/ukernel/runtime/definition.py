@@ -1,4 +1,4 @@
-"""What an operator means, apart from any row: its arguments, its outputs and how it is tested."""
+"""What an operator means, whatever implements it: its arguments, its outputs and its tests."""
 
 import array
 import copy
@@ -24,22 +24,26 @@ from ukernel.registry.implementations import Condition, Prepare
 from ukernel.runtime import checks
 from ukernel.runtime.cores import Cores
 
-Infer: TypeAlias = Callable[..., Any]
-Forms: TypeAlias = Mapping[str, Callable[[Any], Any]]
+#: Parameters by name. Only the operator's own functions know what kinds of value they have.
+Params: TypeAlias = Mapping[str, Any]
+Infer: TypeAlias = Callable[..., object]
+Forms: TypeAlias = Mapping[str, Callable[[Any], object]]
+Normalise: TypeAlias = Callable[..., dict[str, Any]]
 AxisKeys: TypeAlias = Callable[..., Sequence[Sequence[Hashable]]]
-AsNumbers: TypeAlias = Callable[[Mapping[str, Any]], tuple[Sequence[Any], Hashable]]
-Widens: TypeAlias = Callable[[TensorInfo, Mapping[str, Any]], Sequence[str]]
+AsNumbers: TypeAlias = Callable[[Params], tuple[Sequence[object], Hashable]]
+Widens: TypeAlias = Callable[[TensorInfo, Params], Sequence[str]]
 
 
 @dataclass(frozen=True)
 class Definition:
-    """`uk.operator` documents the fields. With no `cores`, rows get whole arrays as they are.
+    """`uk.operator` documents most of the fields. These are the others:
 
-    `optional` names the inputs that may be left out, or given as parameters. With `adds_axis`,
-    callers may give an `axis` that the function itself does not take.
-
-    `as_numbers(keywords)` takes out of a one-shot call the parameters that a row might read as
-    data, if they are valid. It gives their numbers, and a key for all else about the keywords.
+    - `cores` has the core dimensions. With `None`, implementations get whole arrays as they are.
+    - `optional` names the inputs that may be left out, or given as parameters.
+    - With `adds_axis`, callers may give an `axis` that the function itself does not take.
+    - `forms` and `normalise` are the two forms of `params=`.
+    - `as_numbers(keywords)` finds the parameters of a one-shot call that an implementation might
+      read as data, if they are valid. It returns their numbers, and a key for the other keywords.
     """
 
     infer: Infer
@@ -51,25 +55,29 @@ class Definition:
     optional: tuple[str, ...] = ()
     adds_axis: bool = False
     forms: Forms = field(default_factory=dict)
-    normalise: Callable[..., dict[str, Any]] | None = None
+    normalise: Normalise | None = None
     new: Mapping[str, Condition] | None = None
     numbers: Literal["beside", "numpy"] = "beside"
     widens: Widens | None = None
     scalars: bool = False
+    blocks: bool = False
     axis_keys: AxisKeys | None = None
     as_numbers: AsNumbers | None = None
 
-    def normalised(self, params: Mapping[str, Any], are_kept: bool) -> dict[str, Any]:
-        """Parameters in the one form that selectors, rows and caches read."""
+    def normalised(self, params: Params, are_kept: bool) -> dict[str, Any]:
+        """Parameters in the one form that selectors, implementations and caches read.
+
+        If they `are_kept` beyond this call, arrays among them are copied.
+        """
         params = {name: _parameter(value, are_kept) for name, value in params.items()}
         for name, form in self.forms.items():
             if name in params:
                 params[name] = normal_form(form, params[name], params)
         return self.normalise(**params) if self.normalise else params
 
-    def read(self, values: Sequence[Any]) -> list[Any]:
+    def read(self, values: Sequence[object]) -> list[Any]:
         """Each input as an array, a description, or `Numbers` that await a dtype."""
-        read = []
+        read: list[object] = []
         for value in values:
             if type(value) not in (np.ndarray, TensorInfo):
                 numbers = Numbers.of(value) if self.numbers == "beside" else None
@@ -77,7 +85,7 @@ class Definition:
             read.append(value)
         return read
 
-    def describe(self, values: Sequence[Any], params: Mapping[str, Any]) -> tuple[TensorInfo, ...]:
+    def describe(self, values: Sequence[object], params: Params) -> tuple[TensorInfo, ...]:
         """The inputs' descriptions. Python numbers take the dtype of the `model_among` them."""
         read = [x if isinstance(x, Numbers) else checks.described(x) for x in self.read(values)]
         model = model_among(x for x in read if isinstance(x, TensorInfo))
@@ -87,9 +95,10 @@ class Definition:
             model = TensorInfo((), np.result_type(*kinds or ["float64"]))
         return tuple(x.beside(model, wider) if isinstance(x, Numbers) else x for x in read)
 
-    def require_aligned(self, values: Sequence[Any], out: Any, params: Mapping[str, Any]) -> None:
+    def require_aligned(self, values: Sequence[object], out: object, params: Params) -> None:
         """Refuse labelled arrays that their own library would pair in another way."""
-        outputs = checks.listed_outputs(out) if self.cores and not self.cores.signature else []
+        is_elementwise = self.cores is not None and not self.cores.signature
+        outputs = checks.listed_outputs(out) if is_elementwise else []
         operands = [*values, *(params.get(name) for name in self._left_out(values)), *outputs]
         if sum(is_labelled_class(type(value)) for value in operands) < 2:  # type: ignore[arg-type]
             return
@@ -100,10 +109,10 @@ class Definition:
             require_aligned(zip(operands, self.axis_keys(*ndims), strict=True))
 
     def outputs(
-        self, inputs: Sequence[TensorInfo], out: Sequence[TensorInfo], params: Mapping[str, Any]
+        self, inputs: Sequence[TensorInfo], out: Sequence[TensorInfo], params: Params
     ) -> tuple[TensorInfo, ...]:
         """The outputs for these inputs, checked against `out` and given its layout."""
-        if "block" not in (self.new or ()):
+        if not self.blocks and "block" not in (self.new or ()):
             _refuse_blocks([*inputs, *out])
         shapes: Sequence[Shape] = ()
         if self.cores and self.cores.signature:
@@ -115,7 +124,7 @@ class Definition:
             inferred = self._inferred(inputs, out, params)
         if self.cores and not shapes and not all(isinstance(x, TensorInfo) for x in inferred):
             shapes = self.cores.output_shapes(inputs, params) * len(inferred)
-        if len(inferred) == 1:
+        if len(inferred) == 1:  # one dtype stands for all the outputs of a signature
             inferred *= max(len(shapes), 1)
         if shapes and len(shapes) == len(inferred):
             inferred = list(map(_with_shape, inferred, shapes))
@@ -124,7 +133,7 @@ class Definition:
         outputs = checks.reconcile(inferred, out)
         if any(x.size is None for x in outputs) and all(x.size is not None for x in inputs):
             raise ValidationError(
-                f"the inputs do not settle the size of {' and '.join(map(str, outputs))}; give "
+                f"the inputs do not determine the size of {' and '.join(map(str, outputs))}; give "
                 "out=, or use uk.dispatch for a result whose size depends on the data"
             )
         return outputs
@@ -136,16 +145,19 @@ class Definition:
         problem = self.cores.as_prepared(problem)
         return replace(problem, params=self._declared(problem.params))
 
-    def _left_out(self, values: Sequence[Any]) -> Sequence[str]:
+    def _left_out(self, values: Sequence[object]) -> Sequence[str]:
         """The optional inputs that come after these, and so may be among the parameters."""
-        declared = len(self.cores.inputs) if self.cores else 0
-        return self.optional[len(self.optional) + len(values) - declared :] if declared else ()
+        if not (self.cores and self.cores.inputs):
+            return ()
+        required = len(self.cores.inputs) - len(self.optional)
+        return self.optional[len(values) - required :]
 
-    def _declared(self, params: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _declared(self, params: Params) -> Params:
+        """The parameters that the operator's function itself takes."""
         return {k: v for k, v in params.items() if k != "axis"} if self.adds_axis else params
 
     def _inferred(
-        self, inputs: Sequence[TensorInfo], out: Sequence[TensorInfo], params: Mapping[str, Any]
+        self, inputs: Sequence[TensorInfo], out: Sequence[TensorInfo], params: Params
     ) -> list[Any]:
         extra = {"out": out[0] if out else None} if "out" in self._infer_arguments else {}
         try:
@@ -161,7 +173,7 @@ class Definition:
         self,
         inputs: Sequence[TensorInfo],
         out: Sequence[TensorInfo],
-        params: Mapping[str, Any],
+        params: Params,
         shapes: Sequence[Shape],
     ) -> list[Any]:
         """An `infer` that is not told of `axis` must find the core dimension last."""
@@ -206,9 +218,11 @@ def _with_shape(inferred: Any, shape: Shape) -> TensorInfo:
     return TensorInfo(sizes, inferred.dtype, inferred.quant)
 
 
-def _parameter(value: Any, is_kept: bool, depth: int = 0) -> Any:
-    """Anything like an array, as an array. What is kept must not change with the caller's."""
-    if type(value) in (list, tuple) and depth <= MAX_AXES:  # a list can hold itself
+def _parameter(value: object, is_kept: bool, depth: int = 0) -> object:
+    """Turn anything like an array into a read-only one. It is copied if it is to be kept."""
+    if (
+        type(value) is list or type(value) is tuple
+    ) and depth <= MAX_AXES:  # a list can hold itself
         return type(value)(_parameter(item, is_kept, depth + 1) for item in value)
     if isinstance(value, dict):
         return copy.deepcopy(value) if is_kept else value

@@ -1,16 +1,21 @@
-"""An operator, and its lifecycle: validate, configure, explain, call."""
+"""An operator, and its lifecycle: validate, configure, explain and call.
+
+The operator turns a caller's arguments into a `Problem`, selects an implementation for it, and has
+an `Execution` build the kernel. `oneshot.py` describes the caches that a plain call goes through.
+"""
 
 import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar, overload
 
 import numpy as np
 
 from ukernel.core import tensors
 from ukernel.core.arrays import as_output
 from ukernel.core.cpu import Cpu
+from ukernel.core.dtypes import Array
 from ukernel.core.errors import Status, ValidationError
 from ukernel.core.parameters import Parameters, outlined
 from ukernel.core.problem import Problem
@@ -32,6 +37,8 @@ from ukernel.runtime.signature import Signature
 
 P = ParamSpec("P")
 R = TypeVar("R")
+#: A caller's keywords. Only the operator's own functions know what kinds of value they have.
+_Keywords: TypeAlias = dict[str, Any]
 
 # Every call reads these, so they are spared a lookup in their modules.
 _frozen, _layout = oneshot.frozen, oneshot.layout
@@ -39,13 +46,14 @@ _ARRAYS = frozenset({np.ndarray})
 
 
 class Symbolic:
-    """A stand-in for an array. An operator that is called on one lets it decide the result."""
+    """A proxy for an array, as a tracer has. An operator that is given one calls its `apply`."""
 
     __slots__ = ()
 
     def apply(
-        self, operator: "Operator[..., Any]", args: Sequence[Any], out: Any, kw: dict[str, Any]
-    ) -> Any:
+        self, operator: "Operator[..., Any]", args: Sequence[object], out: object, kw: _Keywords
+    ) -> object:
+        """The result of calling the operator with these arguments."""
         raise NotImplementedError
 
 
@@ -53,8 +61,8 @@ class Operator(Selectable, Generic[P, R]):
     """A function on arrays that has several implementations, and picks among them.
 
     `validate`, `configure` and `explain` take the same arguments: arrays or `TensorInfo`s, the
-    operator's parameters, `out=`, and `kernel="name"` to pin one row. Calling the operator
-    configures, through a cache, and runs.
+    operator's parameters, `out=`, and `kernel="name"` to pin one implementation. Calling the
+    operator configures, through a cache, and runs.
     """
 
     def __init__(self, name: str, function: Callable[P, R], definition: Definition) -> None:
@@ -70,14 +78,17 @@ class Operator(Selectable, Generic[P, R]):
     @overload
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
     @overload
-    def __call__(self, *args: Any, out: Any, kernel: str | None = None, **kw: Any) -> R: ...
+    def __call__(
+        self, *args: object, out: object, kernel: str | None = None, **kw: object
+    ) -> R: ...
     @overload
-    def __call__(self, *args: Any, kernel: str | None, **kw: Any) -> R: ...
-    def __call__(self, *args: Any, out: Any = None, **kw: Any) -> Any:
-        """Configure (through a bounded cache) and run."""
+    def __call__(self, *args: object, kernel: str | None, **kw: object) -> R: ...
+    def __call__(self, *args: object, out: object = None, **kw: object) -> object:
+        """Configure, through a bounded cache, and run."""
+        # The commonest call is like the last one, and has no keywords.
         policy, calls = current_policy(), self.calls
-        was_under, version, attempt = calls.latest
-        if not kw and was_under is policy and version == TABLE.version:
+        last_policy, last_version, attempt = calls.latest
+        if not kw and last_policy is policy and last_version == TABLE.version:
             result = attempt(*args, out=out)
             if result is not None:
                 return result
@@ -93,21 +104,21 @@ class Operator(Selectable, Generic[P, R]):
                 return result
             if (result := tensors.attempt(attempt, arguments, out)) is not None:
                 return result
-            if (
-                not kw
-                and _ARRAYS.issuperset(map(type, inputs))
-                and (out is None or type(out) in _ARRAYS)
-            ):
-                choice = calls.choice_for(self._call_of(policy, inputs, out, kw))
-                if choice and choice.recheck:  # no record can ask a predicate
+            # No record can ask a predicate. A kernel that depends on one is the next quickest way.
+            is_plain = not kw and _ARRAYS.issuperset(map(type, inputs))
+            if is_plain and (out is None or type(out) in _ARRAYS):
+                kept = calls.choice_for(self._call_of(policy, inputs, out, kw))
+                if kept and kept.recheck:
                     try:
-                        return choice.kernel.run(*inputs, out=out)
+                        return kept.kernel.run(*inputs, out=out)
                     except BuildError as failure:
-                        choice.selection.fall_back(failure)
+                        kept.selection.fall_back(failure)
         return self._call(key, inputs, numbers, out, kw)
 
     @tensors.untraced
-    def validate(self, *args: Any, out: Any = None, kernel: str | None = None, **kw: Any) -> Status:
+    def validate(
+        self, *args: object, out: object = None, kernel: str | None = None, **kw: object
+    ) -> Status:
         """Whether `configure` would succeed, and if not, why. Builds nothing."""
         try:
             return self._select(args, out, kernel, kw).status()
@@ -116,28 +127,30 @@ class Operator(Selectable, Generic[P, R]):
 
     @tensors.untraced
     def configure(
-        self, *args: Any, out: Any = None, kernel: str | None = None, **kw: Any
+        self, *args: object, out: object = None, kernel: str | None = None, **kw: object
     ) -> Kernel:
-        """Choose the first row that matches, and build its tables and code."""
+        """Choose the first implementation that matches, and build its tables and code."""
         return self._choose(args, out, kernel, kw).kernel
 
     @tensors.untraced
     def explain(
         self,
-        *args: Any,
-        out: Any = None,
+        *args: object,
+        out: object = None,
         kernel: str | None = None,
         cpu: Cpu | None = None,
-        **kw: Any,
+        **kw: object,
     ) -> Explanation:
-        """Every row's verdict and reason, for this machine or for `cpu`."""
+        """Every implementation's verdict and reason, for this machine or for `cpu`."""
         try:
             return self.explained(self._select(args, out, kernel, kw, cpu))
         except ValidationError as error:
             return Explanation(self.name, None, reason=str(error))
 
     @tensors.untraced
-    def problem(self, *args: Any, out: Any = None, cpu: Cpu | None = None, **kw: Any) -> Problem:
+    def problem(
+        self, *args: object, out: object = None, cpu: Cpu | None = None, **kw: object
+    ) -> Problem:
         """The validated problem that these arguments describe."""
         return self._problem(args, out, kw, current_policy().cpu(cpu), keeps_params=True)
 
@@ -152,17 +165,17 @@ class Operator(Selectable, Generic[P, R]):
         return self.cores.input_sizes(problem)
 
     def as_it_is_now(self) -> "Operator[..., Any]":
-        """What stands for this in a copy of a kernel, where it is another operator's parameter."""
+        """The operator that a copy of a kernel is to have, where this one is a parameter."""
         return self
 
     def __repr__(self) -> str:
         bare = [a.replace(annotation=a.empty) for a in self.__signature__.parameters.values()]
         return f"<operator {self.name}{inspect.Signature(bare)}>"
 
-    def _signature_of(self, name: str, function: Callable[..., Any]) -> Signature:
+    def _signature_of(self, name: str, function: Callable[..., object]) -> Signature:
         return Signature(name, function, self.definition.inputs, self.definition.adds_axis)
 
-    def _prepare_from(self, function: Callable[..., Any]) -> Prepare:
+    def _prepare_from(self, function: Callable[..., object]) -> Prepare:
         return lambda problem: Returning(functools.partial(function, **problem.params))
 
     def _rebuilding(self) -> Recipe:
@@ -176,7 +189,12 @@ class Operator(Selectable, Generic[P, R]):
             raise type(error)(f"{self.name}: {error}") from error.__cause__
 
     def _problem(
-        self, args: Sequence[Any], out: Any, kw: Mapping[str, Any], cpu: Cpu, keeps_params: bool
+        self,
+        args: Sequence[object],
+        out: object,
+        kw: Mapping[str, object],
+        cpu: Cpu,
+        keeps_params: bool,
     ) -> Problem:
         with self._named_in_errors():
             values, given = self.signature.bind(args, kw)
@@ -187,7 +205,7 @@ class Operator(Selectable, Generic[P, R]):
             return problem
 
     def _describe(
-        self, values: Sequence[Any], out: Sequence[TensorInfo], params: dict[str, Any], cpu: Cpu
+        self, values: Sequence[object], out: Sequence[TensorInfo], params: _Keywords, cpu: Cpu
     ) -> Problem:
         definition = self.definition
         inputs = definition.describe(values, params)
@@ -198,10 +216,10 @@ class Operator(Selectable, Generic[P, R]):
 
     def _select(
         self,
-        args: Sequence[Any],
-        out: Any,
+        args: Sequence[object],
+        out: object,
         pin: str | None,
-        kw: Mapping[str, Any],
+        kw: Mapping[str, object],
         board: Cpu | None = None,
         keeps_params: bool = False,
     ) -> Selection:
@@ -211,10 +229,10 @@ class Operator(Selectable, Generic[P, R]):
 
     def _choose(
         self,
-        args: Sequence[Any],
-        out: Any,
+        args: Sequence[object],
+        out: object,
         pin: str | None,
-        kw: Mapping[str, Any],
+        kw: Mapping[str, object],
         is_one_shot: bool = False,
     ) -> oneshot.KeptKernel:
         """Select and build. If an installed backend's implementation fails, the next is tried."""
@@ -230,33 +248,34 @@ class Operator(Selectable, Generic[P, R]):
     def _build(
         self,
         selection: Selection,
-        args: Sequence[Any],
-        out: Any,
+        args: Sequence[object],
+        out: object,
         pin: str | None,
         is_one_shot: bool,
     ) -> Kernel:
         problem, chosen = selection.problem, selection.chosen()
         selection.log()
         params = outlined(problem.params).items()
-        kept = {name: x.as_it_is_now() for name, x in params if isinstance(x, Operator)}
-        reduced = _configure, (self, problem.inputs, problem.outputs, problem.params, kept, pin)
+        operators = {name: x.as_it_is_now() for name, x in params if isinstance(x, Operator)}
+        arguments = self, problem.inputs, problem.outputs, problem.params, operators, pin
         definition, threads = self.definition_for(problem), current_policy().threads
         label = watching.Label(selection, is_one_shot)
         with (
             watching.compiling(label),
             building(chosen, problem, "its plan", passing=(ValidationError,)),
         ):
-            execution = Execution(definition, selection, threads, reduced, label)
+            execution = Execution(definition, selection, threads, (_configure, arguments), label)
             if not is_one_shot:
                 execution.precompile(args, out)
         return Kernel(chosen.name, chosen.backend, problem, execution)
 
     def _keyed(
-        self, policy: Policy, args: Sequence[Any], kw: dict[str, Any]
-    ) -> tuple[Hashable, Sequence[Any], Sequence[Any], dict[str, Any]]:
-        """The key of a call's records, its inputs, the numbers that follow them, and its keywords.
+        self, policy: Policy, args: Sequence[object], kw: _Keywords
+    ) -> tuple[Hashable, Sequence[object], Sequence[object], _Keywords]:
+        """Split a call into the key of its records, its inputs, numbers, and its keywords.
 
-        The key is `None` if no record could tell this call's parameters from another's.
+        The numbers are the parameters that a record reads as data, after the inputs. The key is
+        `None` if no record could tell this call's parameters from another's.
         """
         inputs = args
         if len(args) != self.signature.plain_count:
@@ -284,12 +303,12 @@ class Operator(Selectable, Generic[P, R]):
     def _call(
         self,
         key: Hashable,
-        values: Sequence[Any],
-        numbers: Sequence[Any],
-        out: Any,
-        kw: dict[str, Any],
-    ) -> Any:
-        """A one-shot call that no record fits as it stands."""
+        values: Sequence[object],
+        numbers: Sequence[object],
+        out: object,
+        kw: _Keywords,
+    ) -> object:
+        """A one-shot call that missed the fast path. Convert its arguments, run, and record it."""
         kw, policy = dict(kw), current_policy()
         pin = kw.pop("kernel", None)
         for value in (*values, *kw.values()):
@@ -310,29 +329,34 @@ class Operator(Selectable, Generic[P, R]):
         if records and (result := records.attempt(*plain, *numbers, out=given)) is not None:
             return result if out is None else checks.as_returned(out)
 
-        choice = self._kept_choice(read, given, pin, kw, policy)
+        kept = self._kept_kernel(read, given, pin, kw, policy)
         try:
-            result = choice.kernel.run(*read, out=out)
+            result = kept.kernel.run(*read, out=out)
         except BuildError as failure:  # a one-shot kernel's plan is traced at its first run
-            choice.selection.fall_back(failure)
+            kept.selection.fall_back(failure)
             return self._call(None, values, numbers, out, kw | {"kernel": pin})
         if records is None and key is not None:
             self.calls.make_room_for(key)
-        elif records and choice.is_worth_recording(plain, outputs) and records.has_room():
+        elif records and kept.is_worth_recording(plain, outputs) and records.has_room():
             select = functools.partial(self.select, policy=policy, pin=pin)
-            scope = oneshot.scope_for(choice, self.definition, select, numbers)
+            scope = oneshot.scope_for(kept, self.definition, select, numbers)
             try:
-                record = choice.kernel.execution.record(plain, outputs, scope)
+                record = kept.kernel.execution.record(plain, outputs, scope)
             except BuildError as failure:  # its plan works, but not for sizes that are left open
                 if not failure.implementation.is_installed:
                     raise
                 record = None
-            choice.defies_recording = record is None or not records.add(record)
-        choice.was_used = True
+            kept.defies_recording = record is None or not records.add(record)
+        kept.was_used = True
         return result
 
-    def _kept_choice(
-        self, read: Sequence[Any], out: Any, pin: Any, kw: dict[str, Any], policy: Policy
+    def _kept_kernel(
+        self,
+        read: Sequence[Array | Numbers],
+        out: object,
+        pin: str | None,
+        kw: _Keywords,
+        policy: Policy,
     ) -> oneshot.KeptKernel:
         TABLE.load(policy.admits)
         try:
@@ -342,28 +366,36 @@ class Operator(Selectable, Generic[P, R]):
         if self.definition.widens and Numbers in map(type, read):  # the dtype depends on the value
             with self._named_in_errors():
                 call += self.definition.describe(read, self.signature.defaults | kw)
-        if (choice := self.calls.choice_for(call)) is None:
-            choice = self._choose(read, out, pin, kw, is_one_shot=True)
-            self.calls.keep(choice, call)
-        return choice
+        if (kept := self.calls.choice_for(call)) is None:
+            kept = self._choose(read, out, pin, kw, is_one_shot=True)
+            self.calls.keep(kept, call)
+        return kept
 
     @staticmethod
-    def _call_of(policy: Policy, read: Sequence[Any], out: Any, kw: Mapping[str, Any]) -> list[Any]:
+    def _call_of(
+        policy: Policy, read: Sequence[Any], out: object, kw: Mapping[str, object]
+    ) -> list[object]:
         """All that a kernel depends on, with what is likeliest to differ first."""
-        call = [*map(_layout, read), policy, TABLE.version]
+        call: list[object] = [*map(_layout, read), policy, TABLE.version]
         if out is not None:
             call += map(_layout, out if type(out) is tuple else (out,))
         return [*call, *kw, *map(_frozen, kw.values())] if kw else call
 
 
-def _describe_outputs(out: Any) -> list[TensorInfo]:
+def _describe_outputs(out: object) -> list[TensorInfo]:
     values = () if out is None else checks.listed_outputs(out)
     if out is not None and not values:
         raise ValidationError("wanted an array as out; given an empty tuple")
-    return [checks.described(v if isinstance(v, TensorInfo) else as_output(v)) for v in values]
+    return [checks.described(x if isinstance(x, TensorInfo) else as_output(x)) for x in values]
 
 
 def _configure(
-    operator: Operator[..., Any], inputs: Any, out: Any, params: Any, kept: Any, pin: Any
-) -> Any:
-    return operator.configure(*inputs, out=out, kernel=pin, **{**params, **kept})
+    operator: Operator[..., Any],
+    inputs: Sequence[TensorInfo],
+    out: tuple[TensorInfo, ...],
+    params: Mapping[str, object],
+    operators: Mapping[str, Operator[..., Any]],
+    pin: str | None,
+) -> Kernel:
+    """Unpickle a kernel. The `operators` replace the parameters of their names."""
+    return operator.configure(*inputs, out=out, kernel=pin, **{**params, **operators})

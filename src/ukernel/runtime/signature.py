@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from ukernel.core.errors import RegistrationError, ValidationError, unknown
 
@@ -20,7 +19,7 @@ class Signature:
     def __init__(
         self,
         name: str,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         inputs: int | None = None,
         adds_axis: bool = False,
     ) -> None:
@@ -47,43 +46,41 @@ class Signature:
                 f"{name} needs {inputs} positional arguments for its inputs, each with no "
                 f"default or None; it has {self.python}"
             )
-        self._promoted = self.optional if inputs is not None else []
+        # Where the number of inputs is stated, an optional one is an input even by keyword.
+        self._inputs_by_keyword = self.optional if inputs is not None else []
         #: With this many positional arguments, a one-shot call needs no `split`.
-        self.plain_count = None if self._promoted else len(self.inputs)
+        self.plain_count = None if self._inputs_by_keyword else len(self.inputs)
         self._added = ["axis"] if adds_axis else []
         self.defaults |= dict.fromkeys(self._added, -1)
         self.parameters = [a.name for a in arguments if a.name not in self.inputs] + self._added
 
     def bind(
-        self, arguments: Sequence[Any], keywords: Mapping[str, Any]
-    ) -> tuple[list[Any], dict[str, Any]]:
+        self, arguments: Sequence[object], keywords: Mapping[str, object]
+    ) -> tuple[list[object], dict[str, object]]:
         """The inputs, and every parameter's value."""
         values = self.defaults | self._by_name(arguments, keywords)
         if missing := [name for name in self.python.parameters if name not in values]:
             example = ", ".join(f"{name}=..." for name in missing)
             raise ValidationError(f"wanted a value for {' and '.join(missing)}; give {example}")
         inputs = [values.pop(name) for name in self.inputs]
-        for name in self.optional[: max(len(arguments) - len(inputs), 0)]:
+        for name in self._optional_by_position(arguments):
             if values[name] is None:
                 break
             inputs.append(values.pop(name))
         return inputs, {name: values[name] for name in self.parameters if name in values}
 
     def split(
-        self, arguments: Sequence[Any], keywords: dict[str, Any]
-    ) -> tuple[Sequence[Any], dict[str, Any]]:
-        """The inputs and the other keywords of a one-shot call, with no defaults.
-
-        Optional inputs that are declared as such count as inputs by keyword too.
-        """
+        self, arguments: Sequence[object], keywords: dict[str, object]
+    ) -> tuple[Sequence[object], dict[str, object]]:
+        """The inputs of a one-shot call, and the other arguments by name, with no defaults."""
         count = len(self.inputs)
         if not (keywords or self.optional) and count <= len(arguments) <= len(self._positional):
             return arguments[:count], dict(zip(self._positional[count:], arguments[count:]))  # noqa: B905
         given = self._by_name(arguments, keywords)
         if not all(map(given.__contains__, self.inputs)):
-            self.bind(arguments, keywords)
+            self.bind(arguments, keywords)  # which says what is missing
         inputs = [given.pop(name) for name in self.inputs]
-        for name in self._promoted or self.optional[: max(len(arguments) - len(inputs), 0)]:
+        for name in self._inputs_by_keyword or self._optional_by_position(arguments):
             if given.get(name) is None:
                 break
             inputs.append(given.pop(name))
@@ -95,7 +92,12 @@ class Signature:
         extra += [inspect.Parameter(name, _KEYWORD, default=None) for name in ("out", "kernel")]
         return self.python.replace(parameters=[*self.python.parameters.values(), *extra])
 
-    def _by_name(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    def _optional_by_position(self, arguments: Sequence[object]) -> list[str]:
+        return self.optional[: max(len(arguments) - len(self.inputs), 0)]
+
+    def _by_name(
+        self, arguments: Sequence[object], keywords: Mapping[str, object]
+    ) -> dict[str, object]:
         if len(arguments) > len(self._positional):
             raise ValidationError(self._too_many(arguments, keywords))
         given = dict(zip(self._positional, arguments, strict=False))
@@ -108,18 +110,20 @@ class Signature:
             given[name] = value
         return given
 
-    def _too_many(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> str:
-        """Names the keywords that the surplus arguments need, and any others that are required."""
-        most = len(self._positional)
+    def _too_many(self, arguments: Sequence[object], keywords: Mapping[str, object]) -> str:
+        """The message for surplus arguments. It names the keywords that they probably need."""
+        allowed = len(self._positional)
         free = [name for name in self.parameters if name not in (*self._positional, *keywords)]
         required = [name for name in free if name not in self.defaults]
-        surplus = list(arguments[most:])
-        is_out = getattr(surplus[-1], "ndim", 0) > 0 and len(surplus) > len(required)
-        # NumPy takes `out` by position. But a default of None may well stand for an array.
+        surplus = list(arguments[allowed:])
         meant = free[: len(surplus)]
-        if is_out and (len(meant) < len(surplus) or self.defaults.get(meant[-1]) is not None):
+        # NumPy takes `out` by position, so a last array is probably that. It is not if it falls on
+        # a parameter whose default is None, which may well be an array itself.
+        ends_in_an_array = getattr(surplus[-1], "ndim", 0) > 0 and len(surplus) > len(required)
+        falls_on_a_none = len(meant) == len(surplus) and self.defaults.get(meant[-1]) is None
+        if ends_in_an_array and not falls_on_a_none:
             meant = [*free[: len(surplus) - 1], "out"]
-        wanted = f"wanted at most {most} positional argument{'s' * (most != 1)}"
+        wanted = f"wanted at most {allowed} positional argument{'s' * (allowed != 1)}"
         message = f"{wanted} ({', '.join(self._positional)}); given {len(arguments)}"
         if not (names := list(dict.fromkeys(meant + required))):
             return message

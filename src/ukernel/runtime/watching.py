@@ -1,4 +1,7 @@
-"""`uk.watch`: what ran, for how long, and what fell back."""
+"""`uk.watch`: what ran, for how long, and what fell back.
+
+While `is_on`, whatever runs a kernel reads the `clock` first, and calls `note` with its `Label`.
+"""
 
 import contextlib
 import ctypes
@@ -8,14 +11,14 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from ukernel.core.parameters import outlined
 from ukernel.core.problem import shown
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.process.lock import at_fork
+from ukernel.process.lock import at_fork, system_threads
 from ukernel.registry.profile.measurements import duration
 from ukernel.registry.selection import Selection
 
@@ -23,13 +26,13 @@ from ukernel.registry.selection import Selection
 #: `note(label, clock())` around each replay.
 WATCHER = ctypes.c_void_p(0)
 
-_MOST_LINES = 1000  # beyond these, a row's problems share one
+_MAX_ACTIVITIES = 1000  # beyond these, an implementation's further problems share one
 _OTHERS = "(other problems)"
 
 is_on = False
 
 _watches: tuple["Watch", ...] = ()
-_lock = threading.RLock()
+_lock = system_threads.RLock()
 at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
@@ -42,7 +45,10 @@ _thread = _Thread()
 
 @dataclass
 class Activity:
-    """The calls of one row on one kind of problem. `reason` says why, if that row is a fallback."""
+    """The calls of one implementation, which `row` names, on one kind of problem.
+
+    If that implementation is a fallback, `reason` says why a faster one did not run.
+    """
 
     operator: str
     problem: str
@@ -54,8 +60,18 @@ class Activity:
     compiling: float = 0.0
 
 
+class Words(NamedTuple):
+    """The fields of an `Activity` that say what ran."""
+
+    operator: str
+    problem: str
+    implementation: str
+    backend: str
+    reason: str
+
+
 class Label:
-    """What a watch is told of a kernel. It is put into words only if one is on."""
+    """What a watch is told of a kernel. It is put into words only if a watch is on."""
 
     def __init__(self, selection: Selection, of_any_size: bool) -> None:
         self._selection, self._of_any_size = selection, of_any_size
@@ -66,13 +82,13 @@ class Label:
         return self._selection.chosen().backend
 
     @functools.cached_property
-    def words(self) -> tuple[str, str, str, str, str]:
-        """The first fields of an `Activity`."""
+    def words(self) -> Words:
+        """The kernel, as a watch shows it."""
         problem, row = self._selection.problem, self._selection.chosen()
         params = [f"{name}={self._value(x)}" for name, x in outlined(problem.params).items()]
         described = ", ".join([*map(self._operand, problem.inputs), *params])
         reason = self._selection.why_it_fell_back()
-        return problem.operator, described, row.name, row.backend, reason
+        return Words(problem.operator, described, row.name, row.backend, reason)
 
     def _operand(self, info: TensorInfo) -> str:
         if not self._of_any_size:
@@ -81,8 +97,8 @@ class Label:
         prefix = "" if kind is np.ndarray else f"{kind.__name__} of "
         return f"{prefix}{info.dtype_name}[{', '.join('?' * info.ndim)}]"
 
-    def _value(self, value: Any) -> str:
-        """A one-shot call's kernel may serve other numbers and arrays than its first."""
+    def _value(self, value: object) -> str:
+        """A parameter in a few words, or `?` if the kernel may serve other values of it too."""
         items = value if isinstance(value, tuple) else [value]
         is_a_setting = all(isinstance(item, str | int | None) for item in items)
         if is_a_setting or not self._of_any_size or hasattr(value, "__name__"):
@@ -98,12 +114,12 @@ class Watch:
 
     @property
     def calls(self) -> list[Activity]:
-        """One for each row and kind of problem, the longest first."""
+        """An activity for each implementation and kind of problem, the longest first."""
         with _lock:
             copies = list(map(dataclasses.replace, self._activities.values()))
         return sorted(copies, key=lambda each: -each.seconds)
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, list[dict[str, object]]]:
         """The same as plain data."""
         return {"calls": list(map(dataclasses.asdict, self.calls))}
 
@@ -111,38 +127,34 @@ class Watch:
         calls = self.calls
         if not calls:
             return "no operator or dispatched function was called"
-        table: list[tuple[str, ...]] = [
-            ("time", "compiling", "calls", "operator", "row (backend)", "problem")
-        ]
-        for each in calls:
-            times = (duration(x) if x else "-" for x in (each.seconds, each.compiling))
-            row = f"{each.row} ({each.backend})"
-            table.append((*times, f"{each.count:,}", each.operator, row, each.problem))
+        table = [("time", "compiling", "calls", "operator", "implementation (backend)", "problem")]
+        for call in calls:
+            seconds, compiling = (duration(x) if x else "-" for x in (call.seconds, call.compiling))
+            ran = f"{call.row} ({call.backend})"
+            table.append((seconds, compiling, f"{call.count:,}", call.operator, ran, call.problem))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = []
-        for cells, reason in zip(table, ["", *(each.reason for each in calls)], strict=True):
-            numbers, words = (
-                map(str.rjust, cells[:3], widths),
-                map(str.ljust, cells[3:], widths[3:]),
-            )
-            lines.append("  ".join([*numbers, *words]).rstrip())
+        for cells, reason in zip(table, ["", *(call.reason for call in calls)], strict=True):
+            numbers = "  ".join(map(str.rjust, cells[:3], widths[:3]))
+            names = "  ".join(map(str.ljust, cells[3:], widths[3:]))
+            lines.append(f"{numbers}  {names}".rstrip())
             if reason:
-                lines.append(" " * (sum(widths[:3]) + 6) + f"why: {reason}")
+                lines.append(f"{' ' * len(numbers)}  why: {reason}")
         return "\n".join(lines)
 
-    def _activity(self, words: tuple[str, ...]) -> Activity:
-        operator, _, row, backend, reason = words
-        key = words[:4]
-        if key not in self._activities and len(self._activities) >= _MOST_LINES:
-            key = operator, _OTHERS, row, backend
+    def _activity(self, words: Words) -> Activity:
+        key = words[:-1]  # calls are counted together whatever their reasons
+        if key not in self._activities and len(self._activities) >= _MAX_ACTIVITIES:
+            words = words._replace(problem=_OTHERS)
+            key = words[:-1]
         if key not in self._activities:
-            self._activities[key] = Activity(key[0], key[1], row, backend, reason)
+            self._activities[key] = Activity(*words)
         return self._activities[key]
 
 
 @contextlib.contextmanager
 def watch() -> Iterator[Watch]:
-    """Count and time every call inside the `with`, in all threads, by row and kind of problem."""
+    """Count and time every call inside the `with`, in all threads, by what ran and on what."""
     seen = Watch()
     try:
         with _lock:
@@ -176,9 +188,9 @@ def time_apart() -> float:
     return clock() - _thread.noted
 
 
-def note_apart(words: tuple[str, ...], started: float) -> None:
-    """Count a call of something that is no row, which began at this `time_apart`."""
-    _add(words, count=1, seconds=max(time_apart() - started, 0))
+def note_apart(words: tuple[str, str, str, str, str], started: float) -> None:
+    """Count a call of something that is no implementation, which began at this `time_apart`."""
+    _add(Words(*words), count=1, seconds=max(time_apart() - started, 0))
 
 
 @contextlib.contextmanager
@@ -192,9 +204,7 @@ def compiling(label: Label) -> Iterator[None]:
         _add(label.words, compiling=seconds)
 
 
-def _add(
-    words: tuple[str, ...], count: int = 0, seconds: float = 0.0, compiling: float = 0.0
-) -> None:
+def _add(words: Words, count: int = 0, seconds: float = 0.0, compiling: float = 0.0) -> None:
     with _lock:
         for each in _watches:
             activity = each._activity(words)

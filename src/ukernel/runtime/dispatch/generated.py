@@ -16,7 +16,8 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from inspect import Parameter
-from typing import Any, NamedTuple
+from types import CodeType
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -30,10 +31,11 @@ from ukernel.runtime import watching
 from ukernel.selectors.base import CLASS, LAYOUT, RANK, Reads, Selector, reads_of
 from ukernel.selectors.values import comparable, same_value
 
-Function = Callable[..., Any]
-Arguments = dict[str, Any]
+#: A dispatched function and its implementations may take and return anything.
+Function: TypeAlias = Callable[..., Any]
+Arguments: TypeAlias = dict[str, Any]
 
-_CHOICES_KEPT = 1024
+_MAX_CHOICES = 1024
 # A warning's `stacklevel` does not count a frame whose file name has both of these words.
 _UNSEEN = "<ukernel.dispatch, which warnings pass over as they do importlib._bootstrap>"
 _HASHED_BY_VALUE = frozenset({bool, int, float, str, type(None)})
@@ -53,14 +55,18 @@ class Choice(NamedTuple):
 
 
 class Keys:
-    """What must be equal in two calls for these selectors and measurements to answer alike."""
+    """What must be equal in two calls for these selectors and measurements to answer alike.
+
+    An array's key has its dtype, and its rank, layout and range of sizes if anything reads them.
+    `also` has more that is read. Another argument's key says which of the wanted values it has.
+    """
 
     def __init__(
         self, selectors: Sequence[Selector], also: Reads, measured: Sequence[Measurement]
     ) -> None:
         self._reads = reads_of(selectors) | also
         sizes = {count for selector in selectors for count in selector.sizes}
-        self._wanted: dict[str, list[Any]] = defaultdict(list)
+        self._wanted: dict[str, list[object]] = defaultdict(list)
         for selector in selectors:
             for name, value in selector.values:
                 self._wanted[name].append(comparable(value))
@@ -71,6 +77,7 @@ class Keys:
                 is_plain = type(outline) in _HASHED_BY_VALUE
                 self._wanted[name].append(outline if is_plain else Outlined(outline))
         self._sizes = sorted(sizes)
+        # The parameters whose wanted values can all be looked up in a dict.
         self._hashed = {
             name: values
             for name, values in self._wanted.items()
@@ -79,20 +86,21 @@ class Keys:
         leaves = [leaf for selector in selectors for leaf in selector.leaves()]
         self._by_class = {leaf.operand for leaf in leaves if leaf.reads == CLASS}
 
-    def of(self, value: Any, name: str = "") -> tuple[Any, ...]:
+    def of(self, value: Any, name: str = "") -> tuple[object, ...]:
         """The key of any argument."""
         kind = type(value)
         if kind in PLAIN_ARRAYS:
             band = bisect_right(self._sizes, value.size)
             return kind, value.dtype, value.ndim, value.flags.num, band
         if info := Argument.reading(name, value):
-            sizes = None if info.size is None else bisect_right(self._sizes, info.size)
-            return kind, info.dtype_name, getattr(info.dtype, "isnative", True), info.ndim, sizes
+            size = None if info.size is None else bisect_right(self._sizes, info.size)
+            return kind, info.dtype_name, getattr(info.dtype, "isnative", True), info.ndim, size
         matches = [same_value(value, wanted) for wanted in self._wanted.get(name, ())]
-        return (kind if is_like_an_array(value) or name in self._by_class else None), *matches
+        does_class_matter = is_like_an_array(value) or name in self._by_class
+        return (kind if does_class_matter else None), *matches
 
     def source(self, argument: Parameter) -> str:
-        """An expression that is as telling as `of`, but calls nothing for the usual values."""
+        """An expression that tells values apart as `of` does, but is quicker for the usual ones."""
         name = argument.name
         if any(wanted.startswith(f"{name}[") for wanted in self._wanted):
             key = f"_uk_key_of(_uk_item, '{name}[%d]' % _uk_k)"
@@ -102,9 +110,12 @@ class Keys:
         if argument.kind is Parameter.VAR_KEYWORD:
             return f"(*[(_uk_k, _uk_key_of(_uk_v, _uk_k)) for _uk_k, _uk_v in {name}.items()],)"
         facts = [f"{name}.dtype"]
-        facts += [f"{name}.ndim"] * (self._reads >= RANK)
-        facts += [f"{name}.flags.num"] * (self._reads >= LAYOUT)
-        facts += [f"_uk_bisect(_uk_sizes, {name}.size)"] * bool(self._sizes)
+        if self._reads >= RANK:
+            facts.append(f"{name}.ndim")
+        if self._reads >= LAYOUT:
+            facts.append(f"{name}.flags.num")
+        if self._sizes:
+            facts.append(f"_uk_bisect(_uk_sizes, {name}.size)")
         branches = [f"({', '.join(facts)}) if _uk_type({name}) is _uk_ndarray"]
         if name not in self._wanted and name not in self._by_class:
             branches.append(f"None if _uk_type({name}) in _uk_never_inputs")
@@ -114,9 +125,9 @@ class Keys:
             branches.reverse()
         return " else ".join([*branches, f"_uk_key_of({name}, {name!r})"])
 
-    def names(self) -> dict[str, Any]:
-        """What those expressions refer to."""
-        places = {
+    def names(self) -> dict[str, object]:
+        """The global names that the expressions from `source` use, without their prefix."""
+        places: dict[str, object] = {
             f"place_of_{name}": {value: place for place, value in enumerate(values)}.get
             for name, values in self._hashed.items()
         }
@@ -141,13 +152,13 @@ def remembering(
     follows_policy: bool,
     pinned: Callable[[str], Function] | None = None,
 ) -> Function:
-    """A function of this signature that calls what `choose` gives, and asks it as little as it can.
+    """A function of this signature that calls what `choose` gives, and remembers that by key.
 
-    If it `follows_policy`, it asks again when the policy or the rows change. With `pinned`, it
-    also takes `kernel=`, and then calls what that gives.
+    If it `follows_policy`, it chooses again when the policy or the table changes. With `pinned`, it
+    also takes `kernel=`, and then calls `pinned(kernel)`.
     """
     chosen: dict[Hashable, tuple[Function, Function]] = {}  # plain tuples unpack fastest
-    provisional: dict[Hashable, Choice] = {}
+    provisional: dict[Hashable, Choice] = {}  # those that must be asked whether they still stand
 
     @untraced
     def choose_and_keep(key: Hashable, arguments: Arguments) -> tuple[Function, Function]:
@@ -155,7 +166,7 @@ def remembering(
         if earlier and earlier.stands and earlier.stands(arguments):
             return earlier.function, earlier.on_decline
         choice = choose(arguments)
-        if len(chosen) + len(provisional) >= _CHOICES_KEPT:
+        if len(chosen) + len(provisional) >= _MAX_CHOICES:
             chosen.clear()
             provisional.clear()
         if choice.stands is None:
@@ -166,8 +177,8 @@ def remembering(
 
     arguments = list(signature.parameters.values())
     passed = _passing(arguments)
-    key = ["_uk_policy()", "_uk_table.version"] * follows_policy + ["_uk_watching.is_on"]
-    key += list(map(keys.source, arguments))
+    key = ["_uk_policy()", "_uk_table.version"] if follows_policy else []
+    key += ["_uk_watching.is_on", *map(keys.source, arguments)]
     by_name = ", ".join(f"{argument.name!r}: {argument.name}" for argument in arguments)
     body = [
         f"_uk_key = ({''.join(f'{part}, ' for part in key)})",
@@ -191,15 +202,15 @@ def remembering(
 
 
 def unseen(function: Function) -> Function:
-    """A function on the way from a caller to a row, at which no warning is to point."""
+    """Hide a function between a caller and an implementation, so that no warning points at it."""
     function.__code__ = function.__code__.replace(co_filename=_UNSEEN)
     return function
 
 
 def fitted(function: Function, signature: inspect.Signature, hidden: Collection[str]) -> Function:
-    """`function`, as one that takes every argument of `signature` in its place.
+    """Adapt `function`, if need be, so that it can be called with every argument of `signature`.
 
-    It is not passed those that are `hidden`. Raises `TypeError` if it cannot take the others.
+    It is not passed the `hidden` ones. This raises `TypeError` if it cannot take the others.
     """
     arguments = list(signature.parameters.values())
     offered = [argument for argument in arguments if argument.name not in hidden]
@@ -242,6 +253,7 @@ def _misfit(function: Function, arguments: Sequence[Parameter]) -> str:
 
 
 def _passing(arguments: Sequence[Parameter]) -> str:
+    """The source text that passes these arguments on."""
     return ", ".join(
         f"{a.name}={a.name}" if a.kind is a.KEYWORD_ONLY else _STARS.get(a.kind, "") + a.name
         for a in arguments
@@ -249,12 +261,12 @@ def _passing(arguments: Sequence[Parameter]) -> str:
 
 
 def _defined(
-    name: str, arguments: Sequence[Parameter], body: Sequence[str], names: Mapping[str, Any]
+    name: str, arguments: Sequence[Parameter], body: Sequence[str], names: Mapping[str, object]
 ) -> Function:
     """The function with these arguments and lines. Its globals are `names`, behind a prefix."""
     bare = [Parameter(argument.name, argument.kind) for argument in arguments]
     source = "\n    ".join([f"def function{inspect.Signature(bare)}:", *body])
-    namespace = {f"_uk_{key}": value for key, value in names.items()}
+    namespace: dict[str, Any] = {f"_uk_{key}": value for key, value in names.items()}
     exec(_compiled(source), namespace)
     function: Function = namespace.pop("function")
     function.__name__ = function.__qualname__ = name
@@ -266,5 +278,5 @@ def _defined(
 
 
 @functools.lru_cache(256)
-def _compiled(source: str) -> Any:
+def _compiled(source: str) -> CodeType:
     return compile(source, _UNSEEN, "exec")

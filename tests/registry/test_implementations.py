@@ -1,4 +1,4 @@
-"""Whose rows are whose, what is offered to them, and what a choice depends on."""
+"""Which operator has an implementation, what it is offered, and what a choice depends on."""
 
 import copy
 import dataclasses
@@ -36,28 +36,28 @@ def selection(op, *args, **kw):
     return op.select(op.problem(*args, **kw), current_policy())
 
 
-def test_two_operators_of_one_name_each_have_their_own_rows():
+def test_two_operators_of_one_name_each_have_their_own_implementations():
     double, triple = make(2), make(3)
     assert (double(X).tolist(), triple(X).tolist()) == ([2, 4, 6], [3, 6, 9])
     assert double.explain(X).chosen == triple.explain(X).chosen == "quick"
     assert uk.operators()["tests.scale"] is triple
 
 
-def test_a_row_of_one_fused_lambda_does_not_serve_another():
+def test_an_implementation_of_one_fused_lambda_does_not_serve_another():
     first, second = uk.fuse(lambda x: x + 1), uk.fuse(lambda x: x + 2)
     first.implementation("by_hand")(lambda x: x + 1)
     assert first.explain(X).chosen == "by_hand" != second.explain(X).chosen
     assert second(X).tolist() == [3, 4, 5]
 
 
-def test_rows_die_with_their_operator():
+def test_implementations_die_with_their_operator():
     prepare = weakref.ref(make(2).implementations()[0].prepare)
     make(3)
     gc.collect()
     assert prepare() is None
 
 
-def test_a_copy_has_the_rows_of_its_own_original():
+def test_a_copy_has_the_implementations_of_its_own_original():
     cloudpickle = pytest.importorskip("cloudpickle")
     double, _ = make(2), make(3)
     for twin in (copy.deepcopy(double), pickle.loads(cloudpickle.dumps(double))):
@@ -75,11 +75,11 @@ def run_cell(source, module="__main__"):
     exec(source, {"uk": uk, "dtype": dtype, "__name__": module})
 
 
-def test_a_cell_that_is_run_again_replaces_its_row():
+def test_a_cell_that_is_run_again_replaces_its_implementation():
     for value in (1, 1, 2):
         run_cell(CELL.format(function="prepare", value=value))
         assert uk.exp(X).tolist() == [value] * 3
-    assert [row.name for row in uk.exp.implementations()].count("mine") == 1
+    assert [each.name for each in uk.exp.implementations()].count("mine") == 1
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_true_clash_is_an_error(cells):
             run_cell(*cell)
 
 
-def test_an_old_row_is_not_offered_what_is_new():
+def test_an_old_implementation_is_not_offered_what_is_new():
     op = make(2)
     op.new = {"mode": ~param(mode="plain")}
     op.register("aware", takes=["mode"], priority=-1, when=dtype("float32"))(print)
@@ -121,7 +121,7 @@ def test_an_old_row_is_not_offered_what_is_new():
 )
 def test_unknown_names_are_caught_at_registration(options, cause):
     with pytest.raises(uk.RegistrationError, match=cause):
-        make(2).register("row", **options)(print)
+        make(2).register("other", **options)(print)
 
 
 def test_param_normalises_its_values_and_bears_arrays():
@@ -162,7 +162,7 @@ def test_only_a_predicate_that_had_a_say_is_asked_again():
 
 
 @needs_simd
-def test_exclude_takes_backends_rows_and_globs():
+def test_exclude_takes_backends_implementations_and_globs():
     best = uk.exp.configure(X).name
     with uk.use(exclude=[best]):
         assert uk.exp.configure(X).name != best
