@@ -84,11 +84,11 @@ class Label:
     @functools.cached_property
     def words(self) -> Words:
         """The kernel, as a watch shows it."""
-        problem, row = self._selection.problem, self._selection.chosen()
+        problem, chosen = self._selection.problem, self._selection.chosen()
         params = [f"{name}={self._value(x)}" for name, x in outlined(problem.params).items()]
         described = ", ".join([*map(self._operand, problem.inputs), *params])
         reason = self._selection.why_it_fell_back()
-        return Words(problem.operator, described, row.name, row.backend, reason)
+        return Words(problem.operator, described, chosen.name, chosen.backend, reason)
 
     def _operand(self, info: TensorInfo) -> str:
         if not self._of_any_size:
