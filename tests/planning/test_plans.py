@@ -1,6 +1,7 @@
 """Sizes, the tapes that they leave, and the pool that shares a plan's loops."""
 
 import ctypes
+import gc
 import operator
 import random
 import threading
@@ -9,12 +10,14 @@ import numpy as np
 import pytest
 from helpers import needs_simd
 
+import ukernel as uk
 from ukernel.core.sizes import least, most
 from ukernel.core.sizes.proxies import variable
 from ukernel.core.sizes.tape import Tape
-from ukernel.planning.launch import run_once
+from ukernel.planning.launch import Launch, run_once
 from ukernel.planning.recording import Recording
 from ukernel.replay.entry import Entry
+from ukernel.runtime.compiler import poisoned_workspaces
 
 pytestmark = needs_simd
 
@@ -105,3 +108,103 @@ def test_a_size_times_an_array_is_not_taken_for_a_product_of_integers():
     size = variable(tape := Tape(), tape.prologue, 0, 4)
     assert size * np.array(1.5) == 6
     assert (size * np.array([1, 2])).tolist() == [4, 8]
+
+
+@pytest.mark.parametrize(("chunks", "expected"), [(1, 1), (3, 3), (1000, 16)])
+def test_memory_is_reserved_for_no_more_threads_than_there_are_chunks(
+    monkeypatch, chunks, expected
+):
+    monkeypatch.setattr("ukernel.planning.launch.cpus_in_affinity", lambda: 64)
+    launch = Launch(threads=16)
+    for _ in launch.repeat(chunks, shared=True):
+        launch.memory(4096)
+    assert launch.workspace_bytes == expected * 4096
+
+
+def configured(plan, size):
+    op = uk.operator(f"tests.planned{id(plan)}", infer=lambda x: x)(lambda x: x)
+    op.register("planned")(lambda problem: uk.Planned(plan))
+    with uk.use(threads=2):
+        return op.configure(uk.TensorInfo((size,), "uint8"))
+
+
+def test_loops_that_may_be_shared_nest_and_no_two_threads_have_the_same_memory(scratch_table):
+    seen = []
+
+    @Loop
+    def note(addresses, dims, steps, data):
+        seen.append((threading.get_native_id(), addresses[0], *dims[:2]))
+
+    def plan(launch, x, out):
+        for i in launch.repeat(6, shared=x.size > 1):
+            for j in launch.repeat(7, shared=True):
+                launch.call(note, [launch.memory(64)], [i, j])
+
+    kernel = configured(plan, None)
+    assert kernel.execution.coverage.tapes == 1
+    for size in (1, 2):
+        seen.clear()
+        kernel.run(np.empty(size, np.uint8))
+        assert sorted(each[2:] for each in seen) == list(np.ndindex(6, 7))
+        places = {each[:2] for each in seen}
+        assert len(places) == len(dict(places)) == len({address for _, address in places})
+
+
+def test_a_run_has_memory_only_for_the_side_that_it_takes(scratch_table):
+    def plan(launch, x, out):
+        for is_long in launch.cases(x.size > 100):
+            launch.memory(x.size * 2**50 if is_long else 64)
+
+    kernel = configured(plan, None)
+    kernel.run(np.empty(100, np.uint8))
+    with pytest.raises(MemoryError):
+        kernel.run(np.empty(101, np.uint8))
+
+
+@pytest.mark.parametrize("is_on_the_fast_path", [True, False])
+def test_a_poisoned_workspace_is_nan_before_every_run(scratch_table, is_on_the_fast_path):
+    seen = []
+
+    @Loop
+    def read_and_clear(addresses, dims, steps, data):
+        workspace = np.ctypeslib.as_array((ctypes.c_float * 1000).from_address(addresses[0]))
+        seen.append(np.isnan(workspace).all())
+        workspace[:] = 0
+
+    def plan(launch, *arrays):
+        launch.call(read_and_clear, [launch.memory(4000)])
+
+    x, kernel = np.empty(1, np.uint8), configured(plan, 1)
+    with poisoned_workspaces():
+        for _ in range(3):
+            kernel.run(x) if is_on_the_fast_path else run_once(plan, x)
+    assert seen == [True] * 3
+
+
+def test_a_call_takes_and_keeps_what_a_native_loop_does(scratch_table):
+    seen = []
+
+    def plan(launch, x, out):
+        loop = Loop(lambda *given: seen.append(ctypes.string_at(given[3], 2)))
+        launch.call(loop, [], data=ctypes.create_string_buffer(b"ok"))
+
+    kernel = configured(plan, 1)
+    gc.collect()
+    kernel.run(np.empty(1, np.uint8))
+    assert seen == [b"ok"]
+    for function, error in ("loop", TypeError), (0, ValueError), (None, ValueError):
+        with pytest.raises(error, match="address must be"):
+            Launch().call(function, [])
+
+
+def test_a_tape_may_have_more_slots_than_fit_the_stack(scratch_table):
+    seen = []
+    loop = Loop(lambda addresses, dims, steps, data: seen.append(dims[0]))
+
+    def plan(launch, x, out):
+        total = sum(x.size // k for k in range(1, 3000))
+        for _ in launch.repeat(2, shared=True):
+            launch.call(loop, [], [total])
+
+    configured(plan, None).run(np.empty(5000, np.uint8))
+    assert seen == [sum(5000 // k for k in range(1, 3000))] * 2

@@ -26,7 +26,6 @@ from ukernel.core.sizes import (
     surely,
 )
 from ukernel.core.sizes.nodes import Node, Op, Section, Symbol, Word
-from ukernel.core.sizes.polynomials import Interval
 from ukernel.core.sizes.proxies import as_condition, plain, proved, variable
 from ukernel.core.sizes.tape import Tape
 from ukernel.core.strided import Strided
@@ -171,7 +170,7 @@ class Launch:
         index_slot = thread_slot = tape.reserve()
         index = variable(self.tape, inside, index_slot)
         if tape.ranges and isinstance(index, Node):
-            tape.ranges.bound(index, Interval(low=0))
+            tape.ranges.declare(index, low=0)
         if is_ever_shared:
             thread_slot = tape.reserve()
             # The workspace is laid out before the run, so it can heed only what is known by then.

@@ -11,7 +11,6 @@ import numpy as np
 from ukernel.core.dtypes import Array, DType
 from ukernel.core.sizes import Int, most, usually
 from ukernel.core.sizes.nodes import Node, Op, Word
-from ukernel.core.sizes.polynomials import Interval
 from ukernel.core.sizes.proxies import variable
 from ukernel.core.sizes.tape import Tape
 from ukernel.core.strided import Strided
@@ -107,9 +106,9 @@ class Recording(Launch):
         bounds = []
         for axis, size in enumerate(shape):
             slot = self._window_slot + 2 * axis
-            first, last = (None, None) if example is None else example.bounds[axis]
-            length = self._size(slot + 1, None, None if example is None else last - first)  # type: ignore[operator]
-            start = self._natural(slot, first)
+            first = None if example is None else example.bounds[axis][0]
+            count = None if example is None else example.shape[axis]
+            start, length = self._varying(slot, first, low=0), self._varying(slot + 1, count, low=1)
             if axis in axes:
                 usually(start + length <= size)
                 bounds.append((start, start + length))
@@ -155,6 +154,7 @@ class Recording(Launch):
             given_outputs=len(self._given_outputs),
             window_axes=self._window_axes,
             window_slot=self._window_slot,
+            slots=0,
             new_outputs=made_count,
             views=len(self._made) - made_count,
             is_python=self._function is not None,
@@ -173,6 +173,7 @@ class Recording(Launch):
             for part in (Op.REQUIRE_EQUAL, 0, 2 * slot + 1, self.word(size))
         ]
         self.close()
+        header = header._replace(slots=self.tape.slot_count)
         prologue, body = self.tape.prologue.words, linked(self.tape.body.words)
 
         forms = []
@@ -190,15 +191,14 @@ class Recording(Launch):
         """An argument's size. An open one is at least 1, unless the example's is not."""
         if fixed is not None:
             return self._pinned(variable(self.tape, self.tape.prologue, slot, fixed), fixed)
-        size = self._natural(slot, value)
-        if self.tape.ranges and value != 0:
-            usually(size > 0)
-        return size
+        return self._varying(slot, value, low=int(self.tape.ranges is not None and value != 0))
 
-    def _natural(self, slot: int, value: int | None) -> Int:
+    def _varying(self, slot: int, value: int | None, low: int) -> Int:
         size = variable(self.tape, self.tape.prologue, slot, value)
+        if low:
+            self.tape.require(Op.REQUIRE_AT_MOST, low, size)
         if self.tape.ranges and isinstance(size, Node):
-            self.tape.ranges.bound(size, Interval(low=0))
+            self.tape.ranges.declare(size, low)
         return size
 
     def _pinned(self, size: Int, value: int) -> int:

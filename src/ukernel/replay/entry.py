@@ -4,9 +4,10 @@ It hands every other call to Python, which checks it fully and may add a record.
 decides whether a record fits, and `running.py` replays it.
 """
 
+import contextlib
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ukernel.codegen.control import Variable, counting, give_back, when
@@ -24,6 +25,7 @@ from ukernel.runtime.fast_path import Record, Run
 
 _RECORDS_KEPT = 64
 _MISSES_PER_REPLACEMENT = 32
+_SLOTS_ON_THE_STACK = 2048  # the caller's thread may have as little as 64 KB
 _METH_FASTCALL, _METH_KEYWORDS = 0x80, 0x02
 _DOC = b"run(*inputs, out=None, window=None)\n--\n\nSee help(ukernel.Kernel)."
 
@@ -135,7 +137,7 @@ def _try_records(target: Target) -> Function:
     fn = Function(target, "try_records", "ptr", "ptr", "i64", "ptr", returns="ptr")
     binding, arguments, _, keywords = pointer_parameters(fn, 4)
     count, known = Vec(fn, "int64", None, "%p2"), Globals(item(binding, _GLOBALS))
-    objects, frame = stack(fn, 8 * 2 * MAX_ARRAYS), stack(fn, 8 * walker.MAX_SLOTS)
+    objects, small_frame = stack(fn, 8 * 2 * MAX_ARRAYS), stack(fn, 8 * _SLOTS_ON_THE_STACK)
 
     def decline_if(condition: Vec) -> None:
         with when(condition):
@@ -168,17 +170,31 @@ def _try_records(target: Target) -> Function:
         header = Header(*walker.words_at(words, Header._fields))
         is_alike = (header.arguments == count) & (header.given_outputs == outputs.value)
         with when(is_alike & (header.window_axes == window_axes.value)):
-            for k in counting(window_axes.value * 2):
-                bound = python.contents(bounds.value).word(k)
-                (frame + (header.window_slot + k) * 8).store(bound)
-            replay = Replay(record, words, header, objects, frame, known)
-            with when(matching.fits(replay)):
-                result.value = running.run(replay, out)
+            with _frame(header.slots, small_frame) as frame:
+                for k in counting(window_axes.value * 2):
+                    bound = python.contents(bounds.value).word(k)
+                    (frame + (header.window_slot + k) * 8).store(bound)
+                replay = Replay(record, words, header, objects, frame, known)
+                with when(matching.fits(replay)):
+                    result.value = running.run(replay, out)
+            with when(result.value.number() != binding.number()):
                 _release(records, bounds.value)
                 give_back(fn, result.value)
     _release(records, bounds.value)
     give_back(fn, binding)
     return fn
+
+
+@contextlib.contextmanager
+def _frame(slots: Vec, small_frame: Pointer) -> Iterator[Pointer]:
+    """Room for a tape's slots. The code inside is skipped if there is no memory for them."""
+    fn, frame, is_large = slots.fn, Variable(small_frame), slots > _SLOTS_ON_THE_STACK
+    with when(is_large, rarely=True):
+        frame.value = python.call(fn, "PyMem_Malloc", slots * 8)
+    with when(frame.value.number() != 0):
+        yield frame.value
+    with when(is_large, rarely=True):
+        fn.call("void", "PyMem_Free", frame.value)
 
 
 def _keyword_values(

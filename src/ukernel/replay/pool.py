@@ -70,15 +70,17 @@ _MACHINES = {
 }
 
 
+def functions(target: Target) -> list[Function]:
+    """The pool's code."""
+    return [part(target) for part in (_share, _worker, _run_iterations, _dismiss)]
+
+
 @built_once
 def addresses() -> tuple[int, int]:
     """Those of the function `share(step, count, helpers, frame, walk)`, and of the pool."""
-    target = python.baseline()
     memory = aligned((MAX_THREADS + 1, _SEAT_BYTES), np.dtype(np.uint8), _SEAT_BYTES)
     memory.fill(0)
-    program = python.program(
-        *(part(target) for part in (_share, _worker, _run_iterations, _dismiss))
-    )
+    program = python.program(*functions(python.baseline()))
     python.keep_for_ever(memory)
     dismiss = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(program.address("dismiss"))
 

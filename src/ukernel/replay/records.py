@@ -26,6 +26,7 @@ class Header(NamedTuple, Generic[Field]):
     #: The number of the window's axes, or `NO_WINDOW`. Its words go to `window_slot` on.
     window_axes: Field
     window_slot: Field
+    slots: Field
     new_outputs: Field
     #: The number of arguments of the Python function, if the record `is_python`.
     views: Field

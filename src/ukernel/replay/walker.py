@@ -22,7 +22,7 @@ from ukernel.core.sizes.nodes import Op
 #: A field of an instruction or a record: an int where it is written, a `Vec` where it is read.
 Field = TypeVar("Field")
 
-MAX_SLOTS = 2048
+MAX_SLOTS = 1 << 15  # a worker has such a frame on its stack
 MAX_OPERANDS = 512  # of one call
 _CALL_HEAD = 6  # words before a call's operands
 

@@ -42,8 +42,6 @@ from ukernel.runtime.tracing import (
 #: What `__reduce__` returns: a function, and the arguments from which it makes the kernel again.
 Reduced: TypeAlias = tuple[object, ...]
 
-_MAX_AXES_RECORDED = 192  # of all operands; each takes two of the frame's slots
-
 
 class Execution:
     """What a kernel runs through. It is pickled as `reduced`, so that it selects again."""
@@ -175,9 +173,8 @@ class Execution:
         )
 
     def _has_room_in_a_record(self) -> bool:
-        native, operands = compiler(), self._problem.operands
-        has_few_axes = sum(info.ndim for info in operands) <= _MAX_AXES_RECORDED
-        return native is not None and has_few_axes and native.can_record(len(operands))
+        native = compiler()
+        return native is not None and native.can_record(len(self._problem.operands))
 
     def _is_one_call_of(self, loop: NativeLoop) -> bool:
         """Such a kernel needs no code but the loop's, and tracing would slow `configure`."""

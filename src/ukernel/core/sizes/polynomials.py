@@ -27,8 +27,18 @@ class Interval(NamedTuple):
 
     def times(self, other: "Interval") -> "Interval":
         """What a product can be."""
+        if self.low >= 0 and other.low >= 0:  # as for nearly all sizes
+            return Interval(_product(self.low, other.low), _product(self.high, other.high))
         ends = [_product(a, b) for a in self for b in other]
         return Interval(min(ends), max(ends))
+
+    def scaled(self, factor: int, offset: int = 0) -> "Interval":
+        """What factor·x + offset can be. The factor is not 0."""
+        low, high = self if factor > 0 else (self.high, self.low)
+        return Interval(
+            -math.inf if type(low) is float else low * factor + offset,
+            math.inf if type(high) is float else high * factor + offset,
+        )
 
     def over(self, positive: "Interval") -> "Interval":
         """What a floor division by a positive number can be."""
@@ -56,7 +66,9 @@ def added(p: Polynomial, q: Polynomial, factor: int = 1) -> Polynomial:
     total = dict(p)
     for monomial, coefficient in q.items():
         total[monomial] = total.get(monomial, 0) + factor * coefficient
-    return {monomial: coefficient for monomial, coefficient in total.items() if coefficient}
+        if not total[monomial]:
+            del total[monomial]
+    return total
 
 
 def multiplied(p: Polynomial, q: Polynomial) -> Polynomial:
@@ -110,21 +122,21 @@ def normal_form(p: Polynomial) -> tuple[Terms, int, int]:
 
 
 def _sum(a: float, b: float) -> float:
-    return a if isinstance(a, float) else b if isinstance(b, float) else a + b
+    return a if type(a) is float else b if type(b) is float else a + b
 
 
 def _product(a: float, b: float) -> float:
     if a == 0 or b == 0:
         return 0
-    if isinstance(a, float) or isinstance(b, float):
+    if type(a) is float or type(b) is float:
         return math.inf if (a > 0) == (b > 0) else -math.inf
     return a * b
 
 
 def floor_quotient(a: float, positive: float) -> float:
     """a // positive, for the ends of intervals."""
-    if isinstance(a, float):
+    if type(a) is float:
         return a
-    if isinstance(positive, float):
+    if type(positive) is float:
         return 0 if a >= 0 else -1
     return a // positive

@@ -71,7 +71,7 @@ class Ranges:
         self._aliases: dict[int, int] = {}
         # These two follow from the facts, and are forgotten when there is a new one.
         self._polynomials: dict[int, Polynomial] = {}
-        self._intervals: dict[int, Interval] = {}
+        self._intervals: dict[Monomial, Interval] = {}
 
     def copy(self) -> "Ranges":
         """The same facts, to which a side of a branch can add its own."""
@@ -85,10 +85,9 @@ class Ranges:
         """The values that a node can have, and perhaps more."""
         return self._interval(self._polynomial(value))
 
-    def bound(self, value: Node, interval: Interval) -> None:
-        """Note that a node is within an interval."""
-        self._bound(self._polynomial(value), interval)
-        self._polynomials, self._intervals = {}, {}
+    def declare(self, variable: Node, low: int) -> None:
+        """Note the least value of a new variable, on which nothing that is known can depend."""
+        self._facts[(((variable.number,), 1),)] = Interval(low=low)
 
     def assume(self, condition: Operand, holds: bool) -> None:
         """Note the truth of a condition, and what follows from it."""
@@ -153,9 +152,7 @@ class Ranges:
     def _bound_operands(self, number: int, interval: Interval) -> None:
         op, operands = self._unknowns.definitions[number]
         if op is Op.DIVIDE and (divisor := _positive_constant(operands[1])):
-            self._bound(
-                operands[0], interval.times(exactly(divisor)).plus(Interval(0, divisor - 1))
-            )
+            self._bound(operands[0], interval.scaled(divisor).plus(Interval(0, divisor - 1)))
         elif op in (Op.MIN, Op.MAX):
             each = Interval(low=interval.low) if op is Op.MIN else Interval(high=interval.high)
             for operand in operands if each != _ANY else ():
@@ -222,45 +219,57 @@ class Ranges:
     def _interval(self, p: Polynomial) -> Interval:
         if not any(p):
             return exactly(p.get((), 0))
-        found = Interval(self._lowest(p), -self._lowest(added({}, p, -1)))
+        found = self._termwise(p)
+        if len(p) - (() in p) == 1:  # the facts about a single term are in its own interval
+            return found
+        if any(len(monomial) > 1 for monomial in p):
+            low = self._termwise(self._reduced(p)).low
+            high = -self._termwise(self._reduced(added({}, p, -1))).low
+            found = found.within(Interval(low, high))
         terms, scale, offset = normal_form(p)
         for table in self._facts, self._unknowns.identities:
             if terms in table:
-                found = found.within(table[terms].times(exactly(scale)).plus(exactly(offset)))
+                found = found.within(table[terms].scaled(scale, offset))
         return found
 
-    def _lowest(self, p: Polynomial) -> float:
-        """A lower bound. A term is set off against its multiples: m·n - n >= 0 if m >= 1."""
-        terms, lowest = dict(p), self._termwise(p).low
+    def _reduced(self, p: Polynomial) -> Polynomial:
+        """One that is no greater, where terms are set off against their multiples.
+
+        That shows that m·n - n >= 0 if m >= 1.
+        """
+        terms = dict(p)
         for negative in [m for m, coefficient in p.items() if m and coefficient < 0]:
             for positive in [m for m in terms if len(m) > len(negative) and terms[m] > 0]:
-                rest = polynomials.without(positive, negative)
-                if rest is not None and terms[negative] < 0 and self._is_natural(positive):
-                    terms[negative] += terms[positive] * int(self._interval_of_monomial(rest).low)
-                    terms[positive] = 0
-        return lowest if terms == p else max(lowest, self._termwise(terms).low)
+                rest = polynomials.without(positive, negative) if terms[negative] < 0 else None
+                if rest is not None and self._is_natural(positive):
+                    factor = int(self._interval_of_monomial(rest).low)
+                    terms[negative] += terms.pop(positive) * factor
+        return terms
 
     def _termwise(self, p: Polynomial) -> Interval:
-        total = exactly(0)
+        total = exactly(p.get((), 0))
         for monomial, coefficient in p.items():
-            total = total.plus(self._interval_of_monomial(monomial).times(exactly(coefficient)))
+            if monomial and coefficient:
+                total = total.plus(self._interval_of_monomial(monomial).scaled(coefficient))
         return total
 
     def _interval_of_monomial(self, monomial: Monomial) -> Interval:
-        if len(monomial) == 1:
-            return self._interval_of_unknown(monomial[0])
-        product = exactly(1)
-        for number in monomial:
-            product = product.times(self._interval_of_unknown(number))
-        return product.within(self._facts.get(((monomial, 1),), _ANY))
+        if (found := self._intervals.get(monomial)) is not None:
+            return found
+        if len(monomial) > 1:  # a stride's factors are those of the next stride, and one more
+            first, rest = (self._interval_of_monomial(x) for x in (monomial[:1], monomial[1:]))
+            found = first.times(rest)
+        elif monomial and monomial[0] < 0:
+            found = self._by_definition(*self._unknowns.definitions[monomial[0]])
+        else:
+            found = _ANY if monomial else exactly(1)
+        if (fact := self._facts.get(((monomial, 1),))) is not None:
+            found = found.within(fact)
+        self._intervals[monomial] = found
+        return found
 
     def _interval_of_unknown(self, number: int) -> Interval:
-        if number not in self._intervals:
-            found = self._facts.get((((number,), 1),), _ANY)
-            if number < 0:
-                found = found.within(self._by_definition(*self._unknowns.definitions[number]))
-            self._intervals[number] = found
-        return self._intervals[number]
+        return self._interval_of_monomial((number,))
 
     def _by_definition(self, op: Op, operands: Sequence[Polynomial]) -> Interval:
         if op in (Op.LESS, Op.EQUAL):
@@ -283,7 +292,7 @@ def _narrow(
 ) -> tuple[Terms, Interval]:
     """Add to a table that p is within the interval. Returns the entry."""
     terms, scale, offset = normal_form(p)
-    low, high = interval.plus(exactly(-offset)).times(exactly(1 if scale > 0 else -1))
+    low, high = interval.scaled(1, -offset).scaled(1 if scale > 0 else -1)
     low, high = -floor_quotient(-low, abs(scale)), floor_quotient(high, abs(scale))
     facts[terms] = facts.get(terms, _ANY).within(Interval(low, high))
     return terms, facts[terms]
