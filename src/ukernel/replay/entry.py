@@ -5,7 +5,6 @@ decides whether a record fits, and `running.py` replays it.
 """
 
 import contextlib
-import ctypes
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -44,8 +43,7 @@ class Entry:
 
     def function(self, on_miss: Run | None) -> Run:
         """`run(*inputs, out=None, window=None)`, which calls `on_miss` where no record fits."""
-        bind, definition = _compiled()
-        return bind(definition, _Binding(on_miss, self._records, python.GLOBALS), None)
+        return _bind()(_Binding(on_miss, self._records, python.GLOBALS))
 
     def has_room(self) -> bool:
         """Whether a call that missed should be recorded. Once there are too many, few should."""
@@ -87,15 +85,6 @@ class _Binding(NamedTuple):
 _ON_MISS, _RECORDS, _GLOBALS = range(len(_Binding._fields))
 
 
-class _MethodDef(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
-
-
 def functions(target: Target) -> list[Function]:
     """The fast path, with the interpreter of tapes."""
     return [_run(target), _try_records(target), *walker.functions(target)]
@@ -108,13 +97,8 @@ def program() -> Program:
 
 
 @built_once
-def _compiled() -> tuple[Callable[..., Run], _MethodDef]:
-    definition = _MethodDef(b"run", program().address(), _METH_FASTCALL | _METH_KEYWORDS, _DOC)
-    python.keep_for_ever(definition)  # Python reads it when it frees a function
-    bind = ctypes.PYFUNCTYPE(
-        ctypes.py_object, ctypes.POINTER(_MethodDef), ctypes.py_object, ctypes.c_void_p
-    )
-    return bind(("PyCFunction_NewEx", ctypes.pythonapi)), definition
+def _bind() -> Callable[[object], Run]:
+    return python.builtin(b"run", program().address(), _METH_FASTCALL | _METH_KEYWORDS, _DOC)
 
 
 def _run(target: Target) -> Function:

@@ -7,6 +7,7 @@ import ctypes
 import importlib
 import struct
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,6 +106,28 @@ def program(*functions: Function) -> Program:
     linked = Program(*functions, imports={name: _address_of(name) for name in names})
     keep_for_ever(linked)
     return linked
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+def builtin(
+    name: bytes, address: int, flags: int, doc: bytes = b""
+) -> Callable[[object], Callable[..., Any]]:
+    """What makes a Python function of the C function at this address, for a given `self`."""
+    definition = _MethodDef(name, address, flags, doc)
+    keep_for_ever(definition)  # Python reads it when it frees a function
+    kind = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.POINTER(_MethodDef), ctypes.py_object, ctypes.c_void_p
+    )
+    new_function = kind(("PyCFunction_NewEx", ctypes.pythonapi))
+    return lambda self: new_function(definition, self, None)
 
 
 def call(fn: Function, name: str, *arguments: Value | str) -> Pointer:
