@@ -58,7 +58,7 @@ QUICK = {
         "neondot_int8_dense",
     ],
     "max": ["neoni8mm_int8_matmul"],
-    "max,sve256=on": ["sve256_f32_exp", "sve256_softmax", "sve256_float_dense"],
+    "max,sve256=on": ["sve256_f32_exp", "sve256_softmax"],  # QEMU's SVE is slow at products
     "Nehalem": ["numpy_exp_lut"],
     "Haswell,-xsave": ["numpy_add"],
 }

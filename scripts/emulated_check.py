@@ -36,6 +36,7 @@ def main() -> int:
     options = parser.parse_args()
     sys.path += options.path
 
+    uk.operators()  # which loads the backends, and so the features that they define
     print("features:", *sorted(uk.host_cpu().features))
     picks = [picks_rightly(*pick.split("=")) for pick in options.pick]
     runnable, chosen = list(filter(can_run, subjects())), {}

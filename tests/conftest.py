@@ -9,6 +9,7 @@ from ukernel.host.detection import host_without
 from ukernel.registry import selectable
 from ukernel.registry.profile import current as profile
 from ukernel.registry.table import TABLE
+from ukernel.runtime.compiler import poisoned_workspaces
 
 # Tests, and the Pythons that they start, must not meet the developer's own profile.
 _EMPTY_FOLDER = tempfile.TemporaryDirectory()
@@ -17,6 +18,13 @@ os.environ["UKERNEL_PROFILE"] = os.path.join(_EMPTY_FOLDER.name, "profile.json")
 os.environ["UKERNEL_CACHE"] = os.environ.setdefault(
     "UKERNEL_TEST_CACHE", _EMPTY_FOLDER.name + "/code"
 )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def stale_memory_is_nan():
+    """So that a kernel which reads what it has not written gives a wrong result."""
+    with poisoned_workspaces():
+        yield
 
 
 @pytest.fixture

@@ -104,7 +104,8 @@ def test_backends_use_only_public_names():
 
 @pytest.mark.parametrize("module", [ukernel.vector, ukernel.toolkit], ids=lambda m: m.__name__)
 def test_the_manual_has_every_name_of_the_language(module):
-    page = (Path(__file__).parents[2] / "docs" / "kernels.md").read_text("utf-8")
+    docs = Path(__file__).parents[2] / "docs"
+    page = "".join((docs / name).read_text("utf-8") for name in ("kernels.md", "plans.md"))
     mentioned = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page))))
     assert set(module.__all__) - mentioned == set()
 

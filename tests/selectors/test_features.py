@@ -85,3 +85,22 @@ def test_the_report_sorts_features_by_whether_they_are_asked_for():
     assert "  in use    popcnt avx2: found by py-cpuinfo" in lines
     assert "  unused    gfni" in lines
     assert any(line.startswith("  missing   aes") for line in lines) and "amx" not in "".join(lines)
+
+
+def test_a_timeout_in_a_test_or_a_predicate_reaches_the_caller_and_is_forgotten():
+    def times_out_once():
+        outcomes = iter([TimeoutError()])
+
+        def test(*_):
+            for error in outcomes:
+                raise error
+            return True
+
+        return test
+
+    uk.define_feature("acme_slow", times_out_once())
+    uk.exp.register("acme", when=cpu("acme_slow") & times_out_once())(print)
+    for _ in range(2):
+        with pytest.raises(TimeoutError):
+            uk.exp.explain(X)
+    assert uk.exp.explain(X).chosen == "acme"

@@ -3,12 +3,12 @@
 It is only a cache: whatever goes wrong here, the code is compiled instead.
 """
 
-import contextlib
 import hashlib
 import os
 import re
 from pathlib import Path
 
+from ukernel.core.errors import tolerating
 from ukernel.process.folders import stated_path, user_folder
 
 MAX_BYTES = 128 << 20
@@ -33,7 +33,7 @@ def load(recipe: str) -> bytes | None:
     if (place := folder()) is None or objection(place):
         return None
     path = _path(place, recipe)
-    with contextlib.suppress(OSError), open(path, "rb", opener=_without_waiting) as file:
+    with tolerating(OSError), open(path, "rb", opener=_without_waiting) as file:
         status = os.fstat(file.fileno())
         if _is_ours(status) and status.st_size < MAX_BYTES:
             seal, code = file.read(_SEAL_BYTES), file.read(status.st_size)
@@ -47,7 +47,7 @@ def store(recipe: str, code: bytes) -> None:
         return
     from boltons.fileutils import atomic_save  # a process that finds all its code never needs it
 
-    with contextlib.suppress(OSError):
+    with tolerating(OSError):
         place.mkdir(0o755, parents=True, exist_ok=True)
         if objection(place):
             return
@@ -63,7 +63,7 @@ def store(recipe: str, code: bytes) -> None:
 
 def objection(place: Path) -> str:
     """Why nothing is loaded from a folder; empty if code may be."""
-    with contextlib.suppress(OSError):
+    with tolerating(OSError):
         if not _is_ours(place.stat()):
             return "another user could write to it"
     return ""
@@ -72,10 +72,10 @@ def objection(place: Path) -> str:
 def contents() -> list[tuple[Path, os.stat_result]]:
     """The files of code, the most recently used first."""
     place, found = folder(), []
-    with contextlib.suppress(OSError):
+    with tolerating(OSError):
         for path in place.iterdir() if place else ():
             if _OUR_NAMES.fullmatch(path.name):
-                with contextlib.suppress(OSError):  # another process has just removed it
+                with tolerating(OSError):  # another process has just removed it
                     found.append((path, path.lstat()))
     return sorted(found, key=lambda each: -max(each[1].st_atime, each[1].st_mtime))
 
@@ -86,7 +86,7 @@ def trim(max_bytes: int) -> None:
     for path, status in contents():
         total += max(status.st_size, 1)
         if total > max_bytes:
-            with contextlib.suppress(OSError):
+            with tolerating(OSError):
                 path.unlink()
 
 

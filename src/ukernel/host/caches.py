@@ -1,9 +1,9 @@
 """The sizes of this machine's data caches, for the report. No kernel depends on them."""
 
-import contextlib
 import sys
 from pathlib import Path
 
+from ukernel.core.errors import tolerating
 from ukernel.host import system
 
 _MACOS_KEYS = {"L1d": "hw.l1dcachesize", "L2": "hw.l2cachesize", "L3": "hw.l3cachesize"}
@@ -16,7 +16,7 @@ def cache_sizes() -> dict[str, int]:
         return {name: size for name, key in _MACOS_KEYS.items() if (size := system.sysctl(key))}
     sizes = {}
     for cache in sorted(_LINUX_FOLDER.glob("index*")):
-        with contextlib.suppress(OSError, ValueError):  # some boards give no size
+        with tolerating(OSError, ValueError):  # some boards give no size
             kind, level, size = [
                 (cache / name).read_text().strip() for name in ("type", "level", "size")
             ]

@@ -1,6 +1,5 @@
 """How many threads this process can keep busy."""
 
-import contextlib
 import ctypes
 import math
 import os
@@ -8,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from ukernel.core.errors import tolerating
 from ukernel.host import system
 
 
@@ -22,7 +22,7 @@ def default_threads() -> int:
 def cpu_quotas(root: Path = Path("/")) -> Iterator[int]:
     """The quota of each Linux control group that this process is under, rounded up to CPUs."""
     for folder in _control_groups(root):
-        with contextlib.suppress(OSError, ValueError):  # no such group here, or a quota of "max"
+        with tolerating(OSError, ValueError):  # no such group here, or a quota of "max"
             is_v2 = (folder / "cpu.max").exists()
             names = ["cpu.max"] if is_v2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
             quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
@@ -32,10 +32,9 @@ def cpu_quotas(root: Path = Path("/")) -> Iterator[int]:
 
 def _control_groups(root: Path) -> Iterator[Path]:
     """A group's ancestors limit it too, and a container may see its own group as the topmost."""
-    try:
+    memberships = []
+    with tolerating(OSError):
         memberships = os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines()
-    except OSError:
-        return
     for membership in memberships:
         controllers, _, path = membership.partition(":")[2].partition(":")
         if not controllers or "cpu" in controllers.split(","):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable
 
 from ukernel.core.cpu import Cpu, listed_features
-from ukernel.core.errors import RegistrationError, summary
+from ukernel.core.errors import RegistrationError, is_an_interruption, summary
 from ukernel.core.features import (
     DEFINED,
     FEATURES,
@@ -87,9 +87,13 @@ def _ask(detect: Callable[[], object]) -> tuple[bool, str]:
             try:
                 if detect():
                     _answers[detect] = True, "found by its own test"
-            except Exception as error:
+            except BaseException as error:
+                if is_an_interruption(error):
+                    del _answers[detect]  # the next selection asks again
+                    raise
                 _answers[detect] = False, f"its test raised {summary(error)}"
-            host_without.cache_clear()
+            finally:
+                host_without.cache_clear()
         return _answers[detect]
 
 

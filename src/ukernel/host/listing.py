@@ -15,6 +15,7 @@ import sys
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from ukernel.core.errors import is_an_interruption
 from ukernel.host import system
 
 _log = logging.getLogger("ukernel")
@@ -27,7 +28,9 @@ def ask_py_cpuinfo(arch: str) -> dict[str, object]:
             cpuinfo = _private_copy(arch)
             cpuinfo.DataSource.cat_proc_cpuinfo = lambda: (0, system.proc_cpuinfo())
             return dict(cpuinfo._get_cpu_info_from_proc_cpuinfo())
-    except Exception:  # such as no /proc, or an architecture new to it
+    except Exception as error:  # such as no /proc, or an architecture new to it
+        if is_an_interruption(error):
+            raise
         _log.debug("py-cpuinfo failed; going by the OS alone", exc_info=True)
     return {}
 

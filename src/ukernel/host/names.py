@@ -3,6 +3,7 @@
 import importlib
 import re
 
+from ukernel.core.errors import tolerating
 from ukernel.host import system
 
 _WINDOWS_KEY = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
@@ -36,11 +37,9 @@ def cpu_name(platform: str, listed: str) -> str:
 def registry_name() -> str:
     """Windows's name for the first CPU; empty if it has none."""
     winreg = importlib.import_module("winreg")
-    try:
-        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, _WINDOWS_KEY) as key:
-            return str(winreg.QueryValueEx(key, "ProcessorNameString")[0])
-    except OSError:
-        return ""
+    with tolerating(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, _WINDOWS_KEY) as key:
+        return str(winreg.QueryValueEx(key, "ProcessorNameString")[0])
+    return ""
 
 
 def _arm_cores(text: str) -> str:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from ukernel.core.errors import tolerating
 from ukernel.core.features import FEATURES, standard_name
 
 _FIRST_CORES = 1 << 14  # characters of /proc/cpuinfo; a large server is slow to give them all
@@ -90,11 +91,10 @@ def getauxval(key: int) -> int:
 
 def proc_cpuinfo() -> str:
     """What Linux says of the first cores; empty if it says nothing."""
-    try:
-        with Path("/proc/cpuinfo").open(encoding="utf-8", errors="replace") as file:
-            return file.read(_FIRST_CORES)
-    except OSError:
-        return ""
+    path = Path("/proc/cpuinfo")
+    with tolerating(OSError), path.open(encoding="utf-8", errors="replace") as file:
+        return file.read(_FIRST_CORES)
+    return ""
 
 
 def sysctl(name: str) -> int:

@@ -11,11 +11,13 @@ import numpy as np
 from ukernel.core.arrays import is_array_class
 from ukernel.core.cpu import Cpu
 from ukernel.core.dtypes import name_of
+from ukernel.core.errors import tolerating
 from ukernel.core.problem import Problem, shown
 from ukernel.core.tensor_info import Shape, TensorInfo
 from ukernel.core.tensors import Foreign
 
 PLAIN_ARRAYS = (np.ndarray, np.memmap)
+_NEVER_INPUTS = frozenset({bool, int, float, str, tuple, list, type(None)})  # common, so told first
 
 
 class Argument(TensorInfo):
@@ -142,14 +144,15 @@ class Call(Problem):
 def is_an_input(value: Foreign) -> bool:
     """Whether a value has a shape, and a dtype or an array's protocols. Scalars do not count."""
     kind: type = type(value)
-    try:
+    if kind in _NEVER_INPUTS:
+        return False
+    with tolerating(Exception):  # there is no shape, or a property fails: the function's affair
         return (
             (hasattr(value, "dtype") or is_array_class(kind))
             and not isinstance(value, np.generic | type)
             and hasattr(value.shape, "__len__")
         )
-    except Exception:  # there is no shape, or a property fails: that is the function's affair
-        return False
+    return False
 
 
 def is_like_an_array(value: Foreign) -> bool:

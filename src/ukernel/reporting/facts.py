@@ -7,7 +7,7 @@ from typing import NotRequired, TypedDict
 import numpy as np
 
 from ukernel.core.cpu import Cpu
-from ukernel.core.errors import summary
+from ukernel.core.errors import is_an_interruption, summary
 from ukernel.core.toolchain import CacheFacts, toolchain
 from ukernel.core.version import __version__
 from ukernel.registry.failures import all_set_aside
@@ -92,6 +92,8 @@ def gather(board: Cpu | None) -> Facts:
         try:
             chosen[name] = choices_of(operator, policy, board)
         except Exception as error:  # an outsider's cases must not take the report down
+            if is_an_interruption(error):
+                raise
             chosen[name], unreported[name] = {}, f"its cases raised {summary(error)}"
         if not chosen[name]:
             unreported.setdefault(name, "it has no cases to take a problem from")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from ukernel.core.errors import RegistrationError, summary
+from ukernel.core.errors import RegistrationError, is_an_interruption, summary
 from ukernel.core.problem import Problem
 
 Test: TypeAlias = Callable[[Problem], bool | None]
@@ -126,13 +126,17 @@ def predicate(function: Callable[[Problem], object], description: str | None = N
     def test(problem: Problem) -> bool | None:
         try:
             return bool(function(problem))
-        except Exception:  # arithmetic on an unknown size, or a fault that `found` will show
+        except Exception as error:  # from an unknown size, or a fault that `found` will show
+            if is_an_interruption(error):
+                raise
             return None
 
     def found(problem: Problem) -> str:
         try:
             return "that holds here" if function(problem) else "that does not hold here"
         except Exception as error:
+            if is_an_interruption(error):
+                raise
             if problem.size is None and isinstance(error, TypeError):
                 return "that depends on an unknown size"
             return f"the test raised {summary(error)}"

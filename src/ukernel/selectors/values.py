@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ukernel.core.errors import is_an_interruption
 from ukernel.core.tensors import Foreign
 
 
@@ -25,7 +26,9 @@ def same_value(given: Foreign, wanted: Foreign) -> bool:
         return False
     try:
         return np.array_equal(given, wanted) if _is_an_array(given) else bool(given == wanted)
-    except Exception:  # from anyone's __eq__
+    except Exception as error:  # from anyone's __eq__
+        if is_an_interruption(error):
+            raise
         return False
 
 
