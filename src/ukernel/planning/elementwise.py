@@ -15,7 +15,7 @@ from ukernel.core.strided import Axis, Strided, merged_axes
 from ukernel.core.tensor_info import broadcasts_to
 from ukernel.planning.launch import Launch
 from ukernel.planning.packer import Packer
-from ukernel.planning.partition import coalesced, length_of, moved_by, partition
+from ukernel.planning.partition import MAX_OPEN_AXES, coalesced, length_of, moved_by, partition
 from ukernel.planning.tiling import LONG_ROW, SHORT_ROW, TILE, Tiling, is_packed, tilings
 from ukernel.runtime.prepared import NativeLoop
 
@@ -64,8 +64,10 @@ class _Buffered:
     in_place: Bool
     is_periodic: bool
 
-    def copy(self, source: Int, destination: Int, rows: Int, width: Int) -> None:
-        self.packer.copy(source, destination, select(self.in_place, 0, rows), width)
+    def copy(self, launch: Launch, source: Int, destination: Int, rows: Int, width: Int) -> None:
+        for in_place in launch.cases(self.in_place):
+            if not in_place:
+                self.packer.copy(source, destination, rows, width)
 
 
 class _ElementwisePlan:
@@ -130,7 +132,7 @@ class _ElementwisePlan:
     def _directly(self, axes: Sequence[Axis]) -> None:
         """Run the loop on the arrays themselves, on the last two axes at a time."""
         *outer, row = axes
-        if len(outer) > 1 and not surely(outer[-1].length == self._merged[-2].length):
+        if len(outer) > 1 and maybe(outer[-1].length == 1):
             outer = _with_a_long_axis_last(outer)
         block = [None, None] if outer else [None]
         shared = self._is_worth_sharing(cost=1)
@@ -158,7 +160,7 @@ class _ElementwisePlan:
             repeats = least(height, rows) if tiling.is_flat else 1
             for k, each in buffered.items():
                 if each.is_periodic:
-                    each.copy(starts[k], buffers[k], repeats, width)
+                    each.copy(launch, starts[k], buffers[k], repeats, width)
 
             # If nothing is packed from tile to tile, the whole tiles are the rows of one call.
             needs_packing: Bool = not tiling.is_flat
@@ -168,13 +170,15 @@ class _ElementwisePlan:
                 count = select(needs_packing, 0, rows // height)
                 tiles = Axis(count, tuple(height * stride for stride in tiling.rows.strides))
                 tile = Axis(height * width, steps)
-                self._call(as_given(starts, buffers), tile, tiles, self._touched)
+                for has_tiles in launch.cases(count > 0):
+                    if has_tiles:
+                        self._call(as_given(starts, buffers), tile, tiles, self._touched)
                 starts, rows = moved_by(starts, tiles, count), rows - count * height
 
             for here, count in tiling.tiles(launch, starts, rows):
                 for k, each in moving.items():
                     if k < self._inputs:
-                        each.copy(here[k], buffers[k], count, width)
+                        each.copy(launch, here[k], buffers[k], count, width)
                 given = as_given(here, buffers)
                 if tiling.is_flat:
                     self._call(given, Axis(count * width, steps), None, touched=0)
@@ -182,7 +186,7 @@ class _ElementwisePlan:
                     self._call(given, Axis(width, steps), Axis(count, tuple(pitches)), touched=0)
                 for k, each in moving.items():
                     if k >= self._inputs:
-                        each.copy(buffers[k], here[k], count, width)
+                        each.copy(launch, buffers[k], here[k], count, width)
 
     def _buffering(self, tiling: Tiling) -> tuple[tuple[Int, ...], dict[int, _Buffered]]:
         """Each operand's step in the loop, and by their numbers, those that may need a buffer."""
@@ -217,9 +221,10 @@ class _ElementwisePlan:
 
 
 def _with_a_long_axis_last(axes: Sequence[Axis]) -> list[Axis]:
-    """Reorder axes at run time, so that the last has a length of 1 only if they all do."""
-    result = [axes[0]]
-    for inner in axes[1:]:
+    """Reorder axes at run time, so that the last is longer than 1 if any of the inner ones is."""
+    first = max(len(axes) - MAX_OPEN_AXES, 0)
+    result = list(axes[: first + 1])
+    for inner in axes[first + 1 :]:
         outer, is_single = result.pop(), inner.length == 1
         result += [_selected(is_single, inner, outer), _selected(is_single, outer, inner)]
     return result

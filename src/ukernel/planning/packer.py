@@ -6,17 +6,18 @@ writes anything but the tile's own memory.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, cast
 
 import numpy as np
 
 from ukernel.codegen.spans import QUICK_STEPS
 from ukernel.codegen.targets import Target
+from ukernel.core.dtypes import Array
 from ukernel.core.sizes import Int, changes_in_a_run, known, least, maybe, most, surely
 from ukernel.core.strided import Axis, Strided, as_one_dimension
 from ukernel.planning import copy_kernels as kernels
 from ukernel.planning.launch import Launch
-from ukernel.planning.partition import length_of
+from ukernel.planning.partition import ceil_div, hoist, length_of
 
 #: Copies a tile, given the source's address, the destination's, the rows and the width in elements.
 _Copy: TypeAlias = Callable[[Int, Int, Int, Int], None]
@@ -85,33 +86,34 @@ class Packer:
         instruction = self._target.intrinsics.get("shuffle")
         if instruction is None or self._unpacks or not self._is_dense:
             return None
-        register = instruction.width
-        is_close = surely(self._row_stride > 0) and surely(self._row_stride <= register)
-        if not (is_close and surely(self._pitch <= register)):
+        register, stride, pitch = instruction.width, self._row_stride, self._pitch
+        is_close = surely(stride > 0) and surely(stride <= register) and maybe(pitch <= register)
+        if not is_close or any(maybe(axis.strides[0] < 0) for axis in self._columns):
             return None
-        stride, offsets = known(self._row_stride), self._known_offsets()
-        if stride is None or offsets is None or min(offsets) < 0:
+        reach = self._itemsize + sum((n - 1) * step for n, (step,) in self._columns)
+        together = least(register // most(pitch, 1), (register - reach) // stride + 1)
+        is_one_run = len(self._columns) == 1 and surely(self._column_stride == self._itemsize)
+        gains = together >= (2 if is_one_run else 1)
+        if not maybe(gains) or (pattern := self._shuffle_pattern(register)) is None:
             return None
-        pitch, reach = len(offsets) * self._itemsize, max(offsets) + self._itemsize
-        together = min(register // pitch, (register - reach) // stride + 1)
-        is_one_run = offsets == list(range(0, pitch, self._itemsize))
-        if together < (2 if is_one_run else 1):
-            return None
-
-        elements = np.add.outer(np.arange(together) * stride, offsets)
-        places = np.add.outer(elements, np.arange(self._itemsize))
-        pattern = self._launch.keep(np.resize(places, register).astype(np.uint8))
         kernel = self._launch.function(kernels.shuffle_bytes, self._target)
-        steps, copy_the_rest = [together * stride, together * pitch], self._by_runs()
+        # A whole register is loaded and stored, and neither may pass the end of the tile.
+        rows_loaded = ceil_div(register - reach, stride) + 1
+        rows_stored = ceil_div(register, most(pitch, 1))
+        spare_rows = most(rows_loaded, rows_stored) - together
+        steps = [together * stride, together * pitch]
+        hoist(self._launch, gains, spare_rows, pattern, *steps)
+        copy_the_rest = self._by_runs()
 
         def copy(source: Int, destination: Int, rows: Int, width: Int) -> None:
-            # A whole register is loaded and stored, and neither may pass the end of the tile.
-            loads = ((rows - 1) * stride + reach - register) // steps[0] + 1
-            stores = (rows * pitch - register) // steps[1] + 1
-            count = most(least(loads, stores), 0)
-            self._launch.call(kernel, [source, destination], [count], steps, pattern.address)
-            source, destination = source + count * steps[0], destination + count * steps[1]
-            copy_the_rest(source, destination, rows - count * together, width)
+            for shuffles in self._launch.cases(gains):
+                if not shuffles:
+                    copy_the_rest(source, destination, rows, width)
+                    continue
+                count = most(rows - spare_rows, 0) // together
+                self._launch.call(kernel, [source, destination], [count], steps, pattern)
+                read, write = source + count * steps[0], destination + count * steps[1]
+                copy_the_rest(read, write, rows - count * together, width)
 
         return copy
 
@@ -176,12 +178,13 @@ class Packer:
         runs = kernels.Runs(pieces, is_one_piece, side if listed else None, size * repeats)
         kernel = self._launch.function(kernels.copy_runs, self._target, runs)
         offsets = self._listed(listed) if listed else 0
+        hoist(self._launch, longest, self._width // most(run, 1), self._row_stride, self._pitch)
         steps = [self._row_stride, self._pitch]
         if self._unpacks:
             steps.reverse()
 
         def copy(source: Int, destination: Int, rows: Int, width: Int) -> None:
-            dims = [rows, width // run, longest] if listed else [rows, 1, width * size]
+            dims = [rows, width // most(run, 1), longest] if listed else [rows, 1, width * size]
             self._launch.call(kernel, [source, destination], dims, steps, offsets)
 
         return copy
@@ -192,15 +195,28 @@ class Packer:
             return None
         return next((step for step in QUICK_STEPS if surely(stride == step * self._itemsize)), None)
 
-    def _known_offsets(self) -> list[int] | None:
-        """The offset of each of a row's elements, unless those depend on an open size."""
-        offsets = [0]
-        for axis in self._columns:
-            length, stride = known(axis.length), known(axis.strides[0])
-            if length is None or stride is None:
-                return None
-            offsets = [offset + k * stride for offset in offsets for k in range(length)]
-        return offsets
+    def _shuffle_pattern(self, register: int) -> Int | None:
+        """The address of a list of where in the tile each of the first packed bytes lies.
+
+        If the columns' first axis has an open length, there is a list for each that a register can
+        hold. If anything else about the layout is open, this gives `None`.
+        """
+        first, *inner = self._columns
+        lengths = [known(axis.length) for axis in inner]
+        strides = [known(self._row_stride), *(known(axis.strides[0]) for axis in self._columns), 1]
+        if None in lengths or None in strides:
+            return None
+
+        def pattern(length: int) -> Array:
+            shape = (register, length, *lengths, self._itemsize)
+            indices = np.unravel_index(np.arange(register), cast("list[int]", shape))
+            return np.array(np.dot(cast("list[int]", strides), indices)).astype(np.uint8)
+
+        if (length := known(first.length)) is not None:
+            return self._launch.keep(pattern(length)).address
+        patterns = np.stack([pattern(length) for length in range(1, register + 1)])
+        index = least(most(first.length, 1), register) - 1
+        return self._launch.keep(patterns).address + index * register
 
     def _listed(self, axes: Sequence[Axis]) -> Int:
         """The address of a list, made at each run, of the offset of each place on these axes."""

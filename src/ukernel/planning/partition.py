@@ -12,6 +12,9 @@ from ukernel.core.strided import Axis
 from ukernel.planning.launch import Launch
 from ukernel.process.threads import CHUNKS_PER_THREAD
 
+#: Run-time decisions look at only so many axes, which bounds a tape and the time to trace it.
+MAX_OPEN_AXES = 6
+
 
 def partition(
     launch: Launch,
@@ -48,14 +51,21 @@ def ceil_div(total: Int, size: Int) -> Int:
     return (total + (size - 1)) // size
 
 
+def hoist(launch: Launch, *sizes: Int) -> None:
+    """Put sizes on the tape here. In a branch inside a loop, every iteration would compute them."""
+    for size in sizes:
+        launch.word(size)
+
+
 def coalesced(axes: Sequence[Axis]) -> list[Axis]:
     """Merge neighbouring axes at run time, where only then it is known whether their strides allow.
 
     That is so for the slices of a window. The inner axis of a pair takes over the outer one's
     places, and leaves it a length of 1. No stride changes.
     """
-    result = [axes[0]]
-    for inner in axes[1:]:
+    first = max(len(axes) - MAX_OPEN_AXES, 0)
+    result = list(axes[: first + 1])
+    for inner in axes[first + 1 :]:
         outer = result.pop()
         can_merge: Bool = True
         for pitch, stride in zip(outer.strides, inner.strides, strict=True):
@@ -85,14 +95,16 @@ def _chunks(
     units = [1 if limit is None else limit for limit in limits]
     blocks = [ceil_div(axis.length, unit) for axis, unit in zip(axes, units, strict=True)]
     wanted = select(shared, CHUNKS_PER_THREAD * launch.threads, 1)
-    pieces = []
-    for count in blocks:
-        pieces.append(most(least(count, wanted), 1))
-        wanted = ceil_div(wanted, pieces[-1])
+    # Among many axes, the work lies along the outermost or, once they are coalesced, the innermost.
+    cut = [k for k in range(len(axes)) if min(k, len(axes) - 1 - k) < MAX_OPEN_AXES]
+    pieces = {}
+    for k in cut:
+        pieces[k] = most(least(blocks[k], wanted), 1)
+        wanted = ceil_div(wanted, pieces[k])
 
-    for number in launch.repeat(math.prod(pieces), shared):
+    for number in launch.repeat(math.prod(pieces.values()), shared):
         starts, chunk = list(addresses), list(axes)
-        for k in reversed(range(len(axes))):
+        for k in reversed(cut):
             piece = number
             if k > 0:
                 number, piece = divmod(number, pieces[k])

@@ -15,7 +15,7 @@ from ukernel.core.sizes import Bool, Int, changes_in_a_run, least, maybe, most, 
 from ukernel.core.strided import Axis, Strided, is_farther
 from ukernel.planning.launch import Launch
 from ukernel.planning.packer import Packer
-from ukernel.planning.partition import ceil_div, length_of, partition
+from ukernel.planning.partition import ceil_div, hoist, length_of, partition
 
 #: The elements of a tile. A few operands' tiles fit in the first cache together.
 TILE = 2048
@@ -66,7 +66,9 @@ class Tiling:
     def buffer(self, launch: Launch, itemsize: int) -> Int:
         """The address of memory for one packed tile. In a shared loop, each thread has its own."""
         size = self.height * self.pitch(itemsize)
-        return launch.memory(self.capacity * itemsize if changes_in_a_run(size) else size)
+        address = launch.memory(self.capacity * itemsize if changes_in_a_run(size) else size)
+        hoist(launch, address)
+        return address
 
     def pitch(self, itemsize: int) -> Int:
         """The bytes between a buffer's rows. Padding keeps a column's lines in different sets."""
@@ -108,16 +110,21 @@ def tilings(
     The first `inputs` operands are read. `joins` says whether the last axis is too short to be
     taken by itself.
     """
-    for k in range(inputs):
-        if _is_transposed(axes, k, operands[k].itemsize):
-            yield _transposing(operands, axes, inputs, lead=k)
-            return
     if len(axes) == 1:
         yield _in_order(axes, column_axes=0, is_flat=True)
         return
-    kinds = ("short rows", joins), ("long rows", axes[-1].length >= TILE), ("whole rows", True)
-    for kind in launch.first_of(kinds):
-        if kind == "short rows":
+    leads = [(k, _is_transposed(axes, k, operands[k].itemsize)) for k in range(inputs)]
+    lead, is_transposed = next(((k, holds) for k, holds in leads if maybe(holds)), (0, False))
+    options = [
+        ("transposed", is_transposed),
+        ("short rows", joins),
+        ("long rows", axes[-1].length >= TILE),
+        ("whole rows", True),
+    ]
+    for kind in launch.first_of(options):
+        if kind == "transposed":
+            yield _transposing(operands, axes, inputs, lead)
+        elif kind == "short rows":
             yield from _joining(launch, axes, column_axes=1)
         elif kind == "long rows":
             yield _in_order(axes, column_axes=0, is_flat=True)
@@ -152,7 +159,7 @@ def _closest(axes: Sequence[Axis], operand: int) -> int:
     return closest_axis([axis.length for axis in axes], [axis.strides[operand] for axis in axes])
 
 
-def _is_transposed(axes: Sequence[Axis], operand: int, itemsize: int) -> bool:
+def _is_transposed(axes: Sequence[Axis], operand: int, itemsize: int) -> Bool:
     """Whether tiles in the output's order would use only part of each cache line that they read."""
     stride = axes[-1].strides[operand]
     if maybe(stride == 0) or surely(stride == itemsize):
@@ -161,7 +168,7 @@ def _is_transposed(axes: Sequence[Axis], operand: int, itemsize: int) -> bool:
         return False  # its row is packed once for many of the output's
     closest = _closest(axes, operand)
     width = length_of(axes[closest + 1 :])
-    return maybe(width >= _SQUARE) and maybe(axes[closest].length * width >= LONG_ROW)
+    return (width >= _SQUARE) & (axes[closest].length * width >= LONG_ROW)
 
 
 def _transposing(

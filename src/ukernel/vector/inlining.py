@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 from ukernel.core.problem import Problem
 from ukernel.registry.failures import BuildError, building, set_aside
@@ -12,12 +12,7 @@ from ukernel.registry.selection import problem_for
 from ukernel.vector.formula import Formula
 from ukernel.vector.tracing import naming_the_line
 
-
-@runtime_checkable
-class _Inlinable(Protocol):
-    """The `prepare` of an implementation that was written in the kernel language."""
-
-    def body_to_inline(self, problem: Problem) -> Formula | None: ...
+_BodyOf = Callable[[Problem], Formula | None]
 
 
 def formula_of(operator: Any, problem: Problem) -> Formula | None:
@@ -51,14 +46,14 @@ def body_to_inline(operator: Any, problem: Problem) -> InlinedBody:
 
 
 def _body_of(operator: Any, implementation: Implementation, problem: Problem) -> Formula | None:
-    prepare = implementation.prepare
-    if not isinstance(prepare, _Inlinable):
+    body_of: _BodyOf | None = getattr(implementation.prepare, "body_to_inline", None)
+    if body_of is None:
         return None
     seen = operator.definition.as_prepared(problem_for(implementation, problem, operator.new))
     if not implementation.is_installed:
-        return prepare.body_to_inline(seen)
+        return body_of(seen)
     with building(implementation, problem, "its vector body", is_inlined=True):
-        if (formula := prepare.body_to_inline(seen)) is None:
+        if (formula := body_of(seen)) is None:
             return None
         # Once it is part of a larger kernel, a fault that LLVM finds cannot be traced back to it.
         if problem.cpu == current_policy().cpu():
