@@ -1,6 +1,7 @@
 """The elementwise plan, copies and gufuncs' loops serve every size and window with one tape."""
 
 import ctypes
+import functools
 
 import numpy as np
 import pytest
@@ -38,6 +39,10 @@ def shapes(random, rank, count):
         while np.prod(shape, dtype=float) > MAX_ELEMENTS:
             shape[random.integers(rank)] = int(random.integers(1, 4))
         yield tuple(shape)
+
+
+def sized(info, shape):
+    return [fixed or n for fixed, n in zip(info.shape, shape[-info.ndim :], strict=True)]
 
 
 def noise(random, shape, dtype):
@@ -86,14 +91,7 @@ def test_broadcasting_at_any_size_and_window(first, second, dtype, threads, nati
     assert kernel.backend == "simd"
     assert_one_tape(kernel)
     for shape in shapes(random, len(first), 60):
-        a, b = (
-            noise(
-                random,
-                [x or n for x, n in zip(info.shape, shape[-info.ndim :], strict=True)],
-                dtype,
-            )
-            for info in infos
-        )
+        a, b = (noise(random, sized(info, shape), dtype) for info in infos)
         expected = a - b
         assert_same(natively(kernel, a, b), expected, shape)
 
@@ -101,8 +99,8 @@ def test_broadcasting_at_any_size_and_window(first, second, dtype, threads, nati
         out.array[...] = 99
         wanted = out.array.copy()
         wanted[window.slices] = expected[window.slices]
-        run = natively if window.size else uk.Kernel.run
-        run(kernel, a, b, out=out.array, window=window)
+        run = functools.partial(natively, kernel) if window.size else kernel.run
+        run(a, b, out=out.array, window=window)
         assert_same(out.array, wanted, (shape, window))
         assert not out.was_written_around()
 
@@ -161,7 +159,7 @@ def permuting(order, plan):
         return uk.TensorInfo([x.shape[k] for k in order], x.dtype)
 
     permute = uk.operator("tests.permute", infer)(lambda x: x.transpose(order))
-    vector.add_plans(TABLE.local, permute, "copy", always, lambda *_: plan, any_size=True)
+    vector.add_plans(TABLE.local, permute, "copy", always(), lambda *_: plan, any_size=True)
     return permute
 
 

@@ -93,7 +93,7 @@ def _infer(
     dtype = shared_dtype(a, b)
     require_dtype(a, FLOATS + INTEGERS)
     if not (a.quant or b.quant):
-        return a if shape == a.shape else TensorInfo(shape, dtype)
+        return a if shape is a.shape else TensorInfo(shape, dtype)
     if not (a.quant and b.quant):
         raise ValidationError(f"wanted both inputs quantized, or neither; given {a} and {b}")
     if overflow == "wrap":

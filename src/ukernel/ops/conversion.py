@@ -216,6 +216,7 @@ def _scale_as_numbers(keywords: Mapping[str, Any]) -> tuple[Sequence[Any], Hasha
     _infer_quantize,
     reference=_reference(_quantize),
     cases=_quantize_cases,
+    blocks=True,
     new={
         "uint16": of_dtype("uint16", operand="out"),
         "block": BY_BLOCK,
@@ -257,6 +258,7 @@ def _dequantize_cases() -> Iterator[Case]:
     _infer_dequantize,
     reference=_reference(_dequantize),
     cases=_dequantize_cases,
+    blocks=True,
     new={
         "uint16": of_dtype("uint16"),
         "int32": of_dtype("int32"),

@@ -1,4 +1,4 @@
-"""What a plan of routines is written with."""
+"""The `Planner`, with which a plan calls routines, loops over them, and moves their data."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -35,30 +35,31 @@ class Planner:
     ints: `+ - * // %`, `least`, `most` and `select` are recorded. `cases` puts a branch on the
     tape, and after an `if` the plan is traced again for the other side. Any other use pins a size.
 
-    `target` is the instruction set, and `threads` the most that may take part. If the row names
-    `axes`, it must write only `window`: a (start, stop) for each axis of the first output.
+    `target` is the instruction set, and `threads` the most that may take part. If the
+    implementation names `axes`, the plan must write only `window`: a (start, stop) for each axis of
+    the first output.
     """
 
     def __init__(self, launch: Launch, target: Target) -> None:
         self.target, self.threads, self.window = target, launch.threads, launch.window
         self._launch = launch
 
-    def repeat(self, count: Int, shared: Bool = False) -> Iterator[Any]:
-        """`for i in planner.repeat(n)` is traced once. `shared` turns may run on any thread."""
+    def repeat(self, count: Int, shared: Bool = False) -> Iterator[Int]:
+        """A loop, whose body is traced once. Threads share the iterations of a `shared` one."""
         return self._launch.repeat(count, shared)
 
-    def blocks(self, total: Int, size: Int, shared: Bool = False) -> Iterator[tuple[Any, Any]]:
-        """The same, giving (first, count) for each block of up to `size` among `total` items."""
+    def blocks(self, total: Int, size: Int, shared: Bool = False) -> Iterator[tuple[Int, Int]]:
+        """A loop that gives (first, count) for each block of up to `size` among `total` items."""
         return self._launch.blocks(total, size, shared)
 
-    def shares(self, total: Int, nanoseconds: Int) -> Iterator[tuple[Any, Any]]:
-        """(first, count) for `total` items: in chunks for threads, if the work is long enough."""
+    def shares(self, total: Int, nanoseconds: Int) -> Iterator[tuple[Int, Int]]:
+        """Give (first, count) for all the items, or for threads' chunks if the work is long."""
         items, shared = Axis(total, (1,)), self.is_worth_sharing(nanoseconds)
         for (first,), (count,) in partition(self._launch, [0], [items], [None], shared):
             yield first, count
 
-    def parts(self, axis: int, nanoseconds: Int) -> Iterator[tuple[Any, Any]]:
-        """The same for the window along an axis."""
+    def parts(self, axis: int, nanoseconds: Int) -> Iterator[tuple[Int, Int]]:
+        """Like `shares`, for the places of the window along an axis."""
         start, stop = self.window[axis]
         for first, count in self.shares(stop - start, nanoseconds):
             yield start + first, count
@@ -109,17 +110,17 @@ class Planner:
         return Strided.packed(address, shape, kind)
 
     def workspace_like(self, x: Strided, order: Sequence[int] | None = None) -> Strided:
-        """One with x's shape and dtype, whose axes lie in this order in memory, outermost first."""
+        """A workspace of x's shape and dtype, whose axes lie in this order, outermost first."""
         order = range(x.ndim) if order is None else order
-        room = self.workspace(dtypes.name_of(x.dtype), *(x.shape[k] for k in order))
-        strides = room.with_axes([order.index(k) for k in range(x.ndim)]).strides
-        return replace(x, address=room.address, strides=strides, source=None)
+        workspace = self.workspace(dtypes.name_of(x.dtype), *(x.shape[k] for k in order))
+        strides = workspace.with_axes([order.index(k) for k in range(x.ndim)]).strides
+        return replace(x, address=workspace.address, strides=strides, source=None)
 
     def packed(self, x: Strided, order: Sequence[int] | None = None) -> Strided:
-        """A copy of x in such a workspace."""
-        room = self.workspace_like(x, order)
-        self.copy(x, room)
-        return room
+        """A copy of x in a workspace, whose axes lie in this order, outermost first."""
+        workspace = self.workspace_like(x, order)
+        self.copy(x, workspace)
+        return workspace
 
     def contiguous(self, x: Strided, axes: int, order: Sequence[int] | None = None) -> Strided:
         """x itself if its last `axes` axes are in C order, or else a packed copy in this `order`.
@@ -137,7 +138,7 @@ class Planner:
                 distinct = distinct.sliced(axis, 0, 1)
         return self.packed(distinct, order).broadcast_to(x.shape)
 
-    def read(self, array: Strided) -> Any:
+    def read(self, array: Strided) -> Int:
         """An array's first int64, which a routine has just stored, as a size for what follows."""
         if array.dtype != np.int64:
             raise TypeError(f"a plan can read only int64; given {array.dtype}")
@@ -145,15 +146,15 @@ class Planner:
 
     def keep(self, array: dtypes.Array) -> Strided:
         """A constant array, such as packed weights, for a routine to read. It is not copied."""
-        kept: Strided = self._launch.keep(array)
-        return kept
+        return self._launch.keep(array)
 
     def elementwise(
         self, formula: Formula, inputs: Sequence[Strided], outputs: Sequence[Strided]
     ) -> None:
         """Run an elementwise formula over arrays of one shape, in any layout."""
-        read, written = ([TensorInfo([None], x.dtype) for x in side] for side in (inputs, outputs))
-        problem = Problem("", tuple(read), tuple(written), {}, host_cpu())
+        read = tuple(TensorInfo([None], x.dtype) for x in inputs)
+        written = tuple(TensorInfo([None], x.dtype) for x in outputs)
+        problem = Problem("", read, written, {}, host_cpu())
         compiled = Compiled(self.target, formula, problem)
         function = self._launch.function(_already_built, compiled.program)
         loop = self._launch.keep(compiled.loop(function))
@@ -179,6 +180,7 @@ class Planner:
     def _call(
         self, recipe: Sequence[Any], addresses: Sequence[Int], sizes: Sequence[Int], rest: Arguments
     ) -> None:
+        """Call a routine. `recipe` is the function that builds its program, and its arguments."""
         self._launch.keep(rest.tables)
         function = self._launch.function(*recipe)
         self._launch.call(function, addresses, sizes, data=self.keep(rest.data()).address)
@@ -193,4 +195,8 @@ def run_plan(
 ) -> None:
     """Try a plan by itself, with no operator and no checks. The target defaults to the best."""
     chosen = target or best_target(host_cpu())
-    run_once(lambda launch, *given: plan(Planner(launch, chosen), *given), *arrays, threads=threads)
+
+    def traced(launch: Launch, *given: Strided) -> None:
+        plan(Planner(launch, chosen), *given)
+
+    run_once(traced, *arrays, threads=threads)

@@ -1,4 +1,4 @@
-"""Rows that are plans of routines: one for each target."""
+"""Registering a plan of routines, as one implementation for each target."""
 
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ from ukernel.vector.registration import for_each_target
 
 Plan = Callable[..., None]
 
-_SAMPLE_SIZE = 100  # stands for an unknown size where only the code is wanted
+_SAMPLE_SIZE = 100  # for an open size, where only the code is wanted
 
 
 @dataclass(frozen=True)
-class PlannedRow:
-    """The `prepare` of such a row."""
+class PlannedKernel:
+    """The `prepare` of an implementation whose own `prepare(problem, target)` returns a plan."""
 
     target: Target
     prepare: Callable[[Any, Target], Plan]
@@ -47,9 +47,10 @@ class PlannedRow:
         return Planned(traced, self.axes, self.in_place, assembly)
 
     def body_to_inline(self, problem: Problem) -> Formula | None:
-        """Its body, if it is a row-wise kernel."""
-        is_rowwise = self.cores is not None and self.cores.is_rowwise
-        return getattr(self.prepare(problem, self.target), "formula", None) if is_rowwise else None
+        """The formula of a row-wise kernel, for a fused function to inline. Others have none."""
+        if self.cores is None or not self.cores.is_rowwise:
+            return None
+        return getattr(self.prepare(problem, self.target), "formula", None)
 
     def programs(self, problem: Problem) -> list[Program]:
         """The code for a problem in C order, whether or not this CPU can run it."""
@@ -78,16 +79,17 @@ def add_plans(
     in_place: bool = False,
     **options: Any,
 ) -> None:
-    """Add the row `<target>_<name>` for each target. `prepare(problem, target)` returns its plan.
+    """Add the implementation `<target>_<name>` for each target.
 
-    Targets that extend another get the row if it uses all their `capabilities`. An operator with
-    no signature is cut into windows only along `axes`. With `in_place`, an output may be an input.
-    `options` go to `registry.add`.
+    `prepare(problem, target)` returns its plan. A target that extends another is included if the
+    plan uses all of its `capabilities`. An operator with no signature is cut into windows only
+    along `axes`. With `in_place`, an output may be an input. `options` go to `registry.add`.
     """
     cores = getattr(operator, "cores", None)
 
     def add(registry: Registry, target: Target, can_run: Selector) -> None:
-        row = PlannedRow(target, prepare, cores, axes, in_place)
-        registry.add(operator, f"{target.name}_{name}", when=when & can_run, prepare=row, **options)
+        kernel = PlannedKernel(target, prepare, cores, axes, in_place)
+        full_name = f"{target.name}_{name}"
+        registry.add(operator, full_name, when=when & can_run, prepare=kernel, **options)
 
     for_each_target(registry, capabilities, add)

@@ -13,7 +13,7 @@ from ukernel.codegen.memory import Pointer, pointer_parameters
 from ukernel.codegen.targets import Target
 from ukernel.codegen.views import View
 from ukernel.core.dtypes import name_of
-from ukernel.core.sizes import surely
+from ukernel.core.sizes import Int, surely
 from ukernel.core.strided import Strided
 from ukernel.process.lock import built_once
 from ukernel.vector.formula import Arguments, maker_of, rebuilt
@@ -38,16 +38,17 @@ class Routine:
             raise TypeError("a routine's first argument is the planner; in a routine, call .body")
         given = self._signature.bind(*args, **kwargs)
         given.apply_defaults()
-        block, shapes = _Block(), []
+        arguments, shapes = _CallArguments(), []
         for name, value in given.arguments.items():
             is_static = self._signature.parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
-            shapes.append((name, block.static(value) if is_static else block.varying(value)))
+            shape = arguments.static(value) if is_static else arguments.varying(value)
+            shapes.append((name, shape))
         if self._wants_target:
-            shapes.append(("target", block.static(planner.target)))
-        if block.constants.streams:
+            shapes.append(("target", arguments.static(planner.target)))
+        if arguments.constants.streams:
             raise TypeError("a routine takes an array as planner.keep(array), not in a Formula")
         recipe = _program, planner.target, self.body, tuple(shapes)
-        planner._call(recipe, block.addresses, block.integers, block.constants)
+        planner._call(recipe, arguments.addresses, arguments.integers, arguments.constants)
 
 
 def routine(body: Callable[..., None]) -> Routine:
@@ -72,18 +73,21 @@ def routine(body: Callable[..., None]) -> Routine:
 
     After the `*`, ints and floats stay Python numbers. A parameter named `target` is filled in.
 
-    The body is traced and compiled at the first call, and again for another target, dtype, number
-    of axes or static value, or if an array's last stride changes between 1, 0 and any other.
+    The body is traced and compiled when a plan first calls it, and again for another target, dtype,
+    number of axes or static value, or if an array's last stride changes between 1, 0 and any other.
     """
     return Routine(body)
 
 
-class _Block:
-    """The arguments of one call, sorted into the lists that the generated function reads."""
+class _CallArguments:
+    """The arguments of one call, sorted into the lists that the generated function reads.
+
+    Each method takes a value in, and returns its structure: what the code is specialised for.
+    """
 
     def __init__(self) -> None:
-        self.addresses: list[Any] = []
-        self.integers: list[Any] = []
+        self.addresses: list[Int] = []
+        self.integers: list[Int] = []
         self.constants = Arguments()
 
     def static(self, value: Any) -> tuple[Any, ...]:
@@ -99,7 +103,7 @@ class _Block:
             return self._integer(value)
         return self.static(np.float64(value) if isinstance(value, float) else value)
 
-    def _integer(self, value: Any) -> tuple[str, int]:
+    def _integer(self, value: Int) -> tuple[str, int]:
         self.integers.append(value)
         return "integer", len(self.integers) - 1
 
@@ -127,6 +131,8 @@ _program = built_once(_build, _PROGRAMS_KEPT)
 
 
 def _argument(shape: Any, addresses: Pointer, integers: Pointer, data: Pointer) -> Any:
+    """What a routine's body is given for an argument of this structure."""
+
     def each(shapes: Any) -> tuple[Any, ...]:
         return tuple(_argument(item, addresses, integers, data) for item in shapes)
 

@@ -27,35 +27,36 @@ def _convert(
 
 
 def _by_block(codes: uk.TensorInfo, scales: toolkit.Array, body: Formula) -> Callable[..., None]:
-    """Give the plan that applies `body(x, scale, zero point)`, with the blocks of `codes`."""
+    """The plan that applies `body(x, scale, zero)` with each block's scale and zero point."""
     quant = codes.quant
     assert quant is not None and quant.axis is not None and quant.block is not None
     axis, block = quant.axis % codes.ndim, quant.block
     zeros = np.broadcast_to(np.asarray(quant.zero_point, codes.dtype), scales.shape)
 
-    def plan_blocks(planner: Planner, x: Strided, out: Strided, first: int, count: int) -> None:
-        """Convert `count` blocks of equal length, which are all that x and `out` have."""
-        # The axis becomes two: the blocks, and the elements of a block.
-        source, result = (each.split(axis, count, x.shape[axis] // count) for each in (x, out))
-        scale, zero = (
-            planner.keep(np.expand_dims(array, axis + 1))
-            .sliced(axis, first, count)
-            .broadcast_to(result.shape)
-            for array in (scales, zeros)
-        )
-        arrays = [replace(array, core=1) for array in (source, scale, zero, result)]
-        for rows in planner.batches(*arrays, nanoseconds=result.size // _ELEMENTS_PER_NANOSECOND):
+    def convert(
+        planner: Planner, x: Strided, out: Strided, first: v.Int, count: v.Int, size: v.Int
+    ) -> None:
+        """Convert `count` blocks of `size` elements, from block number `first` on."""
+
+        def in_blocks(array: Strided) -> Strided:
+            return array.sliced(axis, first * block, count * size).split(axis, count, size)
+
+        def for_each_element(values: toolkit.Array) -> Strided:
+            kept = planner.keep(np.expand_dims(values, axis + 1))
+            return kept.sliced(axis, first, count).broadcast_to(in_blocks(out).shape)
+
+        arrays = in_blocks(x), for_each_element(scales), for_each_element(zeros), in_blocks(out)
+        nanoseconds = arrays[0].size // _ELEMENTS_PER_NANOSECOND
+        as_rows = [replace(array, core=1) for array in arrays]
+        for rows in planner.batches(*as_rows, nanoseconds=nanoseconds):
             _convert(planner, *rows, body)
 
     def plan(planner: Planner, x: Strided, out: Strided) -> None:
-        whole = scales.shape[axis]
-        if not v.surely(x.shape[axis] == whole * block):  # the last block may be shorter
-            whole -= 1
-            rest = whole * block, x.shape[axis] - whole * block
-            plan_blocks(planner, x.sliced(axis, *rest), out.sliced(axis, *rest), whole, count=1)
-        if whole:
-            front = 0, whole * block
-            plan_blocks(planner, x.sliced(axis, *front), out.sliced(axis, *front), 0, count=whole)
+        whole, rest = divmod(x.shape[axis], block)
+        if v.maybe(whole > 0):
+            convert(planner, x, out, first=0, count=whole, size=block)
+        if v.maybe(rest > 0):
+            convert(planner, x, out, first=whole, count=1, size=rest)
 
     return plan
 
