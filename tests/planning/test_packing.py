@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from helpers import assert_same, needs_simd, shuffled_in_memory
 
+import ukernel as uk
 from ukernel import vector
+from ukernel.codegen.targets import AVX2, AVX512, NEON
 from ukernel.planning import launch
 from ukernel.testing.memory import Guarded
 
@@ -133,3 +135,30 @@ def test_a_partition_visits_every_place_once(block, threads):
         vector.run_plan(plan, visits, tallest, threads=threads)
         assert (visits == 1).all(), shape
         assert (tallest <= (block[0] or math.inf)).all(), shape
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [AVX512, NEON], ids=lambda target: target.name)
+def test_every_strategy_compiles_for_other_targets(target):
+    traced = launch.Launch()
+    for (shape, view, _), dtype in itertools.product(STRATEGIES.values(), ["u1", "u2", "f4", "f8"]):
+        source = view(np.zeros(shape, dtype))
+        sink = np.zeros(source.shape, dtype)
+        copy(vector.Planner(traced, target), vector.Strided.of(source), vector.Strided.of(sink))
+    assert len(traced.programs()) > len(STRATEGIES)
+    assert all(program.assembly() for program in traced.programs())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not AVX2.runs_on(uk.host_cpu()), reason="needs AVX2")
+@pytest.mark.parametrize("width", [16, 64])
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32", "float64"])
+def test_every_strategy_at_the_widths_of_other_targets(dtype, width):
+    target = vector.Target("other", AVX2.arch, AVX2.features, width, 32)
+    transposed = [((301, rows), np.transpose, None) for rows in (5, 8, 12, 17)]
+    for shape, view, _ in [*STRATEGIES.values(), *transposed]:
+        source = view(guarded(shape, dtype))
+        sink = Guarded(source.shape, source.dtype)
+        vector.run_plan(copy, source, sink.array, target=target)
+        assert_same(sink.array, source, shape)
+        assert not sink.was_written_around()
