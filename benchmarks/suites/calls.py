@@ -39,7 +39,7 @@ void loop(char **args, const intptr_t *dims, const intptr_t *steps, void *data) 
 
 @uk.dispatch
 def idle(x, scale=1.0):
-    raise AssertionError("the row was to be chosen")
+    raise AssertionError("the implementation was to be chosen")
 
 
 @idle.implementation(when=dtype("float32") & contiguous() & ~param(scale=0.0), prefer=size(min=1))
@@ -49,7 +49,7 @@ def returns_at_once(x, scale=1.0):
 
 @uk.dispatch
 def plain_idle(x, axis=None):
-    raise AssertionError("the row was to be chosen")
+    raise AssertionError("the implementation was to be chosen")
 
 
 @plain_idle.implementation(when=dtype("float32") & param(axis=0))
@@ -91,7 +91,7 @@ doubted.implementation("never", when=predicate(lambda problem: False), priority=
 
 
 def small_calls() -> dict[str, tuple[Timer, int]]:
-    """Each case's timer, and the number of calls in one turn of it."""
+    """Each case's timer, and the number of calls that it makes."""
     a, b, out, total = random(16), random(16), empty(16, "float32"), np.empty((), "float32")
     vectors = [(random(n), random(n), empty(n, "float32"), 1 + n / 7) for n in range(1, 301)]
     any_length = uk.TensorInfo((None,), "float32")
@@ -124,7 +124,7 @@ def small_calls() -> dict[str, tuple[Timer, int]]:
             "idle(x, scale)", "x, _, _, scale", "vectors"
         ),
         "`kernel.run`, a native loop with core dimensions": each("native.run(a, b, out=total)"),
-        "`kernel.run`, a Python row with a signature": each("python.run(a, b, out=total)"),
+        "`kernel.run`, a Python function with a signature": each("python.run(a, b, out=total)"),
         "A kernel for open sizes, with a new size each time": each(
             "open_add.run(x, y, out=z)", "x, y, z, _", "vectors"
         ),
@@ -133,7 +133,7 @@ def small_calls() -> dict[str, tuple[Timer, int]]:
             "uk.quantize(a, quant=quant, dtype='int8')", "quant", "quantizations"
         ),
         "`uk.clamp`, with a new bound each time": each("uk.clamp(a, 0.0, high)", "high", "bounds"),
-        "`exp`, where a row has a predicate that says no": each("doubted(a)"),
+        "`exp`, where an implementation has a predicate that says no": each("doubted(a)"),
         "`configure`, with a new shape each time": each("uk.add.configure(x, x)", "x", "infos"),
         "A fused function": each("blend(x, x)", "x", "same"),
         "The same fused function, with a new size each time": each(
@@ -146,8 +146,8 @@ def small_calls() -> dict[str, tuple[Timer, int]]:
 
 def costs() -> Table:
     cases = small_calls()
-    turns = timing.race({label: timer for label, (timer, _) in cases.items()})
-    seconds = {label: turns[label] / count for label, (_, count) in cases.items()}
+    rounds = timing.race({label: timer for label, (timer, _) in cases.items()})
+    seconds = {label: rounds[label] / count for label, (_, count) in cases.items()}
     rows = [
         {"call": label, "ns": time * 1e9, "over NumPy's": time / seconds[f"`{BASELINE}`"]}
         for label, time in seconds.items()

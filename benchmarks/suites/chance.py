@@ -37,8 +37,8 @@ def _check(problem: chance.Problem) -> None:
     )
 
 
-def _race(*calls: Callable[[], Any]) -> list[float]:
-    """Each one's best time, over two turns."""
+def best_times(*calls: Callable[[], Any]) -> list[float]:
+    """Each one's best time, over two rounds."""
     best = [np.inf] * len(calls)
     for k, call in [*enumerate(calls)] * 2:
         end = time.perf_counter() + _SECONDS_EACH
@@ -68,7 +68,7 @@ def _measure(number: int, problem: chance.Problem, threads: int) -> dict[str, An
     )
     for _ in range(2):
         calls[0]()
-    ours, theirs = _race(*calls)
+    ours, theirs = best_times(*calls)
     return {
         "case": f"#{number} {problem.words}",
         "µs": ours * 1e6,

@@ -71,7 +71,7 @@ def configuring(*names: str) -> Table:
                 "first configure (ms)": configure * 1e3,
                 "first run (ms)": first_run * 1e3,
                 "new shape (µs)": median(new_shapes) * 1e6,
-                "row": kernel.name,
+                "kernel": kernel.name,
             }
         )
     for column in ("first configure (ms)", "new shape (µs)"):

@@ -241,3 +241,16 @@ def test_an_operator_whose_out_gives_the_size_is_native():
     assert kernel.is_native
     assert not enters_python(lambda: kernel.run(np.empty(3, "u1"), out=np.empty(8, "u1")))
     assert sizes == [[3, 8]]
+
+
+def test_a_plan_can_ask_for_the_actual_sizes_of_a_layout_that_was_not_described():
+    def plan(launch, note, m, n):
+        with launch.on_actual_sizes():
+            note(int(surely(m < 4)), known(n) or 0)
+        note(int(surely(m == 2)))
+
+    kernel, notes = configured(plan)
+    for rows, columns in (3, 5), (2, 5), (2, 6), (9, 5):
+        kernel.run(np.empty((columns, rows), np.uint8).T)
+        assert notes[-2:] == [[rows < 4, columns], [0]]
+    assert run(kernel, notes, 3, 5) == [[0, 0], [0]]

@@ -1,5 +1,6 @@
 """What a plan is written with: native calls, loops and branches around them, and memory."""
 
+import contextlib
 import ctypes
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -227,6 +228,19 @@ class Launch:
                 else:
                     yield from self.first_of(rest)
             return
+
+    @contextlib.contextmanager
+    def on_actual_sizes(self) -> Iterator[None]:
+        """Treat open sizes as concrete inside, if the plan is being traced for an actual run.
+
+        That is for work whose general variant is far slower, and whose code is quick to build.
+        """
+        before = self.tape.follows_values
+        self.tape.follows_values = self.tape.path is None
+        try:
+            yield
+        finally:
+            self.tape.follows_values = before
 
     def is_worth_sharing(self, nanoseconds: Int) -> Bool:
         """Whether work of about this length gains from threads. A float would pin the sizes."""

@@ -156,10 +156,11 @@ class Execution:
         return result if out is None else checks.as_returned(out)
 
     def record(
-        self, values: Sequence[Example], given: Sequence[Array], scope: Scope
+        self, values: Sequence[object], given: Sequence[Array], scope: Scope
     ) -> Record | None:
         """A record of a call that `can_record`, unless it needs Python's help."""
-        return next(iter(self._tracer.record(Examples(values, given), scope)), None)
+        call = Examples(cast("Sequence[Example]", values), given)
+        return next(iter(self._tracer.record(call, scope)), None)
 
     def can_record(self, values: Sequence[object], given: Sequence[Array]) -> bool:
         """Whether these inputs and outputs can be used as they are, with no copy."""

@@ -15,7 +15,7 @@ import dataclasses
 import struct
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 
@@ -159,9 +159,10 @@ def scope_for(
     choice: KeptKernel,
     definition: Definition,
     select: Callable[[Problem], Selection],
-    numbers: Sequence[float],
+    passed: Sequence[object],
 ) -> Scope:
-    """The calls that may share this kernel. They pass some parameters as `numbers`."""
+    """The calls that may share this kernel. Some parameters are `passed` as numbers."""
+    numbers = cast("Sequence[float]", passed)
     problem, implementation = choice.selection.problem, choice.selection.chosen()
 
     def outputs_for(inputs: Infos, out: Infos) -> Infos:

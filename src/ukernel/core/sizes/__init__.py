@@ -99,8 +99,8 @@ def usually(condition: Bool) -> bool:
 def is_open(size: Int) -> bool:
     """Whether a size may have several values here. It adds no guard."""
     size = plain(size)
-    if isinstance(size, Size) and size.tape.ranges is None:
-        return size.changes_in_a_run
+    if isinstance(size, Size) and size.tape.follows_values:
+        return size.value is None
     return known(size) is None
 
 

@@ -51,10 +51,15 @@ def known(size: Int) -> int | None:
     size = plain(size)
     if not isinstance(size, Size):
         return size
-    ranges = size.tape.ranges
-    if ranges is None:
-        return None if size.value is None else int(size)
-    low, high = ranges.interval(size)
+    if size.value is not None and size.tape.follows_values:
+        return int(size)
+    return _only_value(size)
+
+
+def _only_value(size: "Size") -> int | None:
+    if size.tape.ranges is None:
+        return None
+    low, high = size.tape.ranges.interval(size)
     return int(low) if low == high else None
 
 
@@ -70,8 +75,12 @@ def proved(condition: Bool) -> bool | None:
     given = as_condition(condition)
     if not isinstance(given, Size):
         return given
-    value = known(given) if given.tape.ranges else None
-    return None if value is None else bool(value)
+    if (value := _only_value(given)) is not None:
+        return bool(value)
+    if given.value is not None and given.tape.follows_values:
+        given.tape.assume(given, bool(given.value))
+        return bool(given.value)
+    return None
 
 
 def changes_in_a_run(value: Int) -> bool:

@@ -28,6 +28,8 @@ class Tape:
         self.ranges, self.path = ranges, path
         self.prologue, self.body = Section(0), Section(1)
         self.is_closed = False
+        #: Whether every question about a size is answered by its value, with a guard.
+        self.follows_values = ranges is None
         #: Every node by its operation and operands, so that each is computed once.
         self.nodes: dict[tuple[int, ...], Node] = {}
         #: The size of the frame, and the first slot that holds nothing at this point.
