@@ -14,7 +14,7 @@ import numpy as np
 
 from ukernel.codegen.ir import Function, typed
 from ukernel.codegen.targets import HALF_ARITHMETIC
-from ukernel.core.dtypes import FLOATS, HALF_FLOATS, INTEGERS, bits
+from ukernel.core.dtypes import FLOATS, HALF_FLOATS, INTEGERS, bits, limits
 
 Operand: TypeAlias = "Vec | int | float"
 
@@ -279,6 +279,8 @@ def _floor_divide(left: Vec, right: Operand) -> Vec:
     a, b = alike(left, right)
     if a.dtype not in INTEGERS:
         raise TypeError(f"// and % take integers; given {a.dtype}")
+    if type(right) is int and 0 < right <= limits(a.dtype)[1] and right.bit_count() == 1:
+        return a >> (right.bit_length() - 1)  # a shift rounds down too, and needs no correction
     if not a.is_signed:
         return where(b == 0, 0, a.emit(f"udiv {typed(a)}, {where(b == 0, 1, b).ref}"))
     would_trap = (b == 0) | (b == -1)

@@ -2,5 +2,5 @@
 
 `rows` registers a body, which is written with `reductions`. `passes` works out the passes over a
 row that it needs, and `order` fixes the order of their terms. `plans` and `strategies` choose how
-to run those passes on a layout, by the routines in `along`, `across` and `short`.
+to run those passes on a layout, along rows, across them, or for `short` ones.
 """

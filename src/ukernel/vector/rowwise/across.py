@@ -1,198 +1,220 @@
-"""Routines whose lanes run across the batch. Operands are (length, rows), or (rows,)."""
+"""The routines of a row-wise kernel whose vectors run across rows.
+
+An operand is (length, rows), or (rows,) if it has one value for each row. A split row has a stride
+of 0, and comes with the `offsets` of the elements that the call works on.
+"""
 
 from collections.abc import Sequence
-from typing import cast
+from dataclasses import replace
+from typing import NamedTuple
 
 from ukernel.codegen.control import Variable, when
-from ukernel.codegen.lanes import join
+from ukernel.codegen.memory import Index
 from ukernel.codegen.operations import at_most
 from ukernel.codegen.spans import Span
 from ukernel.codegen.values import Vec
 from ukernel.codegen.views import View
 from ukernel.vector.routines import routine
-from ukernel.vector.rowwise.along import PREFETCH_DISTANCE, with_steps
+from ukernel.vector.rowwise.along import with_steps
 from ukernel.vector.rowwise.order import GROUP, LANES, Reduction, Total
 from ukernel.vector.rowwise.passes import Passes, Reader
 from ukernel.vector.rowwise.reductions import Trace
-from ukernel.vector.statements import constant, loop, over
+from ukernel.vector.statements import as_long_as, constant, loop, over
 
-QUARTER = LANES // 4
-_SHARING = 8  # elements of a row that share its finishing steps, such as a reciprocal root
+_QUARTER = LANES // 4
+#: A strip's accumulators have a line for each of the order's lanes, and then one for each of the
+#: lanes that are left after halving twice.
+ACCUMULATOR_LINES = LANES + _QUARTER
+# So many elements of a row share the steps that finish its results, such as a reciprocal root.
+_ELEMENTS_PER_FINISH = 8
+
+
+class BlockShape(NamedTuple):
+    """What `reduce_block` is specialized for."""
+
+    #: Whether the block may have a whole group of terms.
+    has_groups: bool
+    #: Whether the strip's elements have no gaps, so that a vector may run on into the next element.
+    is_one_run: bool
+    #: Whether the block is the whole row, so that its results can be finished at once.
+    is_whole_row: bool
+    #: Whether the body is unrolled, which is a little faster, and several times slower to compile.
+    is_unrolled: bool
+
+
+def element_of_rows(x: View, offsets: View | None, i: Index, first: Index) -> View:
+    """Return element i of every row. If the rows are split, `offsets` start at element `first`."""
+    element: View = x[i]
+    return element if offsets is None else replace(element, start=x.start + offsets[i - first])
 
 
 @routine
-def short_rows(
-    operands: Sequence[View],
-    data: View,
-    rows: Vec,
-    *,
-    passes: Passes,
-    length: int,
-    lanes: int,
-    prefetches: bool,
-    steps: Sequence[int | None],
+def list_offsets(
+    offsets: View, shape: Sequence[Vec], strides: Sequence[Vec], first: Vec, count: Vec
 ) -> None:
-    """Every pass over rows that are shorter than a group, with all their elements at hand.
-
-    An operand whose rows follow each other with no gap is given as one flat axis.
-    """
-    body, operands = passes.body, with_steps(operands, steps)
-    inputs, outputs = operands[: len(body.inputs)], operands[len(body.inputs) :]
-    for span in over(rows, lanes):
-        reader = Reader(passes, data.start, constant(length, "int64"))
-        per_row = {k: x[span] for k, x in enumerate(inputs) if not body.inputs[k].is_row}
-        columns = {
-            k: _columns(x, span, length, prefetches)
-            for k, x in enumerate(inputs)
-            if k not in per_row
-        }
-        elements = [per_row | {k: x[i] for k, x in columns.items()} for i in range(length)]
-        for number, reducing in enumerate(passes.reducing):
-            with reader.running_pass(number, per_row, lanes) as results:
-                traces = _traces(reader, elements)
-                for k in reducing.finds:
-                    reduction = passes.reductions[k]
-                    total = reduction.of_few([trace.term(k) for trace in traces], lanes)
-                    results[k] = reduction.finished(total, reader.length)
-        traces = _traces(reader, elements) if passes.writes_rows else []
-        for k, out in enumerate(outputs):
-            if body.outputs[k].is_row:
-                _store_columns(out, span, [trace.outputs[k] for trace in traces])
-        for k, value in reader.per_row(per_row).items():
-            outputs[k][span] = value
-
-
-def _traces(reader: Reader, elements: Sequence[dict[int, Vec]]) -> list[Trace]:
-    return [reader.trace(values, constant(i, "int64")) for i, values in enumerate(elements)]
-
-
-def _columns(x: View, span: Span, length: int, prefetches: bool) -> list[Vec]:
-    if x.ndim == 2:
-        return [x[i, span] for i in range(length)]
-    if prefetches:
-        x.prefetch(Span(span.start * length, span.lanes * length), ahead=PREFETCH_DISTANCE)
-    flat = join(*(x[part] for part in _flat_parts(span, length)))
-    return [flat.pick(range(i, span.lanes * length, length)) for i in range(length)]
-
-
-def _store_columns(out: View, span: Span, columns: Sequence[Vec]) -> None:
-    lanes, length = span.lanes, len(columns)
-    if out.ndim == 2:
-        for i, column in enumerate(columns):
-            out[i, span] = column
-        return
-    # LLVM 20 aborts if narrow elements are shuffled in an odd number of vectors.
-    padded = [*columns, *[columns[0]] * ((1 << (length - 1).bit_length()) - length)]
-    by_column = join(*(column.to(out.dtype).spread(lanes) for column in padded))
-    places = [i * lanes + row for row in range(lanes) for i in range(length)]
-    for k, part in enumerate(_flat_parts(span, length)):
-        out[part] = by_column.pick(places[k * lanes : (k + 1) * lanes])
-
-
-def _flat_parts(span: Span, length: int) -> list[Span]:
-    count = None if span.count is None else span.count * length
-    return Span(span.start * length, span.lanes * length, count).parts(span.lanes)
+    """List the offsets in bytes of `count` elements of a split row, from element `first` on."""
+    done = Variable(constant(0, "int64"))
+    with as_long_as(lambda: done.value < count):
+        start = done.value
+        place, indices = first + start, []
+        for length in reversed(shape[1:]):
+            indices.append(place % length)
+            place = place // length
+        indices.append(place)
+        offset = sum(index * stride for index, stride in zip(indices, strides[::-1], strict=True))
+        rest_of_line = at_most(shape[-1] - indices[0], count - start)
+        for j in loop(rest_of_line):
+            offsets[start + j] = offset + j * strides[-1]
+        done.value = start + rest_of_line
 
 
 @routine
 def reduce_block(
     operands: Sequence[View],
+    offsets: Sequence[View | None],
     data: View,
     length: Vec,
     first: Vec,
     stop: Vec,
     found: Sequence[View | None],
-    running: Sequence[View],
+    accumulators: Sequence[View],
     results: Sequence[View],
     *,
     passes: Passes,
     number: int,
     lanes: int,
-    has_groups: bool,
-    is_packed: bool,
-    is_whole: bool,
+    shape: BlockShape,
     steps: Sequence[int | None],
 ) -> None:
-    """One pass over one block of a strip of rows. If it `is_whole`, the `results` are finished.
+    """Run one reducing pass over the elements from `first` up to `stop` of a strip of rows.
 
-    `running` has a line for each of the order's lanes and `QUARTER` more, padded to whole spans.
-    Lanes are worked on a few at a time, so that memory is read in a few long streams.
+    The lines of `accumulators` are padded to whole spans. The order's lanes are worked on one at a
+    time, so that memory is read in a few long streams.
     """
-    strip = _Strip(Reader(passes, data.start, length), with_steps(operands, steps), found, number)
+    reader = Reader(passes, data.start, length)
+    strip = _Strip(reader, with_steps(operands, steps), found, number, offsets, first)
     with when(strip.is_needed(lanes)):
-        _reduce_block(strip, first, stop, running, results, lanes, has_groups, is_packed, is_whole)
+        add = _add_unrolled if shape.is_unrolled else _add_in_a_loop
+        lanes_left = add(strip, accumulators, first, stop, lanes, shape)
+        for reduction, lines, result in zip(strip.reductions, lanes_left, results, strict=True):
+            for start in loop(0, strip.rows, LANES):
+                span = Span(start, LANES)
+                total = reduction.by_halves([line[span] for line in lines])
+                result[span] = reduction.finished(total, length) if shape.is_whole_row else total
 
 
-def _reduce_block(
+def _add_in_a_loop(
     strip: "_Strip",
+    accumulators: Sequence[View],
     first: Vec,
     stop: Vec,
-    running: Sequence[View],
-    results: Sequence[View],
     lanes: int,
-    has_groups: bool,
-    is_packed: bool,
-    is_whole: bool,
-) -> None:
-    passes, length = strip.reader.passes, strip.reader.length
-    reductions = [passes.reductions[k] for k in passes[strip.number].finds]
-    grouped = stop - (stop - first) % (GROUP * LANES) if has_groups else first
-    halved = [held[LANES:] for held in running]
-    if is_packed:
-        running = [held.reshaped(LANES, strip.rows) for held in running]
-    if has_groups:
-        _take_groups(strip, reductions, running, first, grouped, lanes, is_packed)
-    for j in loop(QUARTER):
-        for span in over(strip.rows, lanes):
-            padded, quarters = Span(span.start, lanes), []
-            for own in (j + k for k in range(0, LANES, QUARTER)):
+    shape: BlockShape,
+) -> list[list[View]]:
+    """Add a block's terms to the accumulators. Returns each reduction's lanes, to be halved."""
+    reductions = strip.reductions
+    for group in loop(first, stop, GROUP * LANES):
+        for j in loop(LANES):
+            for span in over(strip.rows, lanes):
+                padded, per_row = Span(span.start, lanes), strip.per_row(span)
                 totals = [Variable(reduction.identity_value(lanes)) for reduction in reductions]
-                for i in loop(grouped + own, stop, LANES):
-                    terms = strip.terms(i, span)
+                for i in loop(group + j, at_most(group + GROUP * LANES, stop), LANES):
+                    terms = strip.terms(strip.element(i), span, per_row)
                     for reduction, total, term in zip(reductions, totals, terms, strict=True):
                         total.value = reduction.combine(total.value, term)
-                for reduction, total, held in zip(reductions, totals, running, strict=True):
-                    if has_groups:
-                        total.value = reduction.combine(held[own, padded], total.value)
-                quarters.append([total.value for total in totals])
-            for reduction, held, *four in zip(reductions, halved, *quarters, strict=True):
-                held[j, padded] = reduction.by_halves(four)
-    for reduction, held, result in zip(reductions, halved, results, strict=True):
-        for start in loop(0, strip.rows, LANES):
-            span = Span(start, LANES)
-            block = reduction.by_halves([held[j, span] for j in range(QUARTER)])
-            result[span] = reduction.finished(block, length) if is_whole else block
+                for reduction, total, lines in zip(reductions, totals, accumulators, strict=True):
+                    with when(group > first):
+                        total.value = reduction.combine(lines[j, padded], total.value)
+                    lines[j, padded] = total.value
+    return [[lines[j] for j in range(LANES)] for lines in accumulators]
 
 
-def _take_groups(
+def _add_unrolled(
     strip: "_Strip",
-    reductions: Sequence[Reduction],
-    running: Sequence[View],
+    accumulators: Sequence[View],
     first: Vec,
     stop: Vec,
     lanes: int,
-    is_packed: bool,
+    shape: BlockShape,
+) -> list[list[View]]:
+    """Do the same with separate code for whole groups, and leave only a quarter of the lanes."""
+    quarters = [x[LANES:] for x in accumulators]
+    if not shape.has_groups:
+        _add_last_group(strip, None, quarters, first, first, stop, lanes)
+    else:
+        if shape.is_one_run:
+            accumulators = [x.reshaped(LANES, strip.rows) for x in accumulators]
+        groups_stop = stop - (stop - first) % (GROUP * LANES)
+        with when(groups_stop > first):
+            _add_groups(strip, accumulators, first, groups_stop, lanes, shape.is_one_run)
+        _add_last_group(strip, accumulators, quarters, first, groups_stop, stop, lanes)
+    return [[lines[j] for j in range(_QUARTER)] for lines in quarters]
+
+
+def _add_groups(
+    strip: "_Strip",
+    accumulators: Sequence[View],
+    first: Vec,
+    stop: Vec,
+    lanes: int,
+    is_one_run: bool,
 ) -> None:
-    # With no gap between a packed strip's elements, a vector may run on from one lane to the next.
-    together, widths = (LANES, (GROUP * LANES, LANES)) if is_packed else (1, (lanes,))
-    for reduction, held in zip(reductions, running, strict=True):
-        for j in loop(0, LANES, together):
-            for start in loop(0, together * strip.rows, widths[-1]):
-                held[j, Span(start, widths[-1])] = reduction.identity_value(widths[-1])
+    """Fill the accumulators with the sums of a block's whole groups: step 2 of the order."""
+    lines_at_once = LANES if is_one_run else 1
+    widths = (GROUP * LANES, LANES) if is_one_run else (lanes,)
+    for reduction, lines in zip(strip.reductions, accumulators, strict=True):
+        for j in loop(0, LANES, lines_at_once):
+            for start in loop(0, lines_at_once * strip.rows, widths[-1]):
+                lines[j, Span(start, widths[-1])] = reduction.identity_value(widths[-1])
     for group in loop(first, stop, GROUP * LANES):
-        for j in loop(0, LANES, together):
-            for span in over(together * strip.rows, *widths):
-                padded = Span(span.start, span.lanes)
-                each = [strip.terms(group + j + i * LANES, span) for i in range(GROUP)]
-                for reduction, held, *terms in zip(reductions, running, *each, strict=True):
-                    held[j, padded] = reduction.combine(held[j, padded], reduction.in_order(terms))
+        for j in loop(0, LANES, lines_at_once):
+            elements = [strip.element(group + j + i * LANES) for i in range(GROUP)]
+            for span in over(lines_at_once * strip.rows, *widths):
+                padded, per_row = Span(span.start, span.lanes), strip.per_row(span)
+                by_element = [strip.terms(element, span, per_row) for element in elements]
+                for k, (reduction, lines) in enumerate(
+                    zip(strip.reductions, accumulators, strict=True)
+                ):
+                    total = reduction.in_order([terms[k] for terms in by_element])
+                    lines[j, padded] = reduction.combine(lines[j, padded], total)
+
+
+def _add_last_group(
+    strip: "_Strip",
+    accumulators: Sequence[View] | None,
+    quarters: Sequence[View],
+    block_first: Vec,
+    first: Vec,
+    stop: Vec,
+    lanes: int,
+) -> None:
+    """Add the terms that follow the whole groups, and halve the lanes twice into `quarters`."""
+    reductions = strip.reductions
+    for j in loop(_QUARTER):
+        for span in over(strip.rows, lanes):
+            padded = Span(span.start, lanes)
+            by_lane = []
+            for lane in (j + k for k in range(0, LANES, _QUARTER)):
+                totals = [Variable(reduction.identity_value(lanes)) for reduction in reductions]
+                for i in loop(first + lane, stop, LANES):
+                    terms = strip.terms(strip.element(i), span, strip.per_row(span))
+                    for reduction, total, term in zip(reductions, totals, terms, strict=True):
+                        total.value = reduction.combine(total.value, term)
+                if accumulators is not None:
+                    with when(first > block_first):
+                        for k, total in enumerate(totals):
+                            earlier = accumulators[k][lane, padded]
+                            total.value = reductions[k].combine(earlier, total.value)
+                by_lane.append([total.value for total in totals])
+            for k, reduction in enumerate(reductions):
+                quarters[k][j, padded] = reduction.by_halves([values[k] for values in by_lane])
 
 
 @routine
 def combine_blocks(
     partials: View, results: View, length: Vec, *, reduction: Reduction, lanes: int
 ) -> None:
-    """Finished results from those of the blocks, which are (blocks, rows)."""
+    """Combine the results of blocks, which are (blocks, rows), and finish them."""
     for span in over(results.shape[0], lanes):
         total = Total(reduction, lanes)
         for block in loop(partials.shape[0]):
@@ -201,84 +223,108 @@ def combine_blocks(
 
 
 @routine
-def survey_blocks(partials: View, notes: View, *, reduction: Reduction) -> None:
-    """For one row: the number of the block that decides its result, and 1 if that is settled."""
-    total = Total(reduction, None)
-    for block in loop(partials.shape[0]):
-        total.add(partials[block, 0], block)
-    is_final = reduction.is_final(total.value)
-    notes[0], notes[1] = total.place.value, 0 if is_final is None else is_final.wrap("int64")
-
-
-@routine
-def write_strip(
+def write_rows(
     operands: Sequence[View],
+    offsets: Sequence[View | None],
     data: View,
     length: Vec,
-    start: Vec,
+    first: Vec,
     stop: Vec,
     found: Sequence[View | None],
     *,
     passes: Passes,
     lanes: int,
-    writes_rows: bool,
     steps: Sequence[int | None],
 ) -> None:
-    """The last pass over some elements of a strip; or else the outputs that are not rows."""
+    """Run the last pass over the elements from `first` up to `stop` of a strip of rows."""
+    reader = Reader(passes, data.start, length)
+    strip = _Strip(reader, with_steps(operands, steps), found, len(passes.reducing), offsets, first)
+    for top in loop(first, stop, _ELEMENTS_PER_FINISH):
+        for span in over(strip.rows, lanes):
+            per_row = strip.per_row(span)
+            for i in loop(top, at_most(top + _ELEMENTS_PER_FINISH, stop)):
+                element = strip.element(i)
+                results = strip.trace(element, span, per_row).outputs
+                for k, result in enumerate(results, len(passes.body.inputs)):
+                    if k in element.operands:
+                        element.operands[k][span] = result
+
+
+@routine
+def write_per_row(
+    operands: Sequence[View],
+    data: View,
+    length: Vec,
+    found: Sequence[View | None],
+    *,
+    passes: Passes,
+    lanes: int,
+    steps: Sequence[int | None],
+) -> None:
+    """Store the outputs that have one value for each row of a strip."""
     operands = with_steps(operands, steps)
     strip = _Strip(Reader(passes, data.start, length), operands, found, len(passes.reducing))
     outputs = operands[len(passes.body.inputs) :]
-    if not writes_rows:
-        for span in over(strip.rows, lanes):
-            for k, value in strip.reader.per_row(strip.per_row(span)).items():
-                outputs[k][span] = value
-        return
-    for top in loop(start, stop, _SHARING):
-        for span in over(strip.rows, lanes):
-            per_row = strip.per_row(span)
-            for i in loop(top, at_most(top + _SHARING, stop)):
-                for out, value in zip(outputs, strip.trace(i, span, per_row).outputs, strict=True):
-                    if out.ndim > 1:
-                        out[i, span] = value
+    for span in over(strip.rows, lanes):
+        for k, value in strip.reader.per_row(strip.per_row(span)).items():
+            outputs[k][span] = value
+
+
+class _Element(NamedTuple):
+    """One position in the rows of a strip, and by operand, a view of all the rows there."""
+
+    position: Vec
+    operands: dict[int, View]
 
 
 class _Strip:
     """Some rows of every operand, during one pass."""
 
     def __init__(
-        self, reader: Reader, operands: Sequence[View], found: Sequence[View | None], number: int
+        self,
+        reader: Reader,
+        operands: Sequence[View],
+        found: Sequence[View | None],
+        number: int,
+        offsets: Sequence[View | None] = (),
+        first: Index = 0,
     ) -> None:
+        passes = reader.passes
         self.reader, self.rows = reader, operands[0].shape[-1]
-        self._operands, self._found, self.number = operands, found, number
-        self._reads = sorted(reader.passes[number].reads)
+        self.reductions = [passes.reductions[k] for k in passes[number].finds]
+        self._operands, self._found, self._number = operands, found, number
+        self._offsets, self._first = offsets, first
+        self._reads = sorted(passes[number].reads)
+
+    def element(self, i: Vec) -> _Element:
+        rows = [(k, x) for k, x in enumerate(self._operands) if x.ndim > 1]
+        views = {k: element_of_rows(x, self._offsets[k], i, self._first) for k, x in rows}
+        return _Element(i, views)
 
     def per_row(self, span: Span) -> dict[int, Vec]:
-        """The inputs that are not rows. The reader is given these rows' results too."""
+        """Load some rows' per-row inputs, and give the reader those rows' results so far."""
         self.reader.found = {k: x[span] for k, x in enumerate(self._found) if x is not None}
         return {k: self._operands[k][span] for k in self._reads if self._operands[k].ndim == 1}
 
     def is_needed(self, lanes: int) -> Vec:
         """Whether any of these rows needs this pass."""
-        is_rare = self.reader.passes[self.number].is_rare
-        needed = Variable(constant(not is_rare, "bool"))
-        for span in over(self.rows, lanes) if is_rare else ():
-            needed.value |= self.reader.needs(self.number, self.per_row(span))
+        if not self.reader.passes[self._number].is_rare:
+            return constant(True, "bool")
+        needed = Variable(constant(False, "bool"))
+        for span in over(self.rows, lanes):
+            needed.value |= self.reader.needs(self._number, self.per_row(span))
         return needed.value
 
-    def terms(self, i: Vec, span: Span) -> list[Vec]:
-        """What element i of some rows adds to each of this pass's reductions."""
-        trace = self.trace(i, span, self.per_row(span))
-        return [trace.term(k) for k in self.reader.passes[self.number].finds]
+    def terms(self, element: _Element, span: Span, per_row: dict[int, Vec]) -> list[Vec]:
+        """Return what one element of some rows contributes to each of this pass's reductions."""
+        trace = self.trace(element, span, per_row)
+        return [trace.term(k) for k in self.reader.passes[self._number].finds]
 
-    def trace(self, i: Vec, span: Span, per_row: dict[int, Vec]) -> Trace:
-        """The body on element i of some rows."""
+    def trace(self, element: _Element, span: Span, per_row: dict[int, Vec]) -> Trace:
+        """Trace the body on one element of some rows."""
         passes = self.reader.passes
-        values = per_row | {k: self._operands[k][i, span] for k in self._reads if k not in per_row}
-        if passes.kept is None or self.number < passes.kept[0]:
-            return self.reader.trace(values, i)
-        holder = self._operands[len(passes.body.inputs) + passes.kept[1]][i]
-        if self.number > passes.kept[0]:
-            return self.reader.trace(values, i, recalled=holder[span])
-        trace = self.reader.trace(values, i)
-        holder[span] = cast(Vec, trace.kept)
-        return trace
+        values = per_row | {k: element.operands[k][span] for k in self._reads if k not in per_row}
+        kept_values = None
+        if passes.kept is not None:
+            kept_values = element.operands[len(passes.body.inputs) + passes.kept.output]
+        return self.reader.trace_keeping(self._number, values, element.position, kept_values, span)

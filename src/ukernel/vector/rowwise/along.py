@@ -1,6 +1,6 @@
 """The routines of a row-wise kernel whose vectors run along a row.
 
-An operand is (rows, length), or (rows,) if it has one value for each row.
+An operand is (rows, length), or (rows, 1) if it has one value for each row.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,13 +14,15 @@ from ukernel.codegen.spans import Span
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec, where
 from ukernel.codegen.views import View
-from ukernel.core.dtypes import FLOATS
+from ukernel.core.dtypes import FLOATS, bits
 from ukernel.vector.routines import routine
 from ukernel.vector.rowwise.order import (
     BLOCK,
     GROUP,
     LANES,
     NOT_FOUND,
+    Extreme,
+    Reduction,
     Running,
     Search,
     Total,
@@ -35,6 +37,10 @@ CACHED_ELEMENTS = 1 << 17
 #: The CPU's own prefetcher stops at the end of each page, so software looks one page ahead.
 PREFETCH_DISTANCE = 4096
 _MAX_MASK_LANES = 64  # `mask_bits` gives a uint64
+# Folding the lanes at the end of a block costs as much as reading a kilobyte, so the extreme of
+# integers takes longer blocks. They are shorter if a search will read the best one again.
+_EXTREME_BLOCK_BYTES = 16 << 10
+_SEARCHED_BLOCK_BYTES = 4 << 10
 
 
 def with_steps(operands: Sequence[View], steps: Sequence[int | None]) -> list[View]:
@@ -74,7 +80,7 @@ def whole_rows(
 
 
 @routine
-def part_of_a_row(
+def part_of_rows(
     operands: Sequence[View],
     data: View,
     length: Vec,
@@ -90,22 +96,66 @@ def part_of_a_row(
     steps: Sequence[int | None],
     target: Target,
 ) -> None:
-    """One pass over some blocks of the first row, by number. Their results go to `partials`."""
+    """Run one pass over the blocks from `start` up to `stop` of each row.
+
+    `found` has the results of the earlier passes. Those of the blocks go to `partials`, which are
+    (blocks, rows).
+    """
     operands = with_steps(operands, steps)
-    row = _Row(Reader(passes, data.start, length), operands, 0, None, prefetches, target)
-    row.reader.found = {k: result[0] for k, result in enumerate(found) if result is not None}
-    if number < len(passes.reducing):
-        with when(row.reader.needs(number, row.per_row)):
+    for index in loop(operands[0].shape[0]):
+        row = _Row(Reader(passes, data.start, length), operands, index, None, prefetches, target)
+        row.load_found(found)
+        if number < len(passes.reducing):
+            with when(row.reader.needs(number, row.per_row)):
+                for block in loop(start, stop):
+                    results = row.reduce(number, *block_at(block, line, at_most)).values()
+                    for partial, result in zip(partials, results, strict=True):
+                        partial[block, index] = result
+            continue
+        if passes.writes_rows:
             for block in loop(start, stop):
-                results = row.reduce(number, *block_at(block, line, at_most)).values()
-                for partial, result in zip(partials, results, strict=True):
-                    partial[block, 0] = result
-        return
-    if passes.writes_rows:
-        for block in loop(start, stop):
-            row.write(*block_at(block, line, at_most))
-    with when(start == 0):
-        row.write_per_row()
+                row.write(*block_at(block, line, at_most))
+        with when(start == 0):
+            row.write_per_row()
+
+
+@routine
+def any_row_needs(
+    operands: Sequence[View],
+    data: View,
+    length: Vec,
+    found: Sequence[View | None],
+    answer: View,
+    *,
+    passes: Passes,
+    number: int,
+    target: Target,
+) -> None:
+    """Store 1 if any of the rows needs a rare pass, and otherwise 0."""
+    answer[0] = 0
+    for index in loop(operands[0].shape[0]):
+        row = _Row(Reader(passes, data.start, length), operands, index, None, False, target)
+        row.load_found(found)
+        with when(row.reader.needs(number, row.per_row)):
+            answer[0] = 1
+
+
+@routine
+def survey_blocks(partials: View, answers: View, *, reduction: Reduction) -> None:
+    """Look at the results of some blocks, which are (blocks, rows).
+
+    The answers are the number of the block that decides the last row's result, and 1 if no later
+    block could change the result of any row.
+    """
+    are_final = Variable(constant(True, "bool"))
+    for row in loop(partials.shape[1]):
+        total = Total(reduction, None)
+        for block in loop(partials.shape[0]):
+            total.add(partials[block, row], block)
+        answers[0] = total.place.value
+        is_final = reduction.is_final(total.value)
+        are_final.value &= False if is_final is None else is_final
+    answers[1] = are_final.value.wrap("int64")
 
 
 class _Row:
@@ -126,15 +176,18 @@ class _Row:
         self._max_length, self._prefetches = max_length or NOT_FOUND, prefetches
         self._best_blocks: dict[int, Variable[Vec]] = {}
         self._unrolled_lanes = 4 * target.lanes("float32")  # to hide the latency of a long body
-        self.per_row = {
-            k: x[index] for k, x in enumerate(operands[: self._input_count]) if x.ndim == 1
-        }
-        self._kept = self._passes.kept
-        if self._kept is not None:
-            self._kept_output = operands[self._input_count + self._kept.output]
+        inputs = enumerate(self._passes.body.inputs)
+        self.per_row = {k: operands[k][index, 0] for k, operand in inputs if not operand.is_row}
+        self._kept_output = None
+        if self._passes.kept is not None:
+            out = operands[self._input_count + self._passes.kept.output]
             # A short row's stores would not have landed by the time that they were read back.
-            if self._max_length < GROUP * LANES or not self._kept_output.is_contiguous:
-                self._kept = None
+            if self._max_length >= GROUP * LANES and out.is_contiguous:
+                self._kept_output = out
+
+    def load_found(self, found: Sequence[View | None]) -> None:
+        """Give the reader this row's results of the passes that earlier calls have run."""
+        self.reader.found = {k: x[self._index] for k, x in enumerate(found) if x is not None}
 
     def blocks(self) -> Iterator[tuple[Index, Vec]]:
         """Loop over the row's blocks, giving the first element and the count of each."""
@@ -158,7 +211,7 @@ class _Row:
         if (followed := passes.follows(number)) is not None:
             first.value, line_end.value = self._best_blocks[followed].value, length
         with as_long_as(lambda: first.value < stop.value):
-            count = at_most(line_end.value - first.value, BLOCK)
+            count = at_most(line_end.value - first.value, self._block_length(number))
             for k, result in self.reduce(number, first.value, count).items():
                 totals[k].add(result, first.value if passes.is_followed(k) else None)
             first.value += count
@@ -193,14 +246,14 @@ class _Row:
         block, outputs = self._block(number, first), self._operands[self._input_count :]
         for span in self._spans(count, self._unrolled_lanes, LANES):
             results = self._trace(number, block, first, span).outputs
-            for out, result in zip(outputs, results, strict=True):
-                if out.ndim > 1:
-                    out[self._index, span + first] = result
+            for k, operand in enumerate(self._passes.body.outputs):
+                if operand.is_row:
+                    outputs[k][self._index, span + first] = results[k]
 
     def write_per_row(self) -> None:
         """Store the outputs that have one value for each row."""
         for k, value in self.reader.per_row(self.per_row).items():
-            self._operands[self._input_count + k][self._index] = lane(value, 0)
+            self._operands[self._input_count + k][self._index, 0] = lane(value, 0)
 
     def _search(self, number: int, block: dict[int, View], first: Index, count: Vec) -> Vec:
         """Return the first position in a block at which a pass's mask holds, or `NOT_FOUND`."""
@@ -220,6 +273,16 @@ class _Row:
                 done.value += lanes
         hits = mask_bits(hits_in(Span(done.value, lanes, at_most(count - done.value, lanes))))
         return where(hits != 0, first + done.value + lowest_bit(hits), NOT_FOUND)
+
+    def _block_length(self, number: int) -> int:
+        """Return the terms in a pass's blocks. The extreme of integers is the same for any."""
+        sole = self._passes.sole_reduction(number)
+        if isinstance(sole, Extreme) and sole.given not in FLOATS:
+            (k,) = self._passes[number].finds
+            is_searched = self._passes.is_followed(k)
+            block_bytes = _SEARCHED_BLOCK_BYTES if is_searched else _EXTREME_BLOCK_BYTES
+            return max(BLOCK, 8 * block_bytes // bits(sole.working))
+        return BLOCK
 
     def _spans(self, count: Vec, widest: int, lanes: int) -> Iterator[Span]:
         return over(count, lanes) if self._max_length < widest else over(count, widest, lanes)
@@ -242,14 +305,8 @@ class _Row:
             self._prefetch(number, block, span + first)
         values = self.per_row | {k: view[span] for k, view in block.items()}
         position = lane_numbers("int64", span.lanes) + (span.start + first)
-        if self._kept is None or number < self._kept.pass_number:
-            return self.reader.trace(values, position)
-        kept_values = self._kept_output[self._index, first:]
-        if number > self._kept.pass_number:
-            return self.reader.trace(values, position, recalled=kept_values[span])
-        trace = self.reader.trace(values, position)
-        kept_values[span] = trace.kept
-        return trace
+        kept = None if self._kept_output is None else self._kept_output[self._index, first:]
+        return self.reader.trace_keeping(number, values, position, kept, span)
 
     def _prefetch(self, number: int, inputs: Iterable[int], span: Span) -> None:
         """The first pass prefetches ahead. The second, with memory idle, fetches the next row."""

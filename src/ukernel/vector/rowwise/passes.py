@@ -16,8 +16,10 @@ from ukernel.codegen.control import Variable, when
 from ukernel.codegen.ir import Function, names_in
 from ukernel.codegen.lanes import any_lane
 from ukernel.codegen.memory import Pointer, pointer_parameters
+from ukernel.codegen.spans import Span
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec
+from ukernel.codegen.views import View
 from ukernel.process.lock import built_once
 from ukernel.vector.formula import rebuilt
 from ukernel.vector.rowwise.order import LANES, Mean, Reduction, Search, Sum
@@ -127,6 +129,11 @@ class Passes:
         body = self.body._replace(outputs=outputs, returns_totals=True)
         return replace(self, body=body, reductions=totals, last=Pass(frozenset(), ()))
 
+    @functools.cached_property
+    def without_kept(self) -> "Passes":
+        """The same passes, each of which computes the body's kept value again."""
+        return self if self.kept is None else replace(self, kept=None)
+
     def sole_reduction(self, number: int) -> Reduction | None:
         """Return a pass's reduction if it does nothing else, in which case it may exit early."""
         finds = self[number].finds
@@ -170,6 +177,18 @@ class Reader:
         body = self.passes.body
         given = [values.get(k, constant(0, x.dtype)) for k, x in enumerate(body.inputs)]
         return body.run(Trace(position, self.length, result_of, recalled), self._data, given)
+
+    def trace_keeping(
+        self, number: int, values: Mapping[int, Vec], position: Vec, kept: View | None, span: Span
+    ) -> Trace:
+        """Trace the body for a pass, which stores its kept value in `kept[span]` or loads it."""
+        if kept is None or self.passes.kept is None or number < self.passes.kept.pass_number:
+            return self.trace(values, position)
+        if number > self.passes.kept.pass_number:
+            return self.trace(values, position, recalled=kept[span])
+        trace = self.trace(values, position)
+        kept[span] = cast(Vec, trace.kept)
+        return trace
 
     def needs(self, number: int, values: Mapping[int, Vec]) -> Vec:
         """Whether any of the current rows needs a pass. `values` are their per-row inputs."""

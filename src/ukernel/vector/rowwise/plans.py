@@ -1,89 +1,225 @@
-"""The plan of a row-wise kernel: it gives each row one axis, copying operands where that pays."""
+"""The entry to the plan of a row-wise kernel.
 
+It first deals with what concerns the operands as a whole, such as inputs and outputs that lie in
+different orders. `strategies` then plans the passes. No step takes a workspace that grows with the
+operands, but for the totals of blocks, which are at most a thirty-second of them.
+"""
+
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
+from ukernel.codegen.spans import QUICK_STEPS
 from ukernel.core.dtypes import Array, resolve
-from ukernel.core.strided import Axis, Strided, as_one_dimension
+from ukernel.core.sizes import Int, is_open, least, maybe, most, surely
+from ukernel.core.strided import Axis, Strided, as_one_dimension, is_farther
+from ukernel.planning.partition import ceil_div
+from ukernel.planning.tiling import closest_axis
 from ukernel.vector.planner import Planner
 from ukernel.vector.rowwise import across
-from ukernel.vector.rowwise.directions import Work, lead_among, line_of
 from ukernel.vector.rowwise.order import BLOCK, LANES, blocks_in
-from ukernel.vector.rowwise.parts import TURN, along_in_parts
 from ukernel.vector.rowwise.passes import Passes
+from ukernel.vector.rowwise.strategies import plan_passes
+from ukernel.vector.rowwise.work import MAX_BUFFER_BYTES, lead_among, length_of_row, line_of
+
+# The results that wait in a buffer to be transposed. Even as int64 they fit it.
+_MAX_BUFFERED_RESULTS = MAX_BUFFER_BYTES // 8
+# The totals of lines may fill more than a buffer only if each stands for this many times its bytes.
+_MIN_BYTES_PER_BYTE_OF_TOTALS = 32
 
 
 def plan_rows(passes: Passes, data: Array, planner: Planner, *arrays: Strided) -> None:
-    """The arrays have their batch axes first, and `data` has the numbers of the body's formula."""
-    count = len(passes.body.inputs)
-    if passes.takes_any_order:
+    """Plan a body on arrays that have their batch axes first. `data` has its formula's numbers."""
+    if length_of_row(arrays[lead_among(arrays)]) == 0:
+        arrays = tuple(_without_elements(x) if x.core else x for x in arrays)
+    elif passes.takes_any_order:
         arrays = tuple(_in_memory_order(x) if x.core > 1 else x for x in arrays)
+    count = len(passes.body.inputs)
+    inputs, outputs = arrays[:count], arrays[count:]
     if passes.writes_rows:
-        out = next(x for x in arrays[count:] if x.core)
-        arrays = (*(_in_reach_of(planner, out, x) for x in arrays[:count]), *arrays[count:])
+        inputs = _in_the_order_of(next(x for x in outputs if x.core), inputs, planner)
     elif (order := _other_batch_order(arrays)) is not None:
-        rooms = [planner.workspace_like(out, order) for out in arrays[count:]]
-        plan_rows(passes, data, planner, *arrays[:count], *rooms)
-        for room, out in zip(rooms, arrays[count:], strict=True):
-            planner.copy(room, out)
+        _with_results_transposed(passes, data, planner, inputs, outputs, order)
         return
-    line = _line_to_reduce_first(passes, arrays[:count])
-    if any(x.line for x in arrays) and planner.variant("by lines", bool(line), False):
-        _by_lines(passes, data, planner, arrays[:count], arrays[count:], line)
-        return
-    if (long := _long_and_spread(passes, arrays)) is not None:
-        x, batch = arrays[long], arrays[long].ndim - arrays[long].core
-        shape, strides = (*x.shape[:batch], math.prod(x.shape[batch:])), x.strides[:batch]
-        as_if_flat = replace(x, shape=shape, strides=(*strides, x.itemsize), core=1)
-        work = Work(
-            passes, planner.keep(data), planner, [*arrays[:long], as_if_flat, *arrays[long + 1 :]]
-        )
-        along_in_parts(work, Strided(0, x.shape[batch:], x.strides[batch:], x.dtype))
-        return
-    flat = [_in_one_axis(planner, x) if x.core > 1 else (x, x) for x in arrays]
-    for x, (copy, _) in zip(arrays[:count], flat, strict=False):
-        if copy is not x and x.size:
-            planner.copy(x, copy)
-    Work(passes, planner.keep(data), planner, [x for _, x in flat]).plan()
-    for x, (copy, _) in zip(arrays[count:], flat[count:], strict=True):
-        if copy is not x and x.size:
-            planner.copy(copy, x)
+    if (line := _line_to_reduce_first(passes, inputs)) is not None:
+        _by_lines(passes, data, planner, inputs, outputs, line)
+    else:
+        plan_passes(passes, planner.keep(data), planner, [*inputs, *outputs])
+
+
+def _with_core(x: Strided, shape: Sequence[Int], strides: Sequence[Int]) -> Strided:
+    batch = x.ndim - x.core
+    shape, strides = (*x.shape[:batch], *shape), (*x.strides[:batch], *strides)
+    return replace(x, shape=shape, strides=strides, core=len(shape) - batch)
+
+
+def _without_elements(x: Strided) -> Strided:
+    return replace(_with_core(x, [0], [x.itemsize]), line=0)
+
+
+def _outermost_first(x: Strided, axes: Sequence[int]) -> list[int]:
+    """Sort some of x's axes into the order in which they lie in memory."""
+
+    def compare(a: int, b: int) -> int:
+        return -1 if is_farther(x.strides[a], x.strides[b]) else 0
+
+    return sorted(axes, key=functools.cmp_to_key(compare))
 
 
 def _in_memory_order(x: Strided) -> Strided:
-    batch = x.ndim - x.core
-    for axis in (k for k in range(batch, x.ndim) if x.strides[k] < 0):
-        strides = (*x.strides[:axis], -x.strides[axis], *x.strides[axis + 1 :])
-        x = replace(x.sliced(axis, x.shape[axis] - 1, x.shape[axis]), strides=strides)
-    order = sorted(range(batch, x.ndim), key=lambda k: -x.strides[k])
-    axes = as_one_dimension([Axis(x.shape[k], (x.strides[k],)) for k in order], x.itemsize)
-    shape = (*x.shape[:batch], *(axis.length for axis in axes))
-    strides = (*x.strides[:batch], *(axis.strides[0] for axis in axes))
-    return replace(x, shape=shape, strides=strides, core=len(axes))
+    """Reverse and reorder a row's axes so that it is read forwards, in as few axes as can be."""
+    axes = []
+    for axis in _outermost_first(x, range(x.ndim - x.core, x.ndim)):
+        length, stride = x.shape[axis], x.strides[axis]
+        if surely(stride < 0):
+            x = replace(x, address=x.address + (length - 1) * stride)
+            stride = -stride
+        axes.append(Axis(length, (stride,)))
+    axes = as_one_dimension(axes, x.itemsize)
+    return _with_core(x, [axis.length for axis in axes], [axis.strides[0] for axis in axes])
+
+
+def _in_the_order_of(
+    out: Strided, inputs: Sequence[Strided], planner: Planner
+) -> tuple[Strided, ...]:
+    """Copy the inputs whose layouts conflict with the output's.
+
+    One of them can go into the output itself, where the body then runs in place. That is not done
+    if the output may be another input. Any further ones are copied only if they are small.
+    """
+    conflicts = [k for k, x in enumerate(inputs) if x.core and _conflicts(x, out)]
+    if not conflicts:
+        return tuple(inputs)
+    copies = list(inputs)
+    is_free = not any(_may_be(x, out) for x in inputs)
+    for k in conflicts:
+        x = inputs[k]
+        if is_free and x.itemsize == out.itemsize:
+            copies[k] = replace(out, dtype=x.dtype, line=x.line)
+            planner.copy(x, _split_like(x, copies[k]))
+            is_free = False
+        elif x.core == out.core and surely(x.size * x.itemsize <= MAX_BUFFER_BYTES):
+            copies[k] = planner.packed(x, _outermost_first(out, range(out.ndim)))
+    return tuple(copies)
+
+
+def _conflicts(x: Strided, out: Strided) -> bool:
+    """Whether no strategy could both read x and write the output efficiently."""
+    if any(surely(stride == 0) for stride in x.strides) or surely(x.size == 0):
+        return False
+    if x.core > 1 and out.core == 1:
+        return True
+    if x.ndim != out.ndim or surely(x.strides[-1] == out.strides[-1]):
+        return False
+    if not all(surely(a == b) for a, b in zip(x.shape, out.shape, strict=True)):
+        return False
+    closest_in_x, closest_in_out = (closest_axis(y.shape, y.strides) for y in (x, out))
+    if closest_in_x == closest_in_out:
+        return False
+    # The strategy that goes along rows transposes tiles of whole rows, if those fit a buffer.
+    rows = x.shape[min(closest_in_x, closest_in_out)]
+    tile_bytes = least(rows, LANES) * length_of_row(x) * x.itemsize
+    if x.ndim == 2:
+        return surely(rows > max(QUICK_STEPS)) and surely(tile_bytes > MAX_BUFFER_BYTES)
+    if closest_in_out != x.ndim - 1 or surely(tile_bytes > MAX_BUFFER_BYTES):
+        return True
+    return surely(x.shape[-1] < LANES) or surely(rows < LANES)
+
+
+def _may_be(x: Strided, out: Strided) -> bool:
+    """Whether an input is laid out like the output, which the caller may then have given for it."""
+    if x.ndim != out.ndim or x.itemsize != out.itemsize:
+        return False
+    axes = zip(out.shape, x.strides, out.strides, strict=True)
+    return all(maybe(a == b) or maybe(length == 1) for length, a, b in axes)
+
+
+def _split_like(x: Strided, out: Strided) -> Strided:
+    """Give the output the core axes of x, if it has just one."""
+    if out.core == x.core:
+        return out
+    shape = x.shape[-x.core :]
+    strides = [out.strides[-1] * math.prod(shape[k + 1 :]) for k in range(x.core)]
+    return _with_core(out, shape, strides)
 
 
 def _other_batch_order(arrays: Sequence[Strided]) -> list[int] | None:
-    """That of the rows, if their results lie in another, which would keep its axes apart."""
+    """Return the order of the rows in memory, if their results lie in another.
+
+    The batch axes could then not be merged, which matters unless the rows are long and contiguous.
+    """
     x, out = arrays[lead_among(arrays)], arrays[-1]
-    if out.ndim < 2 or (x.strides[-1] == x.itemsize and math.prod(x.shape[out.ndim :]) > LANES):
+    if out.ndim < 2 or (surely(x.strides[-1] == x.itemsize) and maybe(length_of_row(x) > LANES)):
         return None
-    order = sorted(range(out.ndim), key=lambda k: -abs(x.strides[k]))
-    steps = [abs(out.strides[k]) for k in order if out.shape[k] > 1]
-    return None if all(a >= b for a, b in itertools.pairwise(steps)) or not out.size else order
+    order = _outermost_first(x, range(out.ndim))
+    strides = [out.strides[k] for k in order if maybe(out.shape[k] > 1)]
+    is_reversed = any(is_farther(inner, outer) for outer, inner in itertools.pairwise(strides))
+    return order if is_reversed and maybe(out.size > 0) else None
 
 
-def _line_to_reduce_first(passes: Passes, inputs: Sequence[Strided]) -> Any:
-    """For rows that no one stride can walk: a length of their last axis that spares a copy."""
+def _with_results_transposed(
+    passes: Passes,
+    data: Array,
+    planner: Planner,
+    inputs: Sequence[Strided],
+    outputs: Sequence[Strided],
+    order: Sequence[int],
+) -> None:
+    """Reduce into buffers that have this order of the batch axes, and copy them to the outputs."""
+    for box in _boxes(planner, [*inputs, *outputs], order):
+        buffers = [planner.workspace_like(out, order) for out in box[len(inputs) :]]
+        plan_rows(passes, data, planner, *box[: len(inputs)], *buffers)
+        for buffer, out in zip(buffers, box[len(inputs) :], strict=True):
+            planner.copy(buffer, out)
+
+
+def _boxes(
+    planner: Planner, arrays: Sequence[Strided], order: Sequence[int]
+) -> Iterator[Sequence[Strided]]:
+    """Cover the batch with boxes whose results fit a buffer.
+
+    They all have one shape, so that one strategy can be chosen for it. The last along an axis
+    therefore overlaps the one before it, and a few rows are reduced twice.
+    """
+    out = arrays[-1]
+    if surely(out.size <= _MAX_BUFFERED_RESULTS):
+        yield arrays
+        return
+    # A box has a cache line of the output, and then grows in the order of the input's memory.
+    extents: list[Int] = [1] * out.ndim
+    closest = closest_axis(out.shape, out.strides)
+    extents[closest] = least(out.shape[closest], LANES)
+    counts: list[Int] = [1] * out.ndim
+    for axis in reversed(order):
+        others = math.prod(extents[k] for k in order if k != axis)
+        counts[axis] = ceil_div(out.shape[axis], most(_MAX_BUFFERED_RESULTS // others, 1))
+        extents[axis] = ceil_div(out.shape[axis], counts[axis])
+    for number in planner.repeat(math.prod(counts)):
+        box = arrays
+        for axis in reversed(order):
+            number, index = divmod(number, counts[axis])
+            first = least(index * extents[axis], out.shape[axis] - extents[axis])
+            box = [x.sliced(axis, first, extents[axis]) for x in box]
+        yield box
+
+
+def _line_to_reduce_first(passes: Passes, inputs: Sequence[Strided]) -> Int | None:
+    """For split rows: a length of lines that can be reduced where they lie, which spares a copy."""
     x = inputs[0]
-    are_alike = all(y.shape == x.shape for y in inputs)
-    if not (x.core > 1 and passes.only_reduces and x.size and are_alike):
-        return 0
-    if passes.depends_on_order:
-        return line_of(passes, inputs)
-    return x.shape[-1] if x.shape[-1] >= LANES else 0
+    if x.core < 2 or not passes.only_reduces or any(y.ndim != x.ndim for y in inputs):
+        return None
+    if not all(surely(a == b) for y in inputs for a, b in zip(x.shape, y.shape, strict=True)):
+        return None
+    # The order of a sum says what its lines are. For other reductions, any line will do.
+    line = line_of(passes, inputs, otherwise=0) if passes.depends_on_order else x.shape[-1]
+    if is_open(line) or line < LANES:
+        return None
+    total_bytes = sum(resolve(each.dtype).itemsize for each in passes.for_blocks.body.outputs)
+    if line * x.itemsize * len(inputs) >= _MIN_BYTES_PER_BYTE_OF_TOTALS * total_bytes:
+        return line
+    return line if surely(x.size // line * total_bytes <= MAX_BUFFER_BYTES) else None
 
 
 def _by_lines(
@@ -92,94 +228,52 @@ def _by_lines(
     planner: Planner,
     inputs: Sequence[Strided],
     outputs: Sequence[Strided],
-    line: Any,
+    line: Int,
 ) -> None:
-    """Each block is reduced as a row of its own, in any direction, and then they are combined."""
+    """Reduce each block of each line as a row of its own, by any strategy, and combine them."""
     lines = [replace(x.split(-1, x.shape[-1] // line, line), core=1, line=0) for x in inputs]
-    batch, (whole, rest) = outputs[0].ndim, divmod(line, BLOCK)
+    batch = outputs[0].ndim
     shape = (*lines[0].shape[:-1], blocks_in(line))
     order = [*range(batch, len(shape)), *range(batch)]
-    partials = [
+    totals = [
         planner.workspace_like(Strided.packed(0, shape, resolve(each.dtype)), order)
         for each in passes.for_blocks.body.outputs
     ]
-    if whole:
-        blocks = [x.split(-1, whole, BLOCK) for x in lines]
-        totals = [x.sliced(-1, 0, whole) for x in partials]
-        plan_rows(passes.for_blocks, data, planner, *blocks, *totals)
-    if rest:
+    whole_blocks, rest = divmod(line, BLOCK)
+    if whole_blocks > 0:
+        blocks = [x.split(-1, whole_blocks, BLOCK) for x in lines]
+        results = [x.sliced(-1, 0, whole_blocks) for x in totals]
+        plan_rows(passes.for_blocks, data, planner, *blocks, *results)
+    if rest > 0:
         blocks = [x.sliced(-1, line - rest, rest) for x in lines]
-        plan_rows(passes.for_blocks, data, planner, *blocks, *(x.at(-1, whole) for x in partials))
-    length = math.prod(inputs[0].shape[batch:])
-    _finish(passes, planner.keep(data), planner, partials, outputs, length)
+        results = [x.at(-1, whole_blocks) for x in totals]
+        plan_rows(passes.for_blocks, data, planner, *blocks, *results)
+    _finish(passes, planner.keep(data), planner, totals, outputs, length_of_row(inputs[0]))
 
 
 def _finish(
     passes: Passes,
     data: Strided,
     planner: Planner,
-    partials: Sequence[Strided],
+    totals: Sequence[Strided],
     outputs: Sequence[Strided],
-    length: Any,
+    length: Int,
 ) -> None:
-    """The outputs, from the totals of blocks. In memory, those are (blocks, rows)."""
+    """Compute the outputs from the totals of blocks, which lie in memory as (blocks, rows)."""
     rows, batch = outputs[0].size, outputs[0].ndim
+    blocks = math.prod(totals[0].shape[batch:])
+    partials = [Strided.packed(x.address, [blocks, rows], x.dtype) for x in totals]
     found = tuple(planner.workspace(each.result, rows) for each in passes.reductions)
-    flat = [Strided.packed(x.address, [x.size // rows, rows], x.dtype) for x in partials]
-    for reduction, *ends in zip(passes.reductions, flat, found, strict=True):
-        lanes = LANES if batch else 1
-        across.combine_blocks(planner, *ends, length, reduction=reduction, lanes=lanes)
-    rooms = [x if x.is_contiguous else planner.workspace_like(x) for x in outputs]
-    operands = (
-        *[flat[0]] * len(passes.body.inputs),
-        *(Strided.packed(x.address, [rows], x.dtype) for x in rooms),
+    lanes = LANES if batch else 1
+    for reduction, partial, result in zip(passes.reductions, partials, found, strict=True):
+        across.combine_blocks(planner, partial, result, length, reduction=reduction, lanes=lanes)
+    buffers = [x if x.is_contiguous else planner.workspace_like(x) for x in outputs]
+    unread_inputs = [partials[0]] * len(passes.body.inputs)
+    operands = (*unread_inputs, *(Strided.packed(x.address, [rows], x.dtype) for x in buffers))
+    steps = (None,) * len(operands)
+    across.write_per_row(
+        planner, operands, data, length, found, passes=passes, lanes=LANES, steps=steps
     )
-    last = {"lanes": LANES, "writes_rows": False, "steps": (None,) * len(operands)}
-    across.write_strip(planner, operands, data, length, 0, 0, found, passes=passes, **last)
-    for room, out in zip(rooms, outputs, strict=True):
-        if room is not out:
-            planner.copy(room, out)
-
-
-def _long_and_spread(passes: Passes, arrays: Sequence[Strided]) -> int | None:
-    """The only row, if it has several axes, is read once, and is too long to copy whole."""
-    rows = [k for k, x in enumerate(arrays) if x.core]
-    x = arrays[rows[0]]
-    walks = sum(passes.follows(number) is None for number in range(len(passes.reducing)))
-    if x.core == 1 or len(rows) > 1 or walks != 1 or passes.writes_rows or line_of(passes, arrays):
-        return None
-    is_long = math.prod(x.shape[-x.core :]) > 4 * TURN and x.shape[-x.core] > 8
-    return rows[0] if is_long and _closest(x) >= x.ndim - x.core else None
-
-
-def _closest(x: Strided) -> int:
-    """The axis along which elements are nearest to each other."""
-    axes = [k for k in range(x.ndim) if x.shape[k] > 1]
-    return min(axes, key=lambda k: abs(x.strides[k]), default=0)
-
-
-def _in_reach_of(planner: Planner, out: Strided, x: Strided) -> Strided:
-    """x, or a copy in the output's order if no direction of lanes would suit both."""
-    if x.ndim < 3 or x.strides[-1] == out.strides[-1] or x.shape != out.shape or 0 in x.strides:
-        return x
-    closest = _closest(out)
-    if not x.size or _closest(x) == closest:
-        return x
-    if closest == x.ndim - 1 and x.shape[-1] >= LANES and x.shape[_closest(x)] >= LANES:
-        return x
-    return planner.packed(x, sorted(range(x.ndim), key=lambda k: -abs(out.strides[k])))
-
-
-def _in_one_axis(planner: Planner, x: Strided) -> tuple[Strided, Strided]:
-    """Room for rows that no one stride can walk: in their shape, and flat.
-
-    Rows that lie side by side stay so, which spares transposing them.
-    """
-    batch, order = x.ndim - x.core, list(range(x.ndim))
-    if (closest := _closest(x)) < batch:
-        order.append(order.pop(closest))
-    room = planner.workspace_like(x, order)
-    shape = (*x.shape[:batch], math.prod(x.shape[batch:]))
-    return room, replace(
-        room, shape=shape, strides=(*room.strides[:batch], room.strides[-1]), core=1
-    )
+    for buffer, out in zip(buffers, outputs, strict=True):
+        if buffer is not out:
+            planner.copy(buffer, out)

@@ -1,0 +1,254 @@
+"""The plans and routines for short rows, which are held whole, with one row in each lane.
+
+For a known length, a row's elements stay in registers. For an open one, they are transposed into a
+buffer, and one routine serves every length and layout.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ukernel.codegen.control import Variable
+from ukernel.codegen.lanes import join
+from ukernel.codegen.operations import at_most
+from ukernel.codegen.spans import Span
+from ukernel.codegen.values import Vec
+from ukernel.codegen.views import View
+from ukernel.core.dtypes import name_of
+from ukernel.core.sizes import surely
+from ukernel.core.strided import Strided
+from ukernel.vector.routines import routine
+from ukernel.vector.rowwise.across import element_of_rows
+from ukernel.vector.rowwise.across_plan import list_offsets, with_rows_last
+from ukernel.vector.rowwise.along import PREFETCH_DISTANCE, with_steps
+from ukernel.vector.rowwise.order import LANES, Reduction
+from ukernel.vector.rowwise.passes import Passes, Reader
+from ukernel.vector.rowwise.reductions import Trace
+from ukernel.vector.rowwise.work import Work, has_contiguous_rows, quick_steps, row_stride
+from ukernel.vector.statements import as_long_as, constant, loop, over
+
+# The rows that are transposed at a time. A few such buffers stay in the first-level cache.
+_TILE_ROWS = 256
+# Padding keeps the lines of a buffer in different sets of the cache.
+_TILE_PITCH = _TILE_ROWS + LANES
+
+
+def is_dense(x: Strided) -> bool:
+    """Whether an operand's rows are contiguous, and follow each other with no gap."""
+    return has_contiguous_rows(x) and surely(row_stride(x) == x.shape[-1] * x.itemsize)
+
+
+def plan_short_length(work: Work, length: int) -> None:
+    """Plan rows of this length, with code that is unrolled for it."""
+    offsets = list_offsets(work, work.operands, 0, length)
+    for tile in work.tiles(None, work.is_worth_sharing):
+        rows = tile[0].shape[0]
+        operands = tuple(
+            Strided.packed(x.address, [rows * length], x.dtype)
+            if is_dense(x)
+            else with_rows_last(x)
+            for x in tile
+        )
+        _rows_of_one_length(
+            work.planner,
+            operands=operands,
+            steps=quick_steps(operands),
+            offsets=offsets,
+            data=work.data,
+            rows=rows,
+            passes=work.passes,
+            length=length,
+            prefetches=work.prefetches,
+            lanes=work.planner.target.lanes("float32"),
+        )
+
+
+def plan_any_short_length(work: Work) -> None:
+    """Plan rows of any length up to `LANES`. Each operand passes through a transposed buffer."""
+    planner, input_count = work.planner, len(work.passes.body.inputs)
+    packers = {}
+    for k, x in enumerate(work.operands):
+        is_shared_row = k < input_count and x.core == 1 and surely(row_stride(x) == 0)
+        if not is_shared_row:
+            shape = (x.shape[-1] if x.core else 1, _TILE_ROWS)
+            strides = (x.strides[-1] if x.core else 0, row_stride(x))
+            largest = Strided(0, shape, strides, x.dtype)
+            pitch = _TILE_PITCH * x.itemsize
+            packers[k] = planner.packer(largest, pitch, is_cut=True, unpacks=k >= input_count)
+
+    def copy(k: int, x: Strided, buffer: Strided) -> None:
+        """Copy an operand's tile, a line of its rows at a time."""
+        x = x.with_axes([*range(1, x.ndim), 0] if x.core else [None, 0])
+        in_buffer = Strided.packed(buffer.address, (*x.shape[:-1], _TILE_PITCH), x.dtype)
+        ends = [x, in_buffer] if k < input_count else [in_buffer, x]
+        for source, sink in planner.partition([replace(end, core=1) for end in ends], [None]):
+            packers[k].copy(source.address, sink.address, source.shape[0], x.shape[-1])
+
+    for tile in work.tiles(_TILE_ROWS, work.is_worth_sharing):
+        buffers = [
+            planner.workspace(name_of(x.dtype), LANES, _TILE_PITCH)
+            if k in packers
+            else with_rows_last(x)
+            for k, x in enumerate(tile)
+        ]
+        for k in (k for k in packers if k < input_count):
+            copy(k, tile[k], buffers[k])
+        lanes = 2 * planner.target.lanes("float32")
+        terms = [planner.workspace(each.working, LANES, lanes) for each in work.passes.reductions]
+        _rows_of_any_length(
+            planner,
+            operands=tuple(buffers),
+            data=work.data,
+            rows=tile[0].shape[0],
+            length=work.length,
+            terms=tuple(terms),
+            passes=work.passes,
+            lanes=lanes,
+        )
+        for k in (k for k in packers if k >= input_count):
+            copy(k, tile[k], buffers[k])
+
+
+@routine
+def _rows_of_one_length(
+    operands: Sequence[View],
+    offsets: Sequence[View | None],
+    data: View,
+    rows: Vec,
+    *,
+    passes: Passes,
+    length: int,
+    lanes: int,
+    prefetches: bool,
+    steps: Sequence[int | None],
+) -> None:
+    """Run every pass over rows that are shorter than a group, with all their elements at hand.
+
+    An operand is (length, rows), or (rows,); or one flat axis, if its rows are dense.
+    """
+    body, operands = passes.body, with_steps(operands, steps)
+    count = len(body.inputs)
+    inputs, outputs = operands[:count], operands[count:]
+    for span in over(rows, lanes):
+        reader = Reader(passes, data.start, constant(length, "int64"))
+        per_row = {k: x[span] for k, x in enumerate(inputs) if not body.inputs[k].is_row}
+        columns = {
+            k: _load_columns(x, offsets[k], span, length, prefetches)
+            for k, x in enumerate(inputs)
+            if k not in per_row
+        }
+        elements = [per_row | {k: x[i] for k, x in columns.items()} for i in range(length)]
+        for number, reducing in enumerate(passes.reducing):
+            with reader.running_pass(number, per_row, lanes) as results:
+                traces = _traces(reader, elements)
+                for k in reducing.finds:
+                    reduction = passes.reductions[k]
+                    total = reduction.of_few([trace.term(k) for trace in traces], lanes)
+                    results[k] = reduction.finished(total, reader.length)
+        traces = _traces(reader, elements) if passes.writes_rows else []
+        for k, out in enumerate(outputs):
+            if body.outputs[k].is_row:
+                _store_columns(out, offsets[count + k], span, [each.outputs[k] for each in traces])
+        for k, value in reader.per_row(per_row).items():
+            outputs[k][span] = value
+
+
+def _traces(reader: Reader, elements: Sequence[dict[int, Vec]]) -> list[Trace]:
+    return [reader.trace(values, constant(i, "int64")) for i, values in enumerate(elements)]
+
+
+def _load_columns(
+    x: View, offsets: View | None, span: Span, length: int, prefetches: bool
+) -> list[Vec]:
+    """Load a vector for each element of some rows."""
+    if x.ndim == 2:
+        return [element_of_rows(x, offsets, i, first=0)[span] for i in range(length)]
+    if prefetches:
+        x.prefetch(Span(span.start * length, span.lanes * length), ahead=PREFETCH_DISTANCE)
+    flat = join(*(x[part] for part in _flat_parts(span, length)))
+    return [flat.pick(range(i, span.lanes * length, length)) for i in range(length)]
+
+
+def _store_columns(out: View, offsets: View | None, span: Span, columns: Sequence[Vec]) -> None:
+    lanes, length = span.lanes, len(columns)
+    if out.ndim == 2:
+        for i, column in enumerate(columns):
+            element_of_rows(out, offsets, i, first=0)[span] = column
+        return
+    # LLVM 20 aborts if narrow elements are shuffled in an odd number of vectors.
+    power_of_two = 1 << (length - 1).bit_length()
+    padded = [*columns, *[columns[0]] * (power_of_two - length)]
+    by_column = join(*(column.to(out.dtype).spread(lanes) for column in padded))
+    places = [i * lanes + row for row in range(lanes) for i in range(length)]
+    for k, part in enumerate(_flat_parts(span, length)):
+        out[part] = by_column.pick(places[k * lanes : (k + 1) * lanes])
+
+
+def _flat_parts(span: Span, length: int) -> list[Span]:
+    """Return the spans that cover all the elements of some dense rows."""
+    count = None if span.count is None else span.count * length
+    return Span(span.start * length, span.lanes * length, count).parts(span.lanes)
+
+
+@routine
+def _rows_of_any_length(
+    operands: Sequence[View],
+    data: View,
+    rows: Vec,
+    length: Vec,
+    terms: Sequence[View],
+    *,
+    passes: Passes,
+    lanes: int,
+) -> None:
+    """Run every pass over rows of up to `LANES` elements.
+
+    The operands are buffers of (length, rows), padded to whole spans. One that has a value for each
+    row has it as element 0. `terms` has scratch memory for each reduction.
+    """
+    body = passes.body
+    inputs, outputs = operands[: len(body.inputs)], operands[len(body.inputs) :]
+    terms = [x.reshaped(LANES, lanes) for x in terms]
+
+    def trace(reader: Reader, number: int, i: Vec, span: Span) -> Trace:
+        values = {k: x[i if body.inputs[k].is_row else 0, span] for k, x in enumerate(inputs)}
+        kept = None if passes.kept is None else outputs[passes.kept.output][i]
+        return reader.trace_keeping(number, values, i, kept, span)
+
+    for first in loop(0, rows, lanes):
+        span = Span(first, lanes)
+        reader = Reader(passes, data.start, length)
+        per_row = {k: x[0, span] for k, x in enumerate(inputs) if not body.inputs[k].is_row}
+        for number, reducing in enumerate(passes.reducing):
+            with reader.running_pass(number, per_row, lanes) as results:
+                for i in loop(length):
+                    traced = trace(reader, number, i, span)
+                    for k in reducing.finds:
+                        terms[k][i, Span(0, lanes)] = traced.term(k)
+                reductions = {k: passes.reductions[k] for k in reducing.finds}
+                for k, total in _by_halves(reductions, terms, length, lanes).items():
+                    results[k] = reductions[k].finished(total, length)
+        if passes.writes_rows:
+            for i in loop(length):
+                traced = trace(reader, len(passes.reducing), i, span)
+                for k, out in enumerate(outputs):
+                    if body.outputs[k].is_row:
+                        out[i, span] = traced.outputs[k]
+        for k, value in reader.per_row(per_row).items():
+            outputs[k][0, span] = value
+
+
+def _by_halves(
+    reductions: Mapping[int, Reduction], terms: Sequence[View], length: Vec, lanes: int
+) -> dict[int, Vec]:
+    """Do what `Reduction.of_few` does, for terms in memory whose number is known at run time."""
+    span, half = Span(0, lanes), Variable(constant(LANES // 2, "int64"))
+    with as_long_as(lambda: half.value > 0):
+        for j in loop(at_most(length - half.value, half.value)):
+            for k, reduction in reductions.items():
+                low, high = terms[k][j, span], terms[k][j + half.value, span]
+                terms[k][j, span] = reduction.combine(low, high)
+        half.value //= 2
+    return {
+        k: reduction.combine(reduction.identity_value(lanes), terms[k][0, span])
+        for k, reduction in reductions.items()
+    }
