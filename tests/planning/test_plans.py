@@ -15,7 +15,7 @@ from ukernel.core.sizes import least, most
 from ukernel.core.sizes.proxies import variable
 from ukernel.core.sizes.tape import Tape
 from ukernel.planning.launch import Launch, run_once
-from ukernel.planning.recording import Recording
+from ukernel.planning.recording import PlanRecording
 from ukernel.replay.entry import Entry
 from ukernel.runtime.compiler import poisoned_workspaces
 
@@ -59,7 +59,7 @@ def random_function(seed):
 def test_a_tape_gives_what_python_would_or_declines(seed):
     function, seen = random_function(seed), []
     loop = Loop(lambda addresses, dims, steps, data: seen.append(dims[:3]))
-    recording, entry = Recording(threads=1), Entry()
+    recording, entry = PlanRecording(threads=1), Entry()
     x = recording.array((None, None), np.dtype(float), np.empty((5, 4)))
     recording.new_output((), np.dtype("f4"))
     recording.call(address_of(loop), [], function(*x.shape))

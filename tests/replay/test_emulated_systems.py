@@ -58,8 +58,8 @@ def test_the_pools_clock_advances_and_its_workers_share_and_sleep():
 
 
 def test_mach_o_for_apple_silicon_links_and_runs():
-    """The kernels, the entry and the pool are Darwin's objects. The system under them is Linux."""
-    *rows, magics = on_arm("""
+    """The kernels, fast path and pool are Darwin's objects. The system under them is Linux."""
+    *lines, magics = on_arm("""
         import llvmlite.binding as llvm
         import numpy as np, ukernel as uk
 
@@ -94,5 +94,5 @@ def test_mach_o_for_apple_silicon_links_and_runs():
         print(*(magic.hex() for magic in magics))
     """)
     names = "neon_f32_exp neonfp16_f16_add neon_softmax neon_float_matmul neondot_int8_matmul"
-    assert rows == [f"{name} True" for name in names.split()]
+    assert lines == [f"{name} True" for name in names.split()]
     assert magics == "cffaedfe"

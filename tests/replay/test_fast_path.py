@@ -1,5 +1,6 @@
-"""The generated entry, against the Python path that it stands in for."""
+"""The fast path, against the Python path whose place it takes."""
 
+import gc
 import sys
 import tracemalloc
 
@@ -48,6 +49,10 @@ def outcome(run, *inputs, **keywords):
     [
         lambda: ((A, A), {"out": None}),
         lambda: ((A, A), {"window": None}),
+        lambda: ((A, A), {"window": uk.Window(((0, 6), (0, 8)))}),
+        lambda: ((A, A), {"window": uk.Window(((1, 3), (2, 8))), "out": A.copy()}),
+        lambda: ((A, A), {"window": np.s_[1:3], "out": A.copy()}),
+        lambda: ((A, A), {"out": ()}),
         lambda: ((A, A), {"output": A.copy()}),
         lambda: ((A,), {"out": A.copy()}),
         lambda: ((A, A, A.copy()), {}),
@@ -66,6 +71,7 @@ def outcome(run, *inputs, **keywords):
 )
 def test_every_other_call_is_as_in_python(arguments):
     warm, cold = uk.add.configure(A, A), uk.add.configure(A, A)
+    warm.run(A, A, out=A.copy(), window=warm.window())
     warm.run(A, A, out=A.copy())
     (inputs, keywords), (same_inputs, same_keywords) = arguments(), arguments()
     assert outcome(warm.run, *inputs, **keywords) == outcome(
@@ -76,10 +82,14 @@ def test_every_other_call_is_as_in_python(arguments):
 def test_reference_counts_are_kept():
     kernel, out = uk.exp.configure(A), np.empty_like(A)
     kernel.run(A, out=out)
-    before = sys.getrefcount(A), sys.getrefcount(out)
+    window, too_large = kernel.window(A), uk.Window(((0, 7), (0, 8)))
+    held = A, out, window, window.words, too_large.words
+    before = list(map(sys.getrefcount, held))
     for _ in range(100):
-        kernel.run(A, out=out), kernel.run(A, out=out, window=kernel.window(A))
-    assert (sys.getrefcount(A), sys.getrefcount(out)) == before
+        kernel.run(A, out=out), kernel.run(A, out=out, window=window)
+        assert "inside" in outcome(kernel.run, A, out=out, window=too_large)
+    gc.collect()
+    assert list(map(sys.getrefcount, held)) == before
     fresh, ordinary = kernel.run(A), np.exp(A)
     assert sys.getrefcount(fresh) == sys.getrefcount(ordinary)
 
@@ -91,7 +101,7 @@ def test_an_unexpected_array_layout_is_noticed(monkeypatch):
 
 
 @pytest.mark.parametrize("has_compiler", [True, False])
-def test_native_loops_run_without_the_entry(monkeypatch, has_compiler):
+def test_native_loops_run_without_the_fast_path(monkeypatch, has_compiler):
     monkeypatch.setattr(entry, "is_available", lambda: False)
     if not has_compiler:
         monkeypatch.setattr(adapters, "compiler", lambda: None)
@@ -194,7 +204,7 @@ def test_records_are_never_replayed_on_a_layout_that_they_do_not_fit(dtype, thre
             assert_same(whole, around)
 
 
-def test_a_python_row_gets_numbers_and_broadcasts_as_arrays_that_it_may_keep(scratch_table):
+def test_a_python_function_gets_numbers_and_broadcasts_as_arrays_that_it_may_keep(scratch_table):
     kept = []
 
     def run(a, b, out):

@@ -9,7 +9,7 @@ from ukernel.core.problem import Problem
 from ukernel.planning.batches import plan_core_loop
 from ukernel.planning.elementwise import plan_elementwise
 from ukernel.planning.launch import WORTH_SHARING
-from ukernel.planning.recording import Recording
+from ukernel.planning.recording import PlanRecording
 from ukernel.planning.runner import NativeRunner
 from ukernel.replay import entry, pool
 from ukernel.replay.records import MAX_ARRAYS
@@ -18,7 +18,7 @@ from ukernel.runtime.cores import Dimensions
 from ukernel.runtime.fast_path import FastPath, NoFastPath
 from ukernel.runtime.prepared import NativeLoop
 
-recording = Recording
+recording = PlanRecording
 runner = NativeRunner
 
 

@@ -24,9 +24,8 @@ from ukernel.core.sizes import (
     most,
     negated,
     select,
-    surely,
 )
-from ukernel.core.sizes.nodes import Node, Op, Section, Symbol, Word
+from ukernel.core.sizes.nodes import Op, Section, SizeNode, Symbol, Word
 from ukernel.core.sizes.proxies import as_condition, plain, proved, variable
 from ukernel.core.sizes.tape import Tape
 from ukernel.core.strided import Strided
@@ -161,7 +160,7 @@ class Launch:
             yield from range(count)
             return
         tape, team = self.tape, self._team
-        shared = self._may_share() & as_condition(shared)
+        shared = maybe(shared) and self._may_share() & as_condition(shared)
         is_ever_shared = maybe(shared)
         max_helpers = min(self.threads, cpus_in_affinity()) - 1 if is_ever_shared else 0
         helpers = select(shared, max_helpers, 0)
@@ -170,7 +169,7 @@ class Launch:
         inside = tape.open_section()
         index_slot = thread_slot = tape.reserve()
         index = variable(self.tape, inside, index_slot)
-        if tape.ranges and isinstance(index, Node):
+        if tape.ranges and isinstance(index, SizeNode):
             tape.ranges.declare(index, low=0)
         if is_ever_shared:
             thread_slot = tape.reserve()
@@ -202,7 +201,7 @@ class Launch:
         if proved(condition) is not None or (path and is_decided_here and not path.enter_branch()):
             yield bool(condition)
             return
-        assert isinstance(condition, Node)
+        assert isinstance(condition, SizeNode)
         needs = []
         for holds in self.tape.branch(condition):
             self._reserved.append(0)
@@ -282,9 +281,7 @@ class Launch:
             )
 
     def _may_share(self) -> Bool:
-        if self.threads == 1 or surely(self._team.is_shared):
-            return False
-        return negated(self._team.is_shared)
+        return self.threads > 1 and negated(self._team.is_shared)
 
 
 def linked(words: Iterable[Word]) -> bytes:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ukernel.core.dtypes import Array, DType
 from ukernel.core.sizes import Int, most, usually
-from ukernel.core.sizes.nodes import Node, Op, Word
+from ukernel.core.sizes.nodes import Op, SizeNode, Word
 from ukernel.core.sizes.proxies import variable
 from ukernel.core.sizes.tape import Tape
 from ukernel.core.strided import Strided
@@ -30,7 +30,7 @@ from ukernel.replay.records import (
 from ukernel.runtime.fast_path import TEMPLATE, Record
 
 
-class Recording(Launch):
+class PlanRecording(Launch):
     """Add the inputs, then the outputs; trace the run; and `finish`.
 
     The `source` of each array here is its position among those.
@@ -197,7 +197,7 @@ class Recording(Launch):
         size = variable(self.tape, self.tape.prologue, slot, value)
         if low:
             self.tape.require(Op.REQUIRE_AT_MOST, low, size)
-        if self.tape.ranges and isinstance(size, Node):
+        if self.tape.ranges and isinstance(size, SizeNode):
             self.tape.ranges.declare(size, low)
         return size
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from ukernel.core.strided import Strided
 from ukernel.core.window import Window
 from ukernel.planning.launch import FixedPlan
-from ukernel.planning.recording import Recording
-from ukernel.runtime import fast_path
+from ukernel.planning.recording import PlanRecording
 from ukernel.runtime.compiler import Plan, Tracing
+from ukernel.runtime.fast_path import Recording
 from ukernel.runtime.runners import Runner, Terms
 
 _PLANS_KEPT = 16
@@ -16,15 +16,15 @@ _PLANS_KEPT = 16
 class NativeRunner(Runner):
     """Runs a plan."""
 
-    is_native = True
+    is_a_plan = True
 
     def __init__(self, terms: Terms, plan: Plan, keepalive: object, tracing: Tracing) -> None:
         super().__init__(terms)
         self._plan, self._keepalive, self._tracing = plan, keepalive, tracing
         self._plans: dict[object, FixedPlan] = {}
 
-    def record(self, recording: fast_path.Recording, arrays: Sequence[Strided]) -> None:
-        assert isinstance(recording, Recording)
+    def record(self, recording: Recording, arrays: Sequence[Strided]) -> None:
+        assert isinstance(recording, PlanRecording)
         recording.keep(self._keepalive)
         self._plan(recording, *arrays)
 

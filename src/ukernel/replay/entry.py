@@ -7,7 +7,8 @@ decides whether a record fits, and `running.py` replays it.
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from types import MethodType
+from typing import NamedTuple, cast
 
 from ukernel.codegen.control import Variable, counting, give_back, when
 from ukernel.codegen.ir import Function
@@ -73,13 +74,13 @@ def is_available() -> bool:
 class _Binding(NamedTuple):
     """The `self` of a generated function."""
 
-    on_miss: Any
+    on_miss: Run | None
     records: list[tuple[Record, ...]]
     globals: bytes
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> str | tuple[object, ...]:
         """Python pickles the function as an attribute of this, so it stands for the kernel."""
-        return self.on_miss.__self__.__reduce__()
+        return cast("MethodType", self.on_miss).__self__.__reduce__()
 
 
 _ON_MISS, _RECORDS, _GLOBALS = range(len(_Binding._fields))

@@ -171,11 +171,11 @@ def layout_is_as_assumed() -> bool:
     probe = np.zeros((3, 10), np.dtype("i2").newbyteorder())[:, 1::2]
     pair, data = (None, probe), bytes(range(1, 10))
 
-    def read(address: int, kind: Any = ctypes.c_ssize_t) -> Any:
-        return kind.from_address(address).value
+    def read(address: int, kind: Any = ctypes.c_ssize_t) -> int:
+        return int(kind.from_address(address).value)
 
-    def flags(array: Any) -> int:
-        return int(read(id(array) + FLAGS, ctypes.c_int) & (CONTIGUOUS | ALIGNED | WRITEABLE))
+    def flags(array: object) -> int:
+        return read(id(array) + FLAGS, ctypes.c_int) & (CONTIGUOUS | ALIGNED | WRITEABLE)
 
     return bool(  # in this order, so that no pointer is followed before its neighbours are known
         (read(id(pair) + _LENGTH), read(id(data) + _LENGTH)) == (len(pair), len(data))
@@ -192,7 +192,7 @@ def layout_is_as_assumed() -> bool:
         and read(read(id(probe) + STRIDES) + 8) == 4
         and read(id(probe.dtype) + SCALAR_TYPE) == id(np.int16)
         and read(id(probe.dtype) + ITEM_SIZE) == 2
-        and read(id(probe.dtype) + BYTE_ORDER, ctypes.c_char) == probe.dtype.byteorder.encode()
+        and read(id(probe.dtype) + BYTE_ORDER, ctypes.c_uint8) == ord(probe.dtype.byteorder)
     )
 
 

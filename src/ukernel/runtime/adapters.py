@@ -1,4 +1,4 @@
-"""Makes a runner of whatever a row's `prepare` returned."""
+"""Makes a runner of whatever an implementation's `prepare` returned."""
 
 import contextlib
 import ctypes
@@ -38,7 +38,7 @@ _Loop = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
 
 @dataclass(frozen=True)
 class Site:
-    """A row, and the problem that it was chosen for."""
+    """An implementation, and the problem that it was chosen for."""
 
     implementation: Implementation
     problem: Problem
@@ -47,7 +47,7 @@ class Site:
 
     @property
     def label(self) -> str:
-        """The row, for a message."""
+        """The implementation, for a message."""
         return self.implementation.label(self.problem)
 
     @property
@@ -67,31 +67,32 @@ class Site:
             yield
 
     def takes_strides(self) -> bool:
-        """Whether the row may be given arrays that are not contiguous."""
-        return self._accepts(LAYOUT, lambda info: {"contiguous": False})
+        """Whether the implementation may be given arrays that are not contiguous."""
+        return self._accepts(LAYOUT, lambda info: dataclasses.replace(info, contiguous=False))
 
     def terms(
-        self, prepared: Any, axes: Sequence[int] | None = None, in_place: bool = False
+        self,
+        *,
+        axes: Sequence[int] | None = None,
+        in_place: bool = False,
+        constants: Sequence[Array] = (),
+        assembly: Callable[[], str] | None = None,
     ) -> Terms:
-        """The terms for a row that the runtime cuts, or that divides its own work along `axes`."""
+        """The terms for running it. With `axes` it divides its own work; else the runtime does."""
         terms = Terms(
-            self.label,
-            len(self.problem.inputs),
-            functools.partial(self._batch, getattr(prepared, "constants", ()))
-            if axes is None
-            else dict,
+            label=self.label,
+            inputs=len(self.problem.inputs),
+            find_batch=functools.partial(self._batch, constants) if axes is None else dict,
             own_axes=None if axes is None else self._own_axes(axes),
             in_place=in_place or self.is_elementwise,
-            assembly=getattr(prepared, "assembly", None),
+            assembly=assembly,
         )
-        if (
-            not self.implementation.any_size
-        ):  # its selectors may be anyone's code, which a run never calls
-            _ = terms.batch
+        if not self.implementation.any_size:
+            _ = terms.batch  # now, since its selectors may be anyone's code, which no run calls
         return terms
 
     def _batch(self, constants: Sequence[Array]) -> dict[int, int]:
-        """A row whose selector depends on sizes might not take a part, so it gets the whole."""
+        """The axes that may be cut. If a selector depends on a size, that axis is left whole."""
         if self.cores is None:
             return {}
         ndim, fixed = self.problem.output.ndim, self.problem.fixed_axes()
@@ -99,10 +100,11 @@ class Site:
         fixed |= {axis for x in constants for axis in range(-x.ndim, 0) if x.shape[axis] != 1}
 
         def takes_parts(axis: int) -> bool:
-            def opened(info: TensorInfo) -> dict[str, Any]:
+            def opened(info: TensorInfo) -> TensorInfo:
+                # With core dimensions, an operand's axes need not line up with the output's.
                 sizes = enumerate(info.shape, -info.ndim)
-                is_cut = (lambda k: k == axis) if self.is_elementwise else (lambda k: True)
-                return {"shape": [None if is_cut(k) else n for k, n in sizes]}
+                shape = [n if self.is_elementwise and k != axis else None for k, n in sizes]
+                return dataclasses.replace(info, shape=tuple(shape))
 
             return axis not in fixed and self._accepts(SIZE | SHAPE, opened)
 
@@ -110,7 +112,7 @@ class Site:
         return {axis: place for place, axis in axes if takes_parts(axis - ndim)}
 
     def _broadcast_parameters(self) -> list[Array]:
-        """Those that an elementwise row may pair with its inputs, such as a gain per channel."""
+        """The parameters that may be paired with elementwise inputs, as a gain per channel is."""
         values = outlined(self.problem.params).values() if self.is_elementwise else ()
         shape = self.problem.output.shape
         return [x for x in values if type(x) is np.ndarray and broadcasts_to(x.shape, shape)]
@@ -121,19 +123,19 @@ class Site:
         ndim = seen.output.ndim
         if not all(-ndim <= axis < ndim for axis in axes):
             raise BackendError(f"{self.label} cuts axes {axes}; the output has {ndim}")
-        # Where `axis` or `keepdims` has moved things, the caller's windows are not the row's.
+        # If `axis` or `keepdims` has moved axes, the caller's windows do not fit what it sees.
         same_axis = seen.params.get("axis") == self.problem.params.get("axis")
         was_moved = ndim != output.ndim or not same_axis
         return () if was_moved else tuple(axis % ndim for axis in axes)
 
-    def _accepts(self, facts: Reads, change: Callable[[TensorInfo], dict[str, Any]]) -> bool:
-        """Whether the row would also match if any one operand, or all, were changed so."""
+    def _accepts(self, facts: Reads, change: Callable[[TensorInfo], TensorInfo]) -> bool:
+        """Whether the selector would also match if any one operand, or all, were changed so."""
         if not self.implementation.when.reads & facts:
             return True
         problem, count = self.problem, len(self.problem.inputs)
         for changed in (None, *range(len(problem.operands))):
             infos = tuple(
-                dataclasses.replace(info, **change(info)) if changed in (None, k) else info
+                change(info) if changed in (None, k) else info
                 for k, info in enumerate(problem.operands)
             )
             variant = dataclasses.replace(problem, inputs=infos[:count], outputs=infos[count:])
@@ -143,22 +145,22 @@ class Site:
 
 
 @functools.singledispatch
-def runner_for(prepared: Any, site: Site) -> Runner:
+def runner_for(prepared: object, site: Site) -> Runner:
     """The runner for what `prepare` returned."""
     if not callable(prepared):
         raise BackendError(f"{site.label} must prepare a function; it gave {prepared!r}")
-    terms = site.terms(prepared)
+    terms = site.terms(assembly=getattr(prepared, "assembly", None))
     return PythonRunner(terms, checked(prepared, terms), site.takes_strides())
 
 
 @runner_for.register
 def _returning(prepared: Returning, site: Site) -> Runner:
-    return ReturningRunner(site.terms(prepared), prepared.compute, site.takes_strides())
+    return ReturningRunner(site.terms(), prepared.compute, site.takes_strides())
 
 
 @runner_for.register
 def _windowed(prepared: Windowed, site: Site) -> Runner:
-    terms = site.terms(prepared, prepared.axes)
+    terms = site.terms(axes=prepared.axes, assembly=prepared.assembly)
     return PythonRunner(terms, checked(prepared.run, terms), site.takes_strides(), prepared.cost)
 
 
@@ -166,7 +168,7 @@ def _windowed(prepared: Windowed, site: Site) -> Runner:
 def _planned(prepared: Planned, site: Site) -> Runner:
     if (native := compiler()) is None:
         raise BackendError(f"{site.label} has a plan, which needs llvmlite")
-    terms = site.terms(prepared, prepared.axes, prepared.in_place)
+    terms = site.terms(axes=prepared.axes, in_place=prepared.in_place, assembly=prepared.assembly)
     return native.runner(terms, prepared.plan, prepared, site.tracing)
 
 
@@ -177,7 +179,8 @@ def _native_loop(loop: NativeLoop, site: Site) -> Runner:
             f"{site.label} is a NativeLoop, but the operator is not elementwise, "
             "and has no signature"
         )
-    problem, terms, takes_strides = site.problem, site.terms(loop), site.takes_strides()
+    problem, takes_strides = site.problem, site.takes_strides()
+    terms = site.terms(constants=loop.constants, assembly=loop.assembly)
     inputs, outputs = len(problem.inputs), len(problem.outputs)
     dimensions = site.cores.dimensions(inputs, outputs)
     if (native := compiler()) is None:

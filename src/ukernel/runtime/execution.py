@@ -5,7 +5,6 @@ here, to be checked. If it needs no copy it is recorded, and the fast path takes
 then on. Otherwise the runner runs it, on copies where need be.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import TypeAlias, cast
 
@@ -30,11 +29,11 @@ from ukernel.runtime.prepared import NativeLoop
 from ukernel.runtime.tracing import (
     NO_VALID_SIZES,
     CallTracer,
-    Coverage,
     Example,
     Examples,
     Infos,
     Scope,
+    SizeCoverage,
     described,
     sized,
 )
@@ -69,9 +68,9 @@ class Execution:
         self._tracer = CallTracer(definition, site, self._runner, cores, threads)
         self._is_open = self._tracer.is_open
         self._entry = new_fast_path()
-        self._configured: Examples | None = None
-        #: What `configure` made of the runs without a window.
-        self.coverage = Coverage(obstacle="it does not run as native code")
+        self._untraced_windows: Examples | None = None
+        #: What has been traced ahead of the runs without a window, and of those with one.
+        self.coverage = self.window_coverage = SizeCoverage(obstacle="it has not been traced")
 
     def __reduce__(self) -> Reduced:
         return self._reduced
@@ -83,45 +82,47 @@ class Execution:
     def precompile(self, values: Sequence[object], out: object) -> None:
         """Trace the plan for every size. Arrays and numbers among these show what is to come."""
         problem, native = self._problem, compiler()
-        if native is None or not self._runner.is_native or not self._has_room_in_a_record():
+        if native is None or not self._runner.is_a_plan or not self._has_room_in_a_record():
             return
-        given = [*values, *[None] * len(problem.inputs)]
-        outputs = [x if _is_strided(x) else None for x in checks.listed_outputs(out)]
-        self._configured = call = Examples(
-            inputs=list(map(_example, problem.inputs, given)),
-            outputs=outputs if any(x is not None for x in outputs) else (),
-        )
+        inputs = list(map(_example, problem.inputs, [*values, *[None] * len(problem.inputs)]))
+        call = Examples(inputs)
         if type(self.prepared) is NativeLoop and self._is_one_call_of(self.prepared):
             native.precompile_loop(self.prepared, problem, self._threads)
-            self.coverage = Coverage(tapes=1)
-            return
-        self.coverage = self._tracer.record_every_size(call)
-        if self.coverage.obstacle == NO_VALID_SIZES and not call.outputs:  # `out` may settle them
-            self._configured = call._replace(outputs=[None] * len(problem.outputs))
-            with_out = self._tracer.record_every_size(self._configured)
-            self.coverage = with_out if with_out.tapes else self.coverage
+            self.coverage = SizeCoverage(tapes=1)
+        else:
+            self.coverage = self._tracer.record_every_size(call)
+        if self.coverage.obstacle == NO_VALID_SIZES:  # it may be `out` that gives the sizes
+            call = Examples(inputs, [None] * len(problem.outputs))
+            self.coverage = self._tracer.record_every_size(call)
         self._entry.add_permanent(*self.coverage.records)
-        if call.outputs:
-            self._entry.add_permanent(
-                *self._tracer.record_every_size(Examples(call.inputs)).records
-            )
-        if self._is_open:
-            _ = self.window_coverage
 
-    @functools.cached_property
-    def window_coverage(self) -> Coverage:
-        """The same for the runs on a window. Reading it traces them."""
-        if self._configured is None or not self.coverage.tapes:
-            return self.coverage
+        outputs = [x if _is_strided(x) else None for x in checks.listed_outputs(out)]
+        if any(x is not None for x in outputs):
+            call = Examples(inputs, outputs)
+            self._entry.add_permanent(*self._tracer.record_every_size(call).records)
+        if self.coverage.tapes:
+            self._untraced_windows = call._replace(has_window=True)
+        if self._is_open:
+            self._precompile_windows()
+
+    @property
+    def is_native(self) -> bool:
+        """See `Kernel.is_native`."""
+        return not self.coverage.obstacle
+
+    def _precompile_windows(self) -> None:
+        """Trace the runs on a window, unless that has been done. Two threads may both do it."""
+        if (call := self._untraced_windows) is None:
+            return
         try:
             with self._tracer.site.tracing():
-                found = self._tracer.record_every_size(self._configured._replace(has_window=True))
-        except Exception as error:  # if it is no artefact of open sizes, a run will raise it
+                self.window_coverage = self._tracer.record_every_size(call)
+        except Exception as error:  # unless it comes only of open sizes, a run will raise it
             if is_an_interruption(error):
                 raise
-            return Coverage(obstacle=summary(error))
-        self._entry.add_permanent(*found.records)
-        return found
+            self.window_coverage = SizeCoverage(obstacle=summary(error))
+        self._entry.add_permanent(*self.window_coverage.records)
+        self._untraced_windows = None
 
     def window(self, *values: object) -> Window:
         """The whole of the work for these inputs.
@@ -132,7 +133,7 @@ class Execution:
             output = self._problem.output
         else:
             output = self._outputs_for(checks.fit_inputs(self._problem, values))[0]
-        _ = self.window_coverage
+        self._precompile_windows()
         return self._whole(sized(output))
 
     @tensors.untraced
@@ -199,9 +200,9 @@ class Execution:
     ) -> object:
         """The result, if a record fits the call or can be made for it; else `None`."""
         if window is not None:
-            if not (window.size and self._runner.is_native):
+            if not (window.size and self._runner.is_a_plan):
                 return None
-            _ = self.window_coverage
+            self._precompile_windows()
         if self.coverage.tapes and self._is_open:
             inputs = [self._as_described(array, given) for array in inputs]
         forms: list[Sequence[Example]] = [inputs]

@@ -7,18 +7,20 @@ from ukernel.core.errors import BackendError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.window import Window
-from ukernel.runtime.execution import Execution
+from ukernel.runtime.execution import Execution, Reduced
 
 
 class _Run(Protocol):
-    def __call__(self, *inputs: Any, out: Any = None, window: Window | None = None) -> Any: ...
+    def __call__(
+        self, *inputs: object, out: object = None, window: Window | None = None
+    ) -> Any: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Kernel:
-    """One row, made ready for one problem. It is immutable, and safe to share between threads.
+    """An implementation that is ready for one problem. It is immutable, and threads may share it.
 
-    `run(*inputs, out=None, window=None)` checks the arrays, runs the row and returns the output.
+    `run(*inputs, out=None, window=None)` checks the arrays, computes, and returns the output.
     It is right for any strides, alignment or byte order, and for an `out` that overlaps an input.
     Arrays that do not fit raise `ValidationError` before anything is written.
 
@@ -51,19 +53,21 @@ class Kernel:
         It is false for an implementation in Python, and for a plan that must be traced again for
         new sizes.
         """
-        return not self.execution.coverage.obstacle
+        return self.execution.is_native
 
-    def window(self, *inputs: Any) -> Window:
+    def window(self, *inputs: object) -> Window:
         """All the work for these inputs. Split it, and pass each part to `run` as `window=`."""
         return self.execution.window(*inputs)
 
     def assembly(self) -> str:
         """The machine code of a generated kernel, as text."""
         if self.execution.assembly is None:
-            raise BackendError(f"row {self.name!r} is not generated code, so it has no assembly")
+            raise BackendError(
+                f"implementation {self.name!r} is not generated code, so it has no assembly"
+            )
         return self.execution.assembly()
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         return self.execution.__reduce__()
 
     def __repr__(self) -> str:

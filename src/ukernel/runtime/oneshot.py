@@ -105,11 +105,14 @@ class Calls:
                 return choice if choice.recheck is None or choice.recheck() else None
         return None
 
-    def keep(self, choice: KeptKernel, call: object) -> None:
-        """`call` is compared and never hashed, so an array in it costs little if it differs."""
+    def keep(self, choice: KeptKernel, call: object, has_arrays: bool = False) -> None:
+        """Keep a kernel for calls like this. Few are kept if it `has_arrays`, or the call does.
+
+        `call` is compared and never hashed, so an array in it costs little if it differs.
+        """
         choice.serves = call
         others = [other for other in self._choices if other.serves != call]
-        limit = _KEPT_WITH_ARRAYS if _holds_arrays(call) else _KEPT
+        limit = _KEPT_WITH_ARRAYS if has_arrays or _holds_arrays(call) else _KEPT
         self._choices = [choice, *others[: limit - 1]]
 
 

@@ -30,12 +30,12 @@ class NativeLoop:
     each operand's step along the batch and then along each of its core dimensions.
 
     The rest is for elementwise loops. `args` are the inputs, any `constants`, then the outputs. An
-    output's step is its item size; so is an input's, or 0 if it is broadcast and the row does not
-    select `contiguous()`. An output may be an input. `constants` are arrays to broadcast like
+    output's step is its item size; so is an input's, or 0 if it is broadcast and the selector does
+    not ask for `contiguous()`. An output may be an input. `constants` are arrays to broadcast like
     inputs, such as scales per channel. Rows shorter than `width` are joined into longer ones. A
     `two_dimensional` loop does `dims[1]` rows per call, with the rows' steps after the elements'
     steps; `dims[2]` is the bytes of the whole run, or 0 if it is on buffers. `data_is_quantization`
-    says that `data` holds only the scale and zero point of the parameter `quant`, as float32s 8
+    says that `data` holds only the scale and zero point of a `Quantization`, as float32s 8
     bytes apart, so that one-shot calls can pass their own. `data_is_parameters` says the same of
     an activation's numbers, in their order, and names their dtype.
     """
@@ -64,7 +64,7 @@ class NativeLoop:
 
 @dataclass(frozen=True, eq=False)
 class Planned:
-    """A row that lays out its own run: `plan(launch, *inputs, *outputs)`. See `Launch`.
+    """An implementation that lays out its own run: `plan(launch, *inputs, *outputs)`. See `Launch`.
 
     The arrays are `Strided`. For an operator with a signature, their batch axes come first,
     broadcast to one shape, and windows are cut from that batch. Otherwise they are whole, and a
@@ -80,7 +80,7 @@ class Planned:
 
 @dataclass(frozen=True, eq=False)
 class Windowed:
-    """A row that divides its own work: `run(*inputs, *outputs, window)`.
+    """An implementation that divides its own work: `run(*inputs, *outputs, window)`.
 
     It is given whole arrays, and writes only the window, which is cut only along `axes`. `cost` is
     the time per byte over that of a copy, and decides how soon threads are worth it.
@@ -95,9 +95,9 @@ class Windowed:
 
 @dataclass(frozen=True, eq=False)
 class Returning:
-    """A row like the reference: `compute(*inputs)` returns the result, or a tuple of results."""
+    """A function like the reference: `compute(*inputs)` returns the result, or a tuple of them."""
 
-    compute: Callable[..., Any]
+    compute: Callable[..., object]
 
 
 class NeedsContiguous(Exception):

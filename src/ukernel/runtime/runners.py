@@ -1,4 +1,4 @@
-"""Runners: the one form in which the runtime knows a row, whatever `prepare` returned."""
+"""Runners: the one form in which the runtime runs whatever `prepare` returned."""
 
 import abc
 import functools
@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import TypeGuard, cast
 
 import numpy as np
 
@@ -31,16 +31,16 @@ _BYTES_PER_FURTHER_CHUNK = 128 << 20
 
 
 class NotRecordable(Exception):
-    """This call needs Python's help, so the cheap call cannot take it."""
+    """This call needs Python's help, so the fast path cannot take it."""
 
 
 @dataclass(frozen=True)
 class Terms:
-    """How the runtime must treat a row.
+    """How the runtime must treat an implementation.
 
     `batch` are the output's axes that the runtime may cut, each with its place among the arranged
-    arrays' axes. A row with `own_axes` divides the work itself. With `in_place`, an output may be
-    an input.
+    arrays' axes. An implementation with `own_axes` divides the work itself. With `in_place`, an
+    output may be an input.
     """
 
     label: str
@@ -56,15 +56,15 @@ class Terms:
 
     @property
     def axes(self) -> tuple[int, ...]:
-        """Those along which a window may be cut."""
+        """The axes along which a window may be cut."""
         return tuple(self.batch) if self.own_axes is None else self.own_axes
 
 
 class Runner(abc.ABC):
-    """Runs a row on arranged arrays, inputs first, in which no output overlaps an input."""
+    """Runs an implementation on arranged arrays, inputs first. No output overlaps an input."""
 
     can_make_outputs = False
-    is_native = False
+    is_a_plan = False
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
@@ -89,13 +89,13 @@ class Runner(abc.ABC):
         """Whether `make` can serve in place of `run`, where the caller gives no outputs."""
         return False
 
-    def make(self, *arrays: Array) -> Any:
+    def make(self, *arrays: Array) -> Array | tuple[Array, ...]:
         """The outputs, from the inputs and placeholders for the outputs."""
         raise NotImplementedError
 
     @abc.abstractmethod
     def _run_as_is(self, arrays: Sequence[Strided], window: Window, threads: int) -> None:
-        """Raises `NeedsContiguous`, before any write, for a layout that the row cannot take."""
+        """Raises `NeedsContiguous`, before any write, for a layout that it cannot take."""
 
     def _run_part(self, arrays: Sequence[Strided], window: Window, threads: int) -> None:
         arrays = self.cut(arrays, window.bounds)
@@ -109,22 +109,22 @@ class Runner(abc.ABC):
         arrays: Sequence[Strided],
         window: Window,
         threads: int,
-        will_do: Callable[[Strided], bool],
+        is_usable: Callable[[Strided], bool],
     ) -> None:
         count = self.terms.inputs
         copies = [
-            x if will_do(x) else _copy(x, k < count, will_do is _is_plain)
+            x if is_usable(x) else _copy(x, is_input=k < count, may_repeat=is_usable is _is_plain)
             for k, x in enumerate(arrays)
         ]
         self._run_as_is(copies, window, threads)
         for out, copy in zip(arrays[count:], copies[count:], strict=True):
             if copy is not out:
-                written: Any = (*window.slices, ...) if self.terms.own_axes else ...
+                written = window.slices if self.terms.own_axes else ()
                 out.array()[written] = copy.array().reshape(out.shape)[written]
 
 
 class PythonRunner(Runner):
-    """Runs `write(*inputs, *outputs)`, with the window last if the row divides its own work."""
+    """Runs `write(*inputs, *outputs)`, with the window last if it divides its own work."""
 
     def __init__(
         self,
@@ -138,7 +138,7 @@ class PythonRunner(Runner):
         self._call = np.errstate(all="ignore")(write)
 
     def record(self, recording: Recording, arrays: Sequence[Strided]) -> None:
-        if self._part_count(arrays, recording.threads) > 1:
+        if self._count_chunks(arrays, recording.threads) > 1:
             raise NotRecordable
         self._require_layout(arrays)
         if arrays[-1].source is None:
@@ -149,14 +149,17 @@ class PythonRunner(Runner):
             recording.call_python(untraced(self._call_on_the_whole), arrays)
 
     def run(self, arrays: Sequence[Strided], window: Window, threads: int) -> None:
-        count = self._part_count(arrays, threads)
+        count = self._count_chunks(arrays, threads)
         parts = window.split(count) if count > 1 else [window]
-        sharing = min(threads, _chunk_count(_bytes_in(arrays) * self._cost, threads))
+        # There may be more parts than are worth a thread, to keep temporaries small.
+        worth_a_thread = _chunks_for_threads(_bytes_in(arrays) * self._cost, threads)
         jobs = [functools.partial(self._run_part, arrays, part, threads=1) for part in parts]
-        share(jobs, helpers=min(sharing, len(parts), MAX_THREADS) - 1)
+        share(jobs, helpers=min(threads, worth_a_thread, len(parts), MAX_THREADS) - 1)
 
-    def _part_count(self, arrays: Sequence[Strided], threads: int) -> int:
-        return _chunk_count(_bytes_in(arrays) * self._cost, threads) if self.terms.axes else 1
+    def _count_chunks(self, arrays: Sequence[Strided], threads: int) -> int:
+        if not self.terms.axes:
+            return 1
+        return _chunks_for_threads(_bytes_in(arrays) * self._cost, threads)
 
     def _call_on_the_whole(self, *arrays: Array) -> None:
         self._call(*arrays, Window.whole(arrays[self.terms.inputs].shape, self.terms.own_axes))
@@ -178,7 +181,7 @@ class ReturningRunner(PythonRunner):
 
     can_make_outputs = True
 
-    def __init__(self, terms: Terms, compute: Callable[..., Any], takes_strides: bool) -> None:
+    def __init__(self, terms: Terms, compute: Callable[..., object], takes_strides: bool) -> None:
         super().__init__(terms, self._write, takes_strides, cost=8)
         self._compute = compute
 
@@ -187,29 +190,29 @@ class ReturningRunner(PythonRunner):
             self._require_layout(arrays)
         except NeedsContiguous:
             return False
-        return self._part_count(arrays, threads) == 1
+        return self._count_chunks(arrays, threads) == 1
 
     @np.errstate(all="ignore")
-    def make(self, *arrays: Array) -> Any:
+    def make(self, *arrays: Array) -> Array | tuple[Array, ...]:
         count = self.terms.inputs
-        results, unshared = self._as_promised(self._compute(*arrays[:count]), arrays), [object()]
+        results = self._as_promised(self._compute(*arrays[:count]), arrays)
+        unshared = [object()]  # its count of references is that of a result which only we hold
         for k in range(len(results)):
             is_ours = sys.getrefcount(results[k]) <= sys.getrefcount(unshared[0])
-            if not (is_ours and (flags := results[k].flags).owndata and flags.carray):
+            if not (is_ours and results[k].flags.owndata and results[k].flags.carray):
                 results[k] = results[k].copy()
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _part_count(self, arrays: Sequence[Strided], threads: int) -> int:
+    def _count_chunks(self, arrays: Sequence[Strided], threads: int) -> int:
         largest = max(array.size for array in arrays)
         is_large = self.terms.axes and largest >= 2 * _ELEMENTS_PER_BLOCK
         blocks = int(largest) // _ELEMENTS_PER_BLOCK if is_large else 1
-        return max(super()._part_count(arrays, threads), blocks)
+        return max(super()._count_chunks(arrays, threads), blocks)
 
     def _write(self, *arrays: Array) -> None:
         count, out = self.terms.inputs, arrays[-1]
         returned = self._compute(*arrays[:count])
-        is_usual = type(returned) is np.ndarray and len(arrays) == count + 1
-        if is_usual and returned.dtype is out.dtype and returned.shape == out.shape:
+        if len(arrays) == count + 1 and _is_like(returned, out):
             out[...] = returned
             return
         results = self._as_promised(returned, arrays)
@@ -218,21 +221,22 @@ class ReturningRunner(PythonRunner):
         for out, result in zip(arrays[count:], results, strict=True):
             out[...] = result
 
-    def _as_promised(self, returned: Any, arrays: Sequence[Array]) -> list[Array]:
+    def _as_promised(self, returned: object, arrays: Sequence[Array]) -> list[Array]:
         results = list(returned) if isinstance(returned, tuple) else [returned]
         outputs, label = arrays[self.terms.inputs :], self.terms.label
         if len(results) != len(outputs):
             raise BackendError(
                 f"{label} returned {len(results)} results; its infer promised {len(outputs)}"
             )
-        for k, out in enumerate(outputs):
-            is_usual = type(results[k]) is np.ndarray and results[k].dtype is out.dtype
-            if not (is_usual and results[k].shape == out.shape):
-                results[k] = _converted(results[k], out, label)
-        return results
+        pairs = zip(results, outputs, strict=True)
+        return [x if _is_like(x, out) else _converted(x, out, label) for x, out in pairs]
 
 
-def _converted(returned: Any, out: Array, label: str) -> Array:
+def _is_like(value: object, out: Array) -> TypeGuard[Array]:
+    return type(value) is np.ndarray and value.dtype is out.dtype and value.shape == out.shape
+
+
+def _converted(returned: object, out: Array, label: str) -> Array:
     result = np.asarray(returned)
     if result.shape != out.shape or result.dtype.hasobject:
         shown = repr(returned) if result.dtype.hasobject else f"shape {result.shape}"
@@ -246,9 +250,9 @@ def _converted(returned: Any, out: Array, label: str) -> Array:
 
 
 def checked(write: Callable[..., object], terms: Terms) -> Callable[..., None]:
-    """A row's own function, which must not return its result in place of writing it."""
+    """An implementation's function, which must not return its result in place of writing it."""
 
-    def call(*arguments: Any) -> None:
+    def call(*arguments: object) -> None:
         returned = write(*arguments)
         if returned is not None and returned is not arguments[-1]:
             _refuse_a_result(returned, arguments[terms.inputs :], terms.label)
@@ -256,7 +260,7 @@ def checked(write: Callable[..., object], terms: Terms) -> Callable[..., None]:
     return call
 
 
-def _refuse_a_result(returned: object, outputs: Sequence[Any], label: str) -> None:
+def _refuse_a_result(returned: object, outputs: Sequence[object], label: str) -> None:
     arrays = [out for out in outputs if isinstance(out, np.ndarray)]
     for value in returned if isinstance(returned, tuple) else [returned]:
         is_apart = isinstance(value, np.ndarray) and not any(
@@ -270,7 +274,7 @@ def _refuse_a_result(returned: object, outputs: Sequence[Any], label: str) -> No
             )
 
 
-def _chunk_count(bytes_touched: Int, threads: int) -> int:
+def _chunks_for_threads(bytes_touched: Int, threads: int) -> int:
     """How many chunks to cut a Python function's work into; 1 if sharing it would not pay."""
     if threads == 1 or bytes_touched < 2 * _BYTES_PER_CHUNK:
         return 1

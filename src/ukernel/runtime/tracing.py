@@ -56,7 +56,7 @@ class Examples(NamedTuple):
     window: Window | None = None
 
 
-class Coverage(NamedTuple):
+class SizeCoverage(NamedTuple):
     """What tracing for every size gave: so many tapes, which part at these lines."""
 
     records: Sequence[Record] = ()
@@ -87,7 +87,7 @@ class CallTracer:
         `configure` built, and its tape serves the other sizes of this layout.
         """
         with self.site.tracing():
-            if scope is None and self.is_open and self.runner.is_native:
+            if scope is None and self.is_open and self.runner.is_a_plan:
                 try:
                     return self._finish(self._trace(Tape(Ranges()), call, scope))
                 except Exception as error:  # a real fault is raised again below
@@ -98,7 +98,7 @@ class CallTracer:
             except (NotRecordable, NeedsContiguous):
                 return []
 
-    def record_every_size(self, call: Examples) -> Coverage:
+    def record_every_size(self, call: Examples) -> SizeCoverage:
         """Records that serve all valid calls like this one, and the code that they name.
 
         An error in a plan is raised only if no path avoids it, since no sizes may take its path.
@@ -120,14 +120,14 @@ class CallTracer:
         try:
             found = [(path, recording) for path, recording in every_path(trace) if recording]
         except NotOpen as obstacle:
-            return Coverage(obstacle=str(obstacle))
+            return SizeCoverage(obstacle=str(obstacle))
         faults = [x for x in failures if not isinstance(x, NotRecordable | NeedsContiguous)]
         if faults and not found:
             raise faults[0]
         records = [record for _, recording in found for record in self._finish(recording)]
         splits = splitting_lines([path for path, _ in found])
         reason = summary(failures[0]) if failures else "" if found else NO_VALID_SIZES
-        return Coverage(records, len(found), splits, reason)
+        return SizeCoverage(records, len(found), splits, reason)
 
     def outputs_for(self, inputs: Infos, out: Infos) -> Infos:
         """The outputs for these inputs, checked against `out` if that is given."""

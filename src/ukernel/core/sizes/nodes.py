@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-Operand: TypeAlias = "Node | int"
+Operand: TypeAlias = "SizeNode | int"
 
 _numbers = itertools.count()
 
@@ -55,7 +55,7 @@ class Section:
         self.defined: list[int] = []
 
 
-class Node:
+class SizeNode:
     """An operation on other nodes and ints, or a variable if it has no `op`.
 
     `section` is the outermost part of the tape in which it can be computed. `value` is what it
@@ -85,10 +85,10 @@ class Node:
 
 def key_of(operand: Operand) -> int:
     """An int that is equal only for the same constant or the same node."""
-    return 2 * operand.number + 1 if isinstance(operand, Node) else 2 * operand
+    return 2 * operand.number + 1 if isinstance(operand, SizeNode) else 2 * operand
 
 
-def operands_first(root: Node, is_done: Callable[[int], bool]) -> Iterator[Node]:
+def operands_first(root: SizeNode, is_done: Callable[[int], bool]) -> Iterator[SizeNode]:
     """The nodes that `root` needs, each after its operands, skipping the numbers that are done.
 
     The caller must finish each node before it asks for the next. Chains can be too long for
@@ -101,7 +101,7 @@ def operands_first(root: Node, is_done: Callable[[int], bool]) -> Iterator[Node]
             stack.pop()
             continue
         needed = node.operands[:1] if node.op is Op.LAZY_SELECT else node.operands
-        waiting = [x for x in needed if isinstance(x, Node) and not is_done(x.number)]
+        waiting = [x for x in needed if isinstance(x, SizeNode) and not is_done(x.number)]
         if waiting:
             stack += waiting
         else:

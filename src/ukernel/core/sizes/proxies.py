@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, cast
 
-from ukernel.core.sizes.nodes import Node, Op, Section, key_of
+from ukernel.core.sizes.nodes import Op, Section, SizeNode, key_of
 from ukernel.core.sizes.tape import Tape
 
 #: An int, or a `Size` that stands for one.
@@ -118,13 +118,13 @@ def _pinning(function: Callable[..., object], reflected: bool = False) -> Callab
 
 if TYPE_CHECKING:
 
-    class _Proxy(Node, int):  # type: ignore[misc]
+    class _Proxy(SizeNode, int):  # type: ignore[misc]
         """To a type checker, as to `isinstance`, a size is an int."""
 
         def __new__(cls, *arguments: object) -> Self: ...
 
 else:
-    _Proxy = Node
+    _Proxy = SizeNode
 
 
 class Size(_Proxy):
@@ -144,7 +144,7 @@ class Size(_Proxy):
         op: Op | None = None,
         operands: tuple[Int, ...] = (),
     ) -> None:
-        Node.__init__(self, section, value, op, operands)
+        SizeNode.__init__(self, section, value, op, operands)
         self.tape = tape
 
     @property  # type: ignore[misc]

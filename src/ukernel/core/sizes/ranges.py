@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from ukernel.core.sizes import polynomials
-from ukernel.core.sizes.nodes import Node, Op, Operand, operands_first
+from ukernel.core.sizes.nodes import Op, Operand, SizeNode, operands_first
 from ukernel.core.sizes.polynomials import (
     Interval,
     Monomial,
@@ -85,13 +85,13 @@ class Ranges:
         """The values that a node can have, and perhaps more."""
         return self._interval(self._polynomial(value))
 
-    def declare(self, variable: Node, low: int) -> None:
+    def declare(self, variable: SizeNode, low: int) -> None:
         """Note the least value of a new variable, on which nothing that is known can depend."""
         self._facts[(((variable.number,), 1),)] = Interval(low=low)
 
     def assume(self, condition: Operand, holds: bool) -> None:
         """Note the truth of a condition, and what follows from it."""
-        if not isinstance(condition, Node):
+        if not isinstance(condition, SizeNode):
             return
         truth, op, (a, b) = self._polynomial(condition), condition.op, condition.operands
         if not any(truth):
@@ -159,14 +159,14 @@ class Ranges:
                 self._bound(operand, each)
 
     def _polynomial(self, value: Operand) -> Polynomial:
-        if not isinstance(value, Node):
+        if not isinstance(value, SizeNode):
             return constant(value)
         if value.number not in self._polynomials:
             for node in operands_first(value, self._polynomials.__contains__):
                 self._polynomials[node.number] = self._rewritten(node)
         return self._polynomials[value.number]
 
-    def _rewritten(self, node: Node) -> Polynomial:
+    def _rewritten(self, node: SizeNode) -> Polynomial:
         if node.op is None or node.op is Op.LAZY_SELECT:
             number = node.number
             while number in self._aliases:

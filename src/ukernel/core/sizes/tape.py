@@ -8,7 +8,7 @@ run does not take costs it nothing.
 from collections.abc import Iterator
 
 from ukernel.core.errors import BackendError
-from ukernel.core.sizes.nodes import Node, Op, Operand, Section, Word, key_of, operands_first
+from ukernel.core.sizes.nodes import Op, Operand, Section, SizeNode, Word, key_of, operands_first
 from ukernel.core.sizes.paths import Path
 from ukernel.core.sizes.ranges import Ranges
 
@@ -31,7 +31,7 @@ class Tape:
         #: Whether every question about a size is answered by its value, with a guard.
         self.follows_values = ranges is None
         #: Every node by its operation and operands, so that each is computed once.
-        self.nodes: dict[tuple[int, ...], Node] = {}
+        self.nodes: dict[tuple[int, ...], SizeNode] = {}
         #: The size of the frame, and the first slot that holds nothing at this point.
         self.slot_count = self.next_slot = 0
         self._slots: dict[int, int] = {}
@@ -39,7 +39,7 @@ class Tape:
         self._sides: list[Section] = []
         self._guards: set[tuple[Op, int, int]] = set()
         self._waiting_guards: list[tuple[Op, Operand, Operand]] = []
-        self._assumed: list[tuple[Node, bool]] = []
+        self._assumed: list[tuple[SizeNode, bool]] = []
 
     @property
     def current(self) -> Section:
@@ -57,14 +57,14 @@ class Tape:
         self.slot_count = max(self.slot_count, self.next_slot)
         return self.next_slot - count
 
-    def define(self, node: Node, slot: int, section: Section) -> None:
+    def define(self, node: SizeNode, slot: int, section: Section) -> None:
         """Note that this slot holds the node until the section ends."""
         self._slots[node.number] = slot
         section.defined.append(node.number)
 
     def word(self, value: Operand) -> int:
         """An instruction's operand: twice a constant, or one more than twice a slot's number."""
-        if not isinstance(value, Node):
+        if not isinstance(value, SizeNode):
             return 2 * int(value)
         if value.number not in self._slots:
             for node in operands_first(value, self._slots.__contains__):
@@ -84,7 +84,7 @@ class Tape:
             operands = self.word(a), self.word(b)
             self.prologue.words += op, 0, *operands
 
-    def assume(self, condition: Node, holds: bool) -> None:
+    def assume(self, condition: SizeNode, holds: bool) -> None:
         """Guard that a condition on open sizes has this truth, and rely on it from here on."""
         assert self.ranges is not None
         self.ranges.assume(condition, holds)
@@ -110,7 +110,7 @@ class Tape:
         for number in section.defined:
             del self._slots[number]
 
-    def branch(self, condition: Node) -> Iterator[bool]:
+    def branch(self, condition: SizeNode) -> Iterator[bool]:
         """Trace both sides of a branch. Each knows the truth of the condition."""
         outer_ranges = self.ranges
         for holds in self._both_sides(condition, self.current):
@@ -158,7 +158,7 @@ class Tape:
             if_true += Op.BRANCH, WORD_BYTES * (3 + len(if_false)), _FALSE
         parent.words += Op.BRANCH, WORD_BYTES * (3 + len(if_true)), test, *if_true, *if_false
 
-    def _write(self, node: Node) -> None:
+    def _write(self, node: SizeNode) -> None:
         """Add the instruction for a node whose operands have been written."""
         if node.op is None:
             raise TypeError("a size that changes inside a loop is used after that loop")
