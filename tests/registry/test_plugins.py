@@ -36,7 +36,7 @@ print(json.dumps({
     "names": [each.name for each in uk.exp.implementations() if each.priority > -100],
     "warnings": [str(w.message) for w in caught if w.category is uk.BackendWarning],
     "backends": report and report.as_dict()["backends"],
-    "text": " ".join(str(report).split()),
+    "text": report and " ".join(report.full().split()),
 }))
 """
 

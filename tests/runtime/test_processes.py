@@ -31,7 +31,8 @@ def test_a_fork_at_any_moment_leaves_a_working_child():
             signal.alarm(60)
             with uk.use(threads=2):
                 works = uk.sigmoid(x).min() == 0.5 and uk.tanh(x[:9].astype("f2")).max() == 0
-            if sys.platform == "linux" and len(os.sched_getaffinity(0)) > 1:
+            has_a_pool = uk.sigmoid.configure(x).backend == "simd"
+            if has_a_pool and sys.platform == "linux" and len(os.sched_getaffinity(0)) > 1:
                 works &= len(os.listdir("/proc/self/task")) == 2  # it has a worker of its own
             os._exit(0 if works else 1)
 

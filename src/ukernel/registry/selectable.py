@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import inspect
 import os
 import sys
@@ -15,7 +14,7 @@ from ukernel.core.cpu import Cpu
 from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.problem import Problem
 from ukernel.host.detection import host_cpu
-from ukernel.process.lock import BUILD_LOCK
+from ukernel.process.lock import BUILD_LOCK, imported
 from ukernel.registry.cases import Case, StatedAccuracy
 from ukernel.registry.failures import why_set_aside
 from ukernel.registry.implementations import REFERENCE, Condition, Implementation, Prepare, checked
@@ -348,7 +347,7 @@ def catalogued(new: _Selectable) -> _Selectable:
 
 def operators() -> dict[str, Any]:
     """Every operator and dispatched function by name, those of the policy's backends included."""
-    importlib.import_module("ukernel.ops")
+    imported("ukernel.ops")
     TABLE.load(current_policy().admits)
     return dict(_catalogue)
 

@@ -13,6 +13,7 @@ from ukernel.core.arrays import as_output, same_elements
 from ukernel.core.dtypes import Array, DType, name_of
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
+from ukernel.core.sizes import usually
 from ukernel.core.tensor_info import Shape, TensorInfo
 from ukernel.core.window import Window
 from ukernel.interop.numbers import data_beside
@@ -108,7 +109,7 @@ def require(role: str, info: TensorInfo, dtype: DType, shape: Shape) -> None:
 def require_feasible(info: TensorInfo) -> None:
     """Refuse an output that no machine could hold."""
     count = math.prod(size or 1 for size in info.shape)
-    if count * info.dtype.itemsize > _ADDRESS_SPACE:
+    if not usually(count * info.dtype.itemsize <= _ADDRESS_SPACE):
         shown = f"{min(count, 1e300):.3g}"
         raise ValidationError(
             f"the output would have at least {shown} {info.dtype_name} elements, "

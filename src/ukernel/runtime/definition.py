@@ -112,7 +112,7 @@ class Definition:
         self, inputs: Sequence[TensorInfo], out: Sequence[TensorInfo], params: Params
     ) -> tuple[TensorInfo, ...]:
         """The outputs for these inputs, checked against `out` and given its layout."""
-        if not self.blocks and "block" not in (self.new or ()):
+        if not self.blocks:
             _refuse_blocks([*inputs, *out])
         shapes: Sequence[Shape] = ()
         if self.cores and self.cores.signature:
