@@ -98,6 +98,7 @@ def _or_of_registers(x: Vec) -> Vec:
     return x
 
 
-def give_back(fn: Function, result: Value) -> None:
+def give_back(fn: Function, result: Value | None = None) -> None:
     """Return from the generated function."""
-    fn.write(f"ret {typed(result)}\n{fn.label()}:")
+    returned = "void" if result is None else typed(result)
+    fn.write(f"ret {returned}\n{fn.label()}:")

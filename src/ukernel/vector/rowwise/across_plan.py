@@ -19,8 +19,6 @@ _MIN_CACHED_STRIP = 256
 _MIN_ROWS_PER_THREAD = 128
 # Strips start at multiples of this many rows, so that threads do not share an output's cache line.
 _STRIP_ALIGNMENT = 64
-# For open strides, a body of more instructions is not unrolled, so that `configure` stays quick.
-_MAX_UNROLLED_INSTRUCTIONS = 16
 
 
 def plan_across(work: Work) -> None:
@@ -122,11 +120,8 @@ class _Strip:
         planner, work = self._planner, self._work
         is_one_block = surely(work.blocks <= 1)
         has_groups = maybe(work.length >= GROUP * LANES)
-        is_unrolled = (
-            not is_open(work.lead.strides[-1])
-            or work.passes.only_reduces
-            or work.passes.instructions <= _MAX_UNROLLED_INSTRUCTIONS
-        )
+        # With open strides, `configure` has much else to compile.
+        is_unrolled = work.passes.is_light or not is_open(work.lead.strides[-1])
         is_one_run: Bool = is_unrolled and has_groups and can_read_as_one_run(work, number)
         if is_one_run:
             is_one_run = work.rows <= self._width

@@ -28,6 +28,8 @@ from ukernel.vector.statements import constant
 from ukernel.vector.tracing import naming_the_line, writing
 
 _MAX_CACHED_BODIES = 1024
+# The plain reductions and searches have fewer instructions than this, and a softmax has over 60.
+_MAX_LIGHT_INSTRUCTIONS = 16
 
 
 class Operand(NamedTuple):
@@ -100,6 +102,11 @@ class Passes:
     def writes_rows(self) -> bool:
         """Whether any output is a row."""
         return any(output.is_row for output in self.body.outputs)
+
+    @property
+    def is_light(self) -> bool:
+        """Whether the body is so short that loops around it cost much, and unrolling it little."""
+        return self.instructions <= _MAX_LIGHT_INSTRUCTIONS
 
     @property
     def takes_any_order(self) -> bool:

@@ -14,7 +14,7 @@ from ukernel.codegen.spans import Span
 from ukernel.codegen.values import Vec
 from ukernel.codegen.views import View
 from ukernel.core.dtypes import name_of
-from ukernel.core.sizes import surely
+from ukernel.core.sizes import most, surely
 from ukernel.core.strided import Strided
 from ukernel.vector.routines import routine
 from ukernel.vector.rowwise.across import element_of_rows
@@ -26,10 +26,8 @@ from ukernel.vector.rowwise.reductions import Trace
 from ukernel.vector.rowwise.work import Work, has_contiguous_rows, quick_steps, row_stride
 from ukernel.vector.statements import as_long_as, constant, loop, over
 
-# The rows that are transposed at a time. A few such buffers stay in the first-level cache.
-_TILE_ROWS = 256
-# Padding keeps the lines of a buffer in different sets of the cache.
-_TILE_PITCH = _TILE_ROWS + LANES
+# The elements that are transposed at a time. A few such buffers stay in the first-level cache.
+_TILE = 4096
 
 
 def is_dense(x: Strided) -> bool:
@@ -65,34 +63,37 @@ def plan_short_length(work: Work, length: int) -> None:
 def plan_any_short_length(work: Work) -> None:
     """Plan rows of any length up to `LANES`. Each operand passes through a transposed buffer."""
     planner, input_count = work.planner, len(work.passes.body.inputs)
+    lanes = 2 * planner.target.lanes("float32")
+    max_rows = _TILE // most(work.length, 1) // lanes * lanes
+    pitch = max_rows + lanes  # the padding keeps the lines in different sets of the cache
     packers = {}
     for k, x in enumerate(work.operands):
         is_shared_row = k < input_count and x.core == 1 and surely(row_stride(x) == 0)
         if not is_shared_row:
-            shape = (x.shape[-1] if x.core else 1, _TILE_ROWS)
+            shape = (x.shape[-1] if x.core else 1, max_rows)
             strides = (x.strides[-1] if x.core else 0, row_stride(x))
             largest = Strided(0, shape, strides, x.dtype)
-            pitch = _TILE_PITCH * x.itemsize
-            packers[k] = planner.packer(largest, pitch, is_cut=True, unpacks=k >= input_count)
+            packers[k] = planner.packer(
+                largest, pitch * x.itemsize, is_cut=True, unpacks=k >= input_count
+            )
 
     def copy(k: int, x: Strided, buffer: Strided) -> None:
         """Copy an operand's tile, a line of its rows at a time."""
         x = x.with_axes([*range(1, x.ndim), 0] if x.core else [None, 0])
-        in_buffer = Strided.packed(buffer.address, (*x.shape[:-1], _TILE_PITCH), x.dtype)
+        in_buffer = Strided.packed(buffer.address, (*x.shape[:-1], pitch), x.dtype)
         ends = [x, in_buffer] if k < input_count else [in_buffer, x]
         for source, sink in planner.partition([replace(end, core=1) for end in ends], [None]):
             packers[k].copy(source.address, sink.address, source.shape[0], x.shape[-1])
 
-    for tile in work.tiles(_TILE_ROWS, work.is_worth_sharing):
+    for tile in work.tiles(max_rows, work.is_worth_sharing):
         buffers = [
-            planner.workspace(name_of(x.dtype), LANES, _TILE_PITCH)
+            planner.workspace(name_of(x.dtype), work.length, pitch)
             if k in packers
             else with_rows_last(x)
             for k, x in enumerate(tile)
         ]
         for k in (k for k in packers if k < input_count):
             copy(k, tile[k], buffers[k])
-        lanes = 2 * planner.target.lanes("float32")
         terms = [planner.workspace(each.working, LANES, lanes) for each in work.passes.reductions]
         _rows_of_any_length(
             planner,

@@ -49,10 +49,10 @@ _MAX_STREAMS = 24
 _QUICKLY_COMPILED = 256
 _MAX_UNROLLED_FOR_OPEN_LENGTH = 1000
 _MAX_UNROLLED = 4000
+# Points and pixels have up to this many elements. Such rows are always unrolled.
+_MAX_POINT_LENGTH = 4
 # With this many rows, even code that is slow to compile is worth having for their length.
 _MANY_ROWS = 8192
-# With fewer rows than this side by side, most lanes across them would be idle.
-_MIN_ROWS_ACROSS = 8
 
 # The cost model's cycles: to pack 16 elements, and to fold a pass's accumulators into its result.
 _CYCLES_TO_PACK = 3
@@ -117,26 +117,37 @@ def _strategies(work: Work) -> Iterator[tuple[_Strategy, Bool]]:
     else:
         if work.lead.core == 1:  # in this branch, a single column is known to be contiguous
             yield plan_along_any_stride, work.rows == 1
-        if not (work.passes.only_reduces and can_read_as_one_run(work, 0)):
-            yield plan_along_any_stride, work.rows < _MIN_ROWS_ACROSS
+        is_plain_sum = work.passes.is_light and work.passes.only_reduces
+        if not (is_plain_sum and can_read_as_one_run(work, 0)):
+            yield plan_along_any_stride, work.rows < LANES  # which would leave lanes idle
         yield plan_across, True
 
 
 def _for_open_short_lengths(work: Work) -> Iterator[tuple[_Strategy, Bool]]:
     if surely(work.rows < LANES):
         return
-    if is_dense(work.lead):
-        for length in range(1, max(QUICK_STEPS) + 1):
-            if length * work.passes.instructions <= _MAX_UNROLLED_FOR_OPEN_LENGTH:
-                yield functools.partial(plan_short_length, length=length), work.length == length
+    lead, passes = work.lead, work.passes
+    is_side_by_side = surely(row_stride(lead) == lead.itemsize)
+    if passes.is_light and (is_dense(lead) or is_side_by_side):
+        # The other strategies do well enough once a row fills half of the order's lanes.
+        yield from _unrolled_up_to(LANES // 2, work)
+        return
+    if is_dense(lead):
+        max_length = _MAX_UNROLLED_FOR_OPEN_LENGTH // max(passes.instructions, 1)
+        yield from _unrolled_up_to(min(max_length, _MAX_POINT_LENGTH), work)
     yield plan_any_short_length, (work.length > 0) & (work.length <= LANES)
+
+
+def _unrolled_up_to(max_length: int, work: Work) -> Iterator[tuple[_Strategy, Bool]]:
+    for length in range(1, max_length + 1):
+        yield functools.partial(plan_short_length, length=length), work.length == length
 
 
 def _has_code_for_its_length(work: Work) -> bool:
     """Whether rows of a known length are short enough, and many enough, to be unrolled."""
     instructions, is_contiguous = work.passes.instructions, has_contiguous_rows(work.lead)
     max_length = min(LANES if is_contiguous else _MAX_STREAMS, _MAX_UNROLLED // (instructions + 1))
-    if not 0 < work.length <= max(max_length, *QUICK_STEPS) or surely(work.rows < LANES):
+    if not 0 < work.length <= max(max_length, _MAX_POINT_LENGTH) or surely(work.rows < LANES):
         return False
     if not is_contiguous:
         return True
