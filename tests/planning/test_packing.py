@@ -72,6 +72,15 @@ def test_each_strategy_is_reached_and_stays_within_its_arrays(name, dtype, kerne
     assert not sink.was_written_around()
 
 
+def test_a_shuffle_stores_nothing_beyond_the_last_row(kernels_used):
+    for length in range(2, 40):
+        source, sink = guarded((5 * length - 4,), "uint8")[::5], Guarded((length,), np.dtype("u1"))
+        vector.run_plan(copy, source, sink.array)
+        assert_same(sink.array, source)
+        assert not sink.was_written_around()
+    assert "shuffle_bytes" in kernels_used
+
+
 @pytest.mark.parametrize(("dtype", "threads"), [("uint8", 1), ("uint16", 1), ("float64", 3)])
 def test_a_copy_between_any_layouts_writes_only_the_sink(dtype, threads):
     random = np.random.default_rng(threads)
