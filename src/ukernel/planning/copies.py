@@ -7,7 +7,7 @@ from ukernel.core.sizes import Bool, surely
 from ukernel.core.strided import Strided, merged_axes
 from ukernel.planning.launch import Launch
 from ukernel.planning.partition import coalesced
-from ukernel.planning.tiling import SHORT_ROW, Tiling, is_packed, tilings
+from ukernel.planning.tiling import SHORT_ROW, Tiling, is_packed, specialised_if_strided, tilings
 
 _SOURCE, _SINK = range(2)  # their places among an axis's strides
 _BYTES_PER_NANOSECOND = 16
@@ -19,15 +19,16 @@ def plan_copy(launch: Launch, target: Target, source: Strided, sink: Strided) ->
     if surely(sink.size == 0):
         return
     arrays = [replace(x, core=0) for x in (source, sink)]
-    axes = coalesced(merged_axes(arrays))
-    shared = launch.is_worth_sharing(sink.size * sink.itemsize // _BYTES_PER_NANOSECOND)
-    for tiling in tilings(launch, arrays, axes, inputs=1, joins=axes[-1].length < SHORT_ROW):
-        can_go_straight: Bool = surely(is_packed(tiling.columns, _SINK, sink.itemsize))
-        if can_go_straight and tiling.is_cut:  # a transposition writes down the columns
-            can_go_straight = tiling.rows.strides[_SINK] % _CROWDING != 0
-        for goes_straight in launch.cases(can_go_straight):
-            copy = _straight if goes_straight else _through_a_buffer
-            copy(launch, target, tiling, source, sink, shared)
+    with specialised_if_strided(launch, arrays):
+        axes = coalesced(merged_axes(arrays))
+        shared = launch.is_worth_sharing(sink.size * sink.itemsize // _BYTES_PER_NANOSECOND)
+        for tiling in tilings(launch, arrays, axes, inputs=1, joins=axes[-1].length < SHORT_ROW):
+            can_go_straight: Bool = surely(is_packed(tiling.columns, _SINK, sink.itemsize))
+            if can_go_straight and tiling.is_cut:  # a transposition writes down the columns
+                can_go_straight = tiling.rows.strides[_SINK] % _CROWDING != 0
+            for goes_straight in launch.cases(can_go_straight):
+                copy = _straight if goes_straight else _through_a_buffer
+                copy(launch, target, tiling, source, sink, shared)
 
 
 def _straight(

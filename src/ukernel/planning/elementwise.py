@@ -16,7 +16,15 @@ from ukernel.core.tensor_info import broadcasts_to
 from ukernel.planning.launch import Launch
 from ukernel.planning.packer import Packer
 from ukernel.planning.partition import MAX_OPEN_AXES, coalesced, length_of, moved_by, partition
-from ukernel.planning.tiling import LONG_ROW, SHORT_ROW, TILE, Tiling, is_packed, tilings
+from ukernel.planning.tiling import (
+    LONG_ROW,
+    SHORT_ROW,
+    TILE,
+    Tiling,
+    is_packed,
+    specialised_if_strided,
+    tilings,
+)
 from ukernel.runtime.prepared import NativeLoop
 
 _FEW_ROWS = 4  # setting up a buffer takes longer than running so many short rows as they are
@@ -41,7 +49,8 @@ def plan_elementwise(
             )
     constants = [launch.keep(array).broadcast_to(shape) for array in loop.constants]
     operands = [*arrays[:-outputs], *constants, *arrays[-outputs:]]
-    _ElementwisePlan(loop, target, launch, operands, outputs, takes_scalars).trace()
+    with specialised_if_strided(launch, operands):
+        _ElementwisePlan(loop, target, launch, operands, outputs, takes_scalars).trace()
 
 
 def bytes_touched(arrays: Sequence[Strided], axes: Sequence[Axis]) -> Int:

@@ -7,12 +7,13 @@ that whole cache lines are both read and written.
 
 import functools
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from ukernel.codegen.targets import Target
 from ukernel.core.dtypes import DType
 from ukernel.core.sizes import Bool, Int, changes_in_a_run, least, maybe, most, select, surely
-from ukernel.core.strided import Axis, Strided, is_farther
+from ukernel.core.strided import Axis, Strided, is_farther, merged_axes
 from ukernel.planning.launch import Launch
 from ukernel.planning.packer import Packer
 from ukernel.planning.partition import ceil_div, hoist, length_of, partition
@@ -24,6 +25,7 @@ LONG_ROW = 256
 #: Rows that are shorter than this are worth joining, if an operand has to be packed anyway.
 SHORT_ROW = 64
 _COLUMN_BYTES = 256  # what a transposing tile reads of each column: a few cache lines
+_MIN_TILE_BYTES = 8192  # of a transposing tile, so that narrow elements too repay its overhead
 _SQUARE = 16  # a multiple of the side of the squares that every target transposes
 _MAX_OPEN_COLUMN_AXES = 4  # each costs a branch on the tape
 
@@ -132,6 +134,21 @@ def tilings(
             yield _in_order(axes, column_axes=1, is_flat=False)
 
 
+def specialised_if_strided(
+    launch: Launch, operands: Sequence[Strided]
+) -> AbstractContextManager[None]:
+    """A context in which to plan for the run's actual sizes, if an operand's rows are strided.
+
+    The packer is many times quicker on such a layout if it knows which axes are short. Operands
+    whose rows are contiguous or broadcast keep one trace for every size.
+    """
+    strides = merged_axes(operands)[-1].strides
+    pairs = zip(strides, operands, strict=True)
+    if all(surely(stride == x.itemsize) or surely(stride == 0) for stride, x in pairs):
+        return nullcontext()
+    return launch.on_actual_sizes()
+
+
 def closest_axis(lengths: Sequence[Int], strides: Sequence[Int]) -> int:
     """The axis along which an array moves least, if it moves; or else the last."""
     moving = [
@@ -196,8 +213,9 @@ def _transposing(
     is_flat = first == closest + 1 and surely(width < SHORT_ROW) and outputs_are_packed(closest)
     places = None
     if not is_flat:
-        widest = most(TILE // height, LONG_ROW // 2) // most(length_of(columns[1:]), 1)
-        places = _even_share(columns[0].length, most(widest, 1))
+        area = max(TILE, _MIN_TILE_BYTES // operands[lead].itemsize)
+        widest = least(most(area // height, LONG_ROW // 2), TILE)
+        places = _even_share(columns[0].length, most(widest // most(length_of(columns[1:]), 1), 1))
         outer.append(columns[0])
 
     def compare(a: Axis, b: Axis) -> int:
