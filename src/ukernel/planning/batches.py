@@ -37,11 +37,6 @@ def batches(launch: Launch, arrays: Sequence[Strided], nanoseconds: Int) -> Iter
     return blocks_of(launch, arrays, axes, [None], launch.is_worth_sharing(nanoseconds))
 
 
-def along(launch: Launch, addresses: Sequence[Int], axes: Sequence[Axis]) -> Iterator[list[Int]]:
-    """The addresses at each place along these axes."""
-    return (here for here, _ in partition(launch, addresses, axes))
-
-
 def plan_core_loop(
     loop: NativeLoop,
     dimensions: Sequence[Sequence[object]],

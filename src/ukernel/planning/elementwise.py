@@ -122,7 +122,8 @@ class _ElementwisePlan:
             return False
         width = min(self._loop.width, LONG_ROW)
         if any(maybe(outer[-1].strides[k] != 0) for k in awkward):  # each row is packed anyway
-            return row.length < max(width, SHORT_ROW)
+            is_small_tile = len(outer) > 1 and length_of(axes[-2:]) < LONG_ROW
+            return (row.length < max(width, SHORT_ROW)) | is_small_tile
         joins = (row.length < width) & (length_of(outer) > _FEW_ROWS)
         if surely(joins):
             return True
