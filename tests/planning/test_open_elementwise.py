@@ -9,6 +9,7 @@ from helpers import assert_same, needs_simd
 
 import ukernel as uk
 from ukernel import vector
+from ukernel.planning.launch import Launch
 from ukernel.registry.table import TABLE
 from ukernel.runtime import checks
 from ukernel.runtime.compiler import poisoned_workspaces
@@ -103,6 +104,18 @@ def test_broadcasting_at_any_size_and_window(first, second, dtype, threads, nati
         run(a, b, out=out.array, window=window)
         assert_same(out.array, wanted, (shape, window))
         assert not out.was_written_around()
+
+
+def test_a_permuted_layout_is_planned_for_its_short_axes(monkeypatch):
+    asked, function = [], Launch.function
+    monkeypatch.setattr(
+        Launch, "function", lambda *given: asked.append(given[1].__name__) or function(*given)
+    )
+    kernel = uk.abs.configure(uk.TensorInfo((None, None), "int8"))
+    asked.clear()
+    x = noise(np.random.default_rng(0), (9000, 4), "int8").T
+    assert_same(kernel.run(x), x)
+    assert set(asked) == {"deinterleave"}
 
 
 _Words = ctypes.POINTER(ctypes.c_ssize_t)

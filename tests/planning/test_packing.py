@@ -108,6 +108,11 @@ def test_unpacking_transposes(shape):
     assert not out.was_written_around()
 
 
+def test_a_copy_does_not_convert():
+    with pytest.raises(TypeError, match="one shape and dtype; given float64 with 1 axes and int8"):
+        vector.run_plan(copy, np.ones(9), np.ones(9, np.int8))
+
+
 def test_contiguous_copies_only_what_it_must():
     seen = []
 

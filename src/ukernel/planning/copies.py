@@ -16,6 +16,11 @@ _CROWDING = 1024  # bytes; the cache lines of rows that are a multiple of this a
 
 def plan_copy(launch: Launch, target: Target, source: Strided, sink: Strided) -> None:
     """Copy an array to another of the same shape and item size."""
+    if (source.ndim, source.itemsize) != (sink.ndim, sink.itemsize):
+        raise TypeError(
+            f"a copy needs arrays of one shape and dtype; given {source.dtype} with {source.ndim} "
+            f"axes and {sink.dtype} with {sink.ndim}. To convert, use planner.elementwise"
+        )
     if surely(sink.size == 0):
         return
     arrays = [replace(x, core=0) for x in (source, sink)]

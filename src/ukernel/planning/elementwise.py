@@ -80,6 +80,8 @@ class _Buffered:
 
 
 class _ElementwisePlan:
+    """The trace of one run. The operands are the inputs, the loop's constants and the outputs."""
+
     def __init__(
         self,
         loop: NativeLoop,
@@ -98,6 +100,7 @@ class _ElementwisePlan:
         self._touched = bytes_touched(operands, self._merged)
 
     def trace(self) -> None:
+        """Use tiles if rows are to be joined, or if the loop cannot walk an operand's rows."""
         axes = coalesced(self._merged)
         awkward = [k for k, stride in enumerate(axes[-1].strides) if not self._takes(k, stride)]
         joins = self._joins_rows(axes, awkward)
@@ -116,7 +119,10 @@ class _ElementwisePlan:
         return self._takes_scalars and surely((stride == 0) | (stride == itemsize))
 
     def _joins_rows(self, axes: Sequence[Axis], awkward: Sequence[int]) -> Bool:
-        """Short rows are joined. So are middling ones, if that takes only a repeated input."""
+        """Whether to run the loop on several rows as if they were one.
+
+        Short rows are joined. So are middling ones, if only a repeated input must be packed for it.
+        """
         *outer, row = axes
         if not outer or surely(row.length > LONG_ROW):
             return False
@@ -151,12 +157,16 @@ class _ElementwisePlan:
             self._call(here, row._replace(length=lengths[-1]), rows, self._touched)
 
     def _in_tiles(self, tiling: Tiling) -> None:
-        launch, height = self._launch, tiling.height
+        """For each tile, pack the inputs that need it, run the loop, and unpack such outputs."""
+        launch = self._launch
         steps, buffered = self._buffering(tiling)
-        moving = {k: each for k, each in buffered.items() if not each.is_periodic}
+        periodic = [k for k in buffered if buffered[k].is_periodic]
+        moving = [k for k in buffered if k not in periodic]
         pitches = list(tiling.rows.strides)
-        for k, each in moving.items():
-            pitches[k] = select(each.in_place, pitches[k], each.pitch)
+        needs_packing: Bool = False
+        for k in moving:
+            pitches[k] = select(buffered[k].in_place, pitches[k], buffered[k].pitch)
+            needs_packing |= negated(buffered[k].in_place)
 
         def as_given(addresses: Sequence[Int], buffers: dict[int, Int]) -> list[Int]:
             return [
@@ -167,39 +177,41 @@ class _ElementwisePlan:
         shared = self._is_worth_sharing(_PACKING_COST if moving else 1)
         for starts, rows, width in tiling.strips(launch, self._addresses, shared):
             buffers = {k: tiling.buffer(launch, self._operands[k].itemsize) for k in buffered}
-            repeats = least(height, rows) if tiling.is_flat else 1
-            for k, each in buffered.items():
-                if each.is_periodic:
-                    each.copy(launch, starts[k], buffers[k], repeats, width)
+            repeats = least(tiling.height, rows) if tiling.is_flat else 1
+            for k in periodic:
+                buffered[k].copy(launch, starts[k], buffers[k], repeats, width)
 
-            # If nothing is packed from tile to tile, the whole tiles are the rows of one call.
-            needs_packing: Bool = not tiling.is_flat
-            for each in moving.values():
-                needs_packing |= negated(each.in_place)
-            if not surely(needs_packing):
-                count = select(needs_packing, 0, rows // height)
-                tiles = Axis(count, tuple(height * stride for stride in tiling.rows.strides))
-                tile = Axis(height * width, steps)
-                for has_tiles in launch.cases(count > 0):
-                    if has_tiles:
-                        self._call(as_given(starts, buffers), tile, tiles, self._touched)
-                starts, rows = moved_by(starts, tiles, count), rows - count * height
+            if tiling.is_flat and not surely(needs_packing):
+                count = select(needs_packing, 0, rows // tiling.height)
+                self._call_on_tiles(tiling, as_given(starts, buffers), count, width, steps)
+                starts = moved_by(starts, tiling.rows, count * tiling.height)
+                rows -= count * tiling.height
 
-            for here, count in tiling.tiles(launch, starts, rows):
-                for k, each in moving.items():
+            for here, height in tiling.tiles(launch, starts, rows):
+                for k in moving:
                     if k < self._inputs:
-                        each.copy(launch, here[k], buffers[k], count, width)
+                        buffered[k].copy(launch, here[k], buffers[k], height, width)
                 given = as_given(here, buffers)
                 if tiling.is_flat:
-                    self._call(given, Axis(count * width, steps), None, touched=0)
+                    self._call(given, Axis(height * width, steps), None, touched=0)
                 else:
-                    self._call(given, Axis(width, steps), Axis(count, tuple(pitches)), touched=0)
-                for k, each in moving.items():
+                    self._call(given, Axis(width, steps), Axis(height, tuple(pitches)), touched=0)
+                for k in moving:
                     if k >= self._inputs:
-                        each.copy(launch, buffers[k], here[k], count, width)
+                        buffered[k].copy(launch, buffers[k], here[k], height, width)
+
+    def _call_on_tiles(
+        self, tiling: Tiling, addresses: list[Int], count: Int, width: Int, steps: tuple[Int, ...]
+    ) -> None:
+        """If nothing is packed from tile to tile, `count` flat tiles are the rows of one call."""
+        tile = Axis(tiling.height * width, steps)
+        tiles = Axis(count, tuple(tiling.height * stride for stride in tiling.rows.strides))
+        for has_tiles in self._launch.cases(count > 0):
+            if has_tiles:
+                self._call(addresses, tile, tiles, self._touched)
 
     def _buffering(self, tiling: Tiling) -> tuple[tuple[Int, ...], dict[int, _Buffered]]:
-        """Each operand's step in the loop, and by their numbers, those that may need a buffer."""
+        """Each operand's step in the loop; and the operands that may need a buffer, by index."""
         row = [tiling.rows, *tiling.columns] if tiling.is_flat else tiling.columns
         steps, buffered = [], {}
         for k, operand in enumerate(self._operands):

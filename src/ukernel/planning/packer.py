@@ -169,9 +169,8 @@ class Packer:
         pieces = tuple(
             piece
             for piece in kernels.PIECES
-            if 2 * piece > size
-            and maybe(longest >= piece)
-            and (piece == kernels.PIECES[-1] or maybe(shortest < 2 * piece))
+            if maybe(longest >= piece)
+            and (piece == kernels.PIECES[-1] or (size < 2 * piece and maybe(shortest < 2 * piece)))
         )
         is_one_piece = len(pieces) == 1 and surely(longest == pieces[0])
         side: Literal["source", "destination"] = "destination" if self._unpacks else "source"

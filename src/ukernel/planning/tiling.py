@@ -12,7 +12,17 @@ from dataclasses import dataclass
 
 from ukernel.codegen.targets import Target
 from ukernel.core.dtypes import DType
-from ukernel.core.sizes import Bool, Int, changes_in_a_run, least, maybe, most, select, surely
+from ukernel.core.sizes import (
+    Bool,
+    Int,
+    changes_in_a_run,
+    is_open,
+    least,
+    maybe,
+    most,
+    select,
+    surely,
+)
 from ukernel.core.strided import Axis, Strided, is_farther, merged_axes
 from ukernel.planning.launch import Launch
 from ukernel.planning.packer import Packer
@@ -27,6 +37,7 @@ SHORT_ROW = 64
 _COLUMN_BYTES = 256  # what a transposing tile reads of each column: a few cache lines
 _MIN_TILE_BYTES = 8192  # of a transposing tile, so that narrow elements too repay its overhead
 _SQUARE = 16  # a multiple of the side of the squares that every target transposes
+_REUSES = 4  # a packed row that serves so many of the output's is cheap, however it is gathered
 _MAX_OPEN_COLUMN_AXES = 4  # each costs a branch on the tape
 
 
@@ -49,7 +60,7 @@ class Tiling:
 
     @property
     def is_cut(self) -> bool:
-        """Whether the tiles of one row differ in their columns."""
+        """Whether a tile has only part of the columns."""
         return self.places is not None
 
     def packer(
@@ -82,7 +93,7 @@ class Tiling:
     def strips(
         self, launch: Launch, addresses: Sequence[Int], shared: Bool
     ) -> Iterator[tuple[list[Int], Int, Int]]:
-        """Loop over the strips of tiles that lie below each other: (addresses, rows, width)."""
+        """Loop over strips, each of the tiles that lie below each other: (addresses, rows, width)."""
         block = [self.places if self._is_cut(axis) else 1 for axis in self.outer]
         axes = [*self.outer, self.rows]
         for here, lengths in partition(launch, addresses, axes, [*block, None], shared):
@@ -142,6 +153,8 @@ def specialised_if_strided(
     The packer is many times quicker on such a layout if it knows which axes are short. Operands
     whose rows are contiguous or broadcast keep one trace for every size.
     """
+    if not any(map(is_open, operands[-1].shape)):
+        return nullcontext()
     strides = merged_axes(operands)[-1].strides
     pairs = zip(strides, operands, strict=True)
     if all(surely(stride == x.itemsize) or surely(stride == 0) for stride, x in pairs):
@@ -181,8 +194,9 @@ def _is_transposed(axes: Sequence[Axis], operand: int, itemsize: int) -> Bool:
     stride = axes[-1].strides[operand]
     if maybe(stride == 0) or surely(stride == itemsize):
         return False
-    if len(axes) > 2 and surely(axes[-2].strides[operand] == 0) and maybe(axes[-2].length >= 4):
-        return False  # its row is packed once for many of the output's
+    above = axes[-2]
+    if surely(above.strides[operand] == 0) and maybe(above.length >= _REUSES):
+        return False
     closest = _closest(axes, operand)
     width = length_of(axes[closest + 1 :])
     return (width >= _SQUARE) & (axes[closest].length * width >= LONG_ROW)
