@@ -108,6 +108,25 @@ def test_unpacking_transposes(shape):
     assert not out.was_written_around()
 
 
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [
+        ((3, 10**9), (1, 0)),
+        ((10**9, 3), (1, 0)),
+        ((2**15, 2**15), (1, 0)),
+        ((999,) * 4, (3, 1, 0, 2)),
+    ],
+)
+def test_a_threads_buffers_are_small_whatever_the_input(shape, order):
+    traced = launch.Launch(threads=1)
+    planner, x = vector.Planner(traced, AVX2), vector.Strided.packed(0, shape, "float32")
+    x = x.with_axes(order)
+    out = vector.Strided.packed(0, x.shape, "float32")
+    planner.copy(x, out)
+    planner.elementwise(vector.Formula(vector.maximum), [x, x], [out])
+    assert 0 < traced.workspace_bytes < 200_000
+
+
 def test_a_copy_does_not_convert():
     with pytest.raises(TypeError, match="one shape and dtype; given float64 with 1 axes and int8"):
         vector.run_plan(copy, np.ones(9), np.ones(9, np.int8))

@@ -93,7 +93,7 @@ class Tiling:
     def strips(
         self, launch: Launch, addresses: Sequence[Int], shared: Bool
     ) -> Iterator[tuple[list[Int], Int, Int]]:
-        """Loop over strips, each of the tiles that lie below each other: (addresses, rows, width)."""
+        """Loop over the strips of tiles that lie below each other: (addresses, rows, width)."""
         block = [self.places if self._is_cut(axis) else 1 for axis in self.outer]
         axes = [*self.outer, self.rows]
         for here, lengths in partition(launch, addresses, axes, [*block, None], shared):
