@@ -15,6 +15,8 @@ import ukernel as uk
 from ukernel import vector as v
 from ukernel.core import dtypes
 
+pytestmark = pytest.mark.usefixtures("tracing_all")
+
 RANDOM = np.random.default_rng(7)
 FRAME = RANDOM.integers(0, 256, (40, 50, 3), np.uint8)
 MEAN, STD = np.float32([123.7, 116.3, 103.5]), np.float32([58.4, 57.1, 57.4])
@@ -44,7 +46,7 @@ def plainly(function, *args, **kw):
 
 
 def assert_as_plain(function, *inputs, vector=True, **params):
-    """A call, a repeat of it and each row give the function's own bits. Returns the rows' names."""
+    """A call, a repeat of it and each kernel give the plain bits. Returns the kernels' names."""
     fused, names = uk.fuse(function), []
     for _ in range(3):
         assert_equal(fused(*inputs, **params), plainly(function, *inputs, **params))
@@ -160,7 +162,7 @@ def test_numpys_errors_are_raised_for_every_number():
     for n in (256, -1):
         with pytest.raises(OverflowError):
             fused(BYTES, n)
-    assert "OverflowError" in fused.validate(BYTES, 256).reason
+    assert "OverflowError" in fused.explain(BYTES, 256).reason
     with pytest.raises(ValueError, match="broadcast"):
         fused(X, WHOLE)
     with pytest.raises(ValueError, match="broadcast"):
@@ -374,16 +376,18 @@ def test_a_step_without_a_vector_body_runs_and_is_named():
         return np.nextafter(x * 2 + 1, x) - 1
 
     assert assert_as_plain(chain, X, vector=False) == ["stepwise", "reference"]
-    why = uk.fuse(chain).explain(X)
+    (left,) = uk.fuse(chain).explain(X).exits
+    assert left.reason == "nextafter is not a step here: it has no vector body"
+    why = uk.fuse(chain).explain(uk.TensorInfo.of(X))
     assert [not step.reason for step in why.steps] == [HAS_SIMD, HAS_SIMD, False, HAS_SIMD]
     line = chain.__code__.co_firstlineno + 1
     assert f"nextafter -> float32  test_fusion.py, line {line}  no vector body" in str(why)
 
 
-def test_a_small_stepwise_call_follows_the_policy():
-    fused = uk.fuse(lambda x: np.nextafter(x, 0))
-    assert_same(fused(X), np.nextafter(X, 0))
-    with uk.use(backends=["simd"]), pytest.raises(uk.ValidationError, match="no row"):
+def test_a_graph_follows_the_policy():
+    fused = uk.fuse(lambda x: x * 2 + 1)
+    assert_same(fused(X), X * 2 + 1)
+    with uk.use(backends=[]), pytest.raises(uk.ValidationError, match="policy"):
         fused(X)
 
 
@@ -404,8 +408,9 @@ def test_memory_does_not_grow_with_the_steps(backends, shape):
             y = np.nextafter(y * 0.5 + k, x)
         return y - y.max(-1, keepdims=True)
 
-    x, fused = RANDOM.random(shape), uk.fuse(long)
+    x = RANDOM.random(shape)
     with uk.use(backends=backends, threads=1):
+        fused = uk.fuse(long).configure(x).run
         assert_same(fused(x), long(x))
         tracemalloc.start()
         fused(x)
@@ -457,7 +462,7 @@ def test_the_policy_chooses_the_steps():
 
 
 @needs_simd
-def test_an_outside_vector_body_is_a_row_and_a_step(scratch_table):
+def test_an_outside_vector_body_is_an_implementation_and_a_step(scratch_table):
     @uk.operator("tests.softsign", elementwise=True)
     def softsign(x, *, knee=1.0):
         return x / (knee + abs(x))
@@ -473,7 +478,7 @@ def test_an_outside_vector_body_is_a_row_and_a_step(scratch_table):
     assert_as_plain(lambda x: uk.exp(softsign(x, knee=3)), X)
 
 
-def test_a_row_of_the_function_itself_gets_its_arguments():
+def test_an_implementation_of_the_function_itself_gets_its_arguments():
     fused = uk.fuse(lambda x, n: x * (1 - n))
     fused.implementation("marked", when=uk.selectors.dtype("float32"))(lambda x, n: x + n)
     assert_same(fused(X, 0.25), X + 0.25)
@@ -574,7 +579,7 @@ def test_a_kernel_takes_views_joins_and_writes_to_its_own_values(function):
 
 
 @needs_simd
-def test_the_first_row_that_has_a_body_lends_it(scratch_table):
+def test_the_first_implementation_that_has_a_body_is_inlined(scratch_table):
     x, weights = np.float32([[-1, 2]]), np.eye(2, dtype=np.float32)
     chain = uk.fuse(lambda x: uk.relu(x * 2) + 1)
     uk.relu.register("bodiless")(lambda problem: lambda x, out: out.fill(7))

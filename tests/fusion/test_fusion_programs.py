@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 
 import ukernel as uk
-from ukernel.fusion import function as fusing
-from ukernel.fusion.arrays import joins
-from ukernel.fusion.arrays.materializing import Settling
+from ukernel.fusion.arrays import costs, joins
+from ukernel.fusion.arrays.materializing import Materializer
 
 SIDE = 6  # arrays are square, so that transposes and reductions fit anywhere
 PRELUDE = """
@@ -186,13 +185,13 @@ FIRST, COUNT = (int(x) for x in os.environ.get("PROGRAMS", "0 40").split())
         *(pytest.param(first, 100, marks=pytest.mark.slow) for first in (1000, 1100)),
     ],
 )
-def test_a_random_program_does_the_same_fused(first, count, tmp_path, monkeypatch):
+def test_a_random_program_does_the_same_fused(first, count, tmp_path, monkeypatch, tracing_all):
     # So that the squares are deferred and their lines are not, as with large arrays.
-    monkeypatch.setattr(fusing, "WORTH_DEFERRING", 64)
+    monkeypatch.setattr(costs, "LARGE", 64)
     monkeypatch.setattr(joins, "_BYTES_PER_VIEW", 0)
     warnings.simplefilter("ignore")
-    loops, run = [], Settling.run
-    monkeypatch.setattr(Settling, "run", lambda *given: loops.append(1) or run(*given))
+    loops, run = [], Materializer._launch
+    monkeypatch.setattr(Materializer, "_launch", lambda *given: loops.append(1) or run(*given))
     for seed in range(first, first + count):
         text, path = program(random.Random(seed)), tmp_path / f"program{seed}.py"
         path.write_text(text)

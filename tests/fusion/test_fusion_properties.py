@@ -11,6 +11,8 @@ from helpers import FLOATS, HAS_SIMD, assert_same, wide
 import ukernel as uk
 from ukernel.core import dtypes
 
+pytestmark = pytest.mark.usefixtures("tracing_all")
+
 DTYPES = [*FLOATS, "float32", "float64", *dtypes.INTEGERS, "bool"]
 NUMBERS = (
     *("0", "1", "2", "3", "-1", "7", "100", "255", "-300", "70000", "True"),
@@ -121,7 +123,6 @@ def check_exact(seed):
     chosen = fused.explain(*arguments).chosen
     ways = {
         "call": lambda: fused(*arguments),
-        "deferred": lambda: deferred(fused, *arguments),
         "reference": lambda: fused(*arguments, kernel="reference"),
     }
     for way, run in ways.items():
@@ -131,16 +132,10 @@ def check_exact(seed):
     return chosen
 
 
-def deferred(fused, *arguments):
-    with uk.use(exclude=["nothing"]):  # under a policy, even small steps go to the rows
-        return fused(*arguments)
-
-
 @pytest.mark.filterwarnings("ignore:Mean of empty slice")
 @pytest.mark.parametrize("first", [0, pytest.param(1000, marks=pytest.mark.slow)])
 def test_exact_steps_give_numpys_bits(first):
     rows = {check_exact(seed) for seed in range(first, first + (400 if first else 30))}
-    assert "stepwise" in rows
     assert any("fused" in row for row in rows) == HAS_SIMD
 
 

@@ -80,8 +80,8 @@ def test_an_errstate_that_raises_does(x):
 def test_a_root_by_a_numpy_scalar_is_numpys(x):
     x[:2] = -np.inf, -0.0
     with np.errstate(invalid="ignore"):
-        expected = x ** np.float32(0.5)
-    assert_same(uk.fuse(lambda x: x ** np.float32(0.5))(x)[:2], expected[:2])
+        expected, given = x ** np.float32(0.5), uk.fuse(lambda x: x ** np.float32(0.5))(x)
+    assert_same(given[:2], expected[:2])
 
 
 def test_special_arrays_get_their_own_answer():
@@ -92,7 +92,7 @@ def test_special_arrays_get_their_own_answer():
 
 
 @needs_simd
-def test_without_source_it_fuses_only_what_needs_no_guard(x):
+def test_without_source_it_fuses_only_what_needs_no_guard(x, tracing_all):
     bare, calling = (uk.fuse(eval(f"lambda x: {text}")) for text in ("x * 2 + 1", "sorted(x * 2)"))
     assert_same(bare(x), x * 2 + 1)
     assert len(bare.explain(x).steps) == 2
@@ -130,7 +130,7 @@ def test_the_same_bits_on_each_target_and_number_of_threads():
 
 
 @needs_simd
-def test_a_map_that_is_unpacked_stays_in_the_graph(x):
+def test_a_map_that_is_unpacked_stays_in_the_graph(x, tracing_all):
     @uk.fuse
     def gap(a, b):
         a, b = map(np.radians, (a, b))

@@ -1,1 +1,1 @@
-"""`uk.fuse`: from a function of arrays to a chain of steps, and the ways in which a chain runs."""
+"""`uk.fuse`: running a NumPy function with its steps joined into loops, and its loops compiled."""

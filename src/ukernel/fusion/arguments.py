@@ -18,8 +18,8 @@ from ukernel.runtime.operator import Symbolic
 
 
 @dataclass
-class Tape:
-    """Its values are the arguments, then the results of `calls`.
+class Prologue:
+    """The Python that runs before a kernel. Its values are the arguments, then the calls' results.
 
     A call is a function and its operands: each a position, or a constant in a tuple. `guards`
     have the values on which the function's path depended, with the line where it did.
@@ -58,7 +58,7 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 def _noted(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(self: "Argument", *others: Any) -> Any:
+    def method(self: "NumberProxy", *others: Any) -> Any:
         return self.noting(function, *((*others, self) if reflected else (self, *others)))
 
     return method
@@ -69,14 +69,14 @@ def _both_ways(function: Callable[..., Any]) -> tuple[Callable[..., Any], ...]:
 
 
 def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, *others: settled(self.noting(function, self, *others))
+    return lambda self, *others: pinned(self.noting(function, self, *others))
 
 
-class Argument:
-    """Stands for a value on the tape. Where Python needs the value itself, it gets a guard."""
+class NumberProxy:
+    """Stands for a value in the prologue. Where Python needs the value itself, it gets a guard."""
 
-    def __init__(self, tape: Tape, position: int, value: Any) -> None:
-        self.tape, self.position, self.value = tape, position, value
+    def __init__(self, prologue: Prologue, position: int, value: Any) -> None:
+        self.prologue, self.position, self.value = prologue, position, value
 
     __add__, __radd__ = _both_ways(operator.add)
     __sub__, __rsub__ = _both_ways(operator.sub)
@@ -98,52 +98,54 @@ class Argument:
     __float__, __int__, __complex__ = _guarded(float), _guarded(int), _guarded(complex)
 
     def noting(self, function: Callable[..., Any], *operands: Any) -> Any:
-        """The stand-in for the result of a call."""
+        """The proxy for the result of a call."""
         if any(isinstance(x, Symbolic) for x in operands):
             return NotImplemented
-        value = function(*[x.value if type(x) is Argument else x for x in operands])
-        noted = [x.position if type(x) is Argument else (copy.copy(settled(x)),) for x in operands]
-        self.tape.calls.append((function, noted))
-        return Argument(self.tape, self.tape.count + len(self.tape.calls) - 1, value)
+        value = function(*[x.value if type(x) is NumberProxy else x for x in operands])
+        noted = [
+            x.position if type(x) is NumberProxy else (copy.copy(pinned(x)),) for x in operands
+        ]
+        self.prologue.calls.append((function, noted))
+        return NumberProxy(self.prologue, self.prologue.count + len(self.prologue.calls) - 1, value)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """What `isinstance` reads. Where the user's code asks, the answer gets a guard."""
         if Line.first_among([(sys._getframe(1), 0)]).path:
-            settled(self.noting(type, self))
+            pinned(self.noting(type, self))
         return type(self.value)
 
     def __iter__(self) -> Any:
         return (self[k] for k in range(len(self)))
 
     def __hash__(self) -> int:
-        return hash(settled(self))
+        return hash(pinned(self))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.array(settled(self), dtype)
+        return np.array(pinned(self), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if any(isinstance(x, Symbolic) for x in inputs):
             return NotImplemented
         if method == "__call__" and ufunc.nout == 1 and not options:
             return self.noting(ufunc, *inputs)
-        return getattr(ufunc, method)(*map(settled, inputs), **options)
+        return getattr(ufunc, method)(*map(pinned, inputs), **options)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         found = self.noting(getattr, self, name)
         if callable(found.value):
-            self.tape.calls.pop()
-            return getattr(settled(self), name)
-        return settled(found)
+            self.prologue.calls.pop()
+            return getattr(pinned(self), name)
+        return pinned(found)
 
 
-def settled(value: Any) -> Any:
+def pinned(value: Any) -> Any:
     """The value itself, which every run must then have."""
     if type(value) in (list, tuple):
-        return type(value)(map(settled, value))
-    if type(value) is not Argument:
+        return type(value)(map(pinned, value))
+    if type(value) is not NumberProxy:
         return value
-    value.tape.guards.append((value.position, copy.deepcopy(value.value), Line.current()))
+    value.prologue.guards.append((value.position, copy.deepcopy(value.value), Line.current()))
     return value.value

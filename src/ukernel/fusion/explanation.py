@@ -1,18 +1,21 @@
-"""What `explain` adds for a fused function: which steps share a loop, and why others do not."""
+"""What `explain` adds for a fused function: its loops, where it leaves them, and each step."""
 
+import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 from ukernel.core.cpu import Cpu
-from ukernel.fusion.arrays.programs import Program, Programs
-from ukernel.fusion.arrays.sourceless import Unguarded
-from ukernel.fusion.graph.chain import Step
+from ukernel.fusion.arrays.materializing import Observer
+from ukernel.fusion.arrays.programs import GraphProgram
+from ukernel.fusion.errors import Line
+from ukernel.fusion.graph.nodes import Computed
 from ukernel.fusion.graph.steps import OperatorCall
+from ukernel.fusion.lowering.axes import LARGE_SIZE, by_single_axes
 from ukernel.fusion.lowering.operators import STEPWISE
 from ukernel.fusion.lowering.problem import HAS_BODIES, ONE_BYTE_IN, ChainProblem
-from ukernel.fusion.lowering.stages import by_single_axes, stages
+from ukernel.fusion.lowering.stages import stages
 from ukernel.registry.implementations import REFERENCE, Implementation
 from ukernel.registry.policy import current_policy, under
 from ukernel.registry.selection import Explanation, Selection
@@ -30,92 +33,131 @@ class StepVerdict(NamedTuple):
     passed_over: str = ""
 
 
-class Loop(NamedTuple):
-    """One graph that settled: its row, its number of steps, and the loops that they took."""
+class FusedGraph(NamedTuple):
+    """One graph: its implementation, its steps, the loops that they take, and how often it ran."""
 
-    row: str
+    implementation: str
     steps: int
     stages: int
+    lines: str
+    runs: int = 1
 
 
 class Exit(NamedTuple):
-    """A place where the function left the graph."""
+    """A place where the function left the graph, how often, and what to write in its place."""
 
     line: str
     reason: str
+    count: int = 1  # type: ignore[assignment]
+    advice: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class ChainExplanation(Explanation):
-    """Every row's verdict on the function's largest graph; then every step's, loop by loop."""
+    """What a fused function does. The verdicts are those on its largest graph.
+
+    `python_loops` says, for each `for` or `while` that did not stay in the tracer, what ran it.
+    """
 
     steps: tuple[StepVerdict, ...] = ()
-    loops: tuple[Loop, ...] = ()
+    loops: tuple[FusedGraph, ...] = ()
     exits: tuple[Exit, ...] = ()
+    python_loops: tuple[str, ...] = ()
     note: str = ""
 
     def __str__(self) -> str:
-        width = max((len(f"{step.name} -> {step.dtype}") for step in self.steps), default=0)
-        lines, numbered = [Explanation.__str__(self) or self.problem], enumerate(self.steps, 1)
-        for loop in self.loops:
-            lines.append(f"steps, on {loop.row}, in {loop.stages} loop{'s' * (loop.stages != 1)}:")
-            lines += [
-                f"  {number:3}  {'alone' if step.reason else 'fused'}  "
-                f"{f'{step.name} -> {step.dtype}':{width}}  {step.line}  "
-                f"{step.reason or step.passed_over}".rstrip()
-                for number, step in itertools.islice(numbered, loop.steps)
-            ]
-        lines += ["it leaves the graph at:"] * bool(self.exits)
-        lines += [f"  {each.line}  {each.reason}" for each in self.exits]
-        return "\n".join([*lines, *[self.note] * bool(self.note)])
+        sections = {
+            "fused loops:": list(map(_described, self.loops)),
+            "its own loops:": list(self.python_loops),
+            "it leaves the graph at:": [
+                f"{x.line}{_times(x.count)}: {x.reason}"
+                + (x.advice and f"\n    instead: {x.advice}")
+                for x in self.exits
+            ],
+            "steps:": list(self._step_lines()),
+        }
+        lines = [self.note] if self.note else []
+        for heading, entries in sections.items():
+            lines += [heading, *(f"  {entry}" for entry in entries)] if entries else []
+        return "\n".join(filter(None, [*lines, Explanation.__str__(self)])) or self.problem
+
+    def _step_lines(self) -> Iterator[str]:
+        names = [f"{step.name} -> {step.dtype}" for step in self.steps]
+        width = max(map(len, names), default=0)
+        numbered = enumerate(zip(names, self.steps, strict=True), 1)
+        for graph in self.loops:
+            if len(self.loops) > 1:
+                yield f"of {graph.lines}:"
+            for number, (name, step) in itertools.islice(numbered, graph.steps):
+                how, remark = "alone" if step.reason else "fused", step.reason or step.passed_over
+                yield f"{number:3}  {how}  {name:{width}}  {step.line}  {remark}".rstrip()
 
 
-class Explaining(Unguarded):
-    """A call, guarded or not, that keeps an explanation of each graph that it runs."""
+def _described(graph: FusedGraph) -> str:
+    steps, loops = _counted(graph.steps, "step"), _counted(graph.stages, "loop")
+    return f"{graph.lines}{_times(graph.runs)}: {steps} in {loops}, on {graph.implementation}"
 
-    def __init__(self, name: str, pin: str | None, home: Any, cpu: Cpu | None) -> None:
-        super().__init__(Programs(name), 0, pin, home)
-        self.exits, self._cpu = {}, cpu
-        self._graphs: dict[object, ChainExplanation] = {}
 
-    def run(self, program: Program, inputs: Sequence[Any], out: Any) -> Any:
-        if program not in self._graphs and any(x.ndim for x in inputs):
-            selection = program.operator._select(inputs, out, self.pin, {}, self._cpu)
-            self._graphs[program] = with_steps(selection, program.operator.implementations())
-        with under(current_policy().with_reference()):
-            return program.operator(*inputs, out=out)
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
-    def explanation(self, why_plain: str) -> ChainExplanation:
+
+def _times(count: int) -> str:
+    return "" if count == 1 else f", {count} times"
+
+
+class Explainer(Observer):
+    """Keeps an explanation of each graph that a call runs, as it would be selected on `cpu`."""
+
+    def __init__(self, name: str, cpu: Cpu | None) -> None:
+        self._name, self._cpu = name, cpu
+        self._graphs: dict[GraphProgram, ChainExplanation] = {}
+        self._runs: collections.Counter[GraphProgram] = collections.Counter()
+        self._exits: collections.Counter[tuple[Line, str, str]] = collections.Counter()
+        self._python_loops: dict[str, None] = {}
+
+    def note_exit(self, reason: str, advice: str) -> None:
+        self._exits[Line.current(), reason, advice] += 1
+
+    def note_loop(self, outcome: str, line: Line | None = None) -> None:
+        self._python_loops[f"{line or Line.current()}: {outcome}"] = None
+
+    def run(self, program: GraphProgram, inputs: Sequence[Any], out: Any, pin: str | None) -> Any:
+        operator = program.operator
+        self._runs[program] += 1
+        if program not in self._graphs:
+            selection = operator._select(inputs, out, pin, {}, self._cpu)
+            self._graphs[program] = with_steps(selection, operator.implementations())
+        with under(current_policy().with_reference()):  # the explanation says if none can run
+            return operator(*inputs, out=out)
+
+    def explanation(self, note: str) -> ChainExplanation:
         """Of the call so far."""
-        graphs = list({(x.steps, x.loops): x for x in self._graphs.values()}.values())
-        main = max(graphs, key=lambda x: (x.chosen is None, len(x.steps)), default=None)
-        gains = any(
-            step.name not in ("astype", "fill") and not step.reason
-            for x in graphs
-            for step in x.steps
-        )
-        note = "" if gains else "fusing it gains nothing: no step on whole arrays is in a loop"
+        runs: collections.Counter[object] = collections.Counter()
+        distinct = {}
+        for program, each in self._graphs.items():  # a program is made anew if a number changes
+            distinct[each.steps, each.loops] = each
+            runs[each.steps, each.loops] += self._runs[program]
+        main = max(distinct.values(), key=lambda x: (x.chosen is None, len(x.steps)), default=None)
         return replace(
-            main or ChainExplanation(self.programs.name, REFERENCE),
-            steps=tuple(step for x in graphs for step in x.steps),
-            loops=tuple(loop for x in graphs for loop in x.loops),
-            exits=tuple(Exit(str(line), reason) for line, reason in self.exits or ()),
-            note=f"the plain function runs, and gains nothing, because {why_plain}"
-            if why_plain
-            else note,
+            main or ChainExplanation(self._name, REFERENCE),
+            steps=tuple(step for steps, _ in distinct for step in steps),
+            loops=tuple(x._replace(runs=runs[key]) for key in distinct for x in key[1]),
+            exits=tuple(
+                Exit(str(line), reason, count, advice)
+                for (line, reason, advice), count in self._exits.items()
+            ),
+            python_loops=tuple(self._python_loops),
+            note=note,
         )
 
 
-def with_steps(selection: Selection, rows: Sequence[Implementation]) -> ChainExplanation:
-    """A selection's explanation. `rows` are all that it had to choose from."""
-    problem, of_rows = (
-        cast(ChainProblem, selection.problem),
-        selection.explanation(TABLE.left_out()),
-    )
-    otherwise, is_a_table = (
-        _why_nothing_is_fused(selection, rows),
-        _is_a_table(selection.implementation),
-    )
+def with_steps(selection: Selection, candidates: Sequence[Implementation]) -> ChainExplanation:
+    """The explanation of a selection among these implementations, with a verdict on each step."""
+    problem = cast(ChainProblem, selection.problem)
+    general = selection.explanation(TABLE.left_out())
+    otherwise = _why_nothing_is_fused(selection, candidates)
+    is_a_table = _is_a_table(selection.implementation)
     steps = tuple(
         StepVerdict(
             step.action.name,
@@ -127,45 +169,49 @@ def with_steps(selection: Selection, rows: Sequence[Implementation]) -> ChainExp
         for step, formula in zip(problem.chain.steps, problem.formulas, strict=True)
         if step.action.cost
     )
-    shapes = [[100 if n is None else n for n in x.shape] for x in problem.fed or problem.inputs]
-    chain = by_single_axes(problem.chain, problem.chain.shapes(map(tuple, shapes)))
-    loop = Loop(
-        str(of_rows.chosen), len(steps), len(stages(chain, chain.shapes(map(tuple, shapes))))
-    )
-    return ChainExplanation(
-        of_rows.problem,
-        of_rows.chosen,
-        of_rows.verdicts,
-        of_rows.reason,
-        of_rows.measured,
-        steps,
-        (loop,),
-    )
+    inputs = problem.fed or problem.inputs
+    shapes = [tuple(LARGE_SIZE if n is None else n for n in x.shape) for x in inputs]
+    chain = by_single_axes(problem.chain, problem.chain.shapes(shapes))
+    count = len(stages(chain, chain.shapes(shapes)))
+    graph = FusedGraph(str(general.chosen), len(steps), count, _span_of(problem.chain.steps))
+    fields = general.problem, general.chosen, general.verdicts, general.reason, general.measured
+    return ChainExplanation(*fields, steps=steps, loops=(graph,))
 
 
-def _passed_over(problem: ChainProblem, step: Step) -> str:
-    if not isinstance(step.action, OperatorCall):
+def _span_of(steps: Sequence[Computed]) -> str:
+    """The lines that some steps are on, within the file of the last."""
+    lines = [step.line for step in steps if step.line.path]
+    if not lines:
+        return "a graph"
+    first, last = (end(x for x in lines if x.path == lines[-1].path) for end in (min, max))
+    return str(first) if first == last else f"{first} to {last.number}"
+
+
+def _passed_over(problem: ChainProblem, step: Computed) -> str:
+    action = step.action
+    if not isinstance(action, OperatorCall):
         return ""
-    loan = step.action.loan(step.action.inputs, step.action.output, problem.cpu)
-    names = [row.name for row in loan.passed_over if loan.formula]
+    body = action.inlined_body(action.inputs, action.output, problem.cpu)
+    names = [each.name for each in body.passed_over if body.formula]
     return f"passed over {', '.join(names)}, which has no vector body" if names else ""
 
 
-def _is_a_table(row: Implementation | None) -> bool:
-    return row is not None and ONE_BYTE_IN in row.conditions
+def _is_a_table(implementation: Implementation | None) -> bool:
+    return implementation is not None and ONE_BYTE_IN in implementation.conditions
 
 
-def _why_nothing_is_fused(selection: Selection, rows: Sequence[Implementation]) -> str:
-    """Empty if the steps that have a vector body are."""
+def _why_nothing_is_fused(selection: Selection, candidates: Sequence[Implementation]) -> str:
+    """Empty if the steps that have a vector body are fused."""
     chosen = selection.implementation
     if chosen is None:
-        return "no row can run"
+        return "no implementation can run"
     if HAS_BODIES in chosen.conditions or _is_a_table(chosen):
         return ""
     if chosen.name != STEPWISE:
-        return f"the row is {chosen.name}"
-    for row in (row for row in rows if HAS_BODIES in row.conditions):
-        of_the_host = (condition for condition in row.conditions if condition.reads & HOST)
-        if not current_policy().objection(row) and all(c(selection.problem) for c in of_the_host):
+        return f"the implementation is {chosen.name}"
+    for each in (x for x in candidates if HAS_BODIES in x.conditions):
+        of_the_host = (condition for condition in each.conditions if condition.reads & HOST)
+        is_allowed = not current_policy().objection(each)
+        if is_allowed and all(condition(selection.problem) for condition in of_the_host):
             return ""
-    return "no vector row can run here, under this policy"
+    return "no vector implementation can run here, under this policy"

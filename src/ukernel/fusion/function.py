@@ -5,30 +5,31 @@ import copy
 import dataclasses
 import functools
 import inspect
+import sys
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
-import numpy as np
-
-from ukernel.core.arrays import is_array_class
 from ukernel.core.cpu import Cpu
-from ukernel.core.errors import RegistrationError, Status, ValidationError, summary, unknown
+from ukernel.core.errors import (
+    RegistrationError,
+    Status,
+    ValidationError,
+    is_an_interruption,
+    summary,
+    tolerating,
+    unknown,
+)
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.tensors import untraced
-from ukernel.fusion.arrays.guards import Guards
-from ukernel.fusion.arrays.materializing import WORTH_DEFERRING
-from ukernel.fusion.arrays.programs import Programs
-from ukernel.fusion.arrays.proxies import Pack, StandIn
-from ukernel.fusion.arrays.sourceless import Unguarded, needs_no_guard
-from ukernel.fusion.arrays.values import Value
-from ukernel.fusion.explanation import Explaining, with_steps
+from ukernel.fusion.calling import UNPROFITABLE, Caller, Shortcut
+from ukernel.fusion.explanation import Explainer, with_steps
 from ukernel.fusion.lowering.operators import Chained, Fused, definition_of
 from ukernel.fusion.lowering.problem import ChainProblem
-from ukernel.fusion.recorder import Stage
+from ukernel.fusion.recorder import FedChain
+from ukernel.fusion.signatures import Sign, signer
 from ukernel.fusion.snapshot import Snapshot, activation_key, fed_kernel, snapshot
-from ukernel.fusion.source import copies as source
 from ukernel.registry.policy import current_policy
 from ukernel.registry.selection import Explanation, Selection
 from ukernel.runtime import checks, oneshot, watching
@@ -38,7 +39,6 @@ from ukernel.runtime.operator import Operator, P
 from ukernel.runtime.signature import Signature
 
 _ANY_FLOAT32 = TensorInfo([None], "float32")
-_USUAL = frozenset({np.ndarray, int, float, bool, str, tuple, type(None)})
 
 
 def fuse(function: Callable[P, Any]) -> Operator[P, Any]:
@@ -54,17 +54,35 @@ class _FunctionProblem(ChainProblem):
     snapshot: Snapshot = dataclasses.field(kw_only=True, compare=False)
 
 
+def _forwarded(name: str) -> Any:
+    """An attribute of the function itself, by which a reloader changes its code in place."""
+    return property(
+        lambda self: getattr(self._function, name),
+        lambda self, value: setattr(self._function, name, value),
+    )
+
+
 class FusedFunction(Fused[P]):
-    """A call runs a guarded copy of the function. A kernel is a snapshot of what it does."""
+    """A call runs the function, in the tracer if that gains. A kernel is a snapshot of it."""
+
+    __code__ = _forwarded("__code__")
+    __defaults__ = _forwarded("__defaults__")
+    __kwdefaults__ = _forwarded("__kwdefaults__")
 
     def __init__(self, function: Callable[P, Any]) -> None:
-        if not (callable(function) and hasattr(function, "__qualname__")):
+        if not callable(function):
             raise RegistrationError(f"uk.fuse takes a function; given {function!r}")
+        named = _named_part_of(function)
+        name = f"{getattr(named, '__module__', None)}.{named.__qualname__}"
         definition = definition_of(functools.partial(_infer, function), True, scalars=False)
-        name = f"{getattr(function, '__module__', None)}.{function.__qualname__}"
         super().__init__(name, function, definition)
-        self._programs = Programs(name)
-        self._home = getattr(inspect.unwrap(function), "__globals__", None)
+        if named is not function:
+            self.__name__, self.__qualname__ = named.__name__, named.__qualname__
+        self._caller = Caller(self, function, name)
+        # Every call reads these. No code is generated for signatures until there has been one.
+        self._plain, self._verdicts = self._caller.callee.function, self._caller.verdicts
+        self._sign: Sign = lambda *_: 0
+        _follow_autoreload()
 
     def _signature_of(self, name: str, function: Callable[..., Any]) -> Signature:
         """A kernel takes the arguments that are named, but for those that the lifecycle has."""
@@ -83,76 +101,84 @@ class FusedFunction(Fused[P]):
         outline.__signature__ = inspect.Signature(kept)  # type: ignore[attr-defined]
         return Signature(name, outline)
 
-    @untraced
-    def __call__(self, *args: Any, **kw: Any) -> Any:
-        """Run the function, with its steps fused wherever they can be."""
-        out = pin = None
-        if kw and not self.lifecycle_keywords.isdisjoint(kw):
-            out, pin = self._lifecycle_options(kw)
-        if self.own_implementations and (own := self._own_kernel(args, pin, kw)):
-            return own.run(*self.signature.bind(args, kw)[0], out=out)
-        policy, twin = current_policy(), source.guarded_copy(self._function)
-        is_selective = pin or policy.backends is not None or policy.excluded or watching.is_on
-        trace = Guards(self._programs, 0 if is_selective else WORTH_DEFERRING, pin, self._home)
-        if type(twin) is str or kw or not _USUAL.issuperset(map(type, args)) or watching.is_on:
-            return self._run_with_care(trace, twin, args, kw, out)
-        returned = twin(*args, _uk_=trace)
-        return trace.real(returned) if out is None else _written(trace, returned, out)
+    def __call__(self, /, *args: Any, **kw: Any) -> Any:
+        """Run the function, with its steps fused wherever that gains."""
+        verdict = self._verdicts.get(self._sign(self._plain, current_policy(), args, kw))
+        is_usual = not (watching.is_on or self.own_implementations)
+        if verdict is not None and is_usual and next(verdict.countdown, False):
+            return verdict.run(*args, **kw)
+        return self._call_in_full(args, kw)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """In a class, it binds as a method."""
         return self if instance is None else _Bound(self, instance)
 
+    def original(self) -> Callable[..., Any]:
+        """What runs the function with no guards, and calls itself directly."""
+        return self._caller.original()
+
     @untraced
     def validate(self, *args: Any, **kw: Any) -> Status:
-        """Whether a call would succeed; or for descriptions, whether `configure` would."""
-        if _has_a_description(args, kw) or self.own_implementations:
-            return super().validate(*args, **kw)
-        return Status(self.explain(*args, **kw).reason)
+        """Whether a call would take these arguments, or `configure` these descriptions.
+
+        It changes nothing, so it does not run the function on data.
+        """
+        try:
+            if _has_a_description(args, kw) or self.own_implementations:
+                return super().validate(*args, **self._copies(kw))
+            self._lifecycle_options(kw)
+            with contextlib.suppress(ValueError):  # a built-in function may have no signature
+                inspect.signature(self._function).bind(*args, **kw)
+        except ValidationError as error:
+            return Status(str(error))
+        except TypeError as error:
+            return Status(f"{self.name}: {error}")
+        return Status("")
 
     @untraced
     def explain(self, *args: Any, **kw: Any) -> Explanation:
-        """Run on copies of the arguments, and list the loops and where the function left them.
+        """Run on deep copies of the arguments, and list the loops and where the function left them.
 
         For descriptions, it says what `configure` would do.
         """
-        if _has_a_description(args, kw) or self.own_implementations:
-            return super().explain(*args, **kw)
         try:
-            cpu = kw.pop("cpu") if isinstance(kw.get("cpu"), Cpu) else None
+            if _has_a_description(args, kw) or self.own_implementations:
+                return super().explain(*args, **self._copies(kw))
+            explainer = Explainer(self.name, kw.pop("cpu") if type(kw.get("cpu")) is Cpu else None)
             out, pin = self._lifecycle_options(kw)
-            args, kw, out = _copied((args, kw, out), {})
-            trace, twin = (
-                Explaining(self.name, pin, self._home, cpu),
-                source.guarded_copy(self._function),
+            callee = self._caller.callee
+            bound, named, args, kw, out = self._copies(
+                (callee.args, dict(callee.keywords), args, kw, out)
             )
-            why_plain = self._why_plain(twin, args, kw)
-            self._run_with_care(trace, twin, args, kw, out)
+            callee = callee._replace(args=bound, keywords=named)
+            _, shortcut = self._caller.run(callee, args, kw, out, pin, explainer)
         except Exception as error:
+            if is_an_interruption(error):
+                raise
             is_ours = isinstance(error, ValidationError)
             reason = str(error) if is_ours else f"{self.name}: the function raises {summary(error)}"
             return Explanation(self.name, None, reason=reason)
-        return trace.explanation(why_plain)
+        return explainer.explanation(_note_on(shortcut))
 
     @untraced
     def configure(
         self, *args: Any, out: Any = None, kernel: str | None = None, **kw: Any
     ) -> Kernel:
-        """Choose the first row that matches. The kernel keeps all that the function reads now."""
+        """Choose an implementation. The kernel keeps all that the function reads now."""
         selection = self._select(args, out, kernel, kw, keeps_params=True)
         problem: Any = selection.problem
         if selection.chosen().name in self.own_implementations:
             return super().configure(*args, out=out, kernel=kernel, **kw)
         taken: Snapshot = problem.snapshot
-        for earlier, _ in taken.tape.calls:
-            if isinstance(earlier, Stage):
+        for earlier, _ in taken.prologue.calls:
+            if isinstance(earlier, FedChain):
                 earlier.run = earlier.operator.configure(*earlier.fed).run
         operator = Chained(self.name, taken.chain, taken.scalars)
         made = operator.configure(*taken.fed, out=problem.outputs, kernel=kernel)
-        return made if taken.is_direct else fed_kernel(made, taken.tape, taken.feeds)
+        return made if taken.is_direct else fed_kernel(made, taken.prologue, taken.feeds)
 
     def explained(self, selection: Selection) -> Explanation:
-        """Every row's verdict, and then every step's."""
+        """Every implementation's verdict, and then every step's."""
         return with_steps(selection, self.implementations())
 
     def as_key(self) -> object:
@@ -166,59 +192,40 @@ class FusedFunction(Fused[P]):
         """As an activation, it is given one axis of float32 or float64."""
         snapshots = {}
         for info in (_ANY_FLOAT32, TensorInfo([None], "float64")):
-            with contextlib.suppress(Exception):  # it need not take both, nor be an activation
+            with tolerating(Exception):  # it need not take both, nor be an activation
                 snapshots[info] = cast(_FunctionProblem, self.problem(info)).snapshot
         return self if self.own_implementations else _Activation(self, snapshots)
 
     def _snapshot(self, values: Sequence[Any], params: dict[str, Any]) -> Snapshot:
         return snapshot(self._function, values, params, self.name)
 
+    @untraced
+    def _call_in_full(self, args: tuple[Any, ...], kw: dict[str, Any]) -> Any:
+        self._sign = signer()
+        out, pin = self._lifecycle_options(kw) if kw else (None, None)
+        if self.own_implementations and (own := self._own_kernel(args, pin, kw)):
+            return own.run(*self.signature.bind(args, kw)[0], out=out)
+        return self._caller.call(args, kw, out, pin)
+
     def _lifecycle_options(self, kw: dict[str, Any]) -> tuple[Any, Any]:
-        out, pin = (
-            kw.pop(x, None) if x in self.lifecycle_keywords else None for x in ("out", "kernel")
-        )
-        if pin is not None and pin not in (names := [row.name for row in self.implementations()]):
+        """Take `out` and `kernel` from a call's keywords, unless they are the function's own."""
+        out = kw.pop("out", None) if "out" in self.lifecycle_keywords else None
+        pin = kw.pop("kernel", None) if "kernel" in self.lifecycle_keywords else None
+        if pin is not None and pin not in (names := [x.name for x in self.implementations()]):
             raise ValidationError(f"{self.name}: {unknown('kernel', pin, names)}")
         return out, pin
 
-    def _why_plain(self, twin: Any, args: Sequence[Any], kw: Mapping[str, Any]) -> str:
-        given = [*args, *kw.values()]
-        if special := next((kind for kind in map(type, given) if _is_special(kind)), None):
-            return f"it is given a {special.__name__}, which has meanings of its own"
-        is_bare = twin == source.NO_SOURCE and needs_no_guard(self._function, given)
-        return twin if type(twin) is str and not is_bare else ""
-
-    def _run_with_care(
-        self, trace: Guards, twin: Any, args: Sequence[Any], kw: dict[str, Any], out: Any
-    ) -> Any:
-        """A call that may be plain, or without guards, or watched."""
-        if why_plain := self._why_plain(twin, args, kw):
-            with _watched(self.name, lambda: why_plain):
-                returned = self._function(*args, **kw)
-        elif type(twin) is str:
-            trace = bare = (
-                trace
-                if isinstance(trace, Unguarded)
-                else Unguarded(self._programs, 0, trace.pin, None)
-            )
-            stand_ins = {id(x): bare.shown(x) for x in (*args, *kw.values())}
-            returned = bare.returned(
-                self._function(
-                    *[stand_ins[id(x)] for x in args],
-                    **{k: stand_ins[id(x)] for k, x in kw.items()},
-                )
-            )
-        else:
-            if watching.is_on and trace.exits is None:
-                trace.exits = {}
-            with _watched(
-                self.name, lambda: "; ".join(f"{line}: {why}" for line, why in trace.exits or ())
-            ):
-                returned = twin(*args, **kw, _uk_=trace)
-        return trace.real(returned) if out is None else _written(trace, returned, out)
+    def _copies(self, arguments: Any) -> Any:
+        """Deep copies, for a trial run to change in place of the caller's objects."""
+        modules = {id(module): module for module in list(sys.modules.values())}
+        try:
+            return copy.deepcopy(arguments, modules)
+        except (TypeError, RuntimeError, copy.Error) as error:
+            why = f"its arguments cannot be copied ({summary(error)}); use uk.watch on a real call"
+            raise ValidationError(f"{self.name}: {why}") from error
 
     def _own_kernel(self, args: Sequence[Any], pin: Any, kw: dict[str, Any]) -> Kernel | None:
-        """The kernel, if a row that was added to this very function is the one to run."""
+        """The kernel, if an implementation of this very function is the one to run."""
         call = None
         try:
             values, params = self.signature.bind(args, kw)
@@ -228,17 +235,13 @@ class FusedFunction(Fused[P]):
                 )
             if call is None or (choice := self.calls.choice_for(call)) is None:
                 selection = self._select(args, None, pin, kw)
-                is_own = (
-                    selection.implementation is not None
-                    and selection.implementation.name in self.own_implementations
-                )
-                choice = (
-                    self._choose(args, None, pin, kw)
-                    if is_own
-                    else oneshot.KeptKernel(cast(Kernel, None), selection)
-                )
-                self.calls.keep(choice, call, has_arrays=True)
-        except ValidationError:  # a kernel would refuse it, so none of those rows can have it
+                chosen = selection.implementation
+                if chosen is not None and chosen.name in self.own_implementations:
+                    choice = self._choose(args, None, pin, kw)
+                else:
+                    choice = oneshot.KeptKernel(cast(Kernel, None), selection)
+                self.calls.keep(choice, call)
+        except ValidationError:  # a kernel would refuse it, so none of those can have it
             return None
         return choice.kernel
 
@@ -289,63 +292,40 @@ class _Activation(FusedFunction[...]):
         return super()._snapshot(values, params)
 
 
-def _written(trace: Guards, returned: Any, out: Any) -> Any:
-    """`out`, with the function's results in it."""
-    items = [x.source() if type(x) is StandIn else x for x in _results_in(returned)]
-    items = [x if type(x) is Value else np.asarray(x) for x in items]
-    arrays = checks.fit_outputs([TensorInfo(x.shape, x.dtype) for x in items], out)
-    if all(type(x) is Value and x.array is None and x.call for x in items):
-        trace.least = 0
-        trace.compute([x.twin() for x in items], arrays)
-    else:
-        results = [np.array(x) if len(arrays) > 1 else x for x in _results_in(trace.real(returned))]
-        for array, result in zip(arrays, results, strict=True):
-            array[...] = result
-    return checks.as_returned(out)
+def _named_part_of(function: Any) -> Any:
+    """What gives a callable its name: itself, the function of a `partial`, or its class."""
+    while not hasattr(function, "__qualname__"):
+        function = function.func if isinstance(function, functools.partial) else type(function)
+    return function
 
 
-def _results_in(returned: Any) -> list[Any]:
-    items = returned.items if type(returned) is Pack else returned
-    if type(items) is StandIn or not isinstance(items, tuple | list | dict):
-        return [items]
-    return [
-        x
-        for item in (items.values() if isinstance(items, dict) else items)
-        for x in _results_in(item)
-    ]
+def _follow_autoreload() -> None:
+    """Have IPython's autoreload, if it is in use, update fused functions as it does others."""
+    autoreload = sys.modules.get("IPython.extensions.autoreload")
+    rules = getattr(autoreload, "UPDATE_RULES", None)
+    if rules is not None and not any(matches is _are_both_fused for matches, _ in rules):
+        update = autoreload.update_generic  # type: ignore[union-attr]
+        rules.append((_are_both_fused, lambda old, new: update(old.__wrapped__, new.__wrapped__)))
 
 
-@functools.lru_cache(256)
-def _is_special(kind: Any) -> bool:
-    return (
-        kind not in (np.ndarray, StandIn)
-        and not issubclass(kind, np.generic)
-        and is_array_class(kind)
-    )
+def _are_both_fused(old: object, new: object) -> bool:
+    return isinstance(old, FusedFunction) and isinstance(new, FusedFunction)
+
+
+def _note_on(shortcut: Shortcut | None) -> str:
+    """What `explain` says first of a call that later ones will not trace."""
+    if shortcut is None:
+        return ""
+    if shortcut.reason == UNPROFITABLE:
+        return f"after one call, those like it run the original function, because {UNPROFITABLE}"
+    if shortcut.reason:
+        return f"the plain function runs, and gains nothing, because {shortcut.reason}"
+    detail = getattr(shortcut.run, "explain", None)
+    return f"the whole function runs as native code{f': {detail()}' if detail else ''}"
 
 
 def _has_a_description(args: Sequence[Any], kw: Mapping[str, Any]) -> bool:
     return any(type(x) is TensorInfo for x in (*args, *kw.values()))
-
-
-def _copied(value: Any, copies: dict[int, Any]) -> Any:
-    """Arrays and their containers, so that a trial run changes none. An array keeps its layout."""
-    if type(value) in (tuple, list):
-        return type(value)(_copied(item, copies) for item in value)
-    if type(value) is dict:
-        return {key: _copied(item, copies) for key, item in value.items()}
-    if is_array_class(cast(Any, type(value))) and id(value) not in copies:
-        copies[id(value)] = copy.deepcopy(value)
-    return copies.get(id(value), value)
-
-
-@contextlib.contextmanager
-def _watched(name: str, reason: Callable[[], str]) -> Iterator[None]:
-    """Show a watch the time that a call spends in NumPy and Python, if it leaves the graph."""
-    started = watching.time_apart() if watching.is_on else None
-    yield
-    if started is not None and (why := reason()):
-        watching.note_apart((name, "", "plain", "numpy", why), started)
 
 
 def _infer(function: Callable[..., Any], *inputs: TensorInfo, **params: Any) -> Any:

@@ -1,9 +1,9 @@
-"""The trace of a function at configure, where there is no data. What cannot wait goes on a tape."""
+"""Tracing a function at configure, with no data. What is not a step goes in a prologue."""
 
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, cast
 
@@ -13,25 +13,19 @@ from ukernel.core.arrays import as_array
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion.arguments import Argument, Tape, settled
-from ukernel.fusion.arrays import numpy_calls
+from ukernel.fusion.arguments import NumberProxy, Prologue, pinned
+from ukernel.fusion.arrays import numpy_calls, selections
+from ukernel.fusion.arrays.callees import callee_of
 from ukernel.fusion.arrays.guards import Guards
+from ukernel.fusion.arrays.materializing import Observer
 from ukernel.fusion.arrays.programs import Programs, as_steps
-from ukernel.fusion.arrays.proxies import Method, StandIn
-from ukernel.fusion.arrays.values import Graph, Value, pending_under
+from ukernel.fusion.arrays.proxies import Method, Proxy
+from ukernel.fusion.arrays.values import Graph, Lazy, pending_under
 from ukernel.fusion.errors import OUTSIDE, Line, TracingError, cannot_fuse
-from ukernel.fusion.graph import promotion
-from ukernel.fusion.graph.calls import Options, Rule, TypedCall
+from ukernel.fusion.graph import promotion, table
+from ukernel.fusion.graph.calls import Extent, Options, Rule, TypedCall
 from ukernel.fusion.graph.chain import Chain
-from ukernel.fusion.graph.nodes import (
-    NUMBERS,
-    ArrayLeaf,
-    NumberLeaf,
-    ancestors,
-    as_chain,
-    kind_of,
-    range_of,
-)
+from ukernel.fusion.graph.nodes import NUMBERS, ArrayLeaf, NumberLeaf, ancestors, kind_of, range_of
 from ukernel.fusion.graph.steps import of_any_size, rearranged, with_shape
 from ukernel.fusion.lowering.operators import Chained, Fused
 from ukernel.interop.numbers import NUMBER_TYPES, plain_range
@@ -46,11 +40,13 @@ _REPLAYED = """
 """.split()  # noqa: SIM905
 _SAMPLE_SIZES = (48, 72)  # for one that is open
 _RESULT = Rule(lambda x: promotion.astype(x, x.dtype), None)
+# A kernel's exponent may be any number, and so may an array's: NumPy refuses those as it runs.
+_POWERS = {x: Rule(functools.partial(promotion.power, x), x) for x in (operator.pow, np.power)}
 
 
 @dataclass
-class Stage:
-    """A chain, and how the tape's values feed it. An earlier one is a call on the tape."""
+class FedChain:
+    """A chain, and how the prologue's values feed it. An earlier one is a call in the prologue."""
 
     operator: Chained
     fed: tuple[TensorInfo, ...]
@@ -69,45 +65,48 @@ class Stage:
 
 
 class Recorder(Guards):
-    """Stand-ins go everywhere here, and refuse what needs their data.
+    """Proxies go everywhere here, and refuse what needs their data.
 
-    The `array` of a value that is at hand is an `Argument`: its place on the tape.
+    The `array` of a value that is at hand is an `NumberProxy`: its place in the prologue.
     """
 
     has_data = False
 
-    def __init__(self, name: str, tape: Tape, function: Any, exponents: Sequence[Any] = ()) -> None:
-        super().__init__(Programs(name), 0, None, getattr(function, "__globals__", None))
-        self.tape, self.exits, self.exponents = tape, {}, list(exponents)
+    def __init__(
+        self, name: str, prologue: Prologue, function: Any, exponents: Sequence[Any] = ()
+    ) -> None:
+        home = getattr(callee_of(function).function, "__globals__", None)
+        super().__init__(Programs(name), home=home, observer=Observer())  # so steps get their lines
+        self.threshold, self.prologue, self.exponents = 0, prologue, list(exponents)
         self.refusal: TracingError | None = None
         self.inputs: dict[int, TensorInfo] = {}
         self.fed_positions: set[int] = set()
         self.array_calls: list[Any] = []
-        self._borrowed: set[int] = set()  # places on the tape that share an input's memory
-        self._captured: dict[int, Value] = {}
-        self._sample_shapes: dict[Value, list[Any]] = {}
-        self._declined = ""
+        self._borrowed: set[int] = set()  # places in the prologue that share an input's memory
+        self._captured: dict[int, Lazy] = {}
+        self._sample_shapes: dict[Lazy, list[Any]] = {}
 
-    def input(self, position: int, info: TensorInfo) -> StandIn:
-        """The stand-in for one of the kernel's arrays."""
+    def input(self, position: int, info: TensorInfo) -> Proxy:
+        """The proxy for one of the kernel's arrays."""
         self.inputs[position] = info
         self._borrowed.add(position)
         kind = of_any_size(info) if info.quant or info.weak else None
-        return StandIn(
-            self, Value.at_hand(Argument(self.tape, position, info), info.shape, info.dtype, kind)
+        return Proxy(
+            self,
+            Lazy.at_hand(NumberProxy(self.prologue, position, info), info.shape, info.dtype, kind),
         )
 
-    def as_a_step(self, result: Any) -> Value:
+    def as_a_step(self, result: Any) -> Lazy:
         """One of the function's results, as a pending value of its own."""
-        if type(result) is not StandIn:
-            is_noted = type(result) is Argument
+        if type(result) is not Proxy:
+            is_noted = type(result) is NumberProxy
             sample = result.value if is_noted else result
             array = np.array(sample)
             kind = array.dtype, None if isinstance(sample, np.generic) else array.ndim
-            result = StandIn(
-                self, Value.at_hand(result if is_noted else array, array.shape, array.dtype, kind)
+            result = Proxy(
+                self, Lazy.at_hand(result if is_noted else array, array.shape, array.dtype, kind)
             )
-        value: Value = (
+        value: Lazy = (
             result.value if result.value.array is None else self.apply(_RESULT, [result]).value
         )
         return value
@@ -116,12 +115,12 @@ class Recorder(Guards):
         """All that two traces must agree on, for the numbers to have been only data."""
         numbers = [repr(getattr(x, "value", x)) for x in graph.numbers]
         return (
-            [(x.meaning, x.options) if isinstance(x, TypedCall) else x for x in graph.key],
+            [(x.rule, x.options) if isinstance(x, TypedCall) else x for x in graph.key],
             numbers,
             self.array_calls,
         )
 
-    def stage_for(self, graph: Graph) -> Stage:
+    def fed_chain(self, graph: Graph) -> FedChain:
         results = as_steps(graph.results())
         groups: dict[tuple[int, str], list[Any]] = {}
         feeds: dict[tuple[int, str], Any] = {}
@@ -130,7 +129,7 @@ class Recorder(Guards):
             is_a_number = isinstance(leaf, NumberLeaf)
             source = (graph.numbers if is_a_number else graph.arrays)[leaf.index]
             used.add((is_a_number, leaf.index))
-            if type(source) is not Argument:
+            if type(source) is not NumberProxy:
                 constants[leaf] = (
                     leaf.convert(source)
                     if isinstance(leaf, NumberLeaf)
@@ -148,15 +147,13 @@ class Recorder(Guards):
                 are_plain &= _is_plain(value, leaf.info)
             elif type(value) is not TensorInfo:
                 fed[key], feeds[key] = with_shape(leaf.info, np.shape(value)), _as_it_is
-        for index, number in enumerate(
-            graph.numbers
-        ):  # it may have settled a step, as in uint8 < 300
-            if type(number) is Argument and (True, index) not in used:
-                settled(number.noting(range_of, number))
+        for index, number in enumerate(graph.numbers):  # it may have decided a step: uint8 < 300
+            if type(number) is NumberProxy and (True, index) not in used:
+                pinned(number.noting(range_of, number))
         keys = sorted(groups)
         self.fed_positions |= {position for position, _ in keys}
-        chain = as_chain(results, [groups[key] for key in keys], constants)  # type: ignore[arg-type]
-        return Stage(
+        chain = Chain.of(results, [groups[key] for key in keys], constants)
+        return FedChain(
             Chained(self.programs.name, chain),
             tuple(fed[key] for key in keys),
             tuple((key[0], feeds[key]) for key in keys),
@@ -167,82 +164,85 @@ class Recorder(Guards):
         self.refusal = self.refusal or cannot_fuse(what, why)
         raise self.refusal
 
-    def apply(self, meaning: Rule, operands: Sequence[Any], options: Options = ()) -> Any:
-        if {StandIn, Value}.isdisjoint(map(type, operands)):
+    def apply(self, rule: Rule, operands: Sequence[Any], options: Options = ()) -> Any:
+        if {Proxy, Lazy}.isdisjoint(map(type, operands)):
             return NotImplemented
-        self._run, self.load = _unchecked, 0
         options = tuple(
-            (name, settled(x)) if type(x) in (Argument, tuple) else (name, x) for name, x in options
+            (name, pinned(x)) if type(x) in (NumberProxy, tuple) else (name, x)
+            for name, x in options
         )
-        return super().apply(meaning, list(map(self._operand, operands)), options)
+        return super().apply(rule, list(map(self._operand, operands)), options)
 
-    def value_of(
-        self, call: TypedCall, sources: Sequence[Any], arrays: Sequence[Any], shape: Any
-    ) -> Value:
-        value = super().value_of(call, sources, arrays, shape)
+    def _deferred(
+        self, call: TypedCall, sources: Sequence[Any], arrays: Sequence[Any], extent: Extent
+    ) -> Lazy:
+        value = super()._deferred(call, sources, arrays, extent)
         with contextlib.suppress(ValidationError):  # open sizes need not all be alike
             samples = zip(*map(self._sized, arrays), strict=True)
-            self._sample_shapes[value] = [call.shape_and_size(each)[0] for each in samples]
+            self._sample_shapes[value] = [call.extent(each).shape for each in samples]
         return value
 
-    def compute(self, roots: Sequence[Value], outs: Sequence[Any] = ()) -> None:
+    def compute(self, roots: Sequence[Lazy], outs: Sequence[Any] = ()) -> None:
         for root in roots:
-            stage = self.stage_for(Graph(pending_under([root]), [root]))
-            root.settle_as(
+            stage = self.fed_chain(Graph(pending_under([root]), [root]))
+            root.set_array(
                 self._noted(stage, [k for k, _ in stage.feeds], TensorInfo(root.shape, root.dtype))
             )
             self.array_calls.append(len(stage.chain.steps))
 
-    def real(self, x: Any, why: str = "") -> Any:
-        if type(x) is StandIn:
+    def materialize(self, x: Any, why: str = "") -> Any:
+        if type(x) is Proxy:
             self.refuse(why or "a use of an array's values")
         return x
 
-    def known(self, x: Any) -> Any:
+    def concrete(self, x: Any) -> Any:
         return x
 
-    packed = spent = each = turns = entering = known
+    packed = unpackable = writable = concrete
 
-    def owner(self, x: Any, name: str, is_called: bool = False) -> Any:
+    def concrete_index(self, index: Any) -> Any:
+        return index
+
+    def owner(self, x: Any, name: str) -> Any:
         return x
 
-    def settle(self) -> None:
+    receiver = owner
+
+    def iterations(self, x: Any, guards: int, unpacks: bool, owner: int = 0) -> Iterator[Any]:
+        return cast(Iterator[Any], iter(x))
+
+    def flush(self) -> None:
         """Nothing that a later run reads can change now."""
 
-    def may_change(self, number: Any) -> bool:
-        return repr(number) in self.exponents
+    limit_memory = flush
 
-    def with_exponent(self, result: Any, exponent: Any) -> Any:
-        """A power, of which NumPy refuses a negative one of integers."""
-        if type(exponent) is Argument and result is not NotImplemented:
+    def power(self, function: Callable[..., Any], base: Any, exponent: Any) -> Any:
+        """An exponent that is one of the kernel's numbers is data, whatever it is now."""
+        is_short = type(exponent) in (int, float) and exponent in promotion.SHORT_POWERS
+        if is_short and repr(exponent) not in self.exponents:
+            return self.apply(*table.power(function, base, exponent))
+        result = self.apply(_POWERS[function], [base, exponent])
+        if type(exponent) is NumberProxy and result is not NotImplemented:
             self.exponents.append(repr(exponent.value))
             if result.dtype.kind == "i" and type(exponent.value) in NUMBERS:
-                settled(exponent.noting(_sign_of, exponent))
+                pinned(exponent.noting(_sign_of, exponent))  # NumPy refuses a negative one
         return result
 
-    def outside(self, function: Callable[..., Any], *operands: Any) -> Any:
-        return self._outside(function, operands, {})()
-
-    def call(self, function: Any, /, *args: Any, **keywords: Any) -> Callable[[], Any]:
-        self._declined = ""
-        if type(function) is not Method:
-            return super().call(function, *args, **keywords)
-        if (result := self._as_a_step(function, args, keywords)) is not NotImplemented:
-            return [result].pop
-        return self._outside(getattr(np.ndarray, function.name), (function.owner, *args), keywords)
-
-    def store(self, value: Any, x: Any, index: Any) -> None:
-        if type(x) is StandIn and self._store_as_a_step(value, x, index, False) is NotImplemented:
-            self._replay(operator.setitem, (self.target(x), index, value), {})
-        elif type(x) is not StandIn:
-            if type(x) is np.ndarray and _has_a_stand_in([value, index]):
+    def store(self, box: list[Any], x: Any, index: Any) -> None:
+        value = box.pop()
+        if type(x) is not Proxy:
+            if type(x) is np.ndarray and _has_a_proxy([value, index]):
                 self.refuse(
                     "a write to a real array", "make it with np.zeros_like or np.empty_like"
                 )
             x[index] = value
+        elif not (
+            selections.is_a_mask_for(x, index) and self._stored_under_a_mask(value, x, index)
+        ):
+            self._replay(operator.setitem, (self.target(x), index, value), {})
 
     def update(self, name: str, x: Any, y: Any) -> Any:
-        if type(x) is not StandIn and type(y) is not StandIn:
+        if type(x) is not Proxy and type(y) is not Proxy:
             return getattr(operator, f"__i{name}__")(x, y)
         result = self.operate(name, (x, y))
         if not isinstance(x, np.ndarray):
@@ -252,57 +252,58 @@ class Recorder(Guards):
         return x
 
     def target(self, x: Any) -> Any:
-        if type(x) is not StandIn:
+        if type(x) is not Proxy:
             self.refuse("a write to a real array", "write y = y + x in place of y += x or out=y")
-        if self._on_the_tape(x).position in self._borrowed:
+        if self._in_the_prologue(x).position in self._borrowed:
             self.refuse("a change to an argument", "write x = x + y in place of x += y")
-        self.compute_all(self._alive())
+        self.compute_all(self.live_values())
         return x
 
-    def write(self, target: Any, source: Any, is_spent: bool = False) -> None:
-        self._replay(operator.setitem, (target, ..., source), {})
+    def write(self, target: Any, value: Lazy) -> None:
+        self._replay(operator.setitem, (target, ..., Proxy(self, value)), {})
 
     def _outside(
-        self, function: Any, args: Sequence[Any], keywords: dict[str, Any]
+        self, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]
     ) -> Callable[[], Any]:
-        name, module = (
-            getattr(function, "__name__", ""),
-            getattr(function, "__module__", None) or "numpy",
-        )
+        if type(function) is Method:
+            function, args = getattr(np.ndarray, function.name), (function.owner, *args)
+        name = getattr(function, "__name__", "")
+        module = getattr(function, "__module__", None) or "numpy"
         is_ours = (
             module.startswith(("numpy", "_operator"))
             or isinstance(function, np.ufunc)
             or hasattr(function, "definition")
         )
-        if not (is_ours and _has_a_stand_in([*args, *keywords.values()])):
+        if not (is_ours and _has_a_proxy([*args, *keywords.values()])):
             return functools.partial(function, *args, **keywords)
         if isinstance(function, Fused) and function.lifecycle_keywords.isdisjoint(keywords):
             return functools.partial(function.__wrapped__, *args, **keywords)  # type: ignore[attr-defined]
-        if name == "getitem" and type(args[0]) not in (np.ndarray, StandIn):
+        if name == "getitem" and type(args[0]) not in (np.ndarray, Proxy):
             return functools.partial(function, *args)
         has_a_mask = any(
-            getattr(x, "dtype", None) == np.bool_ for x in _flat(args[1:]) if type(x) is StandIn
+            getattr(x, "dtype", None) == np.bool_ for x in _flat(args[1:]) if type(x) is Proxy
         )
         if name in _REPLAYED and "out" not in keywords and not (name == "getitem" and has_a_mask):
-            return [self._replay(function, args, keywords)].pop
-        if self._declined:
-            self.refusal = self.refusal or TracingError(self._declined + Line.current().quoted())
+            result = self._replay(function, args, keywords)
+            return lambda: result
+        if self.why_declined:
+            self.refusal = self.refusal or TracingError(self.why_declined + Line.current().quoted())
         return self.refuse(f"{name} with these arguments")
 
-    def _replay(self, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    def _replay(self, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         """Note a call for NumPy to make at each run. Samples show what it will give."""
-        operands: list[Argument] = []
-        stand_ins: list[StandIn] = []
+        operands: list[NumberProxy] = []
+        proxies: list[Proxy] = []
 
         def outlined(x: Any) -> Any:
             if type(x) in (list, tuple):
                 return type(x)(map(outlined, x))
             if type(x) is slice:
-                return slice(*map(settled, (x.start, x.stop, x.step)))
-            if type(x) is not StandIn:
-                return x.copy() if type(x) is np.ndarray else settled(x)
-            operands.append(self._on_the_tape(x))
-            stand_ins.append(x)
+                return slice(*map(pinned, (x.start, x.stop, x.step)))
+            if type(x) is not Proxy:
+                return x.copy() if type(x) is np.ndarray else pinned(x)
+            operands.append(self._in_the_prologue(x))
+            proxies.append(x)
             return _Hole(len(operands) - 1)
 
         call = functools.partial(
@@ -312,9 +313,7 @@ class Recorder(Guards):
             {k: outlined(x) for k, x in keywords.items()},
         )
         self.array_calls.append(function)
-        samples = [
-            [np.zeros(self._sized(x.value)[k], x.dtype) for x in stand_ins] for k in range(2)
-        ]
+        samples = [[np.zeros(self._sized(x.value)[k], x.dtype) for x in proxies] for k in range(2)]
         first, second = (call(*arrays) for arrays in samples)
         if first is None:
             return self._noted(call, [x.position for x in operands], None)
@@ -328,16 +327,16 @@ class Recorder(Guards):
         ):
             self._borrowed.add(place.position)
         kind = first.dtype, None if isinstance(first, np.generic) else first.ndim
-        value = Value.at_hand(place, tuple(shape), first.dtype, kind)
+        value = Lazy.at_hand(place, tuple(shape), first.dtype, kind)
         self._sample_shapes[value] = [first.shape, second.shape]
-        return StandIn(self, value)
+        return Proxy(self, value)
 
-    def _sized(self, value: Value) -> list[Any]:
+    def _sized(self, value: Lazy) -> list[Any]:
         """Its shape in each of the two samples."""
         usual = [tuple(n if size is None else size for size in value.shape) for n in _SAMPLE_SIZES]
         return self._sample_shapes.get(value, usual)
 
-    def _on_the_tape(self, x: StandIn) -> Argument:
+    def _in_the_prologue(self, x: Proxy) -> NumberProxy:
         if x.base is not None:  # a view must share its base's memory from now on
             order = (
                 dict(x.value.call.options)["order"]
@@ -346,43 +345,44 @@ class Recorder(Guards):
             )
             x.value, x.base = self._replay(rearranged, (x.base, tuple(order)), {}).value, None
         self.compute_all([x.value])
-        return cast(Argument, x.value.array)
+        return cast(NumberProxy, x.value.array)
 
     def _noted(
         self, function: Callable[..., Any], positions: list[Any], info: TensorInfo | None
-    ) -> Argument:
-        self.tape.calls.append((function, positions))
-        return Argument(self.tape, self.tape.count + len(self.tape.calls) - 1, info)
+    ) -> NumberProxy:
+        self.prologue.calls.append((function, positions))
+        return NumberProxy(self.prologue, self.prologue.count + len(self.prologue.calls) - 1, info)
 
     def _operand(self, x: Any) -> Any:
         """An array that is not an input is copied, since the function may yet change it."""
         if (
-            type(x) is StandIn
+            type(x) is Proxy
             and x.base is not None
             and x.base.value.array is not None
             and self.array_calls
         ):
-            self._on_the_tape(x)
-        if type(x) is Argument and type(x.value) not in NUMBERS:
+            self._in_the_prologue(x)
+        if type(x) is NumberProxy and type(x.value) not in NUMBERS:
             sample = np.array(x.value)
-            return Value.at_hand(x, sample.shape, sample.dtype)
-        if type(x) in (StandIn, Value, Argument, *NUMBERS) or x is None:
+            return Lazy.at_hand(x, sample.shape, sample.dtype)
+        if type(x) in (Proxy, Lazy, NumberProxy, *NUMBERS) or x is None:
             return x
-        array = read(settled(x))
+        array = read(pinned(x))
         value = self._captured.get(id(x))
         if value is None or frozen(value.array) != frozen(array):
-            value = self._captured[id(x)] = Value.at_hand(array.copy(), array.shape, array.dtype)
+            value = self._captured[id(x)] = Lazy.at_hand(array.copy(), array.shape, array.dtype)
         return value
 
     def _kind_of_a_number(self, x: Any) -> Any:
-        return kind_of(x.value if type(x) is Argument else x)
+        return kind_of(x.value if type(x) is NumberProxy else x)
 
-    def _decline(self, why: str) -> Any:
-        self._declined = why
+    def _is_for_a_recipe(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+        return _has_a_proxy([*args, *keywords.values()])
+
+    def _declined_with(self, error: TypeError) -> Any:
+        if self.refusal is not None:
+            raise error
         return NotImplemented
-
-    def _has_refused(self) -> bool:
-        return self.refusal is not None
 
 
 def read(value: Any) -> Array:
@@ -413,12 +413,8 @@ def _flat(values: Sequence[Any]) -> list[Any]:
     return [y for x in values for y in (_flat(x) if type(x) in (list, tuple) else [x])]
 
 
-def _has_a_stand_in(values: Sequence[Any]) -> bool:
-    return StandIn in map(type, _flat(values))
-
-
-def _unchecked(function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args)
+def _has_a_proxy(values: Sequence[Any]) -> bool:
+    return Proxy in map(type, _flat(values))
 
 
 def _sign_of(exponent: Any) -> str:

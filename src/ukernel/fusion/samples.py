@@ -1,4 +1,4 @@
-"""Sample chains, through which the rows that serve every fused operator are tested."""
+"""Sample chains, through which the implementations that serve every fused operator are tested."""
 
 from typing import Any
 
@@ -40,9 +40,9 @@ _SAMPLES: dict[Operator[..., Any], list[Case]] = {
 }
 
 
-def sample_for(row: Implementation) -> tuple[Operator[..., Any], list[Case]]:
-    """The first sample chain that the row takes on some machine, and its cases."""
-    conditions = [part for part in row.conditions if not part.reads & (HOST | ARRAYS)]
+def sample_for(implementation: Implementation) -> tuple[Operator[..., Any], list[Case]]:
+    """The first sample chain that an implementation takes on some machine, and its cases."""
+    conditions = [part for part in implementation.conditions if not part.reads & (HOST | ARRAYS)]
     for chain, cases in _SAMPLES.items():
         problems = (chain.problem(*case.inputs, **case.keywords) for case in cases)
         if any(all(part(problem) for part in conditions) for problem in problems):

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from ukernel.core.dtypes import FLOATS
-from ukernel.core.errors import ValidationError, summary
+from ukernel.core.errors import ValidationError, is_an_interruption, summary
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion.arguments import Argument, Tape
+from ukernel.fusion.arguments import NumberProxy, Prologue
+from ukernel.fusion.arrays.callees import callee_of
 from ukernel.fusion.arrays.values import Graph, pending_under
 from ukernel.fusion.errors import Line, TracingError
 from ukernel.fusion.graph.chain import Chain
 from ukernel.fusion.graph.nodes import NUMBERS
 from ukernel.fusion.recorder import Feed, Recorder, read
-from ukernel.fusion.source.copies import guarded_copy
+from ukernel.fusion.source.copies import copies_of
 from ukernel.interop.numbers import Numbers
 from ukernel.runtime import checks
 from ukernel.runtime.kernel import Kernel
@@ -28,16 +29,16 @@ from ukernel.runtime.oneshot import frozen
 class Snapshot:
     """`arguments` describe the function's inputs, and `fed` the chain's.
 
-    Each of the `feeds` is a position on the `tape`, and the function that makes data of that value.
+    Each of the `feeds` is a position in the `prologue`, and what makes data of that value.
     Where `numbers_are_plain`, a kernel would itself read each as NumPy does. Unless it
-    `is_one_chain`, the tape has views, joins or earlier kernels too.
+    `is_one_chain`, the prologue has views, joins or earlier kernels too.
     """
 
     chain: Chain
     scalars: bool
     arguments: tuple[TensorInfo, ...]
     fed: tuple[TensorInfo, ...]
-    tape: Tape
+    prologue: Prologue
     feeds: tuple[Feed, ...]
     numbers_are_plain: bool
     is_one_chain: bool
@@ -47,7 +48,12 @@ class Snapshot:
         """Whether the chain's inputs are simply the arguments."""
         positions = [position for position, _ in self.feeds]
         is_in_order = positions == list(range(len(self.arguments)))
-        return is_in_order and self.numbers_are_plain and self.is_one_chain and not self.tape.guards
+        return (
+            is_in_order
+            and self.numbers_are_plain
+            and self.is_one_chain
+            and not self.prologue.guards
+        )
 
     def outputs(self, *arguments: TensorInfo, **params: Any) -> tuple[TensorInfo, ...]:
         """The function's `infer`, for arrays of other sizes."""
@@ -62,29 +68,31 @@ def snapshot(
 ) -> Snapshot:
     """Trace a function on arrays or their descriptions, numbers and lists."""
     is_data = [type(x) in NUMBERS or Numbers.of(x) is not None for x in values]
-    recorder, graph = Recorder(name, Tape(len(values)), function), None
+    recorder, graph = Recorder(name, Prologue(len(values)), function), None
     try:
         graph = _traced(function, recorder, values, params, is_data)
-    except Exception:
-        if not any(is_data):
+    except Exception as error:
+        if not any(is_data) or is_an_interruption(error):
             raise
-    tape = recorder.tape
-    if any(is_data):  # stand-ins for numbers can be told from them, so the real ones have a say
-        plain = Recorder(name, Tape(len(values)), function, recorder.exponents)
+    prologue = recorder.prologue
+    if any(is_data):  # proxies for numbers can be told from them, so the real ones have a say
+        plain = Recorder(name, Prologue(len(values)), function, recorder.exponents)
         expected = _traced(function, plain, values, params, [False] * len(values))
         if graph is None or recorder.outline(graph) != plain.outline(expected):
-            recorder, graph, tape = plain, expected, plain.tape
-            tape.guards += [(k, values[k], Line("", 0)) for k in range(len(values)) if is_data[k]]
+            recorder, graph, prologue = plain, expected, plain.prologue
+            prologue.guards += [
+                (k, values[k], Line("", 0)) for k in range(len(values)) if is_data[k]
+            ]
     assert graph is not None
     return _frozen(recorder, graph, values)
 
 
 def activation_key(function: Callable[..., Any]) -> object:
     """What is equal only while a function would do the same to one float32 array."""
-    recorder = Recorder("", Tape(1), function)
+    recorder = Recorder("", Prologue(1), function)
     graph = _traced(function, recorder, [TensorInfo([None], "float32")], {}, [False])
     return graph.key, frozen(
-        [x for x in (*graph.numbers, *graph.arrays) if type(x) is not Argument]
+        [x for x in (*graph.numbers, *graph.arrays) if type(x) is not NumberProxy]
     )
 
 
@@ -95,9 +103,11 @@ def _traced(
     params: Mapping[str, Any],
     may_change: Sequence[bool],
 ) -> Graph:
-    def stand_in(position: int, value: Any) -> Any:
+    def proxy(position: int, value: Any) -> Any:
         if type(value) in NUMBERS or Numbers.of(value) is not None:
-            return Argument(recorder.tape, position, value) if may_change[position] else value
+            return (
+                NumberProxy(recorder.prologue, position, value) if may_change[position] else value
+            )
         if isinstance(value, str):
             why = "make that argument keyword-only, or give it a default"
             raise TracingError(f"cannot configure with {value!r} as an input: {why}")
@@ -105,13 +115,17 @@ def _traced(
             position, checks.described(value if isinstance(value, TensorInfo) else read(value))
         )
 
-    given, twin = list(itertools.starmap(stand_in, enumerate(values))), guarded_copy(function)
+    callee = callee_of(function)
+    args = (*callee.args, *itertools.starmap(proxy, enumerate(values)))
+    keywords, copies = {**callee.keywords, **params}, copies_of(callee.function)
+    guarded = (
+        copies if isinstance(copies, str) else copies.guarded(callee.function, keywords.values())
+    )
     try:
-        returned = (
-            function(*given, **params)
-            if type(twin) is str
-            else twin(*given, **params, _uk_=recorder)
-        )
+        if isinstance(guarded, str):
+            returned = callee.function(*args, **keywords)
+        else:
+            returned = guarded(*args, **keywords, _uk_=recorder)
     except (TypeError, ValueError, ArithmeticError, IndexError) as error:
         if isinstance(error, ValidationError):
             raise
@@ -121,7 +135,9 @@ def _traced(
         if recorder.refusal is not None:  # which the function's own `except` may have caught
             raise recorder.refusal
     items = (
-        returned if type(returned) is not Argument and isinstance(returned, tuple) else [returned]
+        returned
+        if type(returned) is not NumberProxy and isinstance(returned, tuple)
+        else [returned]
     )
     if not items or not all(isinstance(x, np.ndarray | np.generic) for x in items):
         raise TracingError(f"a kernel returns an array or a tuple of arrays; given {returned!r}")
@@ -130,7 +146,7 @@ def _traced(
 
 
 def _frozen(recorder: Recorder, graph: Graph, values: Sequence[Any]) -> Snapshot:
-    tape, last = recorder.tape, recorder.stage_for(graph)
+    prologue, last = recorder.prologue, recorder.fed_chain(graph)
     known = (
         dict(zip((k for k, _ in reversed(last.feeds)), reversed(last.fed), strict=True))
         | recorder.inputs
@@ -145,7 +161,7 @@ def _frozen(recorder: Recorder, graph: Graph, values: Sequence[Any]) -> Snapshot
             for k, x in enumerate(values)
         ),
         fed=last.fed,
-        tape=tape,
+        prologue=prologue,
         feeds=last.feeds,
         numbers_are_plain=last.numbers_are_plain,
         is_one_chain=not recorder.array_calls,
@@ -153,16 +169,16 @@ def _frozen(recorder: Recorder, graph: Graph, values: Sequence[Any]) -> Snapshot
 
 
 def _check_the_unused(recorder: Recorder, values: Sequence[Any]) -> None:
-    """A bool that seems unused may have been tested by `is`, which no stand-in can see."""
-    tape = recorder.tape
+    """A bool that seems unused may have been tested by `is`, which no proxy can see."""
+    prologue = recorder.prologue
     used = recorder.fed_positions | {
-        k for _, operands in tape.calls for k in operands if type(k) is int
+        k for _, operands in prologue.calls for k in operands if type(k) is int
     }
     for position, value in enumerate(values):
         if type(value) is bool and position not in used:
-            tape.guards.append((position, value, Line("", 0)))
+            prologue.guards.append((position, value, Line("", 0)))
         if position in recorder.inputs and position not in recorder.fed_positions:
-            tape.calls.append(
+            prologue.calls.append(
                 (_require_like, [position, (position,), (recorder.inputs[position],)])
             )
 
@@ -175,8 +191,10 @@ def _require_like(value: Any, position: int, info: TensorInfo) -> None:
 class Feeding:
     """Takes the place of a kernel's `Execution`, to compute its inputs from the arguments."""
 
-    def __init__(self, kernel: Kernel, tape: Tape, feeds: Sequence[Feed]) -> None:
-        self._kernel, self._tape, self._feeds = kernel, tape, feeds
+    is_native = False
+
+    def __init__(self, kernel: Kernel, prologue: Prologue, feeds: Sequence[Feed]) -> None:
+        self._kernel, self._tape, self._feeds = kernel, prologue, feeds
         self.assembly = kernel.execution.assembly
 
     def entry(self) -> Callable[..., Any]:
@@ -205,7 +223,7 @@ class FedKernel(Kernel):
         return fed_kernel, self.execution.__reduce__()[1]
 
 
-def fed_kernel(kernel: Kernel, tape: Tape, feeds: Sequence[Feed]) -> Kernel:
+def fed_kernel(kernel: Kernel, prologue: Prologue, feeds: Sequence[Feed]) -> Kernel:
     """`kernel`, with its inputs computed from the arguments."""
-    feeding: Any = Feeding(kernel, tape, feeds)
+    feeding: Any = Feeding(kernel, prologue, feeds)
     return FedKernel(kernel.name, kernel.backend, kernel.problem, feeding)

@@ -1,4 +1,4 @@
-"""Rows for every fused function: the steps' own vector bodies, joined into one loop."""
+"""Implementations of every fused function: the steps' own vector bodies, joined into one loop."""
 
 from collections.abc import Callable
 from typing import Any

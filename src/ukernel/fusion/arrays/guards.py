@@ -1,485 +1,398 @@
 """What a guarded function calls in place of each operator, call, read and store.
 
-One rule keeps it right: a stand-in never reaches code that we do not know, and nothing is pending
+One rule keeps it right: a proxy never reaches code that we do not know, and nothing is pending
 while such code runs.
 """
 
 import functools
 import operator
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ukernel.fusion.arrays import decompositions, harmless, numpy_calls, operator_calls, views
+from ukernel.fusion.arrays import (
+    callees,
+    costs,
+    decompositions,
+    harmless,
+    numpy_calls,
+    operator_calls,
+    selections,
+    views,
+)
+from ukernel.fusion.arrays.control import ControlGuards
+from ukernel.fusion.arrays.materializing import Observer
 from ukernel.fusion.arrays.programs import Programs
 from ukernel.fusion.arrays.proxies import (
-    BINARY,
-    COMPARISONS,
+    ARRAY_CLASSES,
     PROPERTIES,
-    UNARY,
+    PROXY_CLASSES,
     Method,
     Pack,
-    StandIn,
-    python_operator,
+    Proxy,
+    unwrapped,
 )
-from ukernel.fusion.arrays.trace import MOST_PENDING, Trace
-from ukernel.fusion.arrays.values import Value
-from ukernel.fusion.graph.bodies import body_of
-from ukernel.fusion.graph.calls import KNOWN
+from ukernel.fusion.arrays.trace import MAX_LOAD
+from ukernel.fusion.arrays.values import Lazy
+from ukernel.fusion.errors import advice_on
+from ukernel.fusion.graph import table
 from ukernel.fusion.graph.nodes import NUMBERS
 from ukernel.fusion.lowering.operators import Fused
-from ukernel.fusion.source import copies as source
+from ukernel.fusion.source.copies import copies_of
 from ukernel.runtime.operator import Operator
 
-_ndarray, _partial, _PLAIN = np.ndarray, functools.partial, harmless.CLASSES
-_UFUNCS = {**BINARY, **COMPARISONS, **UNARY}
-_OPERATORS = {name: python_operator(name) for name in (*_UFUNCS, *(f"i{x}" for x in BINARY))}
-_INEXACT = ("pow", "matmul")
-_STAND_INS = frozenset({StandIn, Pack})
-_ARRAYS = frozenset({_ndarray, StandIn})
-_BASIC = frozenset({int, slice, type(None), type(...), np.int64, np.int32})
-_ITERATORS = (zip, enumerate, reversed)
-_WIDE_FLOATS = frozenset({np.float32, np.float64})
-_IN_C = frozenset({types.BuiltinFunctionType, np.ufunc, type(np.sum)})
-_CALLABLE = _IN_C | {types.FunctionType, types.MethodType}
-_NOTHING = object()
-_A_TURNS_WORTH = MOST_PENDING // 3
+_UFUNCS = table.BINARY | table.COMPARISONS | table.UNARY
+_OPERATORS = {x: table.python_operator(x) for x in (*_UFUNCS, *(f"i{x}" for x in table.BINARY))}
+_BASIC_INDICES = frozenset({int, slice, type(None), type(...), np.int64, np.int32})
+_RECIPES_TAKE = harmless.CLASSES | PROXY_CLASSES
+_MAX_DEPTH = 12  # of guarded calls. Each takes more of the stack than a plain one does.
+_ndarray = np.ndarray
 
 
-class Guards(Trace):
-    """A trace, as the code that `rewriting` makes sees it."""
+class Guards(ControlGuards):
+    """A tracer, as the code that `source/rewriting.py` makes sees it.
 
-    __slots__ = ("_iterator", "home")
+    `fused` is the function that is being called, and `home` the globals of its module.
+    """
 
-    def __init__(self, programs: Programs, least: int, pin: str | None, home: Any) -> None:
-        Trace.__init__(self, programs, least, pin)
-        self.home, self._iterator = home, None
+    __slots__ = ("depth", "fused", "home")
 
-    def known(self, x: Any) -> Any:
-        """x for Python to do with as it will: to test, format, or keep in a container."""
-        kind = type(x)
-        if kind in _STAND_INS:
-            return self.real(x, "Python needs the values")
-        if kind not in _PLAIN:
-            self.settle()
+    def __init__(
+        self,
+        programs: Programs,
+        fused: object = None,
+        home: object = None,
+        pin: str | None = None,
+        observer: Observer | None = None,
+    ) -> None:
+        super().__init__(programs, pin, observer)
+        self.fused: Any = fused
+        self.home, self.depth = home, 0
+
+    def writable(self, x: Any) -> Any:
+        """x, to be changed in some way that is not a step."""
+        self.note_exit("a store that is not a step", "make it after the last step")
+        self.flush()
+        return self.materialize(x)
+
+    def concrete_index(self, index: Any) -> Any:
+        """A subscript's index, for a store or a deletion that is not a step."""
+        return self.concrete(self.packed(index) if type(index) is tuple else index)
+
+    def owner(self, x: Any, name: str) -> Any:
+        """x, for an attribute to be read from."""
+        x = unwrapped(x)
+        kind: Any = type(x)
+        if kind is Proxy:
+            return x if name in PROPERTIES else self.materialize(x, f"reading .{name}")
+        if kind is Pack:
+            return self.materialize(x, "Python needs the values")
+        if self.pending and not (
+            kind in harmless.CLASSES or harmless.is_a_plain_attribute(kind, name)
+        ):
+            self.note_exit(f"reading .{name} may run any code", "read it before the first step")
+            self.flush()
         return x
 
-    def opened(self, x: Any) -> Any:
-        """x, to be written to in some way that is not a step."""
-        if self.pending:
-            self.leave("a store that is not a step")
-        self.settle()
-        return self.known(x)
-
-    def spent(self, x: Any) -> Any:
-        """What a variable keeps after its last use. Nothing need be computed for its sake."""
-        return None if type(x) in _STAND_INS else x
-
-    def packed(self, x: Any) -> Any:
-        """A tuple, list or dict that has just been made."""
-        inside = x.values() if type(x) is dict else x
-        return x if _STAND_INS.isdisjoint(map(type, inside)) else Pack(x)
-
-    def each(self, x: Any) -> Any:
-        """x, to be unpacked."""
-        return x if type(x) in _STAND_INS or x is self._iterator else self.known(x)
-
-    def turns(self, x: Any) -> Any:
-        """x, for a loop. An iterator that we do not know runs before each turn."""
-        is_known = type(x) in _STAND_INS or type(x) in _PLAIN or x is self._iterator
-        return x if is_known else self._settling_before_each(x)
-
-    def turn(self) -> None:
-        """A loop's graph is best cut between turns, so that the next ones find the same kernel."""
-        if self.load > _A_TURNS_WORTH:
-            self.settle()
-
-    def entering(self, x: Any) -> Any:
-        """Before a `with`, and again at its end."""
-        self._run = None
-        return self.known(x)
-
-    def owner(self, x: Any, name: str, is_called: bool = False) -> Any:
-        """x, for an attribute to be read from."""
-        kind: Any = type(x)
-        if kind is StandIn and type(x.source()) is Value:
-            if name in (numpy_calls.METHODS if is_called else PROPERTIES):
-                return x
-        elif kind in _PLAIN or (
-            kind not in _STAND_INS and harmless.is_a_plain_attribute(kind, name)
-        ):
+    def receiver(self, x: Any, name: str) -> Any:
+        """x, for a method to be called on."""
+        x = unwrapped(x)
+        if type(x) is not Proxy:
+            return self.owner(x, name)
+        if numpy_calls.has_steps(name):
             return x
-        return self.known(x)
+        self.note_exit(f".{name} is not a step", advice_on(name))
+        return self.materialize(x)
 
     def item(self, x: Any, index: Any) -> Any:
         """`x[index]`."""
-        if type(x) is StandIn and x.plain is not None:
-            x = x.plain
-        kind, how = type(x), type(index)
-        is_basic = how in _BASIC or (how is tuple and _BASIC.issuperset(map(type, index)))
-        if is_basic and (kind is _ndarray or kind is tuple or kind is list):
-            return x[index]
-        result = NotImplemented
-        if kind is StandIn and is_basic and type(x.source()) is Value:
-            result = views.indexed(self, x, index if how is tuple else (index,))
-        elif kind in _ARRAYS and not is_basic:
-            result = decompositions.gather(self, x, index if how is tuple else [index])
-        elif kind is Pack and is_basic:
-            return self.packed(x.items[index]) if how is slice else x.items[index]
+        x, items, is_basic = unwrapped(x), *_parts_of(index)
+        kind, result = type(x), NotImplemented
+        if is_basic and kind in (_ndarray, tuple, list):
+            return x[items if type(index) is tuple else items[0]]
+        if kind is Pack and type(index) in (int, str, slice):
+            return self.packed(x.items[index]) if type(index) is slice else x.items[index]
+        if kind is Proxy and is_basic:
+            result = views.indexed(self, x, items)
+        elif kind in ARRAY_CLASSES and len(items) == 1 and selections.is_a_mask_for(x, *items):
+            result = selections.selected(self, x, *items)
+        elif kind in ARRAY_CLASSES:
+            result = decompositions.gather(self, x, items)
         if result is not NotImplemented:
             return result
-        if kind in _ARRAYS and not is_basic:
-            self.leave("indexing that is not a step")
-        return self.outside(operator.getitem, x, self.packed(index) if how is tuple else index)
+        index = self.packed(index) if type(index) is tuple else index
+        return self._outside(operator.getitem, (x, index), {})()
 
-    def store(self, value: Any, x: Any, index: Any) -> None:
-        """`x[index] = value`."""
-        if type(x) is StandIn and x.plain is not None:
-            x = x.plain
-        kind, how = type(x), type(index)
-        is_basic = how in _BASIC or (how is tuple and _BASIC.issuperset(map(type, index)))
-        if kind is _ndarray and is_basic and not self.pending and type(value) not in _STAND_INS:
-            x[index] = value
-        elif (
-            kind not in _ARRAYS
-            or self._store_as_a_step(value, x, index, is_basic) is NotImplemented
-        ):
-            value, index = (
-                self.known(value),
-                self.known(self.packed(index) if how is tuple else index),
-            )
-            x = self.known(x)
-            if type(x) is _ndarray and self.pending:
-                self.before_writing(x)
-            x[index] = value
+    def store(self, box: list[Any], x: Any, index: Any) -> None:
+        """`x[index] = box[0]`. The box lets us see whether anything else holds the value."""
+        x = unwrapped(x)
+        if type(x) in ARRAY_CLASSES and self._stored_as_a_step(box, x, *_parts_of(index)):
+            return
+        value, index = self.concrete(box.pop()), self.concrete_index(index)
+        x = self.materialize(x)
+        if type(x) is _ndarray and not x.dtype.hasobject:
+            self.before_writing(x)
+        elif type(x) not in (list, dict):
+            self.writable(x)
+        x[index] = value
 
     def operate(self, name: str, operands: Sequence[Any]) -> Any:
         """One of Python's operators, by its name in `operator`."""
-        if name == "pow":
-            are_scalars = not any(getattr(x, "ndim", 0) for x in operands if type(x) in _ARRAYS)
-            is_a_step = not (are_scalars and self.has_data)  # NumPy's scalars have their own power
-            result = (
-                decompositions.power(self, operator.pow, *operands) if is_a_step else NotImplemented
-            )
-        elif name == "matmul":
-            result = decompositions.matmul(self, *operands)
-        else:
-            result = decompositions.ufunc_step(self, _UFUNCS[name], operands)
-        return self.outside(_OPERATORS[name], *operands) if result is NotImplemented else result
+        function, operands = _OPERATORS[name], self._prepared(operands)
+        result = self._as_steps(function, operands, {})
+        return self._outside(function, operands, {})() if result is NotImplemented else result
 
     def update(self, name: str, x: Any, y: Any) -> Any:
         """The same in place: what `x += y` leaves x as."""
-        kind = type(x)
-        if kind in NUMBERS and type(y) in NUMBERS:
-            return _OPERATORS[name](x, y)
-        if kind in NUMBERS or (kind is StandIn and x.value.is_scalar):
-            return getattr(self, name)(x, y)
-        is_simple = (
-            kind is _ndarray
-            and (type(y) is _ndarray or type(y) in NUMBERS)
-            and name not in _INEXACT
-        )
-        if (
-            kind in _ARRAYS
-            and not is_simple
-            and name != "matmul"
-            and type(y) in (*_ARRAYS, *NUMBERS)
-        ):
-            result = (
-                decompositions.power(self, operator.pow, x, y)
-                if name == "pow"
-                else decompositions.ufunc_step(self, _UFUNCS[name], [x, y])
-            )
+        if type(x) in NUMBERS and type(y) in NUMBERS:
+            return _OPERATORS[f"i{name}"](x, y)
+        x, y = operands = self._prepared((x, y))
+        is_a_number = type(x) in NUMBERS or (type(x) is Proxy and x.value.is_scalar)
+        if is_a_number and type(y) in ARRAY_CLASSES:
+            return self.operate(name, operands)
+        is_a_step = type(x) in ARRAY_CLASSES and not is_a_number and name != "matmul"
+        if is_a_step and not numpy_calls.is_done_in_place(self, _UFUNCS[name], operands):
+            result = self._as_steps(_OPERATORS[name], operands, {})
             if numpy_calls.into(self, x, result) is not NotImplemented:
                 return x
-        y, x = self.known(y), self.known(x)
-        if type(x) is not _ndarray:
-            return _OPERATORS[f"i{name}"](x, y)
-        if self.pending:
-            self.before_writing(x) if harmless.are_plain([x, y]) else self.settle()
-        return (self._run or self.runner())(_OPERATORS[f"i{name}"], x, y)
+            del result
+        y, x = self.concrete(y), self.concrete(x)
+        if type(x) is _ndarray:
+            self.before_writing(x)
+        return _OPERATORS[f"i{name}"](x, y)
 
-    def total(self, terms: Any, start: Any = 0) -> Any:
-        """`sum`, of terms that may be stand-ins."""
-        terms = iter(terms)
-        for term in terms:
-            if type(term) not in _ARRAYS and type(start) not in _ARRAYS:
-                # Python adds floats with more care than `+` does.
-                rest = [term, *terms]
-                if _ARRAYS.isdisjoint(map(type, rest)):
-                    return sum(map(self.known, rest), self.known(start))
-                return functools.reduce(self.add, rest, start)  # type: ignore[attr-defined]
-            start = self.add(start, term)  # type: ignore[attr-defined]
-        return start
+    def mapped(self, map_: Any, function: Any, items: Any) -> Any:
+        """`map(function, items)`, which is about to be unpacked."""
+        if map_ is not map or type(function) is not np.ufunc:
+            return self.call(map_, function, items)()
+        return self.packed(tuple(self.call(function, x)() for x in items))
 
     def call(self, function: Any, /, *args: Any, **keywords: Any) -> Callable[[], Any]:
         """The call, for the function to make itself, so that no frame of ours comes between."""
-        kind = type(function)
-        if kind is not types.FunctionType or id(function) in numpy_calls.FUNCTIONS:
-            result = self._as_a_step(function, args, keywords)
-            if result is not NotImplemented:
-                return [result].pop
-        if kind not in _IN_C and (helper := source.helper(function, args, keywords, self.home)):
-            return _partial(helper, *args, _uk_=self, **keywords)
-        has_stand_ins = not _STAND_INS.isdisjoint(map(type, (*args, *keywords.values())))
-        if kind in _CALLABLE and not (self.pending or has_stand_ins) and self.exits is None:
-            self._run = None
-            return _partial(function, *args, **keywords)
-        if type(function) is Method:
-            function = getattr(
-                self.real(function.owner, f".{function.name} is not a step here"), function.name
-            )
-        return self._outside(function, args, keywords)
+        args = self._prepared(args)
+        if keywords:
+            keywords = dict(zip(keywords, map(unwrapped, keywords.values()), strict=True))
+        if type(function) is Method and type(array := unwrapped(function.owner)) is not Proxy:
+            function = getattr(array, function.name)
+        result = self._as_steps(function, args, keywords)
+        if result is not NotImplemented:
+            return lambda: result
+        return self._entered(function, args, keywords) or self._outside(function, args, keywords)
 
-    def call_on(self, function: Any, a: Any, b: Any = _NOTHING) -> Any:
-        """The result of `call` with one argument or two, for a function of Python's or NumPy's.
+    def unguarded(self, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """The result of a call that code with no guards has made on a proxy."""
 
-        Loops over single elements are made of these.
-        """
-        if type(a) in NUMBERS:
-            if id(function) in harmless.FUNCTIONS:
-                if b is _NOTHING:
-                    return function(a)
-                if type(b) in NUMBERS:
-                    return function(a, b)
-            elif b is _NOTHING and type(function) is np.ufunc:
-                if _is_exact(function):
-                    return function(a)
-                if type(a) in _WIDE_FLOATS:
-                    return self._of_a_scalar(function, a)
-        return self.call(function, a)() if b is _NOTHING else self.call(function, a, b)()
+        def packed(x: Any) -> Any:
+            return self.packed(type(x)(map(packed, x))) if type(x) in (list, tuple) else x
 
-    def outside(self, function: Callable[..., Any], *operands: Any) -> Any:
-        """An operator or an index that Python and NumPy see to."""
-        if function is operator.matmul:
-            self.leave("a product, which NumPy does")
-        given = [self.known(x) for x in operands]
-        if self.pending and not harmless.are_plain(given):
-            self.settle()
-        return (
-            (self._run or self.runner())(function, *given)
-            if _PLAIN.issuperset(map(type, given))
-            else function(*given)
-        )
+        named = {name: packed(x) for name, x in keywords.items()}
+        return self.shown(self.call(function, *map(packed, args), **named)())
 
-    def unguarded(self, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        """The same as `call`, for a stand-in's own hooks."""
-        args = [self.packed(x) if type(x) in (list, tuple) else x for x in args]
-        keywords = {
-            k: self.packed(x) if type(x) in (list, tuple) else x for k, x in keywords.items()
-        }
-        return self.shown(self.call(function, *args, **keywords)())
+    def shown(self, result: Any) -> Any:
+        """A result as code with no guards must get it."""
+        return result
 
-    def _as_a_step(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        kind = type(function)
-        recipe: Any = numpy_calls.FUNCTIONS.get(id(function))
-        if kind is np.ufunc:
-            if len(args) == 1 and not keywords and self._is_numpys_anyway(function, args[0]):
-                return (self._run or self.runner())(function, *args)
-            recipe, args = numpy_calls.ufunc, (function, *args)
-        elif kind is Method:
-            recipe, args = numpy_calls.METHODS.get(function.name), (function.owner, *args)
-        elif kind is types.BuiltinMethodType and recipe is None:
-            owner, name = function.__self__, function.__name__
-            if type(owner) is _ndarray:
-                recipe, args = numpy_calls.METHODS.get(name), (owner, *args)
-            elif type(owner) is np.ufunc:
-                recipe, args = _UFUNC_METHODS.get(name), (owner, *args)
-            else:
-                recipe = _BUILT_INS.get(id(function))
+    def _prepared(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        """A call's operands, unwrapped. The graph is cut here, and never within a recipe."""
+        if self.load > MAX_LOAD:
+            self.flush()
+        return tuple(map(unwrapped, operands))
+
+    def _as_steps(self, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        kind, callee = type(function), function
+        recipe: Any = None
+        if kind is Method:
+            callee, args = function.name, (function.owner, *args)
+        elif kind is types.BuiltinMethodType and type(function.__self__) is _ndarray:
+            callee, args = function.__name__, (function.__self__, *args)
+        elif kind is types.BuiltinMethodType and type(function.__self__) is np.ufunc:
+            recipe = numpy_calls.UFUNC_METHODS.get(function.__name__)
+            args = (function.__self__, *args)
         elif issubclass(kind, Operator) and not issubclass(kind, Fused):
             recipe, args = operator_calls.step, (function, *args)
-        if recipe is None:
+        elif function is sum:
+            recipe = _sum
+        if kind is str or not (recipe or numpy_calls.has_steps(callee)):
             return NotImplemented
+        if recipe is not operator_calls.step and not self._is_for_a_recipe(args, keywords):
+            return NotImplemented
+        self.why_declined = ""
         try:
-            return recipe(self, *args, **keywords)
-        except (TypeError, AttributeError):
-            if self._has_refused():
-                raise
-            return NotImplemented
+            if recipe:
+                return recipe(self, *args, **keywords)
+            return numpy_calls.as_steps(self, callee, args, keywords)
+        except TypeError as error:
+            return self._declined_with(error)
 
-    def _of_a_scalar(self, function: np.ufunc, x: Any) -> Any:
-        """It gets the bits that it would in an array."""
-        key: Any = function, type(x)
-        run = self.programs.of_scalars.get(key)
-        if run is not None and self.least and (self._run or self.runner()) is not operator.call:
-            return run(x)[()]
-        if (
-            self.least
-            and (call := KNOWN.get((decompositions.meaning_of(function), (), (x.dtype, 0))))
-            in self.programs
+    def _declined_with(self, error: TypeError) -> Any:
+        return NotImplemented
+
+    def _is_for_a_recipe(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+        """Whether a call may have a large result, and its arguments run no code of their own."""
+        elements = 1  # arrays broadcast to no more than the product of their sizes
+        for x in args:
+            kind = type(x)
+            if kind is _ndarray:
+                elements *= x.size or 1
+            elif kind in PROXY_CLASSES or (kind in (list, tuple) and x and type(x[0]) is _ndarray):
+                elements *= self.threshold or 1
+            elif kind not in _RECIPES_TAKE:
+                return False
+        is_large = elements * 16 >= self.threshold
+        return is_large and _RECIPES_TAKE.issuperset(map(type, keywords.values()))
+
+    def _entered(
+        self, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> Callable[[], Any] | None:
+        """The call of a helper's guarded copy, if the tracer is to go on through it."""
+        if type(function) in (types.BuiltinFunctionType, np.ufunc, type, Method):
+            return None
+        callee = callees.callee_of(function)
+        helper, fused = callee.function, callee.fused
+        if type(helper) is not types.FunctionType or harmless.is_harmless(helper):
+            return None
+        if fused and (fused.own_implementations or fused.lifecycle_keywords & keywords.keys()):
+            return None
+        args, keywords = (*callee.args, *args), {**callee.keywords, **keywords}
+        given = (*args, *keywords.values())
+        if self._is_worth_entering(callee, given) and not isinstance(
+            copies := copies_of(helper), str
         ):
-            self.programs.of_scalars[key] = self.programs[call].operator
-        return self.call(function, x)()
+            guarded = copies.guarded(helper, given)
+            if not isinstance(guarded, str):
+                self.cost += costs.PER_HELPER
+                # Called by the original, another fused function would decide for itself.
+                self.has_numpys_bits &= fused in (None, self.fused)
+                return functools.partial(guarded, *args, _uk_=self, **keywords)
+        if fused is not None and fused is self.fused:  # a new trace at each level would be slow
+            return self._outside(fused.original(), args, keywords)
+        return None
 
-    def _has_refused(self) -> bool:
-        return False
-
-    def _is_numpys_anyway(self, function: np.ufunc, x: Any) -> bool:
-        is_small = type(x) is _ndarray and x.nbytes < self.least and not self.pending
-        return (is_small or type(x) in NUMBERS) and _is_exact(function)
+    def _is_worth_entering(self, callee: callees.BareCallable, given: Sequence[Any]) -> bool:
+        if self.depth >= _MAX_DEPTH and self.has_data:
+            return False
+        origin = callees.origin_of(callee.function.__code__.co_filename)
+        is_at_home = callee.function.__globals__ is self.home
+        if origin is callees.CodeOrigin.SYSTEM and not (callee.fused or is_at_home):
+            return False
+        if callees.has_a_large_array(given, self.threshold):
+            return True
+        # The program's own helpers may find large arrays elsewhere, or have loops to compile.
+        is_own = (origin is callees.CodeOrigin.PROGRAM or is_at_home) and not callee.fused
+        return is_own and self.balance() > -costs.CALL_ALLOWANCE
 
     def _outside(
-        self, function: Any, args: Sequence[Any], keywords: dict[str, Any]
+        self, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]
     ) -> Callable[[], Any]:
-        if self.exits is not None and (self.pending or not _ARRAYS.isdisjoint(map(type, args))):
-            self._note_the_call(function, args)
-        if self.pending and not _is_harmless(function):
-            self.settle()
-        if not _STAND_INS.isdisjoint(map(type, (function, *args, *keywords.values()))):
-            function, args, keywords = self.real(Pack([function, Pack(args), Pack(keywords)]))
-        owner = (
-            getattr(function, "__self__", None)
-            if type(function) is types.BuiltinMethodType
-            else None
-        )
-        is_an_iterator = type(function) is type and function in _ITERATORS
-        if self.pending or is_an_iterator:
-            given = (owner, *args) if type(owner) is _ndarray else tuple(args)
-            is_a_ufuncs_out = type(function) is np.ufunc and len(args) > function.nin
-            if is_a_ufuncs_out or harmless.may_write(function, given, keywords):
-                self.settle()
-            elif is_an_iterator:
-                self._iterator = function(*args, **keywords)
-                return [self._iterator].pop
-        elif id(function) not in harmless.FUNCTIONS:
-            self._run = None
-        return _partial(function, *args, **keywords) if callable(function) else lambda: function()
+        """A call that Python and NumPy make, on real arrays."""
+        if type(function) is Method:
+            self._note_the_call(function.name, True, [function.owner])
+            function = getattr(self.materialize(function.owner), function.name)
+        elif self.observer:
+            name = getattr(function, "__name__", type(function).__name__)
+            self._note_the_call(name, harmless.is_harmless(function), args)
+        if self.pending and not harmless.is_harmless(function):
+            self.flush()
+        if not PROXY_CLASSES.isdisjoint(map(type, (function, *args, *keywords.values()))):
+            everything = Pack([function, Pack(args), Pack(dict(keywords))])
+            function, args, keywords = self.materialize(everything)
+        if function is zip or function is enumerate or function is reversed:
+            if harmless.CLASSES.issuperset(map(type, args)):
+                self.known_iterator = iterator = function(*args, **keywords)
+                return lambda: iterator
+            self.flush()
+        elif self.pending and harmless.may_write(function, args, keywords):
+            self.flush()
+        elif self.pending and self._may_allocate(function, args):
+            self.limit_memory()
+        if not callable(function):
+            return lambda: function()
+        return functools.partial(function, *args, **keywords)
 
-    def _note_the_call(self, function: Any, args: Sequence[Any]) -> None:
-        name = getattr(function, "__name__", type(function).__name__)
-        if not _is_harmless(function):
-            self.leave(f"{name} is code that ukernel does not know")
-        elif any(type(x) in _STAND_INS for x in args) or (
-            self.least == 0 and _ndarray in map(type, args) and name not in ("len", "isinstance")
-        ):
-            self.leave(f"{name} is not a step, with these arguments")
+    def _may_allocate(self, function: Any, args: Sequence[Any]) -> bool:
+        """Whether a harmless call may make a large array."""
+        if any(type(x) is _ndarray for x in args):
+            return callees.has_a_large_array(args, self.threshold)
+        module = getattr(function, "__module__", None) or "numpy"  # an array's methods have none
+        return module.startswith("numpy")
 
-    def _settling_before_each(self, iterable: Any) -> Iterator[Any]:
-        self.settle()
-        for item in iterable:
-            yield item
-            self.settle()
+    def _note_the_call(self, name: str, is_known: bool, args: Sequence[Any]) -> None:
+        if self.observer is None:
+            return
+        if not is_known:
+            if self.live_values() or callees.has_a_large_array(args, self.threshold):
+                reason = f"{name} is code that ukernel does not know"
+                self.observer.note_exit(reason, advice_on(name))
+        elif not PROXY_CLASSES.isdisjoint(map(type, args)):
+            what = "this index" if name == "getitem" else name
+            detail = f": {self.why_declined}" if self.why_declined else ""
+            self.observer.note_exit(f"{what} is not a step here{detail}", advice_on(name))
+        self.why_declined = ""
 
-    def _store_as_a_step(self, value: Any, x: Any, index: Any, is_basic: bool) -> Any:
-        if type(index) in _ARRAYS and index.dtype == np.bool_ and type(value) in NUMBERS:
-            if (
-                x.dtype.kind not in "fiub"
-                or not x.ndim
-                or index.ndim != x.ndim
-                or (type(x) is _ndarray and x.nbytes < self.least)
-            ):
-                return NotImplemented
-            filler = np.empty((), x.dtype)
-            filler[()] = value
-            is_whole = not self.has_data or index.shape == x.shape
-            return numpy_calls.into(self, x, filler, where=index) if is_whole else NotImplemented
-        if not (
-            self.has_data and is_basic and type(value) is StandIn and type(value.source()) is Value
-        ):
-            return NotImplemented
-        target = self.real(x)[index]
-        if (
-            type(target) is not _ndarray
-            or target.shape != value.shape
-            or not target.flags.writeable
-        ):
-            return NotImplemented
-        if value.dtype != target.dtype:
-            value = decompositions.convert(self, value, target.dtype)
-        return value if value is NotImplemented else self.write(target, value)
+    def _stored_as_a_step(
+        self, box: list[Any], x: Any, index: tuple[Any, ...], is_basic: bool
+    ) -> bool:
+        value = box[0] = unwrapped(box[0])
+        if len(index) == 1 and selections.is_a_mask_for(x, *index):
+            return self._stored_under_a_mask(value, x, *index)
+        if not (self.has_data and is_basic and type(value) is Proxy and value.ndim):
+            return False
+        target = self.materialize(x)[index]
+        fits = type(target) is _ndarray and target.shape == value.shape and target.flags.writeable
+        if fits and value.dtype != target.dtype:
+            value = self.apply(*table.astype(value, target.dtype))
+        if not (fits and type(value) is Proxy and type(source := value.source()) is Lazy):
+            return False
+        del value, box[0]
+        self.write(target, source)
+        return True
+
+    def _stored_under_a_mask(self, value: Any, x: Any, mask: Any) -> bool:
+        if x.dtype.kind not in "fiubc":
+            return False
+        if type(value) in NUMBERS:
+            new = np.empty(1, x.dtype)
+            new[np.ones(1, bool)] = value  # so that it is converted, or refused, as NumPy would
+            new = new.reshape(())
+        elif type(value) is Proxy and self.has_selections and value.dtype == x.dtype:
+            mask = self.materialize(mask)
+            if (found := selections.unselected(self, value.value, mask)) is None:
+                return False
+            new = found[0]
+            if type(x) is _ndarray and x.flags.writeable:
+                selections.store(self, x, mask, new)
+                return True
+        else:
+            return False
+        result = numpy_calls.chosen(self, mask, new, x)
+        return numpy_calls.replaced(self, x, result) is not NotImplemented
 
 
-def _operator(name: str) -> Callable[..., Any]:
+def _parts_of(index: Any) -> tuple[tuple[Any, ...], bool]:
+    """An index as a tuple, and whether it takes a view or an element."""
+    items = tuple(map(unwrapped, index)) if type(index) is tuple else (unwrapped(index),)
+    return items, _BASIC_INDICES.issuperset(map(type, items))
+
+
+def _sum(trace: Guards, terms: Any, /, start: Any = 0) -> Any:
+    is_a_list = type(terms) in (list, tuple) or (
+        type(terms) is Pack and type(terms.items) is not dict
+    )
+    return trace.total(sum, terms, (), start) if is_a_list else NotImplemented
+
+
+def _guard_of(name: str) -> Callable[..., Any]:
     function = _OPERATORS[name]
-    meaning = None if name in _INEXACT else decompositions.meaning_of(_UFUNCS[name])
 
-    def guard(self: Guards, a: Any, b: Any) -> Any:
-        first, second = type(a), type(b)
-        if first in NUMBERS and second in NUMBERS:
-            return function(a, b)
-        if meaning is None or not (first in _ARRAYS or second in _ARRAYS):
-            if first in _ARRAYS or second in _ARRAYS:
-                return self.operate(name, (a, b))
-            return function(self.known(a), self.known(b))
-        if not self.pending:
-            size = a.nbytes if first is _ndarray else 8 if first in NUMBERS else self.least
-            if second is _ndarray:  # two arrays broadcast to no more than their sizes' product
-                size = size if first is _ndarray and a.shape == b.shape else size * b.size
-            if size < self.least and (second is _ndarray or second in NUMBERS):
-                return (self._run or self.runner())(function, a, b)
-        result = self.apply(meaning, (a, b))
-        return self.outside(function, a, b) if result is NotImplemented else result
+    def guard(self: Guards, *operands: Any) -> Any:
+        if NUMBERS.issuperset(map(type, operands)):
+            return function(*operands)
+        return self.operate(name, operands)
 
     return guard
 
 
-def _unary_operator(name: str) -> Callable[..., Any]:
-    function = _OPERATORS[name]
-    return lambda self, x: (
-        self.operate(name, (x,)) if type(x) in _ARRAYS else function(self.known(x))
-    )
-
-
 for _name in _UFUNCS:
-    setattr(Guards, _name, _unary_operator(_name) if _name in UNARY else _operator(_name))
-
-
-@functools.lru_cache(1024)
-def _is_exact(function: np.ufunc) -> bool:
-    body = body_of(function)
-    return body is not None and body.is_exact
-
-
-def _is_harmless(function: Any) -> bool:
-    if type(function) is types.BuiltinMethodType and id(function) not in harmless.FUNCTIONS:
-        owner = function.__self__
-        if isinstance(owner, np.generic) or type(owner) is _ndarray:
-            return function.__name__ in harmless.METHODS
-        return type(owner) in (list, dict, str, tuple, set, int, float)
-    return id(function) in harmless.FUNCTIONS or (
-        type(function) is np.ufunc and decompositions.is_known(function)
-    )
-
-
-def _reduce(
-    trace: Guards, function: np.ufunc, a: Any, axis: Any = 0, *args: Any, **keywords: Any
-) -> Any:
-    if function not in numpy_calls.REDUCING_UFUNCS or args or not a.ndim:
-        return NotImplemented
-    return numpy_calls.REDUCTIONS[numpy_calls.REDUCING_UFUNCS[function]](trace, a, axis, **keywords)
-
-
-def _sum(trace: Guards, terms: Any, start: Any = 0) -> Any:
-    is_a_list = type(terms) is Pack or (
-        type(terms) in (list, tuple) and _ndarray in map(type, terms[:1])
-    )
-    return trace.total(terms, start) if is_a_list else NotImplemented
-
-
-def _asking(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a built-in function that a stand-in can answer by itself."""
-
-    def recipe(trace: Guards, x: Any, *others: Any) -> Any:
-        if type(x) is Pack:
-            return function(x.items, *others)
-        is_sized = type(x) is StandIn and (x.ndim or others)
-        return function(x, *others) if is_sized or type(x) is _ndarray else NotImplemented
-
-    return recipe
-
-
-_UFUNC_METHODS: dict[str, Callable[..., Any]] = {"reduce": _reduce, "outer": decompositions.outer}
-_BUILT_INS: dict[int, Callable[..., Any]] = {
-    id(len): _asking(len),
-    id(isinstance): _asking(isinstance),
-    id(sum): _sum,
-    id(abs): lambda trace, x: trace.operate("abs", (x,)) if type(x) in _ARRAYS else NotImplemented,
-    id(divmod): lambda trace, a, b: (
-        numpy_calls.ufunc(trace, np.divmod, a, b)
-        if StandIn in (type(a), type(b)) or _ndarray in (type(a), type(b))
-        else NotImplemented
-    ),
-}
+    setattr(Guards, _name, _guard_of(_name))

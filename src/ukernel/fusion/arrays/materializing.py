@@ -1,185 +1,217 @@
-"""Computing pending values: as one graph where that pays, or else a step at a time."""
+"""Computing pending values: as one graph where that repays its launch, and otherwise in NumPy."""
 
-import contextvars
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ukernel.core.dtypes import Array
-from ukernel.core.errors import BackendError
-from ukernel.fusion.arrays import joins
-from ukernel.fusion.arrays.programs import Program, Programs
-from ukernel.fusion.arrays.values import Graph, Value, pending_under
+from ukernel.core.errors import BackendError, is_an_interruption
+from ukernel.fusion.arrays import costs, joins
+from ukernel.fusion.arrays.programs import GraphProgram, Programs
+from ukernel.fusion.arrays.values import Graph, Lazy, packed_strides, pending_under, strides_of
+from ukernel.fusion.errors import Line
+from ukernel.fusion.graph.calls import SAVED_PER_BYTE
 from ukernel.fusion.graph.steps import COSTLY
 
-#: Below this many bytes, NumPy does an exact step sooner than it can be noted.
-WORTH_DEFERRING = 1 << 18
-_WORTH_A_LOOP = 1 << 18  # elements, for a single step that NumPy could do
-_TOO_LARGE_TO_STORE = 1 << 24  # elements of a spread value
-_COMPILING_BUDGET = 288  # the cost of the graphs that one call may compile; it is about a second
-_LEAST_CHARGE = 24
-_MANY_PROGRAMS = 64
+_TOO_LARGE_TO_STORE = 1 << 24  # elements of a broadcast value
+_COMPILING_BUDGET = 2000  # the cost of the graphs that one call may compile, in a few seconds
+_MIN_CHARGE = 160  # since any graph takes some tenths of a second
+_MANY_PROGRAMS = 64  # beyond which a function's graphs are compiled only if they recur
+
+Targets = dict[Lazy, Array | None]
 
 
-def _errstate() -> tuple[contextvars.ContextVar[Any], Any]:
-    with np.errstate(all="ignore"):
-        ((variable, quiet),) = contextvars.copy_context().items()
-    return variable, quiet
+class Observer:
+    """What `explain` and `watch` are told of a call."""
+
+    def note_exit(self, reason: str, advice: str) -> None:
+        """The function leaves the graph on the present line."""
+
+    def note_loop(self, outcome: str, line: Line | None = None) -> None:
+        """The loop on this line, or on the present one, does not run in the tracer."""
+
+    def run(self, program: GraphProgram, inputs: Sequence[Any], out: Any, pin: str | None) -> Any:
+        """Run one graph."""
+        return program.operator(*inputs, out=out, kernel=pin)
 
 
-# Entering `np.errstate` for each step would cost as much as the step.
-_ERRSTATE, _QUIET = contextvars.Context().run(_errstate)
-_modes: list[tuple[object, bool]] = [(None, False)]
+class Materializer(costs.Ledger):
+    """The part of a call that runs things. With a `pin`, every step runs on that implementation."""
 
+    __slots__ = ("budget", "observer", "pin", "programs", "threshold")
 
-class Settling:
-    """The part of a call that runs things. `least` is the bytes from which steps are deferred."""
+    def __init__(self, programs: Programs, pin: str | None, observer: Observer | None) -> None:
+        super().__init__()
+        self.programs, self.pin, self.observer = programs, pin, observer
+        #: The bytes from which a step is deferred.
+        self.threshold = 0 if pin else costs.LARGE
+        self.budget: float = _COMPILING_BUDGET
 
-    __slots__ = ("_budget", "_quietly", "_run", "_state", "least", "pin", "programs")
-
-    def __init__(self, programs: Programs, least: int, pin: str | None) -> None:
-        self.programs, self.least, self.pin = programs, least, pin
-        self._budget = _COMPILING_BUDGET
-        self._run: Any = None  # it is `None` whenever the `errstate` may have changed
-        self._state: Any = ...
-        self._quietly: Any = None
-
-    def runner(self) -> Callable[..., Any]:
-        """What calls NumPy with no warnings. Under an `errstate` that raises, `operator.call`."""
-        state = _ERRSTATE.get(None)
-        if state is not self._state:
-            seen, is_strict = _modes[0]
-            if state is not seen:
-                is_strict = not {"ignore", "warn"}.issuperset(np.geterr().values())
-                _modes[0] = state, is_strict
-            context = contextvars.copy_context()
-            context.run(_ERRSTATE.set, _QUIET)
-            self._state, self._quietly = state, operator.call if is_strict else context.run
-        self._run = self._quietly
-        return self._quietly  # type: ignore[no-any-return]
-
-    def compute(self, roots: Sequence[Value], outs: Sequence[Array | None] = ()) -> None:
+    def compute(self, roots: Sequence[Lazy], outs: Sequence[Array | None] = ()) -> None:
         """Give these pending values their arrays, which are the `outs` if there are any."""
-        targets = dict(zip(roots, outs or [None] * len(roots), strict=True))
+        targets: Targets = dict(zip(roots, outs or [None] * len(roots), strict=True))
         for value in roots:
             if value.call is None:
-                self._join(value, targets.pop(value))
-        if not (roots := [x for x in targets if x.array is None]):
-            return None
-        steps = pending_under(roots)
-        if len(steps) > len(roots):
-            roots += [x for x in steps if x.cost >= COSTLY and x not in targets and _is_wanted(x)]
-        if (
-            len(steps) == 1
-            and steps[0].call.is_numpys
-            and self.least
-            and steps[0].size < _WORTH_A_LOOP
-        ):
-            return self._in_numpy(steps[0], targets[roots[0]])
-        graph = Graph(steps, roots)
-        if program := self._program_for(graph):
-            try:
-                return self._as_one(program, graph, [targets.get(x) for x in roots])
-            except BackendError:  # it has too many arrays or stages for one plan
-                if len(steps) == 1:
-                    raise
-        del graph
-        for k, step in enumerate(steps):
-            steps[k] = None  # type: ignore[call-overload]
-            if step.call.is_numpys:
-                self._in_numpy(step, None)
-            else:
-                self.compute([step])
-        for value, out in targets.items():
-            if out is not None:
-                out[...] = value.array
-        return None
+                self._assemble(value, targets.pop(value))
+        if not (targets := {x: out for x, out in targets.items() if x.array is None}):
+            return
+        steps = pending_under(targets)
+        if len(steps) > len(targets):
+            targets |= {x: None for x in steps if x not in targets and _is_worth_storing(x)}
 
-    def run(self, program: Program, inputs: Sequence[Any], out: Any) -> Any:
-        """One graph's results."""
-        if self.pin is None:
-            return program.operator(*inputs, out=out)
-        return program.operator(*inputs, out=out, kernel=self.pin)
+        saving = sum(x.saving for x in steps)
+        stored = sum(x.nbytes for x, out in targets.items() if out is None)
+        self.gain -= saving  # it was credited on the hope that nothing would be stored
+        net_saving = saving - SAVED_PER_BYTE * stored - costs.PER_GRAPH
+        is_exact = all(x.call.has_numpys_bits for x in steps)
+        # A call that has other bits than NumPy's can never be left to the original function.
+        debt = -self.balance() if self.has_numpys_bits and not is_exact else 0
+        if net_saving <= max(debt, 0) and not self.pin:
+            self._step_by_step(steps, targets, keeps_bits=False)
+            return
+        self.gain += net_saving
+        self.has_numpys_bits &= is_exact
+        if not self._run_as_one(steps, targets):
+            self._step_by_step(steps, targets, keeps_bits=len(steps) > 1)
 
-    def _program_for(self, graph: Graph) -> Program | None:
-        programs = self.programs
-        if (program := programs.get(graph.key)) is not None:
-            return program
-        if len(graph.steps) > 1 and not any(x.is_spread for x in graph.steps):
-            is_restless = programs.made > _MANY_PROGRAMS and not programs.has_recurred(graph.key)
-            if self._budget <= 0 or is_restless:
-                return None
-        self._budget -= max(sum(x.call.cost for x in graph.steps), _LEAST_CHARGE)
-        return programs.add(graph.key, Program(programs.name, graph))
-
-    def _as_one(self, program: Program, graph: Graph, outs: list[Array | None]) -> None:
-        roots, boxes = graph.roots, None
-        if Value in map(type, graph.arrays):
-            if program.operator.chain.keeps_places and len({x.shape for x in roots}) == 1:
-                boxes = joins.boxes(graph.arrays, roots[0].shape)
-            if not boxes:
-                graph.arrays = list(map(self._at_hand, graph.arrays))
-        if (inputs := program.inputs(graph.arrays, graph.numbers)) is None:
-            self._budget -= _LEAST_CHARGE
-            program = self.programs.add(graph.key, program.loosened(graph))
-            inputs = program.inputs(graph.arrays, graph.numbers) or []
-        if len(roots) == 1 and outs[0] is None and roots[0].order is None and not boxes:
-            return roots[0].settle_as(self.run(program, inputs, None))
-        arrays = [x.empty() if out is None else out for x, out in zip(roots, outs, strict=True)]
-        for box in boxes or ():
-            parts = [joins.part_of(x, *box) for x in (*inputs, *arrays)]
-            self.run(program, parts[: len(inputs)], tuple(parts[len(inputs) :]))
-        if not boxes:
-            self.run(program, inputs, tuple(arrays))
-        for value, array in zip(roots, arrays, strict=True):
-            value.settle_as(array)
-        return None
-
-    def _in_numpy(self, value: Value, out: Array | None) -> None:
-        operands = list(map(self._at_hand, value.sources))
-        result = np.asarray((self._run or self.runner())(value.call.in_numpy, *operands))
-        is_new = result.flags.owndata and value.call.meaning.order != "like"
-        if out is None and not is_new and not _is_laid_out_for(value, result):
-            out = value.empty()
-        if out is not None:
-            out[...] = result
-        value.settle_as(result if out is None else out)
-
-    def _join(self, value: Value, out: Array | None) -> None:
-        if value.array is not None:
-            return None
-        if joins.is_a_part(value) and out is None:
-            whole = self._at_hand(value.sources[0])
-            return value.settle_as(
-                joins.part_of(whole, tuple(-k for k in value.places[0]), value.shape)
-            )
-        array, pending, places = value.empty() if out is None else out, [], []
-        for piece, place in joins.pieces_in(value, array):
-            if type(piece) is Value and piece.array is None and piece.call:
-                pending.append(piece.twin())  # the piece itself must not share this memory
-                places.append(place)
-            else:
-                place[...] = self._at_hand(piece)
-        if pending:
-            self.compute(pending, places)
-        return value.settle_as(array)
-
-    def _at_hand(self, source: Any) -> Any:
-        if type(source) is not Value:
+    def array_of(self, source: Any) -> Any:
+        """The array of a value, which is computed if need be. Any other source is as it is."""
+        if type(source) is not Lazy:
             return source
         if source.array is None:
             self.compute([source])
         return source.array
 
+    def _run_as_one(self, steps: Sequence[Lazy], targets: Targets) -> bool:
+        """Returns whether the graph has run. It has not if there is no code for it."""
+        graph = Graph(steps, list(targets))
+        program = self._program_for(graph)
+        if program is None or program.is_broken:
+            return False
+        try:
+            self._run(program, graph, list(targets.values()))
+        except BackendError as error:
+            if (self.pin and len(steps) == 1) or is_an_interruption(error):
+                raise
+            program.is_broken = not self.pin
+            return False
+        return True
 
-def _is_wanted(value: Value) -> bool:
-    """Whether the function will use a value again, which is then better stored."""
-    if value.owner is None or value.owner() is None:
+    def _program_for(self, graph: Graph) -> GraphProgram | None:
+        programs = self.programs
+        if (program := programs.get(graph.key)) is not None:
+            if program.fits(graph):
+                return program
+            self.budget -= _MIN_CHARGE
+            return programs.add(graph.key, program.loosened(graph))
+        if len(graph.steps) > 1 and not any(x.is_broadcast for x in graph.steps):
+            is_restless = programs.made > _MANY_PROGRAMS and not programs.has_recurred(graph.key)
+            if self.budget <= 0 or is_restless:
+                return None
+        self.budget -= max(sum(x.call.cost for x in graph.steps), _MIN_CHARGE)
+        return programs.add(graph.key, GraphProgram(programs.name, graph))
+
+    def _run(self, program: GraphProgram, graph: Graph, outs: list[Array | None]) -> None:
+        roots, arrays, boxes = graph.roots, graph.arrays, None
+        if Lazy in map(type, arrays):
+            arrays = [x if joins.is_joined(x) else self.array_of(x) for x in arrays]
+            if program.operator.chain.keeps_places and len({x.shape for x in roots}) == 1:
+                boxes = joins.boxes(arrays, roots[0].shape)
+            if not boxes:
+                arrays = list(map(self.array_of, arrays))
+        results = [x.empty() if out is None else out for x, out in zip(roots, outs, strict=True)]
+        for box in boxes or ():
+            parts = [joins.part_of(x, *box) for x in arrays]
+            self._launch(program, parts, graph, [joins.part_of(x, *box) for x in results])
+        if not boxes:
+            self._launch(program, arrays, graph, results)
+        for value, array in zip(roots, results, strict=True):
+            value.set_array(array)
+
+    def _launch(
+        self, program: GraphProgram, arrays: list[Array], graph: Graph, results: list[Array]
+    ) -> None:
+        inputs, out = program.inputs(arrays, graph.numbers), program.outputs(results)
+        if self.observer:
+            self.observer.run(program, inputs, out, self.pin)
+        elif self.pin:
+            program.operator(*inputs, out=out, kernel=self.pin)
+        else:
+            program.operator(*inputs, out=out)
+
+    def _step_by_step(self, steps: list[Lazy], targets: Targets, *, keeps_bits: bool) -> None:
+        """In NumPy. To keep the bits that the graph would give, inexact steps run on their bodies.
+
+        It empties `steps`, so that each result is freed after its last use.
+        """
+        steps.reverse()
+        with np.errstate(all="ignore"):  # deferred steps give no warnings, wherever they run
+            while steps:
+                step = steps.pop()
+                if step.array is not None:  # a join or a selection has needed it
+                    continue
+                call = step.call
+                is_ours = (keeps_bits and not call.has_numpys_bits) or call.in_numpy is None
+                if not (is_ours and self._run_as_one([step], {step: None})):
+                    self._in_numpy(step, is_kept=step.is_owned or targets.get(step, 0) is None)
+        for value, out in targets.items():
+            if out is not None:
+                out[...] = value.array
+
+    def _in_numpy(self, value: Lazy, *, is_kept: bool) -> None:
+        """One that `is_kept` becomes the function's array, so it needs its own memory and order."""
+        operands = [
+            self.array_of(x)[()] if type(x) is Lazy and x.is_scalar else self.array_of(x)
+            for x in value.sources
+        ]
+        result = np.asarray(value.call.in_numpy(*operands))
+        is_new = result.flags.owndata and not any(result is x for x in operands)
+        if is_kept and not (is_new and _is_laid_out_for(value, result)):
+            array = value.empty()
+            array[...] = result
+            result = array
+        value.set_array(result)
+
+    def _assemble(self, value: Lazy, out: Array | None) -> None:
+        """Compute a selection or a join."""
+        if value.array is not None:
+            return
+        if value.places is None:
+            whole, mask = map(self.array_of, value.sources)
+            value.set_array(whole[mask])
+        elif joins.is_a_part(value):
+            corner = tuple(-k for k in value.places[0])
+            value.set_array(joins.part_of(self.array_of(value.sources[0]), corner, value.shape))
+        else:
+            self._join(value, value.empty() if out is None else out)
+        if out is not None and value.array is not out:
+            out[...] = value.array
+
+    def _join(self, value: Lazy, array: Array) -> None:
+        self.gain -= value.saving
+        pending, places = [], []
+        for piece, place in joins.pieces_in(value, array):
+            if type(piece) is Lazy and piece.array is None and piece.call:
+                pending.append(piece.twin())  # the piece itself must not share this memory
+                places.append(place)
+            else:
+                place[...] = self.array_of(piece)
+        if pending:
+            self.compute(pending, places)
+        value.set_array(array)
+
+
+def _is_worth_storing(value: Lazy) -> bool:
+    """Whether the function may use a costly value again, which would then be computed twice."""
+    if value.cost < COSTLY or not value.is_owned:
         return False
-    return not value.is_spread or (value.size < _TOO_LARGE_TO_STORE and not value.call.is_numpys)
+    if not value.is_broadcast:
+        return True
+    return value.size < _TOO_LARGE_TO_STORE and not value.call.has_numpys_bits
 
 
-def _is_laid_out_for(value: Value, array: Array) -> bool:
-    return array.flags.owndata and (value.order is None) == array.flags.c_contiguous
+def _is_laid_out_for(value: Lazy, array: Array) -> bool:
+    if value.order is None:
+        return bool(array.flags.c_contiguous)
+    return strides_of(array) == [step * array.itemsize for step in packed_strides(value)]

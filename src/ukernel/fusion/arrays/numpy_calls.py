@@ -1,258 +1,270 @@
-"""The table of steps: NumPy's functions and methods, from their arguments to their meanings.
+"""From a call that a function makes to the steps that it is.
 
-A recipe takes the trace and then what NumPy's own function does. It gives `NotImplemented`, or
-raises `TypeError`, for arguments that are left to NumPy.
+Most calls are one entry of the table of steps. A *recipe* is for one that needs more: it writes to
+`out`, may give its own argument or a view, or depends on sizes. It takes the tracer, and then what
+NumPy's own function does. It gives `NotImplemented`, or raises `TypeError`, for arguments that are
+left to NumPy.
 """
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ukernel.fusion.arrays import decompositions, views
-from ukernel.fusion.arrays.decompositions import convert, on_a_source, ufunc_step
-from ukernel.fusion.arrays.proxies import Pack, StandIn
-from ukernel.fusion.arrays.trace import Trace
-from ukernel.fusion.arrays.values import Value
-from ukernel.fusion.graph import promotion, reductions
-from ukernel.fusion.graph.calls import Rule
+from ukernel.fusion.arrays import decompositions, joining, selections, views
+from ukernel.fusion.arrays.decompositions import step
+from ukernel.fusion.arrays.proxies import ARRAY_CLASSES, Pack, Proxy, source_of_array, unwrapped
+from ukernel.fusion.arrays.trace import Tracer
+from ukernel.fusion.arrays.values import Lazy
+from ukernel.fusion.graph import table
+from ukernel.fusion.graph.bodies import body_of
 from ukernel.runtime.fast_path import placeholder
 
 Recipe = Callable[..., Any]
 
-_WHERE = Rule(promotion.where, np.where)
-_CLIP = Rule(promotion.clip, np.clip)
-_FILL = Rule(promotion.full_like, np.full_like, "like")
-_NAN_TO_NUM = Rule(promotion.nan_to_num, np.nan_to_num, "like")
-_SELECT = Rule(
-    promotion.select, lambda *x: np.select(x[: len(x) // 2], x[len(x) // 2 : -1], x[-1]), "C"
-)
-_ROUNDINGS = {order: Rule(promotion.rounded, np.round, order) for order in ("K", "A")}
+
+def has_steps(callee: object) -> bool:
+    """Whether a function, a ufunc or a method's name is one that `as_steps` knows."""
+    if type(callee) is str:
+        return callee in METHODS or callee in table.METHODS
+    return type(callee) is np.ufunc or id(callee) in FUNCTIONS or id(callee) in table.FUNCTIONS
 
 
-def ufunc(
-    trace: Trace,
-    function: np.ufunc,
-    *args: Any,
-    out: Any = None,
-    dtype: Any = None,
-    where: Any = True,
+def as_steps(trace: Tracer, callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """The result of a call, or `NotImplemented`. For a method, the array is the first argument."""
+    if type(callee) is np.ufunc:
+        return _ufunc(trace, callee, *args, **keywords)
+    recipe = METHODS.get(callee) if type(callee) is str else FUNCTIONS.get(id(callee))
+    return (
+        recipe(trace, *args, **keywords)
+        if recipe
+        else _from_the_table(trace, callee, args, keywords)
+    )
+
+
+def _from_the_table(
+    trace: Tracer, callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Any:
-    """A call of any ufunc of NumPy's or SciPy's."""
-    inputs, outs = args[: function.nin], args[function.nin :] or getattr(out, "items", out)
-    outs = [x for x in (outs if type(outs) is tuple else [outs]) if x is not None]
-    if function is np.matmul and not outs and dtype is None:
-        return decompositions.matmul(trace, *inputs)
-    if function.signature or len(inputs) < function.nin or (function.nout > 1 and outs):
+    if (call := table.bind(callee, args, keywords)) is None:
         return NotImplemented
-    options = () if dtype is None else (("dtype", dtype),)
-    if function.nout > 1:
-        each = [
-            ufunc_step(trace, function, inputs, (*options, ("output", k)))
-            for k in range(function.nout)
-        ]
-        if any(x is NotImplemented for x in each):
-            return NotImplemented
-        return Pack(tuple(each)) if trace.has_data else tuple(each)
-    if where is not True and not (outs and getattr(where, "dtype", None) == np.bool_):
-        return NotImplemented
-    result = ufunc_step(trace, function, inputs, options)
-    return into(trace, outs[0], result, where) if outs else result
-
-
-def into(trace: Trace, out: Any, result: Any, where: Any = True) -> Any:
-    """`out`, once it has been given a step's result."""
-    if out is None or result is NotImplemented:
+    if trace.has_selections and (result := selections.reduced(trace, call)) is not NotImplemented:
         return result
-    if type(out) not in (np.ndarray, StandIn) or not np.can_cast(
-        result.dtype, out.dtype, "same_kind"
-    ):
+    return trace.apply(*call)
+
+
+def _ufunc(
+    trace: Tracer, function: np.ufunc, *args: Any, out: Any = None, where: Any = True, **more: Any
+) -> Any:
+    inputs, outs = args[: function.nin], list(args[function.nin :])
+    if out is not None:
+        outs += joining.listed(out) if type(out) in (tuple, Pack) else [out]
+    if len(outs) > (function.nout == 1) or (where is not True and not outs):
         return NotImplemented
-    result = result if result.dtype == out.dtype else convert(trace, result, out.dtype)
-    if where is not True and result is not NotImplemented:
-        result = trace.apply(_WHERE, [where, result, out])
-    if result is NotImplemented or _shape(result) != _shape(out):
+    out = outs[0] if outs else None
+    if out is not None and is_done_in_place(trace, function, [*inputs, out]):
         return NotImplemented
-    if type(out) is StandIn and type(result) is StandIn and out.base is None and not out.has_views:
-        old, new = out.value, result.value
-        if old.array is None and new.array is None and not old.is_scalar:
-            new.order, new.owner, old.owner, out.value = old.order, old.owner, None, new
-            new.kind = old.kind
-            return out
-    if type(target := trace.target(out)) is not np.ndarray and trace.has_data:
+    if function is np.matmul:
+        return NotImplemented if outs or more else decompositions.matmul(trace, *inputs)
+    if function is np.power and not more:
+        return into(trace, out, trace.power(function, *inputs), where)
+    if (call := table.bind(function, inputs, more)) is None:
         return NotImplemented
-    trace.write(target, result, is_spent=True)
+    if function.nout == 1:
+        return into(trace, out, trace.apply(*call), where)
+    options = [(*call.options, ("output", k)) for k in range(function.nout)]
+    results = tuple(trace.apply(call.rule, call.operands, each) for each in options)
+    if any(x is NotImplemented for x in results):
+        return NotImplemented
+    return Pack(results) if trace.has_data else results
+
+
+def is_done_in_place(trace: Tracer, function: np.ufunc, arrays: Sequence[Any]) -> bool:
+    """Whether a ufunc that writes to `out` gains nothing as a step, since NumPy stores no more."""
+    body = body_of(function)
+    is_exact = body is None or body.is_exact
+    return is_exact and Proxy not in map(type, arrays) and not trace.pin
+
+
+def into(trace: Tracer, out: Any, result: Any, where: Any = True) -> Any:
+    """`out`, once it has been given a new step's result wherever `where` holds."""
+    if out is None or result is NotImplemented:
+        return result if where is True else NotImplemented
+    if type(out) not in ARRAY_CLASSES or type(result) is not Proxy:
+        return NotImplemented
+    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
+        return NotImplemented
+    if result.dtype != out.dtype:
+        result = trace.apply(*table.astype(result, out.dtype))
+    if where is not True:
+        result = chosen(trace, where, result, out)
+    return replaced(trace, out, result)
+
+
+def chosen(trace: Tracer, mask: Any, new: Any, old: Any) -> Any:
+    """What a store under a mask leaves in an array, if it may be done by writing all of that.
+
+    So it may if the array has yet to be made, since nobody else can be writing to it.
+    """
+    is_a_mask = type(mask) in ARRAY_CLASSES and mask.dtype == np.bool_
+    if not is_a_mask or (trace.has_data and not is_replaceable(old)):
+        return NotImplemented
+    return step(trace, np.where, mask, new, old)
+
+
+def is_replaceable(x: Any) -> bool:
+    """Whether a write to all of x need only give its proxy another value."""
+    if type(x) is not Proxy or x.base is not None or x.has_views:
+        return False
+    return x.value.array is None and not x.value.is_scalar
+
+
+def replaced(trace: Tracer, out: Any, result: Any) -> Any:
+    """`out`, once all of it has been given a new step's result, of its dtype."""
+    if type(result) is not Proxy or result.value.shape != source_of_array(out).shape:
+        return NotImplemented
+    new = result.value
+    if is_replaceable(out):
+        old, out.value = out.value, new
+        new.order, new.kind, new.owner, old.owner = old.order, old.kind, old.owner, None
+        return out
+    result.value = Lazy.at_hand(placeholder((), new.dtype), (), new.dtype)  # it is not to be stored
+    new.owner = None
+    target = trace.target(out)
+    if trace.has_data and not (type(target) is np.ndarray and target.flags.writeable):
+        return NotImplemented
+    trace.write(target, new)
     return out
 
 
-def _shape(x: Any) -> Any:
-    return x.value.shape if type(x) is StandIn else x.shape
+def _with_out(callee: Any) -> Recipe:
+    """For one of the table's calls that also takes `out` by keyword."""
 
-
-def _reducing(function: Any, meaning: Any, *names: str, order: Any = "K") -> Recipe:
-    """For a reduction whose arguments, after the array and its axes, have this order."""
-    step = Rule(functools.partial(reductions.reducing, meaning), function, order)
-
-    def recipe(trace: Trace, a: Any, *args: Any, **keywords: Any) -> Any:
-        if not (args or keywords):
-            return trace.apply(step, [a])
-        given = (*zip(names, args, strict=False), *keywords.items())
-        options = [(name, x) for name, x in given if x is not None and x is not np._NoValue]
-        return trace.apply(step, [a], tuple(options)) if len(args) <= len(names) else NotImplemented
-
-    return recipe
-
-
-def _position(function: Any, meaning: Any) -> Recipe:
-    along_an_axis = _reducing(function, meaning, "axis", "out", order="C")
-
-    def recipe(trace: Trace, a: Any, *args: Any, **keywords: Any) -> Any:
-        is_flat = type(a) is np.ndarray and a.flags.c_contiguous and not (args or keywords)
-        return along_an_axis(trace, a.ravel() if is_flat else a, *args, **keywords)
-
-    return recipe
-
-
-def _average(
-    trace: Trace, a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = False
-) -> Any:
-    if weights is None:
-        return REDUCTIONS["mean"](trace, a, axis, keepdims=keepdims)
-    kinds = [x.dtype for x in (a, weights) if type(x) in (np.ndarray, StandIn)]
-    if (
-        len(kinds) < 2
-        or not trace.has_data
-        or np.result_type(*kinds).kind != "f"
-        or kinds[0].kind != "f"
-    ):
-        return NotImplemented
-    if weights.shape != a.shape:
-        if (
-            type(axis) is not int
-            or not -a.ndim <= axis < a.ndim
-            or weights.shape != (a.shape[axis],)
-        ):
+    def recipe(trace: Tracer, *args: Any, out: Any = None, **keywords: Any) -> Any:
+        if out is not None and Proxy not in map(type, (out, *args)):
             return NotImplemented
-        weights = trace.real(weights).reshape(
-            [n if k == axis % a.ndim else 1 for k, n in enumerate(a.shape)]
-        )
-    total = functools.partial(
-        REDUCTIONS["sum"], trace, axis=axis, dtype=np.result_type(*kinds), keepdims=keepdims
-    )
-    scale = trace.real(total(weights))
-    if scale is NotImplemented or not scale.all():  # for which NumPy raises
-        return NotImplemented
-    return ufunc_step(
-        trace, np.divide, [total(ufunc_step(trace, np.multiply, [a, weights])), scale]
-    )
+        return into(trace, out, _from_the_table(trace, callee, args, keywords))
+
+    return recipe
 
 
-def _clip(
-    trace: Trace,
-    a: Any,
-    a_min: Any = None,
-    a_max: Any = None,
-    out: Any = None,
-    *,
-    min: Any = None,
-    max: Any = None,
-) -> Any:
-    bounds = a_min if min is None else min, a_max if max is None else max
-    return into(trace, out, trace.apply(_CLIP, [a, *bounds]))
+def _rounding(callee: Any) -> Recipe:
+    def recipe(trace: Tracer, a: Any, *args: Any, **keywords: Any) -> Any:
+        is_a_float = type(a) in ARRAY_CLASSES and a.dtype.kind == "f"
+        if trace.has_data and not is_a_float:
+            return NotImplemented  # NumPy may give the array itself
+        return _with_out(callee)(trace, a, *args, **keywords)
+
+    return recipe
 
 
-def _round(trace: Trace, a: Any, decimals: int = 0, out: Any = None) -> Any:
-    if trace.has_data and getattr(getattr(a, "dtype", None), "kind", "") != "f":
-        return NotImplemented  # NumPy may give the array itself
-    return into(
-        trace,
-        out,
-        trace.apply(_ROUNDINGS["A" if decimals else "K"], [a], (("decimals", decimals),)),
-    )
+def _position(callee: Any) -> Recipe:
+    """`argmax` or `argmin`, which with no axis count along the flattened array."""
+
+    def recipe(trace: Tracer, a: Any, *args: Any, **keywords: Any) -> Any:
+        is_flat = type(a) is np.ndarray and a.flags.c_contiguous and not (args or keywords)
+        return _from_the_table(trace, callee, [a.ravel() if is_flat else a, *args], keywords)
+
+    return recipe
 
 
-def _select(trace: Trace, conditions: Any, choices: Any, default: Any = 0) -> Any:
-    masks, values = decompositions.listed(conditions), decompositions.listed(choices)
-    return (
-        trace.apply(_SELECT, [*masks, *values, default])
-        if len(masks) == len(values)
-        else NotImplemented
-    )
+def _filling(function: Any) -> Recipe:
+    """`zeros_like` and its relatives, which need only the shape of a pending array."""
+
+    def recipe(trace: Tracer, a: Any, *args: Any, **keywords: Any) -> Any:
+        if not (type(a) is Proxy and trace.has_data and a.ndim and a.value.order is None):
+            return _from_the_table(trace, function, [a, *args], keywords)
+        outline = Lazy.at_hand(placeholder(a.shape, a.dtype), a.shape, a.dtype)
+        result = _from_the_table(trace, function, [outline, *args], keywords)
+        if type(result) is Proxy:
+            result.value.order = None
+        return result
+
+    return recipe
 
 
-def _nan_to_num(trace: Trace, x: Any, **replacements: Any) -> Any:
-    return trace.apply(_NAN_TO_NUM, [x], tuple(replacements.items()))
+def _on_a_proxy(recipe: Recipe) -> Recipe:
+    """For a recipe that has nothing to do unless its array is pending."""
+
+    def checked(trace: Tracer, a: Any, /, *args: Any, **keywords: Any) -> Any:
+        return recipe(trace, a, *args, **keywords) if type(a) is Proxy else NotImplemented
+
+    return checked
 
 
-def _full_like(trace: Trace, a: Any, fill_value: Any, dtype: Any = None) -> Any:
-    if (
-        isinstance(fill_value, list | tuple)
-        or getattr(fill_value, "ndim", 0) > 0
-        or not a.dtype.isnative
-    ):
-        return NotImplemented
-    if type(a) is not StandIn or not trace.has_data or not a.ndim or a.value.order is not None:
-        return trace.apply(_FILL, [a, fill_value], (("dtype", dtype),))
-    shape = Value.at_hand(
-        placeholder(a.shape, a.dtype), a.shape, a.dtype
-    )  # so as not to need a's steps
-    result = trace.apply(_FILL, [shape, fill_value], (("dtype", dtype),))
-    if result is not NotImplemented:
-        result.value.order = None
-    return result
-
-
-@on_a_source
-def _empty_like(trace: Trace, a: StandIn, dtype: Any = None) -> Any:
+@_on_a_proxy
+def _empty_like(trace: Tracer, a: Proxy, dtype: Any = None) -> Any:
     if not trace.has_data:
-        return _full_like(trace, a, 0, dtype)
-    return Value(None, (), a.shape, a.value.order, np.dtype(dtype or a.dtype), None).empty()
+        return step(trace, np.zeros_like, a, dtype)
+    kind = a.dtype if dtype is None else np.dtype(dtype)
+    if kind.kind not in "fiubc" or (a.base is not None and a.ndim > 1):
+        return NotImplemented
+    trace.limit_memory()
+    return Lazy((), a.shape, kind, order=a.value.order).empty()
 
 
 def _astype(
-    trace: Trace,
+    trace: Tracer,
     a: Any,
     dtype: Any,
     order: str = "K",
     casting: str = "unsafe",
     *,
-    copy: Any = True,
+    copy: bool = True,
 ) -> Any:
-    is_in_order = order == "K" or (
-        order == "C" and type(a) is StandIn and a.base is None and a.value.order is None
-    )
-    if not copy and a.dtype == dtype:
-        return a if is_in_order else NotImplemented
-    return convert(trace, a, dtype, order, casting)
+    call = table.astype(a, dtype, order, casting)
+    if type(a) not in ARRAY_CLASSES or type(copy) is not bool:
+        return NotImplemented
+    if copy or a.dtype != np.dtype(dtype):
+        return trace.apply(*call)
+    is_contiguous = type(a) is Proxy and a.base is None and a.value.order is None
+    return a if order == "K" or is_contiguous else NotImplemented
 
 
 def _as_array(
-    trace: Trace, a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None
+    trace: Tracer, a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None
 ) -> Any:
-    if type(a) is Pack and dtype is None and order is None and copy is not False:
-        return decompositions.stack(trace, a)
-    is_an_array = type(a) is np.ndarray or (type(a) is StandIn and not a.value.is_scalar)
-    if not is_an_array or copy is False or (order == "C" and not a.ndim):
+    if copy not in (None, True):
         return NotImplemented
-    if type(a) is np.ndarray and (dtype is None or a.dtype == dtype) and not (copy or order):
-        return a
-    return _astype(trace, a, a.dtype if dtype is None else dtype, order or "K", copy=copy)
+    if type(a) is Pack:
+        return joining.stack(trace, a) if dtype is None and order is None else NotImplemented
+    if type(a) not in ARRAY_CLASSES or (not a.ndim and (trace.has_data or a.value.is_scalar)):
+        return NotImplemented
+    return _astype(trace, a, a.dtype if dtype is None else dtype, order or "K", copy=bool(copy))
 
 
-def _moving(name: str, is_a_method: bool = False) -> Recipe:
-    @on_a_source
-    def recipe(trace: Trace, a: StandIn, *args: Any, **keywords: Any) -> Any:
-        if is_a_method:
-            return views.of_axes(trace, a, operator.methodcaller(name, *args, **keywords))
-        return views.of_axes(trace, a, lambda x: getattr(np, name)(x, *args, **keywords))
-
-    return recipe if name != "atleast_1d" else lambda trace, a: recipe(trace, a)
+def _array(
+    trace: Tracer, a: Any, /, dtype: Any = None, *, copy: Any = True, order: Any = None
+) -> Any:
+    return _as_array(trace, a, dtype, order, copy=copy)
 
 
-@on_a_source
-def _reshape(trace: Trace, a: StandIn, *sizes: Any) -> Any:
+def _copy(default_order: str) -> Recipe:
+    def recipe(trace: Tracer, a: Any, order: str = default_order) -> Any:
+        is_an_array = type(a) in ARRAY_CLASSES and a.ndim
+        return _astype(trace, a, a.dtype, order) if is_an_array else NotImplemented
+
+    return recipe
+
+
+def _moving_axes(callee: Any) -> Recipe:
+    @_on_a_proxy
+    def recipe(trace: Tracer, a: Proxy, *args: Any, **keywords: Any) -> Any:
+        if not {Proxy, Pack}.isdisjoint(map(type, (*args, *keywords.values()))):
+            return NotImplemented
+        # The view may be made much later, when a list among the arguments has changed.
+        args = tuple(tuple(x) if type(x) is list else x for x in args)
+        keywords = {name: tuple(x) if type(x) is list else x for name, x in keywords.items()}
+        if type(callee) is str:
+            return views.of_axes(trace, a, operator.methodcaller(callee, *args, **keywords))
+        return views.of_axes(trace, a, lambda x: callee(x, *args, **keywords))
+
+    return recipe
+
+
+@_on_a_proxy
+def _reshape(trace: Tracer, a: Proxy, *sizes: Any) -> Any:
     """A view, if it only adds or drops axes of length 1."""
     if not trace.has_data or a.base is not None or a.value.order is not None:
         return NotImplemented
@@ -270,98 +282,102 @@ def _reshape(trace: Trace, a: StandIn, *sizes: Any) -> Any:
     return views.of_axes(trace, a, reshaped)
 
 
-def _about(function: Callable[..., Any]) -> Recipe:
-    """For a function that reads only shapes and dtypes."""
+def _conjugate(trace: Tracer, a: Any) -> Any:
+    """The method, which gives an array of real numbers as it is."""
+    return step(trace, np.conjugate, a) if a.dtype.kind == "c" else NotImplemented
 
-    def outline(x: Any) -> Any:
-        if type(x) is not StandIn:
-            return x
-        return x.dtype.type(0) if x.value.is_scalar else placeholder([1] * x.ndim, x.dtype)
 
-    def recipe(trace: Trace, *args: Any) -> Any:
-        return function(*map(outline, args)) if StandIn in map(type, args) else NotImplemented
+def _outline(x: Any) -> Any:
+    """A real object of the class, dtype and rank that a proxy or a pack stands for."""
+    if type(x) is Pack:
+        return type(x.items)()
+    if type(x) is not Proxy:
+        return x
+    return x.dtype.type(0) if x.value.is_scalar else placeholder([1] * x.ndim, x.dtype)
+
+
+def _of_outlines(function: Callable[..., Any]) -> Recipe:
+    """For a function that reads only classes, dtypes and ranks."""
+
+    def recipe(trace: Tracer, *args: Any) -> Any:
+        is_about_a_proxy = Proxy in map(type, args) and Pack not in map(type, args)
+        return function(*map(_outline, args)) if is_about_a_proxy else NotImplemented
 
     return recipe
 
 
-_SUMS, _EXTREMES = ("axis", "dtype", "out", "keepdims"), ("axis", "out", "keepdims")
-_VARIANCES = ("axis", "dtype", "out", "ddof", "keepdims")
-# Each one's meaning, and the order of its arguments after the array.
-_REDUCTIONS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "sum": (reductions.total, _SUMS),
-    "prod": (reductions.product, _SUMS),
-    **{name: (getattr(reductions, name), _SUMS) for name in ("mean", "nansum", "nanmean")},
-    **{
-        name: (getattr(reductions, name), _VARIANCES) for name in ("var", "std", "nanvar", "nanstd")
-    },
-    **dict.fromkeys(["max", "amax"], (reductions.highest, _EXTREMES)),
-    **dict.fromkeys(["min", "amin"], (reductions.lowest, _EXTREMES)),
-    **{name: (getattr(reductions, name), _EXTREMES) for name in ("nanmax", "nanmin")},
-    "any": (reductions.any_of, _EXTREMES),
-    "all": (reductions.all_of, _EXTREMES),
-    "ptp": (reductions.spread, _EXTREMES),
-    "count_nonzero": (reductions.count_nonzero, ("axis",)),
-}
-REDUCTIONS = {
-    name: _reducing(getattr(np, name), meaning, *names)
-    for name, (meaning, names) in _REDUCTIONS.items()
-}
-REDUCTIONS |= {
-    name: _position(getattr(np, name), getattr(reductions, name)) for name in ("argmax", "argmin")
-}
+def _isinstance(trace: Tracer, x: Any, classes: Any, /) -> Any:
+    return isinstance(_outline(x), classes) if type(x) in (Proxy, Pack) else NotImplemented
 
-#: By the ufunc whose `reduce` each is.
-REDUCING_UFUNCS = {np.add: "sum", np.multiply: "prod", np.maximum: "max", np.minimum: "min"}
 
-_BY_NAME: dict[str, Recipe] = {
-    **REDUCTIONS,
-    **{
-        name: _moving(name)
-        for name in ("transpose", "swapaxes", "moveaxis", "expand_dims", "squeeze", "atleast_1d")
-    },
-    **{
-        name: _about(getattr(np, name))
-        for name in ("ndim", "result_type", "iscomplexobj", "isrealobj", "isscalar")
-    },
-    **dict.fromkeys(["round", "around"], _round),
-    **dict.fromkeys(["asarray", "asanyarray"], _as_array),
+def _len(trace: Tracer, x: Any, /) -> Any:
+    if type(x) is Pack:
+        return len(x.items)
+    return len(x) if type(x) is Proxy and x.ndim else NotImplemented
+
+
+def _select(trace: Tracer, condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    return step(trace, np.select, joining.listed(condlist), joining.listed(choicelist), default)
+
+
+def _divmod(trace: Tracer, a: Any, b: Any, /) -> Any:
+    return _ufunc(trace, np.divmod, a, b)
+
+
+_REDUCING_UFUNCS = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
+
+
+def _reduce(trace: Tracer, function: np.ufunc, array: Any, axis: Any = 0, **keywords: Any) -> Any:
+    if function not in _REDUCING_UFUNCS or type(array) not in ARRAY_CLASSES or not array.ndim:
+        return NotImplemented
+    return step(trace, _REDUCING_UFUNCS[function], unwrapped(array), axis, **keywords)
+
+
+_MOVING_AXES = np.transpose, np.swapaxes, np.moveaxis, np.expand_dims, np.squeeze
+_OF_OUTLINES = np.ndim, np.result_type, np.iscomplexobj, np.isrealobj, np.isscalar, np.iterable
+_RECIPES: dict[Any, Recipe] = {
+    **joining.RECIPES,
     **decompositions.RECIPES,
-    "array": lambda trace, a, dtype=None, *, copy=True, order=None: _as_array(
-        trace, a, dtype, order, copy=copy
-    ),
-    "ascontiguousarray": lambda trace, a, dtype=None: _as_array(trace, a, dtype, "C"),
-    "astype": lambda trace, a, dtype, *, copy=True: _astype(trace, a, dtype, copy=copy),
-    "copy": lambda trace, a, order="K": (
-        convert(trace, a, a.dtype, order) if a.ndim else NotImplemented
-    ),
-    "reshape": lambda trace, a, shape: _reshape(trace, a, shape),
-    "where": lambda trace, mask, a, b, /: trace.apply(_WHERE, [mask, a, b]),
-    "clip": _clip,
-    "select": _select,
-    "average": _average,
-    "nan_to_num": _nan_to_num,
-    "full_like": _full_like,
-    "zeros_like": lambda trace, a, dtype=None: _full_like(trace, a, 0, dtype),
-    "ones_like": lambda trace, a, dtype=None: _full_like(trace, a, 1, dtype),
-    "empty_like": _empty_like,
-    "shape": on_a_source(lambda trace, a: a.shape),
-    "size": on_a_source(lambda trace, a, axis=None: a.size if axis is None else a.shape[axis]),
+    **{function: _moving_axes(function) for function in _MOVING_AXES},
+    **{function: _of_outlines(function) for function in _OF_OUTLINES},
+    **{function: _filling(function) for function in (np.full_like, np.zeros_like, np.ones_like)},
+    **{function: _position(function) for function in (np.argmax, np.argmin)},
+    **{function: _rounding(function) for function in (np.round, np.around)},
+    **{part: _on_a_proxy(functools.partial(views.complex_part, part=part)) for part in table.PARTS},
+    operator.pow: lambda trace, a, b, /: trace.power(operator.pow, a, b),
+    isinstance: _isinstance,
+    len: _len,
+    divmod: _divmod,
+    np.clip: _with_out(np.clip),
+    np.select: _select,
+    np.asarray: _as_array,
+    np.asanyarray: _as_array,
+    np.array: _array,
+    np.ascontiguousarray: lambda trace, a, dtype=None: _as_array(trace, a, dtype, "C"),
+    np.atleast_1d: _on_a_proxy(lambda trace, a: a if a.ndim else NotImplemented),
+    np.astype: lambda trace, a, dtype, /, *, copy=True: _astype(trace, a, dtype, copy=copy),
+    np.copy: _copy("K"),
+    np.reshape: lambda trace, a, shape, /: _reshape(trace, a, shape),
+    np.empty_like: _empty_like,
+    np.shape: _on_a_proxy(lambda trace, a: a.shape),
+    np.size: _on_a_proxy(lambda trace, a: a.size),
 }
-#: By the identity of NumPy's function, since not all that can be called can be hashed.
-FUNCTIONS = {id(getattr(np, name)): recipe for name, recipe in _BY_NAME.items()}
-FUNCTIONS[id(np.linalg.norm)] = _reducing(
-    np.linalg.norm, reductions.norm, "ord", "axis", "keepdims"
-)
+#: By the identity of the function, since not all that can be called can be hashed.
+FUNCTIONS = {id(function): recipe for function, recipe in _RECIPES.items()}
 
+#: An array's methods, by name.
 METHODS: dict[str, Recipe] = {
-    **{
-        name: recipe
-        for name, recipe in REDUCTIONS.items()
-        if callable(getattr(np.ndarray, name, None)) and name != "ptp"
-    },
-    **{name: _moving(name, is_a_method=True) for name in ("transpose", "swapaxes", "squeeze")},
-    **{name: _BY_NAME[name] for name in ("clip", "round", "dot", "take")},
+    **{name: _moving_axes(name) for name in ("transpose", "swapaxes", "squeeze")},
+    **{name: _position(name) for name in ("argmax", "argmin")},
+    "clip": _with_out("clip"),
+    "round": _rounding("round"),
+    "dot": lambda trace, a, b, /: _RECIPES[np.dot](trace, a, b),
+    "take": _RECIPES[np.take],
     "astype": _astype,
-    "copy": lambda trace, a, order="C": convert(trace, a, a.dtype, order),
+    "copy": _copy("C"),
     "reshape": _reshape,
+    "conj": _conjugate,
+    "conjugate": _conjugate,
 }
+#: A ufunc's methods, by name. Each takes the ufunc before its own arguments.
+UFUNC_METHODS: dict[str, Recipe] = {"reduce": _reduce, "outer": decompositions.outer}

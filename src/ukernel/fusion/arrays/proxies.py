@@ -1,76 +1,55 @@
-"""Stand-ins for pending arrays, and for the containers that hold some.
+"""Proxies for pending arrays, and packs for the containers that hold some.
 
-Guarded code hands them to its trace itself. Their own methods serve code that has no guards: a
-function without source, and any at configure.
+Guarded code hands them to its tracer itself. Their own methods serve code that has no guards: a
+function without source, and any function at configure.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ukernel.fusion.arrays.values import Value
+from ukernel.fusion.arrays.values import Lazy
+from ukernel.fusion.graph.table import BINARY, COMPARISONS, UNARY
 from ukernel.runtime.operator import Operator, Symbolic
 
-#: Python's operators, by their names in `operator`, and the ufuncs that they are on arrays.
-BINARY = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "truediv": np.divide,
-    "floordiv": np.floor_divide,
-    "mod": np.remainder,
-    "pow": np.power,
-    "matmul": np.matmul,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "lshift": np.left_shift,
-    "rshift": np.right_shift,
-}
-COMPARISONS = {
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-    "eq": np.equal,
-    "ne": np.not_equal,
-}
-UNARY = {"neg": np.negative, "pos": np.positive, "invert": np.invert, "abs": np.absolute}
-#: What a stand-in can tell with no data.
-PROPERTIES = frozenset({"dtype", "ndim", "itemsize", "shape", "size", "nbytes", "T"})
+#: The attributes that a proxy has with no data.
+PROPERTIES = frozenset(
+    {"dtype", "ndim", "itemsize", "shape", "size", "nbytes", "T", "real", "imag"}
+)
+_MAX_UNPACKED = 8  # rows that stay pending, as in x, y, z = points.T
 
 
-def python_operator(name: str) -> Callable[..., Any]:
-    return getattr(operator, f"__{name}__")  # type: ignore[no-any-return]
-
-
-class StandIn(Symbolic):
+class Proxy(Symbolic):
     """It stands for one array object. If that is a view, `view(base's array)` makes it."""
 
-    __slots__ = ("__weakref__", "base", "has_views", "plain", "trace", "value", "view")
+    __slots__ = ("__weakref__", "base", "has_views", "scalar", "trace", "value", "view")
 
     def __init__(
-        self, trace: Any, value: Value, base: "StandIn | None" = None, view: Any = None
+        self, trace: Any, value: Lazy, base: "Proxy | None" = None, view: Any = None
     ) -> None:
         self.trace, self.value, self.base, self.view = trace, value, base, view
         self.has_views = False
-        self.plain: Any = None
+        self.scalar: Any = None
 
     def source(self) -> Any:
-        """What a step is to read: its value; or once that is computed, its plain array."""
-        if self.plain is not None:
-            return self.plain
+        """What a step is to read: its value, or once that is computed, its array or scalar."""
         value = self.value
-        if self.base is not None and type(array := self.base.source()) is np.ndarray:
-            array, self.base = self.view(array), None
-            self.value = value = Value.at_hand(array, array.shape, array.dtype)
-        is_plain = type(value.array) is np.ndarray and type(value.kind) is tuple
-        if not (is_plain and self.base is None and self.trace.has_data):
+        if self.base is not None:
+            if type(whole := self.base.source()) is Lazy:
+                return value
+            array, self.base = self.view(whole), None
+            self.value = value = Lazy.at_hand(array, array.shape, array.dtype)
+        if value.array is None or not self.trace.has_data:
             return value
-        self.plain = value.array[()] if value.kind[1] is None else value.array
-        return self.plain
+        if value.is_scalar and self.scalar is None:
+            self.scalar = value.array[()]
+        return value.array if self.scalar is None else self.scalar
+
+    def is_pending(self) -> bool:
+        """Whether its array has yet to be made."""
+        return type(self.source()) is Lazy and (self.base is not None or self.value.array is None)
 
     @property
     def dtype(self) -> Any:
@@ -82,7 +61,7 @@ class StandIn(Symbolic):
 
     @property
     def itemsize(self) -> int:
-        return self.value.dtype.itemsize  # type: ignore[no-any-return]
+        return self.value.dtype.itemsize
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -105,6 +84,14 @@ class StandIn(Symbolic):
     def T(self) -> Any:
         return self.transpose()
 
+    @property
+    def real(self) -> Any:
+        return self.trace.shown(self.trace.call(np.real, self)())
+
+    @property
+    def imag(self) -> Any:
+        return self.trace.shown(self.trace.call(np.imag, self)())
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Code that asks `isinstance(x, np.ndarray)` must go the way that it goes for an array."""
@@ -116,29 +103,31 @@ class StandIn(Symbolic):
         return operator.index(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
-        if self.ndim > 1 and len(self) <= _MOST_UNPACKED:
+        if self.ndim > 1 and len(self) <= _MAX_UNPACKED:
             return iter([self[k] for k in range(len(self))])
-        rows: Iterator[Any] = iter(self.trace.real(self, "iterating"))
-        return rows
+        rows = self.trace.materialize(self, "iterating over an array")
+        return map(self.trace.shown, rows)
 
     def __getitem__(self, index: Any) -> Any:
         return self.trace.shown(self.trace.item(self, index))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self.trace.store(value, self, index)
+        self.trace.store([value], self, index)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
         if not callable(getattr(np.ndarray, name)):
-            return getattr(self.trace.real(self, f".{name}"), name)
+            return getattr(self.trace.materialize(self, f"reading .{name}"), name)
         return Method(self, name)
 
     def __repr__(self) -> str:
         return f"<pending {self.dtype}{list(self.value.shape)}>"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.array(self.trace.real(self, "a conversion to a real array"), dtype, copy=copy)
+        return np.array(
+            self.trace.materialize(self, "a conversion to a real array"), dtype, copy=copy
+        )
 
     def __copy__(self, memo: Any = None) -> Any:
         return self.copy("K")
@@ -152,9 +141,8 @@ class StandIn(Symbolic):
         return np.divmod(other, self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return self.trace.unguarded(
-            ufunc if method == "__call__" else getattr(ufunc, method), inputs, options
-        )
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return self.trace.unguarded(function, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
         return self.trace.unguarded(function, args, keywords)
@@ -167,13 +155,10 @@ class StandIn(Symbolic):
     __hash__ = None  # type: ignore[assignment]
 
 
-_MOST_UNPACKED = 8  # rows, as in x, y, z = points.T
-
-
 class Method:
-    """One of an array's methods, on a stand-in."""
+    """One of an array's methods, on a proxy."""
 
-    def __init__(self, owner: StandIn, name: str) -> None:
+    def __init__(self, owner: Proxy, name: str) -> None:
         self.owner, self.name = owner, name
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
@@ -181,15 +166,57 @@ class Method:
 
 
 class Pack:
-    """A tuple, list or dict that guarded code has just made, with stand-ins in it."""
+    """A tuple, list or dict that guarded code has just made, with proxies in it."""
 
-    __slots__ = ("is_settled", "items")
+    __slots__ = ("is_open", "items")
 
     def __init__(self, items: Any) -> None:
-        self.items, self.is_settled = items, False
+        self.items, self.is_open = items, False
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self.items
+        items: Iterable[Any] = self.items
+        return iter(items)
+
+    def opened(self) -> Any:
+        """The container itself, with arrays in place of its proxies, which have been computed."""
+        if not self.is_open:
+            items = list(self.items) if type(self.items) is tuple else self.items
+            for key in list(items) if type(items) is dict else range(len(items)):
+                item = items[key]
+                items[key] = item.opened() if type(item) is Pack else unwrapped(item)
+            self.items = tuple(items) if type(self.items) is tuple else items
+            self.is_open = True
+        return self.items
+
+
+PROXY_CLASSES = frozenset({Proxy, Pack})
+ARRAY_CLASSES = frozenset({np.ndarray, Proxy})
+
+
+def unwrapped(x: Any) -> Any:
+    """The array or the container, if a proxy or a pack already has it; otherwise x itself.
+
+    Every guard starts with this. So no recipe sees a proxy whose array the function could have
+    reshaped, or NumPy could have laid out in another way.
+    """
+    if type(x) is Proxy:
+        return x if type(source := x.source()) is Lazy else source
+    return x.items if type(x) is Pack and x.is_open else x
+
+
+def values_in(x: Any) -> list[Lazy]:
+    """The values that must be computed for a proxy, or for all in a pack, to have arrays."""
+    if type(x) is Proxy and x.is_pending():
+        return [x.value] if x.base is None else values_in(x.base)
+    if type(x) is Pack and not x.is_open:
+        items = x.items.values() if type(x.items) is dict else x.items
+        return [value for item in items for value in values_in(item)]
+    return []
+
+
+def source_of_array(x: Any) -> Any:
+    """What a step is to read, for an array or a proxy."""
+    return x.source() if type(x) is Proxy else x
 
 
 class _OpenSize:
@@ -210,9 +237,9 @@ class _OpenSize:
 
 
 def _forwarded(name: str, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: StandIn, *others: Any) -> Any:
+    def method(self: Proxy, *others: Any) -> Any:
         operands = (*others, self) if reflected else (self, *others)
-        if name[0] == "i" and name[1:] in BINARY:
+        if name.startswith("i") and name[1:] in BINARY:
             return self.trace.shown(self.trace.update(name[1:], *operands))
         return self.trace.shown(self.trace.operate(name, operands))
 
@@ -220,23 +247,23 @@ def _forwarded(name: str, reflected: bool = False) -> Callable[..., Any]:
 
 
 def _on_the_data(function: Callable[..., Any], what: str) -> Callable[..., Any]:
-    return lambda self, *others: function(self.trace.real(self, what), *others)
+    return lambda self, *others: function(self.trace.materialize(self, what), *others)
 
 
 for _name in (*BINARY, *(f"i{name}" for name in BINARY), *COMPARISONS, *UNARY):
-    setattr(StandIn, f"__{_name}__", _forwarded(_name))
+    setattr(Proxy, f"__{_name}__", _forwarded(_name))
 for _name in BINARY:
-    setattr(StandIn, f"__r{_name}__", _forwarded(_name, reflected=True))
+    setattr(Proxy, f"__r{_name}__", _forwarded(_name, reflected=True))
 _function: Any
 for _function in (bool, operator.contains):
     setattr(
-        StandIn,
+        Proxy,
         f"__{_function.__name__}__",
         _on_the_data(_function, "a branch on an array's values"),
     )
 for _function in (float, int, complex, round, operator.index):
     setattr(
-        StandIn,
+        Proxy,
         f"__{_function.__name__}__",
         _on_the_data(_function, "a conversion to a Python number"),
     )

@@ -1,268 +1,218 @@
-"""One call of a fused function: its steps, and what settles them.
+"""One call of a fused function: deferring its steps, and deciding when they must be computed.
 
-Arrays that are at hand stay real. Only a value that has yet to be computed has a stand-in.
+Arrays that are at hand stay real. Only one that has yet to be computed has a proxy.
 """
 
-import operator
+import contextvars
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ukernel.core.arrays import same_elements
 from ukernel.core.dtypes import Array
-from ukernel.core.errors import ValidationError, summary
-from ukernel.fusion.arrays.materializing import Settling
-from ukernel.fusion.arrays.programs import Program, Programs
-from ukernel.fusion.arrays.proxies import Pack, StandIn
+from ukernel.core.errors import ValidationError, is_an_interruption, summary
+from ukernel.fusion.arrays import costs
+from ukernel.fusion.arrays.materializing import Materializer, Observer
+from ukernel.fusion.arrays.programs import Programs
+from ukernel.fusion.arrays.proxies import Pack, Proxy, values_in
 from ukernel.fusion.arrays.values import (
-    Graph,
-    Value,
+    Lazy,
     arrays_read,
     is_in_c_order,
     pending_under,
+    reads,
     strides_of,
 )
 from ukernel.fusion.errors import Line
-from ukernel.fusion.graph import calls, promotion
-from ukernel.fusion.graph.calls import KNOWN, Options, Rule, TypedCall
+from ukernel.fusion.graph import table
+from ukernel.fusion.graph.calls import Extent, Options, Rule, TypedCall, sample_for
 from ukernel.fusion.graph.nodes import NUMBERS, kind_of
 from ukernel.fusion.graph.steps import COSTLY
 
-#: Pending steps settle at this cost, which LLVM compiles in some tenths of a second.
-MOST_PENDING = 144
-_COST_OF_AN_ARRAY = 2  # so that a graph has no more than a loop can take
+#: Pending steps are computed once their cost passes this. LLVM compiles them in about a second.
+MAX_LOAD = 1200
+#: A loop takes only so many arrays, so each new one adds this to the load.
+_LOAD_OF_AN_ARRAY = 24
+_MAX_CALLS_KEPT = 4096
 _ndarray = np.ndarray
-_PENDING = 1 << 62
 
-COPY = Rule(promotion.astype, lambda x, **how: x.astype(**how), "like")
+# By rule, options and the kinds of the operands. For one that the graph lacks, it has the reason.
+_calls: dict[Hashable, TypedCall | str] = {}
 
 
-class Trace(Settling):
-    """`pending` has weak references to the stand-ins, and `load` the cost of their steps.
+class Tracer(Materializer):
+    """A method that returns `NotImplemented` has changed no array, and leaves the call to NumPy."""
 
-    A method that returns `NotImplemented` has done nothing, and leaves the call to NumPy.
-    """
-
-    __slots__ = ("exits", "load", "pending")
+    __slots__ = ("arrays_seen", "has_selections", "load", "pending", "why_declined")
+    #: Whether there are real arrays behind the values, as there are not at configure.
     has_data = True
 
-    def __init__(self, programs: Programs, least: int, pin: str | None = None) -> None:
-        Settling.__init__(self, programs, least, pin)
-        self.pending: list[weakref.ref[StandIn]] = []
+    def __init__(self, programs: Programs, pin: str | None, observer: Observer | None) -> None:
+        super().__init__(programs, pin, observer)
+        #: Weak references to the proxies that may have no array yet.
+        self.pending: list[weakref.ref[Proxy]] = []
+        #: The cost of the pending steps, and by identity the bytes of the arrays that they read.
         self.load = 0
-        #: If anyone asks, each line where the function has left the graph, and why.
-        self.exits: dict[tuple[Line, str], None] | None = None
+        self.arrays_seen: dict[int, int] = {}
+        self.has_selections = False
+        self.why_declined = ""
 
-    def apply(self, meaning: Rule, operands: Sequence[Any], options: Options = ()) -> Any:
-        """The result of a step: a stand-in, or if it is small, the array."""
-        key, sources, arrays, shapes, largest = [meaning, options], [], [], [], 0
+    def apply(self, rule: Rule, operands: Sequence[Any], options: Options = ()) -> Any:
+        """The result of a step: a proxy, or if the step is small, its array."""
+        key, sources, arrays = [rule, options], [], []
+        is_large = has_an_axis = False
         for x in operands:
-            kind: Any = type(x)
-            if kind is StandIn:
-                kind = type(x := x.source())
-            elif kind is list or kind is tuple:
-                if not NUMBERS.issuperset(map(type, x)):
-                    return NotImplemented
+            if type(x) is Proxy:
+                x = x.source()
+            kind = type(x)
+            if kind is _ndarray or kind is Lazy:
+                has_an_axis = has_an_axis or bool(x.shape)
+            elif kind in (list, tuple) and NUMBERS.issuperset(map(type, x)):
                 x, kind = np.array(x), _ndarray
             sources.append(x)
-            if kind is _ndarray:
-                key.append((x.dtype, x.ndim))
-                largest = x.nbytes if x.nbytes > largest else largest
-            elif kind is Value:
-                key.append(x.kind)
-                largest = _PENDING
+            if kind is _ndarray or kind is Lazy:
+                arrays.append(x)
+                key.append(x.kind if kind is Lazy else (x.dtype, x.ndim))
+                is_large = is_large or kind is Lazy or x.nbytes >= self.threshold
             else:
                 key.append(kind if kind is float else self._kind_of_a_number(x))
-                continue
-            arrays.append(x)
-            shapes.append(x.shape)
+        # With no axis there is nothing to fuse, and Python's own rules for numbers apply.
+        if not (has_an_axis if self.has_data else arrays):
+            return NotImplemented
         try:
-            call = KNOWN.get(tuple(key)) or self._learn(tuple(key), sources)
-            if type(call) is str:
+            call = _calls.get(tuple(key)) or _learn(tuple(key), sources)
+            if isinstance(call, str):
                 return self._decline(call)
-            shape, size = call.shapes.get(tuple(shapes)) or call.shape_and_size(tuple(shapes))  # type: ignore[union-attr]
-        except TypeError:  # an option that is an array
+            extent = call.extent(tuple([x.shape for x in arrays]))
+        except TypeError:  # an operand or an option that cannot be looked up
             return NotImplemented
         except ValidationError as error:
             return self._decline(str(error))
-        assert not isinstance(call, str)
-        run = self._run or self.runner()
-        if run is operator.call or not arrays or (not size and self.has_data):
-            return NotImplemented
-        if largest < self.least > size * call.itemsize and type(call.kind) is tuple:
-            if call.is_numpys:
-                return run(call.in_numpy, *sources)
-            return self._at_once(call, sources, arrays, shape)
-        return self.stand_in(self.value_of(call, sources, arrays, shape))
 
-    def value_of(
-        self, call: TypedCall, sources: Sequence[Any], arrays: Sequence[Any], shape: Any
-    ) -> Value:
-        """A new pending value. `arrays` are those of the sources that are not numbers."""
-        cost, load, reach, is_in_order = call.cost, call.cost, 1, True
-        for x in arrays if self.has_data else ():
-            if type(x) is Value and x.array is None:
-                cost, size = cost + x.cost, x.reach
-                is_in_order = is_in_order and x.order is None
-            else:
-                x = x.array if type(x) is Value else x
-                load, size = load + _COST_OF_AN_ARRAY, x.size
-                is_in_order = is_in_order and (x.ndim < 2 or is_in_c_order(x))
-            reach = size if size > reach else reach
-        value = Value(call, sources, shape, None, call.dtype, call.kind)
-        if len(shape) > 1 and self.has_data and not (is_in_order and call.keeps_c_order):
-            value.order = call.order(list(map(strides_of, arrays)))
-        value.cost, value.reach = cost if cost < MOST_PENDING else MOST_PENDING, reach
-        self.load += load
-        if self.exits is not None:
-            value.line = Line.current()
-        return value
+        if self.has_data:
+            if not call.has_body:
+                return self._decline("it has no vector body")
+            if not extent.size or _errors_must_be_seen():
+                return NotImplemented
+            if not is_large and extent.size * call.dtype.itemsize < self.threshold:
+                return call.in_numpy(*sources) if call.in_numpy else NotImplemented
+        return self.proxy(self._deferred(call, sources, arrays, extent))
 
-    def stand_in(self, value: Value) -> StandIn:
-        """For a new array, which has this value."""
-        if self.load > MOST_PENDING:
-            self.settle()
-            self.load = value.call.cost if value.call else 0
-        stand_in = StandIn(self, value)
-        value.owner = weakref.ref(stand_in)
+    def power(self, function: Callable[..., Any], base: Any, exponent: Any) -> Any:
+        """`**` or `np.power`."""
+        return self.apply(*table.power(function, base, exponent))
+
+    def proxy(self, value: Lazy) -> Proxy:
+        """A proxy for a new array that has this value."""
+        self.gain += value.saving
+        self.cost += costs.PER_STEP
+        proxy = Proxy(self, value)
+        value.owner = weakref.ref(proxy)
         self.pending.append(value.owner)
-        return stand_in
+        return proxy
 
-    def real(self, x: Any, why: str = "") -> Any:
-        """The array for a stand-in, or the container for a pack. Anything else is left as it is."""
-        if type(x) is StandIn:
-            if type(source := x.source()) is not Value:
-                return source
-            self.leave(why)
-            self.compute_all(values_in(x) if x.base is not None else [source])
-            self._alive()
-            return source.array if type(source := x.source()) is Value else source
-        if type(x) is Pack:
-            if not x.is_settled:
-                self.compute_all(values_in(x))
-                keys = list(x.items) if type(x.items) is dict else range(len(x.items))
-                items = list(x.items) if type(x.items) is tuple else x.items
-                for k in keys:
-                    items[k] = self.real(items[k])
-                x.items, x.is_settled = tuple(items) if type(x.items) is tuple else items, True
-            return x.items
-        return x
+    def view(self, base: Proxy, value: Lazy, function: Callable[[Any], Any]) -> Proxy:
+        """A proxy for `function(base)`, which is a view that has this value."""
+        base.has_views = True
+        proxy = Proxy(self, value, base, function)
+        self.pending.append(weakref.ref(proxy))
+        return proxy
 
-    def settle(self) -> None:
+    def materialize(self, x: Any, why: str = "") -> Any:
+        """The array for a proxy, or the container for a pack. Anything else is left as it is."""
+        if type(x) is not Proxy and type(x) is not Pack:
+            return x
+        if values := values_in(x):
+            if self.observer and why:
+                self.observer.note_exit(why, "keep them in the graph, as with np.where")
+            self.limit_memory()
+            self.compute_all(values)
+            self.live_values()
+        return x.source() if type(x) is Proxy else x.opened()
+
+    def flush(self) -> None:
         """Compute all that is pending, since code that we do not know is about to run."""
         if self.pending:
-            self.compute_all(self._alive())
-            self.pending = []
-        self.load, self._run = 0, None
+            self.compute_all(self.live_values())
+            self.live_values()  # so that each view is made before its base can be reshaped
 
-    def compute_all(self, values: Sequence[Value]) -> None:
-        """Those that are pending, in as few loops as can be."""
+    def limit_memory(self) -> None:
+        """Before an array is allocated, compute what keeps others alive for its sake alone."""
+        could_be_too_much = sum(self.arrays_seen.values()) > costs.MAX_KEPT_BYTES
+        if could_be_too_much and costs.keeps_too_much(self.live_values()):
+            self.flush()
+
+    def compute_all(self, values: Sequence[Lazy]) -> None:
+        """Compute those that are pending, in as few loops as can be."""
         if roots := list(dict.fromkeys(x for x in values if x.array is None)):
             self.compute(roots)
 
-    def before_writing(self, target: Array, but: Value | None = None) -> None:
+    def live_values(self) -> list[Lazy]:
+        """The pending values that the function still has a proxy for. The others are forgotten."""
+        proxies = [x for reference in self.pending if (x := reference()) is not None]
+        proxies = [x for x in proxies if x.is_pending()]
+        self.pending = list(map(weakref.ref, proxies))
+        if not proxies:
+            self.load, self.arrays_seen = 0, {}
+        return [x.value for x in proxies if x.base is None]
+
+    def before_writing(self, target: Array) -> None:
         """Compute the values that read this memory."""
-        self.load += COSTLY  # looking costs too, in a loop over elements
-        if self.load > MOST_PENDING and but is None:
-            return self.settle()
-        return self.compute_all([x for x in self._alive() if x is not but and _reads(x, target)])
-
-    def write(self, target: Array, source: Any, is_spent: bool = False) -> None:
-        """`target[...] = source`, for a stand-in or an array of its shape and dtype.
-
-        One that `is_spent` is never read again.
-        """
-        is_alone = type(source) is StandIn and source.base is None and not source.has_views
         if self.pending:
-            self.before_writing(target, but=source.value if is_alone else None)
-        value = source.source() if type(source) is StandIn else source
-        if type(value) is Value and value.array is None and _can_go_straight(value, target):
+            self.load += COSTLY  # looking costs too, in a loop over elements
+            self.compute_all([x for x in self.live_values() if reads(x, target)])
+
+    def write(self, target: Any, value: Lazy) -> None:
+        """`target[...] = value`, for a value of its shape and dtype.
+
+        One that the function has no proxy for is stored straight there. Any other is an array of
+        its own, and is copied.
+        """
+        self.before_writing(target)
+        if value.array is None and not value.is_owned and _can_go_straight(value, target):
             self.compute([value.twin()], [target])
-            if is_spent:
-                value.settle_as(target)
-            elif is_alone:  # which has lost its own sources, if the function still has a use for it
-                copy = self.apply(COPY, [target], (("dtype", target.dtype),))
-                source.value = (
-                    copy.value
-                    if type(copy) is StandIn
-                    else Value.at_hand(copy, target.shape, target.dtype)
-                )
-                source.value.order, source.value.owner = value.order, value.owner
         else:
-            target[...] = self.real(source)
+            target[...] = self.array_of(value)
+        self.live_values()
+
+    def target(self, x: Any) -> Any:
+        """What to `write` to, for an array or a proxy."""
+        return self.materialize(x)
 
     def item(self, x: Any, index: Any) -> Any:
         """`x[index]`."""
         raise NotImplementedError
 
-    def leave(self, why: str) -> None:
-        """Note that the function leaves the graph on the present line."""
-        if self.exits is not None and why:
-            self.exits[Line.current(), why] = None
-
-    def shown(self, result: Any) -> Any:
-        """A result as code with no guards must get it."""
-        return result
-
-    def target(self, x: Any) -> Any:
-        """What to `write` to, for an array or a stand-in."""
-        return self.real(x)
-
-    def with_exponent(self, result: Any, exponent: Any) -> Any:
-        """A power whose exponent is data."""
-        return result
-
-    def may_change(self, number: Any) -> bool:
-        """Whether a kernel must take a number as data, for all that it looks like a constant."""
-        return False
-
-    def _alive(self) -> list[Value]:
-        references, values = [], []
-        for reference in self.pending:
-            if (x := reference()) is not None and x.value.array is None:
-                references.append(reference)
-                values.append(x.value)
-        self.pending = references
-        return values
-
-    def _at_once(self, call: TypedCall, sources: list[Any], arrays: list[Any], shape: Any) -> Any:
-        """A small step whose bits are its body's."""
-        program = self.programs.get(call)
-        numbers = [] if len(arrays) == len(sources) else [x for x in sources if type(x) in NUMBERS]
-        if program is None or (inputs := program.inputs(arrays, numbers)) is None:
-            apart = [x.view() if type(x) is _ndarray else x for x in sources]
-            value = Value(call, apart, shape, None, call.node.dtype, call.kind)
-            graph = Graph([value], [value])
-            program = program.loosened(graph) if program else Program(self.programs.name, graph)
-            inputs = self.programs.add(call, program).inputs(arrays, numbers) or []
-        if len(shape) < 2 or all(map(is_in_c_order, arrays)):
-            result = program.operator(*inputs)
-            return result if shape or not call.node.is_scalar else result[()]
-        order = call.order(list(map(strides_of, arrays)))
-        return program.operator(
-            *inputs, out=Value(call, (), shape, order, call.node.dtype, None).empty()
-        )
-
-    def _learn(self, key: tuple[Any, ...], sources: Sequence[Any]) -> TypedCall | str:
-        meaning, options, *kinds = key
-        call: TypedCall | str
-        try:
-            call = TypedCall(
-                meaning, options, list(map(calls.sample_for, kinds, sources, range(len(kinds))))
-            )
-        except Exception as error:  # NumPy's own call will raise it, if it is an error there too
-            is_ours = isinstance(error, ValidationError)
-            call = (
-                str(error).partition("\n")[0]
-                if is_ours
-                else f"the function raises {summary(error)}"
-            )
-        calls.remember(key, call)
-        return call
+    def _deferred(
+        self, call: TypedCall, sources: Sequence[Any], arrays: Sequence[Any], extent: Extent
+    ) -> Lazy:
+        """A new step. `arrays` are those of its sources that are not numbers."""
+        value = Lazy(sources, extent.shape, call.dtype, call=call, kind=call.kind)
+        cost, reach = call.cost, 1
+        self.load += cost
+        for x in arrays if self.has_data else ():
+            if type(x) is Lazy and x.array is None:
+                cost, size = cost + x.cost, x.reach
+            else:
+                array = x.array if type(x) is Lazy else x
+                size = array.size
+                if id(array) not in self.arrays_seen:
+                    owner = array.base if type(array.base) is _ndarray else array
+                    self.arrays_seen[id(array)] = owner.nbytes
+                    self.load += _LOAD_OF_AN_ARRAY
+            reach = max(size, reach)
+        has_an_order = len(extent.shape) > 1 and self.has_data
+        if has_an_order and not (call.keeps_c_order and all(map(is_in_c_order, arrays))):
+            value.order = call.order(list(map(strides_of, arrays)))
+        value.cost, value.reach, value.saving = min(cost, MAX_LOAD), reach, extent.saving
+        if self.observer:
+            value.line = Line.current()
+        return value
 
     def _decline(self, why: str) -> Any:
+        self.why_declined = why
         return NotImplemented
 
     def _kind_of_a_number(self, x: Any) -> Any:
@@ -270,29 +220,53 @@ class Trace(Settling):
         return kind_of(x) if type(x) in NUMBERS or x is None else []
 
 
-def values_in(x: Any) -> list[Value]:
-    """Those that must be computed for a stand-in, or for all in a pack, to be real."""
-    if type(x) is StandIn:
-        x.source()
-        return [x.value] if x.base is None else values_in(x.base)
-    if type(x) is Pack and not x.is_settled:
-        items = x.items.values() if type(x.items) is dict else x.items
-        return [value for item in items for value in values_in(item)]
-    return []
+def _learn(key: tuple[Any, ...], sources: Sequence[Any]) -> TypedCall | str:
+    rule, options, *kinds = key
+    call: TypedCall | str
+    try:
+        call = TypedCall(rule, options, list(map(sample_for, kinds, sources, range(len(kinds)))))
+        # NumPy keeps another byte order in some results, and not in others.
+        call.has_body &= all(x.dtype.isnative for x in sources if type(x) is _ndarray)
+    except ValidationError as error:
+        call = str(error).partition("\n")[0]
+    except Exception as error:  # NumPy's own call will raise it, if it is an error there too
+        if is_an_interruption(error):
+            raise
+        call = f"the function raises {summary(error)}"
+    if len(_calls) >= _MAX_CALLS_KEPT:
+        _calls.clear()
+    _calls[key] = call
+    return call
 
 
-def _reads(value: Value, target: Array) -> bool:
-    return any(np.may_share_memory(array, target) for array in arrays_read(value))
-
-
-def _can_go_straight(value: Value, target: Array) -> bool:
+def _can_go_straight(value: Lazy, target: Array) -> bool:
     """Whether a loop can store a value in an array that it may be reading."""
     if 0 in target.strides or not (target.flags.writeable and target.ndim):
         return False
     shared = [array for array in arrays_read(value) if np.may_share_memory(array, target)]
     if not shared:
-        return value.call is not None or len(value.sources) > 1
-    keeps_places = all(
-        x.call and x.call.is_elementwise for x in pending_under([value], into_joins=True)
-    )
+        return True
+    steps = pending_under([value], only_steps=False)
+    keeps_places = all(x.call and x.call.is_elementwise for x in steps)
     return keeps_places and all(same_elements(array, target) for array in shared)
+
+
+def _errstate_variable() -> contextvars.ContextVar[Any]:
+    with np.errstate(all="ignore"):
+        (variable,) = contextvars.copy_context()
+    return variable
+
+
+# Asking `np.geterr` at each step would take as long as the rest of it.
+_ERRSTATE = contextvars.Context().run(_errstate_variable)
+_last_errstate: tuple[object, bool] = None, False
+
+
+def _errors_must_be_seen() -> bool:
+    """Whether the present `np.errstate` does more than warn, so that no step may be deferred."""
+    global _last_errstate
+    state, (seen, verdict) = _ERRSTATE.get(None), _last_errstate
+    if state is not seen:
+        verdict = not {"ignore", "warn"}.issuperset(np.geterr().values())
+        _last_errstate = state, verdict
+    return verdict

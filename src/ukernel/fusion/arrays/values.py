@@ -1,4 +1,4 @@
-"""Values that are pending, and the graph that leads to them from arrays and numbers."""
+"""Arrays that have yet to be computed, and the graph that leads to them from arrays and numbers."""
 
 import itertools
 import math
@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.core.dtypes import Array
+from ukernel.core.dtypes import Array, DType
 from ukernel.fusion.errors import Line
 from ukernel.fusion.graph.calls import Order, TypedCall, sample_for
-from ukernel.fusion.graph.nodes import Computed, Node, Number
+from ukernel.fusion.graph.nodes import Node, Number, note_line
 
 _serials = itertools.count()
 _ndarray = np.ndarray
 
 
-class Value:
-    """What a `call` gives for its `sources`: arrays, numbers and other values. It never changes.
+class Lazy:
+    """The contents of an array, as they follow from some `sources`: arrays, numbers and others.
 
-    Once it is computed it has an `array`, and no sources. `owner` is a weak reference to the
-    stand-in that has it. `cost` is that of all its pending steps, and `reach` the size of the
-    largest array that they read. One with `places` and no call is made of pieces: see `joins`.
+    It is one of three things. A *step* has a `call`. A *join* has `places`: see `joins`. A
+    *selection* has neither, and its sources are an array and a mask: see `selections`. The contents
+    never change. Once they are computed it has an `array`, and no sources.
     """
 
     __slots__ = (
@@ -35,6 +35,7 @@ class Value:
         "owner",
         "places",
         "reach",
+        "saving",
         "serial",
         "shape",
         "sources",
@@ -42,26 +43,32 @@ class Value:
 
     def __init__(
         self,
-        call: Any,
         sources: Sequence[Any],
         shape: Any,
-        order: Order,
-        dtype: Any,
-        kind: Hashable,
+        dtype: DType,
+        *,
+        call: Any = None,
+        order: Order = None,
+        kind: Hashable = None,
     ) -> None:
         self.call, self.sources, self.shape, self.order = call, sources, shape, order
         self.dtype, self.serial = dtype, next(_serials)
-        self.kind: Any = kind
+        #: What later calls know it by: see `kind_of_node`.
+        self.kind: Any = kind or (dtype, len(shape))
         self.array: Any = None
+        #: A weak reference to the proxy that has it.
         self.owner: Any = None
         self.places: Any = None
         self.line: Line | None = None
+        #: The cost of all its pending steps, and the size of the largest array that they read.
         self.cost = self.reach = 0
+        #: The nanoseconds that the cost model has credited for its own step.
+        self.saving = 0.0
 
     @classmethod
-    def at_hand(cls, array: Any, shape: Any, dtype: Any, kind: Hashable = None) -> "Value":
+    def at_hand(cls, array: Any, shape: Any, dtype: DType, kind: Hashable = None) -> "Lazy":
         """One that need not be computed."""
-        value = cls(None, (), shape, None, dtype, kind or (dtype, len(shape)))
+        value = cls((), shape, dtype, kind=kind)
         value.array = array
         return value
 
@@ -70,90 +77,116 @@ class Value:
         return math.prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
     def is_scalar(self) -> bool:
         """Whether NumPy would give it as a scalar."""
         return type(self.kind) is tuple and self.kind[1] is None
 
     @property
-    def is_spread(self) -> bool:
+    def is_broadcast(self) -> bool:
         """Whether it is far larger than the arrays that it comes from, as all pairs are."""
         return self.size > 2 * self.reach
+
+    @property
+    def is_owned(self) -> bool:
+        """Whether the function still has a proxy for it."""
+        return self.owner is not None and self.owner() is not None
 
     def empty(self) -> Array:
         """Room for it, laid out as NumPy would."""
         if self.order is None:
             return np.empty(self.shape, self.dtype)
-        strides = [max(stride, 1) * self.dtype.itemsize for stride in strides_of(self)]
+        strides = [max(stride, 1) * self.dtype.itemsize for stride in packed_strides(self)]
         return np.ndarray(self.shape, self.dtype, strides=strides)
 
-    def twin(self) -> "Value":
-        """The same steps, for an array of its own."""
-        twin = Value(self.call, self.sources, self.shape, self.order, self.dtype, self.kind)
-        twin.cost, twin.reach, twin.line, twin.places = (
-            self.cost,
-            self.reach,
-            self.line,
-            self.places,
+    def twin(self) -> "Lazy":
+        """The same contents, for an array of their own."""
+        twin = Lazy(
+            self.sources, self.shape, self.dtype, call=self.call, order=self.order, kind=self.kind
         )
+        twin.cost, twin.reach, twin.saving = self.cost, self.reach, self.saving
+        twin.line, twin.places = self.line, self.places
         return twin
 
-    def settle_as(self, array: Any) -> None:
+    def set_array(self, array: Any) -> None:
+        """It has been computed, and so lets go of its sources."""
         self.array, self.sources, self.cost = array, (), 0
 
 
-def strides_of(source: Any) -> list[int]:
-    """As `TypedCall.order` takes them."""
-    array = source.array if type(source) is Value else source
-    if type(array) is _ndarray:
-        return [abs(step) * (n != 1) for n, step in zip(array.shape, array.strides, strict=True)]
-    strides, pitch = [0] * len(source.shape), 1
-    for axis in reversed(source.order or range(len(strides))):
-        strides[axis] = pitch * (source.shape[axis] != 1)
-        pitch *= source.shape[axis]
+def is_pending(source: object) -> bool:
+    """Whether a source has yet to be computed."""
+    return type(source) is Lazy and source.array is None
+
+
+def packed_strides(value: Lazy) -> list[int]:
+    """The strides that it will have, in elements, and 0 along a length of 1."""
+    strides, pitch = [0] * len(value.shape), 1
+    for axis in reversed(value.order or range(len(strides))):
+        strides[axis] = pitch if value.shape[axis] != 1 else 0
+        pitch *= value.shape[axis]
     return strides
 
 
-def is_in_c_order(array: Array) -> bool:
-    """Whether no axis has longer steps than one before it."""
-    if array.flags.c_contiguous:
+def strides_of(source: Any) -> list[int]:
+    """The sizes of an array's or a value's strides, in any unit, and 0 along a length of 1."""
+    array = source.array if type(source) is Lazy else source
+    if type(array) is not _ndarray:
+        return packed_strides(source)
+    return [abs(step) if n != 1 else 0 for n, step in zip(array.shape, array.strides, strict=True)]
+
+
+def is_in_c_order(source: Any) -> bool:
+    """Whether no axis of an array or a value has longer strides than one before it."""
+    array = source.array if type(source) is Lazy else source
+    if type(array) is not _ndarray:
+        return source.order is None
+    if array.ndim < 2 or array.flags.c_contiguous:
         return True
-    before = math.inf
-    for length, step in zip(array.shape, array.strides, strict=True):
-        if length != 1:
-            if not 0 < abs(step) <= before:
-                return array.ndim < 2
-            before = abs(step)
-    return True
+    steps = [abs(step) for n, step in zip(array.shape, array.strides, strict=True) if n != 1]
+    return all(steps) and steps == sorted(steps, reverse=True)
 
 
-def pending_under(roots: Iterable[Value], into_joins: bool = False) -> list[Value]:
+def pending_under(roots: Iterable[Lazy], *, only_steps: bool = True) -> list[Lazy]:
     """These and the pending values that they need, in the order in which they were made."""
     found, waiting = {}, list(roots)
     while waiting:
         value = waiting.pop()
         if value.serial not in found:
             found[value.serial] = value
-            for source in value.sources:
-                if type(source) is Value and source.array is None and (source.call or into_joins):
-                    waiting.append(source)
+            for x in value.sources:
+                if type(x) is Lazy and x.array is None and (x.call or not only_steps):
+                    waiting.append(x)
     return [found[serial] for serial in sorted(found)]
 
 
-def arrays_read(root: Value) -> Iterator[Array]:
-    """Those that must not change while a value is pending."""
-    for value in pending_under([root], into_joins=True):
+def arrays_read(root: Lazy) -> Iterator[Array]:
+    """The arrays that must not change while a value is pending."""
+    for value in pending_under([root], only_steps=False):
         for source in value.sources:
-            array = source.array if type(source) is Value else source
+            array = source.array if type(source) is Lazy else source
             if type(array) is _ndarray:
                 yield array
 
 
+def reads(value: Lazy, target: Array) -> bool:
+    """Whether a pending value may depend on an array's memory."""
+    return any(np.may_share_memory(array, target) for array in arrays_read(value))
+
+
 class Graph:
-    """The steps that give some values. Those with one `key` differ only in their data."""
+    """The steps that give some `roots`. Graphs with one `key` differ only in their data.
+
+    The key has each step's call, followed by the places of its arrays; and then the roots' places.
+    A place is a step's number, or the complement of an index among the `arrays`. Those may include
+    joins and selections, which are still pending.
+    """
 
     __slots__ = ("arrays", "key", "numbers", "roots", "steps")
 
-    def __init__(self, steps: Sequence[Value], roots: Sequence[Value]) -> None:
+    def __init__(self, steps: Sequence[Lazy], roots: Sequence[Lazy]) -> None:
         self.steps, self.roots = steps, roots
         self.arrays: list[Any] = []
         self.numbers: list[Any] = []
@@ -163,13 +196,12 @@ class Graph:
             key.append(step.call)
             for source in step.sources:
                 kind = type(source)
-                if kind is _ndarray or kind is Value:
+                if kind is _ndarray or kind is Lazy:
                     place = places.get(id(source))
                     if place is None:
                         place = places[id(source)] = ~len(self.arrays)
-                        self.arrays.append(
-                            source if kind is _ndarray or source.array is None else source.array
-                        )
+                        is_computed = kind is Lazy and source.array is not None
+                        self.arrays.append(source.array if is_computed else source)
                     key.append(place)
                 elif source is not None:
                     self.numbers.append(source)
@@ -193,12 +225,5 @@ class Graph:
                 else:
                     operands.append(sample and Number(sample.sample, next(numbers)))
             nodes[number] = call.build(operands)
-            _note_the_line(nodes[number], step.line)
+            note_line(nodes[number], step.line)
         return [nodes[place] for place in key]
-
-
-def _note_the_line(node: Node, line: Line | None) -> None:
-    if line and isinstance(node, Computed) and not node.line.path:
-        node.line = line
-        for operand in node.operands:
-            _note_the_line(operand, line)

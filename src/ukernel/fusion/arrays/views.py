@@ -8,22 +8,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ukernel.fusion.arrays import joins
-from ukernel.fusion.arrays.proxies import StandIn
-from ukernel.fusion.arrays.trace import Trace
-from ukernel.fusion.arrays.values import Value
-from ukernel.fusion.graph import promotion
+from ukernel.fusion.arrays.proxies import Proxy
+from ukernel.fusion.arrays.trace import Tracer
+from ukernel.fusion.arrays.values import Lazy
+from ukernel.fusion.graph import promotion, table
 from ukernel.fusion.graph.calls import Rule
 from ukernel.fusion.graph.steps import COSTLY, rearranged
 from ukernel.runtime.fast_path import placeholder
 
 REARRANGE = Rule(promotion.rearranged, rearranged)
 
+_MAX_SLICED_COST = 144  # of the steps that a slice is pushed through, by recursion
 _WHOLE = slice(None)
-_ARRAYS = (Value, np.ndarray)
+_ARRAYS = (Lazy, np.ndarray)
 _BYTE = np.dtype(np.uint8)
 
 
-def of_axes(trace: Trace, x: StandIn, function: Callable[[Any], Any]) -> Any:
+def of_axes(trace: Tracer, x: Proxy, function: Callable[[Any], Any]) -> Any:
     """`function(x)`, which only moves axes, adds them or drops those of length 1."""
     shape = x.value.shape
     if len(shape) > 8 or not shape:
@@ -31,7 +32,7 @@ def of_axes(trace: Trace, x: StandIn, function: Callable[[Any], Any]) -> Any:
     probe = placeholder([1 if n == 1 else axis + 2 for axis, n in enumerate(shape)], _BYTE)
     try:
         seen = function(probe)
-    except Exception:  # which NumPy will raise again, of the real array
+    except (TypeError, ValueError, IndexError):  # which NumPy will raise again, of the real array
         return NotImplemented
     if seen is probe:
         return x
@@ -39,7 +40,7 @@ def of_axes(trace: Trace, x: StandIn, function: Callable[[Any], Any]) -> Any:
     return _view(trace, x, x.source(), order, function) if order else NotImplemented
 
 
-def indexed(trace: Trace, x: StandIn, index: tuple[Any, ...]) -> Any:
+def indexed(trace: Tracer, x: Proxy, index: tuple[Any, ...]) -> Any:
     """`x[index]`, for an index of integers, slices, `None` and an ellipsis."""
     value, order = x.source(), []
     slices: list[slice] = []
@@ -58,25 +59,36 @@ def indexed(trace: Trace, x: StandIn, index: tuple[Any, ...]) -> Any:
     if slices.count(_WHOLE) < ndim:
         if not (trace.has_data and order):
             return NotImplemented
-        box = _Box.of(slices, value.shape)
-        if 0 in box.shape or not (value.is_spread or _is_better_sliced(value, box, trace.least)):
+        try:
+            box = _Box.of(slices, value.shape)
+        except (TypeError, ValueError):  # NumPy has its own words for these
+            return NotImplemented
+        if 0 in box.shape or not _is_better_sliced(value, box, trace.threshold):
             return NotImplemented
         value = _sliced(trace, value, box, {})
     return _view(trace, x, value, order, operator.itemgetter(index))
 
 
-def _view(trace: Trace, x: StandIn, source: Any, order: Sequence[int | None], function: Any) -> Any:
+def _view(trace: Tracer, x: Proxy, source: Any, order: Sequence[int | None], function: Any) -> Any:
     if trace.has_data and x.source() is not x.value:  # it had to be computed after all
         return NotImplemented
-    if type(source) is not Value:
-        source = Value.at_hand(source, source.shape, source.dtype)
+    if type(source) is not Lazy:
+        source = Lazy.at_hand(source, source.shape, source.dtype)
     if list(order) != list(range(len(source.shape))):
         moved = trace.apply(REARRANGE, [source], (("order", tuple(order)),))
         if moved is NotImplemented:
             return moved
         source = moved.value
-    x.has_views = True
-    return StandIn(trace, source, x, function)
+    return trace.view(x, source, function)
+
+
+def complex_part(trace: Tracer, z: Proxy, part: Callable[[Any], Any]) -> Any:
+    """`np.real` or `np.imag`."""
+    if z.dtype.kind != "c":
+        return z if part is np.real and z.ndim else NotImplemented
+    result = trace.apply(table.PARTS[part], [z])
+    is_a_view = type(result) is Proxy and trace.has_data
+    return trace.view(z, result.value, part) if is_a_view else result
 
 
 class _Box(NamedTuple):
@@ -90,17 +102,18 @@ class _Box(NamedTuple):
         return cls(tuple(slices), tuple(map(len, map(operator.getitem, map(range, shape), slices))))
 
 
-def _is_better_sliced(value: Value, box: _Box, least: int) -> bool:
-    """Slicing a step takes Python as long as storing `least` bytes takes a loop.
+def _is_better_sliced(value: Lazy, box: _Box, threshold: int) -> bool:
+    """Slicing a step takes Python as long as storing `threshold` bytes takes a loop.
 
     And a stencil on a costly value would compute it once for each neighbour.
     """
-    size = value.size
-    is_repeated = 2 * math.prod(box.shape) > size and value.cost >= COSTLY
-    return not is_repeated and size * value.dtype.itemsize >= value.cost * least
+    if value.cost > _MAX_SLICED_COST:
+        return False
+    is_repeated = 2 * math.prod(box.shape) > value.size and value.cost >= COSTLY
+    return value.is_broadcast or (not is_repeated and value.nbytes >= value.cost * threshold)
 
 
-def _sliced(trace: Trace, source: Any, box: _Box, done: dict[Any, Any]) -> Any:
+def _sliced(trace: Tracer, source: Any, box: _Box, done: dict[Any, Any]) -> Any:
     """A part of an array or a value, with as many axes. `done` has those that were found so far."""
     array = source if type(source) is np.ndarray else source.array
     key = id(source), id(box)
@@ -110,12 +123,12 @@ def _sliced(trace: Trace, source: Any, box: _Box, done: dict[Any, Any]) -> Any:
     return done[key][0]
 
 
-def _pushed(trace: Trace, value: Value, box: _Box, done: dict[Any, Any]) -> Any:
+def _pushed(trace: Tracer, value: Lazy, box: _Box, done: dict[Any, Any]) -> Any:
     call, slices = value.call, box.slices
     if call is None and all(each.step in (None, 1) for each in slices):
         corner = tuple(-each.indices(n)[0] for each, n in zip(slices, value.shape, strict=True))
         return joins.joined([value], [corner], box.shape, value.order)
-    if call is None or not (call.is_elementwise or call.meaning is REARRANGE):
+    if call is None or not (call.is_elementwise or call.rule is REARRANGE):
         trace.compute([value])
         return value.array[slices]
 
@@ -140,5 +153,6 @@ def _pushed(trace: Trace, value: Value, box: _Box, done: dict[Any, Any]) -> Any:
     sources = [part(x) if type(x) in _ARRAYS else x for x in value.sources]
     result = value.twin()
     result.sources, result.shape = sources, box.shape
+    result.saving *= result.size / value.size
     trace.load += call.cost + 1
     return result

@@ -7,31 +7,34 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ukernel.codegen.toolchain import can_run_code
 from ukernel.core.dtypes import ALL, name_of
-from ukernel.core.tensor_info import Shape, TensorInfo, broadcast_shape
+from ukernel.core.tensor_info import Shape, TensorInfo
 from ukernel.fusion.errors import cannot_fuse
+from ukernel.fusion.graph import complex as complex_steps
 from ukernel.fusion.graph.nodes import (
     ArrayLeaf,
     Computed,
     Node,
     Number,
-    NumberLeaf,
     ancestors,
-    as_chain,
+    shapes_of,
 )
-from ukernel.fusion.graph.steps import Rearrange
+from ukernel.fusion.graph.steps import COSTLY, Gather, NumPyCall, OperatorCall, Rearrange, Reduce
 
 Options: TypeAlias = tuple[tuple[str, Any], ...]
 #: The axes from the slowest in memory to the fastest; `None` for C order.
 Order: TypeAlias = tuple[int, ...] | None
 
-_KEPT = 4096
-_SHAPES_KEPT = 64
+#: What fusing saves, in nanoseconds, for each byte that is not stored.
+SAVED_PER_BYTE = 0.1
+_SAVED_PER_COSTLY_ELEMENT = 1.6  # of a function such as `exp`, a gather or a choice
+_SAVED_PER_TERM = 0.1  # of a reduction
+_SAVED_PER_ROW = 8.0  # NumPy starts a new inner loop for each, where it reduces or broadcasts
+_MAX_SHAPES_KEPT = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,59 +50,68 @@ class Rule:
     order: Literal["K", "like", "A", "C"] = "K"
 
 
-class TypedCall:
-    """`samples` has a leaf or a number for each operand. `kind` is what later calls know it by."""
+class Extent(NamedTuple):
+    """A call on arrays of certain shapes.
 
-    def __init__(self, meaning: Rule, options: Options, samples: Sequence[Any]) -> None:
-        self.meaning, self.options, self.samples = meaning, options, samples
+    `size` is that of its largest array, or 0 if any is empty. `saving` is the nanoseconds that
+    fusing it gains over NumPy, if its result need not be stored.
+    """
+
+    shape: Shape
+    size: int
+    saving: float
+
+
+class TypedCall:
+    """A rule on operands of certain kinds, of which `samples` has a leaf or a number for each."""
+
+    def __init__(self, rule: Rule, options: Options, samples: Sequence[Any]) -> None:
+        self.rule, self.options, self.samples = rule, options, samples
         self.node: Node = self.build(samples)
-        self.in_numpy: Any = meaning.in_numpy and functools.partial(
-            meaning.in_numpy, **dict(options)
-        )
         self.kind, self.dtype = kind_of_node(self.node), self.node.dtype
-        self.itemsize = self.dtype.itemsize
-        nodes = ancestors([self.node])
-        steps = [x for x in nodes if isinstance(x, Computed)]
-        self.cost = sum(x.action.cost for x in steps)
+        self._leaves = [x for x in samples if isinstance(x, Node)]
+        self._steps = steps = _steps_of([self.node])
         self.is_elementwise = all(
             x.action.is_elementwise and not x.action.fixed_axes for x in steps
         )
-        #: Whether NumPy's own call gives the same bits.
-        self.is_numpys = meaning.in_numpy is not None and (
-            not can_run_code()
-            or all(x.action.has_numpys_bits([y.info for y in x.operands], x.info) for x in steps)
-        )
+        #: The call as the plain function makes it. A weak or quantized operand has none.
+        self.in_numpy: Any = None
+        if rule.in_numpy and not any(x.info.weak or x.info.quant for x in self._leaves):
+            self.in_numpy = functools.partial(rule.in_numpy, **dict(options))
+
+        pairs = complex_steps.as_pairs([self.node])
+        real_steps = _steps_of(complex_steps.flattened(pairs)) if pairs else steps
+        #: Whether it can be part of a loop. If not, it ends the graph.
+        self.has_body = bool(pairs) and all(map(_has_body, real_steps))
+        self.has_numpys_bits = all(map(_has_numpys_bits, {*steps, *real_steps}))
+        self.cost = sum(x.action.cost for x in real_steps)
+
         last = steps[-1].action if steps else None
+        #: Where it ends by moving axes, the operand's axis for each of the result's.
         self.axes = last.order if isinstance(last, Rearrange) else None
         moved = [axis for axis in self.axes or () if axis is not None]
         self.keeps_c_order = moved == sorted(moved)
-        numbers = {x: np.zeros(()) for x in nodes if isinstance(x, NumberLeaf)}
-        self._chain = as_chain([self.node], [[x] for x in samples if isinstance(x, Node)], numbers)  # type: ignore[arg-type]
-        #: What `shape_and_size` has lately given.
-        self.shapes: dict[tuple[Shape, ...], tuple[Shape, int]] = {}
+        self._extents: dict[tuple[Shape, ...], Extent] = {}
 
     def build(self, operands: Sequence[Any]) -> Any:
         """Its node, for these leaves, steps and numbers."""
-        return self.meaning.build(*operands, **dict(self.options))
+        return self.rule.build(*operands, **dict(self.options))
 
-    def shape_and_size(self, shapes: tuple[Shape, ...]) -> tuple[Shape, int]:
-        """From the shapes of the arrays among the operands. The size is 0 if any of those is empty.
-
-        Raises `ValidationError` if they do not fit.
-        """
-        if len(self.shapes) >= _SHAPES_KEPT:
-            self.shapes = {}
-        if self.is_elementwise:
-            every = [broadcast_shape(shapes)]
-        else:
-            every = self._chain.shapes(shapes)[: self._chain.results[0] + 1]
-        sizes = [math.prod(n for n in shape if n is not None) for shape in every]
-        self.shapes[shapes] = found = every[-1], min(sizes) and max(sizes)
+    def extent(self, shapes: tuple[Shape, ...]) -> Extent:
+        """From the shapes of its arrays. Raises `ValidationError` if they do not fit."""
+        if (found := self._extents.get(shapes)) is None:
+            if len(self._extents) >= _MAX_SHAPES_KEPT:
+                self._extents = {}
+            every = shapes_of([self.node], dict(zip(self._leaves, shapes, strict=True)))
+            sizes = list(map(_size, every.values()))
+            saving = sum(_saving(step, every) for step in self._steps)
+            found = Extent(every[self.node], max(sizes) if all(sizes) else 0, saving)
+            self._extents[shapes] = found
         return found
 
     def order(self, strides: Sequence[Sequence[int]]) -> Order:
-        """From the operands' strides, which are not negative, and 0 along a length of 1."""
-        rule, ndim = self.meaning.order, max(map(len, strides))
+        """Its result's layout, from the operands' strides, as `strides_of` gives them."""
+        rule, ndim = self.rule.order, max(map(len, strides))
         if rule == "C":
             return None
         if rule == "K":
@@ -114,18 +126,8 @@ class TypedCall:
         return None if order == sorted(order) else tuple(order)
 
 
-#: By meaning, options and the kinds of operands. One that the graph does not have is the reason.
-KNOWN: dict[Hashable, TypedCall | str] = {}
-
-
-def remember(key: Hashable, call: TypedCall | str) -> None:
-    if len(KNOWN) >= _KEPT:
-        KNOWN.clear()
-    KNOWN[key] = call
-
-
 def kind_of_node(node: Node) -> Hashable:
-    """An array at hand is known by (dtype, ndim), and so is a plain node."""
+    """What later calls know a node by. Like an array, a plain one is known by (dtype, ndim)."""
     if node.info.quant or node.info.weak:
         return node.info
     return node.dtype, None if node.is_scalar else node.ndim
@@ -139,7 +141,7 @@ def sample_for(kind: Any, source: Any, index: int) -> Node | Number | None:
         return None if source is None else Number(getattr(source, "value", source), index)
     dtype, ndim = kind
     if name_of(dtype) not in ALL:
-        raise cannot_fuse(f"{dtype} data", "a chain holds only numbers")
+        raise cannot_fuse(f"{dtype} data", "a graph holds only numbers")
     return ArrayLeaf(TensorInfo([None] * (ndim or 0), dtype), index, is_scalar=ndim is None)
 
 
@@ -155,3 +157,44 @@ def iteration_order(strides: Sequence[Sequence[int]]) -> list[int]:
             place = position if votes else place
         inner_first.insert(place, axis)
     return inner_first[::-1]
+
+
+def _steps_of(results: Sequence[Node]) -> list[Computed]:
+    return [x for x in ancestors(results) if isinstance(x, Computed)]
+
+
+def _has_body(step: Computed) -> bool:
+    """Whether one of ukernel's operators has a body depends on the policy, so it may."""
+    if isinstance(step.action, OperatorCall):
+        return True
+    formula = step.action.formula([x.info for x in step.operands], step.info, None)
+    return not isinstance(formula, str)
+
+
+def _has_numpys_bits(step: Computed) -> bool:
+    if complex_steps.is_complex(step):  # its steps on pairs decide the rest
+        return getattr(step.action, "function", None) not in complex_steps.INEXACT
+    return step.action.has_numpys_bits([x.info for x in step.operands], step.info)
+
+
+def _size(shape: Shape) -> int:
+    return math.prod(n for n in shape if n is not None)
+
+
+def _saving(step: Computed, shapes: dict[Node, Shape]) -> float:
+    action, shape = step.action, shapes[step]
+    if not action.cost:
+        return 0.0
+    saving = SAVED_PER_BYTE * _size(shape) * step.dtype.itemsize
+    is_in_numpy = isinstance(action, NumPyCall | Gather)
+    is_a_choice = getattr(action, "function", None) is np.where
+    if is_in_numpy and (action.cost >= COSTLY or is_a_choice or isinstance(action, Gather)):
+        saving += _SAVED_PER_COSTLY_ELEMENT * _size(shape)
+    if isinstance(action, Reduce):
+        terms: Node = step.operands[0]
+        while isinstance(terms, Computed) and isinstance(terms.action, Rearrange):
+            terms = terms.operands[0]
+        saving += _SAVED_PER_TERM * _size(shapes[terms])
+        return saving + (_SAVED_PER_ROW * _size(shapes[terms][:-1]) if shape else 0)
+    is_broadcast = any(shapes[x] not in (shape, ()) for x in step.operands)
+    return saving + (_SAVED_PER_ROW * _size(shape[:-1]) if is_in_numpy and is_broadcast else 0)

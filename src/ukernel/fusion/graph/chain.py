@@ -1,50 +1,79 @@
-"""A chain: the graph of what a function did to its arrays, with its steps in order."""
+"""A chain: a graph's nodes in order, so that each is known by its position."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ukernel.core.dtypes import Array
 from ukernel.core.tensor_info import Shape, TensorInfo
-from ukernel.fusion.errors import Line
-from ukernel.fusion.graph.steps import Action, with_shape
+from ukernel.fusion.graph.nodes import ArrayLeaf, Computed, Constant, Node, ancestors
+from ukernel.fusion.graph.steps import with_shape
 
 _Fact = TypeVar("_Fact")
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    """`operands` are positions among the chain's values. `info` describes the result."""
-
-    action: Action
-    operands: tuple[int, ...]
-    info: TensorInfo
-    line: Line
-
-
-@dataclass(frozen=True, eq=False)
 class Chain:
-    """Its values are the inputs, then the constants, then the steps. Their sizes are open.
+    """Its `nodes` are the inputs, then the constants, then the steps. Their sizes are open.
 
-    Each result is a step of its own.
+    `results` are positions among them. Each is a step of its own.
     """
 
-    inputs: tuple[TensorInfo, ...]
-    constants: tuple[Array, ...]
-    steps: tuple[Step, ...]
+    nodes: tuple[Node, ...]
     results: tuple[int, ...]
+
+    @classmethod
+    def of(
+        cls,
+        results: Sequence[Node],
+        inputs: Sequence[Sequence[Node]],
+        values: Mapping[Any, Array],
+    ) -> "Chain":
+        """Each input stands for the leaves that are listed for it. Other leaves have `values`."""
+        new: dict[Node, Node] = {}
+        for index, leaves in enumerate(inputs):
+            new |= dict.fromkeys(leaves, ArrayLeaf(leaves[0].info, index))
+        nodes = ancestors(results)
+        for leaf in (x for x in nodes if x not in new and not isinstance(x, Computed)):
+            new[leaf] = leaf if isinstance(leaf, Constant) else Constant(values[leaf])
+        for step in (x for x in nodes if isinstance(x, Computed)):
+            new[step] = step.on([new[x] for x in step.operands])
+        return cls.in_order(dict.fromkeys(new.values()), [new[x] for x in results])
+
+    @classmethod
+    def in_order(cls, nodes: Iterable[Node], results: Iterable[Node]) -> "Chain":
+        """From nodes that are already in a chain's order."""
+        positions = {node: position for position, node in enumerate(nodes)}
+        return cls(tuple(positions), tuple(positions[x] for x in results))
+
+    @functools.cached_property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        return tuple(x.info for x in self.nodes if isinstance(x, ArrayLeaf))
+
+    @functools.cached_property
+    def constants(self) -> tuple[Array, ...]:
+        return tuple(x.value for x in self.nodes if isinstance(x, Constant))
+
+    @functools.cached_property
+    def steps(self) -> tuple[Computed, ...]:
+        return tuple(x for x in self.nodes if isinstance(x, Computed))
 
     @functools.cached_property
     def leaves(self) -> int:
-        """The number of values that are not steps."""
-        return len(self.inputs) + len(self.constants)
+        """The number of nodes that are not steps."""
+        return len(self.nodes) - len(self.steps)
 
     @functools.cached_property
     def infos(self) -> list[TensorInfo]:
-        """Every value's description."""
-        constants = (TensorInfo(array.shape, array.dtype) for array in self.constants)
-        return [*self.inputs, *constants, *(step.info for step in self.steps)]
+        """Every node's description."""
+        return [x.info for x in self.nodes]
+
+    @functools.cached_property
+    def operands(self) -> list[tuple[int, ...]]:
+        """For every node, the positions of its operands."""
+        positions = {node: position for position, node in enumerate(self.nodes)}
+        return [tuple(positions[x] for x in getattr(node, "operands", ())) for node in self.nodes]
 
     @functools.cached_property
     def has_rows(self) -> bool:
@@ -69,21 +98,25 @@ class Chain:
         """Axes, counted from the end, along which a step's quantization varies."""
         return {axis for step in self.steps for axis in step.action.fixed_axes}
 
-    def step(self, position: int) -> Step:
-        """The step that computes a value."""
+    def step(self, position: int) -> Computed:
+        """The step at a position."""
         return self.steps[position - self.leaves]
 
+    def numbered_steps(self) -> Iterable[tuple[int, Computed]]:
+        """Each step, after its position."""
+        return enumerate(self.steps, self.leaves)
+
     def propagated(
-        self, of_leaves: Iterable[_Fact], rule: Callable[[Step, list[_Fact]], _Fact]
+        self, of_leaves: Iterable[_Fact], rule: Callable[[Computed, list[_Fact]], _Fact]
     ) -> list[_Fact]:
-        """A fact about every value, from those about the leaves."""
+        """A fact about every node, from those about the leaves."""
         facts = list(of_leaves)
-        for step in self.steps:
-            facts.append(rule(step, [facts[k] for k in step.operands]))
+        for position, step in self.numbered_steps():
+            facts.append(rule(step, [facts[k] for k in self.operands[position]]))
         return facts
 
     def shapes(self, of_inputs: Iterable[Shape]) -> list[Shape]:
-        """Every value's shape."""
+        """Every node's shape."""
         leaves = [*of_inputs, *(array.shape for array in self.constants)]
         return self.propagated(leaves, lambda step, shapes: step.action.shape(shapes))
 
@@ -93,5 +126,5 @@ class Chain:
         return tuple(with_shape(self.infos[k], shapes[k]) for k in self.results)
 
     def is_a_number(self, position: int) -> bool:
-        """Whether a value is a constant with no axes."""
-        return len(self.inputs) <= position < self.leaves and not self.infos[position].ndim
+        """Whether a node is a constant with no axes."""
+        return isinstance(self.nodes[position], Constant) and not self.nodes[position].ndim

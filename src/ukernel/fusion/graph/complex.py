@@ -64,11 +64,16 @@ def as_pairs(results: Sequence[Node]) -> list[Node | Pair] | None:
             new[node] = _split_step(node, operands)
             if new[node] is None:
                 return None
-            for part in new[node] if isinstance(new[node], Pair) else [new[node]]:
+            for part in flattened([new[node]]):
                 note_line(part, node.line)
         else:
             new[node] = node if operands == list(node.operands) else node.on(operands)
     return [new[x] for x in results]
+
+
+def flattened(results: Sequence[Node | Pair]) -> list[Node]:
+    """The real results, and both parts of the others."""
+    return [part for x in results for part in (x if isinstance(x, Pair) else [x])]
 
 
 def _real_info(node: Node) -> TensorInfo:

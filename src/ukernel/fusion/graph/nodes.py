@@ -10,9 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ukernel.core.dtypes import Array, DType
-from ukernel.core.tensor_info import TensorInfo
+from ukernel.core.tensor_info import Shape, TensorInfo
 from ukernel.fusion.errors import Line
-from ukernel.fusion.graph.chain import Chain, Step
 from ukernel.fusion.graph.steps import Action
 from ukernel.interop.numbers import SCALAR_TYPES
 
@@ -63,7 +62,7 @@ class Constant(Node):
 
 
 class Computed(Node):
-    """The result of a step."""
+    """A step: what an action gives for some operands."""
 
     def __init__(
         self, action: Action, operands: Sequence[Node], info: TensorInfo, is_scalar: bool
@@ -136,26 +135,20 @@ def ancestors(results: Iterable[Node]) -> list[Node]:
     return sorted(found, key=lambda node: node.serial)
 
 
+def shapes_of(results: Iterable[Node], of_arrays: Mapping[Node, Shape]) -> dict[Node, Shape]:
+    """The shapes of these nodes and their ancestors, from those of the array leaves."""
+    shapes = dict(of_arrays)
+    for node in ancestors(results):
+        if isinstance(node, Computed):
+            shapes[node] = node.action.shape([shapes[x] for x in node.operands])
+        elif node not in shapes:
+            shapes[node] = node.info.shape
+    return shapes
+
+
 def note_line(node: Node, line: Line | None) -> None:
     """Say which line of the user's made a node, and the steps under it that have no line yet."""
     if line and line.path and isinstance(node, Computed) and not node.line.path:
         node.line = line
         for operand in node.operands:
             note_line(operand, line)
-
-
-def as_chain(
-    results: Sequence[Node], inputs: Sequence[Sequence[Node]], values: Mapping[Node, Array]
-) -> Chain:
-    """Each input stands for the leaves that are listed for it. The other leaves have `values`."""
-    nodes = ancestors(results)
-    places = {leaf: place for place, leaves in enumerate(inputs) for leaf in leaves}
-    constants = [x for x in nodes if x not in places and not isinstance(x, Computed)]
-    steps = [x for x in nodes if isinstance(x, Computed)]
-    places |= {node: place for place, node in enumerate([*constants, *steps], len(inputs))}
-    return Chain(
-        tuple(leaves[0].info for leaves in inputs),
-        tuple(x.value if isinstance(x, Constant) else values[x] for x in constants),
-        tuple(Step(x.action, tuple(places[y] for y in x.operands), x.info, x.line) for x in steps),
-        tuple(places[node] for node in results),
-    )

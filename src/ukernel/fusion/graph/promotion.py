@@ -20,7 +20,7 @@ from ukernel.fusion.graph.steps import Fact, Gather, NumPyCall, OperatorCall, Re
 from ukernel.interop.numbers import NUMBER_TYPES, data_beside
 from ukernel.runtime.operator import Operator
 
-#: Exponents that are part of a chain's structure, and the step that each of them amounts to.
+#: Exponents that are part of a graph's structure, and the step that each of them amounts to.
 SHORT_POWERS: dict[Any, Any] = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal, 3: None, 4: None}
 
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
@@ -241,7 +241,7 @@ def operator_call(function: Operator[..., Any], *operands: Operand, **keywords: 
         x.typed(info, functools.partial(data_beside, info)) if isinstance(x, Number) else x
         for x, info in zip(operands, problem.inputs, strict=True)
     ]
-    # As outside a chain, a result is plain data unless out= says otherwise.
+    # As outside a graph, a result is plain data unless out= says otherwise.
     quant = output.quant if keywords.get("out") else None
     info = TensorInfo(action.output.shape, output.dtype, quant)
     return Computed(action, typed, info, function.definition.scalars)
@@ -258,8 +258,8 @@ def _step(
     **options: Any,
 ) -> Node:
     name = name or function.__name__
-    if name_of(kind) not in dtypes.ALL:
-        raise cannot_fuse(name, f"it gives {kind} data, and a chain holds only numbers")
+    if name_of(kind) not in dtypes.ALL or not kind.isnative:
+        raise cannot_fuse(name, f"it gives {kind} data, and a graph holds only native numbers")
     action = NumPyCall(name=name, function=function, options=options, output=output)
     info = TensorInfo([None] * max(x.ndim for x in operands), kind)
     return Computed(action, operands, info, is_scalar)

@@ -1,12 +1,12 @@
-"""What NumPy's reductions mean. Each is written with its axes kept, and `reducing` drops them."""
+"""NumPy's reductions as nodes. Each is written with its axes kept, and `reducing` drops them."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ukernel.core.dtypes import DType, kind_of, name_of
+from ukernel.core.dtypes import DType, kind_of, limits, name_of
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion.errors import OUTSIDE, cannot_fuse
 from ukernel.fusion.graph import promotion
@@ -17,16 +17,23 @@ from ukernel.fusion.graph.steps import Reduce
 Axes = list[int]
 
 
+class Subset(NamedTuple):
+    """The elements that a mask selects, and their number, which is not 0."""
+
+    mask: Node
+    count: Node  # type: ignore[assignment]
+
+
 def reducing(
-    meaning: Callable[..., Node], x: Node, axis: Any = None, keepdims: Any = False, **options: Any
+    build: Callable[..., Node], x: Node, axis: Any = None, keepdims: Any = False, **options: Any
 ) -> Node:
-    """`meaning(x, axes, **options)`, with NumPy's `axis` and `keepdims`."""
+    """`build(x, axes, **options)`, with NumPy's `axis` and `keepdims`."""
     axes = axes_of(x, axis)
     if not axes:
-        result = meaning(x, axes, **options)
+        result = build(x, axes, **options)
         return full_like(result, result, result.dtype, is_scalar=not x.ndim)
     kept = [k for k in range(x.ndim) if keepdims or k not in axes]
-    result = promotion.rearranged(meaning(x, axes, **options), kept)
+    result = promotion.rearranged(build(x, axes, **options), kept)
     result.is_scalar = not kept
     return result
 
@@ -80,19 +87,19 @@ def _position(extreme: Callable[..., Node], x: Node, axes: Axes) -> Node:
 argmax, argmin = functools.partial(_position, highest), functools.partial(_position, lowest)
 
 
-def mean(x: Node, axes: Axes, dtype: Any = None) -> Node:
+def mean(x: Node, axes: Axes, dtype: Any = None, among: Subset | None = None) -> Node:
     kind = tried(np.mean, x, dtype=dtype).dtype
     summed_in = np.float32 if dtype is None and kind == np.float16 else kind
-    return cast(_per(total(x, axes, summed_in), promotion.fact("size", x, axes)), kind)
+    return cast(_per(total(_only(x, among), axes, summed_in), _count(x, axes, among)), kind)
 
 
-def var(x: Node, axes: Axes, dtype: Any = None, ddof: Any = 0) -> Node:
+def var(x: Node, axes: Axes, dtype: Any = None, ddof: Any = 0, among: Subset | None = None) -> Node:
     summed_in = np.float64 if dtype is None and x.dtype.kind in "iub" else dtype
-    count = promotion.fact("size", x, axes)
-    deviation = _step(np.subtract, x, _per(total(x, axes, summed_in), count))
+    count = _count(x, axes, among)
+    deviation = _step(np.subtract, x, _per(total(_only(x, among), axes, summed_in), count))
     if ddof:
         count = _step(np.maximum, _step(np.subtract, count, Number(ddof)), Number(0))
-    return _per(total(_squared_magnitude(deviation), axes, summed_in), count)
+    return _per(total(_only(_squared_magnitude(deviation), among), axes, summed_in), count)
 
 
 def std(x: Node, axes: Axes, **options: Any) -> Node:
@@ -145,6 +152,29 @@ nanmax = functools.partial(_without_nan, highest, -np.inf)
 nanmin = functools.partial(_without_nan, lowest, np.inf)
 
 
+def of_a_subset(name: str, x: Node, mask: Node, count: Node, **options: Any) -> Node:
+    """A reduction such as `x[mask].mean()`, which reads all of x, and selects nothing."""
+    among = Subset(mask, count)
+    if name == "sum":
+        return reducing(total, _only(x, among), **options)
+    if name in ("mean", "var", "std"):
+        builders: dict[str, Callable[..., Node]] = {"mean": mean, "var": var, "std": std}
+        return reducing(builders[name], x, among=among, **options)
+    if x.dtype.kind not in "fiu":
+        raise cannot_fuse(f"{name} of a selection", "it is supported on real numbers")
+    low, high = (-np.inf, np.inf) if x.dtype.kind == "f" else limits(name_of(x.dtype))
+    extreme, worst = (highest, low) if name == "max" else (lowest, high)
+    return reducing(extreme, where(mask, x, Number(worst)))
+
+
+def _only(x: Node, among: Subset | None) -> Node:
+    return x if among is None else where(among.mask, x, Number(False))
+
+
+def _count(x: Node, axes: Axes, among: Subset | None) -> Node:
+    return promotion.fact("size", x, axes) if among is None else among.count
+
+
 def _reduction(name: str, x: Node, axes: Axes, kind: DType) -> Node:
     if not axes:
         return astype(x, kind)
@@ -177,4 +207,7 @@ def _unless_nan(x: Node, value: Node, instead: float) -> Node:
 
 
 def _squared_magnitude(x: Node) -> Node:
-    return _step(np.square, _step(np.absolute, x) if x.dtype.kind == "c" else x)
+    if x.dtype.kind != "c":
+        return _step(np.square, x)
+    parts = (promotion.part_of(part, x) for part in (np.real, np.imag))
+    return _step(np.add, *(_step(np.square, part) for part in parts))

@@ -1,4 +1,4 @@
-"""What one step does: its shape, how it runs by itself, and its vector body if it has one."""
+"""The actions that a step can be: their shapes, how each runs by itself, and its vector body."""
 
 import abc
 import functools
@@ -268,13 +268,13 @@ class OperatorCall(Action):
             ).run
 
     def formula(self, operands: Infos, result: TensorInfo, cpu: Cpu | None) -> Formula | str:
-        body, passed_over = self.loan(operands, result, cpu or current_policy().cpu())
+        body, passed_over = self.inlined_body(operands, result, cpu or current_policy().cpu())
         if body is None:
             name = passed_over[0].name if passed_over else "reference"
-            return f"its row, {name}, has no vector body"
-        return Formula(_lent, lender=body, dtype=result.dtype_name)
+            return f"its implementation, {name}, has no vector body"
+        return Formula(_inlined, body=body, dtype=result.dtype_name)
 
-    def loan(self, operands: Infos, result: TensorInfo, cpu: Cpu) -> InlinedBody:
+    def inlined_body(self, operands: Infos, result: TensorInfo, cpu: Cpu) -> InlinedBody:
         """Its operator's body for these operands."""
         inputs = [with_shape(x, y.shape) for x, y in zip(self.inputs, operands, strict=True)]
         problem = self._problem_on(inputs, with_shape(self.output, result.shape), cpu)
@@ -302,8 +302,8 @@ def of_any_size(info: TensorInfo) -> TensorInfo:
     return with_shape(info, (None,) * info.ndim)
 
 
-def _lent(*operands: Vec, lender: Callable[..., Vec], dtype: str) -> Vec:
-    return lender(*(x.spread(1) for x in operands)).to(dtype)
+def _inlined(*operands: Vec, body: Callable[..., Vec], dtype: str) -> Vec:
+    return body(*(x.spread(1) for x in operands)).to(dtype)
 
 
 def rearranged(x: Any, order: Sequence[int | None]) -> Any:

@@ -136,20 +136,26 @@ def power(function: Callable[..., Any], base: Any, exponent: Any, /) -> Bound:
     return Bound(_POWERS[function], [base, exponent])
 
 
+def _filled(like: Node, value: Operand, dtype: Any) -> Node:
+    if getattr(value, "ndim", 0):
+        raise cannot_fuse("full_like", "it is supported for one value")
+    return promotion.full_like(like, value, dtype)
+
+
 def _select_in_numpy(*operands: Any) -> Any:
     count = len(operands) // 2
     return np.select(operands[:count], operands[count:-1], operands[-1])
 
 
 WHERE = Rule(promotion.where, np.where)
-FILL = Rule(promotion.full_like, np.full_like, "like")
+FILL = Rule(_filled, np.full_like, "like")
 #: A new array in any dtype, by the order that was asked for.
 COPIES = {
     "K": Rule(promotion.astype, lambda x, **how: x.astype(**how), "like"),
     "C": Rule(promotion.astype, lambda x, **how: x.astype(order="C", **how), "C"),
 }
 #: The parts of complex numbers. NumPy gives them as views, so they have no entries.
-PARTS = {
+PARTS: dict[Any, Rule] = {
     part: Rule(functools.partial(promotion.part_of, part), part) for part in (np.real, np.imag)
 }
 _CLIP = Rule(promotion.clip, np.clip)

@@ -1,4 +1,4 @@
-"""A chain in Python: on blocks that fit the cache, its pieces one after another."""
+"""Running a chain from Python, with its pieces one after another on blocks that fit the cache."""
 
 import itertools
 import math
@@ -10,12 +10,12 @@ import numpy as np
 
 from ukernel.core.dtypes import Array
 from ukernel.fusion.graph.chain import Chain
-from ukernel.fusion.lowering.stages import Frame, Stage, Use, stages
+from ukernel.fusion.lowering.stages import Frame, LoopStage, Use, stages
 from ukernel.runtime.fast_path import placeholder
 
 BLOCK = 1 << 14  # elements; a few temporaries of this size stay in the second-level cache
 
-_LAYOUTS_KEPT = 16
+_MAX_LAYOUTS_KEPT = 16
 _SIZE = operator.attrgetter("size")
 
 
@@ -31,14 +31,14 @@ class Piece(NamedTuple):
 Divide: TypeAlias = Callable[[Chain], list[Piece]]
 
 
-class Program:
+class PieceRunner:
     """Runs a chain's pieces on whole arrays, dropping each value after its last use."""
 
     def __init__(self, chain: Chain, pieces: Sequence[Piece]) -> None:
         self._start = [*chain.constants, *[None] * len(chain.steps)]
         self._results = operator.itemgetter(*chain.results)
         spent = _last_used([piece.operands for piece in pieces], chain.results)
-        self._pieces = [(*piece[:3], dead) for piece, dead in zip(pieces, spent, strict=True)]
+        self._pieces = list(zip(pieces, spent, strict=True))
         last = pieces[-1]
         self._writer = last if last.takes_out and tuple(last.results) == chain.results else None
 
@@ -55,7 +55,7 @@ class Program:
     def _values(self, inputs: Sequence[Array], pieces: Sequence[Any]) -> list[Any]:
         values: list[Any] = [*inputs, *self._start]
         get = values.__getitem__
-        for run, operands, results, dead in pieces:
+        for (run, operands, results, _), dead in pieces:
             if len(results) == 1:
                 values[results[0]] = run(*map(get, operands))
             else:
@@ -71,9 +71,9 @@ class Blockwise:
 
     def __init__(self, chain: Chain, divide: Divide) -> None:
         self._chain, self._divide = chain, divide
-        self._whole = Program(chain, divide(chain))
-        self._programs: dict[object, Program] = {}
-        self._layouts: dict[object, tuple[list[Any], list[Stage]]] = {}
+        self._whole = PieceRunner(chain, divide(chain))
+        self._runners: dict[object, PieceRunner] = {}
+        self._layouts: dict[object, tuple[list[Any], list[LoopStage]]] = {}
 
     def run(self, *arguments: Any) -> None:
         """The inputs, the outputs, and a window, which only an elementwise chain is cut by."""
@@ -94,31 +94,29 @@ class Blockwise:
                 if value not in values:
                     values[value] = np.empty(shapes[value], chain.infos[value].dtype)
             for value in {use.value for use in stage.inputs} - values.keys():  # a fact
-                step = chain.step(value)
-                about = values.get(
-                    step.operands[0], placeholder(shapes[step.operands[0]], np.dtype(bool))
-                )
-                values[value] = step.action.alone(None)(about)
+                (subject,) = chain.operands[value]
+                array = values.get(subject, placeholder(shapes[subject], np.dtype(bool)))
+                values[value] = chain.step(value).action.alone(None)(array)
             self._run_stage(stage, values)
             for value in dead:
                 if value >= chain.leaves:
                     del values[value]
         return None
 
-    def _staged(self, layout: tuple[Any, ...]) -> tuple[list[Any], list[Stage]]:
+    def _staged(self, layout: tuple[Any, ...]) -> tuple[list[Any], list[LoopStage]]:
         found = self._layouts.get(layout)
         if found is None:
-            if len(self._layouts) >= _LAYOUTS_KEPT:
+            if len(self._layouts) >= _MAX_LAYOUTS_KEPT:
                 self._layouts.clear()
             shapes = self._chain.shapes(layout)
             found = self._layouts[layout] = shapes, stages(self._chain, shapes, 4 * BLOCK)
         return found
 
-    def _run_stage(self, stage: Stage, values: dict[int, Array]) -> None:
+    def _run_stage(self, stage: LoopStage, values: dict[int, Array]) -> None:
         key = stage.steps, stage.outputs
-        if key not in self._programs:
-            self._programs[key] = Program(stage.chain, self._divide(stage.chain))
-        program, frame = self._programs[key], stage.frame
+        if key not in self._runners:
+            self._runners[key] = PieceRunner(stage.chain, self._divide(stage.chain))
+        runner, frame = self._runners[key], stage.frame
 
         def cropped(use: Use, block: Sequence[slice]) -> Array:
             if len(use.index) < values[use.value].ndim:  # a table
@@ -126,12 +124,12 @@ class Blockwise:
             box: Any = (*(block[k] if k >= 0 else slice(None) for k in use.index), ...)
             return values[use.value][box]  # type: ignore[no-any-return]
 
-        whole = stage.chain.fixed_axes
-        for block in _blocks(
-            frame, range(-len(frame.shape), 0) if whole and not self._chain.keeps_places else whole
-        ):
+        whole: Collection[int] = stage.chain.fixed_axes
+        if whole and not self._chain.keeps_places:  # its axes may have moved, so none is cut
+            whole = range(-len(frame.shape), 0)
+        for block in _blocks(frame, whole):
             inputs = [cropped(use, block) for use in stage.inputs]
-            program.run(inputs, [cropped(use, block) for use in stage.outputs])
+            runner.run(inputs, [cropped(use, block) for use in stage.outputs])
 
 
 def _blocks(frame: Frame, fixed_axes: Collection[int]) -> Iterator[tuple[slice, ...]]:

@@ -1,4 +1,4 @@
-"""A chain as an operator, and the rows that run it in Python or from a table."""
+"""A chain as an operator, and the implementations that run it in Python or from a table."""
 
 import functools
 import inspect
@@ -16,7 +16,7 @@ from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion.graph.chain import Chain
 from ukernel.fusion.graph.steps import Fact, Gather
-from ukernel.fusion.lowering.blocks import Blockwise, Piece, Program
+from ukernel.fusion.lowering.blocks import Blockwise, Piece, PieceRunner
 from ukernel.fusion.lowering.problem import ChainProblem
 from ukernel.fusion.lowering.stages import Use, part
 from ukernel.interop.labels import keys_by_broadcasting
@@ -38,7 +38,7 @@ _COST = 8  # of a chain in Python, over that of a copy
 
 
 class Fused(Operator[P, Any]):
-    """An operator made by `uk.fuse`. A row that is added to this class serves them all."""
+    """An operator made by `uk.fuse`. An implementation of this class serves them all."""
 
     name = "fuse"
     home = "ukernel.fusion"
@@ -81,7 +81,7 @@ def definition_of(infer: Callable[..., Any], is_elementwise: bool, scalars: bool
 
 
 def stepwise(problem: ChainProblem) -> Windowed:
-    """A row for any chain: fused runs, and between them the steps that have no vector body."""
+    """Runs any chain: as fused runs, and between them the steps that have no vector body."""
     return _in_blocks(problem, functools.partial(_pieces, problem.operator, current_policy()))
 
 
@@ -94,7 +94,7 @@ def chain_table(problem: ChainProblem) -> Array:
     codes = dtypes.every_value(x.dtype).reshape((1,) * (x.ndim - 1) + (256,))
     table = np.empty((1,) * (problem.output.ndim - 1) + (256,), problem.output.dtype)
     with np.errstate(all="ignore"):
-        Program(chain, pieces).run([codes], [table])
+        PieceRunner(chain, pieces).run([codes], [table])
     return shared_table((table.dtype, table.tobytes()), table.ravel)
 
 
@@ -108,7 +108,8 @@ def _runs(name: str, chain: Chain) -> Iterator[tuple[range, Kernel | None]]:
         isinstance(x, Formula) and not isinstance(step.action, Fact | Gather) for step, x in pairs
     )
     for has_bodies, steps in itertools.groupby(can_join):
-        positions = range(start, start := start + len(list(steps)))
+        positions = range(start, start + len(list(steps)))
+        start = positions.stop
         yield from _fused(name, chain, positions) if has_bodies else _singly(positions)
 
 
@@ -130,7 +131,7 @@ def _fused(name: str, chain: Chain, positions: range) -> Iterator[tuple[range, K
 
 
 def _part(chain: Chain, positions: range) -> tuple[Chain, list[Use]]:
-    operands = {Use(k, ()): [Use(x, ()) for x in chain.step(k).operands] for k in positions}
+    operands = {Use(k, ()): [Use(x, ()) for x in chain.operands[k]] for k in positions}
     return part(chain, operands, [Use(k, ()) for k in _results_of(chain, positions)])
 
 
@@ -139,17 +140,18 @@ def _singly(positions: range) -> Iterator[tuple[range, None]]:
 
 
 def _results_of(chain: Chain, positions: range) -> list[int]:
-    later = chain.steps[positions.stop - chain.leaves :]
-    needed = {*chain.results, *(k for step in later for k in step.operands)}
+    needed = set(chain.results).union(*chain.operands[positions.stop :])
     return [k for k in positions if k in needed]
 
 
 def _pieces(name: str, policy: Policy, chain: Chain) -> list[Piece]:
     def piece(positions: range, kernel: Kernel | None) -> Piece:
         if kernel is None:
-            step = chain.step(positions.start)
-            alone = step.action.alone(None)
-            return Piece(alone, step.operands, positions, takes_out=isinstance(alone, np.ufunc))
+            alone, operands = (
+                chain.step(positions[0]).action.alone(None),
+                chain.operands[positions[0]],
+            )
+            return Piece(alone, operands, positions, takes_out=isinstance(alone, np.ufunc))
         results = _results_of(chain, positions)
         _, inputs = _part(chain, positions)
         return Piece(kernel.run, [use.value for use in inputs], results, takes_out=True)
@@ -161,8 +163,8 @@ def _pieces(name: str, policy: Policy, chain: Chain) -> list[Piece]:
 def _references(policy: Policy, chain: Chain) -> list[Piece]:
     with under(policy._replace(threads=1)):
         return [
-            Piece(step.action.alone(REFERENCE), step.operands, [position])
-            for position, step in enumerate(chain.steps, chain.leaves)
+            Piece(step.action.alone(REFERENCE), chain.operands[position], [position])
+            for position, step in chain.numbered_steps()
         ]
 
 

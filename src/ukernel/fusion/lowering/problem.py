@@ -1,4 +1,4 @@
-"""The problem that carries a chain to a row, and the selectors that read it."""
+"""The problem that carries a chain to an implementation, and the selectors that read it."""
 
 import functools
 from collections.abc import Callable
@@ -10,14 +10,15 @@ import numpy as np
 from ukernel.core import dtypes
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion.graph.chain import Chain, Step
+from ukernel.fusion.graph.chain import Chain
+from ukernel.fusion.graph.nodes import Computed
 from ukernel.fusion.graph.steps import with_shape
 from ukernel.replay.records import MAX_ARRAYS
 from ukernel.selectors import Selector
 from ukernel.selectors.base import DTYPE, RANK, SETTINGS
 from ukernel.vector import Formula
 
-_MOST_ARRAYS = MAX_ARRAYS - 2
+_MAX_OPERANDS = MAX_ARRAYS - 2
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,15 @@ class ChainProblem(Problem):
         chain = self.chain
         shapes = chain.shapes(info.shape for info in self.fed or self.inputs)
 
-        def formula(position: int, step: Step) -> Formula | str:
+        def formula(position: int, step: Computed) -> Formula | str:
             if not chain.keeps_places and step.action.fixed_axes:
                 return "its scales per channel cannot share a loop with a reduction or a view"
             *operands, result = (
-                with_shape(chain.infos[k], shapes[k]) for k in (*step.operands, position)
+                with_shape(chain.infos[k], shapes[k]) for k in (*chain.operands[position], position)
             )
             return step.action.formula(operands, result, self.cpu)
 
-        return [formula(*numbered) for numbered in enumerate(chain.steps, chain.leaves)]
+        return [formula(*numbered) for numbered in chain.numbered_steps()]
 
     def fixed_axes(self) -> set[int]:
         """Also the axes along which a constant, or a step's quantization, varies."""
@@ -60,8 +61,8 @@ def _unless(description: str, objection: Callable[[Any], str], reads: Any = SETT
 def _steps_without_a_body(problem: ChainProblem) -> str:
     chain = problem.chain
     arrays = [*chain.inputs, *(x for x in chain.constants if x.ndim), *chain.results]
-    if len(arrays) > _MOST_ARRAYS:
-        return f"one loop takes at most {_MOST_ARRAYS} arrays"
+    if len(arrays) > _MAX_OPERANDS:
+        return f"one loop takes at most {_MAX_OPERANDS} arrays"
     missing = [
         f"step {number}, {step.action.name}, has none"
         for number, (step, formula) in enumerate(zip(chain.steps, problem.formulas, strict=True), 1)

@@ -1,36 +1,41 @@
 """Cutting a chain into stages, each of which is one loop over one shape.
 
-A step is done in the loop that needs it, with three exceptions, which are the model of cost:
+A step is done in the loop that needs it, with three exceptions:
 
-1. A reduction is, only if it has the loop's own rows, or so few terms that they can be written out.
-2. A value that the loop would repeat has a stage of its own, unless it is cheap.
-3. A very costly value that an earlier stage needs too is stored there.
+1. A reduction has a loop of its own, unless its rows are those of the loop that needs it, or it has
+   so few terms that they can be written out.
+2. A value that the loop would compute many times over has a stage of its own, unless it is cheap.
+3. A very costly value that an earlier stage needs too is stored by that stage.
 
-The last two never store a value that is *spread*: far larger than the arrays that it comes from.
+The last two never store a *broadcast* value: one far larger than the arrays that it comes from.
 """
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ukernel.core import dtypes
-from ukernel.core.tensor_info import TensorInfo, broadcast_shape
-from ukernel.fusion.graph.chain import Chain, Step
+from ukernel.core.tensor_info import broadcast_shape
+from ukernel.fusion.graph.chain import Chain
+from ukernel.fusion.graph.nodes import ArrayLeaf, Computed, Node
 from ukernel.fusion.graph.steps import COSTLY, Fact, Rearrange, Reduce
+from ukernel.fusion.lowering.axes import FEW_TERMS
 
-FEW_TERMS = 4
-_MOST_UNROLLED = 8  # terms, where the alternative is to store a spread value
-_MOST_STREAMS = 40  # that unrolling may make of a chain's arrays
+_MAX_UNROLLED = 8  # terms, where the alternative is to store a broadcast value
+_MAX_STREAMS = 40  # that unrolling may make of a chain's arrays
 _WORTH_A_STAGE = 4096  # elements
 _WORTH_STORING = 3 * COSTLY
-_ONLY = ~0
+_ONLY = ~0  # in an index, the one place along an axis of length 1
 
 Index = tuple[int, ...]
 
 
 class Use(NamedTuple):
-    """A value in a stage. For each axis, `index` has the frame's axis, or ~ a fixed place."""
+    """A value as a stage sees it.
+
+    For each of its axes, `index` has the frame's axis that it lies along, or else the complement
+    of the one place on it that is used.
+    """
 
     value: int
     index: Index  # type: ignore[assignment]
@@ -52,7 +57,7 @@ class Frame(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stage:
+class LoopStage:
     """Some of a chain's steps as a `chain` of their own, and the values that go in and out.
 
     A reduction that has no `axes` there is written out, and its operands are its terms.
@@ -65,43 +70,8 @@ class Stage:
     outputs: tuple[Use, ...]
 
 
-def by_single_axes(chain: Chain, shapes: Sequence[Any]) -> Chain:
-    """The chain with each of NumPy's reductions over several axes done one axis at a time.
-
-    Their order depends only on the shape, and suits any layout: the very short, then the longest.
-    """
-    steps, places = [], list(range(chain.leaves))
-
-    def add(step: Step) -> int:
-        steps.append(step)
-        return chain.leaves + len(steps) - 1
-
-    for step in chain.steps:
-        action, operands = step.action, tuple(places[k] for k in step.operands)
-        if not (isinstance(action, Reduce) and action.axes > 1):
-            places.append(add(replace(step, operands=operands)))
-            continue
-        (value,), shape, info = (
-            operands,
-            list(shapes[step.operands[0]]),
-            chain.infos[step.operands[0]],
-        )
-        for left in range(action.axes, 0, -1):
-            axes = range(len(shape) - 1, len(shape) - left - 1, -1)
-            short = next((k for k in axes if 0 < shape[k] <= FEW_TERMS), None)
-            axis = max(axes, key=shape.__getitem__) if short is None else short
-            order = (*(k for k in range(len(shape)) if k != axis), axis)
-            value = add(Step(Rearrange(order=order), (value,), info, step.line))
-            del shape[axis]
-            dtype = dtypes.widened(action.dtype) if left > 1 else action.dtype
-            info = TensorInfo([None] * len(shape), dtype)
-            value = add(Step(replace(action, axes=1, dtype=dtype), (value,), info, step.line))
-        places.append(value)
-    return replace(chain, steps=tuple(steps), results=tuple(places[k] for k in chain.results))
-
-
-def stages(chain: Chain, shapes: Sequence[Any], longest_row: int | None = None) -> list[Stage]:
-    """The stages in order. `longest_row` is for NumPy, where a longer one has only one step."""
+def stages(chain: Chain, shapes: Sequence[Any], longest_row: int | None = None) -> list[LoopStage]:
+    """The stages in order. In NumPy, a row beyond `longest_row` gets a stage for each step."""
     cutter, waiting, found = _Cutter(chain, shapes, longest_row), set(chain.results), []
     while waiting:
         found.append(stage := cutter.last_stage(waiting))
@@ -117,64 +87,51 @@ def _stored_for(chain: Chain, value: int) -> list[int]:
     step = chain.step(value)
     if not isinstance(step.action, Fact):
         return [value]
-    return _stored_for(chain, step.operands[0]) if step.action.name == "where" else []
+    return _stored_for(chain, chain.operands[value][0]) if step.action.name == "where" else []
 
 
 def part(
-    chain: Chain, operands: dict[Use, list[Use]], results: Iterable[Use]
+    chain: Chain,
+    operands: Mapping[Use, Sequence[Use]],
+    results: Iterable[Use],
+    unrolled: Collection[int] = (),
 ) -> tuple[Chain, list[Use]]:
-    """Some steps as a chain, and the values that are its inputs. Numbers stay constants."""
-    steps = sorted(operands)
-    used = {operand for each in operands.values() for operand in each} - set(steps)
-    numbers = sorted(use for use in used if chain.is_a_number(use.value))
-    inputs = sorted(used - set(numbers))
-    moved = {use: place for place, use in enumerate([*inputs, *numbers, *steps])}
-    return Chain(
-        tuple(chain.infos[use.value] for use in inputs),
-        tuple(chain.constants[use.value - len(chain.inputs)] for use in numbers),
-        tuple(
-            replace(chain.step(use.value), operands=tuple(moved[x] for x in operands[use]))
-            for use in steps
-        ),
-        tuple(moved[use] for use in results),
-    ), inputs
+    """Some steps as a chain, and the values that are its inputs. Numbers stay constants.
+
+    The reductions that are `unrolled` have their terms as operands.
+    """
+    used = {operand for each in operands.values() for operand in each} - operands.keys()
+    inputs = sorted(use for use in used if not chain.is_a_number(use.value))
+    new: dict[Use, Node] = {x: ArrayLeaf(chain.infos[x.value], k) for k, x in enumerate(inputs)}
+    new |= {use: chain.nodes[use.value] for use in sorted(used - new.keys())}
+    for use in sorted(operands):
+        new[use] = step = chain.step(use.value).on([new[x] for x in operands[use]])
+        if use.value in unrolled:
+            step.action = replace(step.action, axes=0)
+    return Chain.in_order(new.values(), [new[use] for use in results]), inputs
 
 
 class _Cutter:
+    """Finds stages from the last to the first. A *value* is a position in the chain."""
+
     def __init__(self, chain: Chain, shapes: Sequence[Any], longest_row: int | None) -> None:
         self._chain, self._shapes, self._longest_row = chain, shapes, longest_row
-        self._unrolled: set[int] = set()
         self._is_viewed = chain.propagated(
             [False] * chain.leaves,
             lambda step, earlier: any(earlier) or isinstance(step.action, Rearrange),
         )
-        numbered = list(enumerate(chain.steps, chain.leaves))
-        self._before = [1 << k for k in range(chain.leaves)]  # a bit for each value that one needs
-        for position, step in numbered:
-            self._before.append(1 << position)
-            for k in () if isinstance(step.action, Fact) else step.operands:
-                self._before[position] |= self._before[k]
-        if longest_row is None:
-            copies = [1] * chain.leaves  # of a value's leaves in the code that computes it
-            for position, step in numbered:
-                copies.append(max(copies[k] for k in step.operands))
-                if self._is_better_unrolled(position, step):
-                    count = copies[-1] * int(self._row_of(position)[0])
-                    if count <= _MOST_UNROLLED:
-                        self._unrolled.add(position)
-                        copies[-1] = count
-                if step.action.axes and position not in self._unrolled:
-                    copies[-1] = 1
-        steps = [
-            replace(x, action=replace(x.action, axes=0)) if k in self._unrolled else x
-            for k, x in numbered
-        ]
-        self._written_out = replace(chain, steps=tuple(steps))
+        # For each value, a bit for itself and for each value that it needs.
+        self._needs = [1 << k for k in range(len(chain.nodes))]
+        for position, step in chain.numbered_steps():
+            for k in () if isinstance(step.action, Fact) else chain.operands[position]:
+                self._needs[position] |= self._needs[k]
+        self._unrolled = self._reductions_to_unroll() if longest_row is None else set()
 
-        # For each value, the row-wise steps that only elementwise ones lead from, as it sees them.
+        # For each value, the row-wise steps that only elementwise ones lead from, as it sees them;
+        # and the cost of those elementwise ones.
         self._nearest: list[dict[Use, None]] = [{} for _ in range(chain.leaves)]
         self._costs = [0] * chain.leaves
-        for position, step in numbered:
+        for position, step in chain.numbered_steps():
             own = Use(position, tuple(range(len(shapes[position]))))
             if self._has_rows(position):
                 self._nearest.append({own: None})
@@ -185,7 +142,24 @@ class _Cutter:
             earlier = sum(self._costs[k] for k in {use.value for use in operands})
             self._costs.append(min(step.action.cost + earlier, _WORTH_STORING))
 
-    def last_stage(self, wanted: Collection[int]) -> Stage:
+    def _reductions_to_unroll(self) -> set[int]:
+        chain, unrolled = self._chain, set()
+        copies = [1] * chain.leaves  # of a value's leaves, in the code that computes it
+        for position, step in chain.numbered_steps():
+            count = max(copies[k] for k in chain.operands[position])
+            terms = (
+                int(self._row_of(position)[0]) if self._is_better_unrolled(position, step) else 0
+            )
+            if 0 < count * terms <= _MAX_UNROLLED:
+                unrolled.add(position)
+                count *= terms
+            copies.append(1 if step.action.axes and position not in unrolled else count)
+        return unrolled
+
+    def _depends(self, value: int, on: int) -> bool:
+        return bool(self._needs[value] >> on & 1)
+
+    def last_stage(self, wanted: Collection[int]) -> LoopStage:
         """The stage for the last of these values, and for all that can share its loop."""
         frame, last = self._placed(max(wanted))
         outputs = [last]
@@ -203,14 +177,14 @@ class _Cutter:
         outputs = sorted(use for use in outputs if use.value not in read)
         frame, outputs = self._without_a_short_axis(frame, outputs, operands)
         operands, _ = self._walk(frame, outputs)
-        chain, arrays = part(self._written_out, operands, outputs)
-        return Stage(frame, chain, tuple(arrays), tuple(sorted(operands)), tuple(outputs))
+        chain, arrays = part(self._chain, operands, outputs, self._unrolled)
+        return LoopStage(frame, chain, tuple(arrays), tuple(sorted(operands)), tuple(outputs))
 
     def _is_worse(self, inputs: Collection[Use], before: Collection[Use], value: int) -> bool:
         """Whether one more output makes a loop read that very value, or an array crosswise."""
         usual = {(use.value, *sorted(use.index)) for use in before}
         crosswise = any((x.value, *sorted(x.index)) in usual for x in inputs if x not in before)
-        return crosswise or any(self._before[use.value] >> value & 1 for use in inputs)
+        return crosswise or any(self._depends(use.value, value) for use in inputs)
 
     def _placed(self, value: int) -> tuple[Frame, Use]:
         """The frame in which a value is best computed."""
@@ -251,20 +225,20 @@ class _Cutter:
                     waiting += steps[use]
                 else:
                     inputs.add(use)
-            earlier = [self._before[use.value] for use in inputs]
             shared = {
                 value
                 for value, index in steps
                 if self._costs[value] >= _WORTH_STORING
-                and any(needed >> value & 1 for needed in earlier)
+                and any(self._depends(use.value, value) for use in inputs)
                 and Use(value, index) not in outputs
-                and not self._is_spread(value)
+                and not self._is_broadcast(value)
             }
             if not shared:
                 return steps, inputs
             stored |= shared
 
     def _belongs(self, use: Use, frame: Frame) -> bool:
+        """Whether a value is computed in a stage's loop, and not read from memory."""
         value = use.value
         if value < self._chain.leaves or isinstance(self._chain.step(value).action, Fact):
             return False
@@ -276,37 +250,34 @@ class _Cutter:
         if not missing or self._costs[value] <= 1:
             return True
         if missing == [len(frame.batch)] and frame.axes == 1 and frame.row[0] <= FEW_TERMS:
-            return True
+            return True  # a short row is written out, so the value is computed once for it
         if any(self._fits(rowwise, frame) for rowwise in self._rows_under(use)):
             return True
         size, own = math.prod(frame.shape), math.prod(self._shapes[value])
-        return bool(size < _WORTH_A_STAGE or size < 2 * own or self._is_spread(value))
+        return bool(size < _WORTH_A_STAGE or size < 2 * own or self._is_broadcast(value))
 
     def _operands(self, use: Use, frame: Frame | None) -> list[Use]:
-        step, shapes, index = self._chain.step(use.value), self._shapes, use.index
-        action, shape = step.action, shapes[use.value]
+        """The operands of a step in a stage, each with the frame's axes that it lies along."""
+        action, operands = self._chain.step(use.value).action, self._chain.operands[use.value]
+        shapes, shape, index = self._shapes, self._shapes[use.value], use.index
         if isinstance(action, Fact):
             return []
         if isinstance(action, Rearrange):
-            axes, order = range(len(shapes[step.operands[0]])), action.order
-            return [
-                Use(
-                    step.operands[0],
-                    tuple(index[order.index(k)] if k in order else _ONLY for k in axes),
-                )
-            ]
+            moved = dict(zip(action.order, index, strict=True))
+            axes = range(len(shapes[operands[0]]))
+            return [Use(operands[0], tuple(moved.get(k, _ONLY) for k in axes))]
         if use.value in self._unrolled:
             terms = range(int(self._row_of(use.value)[0]))
-            return [Use(step.operands[0], (*index, ~k)) for k in terms]
+            return [Use(operands[0], (*index, ~k)) for k in terms]
         if action.axes:
             assert frame is not None
-            shape = broadcast_shape(shapes[k] for k in step.operands)
+            shape = broadcast_shape(shapes[k] for k in operands)
             index = (*index[: len(shape) - action.axes], *range(len(frame.batch), len(frame.shape)))
 
         def aligned(own: Sequence[Any]) -> Index:
             return tuple(index[k] if own[k] == shape[k] else _ONLY for k in range(-len(own), 0))
 
-        return [Use(k, aligned(shapes[k])) for k in step.operands]
+        return [Use(k, aligned(shapes[k])) for k in operands]
 
     def _rows_under(self, use: Use) -> list[Use]:
         return [_seen(rowwise, use) for rowwise in self._nearest[use.value]]
@@ -333,10 +304,10 @@ class _Cutter:
     def _without_a_short_axis(
         self, frame: Frame, outputs: list[Use], steps: Collection[Use]
     ) -> tuple[Frame, list[Use]]:
-        """Write out an axis along which a costly, spread value would be repeated."""
+        """Write out an axis along which a costly, broadcast value would be repeated."""
         for axis, length in enumerate(frame.batch if self._longest_row is None else ()):
             repeated = (x for x, index in steps if axis not in index and self._costs[x] >= COSTLY)
-            if any(map(self._is_spread, repeated)) and 1 < length <= FEW_TERMS:
+            if any(map(self._is_broadcast, repeated)) and 1 < length <= FEW_TERMS:
                 outputs = [
                     Use(value, tuple(~place if k == axis else k - (k > axis) for k in index))
                     for value, index in outputs
@@ -346,46 +317,39 @@ class _Cutter:
                 return Frame(shape, frame.axes), list(dict.fromkeys(outputs))
         return frame, outputs
 
-    def _is_better_unrolled(self, position: int, step: Step) -> bool:
-        """A loop of its own would store its result, though that is spread or reduced again."""
+    def _is_better_unrolled(self, position: int, step: Computed) -> bool:
+        """Whether a reduction's own loop would store what is broadcast, or reduced again."""
         if not isinstance(step.action, Reduce):
             return False
-        (length,), later = (
-            self._row_of(position),
-            self._chain.steps[position - self._chain.leaves + 1 :],
-        )
+        chain, (length,) = self._chain, self._row_of(position)
         if type(length) is int and length == 1:
             return True
-        is_reduced_again = any(
-            x.action.axes
-            and any(
-                self._before[k] >> position & 1
-                and len(self._shapes[k]) <= len(self._shapes[position])
-                for k in x.operands
-            )
-            for x in later
+        rank = len(self._shapes[position])
+        later_terms = (
+            k for later, x in chain.numbered_steps() if x.action.axes for k in chain.operands[later]
         )
-        arrays = [
-            k
-            for k in range(self._chain.leaves)
-            if self._before[position] >> k & 1 and self._shapes[k]
-        ]
-        most = _MOST_UNROLLED if self._is_spread(step.operands[0]) else FEW_TERMS * is_reduced_again
-        return bool(most and 0 < length <= min(most, _MOST_STREAMS // max(len(arrays), 1)))
+        if self._is_broadcast(chain.operands[position][0]):
+            max_terms = _MAX_UNROLLED
+        elif any(self._depends(k, position) and len(self._shapes[k]) <= rank for k in later_terms):
+            max_terms = FEW_TERMS
+        else:
+            return False
+        arrays = [k for k in self._leaves_of(position) if self._shapes[k]]
+        return bool(0 < length <= min(max_terms, _MAX_STREAMS // max(len(arrays), 1)))
 
-    def _is_spread(self, value: int) -> bool:
-        shape = self._shapes[value]
-        leaves = [
-            self._shapes[k] for k in range(self._chain.leaves) if self._before[value] >> k & 1
-        ]
-        return all(math.prod(shape) > 2 * math.prod(own) for own in leaves)
+    def _leaves_of(self, value: int) -> list[int]:
+        return [k for k in range(self._chain.leaves) if self._depends(value, k)]
+
+    def _is_broadcast(self, value: int) -> bool:
+        size = math.prod(self._shapes[value])
+        return all(size > 2 * math.prod(self._shapes[k]) for k in self._leaves_of(value))
 
     def _has_rows(self, value: int) -> bool:
         return bool(self._chain.step(value).action.axes) and value not in self._unrolled
 
     def _row_of(self, rowwise: int) -> tuple[Any, ...]:
-        step = self._chain.step(rowwise)
-        return broadcast_shape(self._shapes[k] for k in step.operands)[-step.action.axes :]
+        shape = broadcast_shape(self._shapes[k] for k in self._chain.operands[rowwise])
+        return shape[-self._chain.step(rowwise).action.axes :]
 
     def _batch_of(self, rowwise: int) -> int:
         action = self._chain.step(rowwise).action
