@@ -48,6 +48,7 @@ def test_memory_stays_flat(call, calls):
     assert int(python(MEASURE.format(call=call, calls=calls), timeout=600)) < 2 << 20
 
 
+@needs_simd
 @pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 2])
 def test_more_than_two_billion_elements(threads):

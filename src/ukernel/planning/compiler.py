@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from ukernel.codegen.targets import best_target
 from ukernel.core.cpu import Cpu
 from ukernel.core.problem import Problem
+from ukernel.core.strided import Strided
 from ukernel.planning.batches import plan_core_loop
 from ukernel.planning.elementwise import plan_elementwise
-from ukernel.planning.launch import WORTH_SHARING
+from ukernel.planning.launch import WORTH_SHARING, Launch
 from ukernel.planning.recording import PlanRecording
 from ukernel.planning.runner import NativeRunner
 from ukernel.replay import entry, pool
@@ -32,7 +33,10 @@ def can_record(operands: int) -> bool:
 
 
 def elementwise_plan(loop: NativeLoop, cpu: Cpu, outputs: int, takes_strides: bool) -> Plan:
-    return functools.partial(plan_elementwise, loop, best_target(cpu), outputs, takes_strides)
+    def plan(launch: Launch, *arrays: Strided) -> None:
+        plan_elementwise(loop, best_target(cpu), outputs, takes_strides, launch, *arrays)
+
+    return plan
 
 
 def batch_plan(loop: NativeLoop, dimensions: Sequence[Dimensions], takes_strides: bool) -> Plan:
@@ -40,6 +44,7 @@ def batch_plan(loop: NativeLoop, dimensions: Sequence[Dimensions], takes_strides
 
 
 def precompile_loop(loop: NativeLoop, problem: Problem, threads: int) -> None:
-    touched = (problem.output.size or 0) * sum(x.dtype.itemsize for x in problem.operands)
-    if threads > 1 and loop.nanoseconds(touched) >= WORTH_SHARING:
-        pool.addresses()
+    if threads > 1:
+        touched = (problem.output.size or 0) * sum([x.dtype.itemsize for x in problem.operands])
+        if loop.nanoseconds(touched) >= WORTH_SHARING:
+            pool.addresses()

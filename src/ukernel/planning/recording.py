@@ -148,7 +148,8 @@ class PlanRecording(Launch):
             )
             for expected, array in zip(self._arguments, inputs, strict=True)
         ]
-        elements = functools.reduce(most, [array.size for array in self._arrays], 0)
+        sizes = [array.size for array in outputs + inputs]
+        elements = functools.reduce(most, sizes)
         header = Header(
             arguments=count,
             given_outputs=len(self._given_outputs),

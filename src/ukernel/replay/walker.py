@@ -10,10 +10,12 @@ SELECT:              op, bytes, condition, a, b, slot
 READ:                op, bytes, address, slot
 """
 
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from ukernel.codegen.control import Variable, as_long_as, counting, give_back, when
-from ukernel.codegen.ir import Function
+from ukernel.codegen.ir import Function, typed
 from ukernel.codegen.memory import Pointer, choose, pointer_parameters, stack, word
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec, where
@@ -25,6 +27,34 @@ Field = TypeVar("Field")
 MAX_SLOTS = 1 << 15  # a worker has such a frame on its stack
 MAX_OPERANDS = 512  # of one call
 _CALL_HEAD = 6  # words before a call's operands
+
+
+def _quotient(a: Vec, b: Vec) -> Vec:
+    """Python's `//`. The divisor may be 0, among the sizes of a loop that never runs."""
+    result = Variable(a)
+    with when(b != 1):  # which it often is, for work that is too short to share
+        result.value = a // b
+    return result.value
+
+
+_ARITHMETIC: dict[Op, Callable[[Vec, Vec], Vec]] = {
+    Op.ADD: operator.add,
+    Op.SUBTRACT: operator.sub,
+    Op.MULTIPLY: operator.mul,
+    Op.DIVIDE: _quotient,
+    Op.MIN: lambda a, b: where(a < b, a, b),
+    Op.MAX: lambda a, b: where(a < b, b, a),
+    Op.LESS: lambda a, b: where(a < b, word(a.fn, 1), 0),
+    Op.EQUAL: lambda a, b: where(a == b, word(a.fn, 1), 0),
+}
+_GUARDS: dict[Op, Callable[[Vec, Vec], Vec]] = {
+    Op.REQUIRE_EQUAL: operator.eq,
+    Op.REQUIRE_UNEQUAL: operator.ne,
+    Op.REQUIRE_LESS: operator.lt,
+    Op.REQUIRE_AT_MOST: operator.le,
+}
+#: Their second word is their length in bytes.
+_LONG_INSTRUCTIONS = (Op.CALL, Op.REPEAT, Op.BRANCH, Op.SELECT, Op.READ)
 
 
 class Repeat(NamedTuple, Generic[Field]):
@@ -56,8 +86,10 @@ def repeat_at(step: Pointer) -> Repeat[Vec]:
 
 def operand(frame: Pointer, tagged: Vec) -> Vec:
     """The value of a constant or a slot."""
-    is_slot = tagged & 1 != 0
-    return where(is_slot, frame.word(where(is_slot, tagged >> 1, 0)), tagged >> 1)
+    value = Variable(tagged >> 1)
+    with when(tagged & 1 != 0):
+        value.value = frame.word(tagged >> 1)
+    return value.value
 
 
 def functions(target: Target) -> list[Function]:
@@ -71,44 +103,54 @@ def _walk(target: Target) -> Function:
     cursor = Variable(first)
     with as_long_as(fn, lambda: cursor.value.number() < end.number()):
         step = cursor.value
-        op, a = step.word(0), operand(frame, step.word(2))
-        with when(op < Op.CALL):
-            _compute(op, a, operand(frame, step.word(3)), frame + step.word(1) * 8)
+        for op in _switch(step.word(0), [*_ARITHMETIC, *_GUARDS, *_LONG_INSTRUCTIONS]):
+            if op in _LONG_INSTRUCTIONS:
+                cursor.value = _run_long_instruction(op, step, frame)
+                continue
+            a, b = (operand(frame, step.word(k)) for k in (2, 3))
+            if op in _ARITHMETIC:
+                (frame + step.word(1) * 8).store(_ARITHMETIC[op](a, b))
+            else:
+                with when(~_GUARDS[op](a, b), rarely=True):
+                    give_back(fn, word(fn, 0))
             cursor.value = step + 32
-        with when(op >= Op.CALL):
-            cursor.value = step + step.word(1)
-            with when(op == Op.CALL):
-                fn.call("void", "call_step", step, frame)
-            with when(op == Op.REPEAT):
-                _repeat(step, a, frame)
-            with when(op == Op.BRANCH):
-                cursor.value = choose(a != 0, step + 24, cursor.value)
-            with when(op == Op.SELECT):
-                chosen = operand(frame, where(a != 0, step.word(3), step.word(4)))
-                (frame + step.word(5) * 8).store(chosen)
-            with when(op == Op.READ):
-                result = frame + step.word(3) * 8
-                result.store(a)  # by way of memory, so that no integer is turned into a pointer
-                result.store(result.pointer().word())
     give_back(fn, word(fn, 1))
     return fn
 
 
-def _compute(op: Vec, a: Vec, b: Vec, result: Pointer) -> None:
-    fn = op.fn
-    with when(op < Op.LESS):
-        extreme = where((a < b) == (op == Op.MIN), a, b)
-        linear = where(op == Op.ADD, a + b, where(op == Op.SUBTRACT, a - b, a * b))
-        result.store(where(op < Op.MIN, linear, extreme))
-    with when(op > Op.DIVIDE):
-        as_equal = (a == b) == (op == Op.REQUIRE_EQUAL)
-        in_order = (a < b) | ((a == b) & (op == Op.REQUIRE_AT_MOST))
-        with when(~where(op < Op.REQUIRE_LESS, as_equal, in_order)):
-            give_back(fn, word(fn, 0))
-    with when(op == Op.DIVIDE):
-        result.store(a // b)  # b may be 0, among the sizes of a loop that never runs
-    with when((op == Op.LESS) | (op == Op.EQUAL)):
-        result.store(where(where(op == Op.LESS, a < b, a == b), word(fn, 1), 0))
+def _switch(code: Vec, ops: Sequence[Op]) -> Iterator[Op]:
+    """Trace the loop's body once for each op, as the cases of a switch."""
+    fn = code.fn
+    labels, after = {op: fn.label() for op in ops}, fn.label()
+    cases = " ".join(f"i64 {op:d}, label %{label}" for op, label in labels.items())
+    fn.write(f"switch {typed(code)}, label %{after} [{cases}]")
+    for op, label in labels.items():
+        with fn.scope(is_loop=False):
+            fn.write(f"{label}:")
+            yield op
+        fn.write(f"br label %{after}")
+    fn.write(f"{after}:")
+
+
+def _run_long_instruction(op: Op, step: Pointer, frame: Pointer) -> Pointer:
+    """Returns the instruction to run next."""
+    following = step + step.word(1)
+    if op is Op.CALL:
+        step.fn.call("void", "call_step", step, frame)
+        return following
+    first = operand(frame, step.word(2))
+    if op is Op.BRANCH:
+        return choose(first != 0, step + 24, following)
+    if op is Op.REPEAT:
+        _repeat(step, first, frame)
+    elif op is Op.SELECT:
+        chosen = operand(frame, where(first != 0, step.word(3), step.word(4)))
+        (frame + step.word(5) * 8).store(chosen)
+    else:
+        result = frame + step.word(3) * 8
+        result.store(first)  # by way of memory, so that no integer is turned into a pointer
+        result.store(result.pointer().word())
+    return following
 
 
 def _repeat(step: Pointer, count: Vec, frame: Pointer) -> None:

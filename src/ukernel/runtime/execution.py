@@ -41,6 +41,9 @@ from ukernel.runtime.tracing import (
 #: What `__reduce__` returns: a function, and the arguments from which it makes the kernel again.
 Reduced: TypeAlias = tuple[object, ...]
 
+_UNTRACED = SizeCoverage(obstacle="it has not been traced")
+_ONE_TAPE = SizeCoverage(tapes=1)
+
 
 class Execution:
     """What a kernel runs through. It is pickled as `reduced`, so that it selects again."""
@@ -70,7 +73,7 @@ class Execution:
         self._entry = new_fast_path()
         self._untraced_windows: Examples | None = None
         #: What has been traced ahead of the runs without a window, and of those with one.
-        self.coverage = self.window_coverage = SizeCoverage(obstacle="it has not been traced")
+        self.coverage = self.window_coverage = _UNTRACED
 
     def __reduce__(self) -> Reduced:
         return self._reduced
@@ -82,15 +85,15 @@ class Execution:
     def precompile(self, values: Sequence[object], out: object) -> None:
         """Trace the plan for every size. Arrays and numbers among these show what is to come."""
         problem, native = self._problem, compiler()
-        if native is None or not self._runner.is_a_plan or not self._has_room_in_a_record():
+        if not (self._runner.is_a_plan and native and native.can_record(len(problem.operands))):
             return
         inputs = list(map(_example, problem.inputs, [*values, *[None] * len(problem.inputs)]))
-        call = Examples(inputs)
         if type(self.prepared) is NativeLoop and self._is_one_call_of(self.prepared):
             native.precompile_loop(self.prepared, problem, self._threads)
-            self.coverage = SizeCoverage(tapes=1)
-        else:
-            self.coverage = self._tracer.record_every_size(call)
+            self.coverage, self._untraced_windows = _ONE_TAPE, Examples(inputs, has_window=True)
+            return
+        call = Examples(inputs)
+        self.coverage = self._tracer.record_every_size(call)
         if self.coverage.obstacle == NO_VALID_SIZES:  # it may be `out` that gives the sizes
             call = Examples(inputs, [None] * len(problem.outputs))
             self.coverage = self._tracer.record_every_size(call)
@@ -167,16 +170,13 @@ class Execution:
         """Whether these inputs and outputs can be used as they are, with no copy."""
         arrays = [x for x in values if type(x) is np.ndarray]
         return (
-            self._has_room_in_a_record()
+            (native := compiler()) is not None
+            and native.can_record(len(self._problem.operands))
             and all(type(x) is np.ndarray or type(x) in SCALAR_TYPES for x in values)
             and all(type(x) is np.ndarray and _is_plain(x) for x in (*arrays, *given))
             and not any(self._overlaps(array, given) for array in arrays)
             and not any(np.may_share_memory(x, y) for k, x in enumerate(given) for y in given[:k])
         )
-
-    def _has_room_in_a_record(self) -> bool:
-        native = compiler()
-        return native is not None and native.can_record(len(self._problem.operands))
 
     def _is_one_call_of(self, loop: NativeLoop) -> bool:
         """Such a kernel needs no code but the loop's, and tracing would slow `configure`."""
@@ -279,6 +279,8 @@ def _is_strided(value: object) -> bool:
 
 def _example(info: TensorInfo, value: object) -> Example:
     """What was given to `configure`, where it says more than its description does."""
+    if value is info:
+        return None
     if type(value) in SCALAR_TYPES:
         number = cast("float", value)
         return None if plain_range(number, info) is None else number

@@ -12,7 +12,7 @@ _numbers = itertools.count()
 
 
 class Op(enum.IntEnum):
-    """The instructions of a tape. `replay/walker.py` has their formats, and needs this order."""
+    """The instructions of a tape. `replay/walker.py` has their formats."""
 
     ADD = enum.auto()
     SUBTRACT = enum.auto()

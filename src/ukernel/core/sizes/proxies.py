@@ -351,6 +351,8 @@ def computed(op: Op, a: Int, b: Int) -> Int:
     a, b, is_recorded = _on_the_tape(a, b)
     if not is_recorded:
         return _FUNCTIONS[op](a, b)
+    if op in (Op.MIN, Op.MAX) and key_of(a) == key_of(b):
+        return a
     if op in _COMMUTATIVE and (type(a) is int or (type(b) is not int and key_of(a) < key_of(b))):
         a, b = b, a
     if type(b) is int:
