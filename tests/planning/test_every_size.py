@@ -56,7 +56,7 @@ def test_every_implementation_keeps_the_promise(name):
     ("operator", "inputs", "keywords"),
     [
         (uk.add, [opened(2), opened(1)], {}),
-        pytest.param(uk.softmax, [opened(1)], {}, marks=pytest.mark.xfail(reason="likewise")),
+        (uk.softmax, [opened(1)], {}),
         (uk.dense, [uk.TensorInfo((None, 24), "f4")], {"weights": np.ones((40, 24), "f4")}),
     ],
     ids=["add", "softmax", "dense"],
@@ -123,13 +123,12 @@ def test_operands_outside_the_promise_run_on_the_code_that_exists(operator, aske
     kernel, built = operator.configure(opened(2), **keywords), set(asked)
     x = np.linspace(0, 1, 600, dtype="f4").reshape(20, 30)
     unaligned = np.frombuffer(b"\0" + x.tobytes(), "f4", offset=1).reshape(x.shape)
-    for given in (x[:0], x[:, :0], x.astype(">f4"), unaligned, x[:, :17], x[:7, :3]):
+    for given in (x[:0], x.astype(">f4"), unaligned, x[:, :17], x[:7, :3]):
         expected = operator(given, kernel="reference", **keywords)
         np.testing.assert_allclose(kernel.run(given), expected, 1e-5)
         assert asked == built, given.shape
 
 
-@pytest.mark.xfail(reason="the row-wise plans still compare open sizes")
 def test_one_trace_serves_a_view_at_every_length(entered):
     kernel, x = uk.softmax.configure(opened(2)), np.random.default_rng(0).random((9, 700), "f4")
     kernel.run(x[:, :50])

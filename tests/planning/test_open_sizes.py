@@ -177,11 +177,11 @@ def test_a_plan_for_the_last_release_is_traced_for_each_side_of_its_ifs():
         (lambda launch, note, m, n: note(sum(1 for k in range(7) if n // 2**k % 2)), "64 paths", 3),
     ],
 )
-def test_a_plan_that_no_few_tapes_serve_is_traced_at_its_runs(plan, reason, expected):
+def test_a_plan_that_no_few_tapes_serve_is_traced_at_its_runs(plan, reason, expected, caplog):
+    caplog.set_level("DEBUG", "ukernel")
     kernel, notes = configured(plan)
     assert not kernel.is_native
-    assert reason in kernel.execution.coverage.obstacle
-    assert __file__ in kernel.execution.coverage.obstacle
+    assert reason in caplog.text and __file__ in caplog.text
     assert enters_python(lambda: run(kernel, notes, 3, 100))
     assert notes == [[expected]]
     assert not enters_python(lambda: kernel.run(np.empty((8, 100), np.uint8)))

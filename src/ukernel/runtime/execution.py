@@ -5,6 +5,7 @@ here, to be checked. If it needs no copy it is recorded, and the fast path takes
 then on. Otherwise the runner runs it, on copies where need be.
 """
 
+import logging
 from collections.abc import Sequence
 from typing import TypeAlias, cast
 
@@ -40,6 +41,8 @@ from ukernel.runtime.tracing import (
 
 #: What `__reduce__` returns: a function, and the arguments from which it makes the kernel again.
 Reduced: TypeAlias = tuple[object, ...]
+
+_log = logging.getLogger("ukernel")
 
 _UNTRACED = SizeCoverage(obstacle="it has not been traced")
 _ONE_TAPE = SizeCoverage(tapes=1)
@@ -98,6 +101,8 @@ class Execution:
             call = Examples(inputs, [None] * len(problem.outputs))
             self.coverage = self._tracer.record_every_size(call)
         self._entry.add_permanent(*self.coverage.records)
+        if self.coverage.obstacle:
+            _log.debug("%s is traced at its runs: %s", problem, self.coverage.obstacle)
 
         outputs = [x if _is_strided(x) else None for x in checks.listed_outputs(out)]
         if any(x is not None for x in outputs):
