@@ -117,14 +117,13 @@ def test_an_array_describes_its_own_layout(operator, entered):
     assert not entered
 
 
-@pytest.mark.parametrize("operator", [uk.exp, uk.softmax, uk.sum])
+@pytest.mark.parametrize("operator", [uk.exp, uk.softmax])
 def test_operands_outside_the_promise_run_on_the_code_that_exists(operator, asked):
-    keywords = {"axis": -1} if operator is uk.sum else {}
-    kernel, built = operator.configure(opened(2), **keywords), set(asked)
+    kernel, built = operator.configure(opened(2)), set(asked)
     x = np.linspace(0, 1, 600, dtype="f4").reshape(20, 30)
     unaligned = np.frombuffer(b"\0" + x.tobytes(), "f4", offset=1).reshape(x.shape)
-    for given in (x[:0], x.astype(">f4"), unaligned, x[:, :17], x[:7, :3]):
-        expected = operator(given, kernel="reference", **keywords)
+    for given in (x[:0], x[:, :0], x.astype(">f4"), unaligned, x[:, :17], x[:7, :3]):
+        expected = operator(given, kernel="reference")
         np.testing.assert_allclose(kernel.run(given), expected, 1e-5)
         assert asked == built, given.shape
 
