@@ -18,15 +18,15 @@ from ukernel.tuning import timing
 
 pytestmark = [
     pytest.mark.usefixtures("scratch_table"),
-    pytest.mark.skipif(not hasattr(os, "fork"), reason="rows made in a test need fork"),
+    pytest.mark.skipif(not hasattr(os, "fork"), reason="implementations made in a test need fork"),
 ]
 
 F64 = dtype("float64")
 
 
-def with_a_row(reference, row, when=F64, **options):
+def with_an_implementation(reference, implementation, when=F64, **options):
     function = uk.dispatch(f"calls.{reference.__name__}", **options)(reference)
-    function.implementation("row", when=when)(row)
+    function.implementation("other", when=when)(implementation)
     return function
 
 
@@ -61,7 +61,7 @@ def sorts_its_input(x):
 
 
 @pytest.mark.parametrize(
-    ("reference", "row", "cause"),
+    ("reference", "implementation", "cause"),
     [
         (total, lambda x, axis: np.sum(x, axis) + (x.size == 77), "where the reference has"),
         (total, lambda x, axis: np.nansum(x, axis), "where the reference has nan"),
@@ -77,16 +77,17 @@ def sorts_its_input(x):
         (flip, lambda x: np.flip(x), "a view of argument 0"),
     ],
 )
-def test_a_faulty_row_is_caught_and_the_fault_repeats(reference, row, cause):
+def test_a_faulty_implementation_is_caught_and_the_fault_repeats(reference, implementation, cause):
     with pytest.raises(ConformanceError, match=cause) as caught:
-        check(with_a_row(reference, row))
+        check(with_an_implementation(reference, implementation))
     code = textwrap.dedent(str(caught.value).partition("\n")[2])
     with pytest.raises(ConformanceError, match=cause):
         exec(code, {"np": np, "uk": uk})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("reference", "row", "when"),
+    ("reference", "implementation", "when"),
     [
         (total, lambda x, axis: np.sum(np.flip(x, 0), 0), F64 & param(axis=0)),
         (total, lambda x, axis: float(x.sum()), F64 & param(axis=None) & size(min=5000)),
@@ -94,15 +95,15 @@ def test_a_faulty_row_is_caught_and_the_fault_repeats(reference, row, cause):
         (halve, lambda x: halve(x.T), F64 & ndim(2)),
     ],
 )
-def test_a_sound_row_passes_with_no_cases(reference, row, when):
-    (result,) = check(with_a_row(reference, row, when))
+def test_a_sound_implementation_passes_with_no_cases(reference, implementation, when):
+    (result,) = check(with_an_implementation(reference, implementation, when))
     assert result.status == "passed" and result.trials > 100
 
 
-def test_guesses_reach_each_value_that_a_row_names():
+def test_guesses_reach_each_value_that_an_implementation_names():
     when = F64 & (param(axis=0) | param(axis=1))
     with pytest.raises(ConformanceError):
-        check(with_a_row(total, lambda x, axis: x.sum(0), when))
+        check(with_an_implementation(total, lambda x, axis: x.sum(0), when))
 
 
 @dataclass
@@ -116,11 +117,13 @@ def test_other_arrays_and_objects_are_compared_by_their_contents(mask, passes):
     def summarise(x):
         return {"summary": Summary(x + 0, "same")}
 
-    def row(x):
+    def implementation(x):
         return {"summary": Summary(np.ma.array(x.data.copy(), mask=mask), "same")}
 
     cases = [np.ma.array([1.0, 2.0], mask=[0, 1])]
-    function = with_a_row(summarise, row, array_type("numpy.ma.MaskedArray"), cases=cases)
+    function = with_an_implementation(
+        summarise, implementation, array_type("numpy.ma.MaskedArray"), cases=cases
+    )
     assert (uk.testing.subjects(function)[0].check().status == "passed") == passes
 
 
@@ -136,19 +139,21 @@ def cli(capsys, monkeypatch):
 
 
 def test_report_explain_and_bench(cli):
-    function = with_a_row(total, lambda x, axis: x.sum(axis), F64 & ~param(axis=1))
+    function = with_an_implementation(total, lambda x, axis: x.sum(axis), F64 & ~param(axis=1))
     function.implementation("wrong", when=F64)(lambda x, axis: x.mean(axis))
     chosen = uk.report().as_dict()["operators"]["calls.total"]
-    assert [chosen[name]["kernel"] for name in ("float64", "int8")] == ["row", "reference"]
+    assert [chosen[name]["kernel"] for name in ("float64", "int8")] == ["other", "reference"]
     why = cli("explain calls.total --dtype f64 --shape 3,4 --param axis=1")
     assert (why["problem"], why["chosen"]) == ("calls.total(float64[3, 4], axis=1)", "wrong")
-    row, wrong, reference = cli("bench calls.total --dtype f64 --size 50", status=1)["rows"]
-    assert row["seconds"] and reference["seconds"] and "elements wrong" in wrong["error"]
+    implementation, wrong, reference = cli("bench calls.total --dtype f64 --size 50", status=1)[
+        "rows"
+    ]
+    assert implementation["seconds"] and reference["seconds"] and "elements wrong" in wrong["error"]
 
 
 def test_bench_gives_a_function_that_works_in_place_the_same_data_each_time(cli):
     firsts = set()
-    with_a_row(halve, lambda x: firsts.add(x[0]) or halve(x))
+    with_an_implementation(halve, lambda x: firsts.add(x[0]) or halve(x))
     cli("bench calls.halve --dtype f64 --size 4")
     assert len(firsts) == 1
 
@@ -180,6 +185,6 @@ def test_an_argument_that_cannot_be_copied_is_shared():
         with lock:
             return x + x
 
-    function = with_a_row(locked, lambda x, lock: 2 * x)
+    function = with_an_implementation(locked, lambda x, lock: 2 * x)
     (result,) = check(function, cases=[uk.Case(np.ones(3), threading.Lock())])
     assert result.status == "passed"

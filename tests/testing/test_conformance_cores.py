@@ -15,7 +15,7 @@ from ukernel.tuning import timing
 
 pytestmark = [
     pytest.mark.usefixtures("scratch_table"),
-    pytest.mark.skipif(not hasattr(os, "fork"), reason="rows made in a test need fork"),
+    pytest.mark.skipif(not hasattr(os, "fork"), reason="implementations made in a test need fork"),
 ]
 
 F64 = dtype("float64")
@@ -50,17 +50,17 @@ OPTIONS = {
 }
 
 
-def with_a_row(reference, row, when=F64, **options):
+def with_an_implementation(reference, implementation, when=F64, **options):
     operator = uk.operator(f"cores.{reference.__name__}", **OPTIONS[reference], **options)(
         reference
     )
-    operator.implementation("row", when=when)(row)
+    operator.implementation("other", when=when)(implementation)
     return operator
 
 
 @pytest.mark.parametrize("reference", OPTIONS, ids=lambda function: function.__name__)
-def test_a_sound_row_passes_in_about_a_thousand_trials(reference):
-    (result,) = check(with_a_row(reference, reference))
+def test_a_sound_implementation_passes_in_about_a_thousand_trials(reference):
+    (result,) = check(with_an_implementation(reference, reference))
     assert result.status == "passed" and 132 < result.trials < 1500
 
 
@@ -68,8 +68,9 @@ def wrong_where(is_wrong, reference):
     return lambda *arrays, **params: reference(*arrays, **params) + is_wrong(*arrays)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("reference", "row", "when"),
+    ("reference", "implementation", "when"),
     [
         (total, wrong_where(lambda x: x.shape[-1] == 77, total), F64),
         (total, wrong_where(lambda x: x.shape[-1] > 50_000, total), F64),
@@ -86,13 +87,14 @@ def wrong_where(is_wrong, reference):
         (distances, lambda x, y: distances(x, y[(0,) * (y.ndim - 2)]), F64),
     ],
 )
-def test_a_faulty_row_is_caught_and_the_fault_repeats(reference, row, when):
+def test_a_faulty_implementation_is_caught_and_the_fault_repeats(reference, implementation, when):
     with pytest.raises(ConformanceError, match="elements wrong") as caught:
-        check(with_a_row(reference, row, when))
+        check(with_an_implementation(reference, implementation, when))
     with pytest.raises(ConformanceError, match="elements wrong"):
         exec(textwrap.dedent(str(caught.value).partition("\n")[2]), {"np": np, "uk": uk})
 
 
+@pytest.mark.slow
 def test_a_problem_that_the_reference_refuses_must_not_get_an_answer():
     largest = uk.operator("cores.largest", signature="(n)->()")(lambda x: x.max(-1))
     largest.implementation("alike", when=F64)(lambda x: -np.min(-x, -1))
@@ -102,15 +104,17 @@ def test_a_problem_that_the_reference_refuses_must_not_get_an_answer():
         check(largest, "lenient")
 
 
+@pytest.mark.slow
 def test_by_default_a_sum_may_be_taken_in_order_but_not_drop_a_term():
     def in_order(x, **params):
         return np.cumsum(np.insert(x, 0, 0, -1), -1)[..., -1]
 
-    assert check(with_a_row(total, in_order, dtype("float32")))[0].status == "passed"
+    assert check(with_an_implementation(total, in_order, dtype("float32")))[0].status == "passed"
     with pytest.raises(ConformanceError, match="elements wrong"):
-        check(with_a_row(total, lambda x, **_: x[..., :4098].sum(-1), dtype("float32")))
+        check(with_an_implementation(total, lambda x, **_: x[..., :4098].sum(-1), dtype("float32")))
 
 
+@pytest.mark.slow
 def test_the_accuracy_can_depend_on_the_axis():
     def accuracy(problem):
         axis = problem.params["axis"]
@@ -120,9 +124,12 @@ def test_the_accuracy_can_depend_on_the_axis():
         return np.cumsum(np.insert(x[..., ::-1], 0, 0, -1), -1)[..., -1]
 
     when = F64 & param(keepdims=False)
-    assert check(with_a_row(total, backwards, when, accuracy=accuracy))[0].status == "passed"
+    assert (
+        check(with_an_implementation(total, backwards, when, accuracy=accuracy))[0].status
+        == "passed"
+    )
     with pytest.raises(ConformanceError):
-        check(with_a_row(total, backwards, when, accuracy=uk.Accuracy()))
+        check(with_an_implementation(total, backwards, when, accuracy=uk.Accuracy()))
 
 
 def test_a_python_number_in_a_case_stays_one():
@@ -130,7 +137,7 @@ def test_a_python_number_in_a_case_stays_one():
         return (a.astype(int) + b).astype("uint8")
 
     uk.add.implementation(when=dtype("uint8", operand=0), takes=uk.add.new)(wraps)
-    with pytest.raises(ConformanceError, match=r"where the reference has 0.*\n.*, -30\]"):
+    with pytest.raises(ConformanceError, match=r"where the reference has 0.*\n.*\n.*, -30\]"):
         check(uk.add, "wraps", [uk.Case(uk.TensorInfo((None,), "uint8"), -30)])
 
 
@@ -148,7 +155,7 @@ def test_a_python_number_in_a_case_stays_one():
 def test_bench_and_the_report_take_sizes_from_the_signature(line, problem, capsys, monkeypatch):
     monkeypatch.setattr(timing, "_ROUNDS", 1)
     reference = globals()[line.split()[0]]
-    name = with_a_row(reference, reference).name
+    name = with_an_implementation(reference, reference).name
     assert main(["bench", *f"cores.{line}".split(), "--json"]) == 0
     assert problem in json.loads(capsys.readouterr().out)["problem"]
-    assert uk.report().as_dict()["operators"][name]["float64"]["kernel"] == "row"
+    assert uk.report().as_dict()["operators"][name]["float64"]["kernel"] == "other"

@@ -1,4 +1,4 @@
-"""The kit catches each kind of faulty row, and what it prints repeats the fault."""
+"""The kit catches each kind of faulty implementation, and what it prints repeats the fault."""
 
 import ctypes
 import faulthandler
@@ -20,7 +20,7 @@ from ukernel.testing import ConformanceError, Trial, check, check_each, replay, 
 
 pytestmark = [
     pytest.mark.usefixtures("scratch_table"),
-    pytest.mark.skipif(not hasattr(os, "fork"), reason="rows made in a test need fork"),
+    pytest.mark.skipif(not hasattr(os, "fork"), reason="implementations made in a test need fork"),
 ]
 
 F32 = dtype("float32")
@@ -148,7 +148,7 @@ FAULTS = {
 
 def failure(operator, run, when, cases=None):
     operator.register("faulty", when=when)(lambda problem: run)
-    with pytest.raises(ConformanceError, match=r"row faulty \(local\) failed") as caught:
+    with pytest.raises(ConformanceError, match=r"implementation faulty \(local\) failed") as caught:
         check(operator, "faulty", cases)
     return caught
 
@@ -172,8 +172,19 @@ def test_a_fault_is_caught_and_repeated(double, run, when, expected):
     assert_repeats(caught)
 
 
+def test_a_wrong_value_is_reported_even_if_a_later_trial_crashes(double):
+    def run(x, out):
+        if x.size == 20:
+            os._exit(3)
+        out[...] = 2 * x + (x.size == 9)
+
+    caught = failure(double, run, F32)
+    caught.match(r"9 of 9 elements wrong\)\n    # In a later trial, it crashed \(exit code 3\)")
+    assert_repeats(caught)
+
+
 @pytest.mark.parametrize("run", [reads_past_the_end, reads_before_the_start])
-def test_a_crash_is_that_rows_failure(double, run):
+def test_a_crash_is_that_implementations_failure(double, run):
     double.register("sound", when=F32, priority=-1)(lambda problem: sound)
     caught = failure(double, run, CONTIGUOUS_F32)
     caught.match(r"crashed \(SIG(SEGV|BUS)\)")
@@ -190,11 +201,11 @@ def test_a_crash_is_that_rows_failure(double, run):
     assert -child.exitcode in (signal.SIGSEGV, signal.SIGBUS)
 
 
-def test_a_row_that_exits_fails(double):
+def test_an_implementation_that_exits_fails(double):
     failure(double, lambda x, out: os._exit(0), F32).match(r"crashed \(exit code 0\)")
 
 
-def test_a_row_that_hangs_fails(double, monkeypatch):
+def test_an_implementation_that_hangs_fails(double, monkeypatch):
     monkeypatch.setattr(subject, "_PATIENCE", 0.3)
     failure(double, lambda x, out: time.sleep(600), F32).match("did not finish")
 
@@ -206,7 +217,7 @@ def test_a_failure_in_prepare(double):
     assert_repeats(caught)
 
 
-def test_a_row_that_no_case_reaches_fails(double):
+def test_an_implementation_that_no_case_reaches_fails(double):
     failure(double, sound, F32 & size(min=1 << 40)).match("no case reaches it")
 
 
@@ -216,7 +227,7 @@ def test_a_quantized_fault_is_repeated_with_its_scales():
     assert_repeats(caught)
 
 
-def test_quantized_rows_are_tried_on_two_axes():
+def test_quantized_implementations_are_tried_on_two_axes():
     def prepare(problem):
         source, result = (uk.TensorInfo((None,), "int8", x.quant) for x in problem.operands)
         run = uk.relu.configure(source, out=result, kernel="reference").run
@@ -260,7 +271,7 @@ def test_the_stated_accuracy_is_the_limit():
     assert result.status == "passed" and result.trials > 150
 
 
-def test_a_row_is_given_only_the_layouts_that_it_claims(double):
+def test_an_implementation_is_given_only_the_layouts_that_it_claims(double):
     double.register("c_order", when=CONTIGUOUS_F32)(lambda problem: assumes_c_order)
     assert [result.status for result in check(double)] == ["passed"]
 
@@ -273,24 +284,24 @@ def test_a_row_is_given_only_the_layouts_that_it_claims(double):
         (predicate(lambda problem: False, "a GPU"), "needs a GPU"),
     ],
 )
-def test_a_row_that_cannot_run_here_is_skipped(double, when, reason):
+def test_an_implementation_that_cannot_run_here_is_skipped(double, when, reason):
     double.register("elsewhere", when=F32 & when)(lambda problem: raises)
     (result,) = check(double)
     assert result.status == "skipped"
     assert re.search(reason, result.detail)
 
 
-def test_a_row_is_not_skipped_for_what_only_the_first_case_lacks(double):
+def test_an_implementation_is_not_skipped_for_what_only_the_first_case_lacks(double):
     when = dtype("int16") & importable("numpy") | dtype("int8") & importable("no_such_package")
     failure(double, sound, when).match("'int16'")
 
 
-def test_the_policy_hides_no_row_from_the_kit(double):
+def test_the_policy_hides_no_implementation_from_the_kit(double):
     with uk.use(backends=["simd"]):
         failure(double, accumulates, F32)
 
 
-def test_replay_passes_a_sound_row_and_refuses_a_foreign_trial(double):
+def test_replay_passes_a_sound_implementation_and_refuses_a_foreign_trial(double):
     double.register("sound", when=F32)(lambda problem: sound)
     replay(double, "sound", 17)
     with pytest.raises(uk.ValidationError, match="needs float32; given float64"):
@@ -299,12 +310,12 @@ def test_replay_passes_a_sound_row_and_refuses_a_foreign_trial(double):
         replay(double, "sound", 99999)
 
 
-def test_pytest_is_not_left_to_pass_with_no_rows(double):
-    with pytest.raises(ConformanceError, match="no rows to check"):
+def test_pytest_is_not_left_to_pass_with_no_implementations(double):
+    with pytest.raises(ConformanceError, match="no implementations to check"):
         uk.testing.tests_for(double)
 
 
-def test_on_macos_a_row_is_checked_without_a_fork(monkeypatch):
+def test_on_macos_an_implementation_is_checked_without_a_fork(monkeypatch):
     monkeypatch.setattr(uk.testing.subject, "sys", types.SimpleNamespace(platform="darwin"))
     monkeypatch.delattr(os, "fork")
     assert [result.status for result in check(uk.sqrt, "numpy_sqrt")] == ["passed"]
@@ -312,7 +323,7 @@ def test_on_macos_a_row_is_checked_without_a_fork(monkeypatch):
 
 @needs_simd
 @pytest.mark.parametrize("kind", [{"elementwise": True}, {"signature": "(n)->(n)"}], ids=str)
-def test_a_row_that_says_any_size_but_keeps_one_is_caught(kind):
+def test_an_implementation_that_says_any_size_but_keeps_one_is_caught(kind):
     same = uk.operator("faults.same", **kind)(lambda x: x)
 
     @same.register("baked", when=F32, any_size=True)
@@ -322,5 +333,5 @@ def test_a_row_that_says_any_size_but_keeps_one_is_caught(kind):
 
         return run
 
-    with pytest.raises(ConformanceError, match=r"(?s)row baked .* gave .*after"):
+    with pytest.raises(ConformanceError, match=r"(?s)implementation baked .* gave .*after"):
         check(same)

@@ -1,8 +1,10 @@
-"""The kit, by mutation: for each operator, rows that are wrong in just one kind of problem."""
+"""The kit, by mutation: for each operator, implementations that are wrong in just one way."""
 
 import functools
 import itertools
 import os
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -17,12 +19,12 @@ from ukernel.testing.samples import cases_of, problem_of
 pytestmark = pytest.mark.usefixtures("scratch_table")
 
 BUILT_IN = {name: getattr(uk, name) for name in uk.ops.__all__}
-QUICK = ("softmax", "add")
+QUICK = ("add",)
 HAS_A_BATCH_OF_IMAGES = ("conv2d", "max_pool2d", "avg_pool2d")
 
 
-def add_row(operator, is_wrong, when):
-    """The reference, but with one output spoilt where `is_wrong(arrays)`."""
+def add_mutant(operator, is_wrong, when):
+    """The reference, but with one output spoilt where `is_wrong(arrays)` beforehand."""
     reference = operator.implementations()[-1]
 
     def prepare(problem):
@@ -30,6 +32,7 @@ def add_row(operator, is_wrong, when):
 
         def run(*arrays):
             inputs, outputs = arrays[: len(problem.inputs)], arrays[len(problem.inputs) :]
+            spoils = is_wrong(arrays)
             if hasattr(prepared, "compute"):
                 results = prepared.compute(*inputs)
                 results = results if isinstance(results, tuple) else [results]
@@ -39,7 +42,7 @@ def add_row(operator, is_wrong, when):
                 prepared.run(*arrays, uk.Window.whole(outputs[0].shape))
             else:
                 prepared(*arrays)
-            if is_wrong(arrays) and outputs[0].size:
+            if spoils and outputs[0].size:
                 last = (-1,) * outputs[0].ndim
                 outputs[0][last] = 0 if abs(outputs[0][last]) > 50 else 100 + (outputs[0][last] > 0)
                 outputs[0][last] = outputs[0][last] if outputs[0].dtype != bool else False
@@ -54,11 +57,13 @@ def add_row(operator, is_wrong, when):
 NUMBERS = itertools.count()
 
 
-def is_caught(operator, row):
+def is_caught(operator, implementation):
     harness, compared = harness_for(operator), 0
-    for trial in harness.trials(row, cases_for(operator, row, cases_of(operator), derives=True)):
+    for trial in harness.trials(
+        implementation, cases_for(operator, implementation, cases_of(operator), derives=True)
+    ):
         try:
-            compared += harness.examine(row, trial)
+            compared += harness.examine(implementation, trial)
         except NotApplicable:
             continue
         except Fault:
@@ -92,8 +97,73 @@ def has_length(place, axis, name, test, arrays):
     return arrays[0].dtype.name == name and x.ndim >= -axis and test(x.shape[axis])
 
 
+def has_remainders(sizes, remainders, name, arrays):
+    """Whether one size has the first remainder modulo 4, and another the second modulo 16."""
+    tests = (lambda n: n % 4 == remainders[0], lambda n: n % 16 == remainders[1])
+    return all(
+        has_length(*size, name, test, arrays) for size, test in zip(sizes, tests, strict=True)
+    )
+
+
+def is_large_and_odd(name, arrays):
+    x = arrays[0]
+    largest = max(arrays[0], arrays[-1], key=lambda array: array.nbytes)
+    return x.dtype.name == name and largest.nbytes > 4 << 20 and max(largest.shape) % 2 == 1
+
+
+def is_a_long_run_of(limit, arrays):
+    """Products of bytes are refused before 70,000 terms, so that their sums cannot overflow."""
+    x = arrays[0]
+    if x.dtype.kind not in "iu" or max(x.shape, default=0) < 17_000:
+        return False
+    return bool((x == getattr(np.iinfo(x.dtype), limit)).all())
+
+
+def is_far_below_zero(arrays):
+    x = arrays[0]
+    return x.dtype.kind == "f" and x.size > 9 and bool((np.isfinite(x) & (x < -1000)).all())
+
+
+def is_nan(out):
+    return out.dtype.kind == "f" and bool(np.isnan(out).all())
+
+
+def with_a_static_buffer():
+    """A test of whether another thread has written to a shared buffer since this one did."""
+    buffer = [None]
+
+    def was_overwritten(arrays):
+        buffer[0] = threading.get_ident()
+        time.sleep(0)
+        return buffer[0] != threading.get_ident()
+
+    return was_overwritten
+
+
+def faults_beyond_sizes(operator):
+    usual, rare = dtypes_of(operator)
+    problems = [problem_of(operator, case) for case in cases_of(operator)]
+    problems = [each for each in problems if each.operands[0].dtype_name in (usual, rare)]
+    input_kinds = {each.inputs[0].dtype.kind for each in problems if each.inputs}
+    if any(each.outputs[0].dtype.kind == "f" for each in problems):
+        first_output = -len(problems[0].outputs)
+        yield "NaN in the output", lambda x: is_nan(x[first_output])
+    yield f"over 4 MB of {usual}", functools.partial(is_large_and_odd, usual)
+    yield "a static buffer", with_a_static_buffer()
+    if "f" in input_kinds:
+        yield "all below -1,000", is_far_below_zero
+    if input_kinds & {"i", "u"} and not operator.elementwise:
+        for limit in ("min", "max"):
+            yield f"a long run at the {limit}", functools.partial(is_a_long_run_of, limit)
+    for sizes in itertools.permutations(looped_over(operator)[-2:], 2):
+        for remainders in (3, 15), (1, 6):
+            is_wrong = functools.partial(has_remainders, sizes, remainders, usual)
+            yield f"{sizes} have remainders {remainders}", is_wrong
+
+
 def faults(operator):
     usual, rare = dtypes_of(operator)
+    yield from faults_beyond_sizes(operator)
     for place, axis in looped_over(operator):
         at = functools.partial(functools.partial, has_length, place, axis)
         yield f"{place, axis} mod 64 is 43 in {usual}", at(usual, lambda n: n % 64 == 43)
@@ -110,18 +180,19 @@ def faults(operator):
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK)) for x in BUILT_IN]
 )
-def test_every_mutant_is_caught_and_the_sound_row_passes(name):
+def test_every_mutant_is_caught_and_the_sound_implementation_passes(name):
     operator = BUILT_IN[name]
     when = dtype(*dtypes_of(operator), operand="out" if name == "arange" else 0)
-    assert not is_caught(operator, add_row(operator, lambda arrays: False, when))
+    assert not is_caught(operator, add_mutant(operator, lambda arrays: False, when))
     survivors = [
         label
         for label, is_wrong in faults(operator)
-        if not is_caught(operator, add_row(operator, is_wrong, when))
+        if not is_caught(operator, add_mutant(operator, is_wrong, when))
     ]
     assert survivors == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("operator", "when", "is_wrong"),
     [
@@ -145,13 +216,13 @@ def test_every_mutant_is_caught_and_the_sound_row_passes(name):
     ],
     ids=lambda value: getattr(value, "name", None) or getattr(value, "description", ""),
 )
-def test_a_rows_own_selector_gives_its_cases(operator, when, is_wrong):
-    assert is_caught(operator, add_row(operator, is_wrong, when))
-    assert not is_caught(operator, add_row(operator, lambda arrays: False, when))
+def test_an_implementations_own_selector_gives_its_cases(operator, when, is_wrong):
+    assert is_caught(operator, add_mutant(operator, is_wrong, when))
+    assert not is_caught(operator, add_mutant(operator, lambda arrays: False, when))
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="rows made in a test need fork")
-def test_a_row_may_bring_cases_and_a_result_says_what_was_covered():
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="implementations made in a test need fork")
+def test_an_implementation_may_bring_cases_and_a_result_says_what_was_covered():
     def is_gentle(problem):
         return problem.params["eps"] == 0.25
 
@@ -163,4 +234,7 @@ def test_a_row_may_bring_cases_and_a_result_says_what_was_covered():
     uk.rms_norm.register("gentle", when=when, cases=[case])(prepare)
     (result,) = uk.testing.check(uk.rms_norm, "gentle")
     assert result.status == "passed"
-    assert result.covered == "float32; n: 0 to 131, and some up to 70,001; 6 layouts"
+    assert result.covered == (
+        "float32; n: 0 to 131, and some up to 1,048,637; 6 layouts; two threads; "
+        "never varied: axis, eps, weight"
+    )

@@ -24,8 +24,8 @@ from ukernel.registry.cases import Case
 from ukernel.registry.implementations import REFERENCE
 from ukernel.registry.policy import current_policy, use
 from ukernel.reporting import aligned, wrapped
-from ukernel.testing.lengths import for_timing
 from ukernel.testing.lookup import find_operator
+from ukernel.testing.probing import for_timing
 from ukernel.testing.samples import AnyOperator, of_size, open_dimensions, problem_of
 from ukernel.tuning.problems import at_sizes, contenders
 from ukernel.tuning.progress import with_progress

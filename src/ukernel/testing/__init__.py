@@ -1,7 +1,10 @@
-"""The conformance kit: forces each row that can run here, and compares it with the reference.
+"""The conformance kit, which compares each implementation that can run here with the reference.
 
-ukernel.testing.check(rmsnorm)                        # raises ConformanceError on a failure
-test_rows = ukernel.testing.tests_for(backend="acme")  # for pytest, one test per row
+ukernel.testing.check(rmsnorm)                         # raises ConformanceError on a failure
+test_acme = ukernel.testing.tests_for(backend="acme")  # for pytest, one test per implementation
+
+A *subject* is an implementation with its cases. Its operator's *harness* turns the cases into
+*trials*, and examines each in a child process.
 """
 
 from ukernel.testing.conformance import check, subjects, tests_for

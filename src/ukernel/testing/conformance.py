@@ -1,8 +1,7 @@
-"""Which rows to check, and the ways to ask for it: a function, or one pytest test per row."""
+"""Which implementations to check, and how to ask for it: by a function, or by tests for pytest."""
 
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from typing import Any
 
 from ukernel.core.errors import ValidationError, unknown
 from ukernel.registry.implementations import REFERENCE, Implementation
@@ -16,64 +15,75 @@ from ukernel.testing.reproduction import ConformanceError
 from ukernel.testing.samples import AnyOperator, cases_of
 from ukernel.testing.subject import Result, Subject, check_each
 
+_MAX_HINT_LENGTH = 200  # a list of every implementation's name would help nobody
+
 
 def subjects(
     operator: AnyOperator | None = None,
     *,
     backend: str | None = None,
     kernel: str | None = None,
-    cases: Iterable[Any] | None = None,
+    cases: Iterable[object] | None = None,
 ) -> list[Subject]:
-    """The rows of one operator, or of all, narrowed to a backend and a name or a glob."""
+    """The implementations of one operator, or of all, narrowed to a backend and a name or a glob.
+
+    The policy hides none of them, and one that is opt-in need not be enabled.
+    """
     if backend is not None and backend not in backend_names():
         raise ValidationError(unknown("backend", backend, backend_names()))
     if cases is not None and operator is None:
         raise ValidationError("cases= needs the operator that they are for")
-    with under(current_policy().allowing_all()):
-        if operator is None:
-            import_for_waiting(backend)
-        for each in operators().values() if operator is None else [operator]:
-            each.implementations()  # so that rows by name have shown their faults
-        for loaded in TABLE.backends():
-            if loaded.name == backend and loaded.error:
-                raise ConformanceError(f"backend {backend!r} failed to load: {loaded.error}")
+    tables = _load(operator, backend)
 
     def is_wanted(implementation: Implementation) -> bool:
-        if implementation.name == REFERENCE and REFERENCE not in (kernel, backend):
+        name = implementation.name
+        if name == REFERENCE and REFERENCE not in (kernel, backend):
             return False
-        return backend in (None, implementation.backend) and (
-            kernel in (None, implementation.name) or fnmatchcase(implementation.name, str(kernel))
-        )
+        has_the_name = kernel is None or name == kernel or fnmatchcase(name, kernel)
+        return has_the_name and backend in (None, implementation.backend)
 
-    found, names = [], set()
-    for each in operators().values() if operator is None else [operator]:
-        names |= {
-            implementation.name
-            for implementation in each.implementations()
-            if backend in (None, implementation.backend)
-        }
-        if implementations := list(filter(is_wanted, each.implementations())):
-            own = cases_of(each, cases)
-            found += [
-                Subject(each, implementation, own, cases is not None)
-                for implementation in implementations
-            ]
-    TABLE.complete(sample_chains().Fused)
-    for implementation in filter(
-        is_wanted, sample_chains().Fused.own_implementations.values() if operator is None else []
-    ):
-        chain, samples = sample_chains().sample_for(implementation)
-        found.append(Subject(chain, implementation, samples))
+    found = []
+    for each, table in tables.items():
+        if wanted := list(filter(is_wanted, table)):
+            chosen = cases_of(each, cases)
+            found += [Subject(each, one, chosen, cases is not None) for one in wanted]
+    if operator is None:
+        chains = sample_chains()
+        TABLE.complete(chains.Fused)
+        for shared in filter(is_wanted, chains.Fused.own_implementations.values()):
+            chain, samples = chains.sample_for(shared)
+            found.append(Subject(chain, shared, samples))
     if kernel is not None and not found:
-        hint = unknown("kernel", kernel, names)
-        raise ValidationError(hint if len(hint) < 200 else f"no row is named like {kernel!r}")
+        everything = (one for table in tables.values() for one in table)
+        hint = unknown(
+            "kernel", kernel, {x.name for x in everything if backend in (None, x.backend)}
+        )
+        if len(hint) >= _MAX_HINT_LENGTH:
+            hint = f"no implementation is named like {kernel!r}"
+        raise ValidationError(hint)
     return found
 
 
+def _load(
+    operator: AnyOperator | None, backend: str | None
+) -> dict[AnyOperator, list[Implementation]]:
+    """The table of one operator, or of each. Raises if the backend turns out to be broken."""
+    with under(current_policy().allowing_all()):
+        if operator is None:
+            import_for_waiting(backend)
+        chosen = operators().values() if operator is None else [operator]
+        # An implementation that was added by name shows its faults only when its table is read.
+        tables = {each: each.implementations() for each in chosen}
+        for loaded in TABLE.backends():
+            if loaded.name == backend and loaded.error:
+                raise ConformanceError(f"backend {backend!r} failed to load: {loaded.error}")
+    return tables
+
+
 def check(
-    operator: AnyOperator, kernel: str | None = None, cases: Iterable[Any] | None = None
+    operator: AnyOperator, kernel: str | None = None, cases: Iterable[object] | None = None
 ) -> list[Result]:
-    """Check one row, or all of an operator's. Raises `ConformanceError` if any fails.
+    """Check one implementation, or all of an operator's. Raises `ConformanceError` if any fails.
 
     A case is a `uk.Case`, or a tuple of inputs. Without any, some are guessed.
     """
@@ -88,19 +98,20 @@ def tests_for(
     operator: AnyOperator | None = None,
     *,
     backend: str | None = None,
-    cases: Iterable[Any] | None = None,
+    cases: Iterable[object] | None = None,
 ) -> Callable[..., None]:
-    """A pytest function with one test per row. Assign it to a name that starts with `test_`."""
+    """A pytest function with a test for each implementation. Give it a name that starts `test_`."""
     import pytest
 
     found = subjects(operator, backend=backend, cases=cases)
-    for implementation in waiting_implementations() if operator is None and backend else ():
-        if implementation.backend == backend:
-            raise ConformanceError(
-                f"row {implementation.name} is for {implementation.operator}, which cannot be found"
-            )
+    if operator is None and backend:
+        for waiting in waiting_implementations():
+            if waiting.backend == backend:
+                which = f"implementation {waiting.name} is for {waiting.operator}"
+                raise ConformanceError(f"{which}, which cannot be found")
     if not found:  # pytest would skip an empty list, and the run would pass
-        raise ConformanceError("there are no rows to check; import the module that registers them")
+        way_out = "import the module that registers them"
+        raise ConformanceError(f"there are no implementations to check; {way_out}")
 
     @pytest.mark.parametrize("subject", found, ids=str)
     def test_conformance(subject: Subject) -> None:

@@ -1,12 +1,13 @@
-"""Cases for one row: its own, its operator's, and those that its selector suggests.
+"""The cases for one implementation: its own, its operator's, and those that its selector suggests.
 
-A row may ask for a dtype, a number of axes or a parameter that none of the operator's cases has.
+A selector may ask for a dtype, a number of axes or a parameter that none of the operator's cases
+has. The kit then changes the cases that there are, and keeps those that reach something new.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -22,55 +23,66 @@ from ukernel.testing.chains import sample_chains
 from ukernel.testing.lengths import could_match
 from ukernel.testing.samples import (
     AnyOperator,
+    Place,
     as_case,
     described,
+    dtype_label,
     problem_of,
     replaced,
     reshaped,
     settings_of,
 )
 
-Change = Callable[[Case], Case]
+#: The dtypes of a problem's operands, such as `("float32", "qint8")`.
+Kind: TypeAlias = tuple[str, ...]
+
+_Change: TypeAlias = Callable[[Case], Case]
+_Value = TypeVar("_Value")
 
 
 def cases_for(
     operator: AnyOperator, implementation: Implementation, cases: Sequence[Case], derives: bool
 ) -> list[Case]:
-    """The cases that the row might take; and if it `derives`, changed ones that reach more."""
+    """The cases that the implementation might take; and if it `derives`, changed ones too."""
     given = [*map(as_case, implementation.cases), *cases]
     found = [case for case in given if could_match(implementation, problem_of(operator, case))]
     if not derives:
         return found
-    settings, named_ranks = settings_of([implementation]), implementation.when.named(RANK)
-    covered: set[object] = set()
+    named_ranks = implementation.when.named(RANK)
+    parameter_tests = [leaf for leaf in implementation.when.asking() if leaf.values]
 
-    def facts(case: Case, problem: Problem) -> set[object]:
-        """What is worth one more case. One whose sizes can vary counts for more than any other."""
-        found: set[object] = {kind_of(problem, operator.elementwise)}
-        found |= {(k, x.ndim) for k, x in enumerate(problem.inputs) if x.ndim in named_ranks}
-        found |= {leaf for leaf in implementation.when.asking() if leaf.values and leaf(problem)}
-        can_vary = isinstance(case, Resizable) or problem.size is None or operator.elementwise
-        return found | {("at any size", fact) for fact in found if can_vary}
+    def reached_by(case: Case, problem: Problem) -> set[object]:
+        """What a case reaches: its dtypes, and the ranks and values that the selector names.
 
-    for case in found:
-        covered |= facts(case, problem_of(operator, case))
-    for params, case in itertools.product(settings, _one_of_each_form(operator, given)):
-        for changes in itertools.product(*_changes(operator, implementation, case)):
-            change = functools.partial(_in_turn, [*changes, functools.partial(_with, params)])
+        Each counts a second time if the case's sizes can vary, since that is worth more.
+        """
+        reached: set[object] = {kind_of(problem, with_outputs=operator.elementwise)}
+        reached |= {(k, x.ndim) for k, x in enumerate(problem.inputs) if x.ndim in named_ranks}
+        reached |= {test for test in parameter_tests if test(problem)}
+        if isinstance(case, Resizable) or problem.size is None or operator.elementwise:
+            reached |= {("at any size", each) for each in reached}
+        return reached
+
+    covered = {each for case in found for each in reached_by(case, problem_of(operator, case))}
+    forms = _one_of_each_form(operator, given)
+    for params, case in itertools.product(settings_of([implementation]), forms):
+        for changes in itertools.product(*_possible_changes(operator, implementation, case)):
+            change = functools.partial(_apply_all, [*changes, functools.partial(_with, params)])
             try:
                 problem = problem_of(operator, change(case))
             except (ValidationError, TypeError):
                 continue
-            if not facts(case, problem) <= covered and could_match(implementation, problem):
-                covered |= facts(case, problem)
+            reached = reached_by(case, problem)
+            if not reached <= covered and could_match(implementation, problem):
+                covered |= reached
                 found.append(_changed(case, change))
     return found
 
 
-def kind_of(problem: Problem, with_outputs: bool = False) -> tuple[str, ...]:
-    """The inputs' dtypes, such as `float32` or `qint8`; or the outputs', if there are none."""
+def kind_of(problem: Problem, with_outputs: bool = False) -> Kind:
+    """The dtypes of the inputs; and of the outputs too, if asked or if there are no inputs."""
     infos = problem.operands if with_outputs else problem.inputs or problem.outputs
-    return tuple("q" * bool(info.quant) + info.dtype_name for info in infos)
+    return tuple(map(dtype_label, infos))
 
 
 def _one_of_each_form(operator: AnyOperator, cases: Sequence[Case]) -> list[Case]:
@@ -85,36 +97,51 @@ def _one_of_each_form(operator: AnyOperator, cases: Sequence[Case]) -> list[Case
     return list(forms.values())
 
 
-def _changes(
+def _possible_changes(
     operator: AnyOperator, implementation: Implementation, case: Case
-) -> list[list[Change]]:
-    """Other dtypes for the inputs, other numbers of axes, and other dtypes for the output."""
-    infos, named = described(operator, case), implementation.when.named(DTYPE)
-    is_negated = any(
-        leaf.wanted for leaf in {*implementation.when.leaves()} - {*implementation.when.asking()}
-    )
-    # A library's own cases may leave out dtypes that its function was never meant for.
-    takes_any = is_our_own(operator) and sample_chains().samples_for(operator) is None
-    names = dtypes.ALL if takes_any and (is_negated or not named) else named
-    pairs = itertools.product(dtypes.available(names), repeat=min(len(infos), 2))
-    ranks = itertools.product([None, *implementation.when.named(RANK)], repeat=min(len(infos), 2))
-    outputs = [leaf.wanted for leaf in implementation.when.asking() if leaf.operand == "out"]
-    has_dtype = "dtype" in (operator.argument_names or ()) and len(outputs) == 1
-    results = [{"dtype": name} for name in outputs[0]] if has_dtype else []
+) -> list[list[_Change]]:
+    """Three lists to pick from: the inputs' dtypes, their numbers of axes, and the output's dtype.
+
+    The first change in each list leaves the case as it is.
+    """
+    selector = implementation.when
+    count = min(len(described(operator, case)), 2)  # the first input, and the others
+    input_dtypes = itertools.product(_dtypes_to_try(operator, implementation), repeat=count)
+    ranks = itertools.product([None, *selector.named(RANK)], repeat=count)
+    wanted_outputs = [leaf.wanted for leaf in selector.asking() if leaf.operand == "out"]
+    can_set_the_output = "dtype" in (operator.argument_names or ()) and len(wanted_outputs) == 1
+    output_dtypes = [{"dtype": name} for name in wanted_outputs[0]] if can_set_the_output else []
     return [
-        [functools.partial(_each, operator, _retyped, each) for each in [(None,), *pairs]],
-        [functools.partial(_each, operator, _reranked, each) for each in ranks],
-        [functools.partial(_with, params) for params in [{}, *results]],
+        [functools.partial(_each, operator, _retyped, pair) for pair in [(None,), *input_dtypes]],
+        [functools.partial(_each, operator, _with_rank, pair) for pair in ranks],
+        [functools.partial(_with, params) for params in [{}, *output_dtypes]],
     ]
 
 
+def _dtypes_to_try(operator: AnyOperator, implementation: Implementation) -> Sequence[str]:
+    """Those that the selector names; or for one of ukernel's operators, all that it may admit.
+
+    A library's own cases may leave out dtypes that its function was never meant for.
+    """
+    selector = implementation.when
+    named = selector.named(DTYPE)
+    negated = {*selector.leaves()} - {*selector.asking()}
+    admits_others = not named or any(leaf.wanted for leaf in negated)
+    if admits_others and is_our_own(operator) and sample_chains().samples_for(operator) is None:
+        return dtypes.available(dtypes.ALL)
+    return dtypes.available(named)
+
+
 def _each(
-    operator: AnyOperator, change: Callable[..., TensorInfo], values: Sequence[Any], case: Case
+    operator: AnyOperator,
+    change: Callable[[TensorInfo, _Value], TensorInfo],
+    values: Sequence[_Value | None],
+    case: Case,
 ) -> Case:
     """Change the first described input by the first value, and the others by the last."""
-    changed = {}
+    changed: dict[Place, object] = {}
     for number, (place, info) in enumerate(described(operator, case).items()):
-        value = values[-1 if number else 0]
+        value = values[0] if number == 0 else values[-1]
         changed[place] = info if value is None else change(info, value)
     return replaced(case, changed)
 
@@ -123,23 +150,25 @@ def _retyped(info: TensorInfo, name: str) -> TensorInfo:
     return info if info.quant else TensorInfo(info.shape, name, contiguous=info.contiguous)
 
 
-def _reranked(info: TensorInfo, ndim: int) -> TensorInfo:
-    """With leading axes added or dropped."""
-    shape = [None if None in info.shape else 2] * ndim + [*info.shape]
+def _with_rank(info: TensorInfo, ndim: int) -> TensorInfo:
+    """The description with leading axes added or dropped."""
+    new_length = None if None in info.shape else 2
+    shape = [new_length] * ndim + [*info.shape]
     return reshaped(info, shape[len(shape) - ndim :])
 
 
-def _with(params: dict[str, Any], case: Case) -> Case:
-    return Case(*case.inputs, **case.keywords | params)
+def _with(params: Mapping[str, object], case: Case) -> Case:
+    return Case(*case.inputs, **{**case.keywords, **params})
 
 
-def _in_turn(changes: Sequence[Change], case: Case) -> Case:
+def _apply_all(changes: Sequence[_Change], case: Case) -> Case:
     for change in changes:
         case = change(case)
     return case
 
 
-def _changed(case: Case, change: Change) -> Case:
+def _changed(case: Case, change: _Change) -> Case:
+    """The changed case, which is still resizable if it was."""
     if not isinstance(case, Resizable):
         return change(case)
     return Resizable(lambda **sizes: change(case.make(**sizes)), **case.sizes)

@@ -1,70 +1,127 @@
-"""The one interface through which the rows of any kind of operator are checked and timed."""
+"""The one interface through which any kind of operator's implementations are checked and timed.
 
+`operators.py` has the harness for operators, and `functions.py` that for dispatched functions.
+"""
+
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Protocol, Self, TypeAlias
+
+import numpy as np
 
 from ukernel.core.quantization import Quantization
 from ukernel.registry.cases import Case
 from ukernel.registry.implementations import Implementation
 from ukernel.testing.memory import CONTIGUOUS
+from ukernel.testing.results import Difference
+from ukernel.testing.samples import Place, by_place
+
+#: Gives the call that times an implementation.
+Workload: TypeAlias = Callable[[Implementation], Callable[[], object]]
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One run of a row: its inputs, what it is configured with, and how the arrays are laid out.
+    """One run of an implementation: its inputs, its parameters, and how its arrays are laid out.
 
-    With `only`, the layout is that of one input, or of `"out"`, and the others are contiguous.
-    `in_place` is the position of the input that is also the output. `windows` is how many parts
-    the work is done in, or 0 to do it at once. With `any_size`, the kernel is configured for
-    unknown sizes. With `after`, the run is a one-shot call that follows some on those inputs. For a
-    dispatched function, `inputs` and `keywords` are simply the arguments, and its arrays may be
-    `read_only`.
+    For a dispatched function, `inputs` and `keywords` are simply the arguments.
     """
 
-    inputs: Sequence[Any]
-    keywords: Mapping[str, Any] = field(default_factory=dict)
+    inputs: Sequence[object]
+    keywords: Mapping[str, object] = field(default_factory=dict)
+    #: Each input's quantization, if any input has one.
     quants: tuple[Quantization | None, ...] = ()
+    #: A key of `memory.LAYOUTS`.
     layout: str = CONTIGUOUS
+    #: The position of the input that is also the output.
     in_place: int | None = None
+    #: The number of parts that the work is done in, or 0 to do it all at once.
     windows: int = 0
+    #: Whether the kernel is configured for unknown sizes.
     any_size: bool = False
+    #: Whether a dispatched function's arrays are read-only.
     read_only: bool = False
-    after: Sequence[Any] | None = None
+    #: Makes the run a one-shot call, which follows some calls on these inputs.
+    after: Sequence[object] | None = None
+    #: The one input, or `"out"`, that has the `layout`. The others are then contiguous.
     only: int | str | None = None
+    #: The number of threads that the kernel may use, if that is not the policy's.
+    threads: int | None = None
+    #: Inputs on which a second thread runs the same kernel at the same time.
+    beside: Sequence[object] | None = None
+    #: The parameter of a dispatched function for which the kit has made up a value.
+    varied: str = ""
     #: The size that is being varied, and its length.
     about: tuple[str, int] | None = field(default=None, repr=False, compare=False)
 
+    @property
+    def arguments(self) -> dict[Place, object]:
+        """The inputs and the keywords, by position or name."""
+        return by_place(self.inputs, self.keywords)
+
+    def with_arguments(self, changes: Mapping[Place, object]) -> Self:
+        """The trial with other values in these places."""
+        inputs = [changes.get(place, value) for place, value in enumerate(self.inputs)]
+        keywords = {key: changes.get(key, value) for key, value in self.keywords.items()}
+        return replace(self, inputs=inputs, keywords=keywords)
+
+    def with_constants(self, choices: Mapping[Place, Sequence[int]]) -> Iterator[Self]:
+        """The trial with each of two arrays wholly of one value, in every pairing of their choices.
+
+        They are the first two that have any choices.
+        """
+        places = [place for place in choices if choices[place]][:2]
+        if not places:
+            return
+        arrays = [np.asarray(self.arguments[place]) for place in places]
+        for constants in itertools.product(*(choices[place] for place in places)):
+            filled = map(np.full_like, arrays, constants)
+            yield self.with_arguments(dict(zip(places, filled, strict=True)))
+
     def layout_of(self, place: int | str) -> str:
-        """That of an input, or of `"out"`."""
+        """The layout of an input, or of `"out"`."""
         return self.layout if self.only in (None, place) else CONTIGUOUS
 
 
 class NotApplicable(Exception):
-    """The row does not claim this trial."""
+    """The trial says nothing about the implementation. The message gives the reason."""
+
+
+class TrialDeclined(NotApplicable):
+    """The implementation matched, but returned `NotImplemented`."""
 
 
 class Fault(Exception):
-    """What a row did wrong, and where in the output if that is known."""
+    """What an implementation did wrong in a trial. A wrong value comes with its `difference`."""
 
-    def __init__(self, what: str, trial: Trial, index: tuple[int, ...] | None = None) -> None:
+    def __init__(self, what: str, trial: Trial, difference: Difference | None = None) -> None:
         super().__init__(what)
-        self.trial, self.index = trial, index
+        self.trial, self.difference = trial, difference
 
 
 class Harness(Protocol):
-    """Runs one operator's rows beside its reference, in this process."""
+    """Runs one operator's implementations beside its reference, in this process."""
 
     def trials(
         self, implementation: Implementation, cases: Sequence[Case], thinning: int = 1
     ) -> Iterator[Trial]:
-        """Everything to try on a row; or with one in so many lengths. The sequence is seeded."""
+        """Everything to try on an implementation, as a seeded sequence.
+
+        A `thinning` above 1 keeps one length in so many, and leaves out the costly trials.
+        """
 
     def examine(self, implementation: Implementation, trial: Trial) -> bool:
-        """Raises a `Fault`, or `NotApplicable`. Returns whether there was a result to compare."""
+        """Run a trial, and return whether there was a result to compare.
 
-    def workload(self, case: Case) -> Callable[[Implementation], Callable[[], object]]:
-        """For timing a case of known sizes: a function that gives each row's call on one input.
+        Raises a `Fault`, or `NotApplicable`.
+        """
 
-        That function raises a `Fault` for a row whose result is wrong.
+    def parameters(self, trial: Trial) -> Mapping[str, object]:
+        """The value of each parameter in a trial, defaults included."""
+
+    def workload(self, case: Case) -> Workload:
+        """Prepare to time a case of known sizes, with the same data for every implementation.
+
+        The workload raises a `Fault` for a wrong result, and `NotApplicable` if there is none.
         """

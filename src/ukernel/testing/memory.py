@@ -11,11 +11,12 @@ import numpy as np
 
 from ukernel.core.dtypes import Array, DType
 
-_CANARY = 0xA5
+_CANARY = 0xA5  # the byte that surrounds an array
+_PAGE_NOACCESS, _PROT_NONE = 1, 0
 
 
 class Layout(NamedTuple):
-    """The shape of a contiguous array to make, and the view of it that a row is given."""
+    """The shape of a contiguous array to make, and the view of it that a kernel is given."""
 
     backing: Callable[[tuple[int, ...]], tuple[int, ...]]
     view: Callable[[Array], Array]
@@ -42,8 +43,8 @@ class Guarded:
         size = math.prod(backing) * dtype.itemsize
         usable = (size // page + 1) * page
         pages = np.frombuffer(mmap.mmap(-1, usable + 2 * page), np.uint8)
-        first = pages.ctypes.data
-        for guard in (first, first + page + usable):
+        address = pages.ctypes.data
+        for guard in (address, address + page + usable):
             _forbid(guard, page)
         self._bytes = pages[page:-page]
         self._bytes[:] = _CANARY
@@ -58,10 +59,13 @@ class Guarded:
 
 
 def _forbid(address: int, size: int) -> None:
+    """Make any read or write of these pages a crash."""
     where = ctypes.c_void_p(address), ctypes.c_size_t(size)
     if sys.platform == "win32":
-        ctypes.windll.kernel32.VirtualProtect(*where, 1, ctypes.byref(ctypes.c_ulong()))
-    elif _libc.mprotect(*where, 0):
+        ctypes.windll.kernel32.VirtualProtect(
+            *where, _PAGE_NOACCESS, ctypes.byref(ctypes.c_ulong())
+        )
+    elif _libc.mprotect(*where, _PROT_NONE):
         raise OSError("could not make a guard page")
 
 

@@ -1,63 +1,73 @@
-"""The harness for operators, whose rows write outputs of known shapes."""
+"""The harness for operators, whose implementations write outputs of known shapes."""
 
 import contextlib
 import functools
-import itertools
+import sys
+import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ukernel.core.dtypes import Array, DType
 from ukernel.core.errors import ValidationError, summary
+from ukernel.core.parameters import outlined
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.process.threads import share
 from ukernel.registry.cases import Case
 from ukernel.registry.implementations import REFERENCE, Implementation
+from ukernel.registry.policy import use
+from ukernel.runtime.compiler import poisoned_workspaces
 from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.oneshot import clear_cache
-from ukernel.runtime.operator import Operator
 from ukernel.selectors.values import same_value
-from ukernel.testing.harness import Fault, NotApplicable, Trial
+from ukernel.testing.harness import Fault, NotApplicable, Trial, Workload
 from ukernel.testing.memory import Guarded, spaced_out
-from ukernel.testing.results import first_wrong_element
-from ukernel.testing.samples import problem_of, reshaped
-from ukernel.testing.trials import inputs_for, trials
-from ukernel.testing.values import ordinary
+from ukernel.testing.results import EXACTLY, array_difference, difference
+from ukernel.testing.samples import ArrayOperator, known_shape, problem_of, reshaped
+from ukernel.testing.trials import OperatorTrials, inputs_for
+from ukernel.testing.values import is_inexact, not_finite, ordinary, repeated
+
+_MAX_ELEMENTS_RUN_TWICE = 1 << 19
+
+# Two threads run side by side for this much CPU time each. On one core, that is about ten turns
+# of the scheduler. A kernel that mostly waits is stopped by the second limit.
+_RACE_CPU_SECONDS, _RACE_WALL_SECONDS = 0.03, 2.0
+_RACE_SWITCH_INTERVAL = 1e-5  # seconds for which Python code may keep the GIL
 
 
 class OperatorHarness:
-    """A row must write what the reference does, and nothing else."""
+    """An implementation must write what the reference does, and nothing else."""
 
-    def __init__(self, operator: Operator[..., Any]) -> None:
+    def __init__(self, operator: ArrayOperator) -> None:
         self._operator = operator
-        # Each row's latest kernel, which also keeps its tables alive for the next trial.
-        self._latest: dict[Implementation, tuple[list[Any], Kernel]] = {}
+        # Each implementation's latest kernel, which also keeps its tables alive for the next trial.
+        self._latest: dict[str, tuple[object, Kernel]] = {}
 
     def trials(
         self, implementation: Implementation, cases: Sequence[Case], thinning: int = 1
     ) -> Iterator[Trial]:
-        return trials(self._operator, implementation, cases, thinning)
+        return OperatorTrials(self._operator, implementation, thinning).of(cases)
 
     def examine(self, implementation: Implementation, trial: Trial) -> bool:
-        """A fault is shown on one element alone, if that is enough."""
-        try:
-            with warnings.catch_warnings(action="ignore"):  # such as for an empty mean
+        # NumPy warns of such things as the mean of nothing.
+        with warnings.catch_warnings(action="ignore"), poisoned_workspaces():
+            try:
                 return self._examine(implementation, trial)
-        except Fault as fault:
-            if fault.index and self._operator.elementwise:
-                with contextlib.suppress(NotApplicable):
-                    self._examine(implementation, _one_element(trial, fault.index))
-            raise
+            except Fault as fault:
+                raise self._simplified(implementation, fault) from None
 
-    def workload(self, case: Case) -> Callable[[Implementation], Callable[[], object]]:
+    def parameters(self, trial: Trial) -> Mapping[str, object]:
+        return {name: value for name, value in trial.keywords.items() if name != "out"}
+
+    def workload(self, case: Case) -> Workload:
         operator, problem = self._operator, problem_of(self._operator, case)
         data = inputs_for(case, problem, np.random.default_rng(0))
         trial = Trial(list(map(_laid_out, data, problem.inputs)))
 
-        def run_of(name: str) -> Callable[..., Any]:
+        def run_of(name: str) -> Callable[..., object]:
             kernel = operator.configure(*case.inputs, kernel=name, **case.keywords)
             return functools.partial(kernel.run, *trial.inputs)
 
@@ -65,123 +75,242 @@ class OperatorHarness:
             expected = _listed(run_of(REFERENCE)())
         except Exception as error:
             raise ValidationError(f"the reference raised {summary(error)}") from error
-        outputs = tuple(map(_laid_out, map(np.empty_like, expected), problem.outputs))
+        outputs = tuple(
+            np.empty_like(array) if info.contiguous else spaced_out(np.empty_like(array))
+            for array, info in zip(expected, problem.outputs, strict=True)
+        )
 
         def call_of(implementation: Implementation) -> Callable[[], object]:
+            oracle = _Oracle(operator, implementation, problem, trial, expected)
             for array in outputs:
-                _prefill(array)
-            with _blaming_the_row(trial):
+                _fill_with_numbers(array)
+            with _blaming_the_implementation(trial):
                 out = outputs if len(outputs) > 1 else outputs[0]
                 call = functools.partial(run_of(implementation.name), out=out)
                 call()
             if implementation.name != REFERENCE:
-                self._compare(outputs, expected, problem, trial)
+                oracle.compare(outputs)
             return call
 
         return call_of
 
+    def _simplified(self, implementation: Implementation, fault: Fault) -> Fault:
+        """An elementwise fault as it shows on one element alone, if that is enough to show it."""
+        found, trial = fault.difference, fault.trial
+        if found and found.index and self._operator.elementwise and trial.beside is None:
+            try:
+                with contextlib.suppress(NotApplicable):
+                    self._examine(implementation, _one_element(trial, found.index))
+            except Fault as simpler:
+                return Fault(str(simpler), simpler.trial, found)
+        return fault
+
     def _examine(self, implementation: Implementation, trial: Trial) -> bool:
         operator = self._operator
-        inputs = {
-            place: Guarded(x.shape, x.dtype, trial.layout_of(place))
-            for place, x in enumerate(trial.inputs)
-            if isinstance(x, np.ndarray)
-        }
-        values = list(trial.inputs)  # Python numbers stay as they are
-        for place, guarded in inputs.items():
-            guarded.array[...] = values[place]
-            values[place] = guarded.array
-        infos = [
-            TensorInfo.of(x, quant) if isinstance(x, np.ndarray) else x
-            for x, quant in itertools.zip_longest(values, trial.quants)
-        ]
-        try:
-            problem = operator.problem(*infos, **trial.keywords)
-        except ValidationError as error:
-            raise NotApplicable(str(error)) from None
-        outputs = _outputs(trial, inputs, problem.outputs)
-        out = tuple(guarded.array for guarded in outputs)
-        described = list(map(TensorInfo.of, out, (info.quant for info in problem.outputs)))
-        if trial.any_size:
-            infos, described = list(map(_of_any_size, infos)), list(map(_of_any_size, described))
-        reference = self._kernel(operator.implementations()[-1], infos, None, trial)
-        kernel = self._kernel(implementation, infos, tuple(described), trial)
-
+        operands = _Operands(operator, trial)
+        inputs, out = operands.descriptions()
+        kernel = self._kernel(implementation.name, inputs, {**trial.keywords, "out": out}, trial)
+        reference = self._kernel(REFERENCE, inputs, trial.keywords, trial)
         try:
             expected = _listed(reference.run(*trial.inputs))
         except Exception as error:
             try:
-                kernel.run(*values, out=out)
+                kernel.run(*operands.inputs, out=operands.out)
             except Exception:
                 return False
             what = f"takes a problem on which the reference raises {summary(error)}"
             raise Fault(f"{what}; have infer refuse it", trial) from None
-        with _blaming_the_row(trial):
-            if trial.windows:
-                _run_in_windows(kernel, values, out, trial)
-            elif trial.after is not None:
-                self._call_after_others(implementation, values, out, trial)
-            else:
-                kernel.run(*values, out=out)
 
-        self._compare(out, expected, problem, trial)
-        for place in inputs.keys() - {trial.in_place}:
-            if values[place].tobytes() != trial.inputs[place].tobytes():
-                raise Fault(f"changed input {place}", trial)
-        if any(guarded.was_written_around() for guarded in (*inputs.values(), *outputs)):
-            raise Fault("wrote outside its arrays", trial)
+        oracle = _Oracle(operator, implementation, operands.problem, trial, expected)
+        for _ in operands.stale_outputs():
+            with _blaming_the_implementation(trial):
+                self._run(kernel, operands)
+            oracle.compare(operands.out)
+        if trial.beside is not None:
+            other_trial = replace(trial, inputs=trial.beside, beside=trial.inputs)
+            other = _Operands(operator, other_trial)
+            other_expected = _listed(reference.run(*trial.beside))
+            other_oracle = replace(oracle, trial=other_trial, expected=other_expected)
+            _run_side_by_side(kernel, [(operands, oracle), (other, other_oracle)])
+        operands.require_nothing_else_written()
+        _require_parameters_given_back(kernel, operands.problem, trial)
         return True
 
-    def _call_after_others(
-        self, implementation: Implementation, values: list[Any], out: Any, trial: Trial
-    ) -> None:
-        """One-shot calls go on to use what an `any_size` row prepared for the first ones' size."""
-        params = {name: value for name, value in trial.keywords.items() if name != "out"}
-        call = functools.partial(self._operator, kernel=implementation.name, **params)
-        earlier = trial.after or ()
-        if self._operator.validate(*earlier, kernel=implementation.name, **params):
-            clear_cache()
-            call(*earlier, out=tuple(_listed(call(*earlier))))
-        call(*values, out=out)
+    def _run(self, kernel: Kernel, operands: "_Operands") -> None:
+        trial = operands.trial
+        if trial.windows:
+            _run_in_windows(kernel, operands)
+        elif trial.after is not None:
+            # One-shot calls go on to use what was prepared for the size of the earlier ones.
+            params = self.parameters(trial)
+            call = functools.partial(self._operator, kernel=kernel.name, **params)
+            if self._operator.validate(*trial.after, kernel=kernel.name, **params):
+                clear_cache()
+                call(*trial.after, out=tuple(_listed(call(*trial.after))))
+            call(*operands.inputs, out=operands.out)
+        else:
+            kernel.run(*operands.inputs, out=operands.out)
 
     def _kernel(
-        self, implementation: Implementation, infos: list[Any], out: Any, trial: Trial
+        self, name: str, inputs: Sequence[object], keywords: Mapping[str, object], trial: Trial
     ) -> Kernel:
+        """An implementation's kernel. One for unknown sizes serves one trial after another."""
         operator = self._operator
-        keywords = {**trial.keywords, "out": out} if out else trial.keywords
-        request = [infos, list(keywords.items())]
-        if (
-            trial.any_size
-            and implementation in self._latest
-            and _is_same(self._latest[implementation][0], request)
-        ):
-            return self._latest[implementation][1]
+        request = [inputs, list(keywords.items()), trial.threads]
+        if trial.any_size and name in self._latest and _is_same(self._latest[name][0], request):
+            return self._latest[name][1]
         try:
-            kernel = operator.configure(*infos, kernel=implementation.name, **keywords)
+            with use(threads=trial.threads):
+                kernel = operator.configure(*inputs, kernel=name, **keywords)
         except ValidationError as error:
-            verdicts = operator.explain(*infos, kernel=implementation.name, **keywords).verdicts
-            reasons = (
-                verdict.reason for verdict in verdicts if verdict.name == implementation.name
-            )
+            verdicts = operator.explain(*inputs, kernel=name, cpu=None, **keywords).verdicts
+            reasons = (verdict.reason for verdict in verdicts if verdict.name == name)
             raise NotApplicable(next(reasons, str(error))) from None
         except Exception as error:
             raise Fault(f"raised {summary(error)}", trial) from None
-        self._latest[implementation] = request, kernel
+        self._latest[name] = request, kernel
         return kernel
 
-    def _compare(
-        self, out: Sequence[Array], expected: Sequence[Array], problem: Problem, trial: Trial
-    ) -> None:
-        accuracy = self._operator.definition.accuracy(problem)
-        inputs = list(map(np.asarray, trial.inputs))
-        for position, (given, wanted) in enumerate(zip(out, expected, strict=True)):
-            of = f" of output {position}" if len(out) > 1 else ""
-            if wrong := first_wrong_element(given, wanted, accuracy, inputs, of):
-                raise Fault(f"gave {wrong[0]}", trial, wrong[1])
+
+class _Operands:
+    """A trial's arrays, each in its layout and between guard pages."""
+
+    def __init__(self, operator: ArrayOperator, trial: Trial) -> None:
+        self.trial, self.inputs = trial, list(trial.inputs)  # Python numbers stay as they are
+        self._infos = list(trial.inputs)
+        self._guarded_inputs: dict[int, Guarded] = {}
+        quants = dict(enumerate(trial.quants))
+        for place, value in enumerate(trial.inputs):
+            if isinstance(value, np.ndarray):
+                guarded = Guarded(value.shape, value.dtype, trial.layout_of(place))
+                guarded.array[...] = value
+                self._guarded_inputs[place], self.inputs[place] = guarded, guarded.array
+                self._infos[place] = TensorInfo.of(guarded.array, quants.get(place))
+        try:
+            self.problem = operator.problem(*self._infos, cpu=None, **trial.keywords)
+        except ValidationError as error:
+            raise NotApplicable(str(error)) from None
+
+        self._guarded_outputs = [
+            Guarded(known_shape(info), info.dtype, trial.layout_of("out"))
+            for info in self.problem.outputs
+        ]
+        if trial.in_place is not None:
+            shared, first = self._guarded_inputs[trial.in_place], self._guarded_outputs[0]
+            if (shared.array.shape, shared.array.dtype) != (first.array.shape, first.array.dtype):
+                raise NotApplicable("the output cannot be that input")
+            self._guarded_outputs[0] = shared
+        self.out = tuple(guarded.array for guarded in self._guarded_outputs)
+
+    def descriptions(self) -> tuple[list[object], tuple[object, ...]]:
+        """The inputs and the outputs, as the kernel is configured with them."""
+        quants = [info.quant for info in self.problem.outputs]
+        out = tuple(map(TensorInfo.of, self.out, quants))
+        if self.trial.any_size:
+            return list(map(_of_any_size, self._infos)), tuple(map(_of_any_size, out))
+        return self._infos, out
+
+    def stale_outputs(self) -> Iterator[None]:
+        """Fill the outputs as a reused buffer might be, and yield for a run after each filling.
+
+        NaN shows any arithmetic on the old contents, even `0 * out`. Numbers show a comparison
+        with them, and a NaN that was never written.
+        """
+        is_in_place = self.trial.in_place is not None
+        arrays = self.out[1:] if is_in_place else self.out
+        for array in arrays:
+            if is_inexact(array):
+                array[...] = complex(np.nan, np.nan) if array.dtype.kind == "c" else np.nan
+            else:
+                _fill_with_numbers(array)
+        yield
+        is_large = any(array.size > _MAX_ELEMENTS_RUN_TWICE for array in arrays)
+        if any(map(is_inexact, arrays)) and not (is_in_place or is_large):
+            for array in arrays:
+                _fill_with_numbers(array)
+            yield
+
+    def require_nothing_else_written(self) -> None:
+        """Raise a `Fault` if an input or the memory around an array has changed.
+
+        This overwrites the arrays.
+        """
+        trial = self.trial
+        for place, guarded in self._guarded_inputs.items():
+            was = np.asarray(trial.inputs[place])
+            if place != trial.in_place and guarded.array.tobytes() != was.tobytes():
+                raise Fault(f"changed input {place}", trial)
+        every_array = [*self._guarded_inputs.values(), *self._guarded_outputs]
+        if any(guarded.was_written_around() for guarded in every_array):
+            raise Fault("wrote outside its arrays", trial)
+
+
+@dataclass
+class _Oracle:
+    """The reference's outputs for a trial, and how close an implementation must come to them."""
+
+    operator: ArrayOperator
+    implementation: Implementation
+    problem: Problem
+    trial: Trial
+    expected: Sequence[Array]
+
+    def __post_init__(self) -> None:
+        own = self.implementation.accuracy_for(self.problem)
+        self._accuracy = own or self.operator.definition.accuracy(self.problem)
+        self._inputs = list(map(np.asarray, self.trial.inputs))
+        self._ignored = self._not_finite() if self._accuracy.finite_only else {}
+        self._accepted: dict[int, bytes] = {}  # the same bits need not be judged again
+
+    def compare(self, out: Sequence[Array], when: str = "") -> None:
+        """Raise a `Fault` unless these outputs are close enough."""
+        for place, (given, wanted) in enumerate(zip(out, self.expected, strict=True)):
+            bits = given.tobytes()
+            if bits == self._accepted.get(place):
+                continue
+            found = array_difference(
+                given,
+                wanted,
+                self._accuracy,
+                self._inputs,
+                whose=f" of output {place}" if len(out) > 1 else "",
+                ignored=self._ignored.get(place),
+            )
+            if found:
+                raise Fault(f"{when}gave {found}", self.trial, found)
+            self._accepted[place] = bits
+
+    def _not_finite(self) -> dict[int, Array]:
+        """For each output, a mask of the items of the batch in which something is not finite.
+
+        If the operator is elementwise, an item is one element. If it has no batch, the whole trial
+        is passed over.
+        """
+        cores, count = self.operator.definition_for(self.problem).cores, len(self._inputs)
+        masks = list(map(not_finite, [*self._inputs, *self.expected]))
+        if cores is None:
+            if any(mask.any() for mask in masks):
+                raise NotApplicable("it is for finite values only, and this trial has others")
+            return {}
+        batch_axes = []
+        items = np.zeros((), bool)
+        for place, names in enumerate(cores.dimensions(count, len(self.expected))):
+            mask = masks[place]
+            batch, _ = cores.split_axes(names, mask.ndim, self.problem.params, place >= count)
+            batch_axes.append(batch)
+            items = items | mask.any(axis=_other_axes(mask, batch))
+        return {
+            place: np.expand_dims(items, _other_axes(output, batch_axes[count + place]))
+            for place, output in enumerate(self.expected)
+        }
+
+
+def _other_axes(array: Array, axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(axis for axis in range(array.ndim) if axis not in axes)
 
 
 @contextlib.contextmanager
-def _blaming_the_row(trial: Trial) -> Iterator[None]:
+def _blaming_the_implementation(trial: Trial) -> Iterator[None]:
     try:
         yield
     except Fault:
@@ -190,64 +319,87 @@ def _blaming_the_row(trial: Trial) -> Iterator[None]:
         raise Fault(f"raised {summary(error)}", trial) from None
 
 
-def _laid_out(array: Any, info: TensorInfo) -> Any:
-    return array if info.contiguous else spaced_out(array)
+def _run_in_windows(kernel: Kernel, operands: _Operands) -> None:
+    """Run the parts, last first, and see that none writes to another's elements."""
+    first_output = operands.out[0]
+    for window in reversed(kernel.window(*operands.inputs).split(operands.trial.windows)):
+        allowed = first_output.copy()
+        kernel.run(*operands.inputs, out=operands.out, window=window)
+        allowed[window.slices] = first_output[window.slices]
+        if allowed.tobytes() != first_output.tobytes():
+            raise Fault(f"wrote outside the window {window.bounds}", operands.trial)
 
 
-def _of_any_size(info: Any) -> Any:
-    return reshaped(info, [None] * info.ndim) if isinstance(info, TensorInfo) else info
+def _run_side_by_side(kernel: Kernel, work: Sequence[tuple[_Operands, _Oracle]]) -> None:
+    """Run one kernel again and again from several threads, each on data of its own."""
+    started: list[_Operands] = []
+    finished: list[_Operands] = []
+
+    def keep_running(operands: _Operands, oracle: _Oracle) -> None:
+        started.append(operands)
+        cpu_seconds, deadline = 0.0, time.monotonic() + _RACE_WALL_SECONDS
+        try:
+            while not finished and cpu_seconds < _RACE_CPU_SECONDS and time.monotonic() < deadline:
+                has_company, start = len(started) == len(work), time.thread_time()
+                with _blaming_the_implementation(operands.trial):
+                    kernel.run(*operands.inputs, out=operands.out)
+                oracle.compare(operands.out, when="while another thread ran it too, ")
+                cpu_seconds += time.thread_time() - start if has_company else 0
+        finally:
+            finished.append(operands)
+
+    usual_interval = sys.getswitchinterval()
+    sys.setswitchinterval(_RACE_SWITCH_INTERVAL)
+    try:
+        share([functools.partial(keep_running, *each) for each in work], helpers=len(work) - 1)
+    finally:
+        sys.setswitchinterval(usual_interval)
 
 
-def _is_same(a: Any, b: Any) -> bool:
+def _require_parameters_given_back(kernel: Kernel, problem: Problem, trial: Trial) -> None:
+    """A kernel is pickled with what `give_back` returns for the arrays that it has taken over."""
+    for name, wanted in outlined(problem.params).items():
+        if isinstance(wanted, np.ndarray):
+            try:
+                found = difference(kernel.problem.params[name], wanted, EXACTLY)
+            except Exception as error:
+                raise Fault(f"raised {summary(error)} in give_back of {name}", trial) from None
+            if found:
+                what = f"would be pickled with other {name} than it was given: give_back has"
+                raise Fault(f"{what} {found}", trial)
+
+
+def _laid_out(value: object, info: TensorInfo) -> object:
+    return spaced_out(value) if isinstance(value, np.ndarray) and not info.contiguous else value
+
+
+def _of_any_size(value: object) -> object:
+    return reshaped(value, [None] * value.ndim) if isinstance(value, TensorInfo) else value
+
+
+def _is_same(a: object, b: object) -> bool:
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         return len(a) == len(b) and all(map(_is_same, a, b))
     return type(a) is type(b) and (a == b if isinstance(a, TensorInfo) else same_value(a, b))
 
 
-def _listed(result: Any) -> list[Array]:
+def _listed(result: object) -> list[Array]:
     return list(map(np.asarray, result if isinstance(result, tuple) else [result]))
 
 
 def _one_element(trial: Trial, index: tuple[int, ...]) -> Trial:
+    """An elementwise trial, cut down to the inputs of one element of the output."""
     element = tuple(slice(k, k + 1) for k in index)
-    spread = zip(trial.inputs, np.broadcast_arrays(*trial.inputs), strict=True)
-    return replace(
-        trial, inputs=[y[element] if isinstance(x, np.ndarray) else x for x, y in spread]
-    )
+    broadcast = np.broadcast_arrays(*map(np.asarray, trial.inputs))
+    pairs = zip(trial.inputs, broadcast, strict=True)
+    inputs = [whole[element] if isinstance(x, np.ndarray) else x for x, whole in pairs]
+    return replace(trial, inputs=inputs)
 
 
-def _run_in_windows(
-    kernel: Kernel, values: list[Any], out: tuple[Array, ...], trial: Trial
-) -> None:
-    """Run the parts, last first, and see that none writes to another's elements."""
-    for window in reversed(kernel.window(*values).split(trial.windows)):
-        allowed = out[0].copy()
-        kernel.run(*values, out=out, window=window)
-        allowed[window.slices] = out[0][window.slices]
-        if allowed.tobytes() != out[0].tobytes():
-            raise Fault(f"wrote outside the window {window.bounds}", trial)
-
-
-def _outputs(
-    trial: Trial, inputs: dict[int, Guarded], infos: Sequence[TensorInfo]
-) -> list[Guarded]:
-    outputs = [Guarded(info.shape, info.dtype, trial.layout_of("out")) for info in infos]  # type: ignore[arg-type]
-    for guarded in outputs:
-        _prefill(guarded.array)
-    if trial.in_place is not None:
-        shared, first = inputs[trial.in_place].array, outputs[0].array
-        if (shared.shape, shared.dtype) != (first.shape, first.dtype):
-            raise NotApplicable("the output cannot be that input")
-        outputs[0] = inputs[trial.in_place]
-    return outputs
-
-
-def _prefill(out: Array) -> None:
-    """Fill an output with other values, as a reused buffer would be."""
-    if out.size:  # `flat` takes at most 32 axes
-        out.squeeze().flat[:] = _stale(out.dtype)  # repeated as often as it takes
+def _fill_with_numbers(out: Array) -> None:
+    out[...] = repeated(_stale_numbers(out.dtype), out.shape)
 
 
 @functools.cache
-def _stale(dtype: DType) -> Array:
+def _stale_numbers(dtype: DType) -> Array:
     return ordinary(np.random.default_rng(1), dtype, (61,))

@@ -4,7 +4,6 @@ import dataclasses
 import re
 from collections.abc import Iterable, Mapping
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
@@ -17,14 +16,14 @@ from ukernel.registry.policy import current_policy, under
 from ukernel.testing.chains import sample_chains
 from ukernel.testing.derived import cases_for
 from ukernel.testing.harness import Fault, NotApplicable, Trial
-from ukernel.testing.lookup import find_operator, harness_for
+from ukernel.testing.lookup import every_implementation, find_operator, harness_for
 from ukernel.testing.samples import AnyOperator, cases_of
 
-_MOST_ELEMENTS_PRINTED = 40
+_MAX_ELEMENTS_PRINTED = 40
 
 
 class ConformanceError(AssertionError):
-    """A row differs from its reference. The message has a case that shows it."""
+    """An implementation differs from its reference. The message has a case that shows it."""
 
 
 class _TooLongToPrint(Exception):
@@ -35,43 +34,41 @@ def replay(
     operator: AnyOperator | str,
     kernel: str,
     trial: Trial | int,
-    cases: Iterable[Any] | None = None,
+    cases: Iterable[object] | None = None,
     thinning: int = 1,
 ) -> None:
-    """Run one trial on one row, in this process, where a debugger can follow it.
+    """Run one trial on one implementation, in this process, where a debugger can follow it.
 
     A number picks from the trials that `check` makes. Raises `ConformanceError` for a fault.
     """
     operator = find_operator(operator) if isinstance(operator, str) else operator
-    implementations = {
-        implementation.name: implementation
-        for implementation in operator.implementations(current_policy().allowing_all())
-    }
-    if kernel not in implementations:
-        raise ValidationError(unknown("kernel", kernel, implementations))
-    harness = harness_for(operator)
+    table = every_implementation(operator)
+    if kernel not in table:
+        raise ValidationError(unknown("kernel", kernel, table))
+    implementation, which = table[kernel], f"implementation {kernel}"
+    harness = harness_for(operator, varies_defaults=cases is None)
     with under(current_policy().allowing_all()):
         if isinstance(trial, int):
-            chosen = cases_of(
-                operator, sample_chains().samples_for(operator) if cases is None else cases
-            )
-            chosen = cases_for(operator, implementations[kernel], chosen, derives=cases is None)
-            numbered = next(
-                islice(harness.trials(implementations[kernel], chosen, thinning), trial, None), None
-            )
+            stated = sample_chains().samples_for(operator) if cases is None else cases
+            chosen = cases_for(operator, implementation, cases_of(operator, stated), cases is None)
+            trials = harness.trials(implementation, chosen, thinning)
+            numbered = next(islice(trials, trial, None), None)
             if numbered is None:
-                raise ValidationError(f"these cases give row {kernel} no trial {trial}")
+                raise ValidationError(f"these cases give {which} no trial {trial}")
             trial = numbered
         try:
-            harness.examine(implementations[kernel], trial)
+            harness.examine(implementation, trial)
         except NotApplicable as reason:
-            raise ValidationError(f"row {kernel} does not take this trial: {reason}") from None
+            raise ValidationError(f"{which} does not take this trial: {reason}") from None
         except Fault as fault:
-            raise ConformanceError(f"{operator.name}: row {kernel} {fault}") from None
+            raise ConformanceError(f"{operator.name}: {which} {fault}") from None
 
 
-def as_code(operator: str, implementation: str, trial: Trial, numbered: str) -> str:
-    """Indented lines that repeat a trial: with its data if that is short, or else as `numbered`."""
+def as_code(operator: str, implementation: str, trial: Trial, by_number: str) -> str:
+    """Indented lines that repeat a trial.
+
+    They hold its data if that is short. Otherwise they pass `replay` the arguments `by_number`.
+    """
     default = Trial(())
     options = {
         field.name: getattr(trial, field.name)
@@ -80,26 +77,35 @@ def as_code(operator: str, implementation: str, trial: Trial, numbered: str) -> 
     }
     try:
         arguments = [_code(list(trial.inputs)), *(f"{k}={_code(v)}" for k, v in options.items())]
-        first, which = f"trial = uk.testing.Trial({', '.join(arguments)})", "trial"
+        first_line, which = f"trial = uk.testing.Trial({', '.join(arguments)})", "trial"
     except _TooLongToPrint:
-        how = [f"{k}={v!r}" for k, v in options.items() if k not in ("keywords", "quants", "after")]
-        how += [f"after a call on {', '.join(map(_in_brief, trial.after))}"] if trial.after else []
-        first = "# " + ", ".join([*map(_in_brief, trial.inputs), *how])
-        which = numbered
-    return f"    {first}\n    uk.testing.replay({operator!r}, {implementation!r}, {which})"
+        first_line, which = f"# {_in_words(trial, options)}", by_number
+    return f"    {first_line}\n    uk.testing.replay({operator!r}, {implementation!r}, {which})"
 
 
-def _in_brief(value: Any) -> str:
+def _in_words(trial: Trial, options: Mapping[str, object]) -> str:
+    """The inputs' dtypes and shapes, and whatever is unusual about a trial."""
+    parts = list(map(_in_brief, trial.inputs))
+    parts += [f"{name}={x!r}" for name, x in options.items() if isinstance(x, str | int)]
+    if trial.varied in trial.keywords:
+        parts.append(f"{trial.varied}={trial.keywords[trial.varied]!r}")
+    if trial.after:
+        parts.append(f"after a call on {', '.join(map(_in_brief, trial.after))}")
+    return ", ".join(parts)
+
+
+def _in_brief(value: object) -> str:
     if isinstance(value, np.ndarray):
         return f"{value.dtype}{list(value.shape)}"
     return " ".join(shown(value).split())
 
 
-def _code(value: Any) -> str:
+def _code(value: object) -> str:
+    """An expression for a value, given `np` and `uk`."""
     match value:
         case np.ndarray() if type(value) is not np.ndarray or value.dtype.name not in ALL:
             raise _TooLongToPrint
-        case np.ndarray() if value.size > _MOST_ELEMENTS_PRINTED:
+        case np.ndarray() if value.size > _MAX_ELEMENTS_PRINTED:
             raise _TooLongToPrint
         case np.ndarray() if not value.size:
             return f"np.empty({value.shape}, {value.dtype.name!r})"

@@ -6,8 +6,8 @@ The report, the conformance kit and the command line all take their problems fro
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, cast
 
 from ukernel.core import dtypes
 from ukernel.core.cpu import Cpu
@@ -21,30 +21,37 @@ from ukernel.runtime.cores import Cores, Dimensions
 from ukernel.runtime.dispatch.function import Dispatched
 from ukernel.runtime.operator import Operator
 
-AnyOperator: TypeAlias = Operator[..., Any] | Dispatched[..., Any]
+# The type of the result is invariant, so only `Any` admits every operator.
+ArrayOperator: TypeAlias = Operator[..., Any]
+AnyFunction: TypeAlias = Dispatched[..., Any]
+AnyOperator: TypeAlias = ArrayOperator | AnyFunction
 #: An argument's position, or its keyword.
 Place: TypeAlias = int | str
 
 TYPICAL_SIZE = 65_536
 
-# Each is tried on inputs of this many axes.
-_AXES_TRIED: list[tuple[int, dict[str, Any]]] = [
+_Shapes: TypeAlias = list[list[int | None]]
+_Params: TypeAlias = dict[str, object]
+
+# Guesses for an operator that takes `axis`: the inputs' number of axes, and the parameters.
+_BY_COLUMNS: tuple[int, _Params] = (2, {"axis": 0})
+_AXES_TRIED: list[tuple[int, _Params]] = [
     (2, {"axis": -1}),
-    (2, {"axis": 0}),
+    _BY_COLUMNS,
     (2, {"axis": None}),
     (3, {"axis": 1, "keepdims": True}),
     (3, {"axis": (0, 2)}),
 ]
 
-_Shapes: TypeAlias = list[list[int | None]]
 
-
-def cases_of(operator: AnyOperator, given: Iterable[Any] | None = None) -> list[Case]:
+def cases_of(operator: AnyOperator, given: Iterable[object] | None = None) -> list[Case]:
     """The given cases, or the operator's own, or else those guesses that it accepts."""
+    if given is not None:
+        return list(map(as_case, given))
     own = operator.cases if isinstance(operator, Dispatched) else operator.definition.cases
-    if given is None and own is None:
-        return [case for case in _guesses(operator) if is_valid(operator, case)]
-    return [as_case(case) for case in (own() if own and given is None else given or ())]
+    if own is not None:
+        return list(map(as_case, own()))
+    return [case for case in _guesses(operator) if is_valid(operator, case)]
 
 
 def typical_cases(operator: AnyOperator) -> dict[str, Case]:
@@ -52,9 +59,13 @@ def typical_cases(operator: AnyOperator) -> dict[str, Case]:
     found: dict[str, Case] = {}
     for case in cases_of(operator):
         operands = problem_of(operator, case).operands
-        name = ("q" if operands[0].quant else "") + operands[0].dtype_name if operands else "others"
-        found.setdefault(name, case)
+        found.setdefault(dtype_label(operands[0]) if operands else "others", case)
     return found
+
+
+def dtype_label(info: TensorInfo) -> str:
+    """The dtype's name, after a `q` if the data is quantized."""
+    return f"q{info.dtype_name}" if info.quant else info.dtype_name
 
 
 def problem_of(operator: AnyOperator, case: Case, board: Cpu | None = None) -> Problem:
@@ -66,7 +77,7 @@ def problem_of(operator: AnyOperator, case: Case, board: Cpu | None = None) -> P
 
 
 def is_valid(operator: AnyOperator, case: Case) -> bool:
-    """Whether the operator accepts the case, on some row."""
+    """Whether the operator accepts the case, whichever implementation would run it."""
     try:
         problem_of(operator, case)
     except ValidationError:
@@ -80,25 +91,36 @@ def core_dimensions(operator: AnyOperator) -> tuple[Dimensions, ...] | None:
     return cores.inputs if cores and cores.signature else None
 
 
-def axis_of(operator: Operator[..., Any], case: Case) -> Any:
-    """Where the case has its core dimension."""
+def axis_of(operator: ArrayOperator, case: Case) -> object:
+    """The case's `axis`, which says where it has its core dimension."""
     if not (operator.cores and operator.cores.takes_axis):
         return -1
-    return operator.signature.bind(case.inputs, case.params)[1]["axis"]
+    _, params = operator.signature.bind(case.inputs, case.params)
+    return params["axis"]
+
+
+def by_place(inputs: Sequence[object], keywords: Mapping[str, object]) -> dict[Place, object]:
+    """A call's arguments, each under its position or its keyword."""
+    arguments: dict[Place, object] = dict(enumerate(inputs))
+    arguments.update(keywords.items())
+    return arguments
 
 
 def described(operator: AnyOperator, case: Case) -> dict[Place, TensorInfo]:
     """The case's `TensorInfo`s that stand for arrays to be passed in."""
-    values: dict[Place, Any] = dict(enumerate(case.inputs))
-    if isinstance(operator, Dispatched):
-        values.update(case.keywords.items())
-    return {place: value for place, value in values.items() if isinstance(value, TensorInfo)}
+    arguments = by_place(case.inputs, case.keywords if isinstance(operator, Dispatched) else {})
+    return {place: value for place, value in arguments.items() if isinstance(value, TensorInfo)}
 
 
-def replaced(case: Case, values: Mapping[Place, Any]) -> Case:
+def replaced(case: Case, values: Mapping[Place, object]) -> Case:
     """The case, with other values in these places."""
     inputs = [values.get(place, value) for place, value in enumerate(case.inputs)]
     return Case(*inputs, **{key: values.get(key, value) for key, value in case.keywords.items()})
+
+
+def known_shape(info: TensorInfo) -> tuple[int, ...]:
+    """The shape of a description that leaves no size open."""
+    return cast("tuple[int, ...]", info.shape)
 
 
 def reshaped(info: TensorInfo, shape: Iterable[int | None]) -> TensorInfo:
@@ -107,15 +129,19 @@ def reshaped(info: TensorInfo, shape: Iterable[int | None]) -> TensorInfo:
 
 
 def open_dimensions(operator: AnyOperator, case: Case) -> list[str]:
-    """A name for each size that the case leaves open and that can vary by itself. Core first."""
+    """A name for each size that the case leaves open and that can vary by itself.
+
+    Core dimensions come first, and then the other axes from the last one back.
+    """
     infos, names = described(operator, case), _dimension_names(operator, case)
+    known = _known_sizes(infos, names)
     found = [
         name
         for place, info in infos.items()
-        for name, size in reversed(list(zip(names[place], info.shape, strict=True)))
-        if size is None and name not in _known_sizes(infos, names)
+        for name, size in zip(names[place][::-1], info.shape[::-1], strict=True)
+        if size is None and name not in known
     ]
-    return sorted(dict.fromkeys(found), key=lambda name: not name.isidentifier())
+    return sorted(dict.fromkeys(found), key=lambda name: not _is_core(name))
 
 
 def sized(operator: AnyOperator, case: Case, length_of: Callable[[str], int]) -> Case:
@@ -123,40 +149,39 @@ def sized(operator: AnyOperator, case: Case, length_of: Callable[[str], int]) ->
     infos, names = described(operator, case), _dimension_names(operator, case)
     known = _known_sizes(infos, names)
 
-    def filled(size: int | None, name: str) -> int:
-        return size if size is not None else known[name] if name in known else length_of(name)
+    def length(size: int | None, name: str) -> int:
+        if size is not None:
+            return size
+        return known[name] if name in known else length_of(name)
 
+    are_open = {place: info for place, info in infos.items() if None in info.shape}
     return replaced(
-        case,
-        {
-            place: reshaped(info, map(filled, info.shape, names[place]))
-            for place, info in infos.items()
-            if None in info.shape
-        },
+        case, {k: reshaped(info, map(length, info.shape, names[k])) for k, info in are_open.items()}
     )
 
 
 def of_size(operator: AnyOperator, case: Case, elements: int = TYPICAL_SIZE) -> Case:
     """The case, sized so that its largest input or output has about this many elements."""
-    unknowns = [info.shape.count(None) for info in described(operator, case).values()]
-    length = round(elements ** (1 / max([1, *unknowns])))
+    open_axes = [info.shape.count(None) for info in described(operator, case).values()]
+    length = round(elements ** (1 / max([1, *open_axes])))
     while True:
         candidate = sized(operator, case, lambda _: length)  # noqa: B023
         if length <= 1 or not is_valid(operator, candidate):
             return candidate
         if (problem_of(operator, candidate).size or 0) <= 4 * elements:
             return candidate
-        length //= 2
+        length //= 2  # an output is much larger than the inputs, or other axes are fixed
 
 
 def _dimension_names(operator: AnyOperator, case: Case) -> dict[Place, list[str]]:
-    """For each axis of each description, a name. Axes of one name must have one length."""
+    """A name for each axis of each description. Axes of one name must have one length."""
     infos, cores = described(operator, case), core_dimensions(operator)
     if cores is None or isinstance(operator, Dispatched):
-        are_open = [info for info in infos.values() if None in info.shape]
-        is_free = operator.elementwise or (isinstance(operator, Dispatched) and len(are_open) == 1)
+        # Where nothing says which axes meet, only equal lengths are sure to be valid.
+        is_the_only_open = sum(None in info.shape for info in infos.values()) == 1
+        can_differ = operator.elementwise or (isinstance(operator, Dispatched) and is_the_only_open)
         return {
-            place: [f"axis {axis}" if is_free else "any axis" for axis in range(-info.ndim, 0)]
+            place: [f"axis {axis}" if can_differ else "any axis" for axis in range(-info.ndim, 0)]
             for place, info in infos.items()
         }
     axis, names = axis_of(operator, case), {}
@@ -168,6 +193,11 @@ def _dimension_names(operator: AnyOperator, case: Case) -> dict[Place, list[str]
     return names
 
 
+def _is_core(name: str) -> bool:
+    """Whether a name comes from the signature. Those that the kit makes up have a space."""
+    return name.isidentifier()
+
+
 def _known_sizes(
     infos: Mapping[Place, TensorInfo], names: Mapping[Place, list[str]]
 ) -> dict[str, int]:
@@ -177,11 +207,11 @@ def _known_sizes(
         name: size
         for place, info in infos.items()
         for name, size in zip(names[place], info.shape, strict=True)
-        if size is not None and name.isidentifier()
+        if size is not None and _is_core(name)
     }
 
 
-def as_case(case: Any) -> Case:
+def as_case(case: object) -> Case:
     """A case, from a tuple of inputs or from one input if need be."""
     if isinstance(case, Case):
         return case
@@ -196,7 +226,7 @@ def _guesses(operator: AnyOperator) -> Iterator[Case]:
         yield Case(*[TensorInfo(shape, name) for shape in shapes], **params)
 
 
-def _forms(operator: AnyOperator) -> Iterator[tuple[_Shapes, dict[str, Any]]]:
+def _forms(operator: AnyOperator) -> Iterator[tuple[_Shapes, _Params]]:
     """Shapes of the inputs to try, each with parameters."""
     settings = settings_of(operator.implementations())
     if isinstance(operator, Dispatched):
@@ -205,54 +235,67 @@ def _forms(operator: AnyOperator) -> Iterator[tuple[_Shapes, dict[str, Any]]]:
             for params, rank in itertools.product(settings, (1, 2)):
                 yield _open_shapes(count, rank), params
     elif operator.elementwise:
-        yield from ((_open_shapes(len(operator.signature.inputs), 1), p) for p in settings)
+        for params in settings:
+            yield _open_shapes(len(operator.signature.inputs), 1), params
     elif operator.cores is not None:
-        yield from _forms_with_cores(operator, operator.cores, settings)
+        forms = _forms_with_cores(operator, operator.cores, settings)
+        defaults = operator.signature.defaults
+        distinct = {repr((shapes, defaults | params)): (shapes, params) for shapes, params in forms}
+        yield from distinct.values()
 
 
 def _forms_with_cores(
-    operator: Operator[..., Any], cores: Cores, settings: list[dict[str, Any]]
-) -> Iterator[tuple[_Shapes, dict[str, Any]]]:
-    required, parameters = len(operator.signature.inputs), operator.signature.parameters
+    operator: ArrayOperator, cores: Cores, settings: Sequence[_Params]
+) -> Iterator[tuple[_Shapes, _Params]]:
+    """With and without the optional inputs, along several axes, and with each of the settings."""
+    signature = operator.signature
+    required = len(signature.inputs)
     shapes: _Shapes = [[n if isinstance(n, int) else None for n in names] for names in cores.inputs]
     if all(len(shape) <= 1 for shape in shapes):  # a matrix is work enough with no batch
         shapes[0].insert(0, None)
-    axes = _AXES_TRIED if "axis" in operator.signature.python.parameters else _AXES_TRIED[1:2]
-    forms: list[tuple[_Shapes, dict[str, Any]]] = [(shapes, {}), (shapes[:required], {})]
-    is_fixed = any(size is not None for shape in shapes for size in shape)
-    for rank, params in axes if cores.takes_axis and not is_fixed else ():
-        own = {name: value for name, value in params.items() if name in parameters}
-        forms.append(([[None] * (rank - (not names)) for names in cores.inputs[:required]], own))
-    forms += [(shapes, params) for params in settings[1:]]
-    defaults = operator.signature.defaults
-    yield from {repr((each, defaults | params)): (each, params) for each, params in forms}.values()
+    yield shapes, {}
+    yield shapes[:required], {}
+    has_fixed_sizes = any(size is not None for shape in shapes for size in shape)
+    if cores.takes_axis and not has_fixed_sizes:
+        for rank, params in _AXES_TRIED if "axis" in signature.python.parameters else [_BY_COLUMNS]:
+            ranks = [rank if names else rank - 1 for names in cores.inputs[:required]]
+            taken = {name: value for name, value in params.items() if name in signature.parameters}
+            yield [[None] * each for each in ranks], taken
+    for params in settings[1:]:
+        yield shapes, params
 
 
 def _open_shapes(count: int, rank: int) -> _Shapes:
     return [[None] * rank for _ in range(count)]
 
 
-def settings_of(implementations: Iterable[Implementation]) -> list[dict[str, Any]]:
-    """The defaults, then the parameters that rows ask for: all of a row's, and each `param`'s."""
-    settings: dict[str, dict[str, Any]] = {"": {}}
+def settings_of(implementations: Iterable[Implementation]) -> list[_Params]:
+    """Sets of parameters to try: first none, and then those that the selectors ask for."""
+    settings: dict[str, _Params] = {"": {}}
     for implementation in implementations:
-        required = {
-            name: value
-            for part in implementation.conditions
-            if not part.parts
-            for name, value in part.values
-        }
-        choices = [
-            [leaf.values for leaf in part.asking()]
-            for part in implementation.conditions
-            if part.parts
-        ]
-        firsts = {name: value for each in choices for name, value in next(filter(None, each), ())}
-        alone = (required | dict(leaf.values) for leaf in implementation.when.leaves())
-        together = (required | firsts | dict(values) for each in choices for values in each)
-        for values in (required, *alone, *together):
-            settings.setdefault(repr(sorted(values.items())) if values else "", values)
+        for params in _asked_for(implementation):
+            settings.setdefault(repr(sorted(params.items())) if params else "", params)
     return list(settings.values())
+
+
+def _asked_for(implementation: Implementation) -> Iterator[_Params]:
+    """Sets of parameters that, between them, reach every `param` in a selector."""
+    required: _Params = {}
+    # For each condition such as `param(a=1) | param(a=2)`, the values of each alternative.
+    choices: list[list[_Params]] = []
+    for condition in implementation.conditions:
+        if condition.parts:
+            choices.append([dict(leaf.values) for leaf in condition.asking()])
+        else:
+            required.update(condition.values)
+    yield required
+    for leaf in implementation.when.leaves():
+        yield required | dict(leaf.values)
+    first_choices: _Params = {}
+    for alternatives in choices:
+        first_choices.update(next(filter(None, alternatives), {}))
+    for alternative in itertools.chain(*choices):
+        yield required | first_choices | alternative
 
 
 def _required_positions(signature: inspect.Signature) -> int:

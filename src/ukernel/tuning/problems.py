@@ -18,7 +18,8 @@ from ukernel.registry.profile.likeness import outline_of_problem
 from ukernel.registry.profile.measurements import Evidence
 from ukernel.registry.selection import Selection, is_built_in
 from ukernel.runtime.dispatch.function import Dispatched
-from ukernel.testing.lengths import could_match, is_hungry
+from ukernel.testing.lengths import could_match
+from ukernel.testing.probing import is_hungry
 from ukernel.testing.samples import (
     AnyOperator,
     Place,
