@@ -40,7 +40,7 @@ def as_json(cli, line, status=0):
 
 
 @pytest.fixture
-def rows(scratch_table):
+def implementations(scratch_table):
     @uk.operator("cli.twice", elementwise=True)
     def twice(x):
         return x + x
@@ -104,7 +104,7 @@ def test_options_describe_the_problem(cli, options, problem):
     assert problem in as_json(cli, f"explain {options}")["problem"]
 
 
-def test_explain_hides_bfloat16_rows_without_ml_dtypes():
+def test_explain_hides_bfloat16_implementations_without_ml_dtypes():
     script = """
 import sys
 sys.modules["ml_dtypes"] = None
@@ -115,13 +115,13 @@ main(["explain", "exp"])
     assert "neon_f32_exp" in out and "bf16" not in out
 
 
-def test_bench_is_brief_when_no_row_matches(cli):
+def test_bench_is_brief_when_no_implementation_matches(cli):
     with uk.use(backends=["simd"]):
         status, _, err = cli("bench exp --dtype complex64")
     assert status == 2 and "'ukernel explain' says why" in err and len(err) < 200
 
 
-def test_explain_hides_only_generated_rows_for_other_dtypes(cli):
+def test_explain_hides_only_generated_implementations_for_other_dtypes(cli):
     assert "neon_f16_exp_lut" not in cli("explain exp")[1]
     assert "neon_f16_exp_lut" in cli("explain exp --all")[1]
     status, out, _ = cli("explain exp --kernel neon_f16_exp_lut")
@@ -151,8 +151,8 @@ def test_explain_hides_only_generated_rows_for_other_dtypes(cli):
         ("explain exp --import no_such_module", "cannot import no_such_module"),
         ("list --backend smid", "did you mean 'simd'"),
         ("check --backend smid", "did you mean 'simd'"),
-        ("check --kernel 'zzz*'", "no row is named like"),
-        ("check exp --backend local", "no such rows"),
+        ("check --kernel 'zzz*'", "no implementation is named like"),
+        ("check exp --backend local", "no such implementation"),
         ("check --jobs 0", "from 1 up"),
         ("bench exp --kernel neon_f16_exp_lut", "needs float16"),
         ("bench exp --size 1000000000000000000", "too large"),
@@ -170,15 +170,20 @@ def test_help_has_examples(cli, command):
     assert status == 0 and f"examples:\n  ukernel {command}" in out
 
 
-def test_list(cli, rows):
+def test_list(cli, implementations):
     listed = as_json(cli, "list cli.twice")["cli.twice"]
-    assert [row["kernel"] for row in listed] == ["right", "idle", "nowhere", "reference"]
+    assert [implementation["kernel"] for implementation in listed] == [
+        "right",
+        "idle",
+        "nowhere",
+        "reference",
+    ]
     assert "3 local, 1 reference" in cli("list")[1]
     assert "nowhere  local  neon and avx2" in cli("list --backend local")[1]
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="rows made in a test need fork")
-def test_check(cli, rows):
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="implementations made in a test need fork")
+def test_check(cli, implementations):
     status, out, _ = cli("check cli.twice --jobs 2")
     assert status == 1 and out.endswith("1 passed, 1 failed, 1 skipped\n")
     assert "skipped: needs" in out and "uk.testing.replay('cli.twice', 'idle'" in out
@@ -186,7 +191,7 @@ def test_check(cli, rows):
     assert (result["kernel"], result["status"]) == ("right", "passed")
 
 
-def test_bench_times_only_rows_that_are_right(cli, rows):
+def test_bench_times_only_implementations_that_are_right(cli, implementations):
     right, idle, reference = as_json(cli, "bench cli.twice --size 100", status=1)["rows"]
     assert right["seconds"] > 0 and reference["seconds"] > 0
     assert idle["seconds"] is None and "100 of 100 elements wrong" in idle["error"]

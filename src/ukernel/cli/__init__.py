@@ -62,7 +62,7 @@ def _run(argv: Sequence[str] | None) -> int:
     try:
         args = _parser().parse_args(argv)
         with warnings.catch_warnings():
-            if args.command != "watch":  # whose warnings are another program's
+            if not getattr(args, "program", None):  # a user's program shows its own warnings
                 warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
             with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
                 for module in args.modules:
@@ -97,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
             metavar="MODULE",
             action="append",
             default=[],
-            help="import this first, for the operators and rows that it defines",
+            help="import this first, for the operators and implementations that it defines",
         )
         command.add_argument("--json", action="store_true", help="print JSON")
     return parser

@@ -1,6 +1,6 @@
-"""Force each row that can run here, and compare it with the reference.
+"""Compare each implementation that can run here with the reference.
 
-The exit status is 1 if a row fails, or a backend fails to load.
+The exit status is 1 if one fails, or a backend fails to load.
 
 examples:
   ukernel check exp
@@ -27,15 +27,15 @@ from ukernel.testing import ConformanceError, Result, Subject, check_each, subje
 from ukernel.testing.lookup import find_operator
 from ukernel.tuning.progress import with_progress
 
-_MOST_PASSES_LISTED = 40
+_MAX_PASSES_LISTED = 40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("operator", nargs="?", metavar="OPERATOR", help="only this operator's rows")
-    add("--backend", metavar="NAME", help="only this backend's rows")
-    add("--kernel", metavar="NAME", help="only rows of this name, which may be a glob")
-    add("--jobs", metavar="N", type=positive, help="rows at a time (default: one per thread)")
+    add("operator", nargs="?", metavar="OPERATOR", help="only this operator's implementations")
+    add("--backend", metavar="NAME", help="only this backend's implementations")
+    add("--kernel", metavar="NAME", help="only those of this name, which may be a glob")
+    add("--jobs", metavar="N", type=positive, help="how many at a time (default: the threads)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -44,38 +44,43 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.suppress(ConformanceError):  # the backend is broken, as is said below
         found = subjects(operator, backend=args.backend, kernel=args.kernel)
     broken = {
-        b.name: b.error for b in TABLE.backends() if b.error and args.backend in (None, b.name)
+        backend.name: backend.error
+        for backend in TABLE.backends()
+        if backend.error and args.backend in (None, backend.name)
     }
     waiting = [] if operator or args.kernel else waiting_implementations()
-    unchecked = [_unchecked(row) for row in waiting if args.backend in (None, row.backend)]
+    unchecked = [_unchecked(each) for each in waiting if args.backend in (None, each.backend)]
     if not (found or broken or unchecked):
-        raise ValidationError("there are no such rows to check; a library's need --import")
+        raise ValidationError(
+            "there is no such implementation to check; a library's needs --import"
+        )
     checked = check_each(found, args.jobs or current_policy().threads)
     results = [*with_progress(checked, len(found), "checking"), *unchecked]
 
     counts = Counter(result.status for result in results)
     tally = {status: counts[status] for status in ("passed", "failed", "skipped")}
     if args.json:
-        rows = list(map(dataclasses.asdict, results))
-        print_json({**tally, "load_errors": broken, "results": rows})
+        as_data = list(map(dataclasses.asdict, results))
+        print_json({**tally, "load_errors": broken, "results": as_data})
     else:
         _print_results(results)
         for name, error in broken.items():
             print(f"backend {name} failed to load: {error}")
         totals = [f"{count} {status}" for status, count in tally.items()]
-        print(", ".join(totals + [f"{len(broken)} not loaded"] * bool(broken)))
+        if broken:
+            totals.append(f"{len(broken)} not loaded")
+        print(", ".join(totals))
     return 1 if broken or counts["failed"] else 0
 
 
-def _unchecked(row: Implementation) -> Result:
-    """A row whose operator was not found. That is a fault unless its library is missing."""
-    package = row.operator.partition(".")[0]
-    if "." in row.operator and package not in sys.modules:
-        return Result(
-            row.operator, row.name, row.backend, "skipped", 0, f"{package} is not installed"
-        )
-    reason = unknown("operator", row.operator, operators()).partition("; the choices")[0]
-    return Result(row.operator, row.name, row.backend, "failed", 0, f"{reason} (or give --import)")
+def _unchecked(waiting: Implementation) -> Result:
+    """An implementation whose operator was not found: a fault, unless its library is missing."""
+    which = waiting.operator, waiting.name, waiting.backend
+    package, dot, _ = waiting.operator.partition(".")
+    if dot and package not in sys.modules:
+        return Result(*which, "skipped", detail=f"{package} is not installed")
+    reason, _, _ = unknown("operator", waiting.operator, operators()).partition("; the choices")
+    return Result(*which, "failed", detail=f"{reason} (or give --import)")
 
 
 def _print_results(results: Sequence[Result]) -> None:
@@ -89,5 +94,6 @@ def _print_results(results: Sequence[Result]) -> None:
         print(textwrap.indent(textwrap.fill(" ".join(names), 78, break_long_words=False), "  "))
     passed = [result for result in results if result.status == "passed"]
     failed = [result for result in results if result.status == "failed"]
-    for result in passed * (len(passed) <= _MOST_PASSES_LISTED) + failed:
+    listed = passed if len(passed) <= _MAX_PASSES_LISTED else []
+    for result in listed + failed:
         print(result)

@@ -7,19 +7,27 @@ import functools
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from ukernel.core import dtypes
 from ukernel.core.errors import ValidationError, summary, unknown
 from ukernel.core.quantization import Quantization
-from ukernel.core.tensor_info import TensorInfo
+from ukernel.core.tensor_info import Shape, TensorInfo
 from ukernel.registry.cases import Case
 from ukernel.runtime.dispatch.function import Dispatched
-from ukernel.runtime.operator import Operator
-from ukernel.testing.samples import AnyOperator, core_dimensions, is_valid, typical_cases
+from ukernel.testing.samples import (
+    AnyFunction,
+    AnyOperator,
+    ArrayOperator,
+    core_dimensions,
+    is_valid,
+    typical_cases,
+)
 from ukernel.tuning.problems import steps
+
+_Value = TypeVar("_Value")
 
 _LONG_NAMES = {dtypes.short_name(name): name for name in dtypes.ALL}
 
@@ -27,7 +35,7 @@ _LONG_NAMES = {dtypes.short_name(name): name for name in dtypes.ALL}
 def add_operator(parser: argparse.ArgumentParser) -> None:
     """Add the operator's name, and `--kernel`."""
     parser.add_argument("operator", metavar="OPERATOR", help="a name from 'ukernel list'")
-    parser.add_argument("--kernel", metavar="NAME", help="pin this row")
+    parser.add_argument("--kernel", metavar="NAME", help="pin this implementation")
 
 
 def add_problem_options(parser: argparse.ArgumentParser) -> None:
@@ -73,7 +81,8 @@ def case_from(operator: AnyOperator, args: argparse.Namespace) -> Case:
     return _configuration_from(operator, args)
 
 
-def _call_from(function: Dispatched[..., Any], args: argparse.Namespace) -> Case:
+def _call_from(function: AnyFunction, args: argparse.Namespace) -> Case:
+    """A dispatched function's case. A new dtype goes to the arrays that share the first one's."""
     dtype, is_quantized = _dtype(args.dtype)
     if is_quantized or args.quants or args.out_quant:
         raise ValidationError(f"{function.name} is a dispatched function, so nothing is quantized")
@@ -95,7 +104,7 @@ def _call_from(function: Dispatched[..., Any], args: argparse.Namespace) -> Case
             shape = args.shapes[-1]
         if is_retyped or shape not in (None, was.shape):
             values[name] = TensorInfo(shape or was.shape, dtype if is_retyped else was.dtype)
-    extra: dict[str, Any] = {}
+    extra: dict[str, object] = {}
     for name, value in params.items():
         if function.argument_names is not None and name not in function.argument_names:
             raise ValidationError(unknown("parameter", name, function.argument_names))
@@ -103,7 +112,8 @@ def _call_from(function: Dispatched[..., Any], args: argparse.Namespace) -> Case
     return Case(*bound.args, **bound.kwargs | extra)
 
 
-def _configuration_from(operator: Operator[..., Any], args: argparse.Namespace) -> Case:
+def _configuration_from(operator: ArrayOperator, args: argparse.Namespace) -> Case:
+    """An operator's case. `--quant` describes the inputs, unless it is a parameter's value."""
     quant_is_a_parameter = "quant" in operator.signature.parameters
     quants = [] if quant_is_a_parameter else args.quants
     dtype, is_quantized = _dtype(args.dtype)
@@ -121,29 +131,8 @@ def _configuration_from(operator: Operator[..., Any], args: argparse.Namespace) 
         if name not in operator.signature.parameters:
             raise ValidationError(unknown("parameter", name, operator.signature.parameters))
         params[name] = value
-    for option, given in (("--shape or --size", args.shapes), ("--quant", quants)):
-        if len(given) > len(case.inputs):
-            raise ValidationError(
-                f"{operator.name} has {len(case.inputs)} input(s); given {len(given)} of {option}. "
-                f"Its parameters, for --param, are: {operator.signature.parameters}"
-            )
+    inputs = _amended_inputs(operator, case, dtype, args.shapes, quants)
 
-    def amended(position: int, value: Any) -> Any:
-        if not isinstance(value, TensorInfo | np.ndarray):
-            return value  # a Python scalar, which takes the others' dtype
-        was = value if isinstance(value, TensorInfo) else TensorInfo.of(value)
-        shapes = args.shapes
-        if not operator.elementwise and position >= len(shapes):
-            shapes = shapes[:1] if _is_like_the_first(operator, case, position) else []
-        now = TensorInfo(
-            _in_turn(shapes, position, was.shape),
-            was.dtype if dtype in (None, first_dtype) else dtype,
-            _in_turn(quants, position, was.quant),
-        )
-        return value if now == was else now
-
-    first_dtype = next((x.dtype.name for x in case.inputs if hasattr(x, "dtype")), None)
-    inputs = [amended(position, value) for position, value in enumerate(case.inputs)]
     out_quant = args.out_quant or getattr(case.out, "quant", None)
     if out_quant is None:
         return Case(*inputs, **params)
@@ -153,6 +142,39 @@ def _configuration_from(operator: Operator[..., Any], args: argparse.Namespace) 
     ndim = max(x.ndim for x in described)
     out_dtype = described[0].dtype if operator.elementwise else getattr(case.out, "dtype", dtype)
     return Case(*inputs, out=TensorInfo([None] * ndim, out_dtype, out_quant), **params)
+
+
+def _amended_inputs(
+    operator: ArrayOperator,
+    case: Case,
+    dtype: str | None,
+    shapes: Sequence[Shape],
+    quants: Sequence[Quantization | None],
+) -> list[object]:
+    """The case's inputs, with the dtype, the shapes and the quantizations that were given."""
+    for option, given in (("--shape or --size", shapes), ("--quant", quants)):
+        if len(given) > len(case.inputs):
+            raise ValidationError(
+                f"{operator.name} has {len(case.inputs)} input(s); given {len(given)} of {option}. "
+                f"Its parameters, for --param, are: {operator.signature.parameters}"
+            )
+    first_dtype = next((x.dtype.name for x in case.inputs if hasattr(x, "dtype")), None)
+
+    def amended(position: int, value: object) -> object:
+        if not isinstance(value, TensorInfo | np.ndarray):
+            return value  # a Python scalar, which takes the others' dtype
+        was = value if isinstance(value, TensorInfo) else TensorInfo.of(value)
+        applicable = shapes
+        if not operator.elementwise and position >= len(shapes):
+            applicable = shapes[:1] if _is_like_the_first(operator, case, position) else []
+        now = TensorInfo(
+            _for_input(applicable, position, was.shape),
+            was.dtype if dtype in (None, first_dtype) else dtype,
+            _for_input(quants, position, was.quant),
+        )
+        return value if now == was else now
+
+    return [amended(position, value) for position, value in enumerate(case.inputs)]
 
 
 def _is_like_the_first(operator: AnyOperator, case: Case, position: int) -> bool:
@@ -169,22 +191,24 @@ def _nearest_case(operator: AnyOperator, dtype: str | None, is_quantized: bool) 
     except Exception as error:
         raise ValidationError(f"the cases of {operator.name} raised {summary(error)}") from error
     wanted = [f"q{dtype}", "qint8", dtype] if is_quantized else [dtype]
-    return next((cases[name] for name in (*wanted, "float32", *cases) if name in cases), None)
+    best_first = (*wanted, "float32", *cases)
+    return next((cases[name] for name in best_first if name in cases), None)
 
 
-def _plain_case(operator: Operator[..., Any]) -> Case:
+def _plain_case(operator: ArrayOperator) -> Case:
     """For an operator that has no cases: float32 inputs, of the lowest rank that it accepts."""
     count = len(operator.signature.inputs)
     cases = [Case(*[TensorInfo([None] * rank, "float32")] * count) for rank in (1, 2, 3, 4)]
     return next((case for case in cases if is_valid(operator, case)), cases[0])
 
 
-def _in_turn(given: Sequence[Any], position: int, default: Any) -> Any:
+def _for_input(given: Sequence[_Value], position: int, default: _Value) -> _Value:
     """An option's value for one input. The last that is given serves the rest."""
     return given[min(position, len(given) - 1)] if given else default
 
 
 def _dtype(text: str | None) -> tuple[str | None, bool]:
+    """The name of the dtype that `--dtype` gives, and whether it is quantized."""
     if text is None:
         return None, False
     name = text.removeprefix("q")
@@ -211,7 +235,7 @@ def _sizes(text: str) -> list[int]:
     return steps(*ends)
 
 
-def _parameter(text: str) -> tuple[str, Any]:
+def _parameter(text: str) -> tuple[str, object]:
     name, equals, value = text.partition("=")
     if not (name and equals):
         raise argparse.ArgumentTypeError(f"wanted NAME=VALUE; given {text!r}")

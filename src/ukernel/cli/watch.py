@@ -1,4 +1,4 @@
-"""Run a Python program, and show which rows ran, for how long, and what fell back.
+"""Run a Python program, and show what ran, for how long, and what fell back.
 
 The table goes to standard error when the program ends, however it does. The
 exit status is the program's. Its child processes are not watched.
@@ -13,12 +13,11 @@ import atexit
 import contextlib
 import json
 import os
-import runpy
 import sys
 import traceback
 from pathlib import Path
 
-from ukernel.core.errors import ValidationError
+from ukernel.cli.program import UserProgram
 from ukernel.runtime.watching import Watch, watch
 
 
@@ -31,22 +30,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not (args.is_a_module or Path(args.program).exists()):
-        raise ValidationError(f"there is no file {args.program}; for a module, give -m")
+    program = UserProgram(args.program, args.arguments, args.is_a_module)
     output = args.output and args.output.resolve()  # the program may change its folder
     if output:
         output.write_text("")  # to fail now, and not after the program has run
-    sys.argv = [args.program, *args.arguments]
-    sys.path.insert(0, "" if args.is_a_module else str(Path(args.program).resolve().parent))
     # The watch ends with the process, so as to see the program's threads and exit handlers too.
     to_the_end = contextlib.ExitStack()
     to_the_end.callback(_show, to_the_end.enter_context(watch()), args.json, output, os.getpid())
     atexit.register(to_the_end.close)
     try:
-        if args.is_a_module:
-            runpy.run_module(args.program, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(args.program, run_name="__main__")
+        program.run()
     except Exception:
         traceback.print_exc()
         return 1

@@ -8,7 +8,6 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from boltons.fileutils import atomic_save
 from filelock import FileLock
@@ -17,6 +16,7 @@ from ukernel.core.errors import ProfileWarning, ValidationError
 from ukernel.registry.profile.file_format import (
     FORMAT,
     Damaged,
+    JsonObject,
     TooNew,
     document_from,
     entry_for,
@@ -26,7 +26,6 @@ from ukernel.registry.profile.measurements import Measurement
 
 _PATIENCE = 60  # seconds; another process holds the lock only while it writes
 _WAY_OUT = "set UKERNEL_PROFILE to another file"
-_IDENTITY = "operator", "problem", "cpu", "threads", "implementations"
 
 
 def require_writable(path: Path) -> None:
@@ -53,7 +52,7 @@ def save(path: Path, measurements: Sequence[Measurement]) -> None:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[Path]:
-    """The file behind any links, which stay as they are."""
+    """Lock the profile, and give the path behind any links, so that those stay as they are."""
     target = Path(os.path.realpath(path))
     try:
         if target.exists() and not target.is_file():
@@ -68,11 +67,11 @@ def _locked(path: Path) -> Iterator[Path]:
         raise OSError(f"cannot write the profile {path}: {cause}; {_WAY_OUT}") from error
 
 
-def _empty() -> dict[str, Any]:
+def _empty() -> JsonObject:
     return {"format": FORMAT, "entries": []}
 
 
-def _document_at(path: Path) -> dict[str, Any]:
+def _document_at(path: Path) -> JsonObject:
     try:
         return document_from(path.read_bytes()) if path.exists() else _empty()
     except TooNew as error:
@@ -81,6 +80,7 @@ def _document_at(path: Path) -> dict[str, Any]:
 
 
 def _kept_aside(path: Path) -> Path:
+    """Copy a damaged file to a name that is free, and return that."""
     names = (path.with_name(f"{path.name}.damaged-{number}") for number in itertools.count(1))
     copy = next(name for name in names if not name.exists())
     with atomic_save(str(copy), overwrite_part=True) as file:
@@ -88,17 +88,23 @@ def _kept_aside(path: Path) -> Path:
     return copy
 
 
-def _repeats(new: Measurement, entry: Any) -> bool:
+def _repeats(new: Measurement, entry: JsonObject) -> bool:
     """Whether `new` says all that an entry does. It cannot, if that has keys unknown here."""
     try:
         old = measurement_from(entry)
     except Damaged:
         return False
-    last = None if old.spans[-1].stop is None else old.spans[-1].stop - 1
-    reaches_the_end = new.spans[-1].stop is None if last is None else new.covers(last)
+    stop = old.spans[-1].stop
+    reaches_the_end = new.spans[-1].stop is None if stop is None else new.covers(stop - 1)
     return (
-        all(getattr(new, name) == getattr(old, name) for name in _IDENTITY)
+        _identity(new) == _identity(old)
         and new.covers(old.spans[0].start)
         and reaches_the_end
         and entry == entry_for(old)
     )
+
+
+def _identity(each: Measurement) -> tuple[object, ...]:
+    """What was measured, and on what. Problems with other core sizes have entries of their own."""
+    problem = each.operator, each.problem, each.spans[0].core
+    return *problem, each.cpu, each.threads, each.implementations

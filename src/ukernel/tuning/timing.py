@@ -1,4 +1,4 @@
-"""Timing several rows fairly on one problem."""
+"""Timing several implementations fairly on one problem."""
 
 import statistics
 import timeit
@@ -14,26 +14,31 @@ from ukernel.registry.cases import Case
 from ukernel.registry.implementations import Implementation
 from ukernel.registry.policy import current_policy, under
 from ukernel.registry.profile.measurements import Timing
-from ukernel.testing.harness import Fault
+from ukernel.testing.harness import Fault, NotApplicable
 from ukernel.testing.lookup import harness_for
 from ukernel.testing.samples import AnyOperator
 
-_ROUNDS, _FEWEST_ROUNDS = 15, 3
-_SECONDS_PER_TURN = 0.0005  # short enough that most turns escape the scheduler
+_ROUNDS, _MIN_ROUNDS = 15, 3
+_SECONDS_PER_ROUND = 0.0005  # for each function; so short that most rounds escape the scheduler
 _SECONDS_PER_FUNCTION = 0.1  # after which a slow one sits out the further rounds
-_SHORTEST_CALL = 1e-8
+_MIN_SECONDS_PER_CALL = 1e-8
 
 
 class Race(NamedTuple):
-    """By name, the times of the rows that gave the right result, and the faults of the others."""
+    """What became of each implementation, by name.
+
+    It was timed if it gave the right result, and has a fault if it gave a wrong one. It is
+    `untimed`, for a reason, if there was nothing to compare, as when it returned `NotImplemented`.
+    """
 
     timings: dict[str, Timing]
     faults: dict[str, str]
+    untimed: dict[str, str]
 
 
 def race(operator: AnyOperator, case: Case, implementations: Iterable[Implementation]) -> Race:
-    """Compare each row with the reference on a case of known sizes, and time those that agree."""
-    calls, faults = {}, {}
+    """On a case of known sizes, time the implementations that agree with the reference."""
+    calls, faults, untimed = {}, {}, {}
     with (
         under(current_policy().with_reference()),
         warnings.catch_warnings(action="ignore"),
@@ -45,29 +50,31 @@ def race(operator: AnyOperator, case: Case, implementations: Iterable[Implementa
                 calls[implementation.name] = call_of(implementation)
             except Fault as fault:
                 faults[implementation.name] = str(fault)
-        return Race(timed(calls), faults)
+            except NotApplicable as reason:
+                untimed[implementation.name] = str(reason)
+        return Race(timed(calls), faults, untimed)
 
 
 def timed(calls: Mapping[str, Callable[[], object]]) -> dict[str, Timing]:
-    """Seconds per call. The functions take turns, so that a busy machine slows them alike."""
+    """Seconds per call. The functions alternate, so that a busy machine slows them alike."""
     timers = {name: timeit.Timer(call, timer=perf_counter) for name, call in calls.items()}
 
-    def turn(name: str, count: int) -> float:
+    def seconds_per_call(name: str, calls: int) -> float:
         try:
-            return max(timers[name].timeit(count) / count, _SHORTEST_CALL)
+            return max(timers[name].timeit(calls) / calls, _MIN_SECONDS_PER_CALL)
         except Exception as error:
             raise ValidationError(f"{name} raised {summary(error)} when called again") from error
 
-    warm_up = {name: min(turn(name, 1), turn(name, 1)) for name in timers}
-    times: dict[str, list[float]] = {name: [] for name in timers}
+    warm_up = {name: min(seconds_per_call(name, 1), seconds_per_call(name, 1)) for name in timers}
+    rounds: dict[str, list[float]] = {name: [] for name in timers}
     for done in range(_ROUNDS):
-        for name, own in times.items():
-            best = min([warm_up[name], *own])
-            if done < _FEWEST_ROUNDS or done * best < _SECONDS_PER_FUNCTION:
-                own.append(turn(name, int(_SECONDS_PER_TURN / best) + 1))
+        for name, times in rounds.items():
+            best = min([warm_up[name], *times])
+            if done < _MIN_ROUNDS or done * best < _SECONDS_PER_FUNCTION:
+                times.append(seconds_per_call(name, int(_SECONDS_PER_ROUND / best) + 1))
     return {
-        name: Timing(_rounded(min(own)), _rounded(statistics.median(own)))
-        for name, own in times.items()
+        name: Timing(_rounded(min(times)), _rounded(statistics.median(times)))
+        for name, times in rounds.items()
     }
 
 

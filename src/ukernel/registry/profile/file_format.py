@@ -84,6 +84,7 @@ def entry_for(measurement: Measurement) -> JsonObject:
                 "from": span.start,
                 "below": span.stop,
                 "measured_at": span.size,
+                **({"core": list(span.core)} if span.core else {}),
                 "seconds": {name: timing._asdict() for name, timing in span.timings.items()},
                 "first_match": span.first_match,
                 "winner": span.winner,
@@ -122,6 +123,7 @@ def _span_from(span: JsonObject) -> SizeRange:
         },
         first_match=None if first_match is None else _checked(str, first_match),
         winner=None if winner is None else _checked(str, winner),
+        core=tuple(map(_count, _checked(list, span.get("core", [])))),
     )
 
 

@@ -6,7 +6,7 @@ outlines are equal. Profiles store the outlines, so a change to them leaves user
 
 import math
 import sys
-from typing import TypeAlias, TypedDict
+from typing import TypeAlias, TypedDict, cast
 
 import numpy as np
 
@@ -96,10 +96,9 @@ def outline_of_value(value: object, depth: int = 0) -> Json:
     if isinstance(setting, float) and not math.isfinite(setting):
         return {"float": str(setting)}
     if setting is None or type(setting) in (bool, int, float, str):
-        plain: Json = setting
-        return plain
-    is_short = isinstance(setting, list | tuple) and len(setting) <= _MAX_LIST_LENGTH
-    if is_short and depth < _MAX_LIST_DEPTH:
+        return cast("Json", setting)
+    is_shallow = depth < _MAX_LIST_DEPTH
+    if is_shallow and isinstance(setting, list | tuple) and len(setting) <= _MAX_LIST_LENGTH:
         return [outline_of_value(item, depth + 1) for item in setting]
     if isinstance(setting, Quantization):
         return {"quantization": _quantization(setting)}

@@ -1,5 +1,6 @@
 """How long implementations took on one kind of problem, and which of them that makes the winner."""
 
+import bisect
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -13,6 +14,9 @@ from ukernel.registry.profile.likeness import (
     is_the_same_cpu,
     outline_of_problem,
 )
+
+#: A timing speaks for sizes within this factor of its own.
+REACH = 2
 
 _MARGIN = 1.1  # times vary by this much from one process to the next, however steady within one
 _MIN_GAIN = 1e-7  # seconds: telling one more range of sizes apart can cost a call this much
@@ -33,7 +37,8 @@ class Timing(NamedTuple):
 class SizeRange(NamedTuple):
     """Timings at one `size`, which stand for those from `start` up to, but not including, `stop`.
 
-    `first_match` and `winner` record what the tuner saw. Selection goes by the timings.
+    `first_match` and `winner` record what the tuner saw. Selection goes by the timings. `core` has
+    the sizes of the timed problem's core dimensions. Releases up to 0.3.0 did not record them.
     """
 
     start: int
@@ -42,6 +47,7 @@ class SizeRange(NamedTuple):
     timings: Mapping[str, Timing]
     first_match: str | None = None
     winner: str | None = None
+    core: tuple[int, ...] = ()
 
     @property
     def chosen(self) -> str | None:
@@ -77,6 +83,34 @@ class Measurement(NamedTuple):
         if size is None:
             return start == 0 and stop is None
         return (start == 0 or start <= size) and (stop is None or size < stop)
+
+    def for_core_sizes(self, core: Sequence[int | None], size: int | None) -> "Measurement | None":
+        """The part of this that speaks for a problem with such core dimensions, if any does.
+
+        A problem of known size must be like the one that was timed for its size. One of unknown
+        size gets all the spans that are like it.
+        """
+        if size is None:
+            spans = tuple(span for span in self.spans if self._is_like(span, core, span.size))
+            return self._replace(spans=spans) if spans else None
+        span = self.spans[bisect.bisect(self.spans, size, lo=1, key=lambda span: span.start) - 1]
+        return self if self._is_like(span, core, size) else None
+
+    def _is_like(self, span: SizeRange, core: Sequence[int | None], size: int) -> bool:
+        """Whether each known core dimension is within a factor of two of the one that was timed.
+
+        One that grew with the size during tuning may differ further, by as much as the size does.
+        That is how the first and the last span speak for the sizes beyond them.
+        """
+        ends = self.spans[0].core, self.spans[-1].core
+        for length, timed, first, last in zip(core, span.core, *ends, strict=False):
+            if length is None:
+                continue
+            if length > REACH * timed and (first == last or length * span.size > timed * size):
+                return False
+            if REACH * length < timed and (first == last or length * span.size < timed * size):
+                return False
+        return True
 
     def has_judged(self, name: str) -> bool:
         """Whether the named implementation either failed, or passed and was timed."""
@@ -137,8 +171,12 @@ class Evidence(NamedTuple):
         here = [each for each in measured if is_the_same_cpu(each.cpu, problem.cpu)]
         alike = [each for each in here if each.problem == outline]
         for each in sorted(alike, key=lambda each: each.thread_ratio(threads)):
-            if each.covers(problem.size):
+            if not each.covers(problem.size):
+                continue
+            if not each.spans[0].core:
                 return cls(each, problem.size, threads)
+            if part := each.for_core_sizes(operator.core_sizes(problem), problem.size):
+                return cls(part, problem.size, threads)
         return None
 
     def inherited_by(self, heir: Implementation, present: Sequence[Implementation]) -> "Evidence":
@@ -235,7 +273,8 @@ def _figures(winner: str, loser: str, spans: Sequence[SizeRange]) -> str:
         return f"since {loser} failed the conformance kit"
     span = max(both, key=lambda span: span.timings[loser].best / span.timings[winner].best)
     ours, theirs = (duration(span.timings[name].best) for name in (winner, loser))
-    return f"{ours} against {theirs} for {loser} at {span.size:,} elements"
+    core = f" (core sizes {', '.join(map(str, span.core))})" if span.core else ""
+    return f"{ours} against {theirs} for {loser} at {span.size:,} elements{core}"
 
 
 def _sizes(start: int, stop: int | None) -> str:
