@@ -1,5 +1,6 @@
 from setuptools import Extension, setup
 
-SOURCES = ["src/ukernel_c_example/module.c", "src/ukernel_c_example/add.c"]
+SOURCES = [f"src/ukernel_c_example/{name}.c" for name in ("module", "add", "dense")]
 
-setup(ext_modules=[Extension("ukernel_c_example._loops", SOURCES)])
+# At -O3 the compiler unrolls a tile's loops, and so keeps its sums in registers.
+setup(ext_modules=[Extension("ukernel_c_example._loops", SOURCES, extra_compile_args=["-O3"])])

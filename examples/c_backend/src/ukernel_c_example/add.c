@@ -20,7 +20,7 @@
 #error "this example has kernels for x86-64 and AArch64 only"
 #endif
 
-/* The row selects contiguous(), so every step is the item size. */
+/* The implementation selects contiguous(), so every step is the item size. */
 TARGET void add_int16(char **args, const intptr_t *dims, const intptr_t *steps, void *data)
 {
     const int16_t *a = (const int16_t *)args[0], *b = (const int16_t *)args[1];
