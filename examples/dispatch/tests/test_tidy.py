@@ -4,15 +4,15 @@ from tidy import fill_nan, nanmean, unique
 
 import ukernel as uk
 
-test_nanmean_rows = uk.testing.tests_for(nanmean)
-test_unique_rows = uk.testing.tests_for(unique)
-test_fill_nan_rows = uk.testing.tests_for(fill_nan)
+test_nanmean_implementations = uk.testing.tests_for(nanmean)
+test_unique_implementations = uk.testing.tests_for(unique)
+test_fill_nan_implementations = uk.testing.tests_for(fill_nan)
 
 TABLE = np.array([[1, np.nan], [3, 8]])
 
 
 @pytest.mark.parametrize(
-    ("x", "row", "mean"),
+    ("x", "implementation", "mean"),
     [
         (TABLE, "bottleneck_nanmean", [2, 8]),
         (TABLE.astype(np.float32), "reference", [2, 8]),
@@ -20,8 +20,8 @@ TABLE = np.array([[1, np.nan], [3, 8]])
         (np.ma.masked_equal(TABLE, 3), "reference", [1, 8]),  # Bottleneck ignores masks
     ],
 )
-def test_bottleneck_gets_only_what_it_is_right_for(x, row, mean):
-    assert nanmean.explain(x, 0).chosen == row
+def test_bottleneck_gets_only_what_it_is_right_for(x, implementation, mean):
+    assert nanmean.explain(x, 0).chosen == implementation
     assert nanmean(x, 0).tolist() == mean
 
 

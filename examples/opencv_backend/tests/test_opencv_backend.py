@@ -5,10 +5,10 @@ from pathlib import Path
 
 import ukernel as uk
 
-test_rows = uk.testing.tests_for(backend="opencv")
+test_implementations = uk.testing.tests_for(backend="opencv")
 
 
-def test_both_rows_show_in_a_watch():
+def test_both_implementations_show_in_a_watch():
     program = Path(__file__).parents[1] / "program.py"
     command = [sys.executable, "-m", "ukernel", "watch", "--json", program]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

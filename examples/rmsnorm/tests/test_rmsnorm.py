@@ -7,11 +7,11 @@ from mylib import rmsnorm
 
 import ukernel as uk
 
-test_rows = uk.testing.tests_for(rmsnorm)
+test_implementations = uk.testing.tests_for(rmsnorm)
 
 
 @pytest.mark.parametrize(
-    ("x", "row"),
+    ("x", "implementation"),
     [
         (np.full((64, 512), 3, np.float32), "numba_f32_rmsnorm"),
         (np.full((64, 512), 3, np.float64), "reference"),
@@ -19,10 +19,10 @@ test_rows = uk.testing.tests_for(rmsnorm)
         (np.full((2, 512), 3, np.float32), "reference"),
     ],
 )
-def test_the_row_depends_on_dtype_layout_and_size(x, row):
+def test_the_implementation_depends_on_dtype_layout_and_size(x, implementation):
     weight = np.linspace(1, 2, 512, dtype=x.dtype)
     kernel = rmsnorm.configure(x, weight, eps=7)
-    assert kernel.name == row
+    assert kernel.name == implementation
     np.testing.assert_allclose(kernel.run(x, weight), np.tile(0.75 * weight, (len(x), 1)), 1e-6)
 
 
@@ -32,7 +32,7 @@ def test_a_weight_of_the_wrong_length_is_refused():
 
 
 @pytest.mark.parametrize(("rows", "is_imported"), [(2, False), (64, True)])
-def test_numba_is_imported_only_when_its_row_is_chosen(rows, is_imported):
+def test_numba_is_imported_only_when_its_implementation_is_chosen(rows, is_imported):
     script = f"""
 import sys, numpy as np, mylib
 mylib.rmsnorm.configure(np.ones(({rows}, 512), "float32"), np.ones(512, "float32"))

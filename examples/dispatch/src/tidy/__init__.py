@@ -1,4 +1,4 @@
-"""Three functions for untidy data. Each is plain NumPy, with a faster row for some arguments."""
+"""Three functions for untidy data. Each is plain NumPy, and has a faster implementation."""
 
 import numpy as np
 

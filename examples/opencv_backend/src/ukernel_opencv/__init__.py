@@ -1,4 +1,4 @@
-"""Two of OpenCV's kernels as rows. OpenCV itself is imported only if one of them is chosen."""
+"""Two of OpenCV's kernels for ukernel. OpenCV itself is imported only if one of them is chosen."""
 
 import numpy as np
 

@@ -26,7 +26,7 @@ def rmsnorm(x, weight, *, eps=1e-6):
     any_size=True,
 )
 def prepare(problem):
-    from mylib.jit import rmsnorm_loop  # imports Numba, so only once this row is chosen
+    from mylib.jit import rmsnorm_loop  # imports Numba, so only once this is chosen
 
     eps = np.array([problem.params["eps"]], np.float64)
     return uk.NativeLoop(rmsnorm_loop.address, data=eps.ctypes.data, keepalive=eps)

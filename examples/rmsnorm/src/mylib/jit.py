@@ -1,4 +1,4 @@
-"""The Numba kernel. It checks nothing: its row's selector says what it can be given."""
+"""The Numba kernel. It checks nothing: its selector says what it can be given."""
 
 import numba
 import numpy as np
