@@ -18,6 +18,7 @@ SUITES = (
     "layouts",
     "overheads",
     "calls",
+    "plans",
     "threads",
     "fusion",
     "programs",

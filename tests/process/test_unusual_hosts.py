@@ -79,3 +79,27 @@ def test_no_finalizer_runs_on_the_compilers_thread():
         del Cycle.__del__
     """
     assert python(program, UNCACHED) == "True 5 True"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_modules_that_are_imported_while_a_fork_waits_are_unharmed():
+    program = """
+        import os, sys, threading, time, warnings
+        from ukernel.process.lock import BUILD_LOCK
+
+        def import_under_the_lock():
+            with BUILD_LOCK:
+                has_lock.set()
+                time.sleep(0.2)
+                import ukernel.codegen.jit
+
+        warnings.simplefilter("ignore")
+        has_lock, errors = threading.Event(), []
+        sys.unraisablehook = errors.append
+        threading.Thread(target=import_under_the_lock).start()
+        has_lock.wait()
+        if not (pid := os.fork()):
+            os._exit(len(errors))
+        print(os.waitpid(pid, 0)[1], errors)
+    """
+    assert python(program) == "0 []"

@@ -244,17 +244,11 @@ def _machine_settings(target: Target) -> tuple[str, dict[str, str]]:
 
 def _before_fork() -> None:
     """Wait for llvmlite's own lock. If Numba held it in another thread, the child would hang."""
-    _held_across_fork.enter_context(BUILD_LOCK)  # first, as when compiling
     if sys.modules.get("llvmlite.binding"):
         from llvmlite.binding import ffi  # waits if another thread is still importing it
 
         _held_across_fork.enter_context(ffi.lib._lock)
 
 
-def _after_fork() -> None:
-    with BUILD_LOCK:  # another thread's fork must not start on the stack while it unwinds
-        _held_across_fork.close()
-
-
 _held_across_fork = contextlib.ExitStack()
-at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+at_fork(_before_fork, _held_across_fork.close, _held_across_fork.close)

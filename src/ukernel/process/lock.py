@@ -11,7 +11,7 @@ import importlib.util
 import os
 from collections.abc import Callable, Hashable
 from types import ModuleType
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from ukernel.process import float_mode
 
@@ -32,17 +32,52 @@ BUILD_LOCK = system_threads.RLock()
 __all__ = ["BUILD_LOCK", "at_fork", "built_once", "imported", "system_threads"]
 
 
-def at_fork(**handlers: Callable[[], object]) -> None:
-    """`os.register_at_fork`, on the systems that can fork."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(**handlers)
+class _ForkHandlers(NamedTuple):
+    before: Callable[[], object]
+    after_in_parent: Callable[[], object]
+    after_in_child: Callable[[], object]
 
 
-at_fork(
-    before=BUILD_LOCK.acquire,
-    after_in_parent=BUILD_LOCK.release,
-    after_in_child=BUILD_LOCK.release,
-)
+_handlers: list[_ForkHandlers] = []
+#: By thread, the handlers whose `before` has run for the fork that is under way.
+_entered: dict[int, list[_ForkHandlers]] = {}
+
+
+def _nothing() -> None:
+    pass
+
+
+def at_fork(
+    before: Callable[[], object] = _nothing,
+    after_in_parent: Callable[[], object] = _nothing,
+    after_in_child: Callable[[], object] = _nothing,
+) -> None:
+    """Like `os.register_at_fork`, but the handlers run under the build lock, and in pairs.
+
+    With Python's own, a module that is imported while a fork waits gets only its `after` call.
+    """
+    _handlers.append(_ForkHandlers(before, after_in_parent, after_in_child))
+
+
+def _before_fork() -> None:
+    entered = _entered[system_threads.get_ident()] = []
+    for handlers in _handlers:  # the lock is first, and the list may grow while it is awaited
+        handlers.before()
+        entered.append(handlers)
+
+
+def _after_fork(in_child: bool) -> None:
+    for handlers in reversed(_entered.pop(system_threads.get_ident(), [])):
+        (handlers.after_in_child if in_child else handlers.after_in_parent)()
+
+
+at_fork(BUILD_LOCK.acquire, BUILD_LOCK.release, BUILD_LOCK.release)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=functools.partial(_after_fork, in_child=False),
+        after_in_child=functools.partial(_after_fork, in_child=True),
+    )
 
 
 def built_once(build: Callable[..., _Result], keep: int | None = None) -> Callable[..., _Result]:

@@ -142,14 +142,4 @@ def _start(team: Sequence[_Helper], started: list[int]) -> None:
             system_threads.stack_size(programs_own)
 
 
-def _before_fork() -> None:
-    BUILD_LOCK.acquire()  # first, as when compiling
-    _starting.acquire()
-
-
-def _after_fork() -> None:
-    _starting.release()
-    BUILD_LOCK.release()
-
-
-at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+at_fork(_starting.acquire, _starting.release, _starting.release)
