@@ -15,6 +15,7 @@ from ukernel.selectors import dtype
 
 pytestmark = pytest.mark.usefixtures("scratch_table")
 X = np.ones((8, 40), np.float32)
+LARGE = np.ones(1 << 18, np.float32)  # a fused function leaves small arrays to NumPy
 
 
 def counts(seen):
@@ -32,7 +33,7 @@ def test_every_way_to_call_is_counted_once_in_any_thread():
 
     def work():
         for n in range(1, 6):
-            uk.exp(X[:n]), earlier.run(X), slow.run(X), total(X[:n]), fixed.run(X), affine(X)
+            uk.exp(X[:n]), earlier.run(X), slow.run(X), total(X[:n]), fixed.run(X), affine(LARGE)
             earlier.run(X.astype(">f4"))  # which goes through Python
 
     work()

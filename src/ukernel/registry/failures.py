@@ -7,6 +7,7 @@ the implementation catches the `BuildError`, calls `set_aside`, and selects agai
 
 import contextlib
 import inspect
+import textwrap
 import traceback
 import warnings
 import weakref
@@ -18,6 +19,8 @@ from ukernel.core.problem import Problem
 from ukernel.process.lock import BUILD_LOCK
 from ukernel.registry.implementations import Implementation
 from ukernel.registry.table import TABLE
+
+_MAX_REASON = 300  # characters; a library that fails to import may say pages
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +56,7 @@ class BuildError(BackendError):
             implementation.name,
             implementation.backend,
             _dtypes_and_ranks(problem),
-            reason=" ".join(reason.split()),
+            reason=textwrap.shorten(reason, _MAX_REASON, placeholder=" ..."),
         )
 
     def __reduce__(self) -> tuple[type[BackendError], tuple[str]]:
@@ -91,10 +94,11 @@ def building(
             if is_blamed or is_an_interruption(cause):
                 raise cause from cause.__cause__
         label = implementation.label(problem)
-        if isinstance(error, BackendError) and str(error).startswith(label):
-            reason = str(error).removeprefix(label).lstrip()
+        what = str(error) if isinstance(error, BackendError) else summary(error)
+        if what.startswith(label):  # the runtime has already said how it broke its contract
+            reason = what.removeprefix(label).lstrip()
         else:
-            reason = f"failed in {stage}: {summary(error)}"
+            reason = f"failed in {stage}: {what}"
         raise BuildError(implementation, problem, reason, is_inlined) from error
 
 
@@ -153,6 +157,6 @@ def _level_of_the_caller() -> int:
     counted = [frame for frame in frames if "importlib._bootstrap" not in frame.f_code.co_filename]
     for level, frame in enumerate(counted, 1):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("ukernel", "contextlib"):
+        if package not in ("ukernel", "contextlib", "functools"):
             return level
     return 1

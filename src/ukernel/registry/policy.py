@@ -7,7 +7,7 @@ the result again for one thread or task.
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from numbers import Integral
@@ -102,13 +102,16 @@ _outermost = _Changes()
 
 
 class _Scope:
-    """The process, or one `with` block. Its policy is derived again after a `set_policy`."""
+    """The process, or one `with` block. Its policy is derived again after a `set_policy`.
 
-    __slots__ = ("_derive", "outermost", "policy")
+    Two scopes that have the same `key` have the same policy, for as long as `TABLE.version` stays.
+    """
+
+    __slots__ = ("_derive", "key", "outermost", "policy")
     policy: Policy
 
-    def __init__(self, derive: Callable[[], Policy]) -> None:
-        self._derive = derive
+    def __init__(self, derive: Callable[[], Policy], key: object) -> None:
+        self._derive, self.key = derive, key
         self.outermost: _Changes | None = None  # those from which `policy` was derived
 
     def current(self) -> Policy:
@@ -124,12 +127,20 @@ class _Scope:
         return policy
 
 
+@functools.lru_cache(256)
+def _key_of(*description: Hashable) -> object:
+    """One object for all equal descriptions, which is quicker to hash than they are."""
+    return object()
+
+
 def _policy_of_the_process() -> Policy:
     return _outermost.applied_to(_from_environment())
 
 
-_PROCESS = _Scope(_policy_of_the_process)
+_PROCESS = _Scope(_policy_of_the_process, key=object())
 _scope: ContextVar[_Scope] = ContextVar("ukernel_policy", default=_PROCESS)
+#: For the key of a dispatched call, which cannot spare the time to call `current_policy`.
+current_scope = _scope.get
 
 
 def current_policy() -> Policy:
@@ -161,7 +172,8 @@ def use(
     """
     outer = _scope.get()
     changes = _checked(outer.current(), backends, disable_features, threads, exclude, enable)
-    with _inside(_Scope(lambda: changes.applied_to(outer.current()))):
+    scope = _Scope(lambda: changes.applied_to(outer.current()), _key_of(outer.key, changes))
+    with _inside(scope):
         yield
 
 
@@ -179,12 +191,15 @@ def set_policy(
     worker inherits it, but a spawned one does not.
     """
     global _outermost
-    _outermost = _checked(_from_environment(), backends, disable_features, threads, exclude, enable)
+    changes = _checked(_from_environment(), backends, disable_features, threads, exclude, enable)
+    with BUILD_LOCK:
+        _outermost = changes
+        TABLE.note_a_change()
 
 
 def under(policy: Policy) -> contextlib.AbstractContextManager[None]:
     """Put a whole policy in force, in this thread or task."""
-    return _inside(_Scope(lambda: policy))
+    return _inside(_Scope(lambda: policy, _key_of(policy)))
 
 
 @contextlib.contextmanager
@@ -223,7 +238,8 @@ def _checked(
         excluded=_names("exclude", exclude),
         enabled=_names("enable", enable),
     )
-    spellings = _names("disable_features", disable_features)
+    if not (spellings := _names("disable_features", disable_features)):
+        return changes
     features = [_feature_under(changes.applied_to(base), spelling) for spelling in spellings]
     return changes._replace(disabled_features=frozenset(features))
 
@@ -240,7 +256,7 @@ def _feature_under(policy: Policy, spelling: str) -> str:
 
 def _names(argument: str, value: object) -> tuple[str, ...]:
     """The names in a list, or in a string that separates them by commas or spaces."""
-    if value is None:
+    if value is None or (isinstance(value, tuple) and not value):
         return ()
     if isinstance(value, str):
         return tuple(value.replace(",", " ").split())
@@ -269,7 +285,7 @@ def _from_environment() -> Policy:
 
 def _read_the_environment_again() -> None:
     _from_environment.cache_clear()
-    _PROCESS.outermost = None
+    _PROCESS.outermost, _PROCESS.key = None, object()
 
 
 at_fork(after_in_child=_read_the_environment_again)  # workers often set their own limits

@@ -301,15 +301,17 @@ class Selection:
     def _objection(self, implementation: Implementation) -> str:
         return self._policy.objection(implementation, implementation.name == self._pinned)
 
+    def _is_allowed(self, candidate: Implementation) -> bool:
+        is_barred = candidate in self._failed_tuning or candidate in self._declined
+        return not (is_barred or self._objection(candidate))
+
     def _can_run(self, candidate: Implementation) -> bool:
         self._tried.append(candidate)
         if not self._new_in_use <= candidate.takes:
             return False
-        if candidate in self._failed_tuning or candidate in self._declined:
-            return False
         if not candidate.when.reads >= STATE:
-            return bool(candidate.when.test(self.problem)) and not self._objection(candidate)
-        if self._objection(candidate):
+            return bool(candidate.when.test(self.problem)) and self._is_allowed(candidate)
+        if not self._is_allowed(candidate):
             return False
         # A predicate is asked last, so that it has a say only where the rest of `when` holds.
         conditions = sorted(candidate.conditions, key=lambda condition: condition.reads >= STATE)

@@ -4,7 +4,7 @@ A wrapper that takes `*args` and loops over them costs microseconds. One with th
 signature has Python do the binding, and reads of each argument only what the selectors do:
 
     def nanmean(x, axis=None):
-        _uk_key = (_uk_policy(), _uk_table.version, <what matters of x>, <what matters of axis>)
+        _uk_key = (_uk_scope().key, _uk_table.version, <what matters of x>, <what matters of axis>)
         _uk_call, _uk_next = _uk_chosen(_uk_key) or _uk_choose(_uk_key, {"x": x, "axis": axis})
         _uk_result = _uk_call(x, axis)
         return _uk_result if _uk_result is not _uk_declined else _uk_next(x, axis)
@@ -23,7 +23,7 @@ import numpy as np
 
 from ukernel.core.tensors import untraced
 from ukernel.interop.calls import PLAIN_ARRAYS, Argument, is_like_an_array
-from ukernel.registry.policy import current_policy
+from ukernel.registry.policy import current_scope
 from ukernel.registry.profile.likeness import Outlined
 from ukernel.registry.profile.measurements import Measurement
 from ukernel.registry.table import TABLE
@@ -177,7 +177,7 @@ def remembering(
 
     arguments = list(signature.parameters.values())
     passed = _passing(arguments)
-    key = ["_uk_policy()", "_uk_table.version"] if follows_policy else []
+    key = ["_uk_scope().key", "_uk_table.version"] if follows_policy else []
     key += ["_uk_watching.is_on", *map(keys.source, arguments)]
     by_name = ", ".join(f"{argument.name!r}: {argument.name}" for argument in arguments)
     body = [
@@ -194,7 +194,7 @@ def remembering(
         "choose": choose_and_keep,
         "declined": NotImplemented,
         "pinned": pinned,
-        "policy": current_policy,
+        "scope": current_scope,
         "table": TABLE,
         "watching": watching,
     }
