@@ -70,6 +70,14 @@ def test_it_passes_on_from_one_that_has_been_renamed(stored, profile_file):
     assert uk.softmax.explain(SQUARE).chosen == first_built_in(uk.softmax, SQUARE)
 
 
+@needs_simd
+def test_it_passes_to_one_that_did_not_take_this_size_then(stored, profile_file):
+    heir, entry = first_built_in(uk.softmax, SQUARE), stored["softmax"]
+    listed = {heir: {"backend": "simd", "version": "0.2.0"}}
+    write(profile_file, entry | {"rows": entry["rows"] | listed})
+    assert uk.softmax.explain(SQUARE).chosen == heir
+
+
 def test_it_does_not_pass_down_to_a_fallback(stored, release):
     with uk.use(exclude=["simd", "portable"]):
         assert uk.softmax.explain(SQUARE).chosen == {"0.2.0": "reference", "0.3.0": "slow"}[release]

@@ -182,14 +182,12 @@ class Evidence(NamedTuple):
     def inherited_by(self, heir: Implementation, present: Sequence[Implementation]) -> "Evidence":
         """This evidence, with the built-in times passed on to today's first built-in match.
 
-        A later release may serve a problem by an implementation that was never timed. It is taken
-        to be as fast as the built-in one that was, so that the upgrade does not undo that one's
-        win. But nothing passes down from a faster backend's implementation that is still `present`:
-        the policy or the machine has ruled that one out, and the heir is only its fallback.
+        A later release may serve a problem by an implementation that was not timed on it. That is
+        taken to be as fast as the built-in one that was, so that the upgrade does not undo a win.
+        But nothing passes down from a faster backend's implementation that is still `present`: the
+        policy or the machine has ruled that one out, and the heir is only its fallback.
         """
         measurement = self.measurement
-        if heir.name in measurement.implementations:
-            return self
         faster_backends = BUILT_IN[BUILT_IN.index(heir.backend) + 1 :]
         ruled_out = {each.name for each in present if each.backend in faster_backends}
         predecessors = {
@@ -201,9 +199,13 @@ class Evidence(NamedTuple):
 
         def with_the_heir(span: SizeRange) -> SizeRange:
             times = [timing for name, timing in span.timings.items() if name in predecessors]
-            return span._replace(timings={**span.timings, heir.name: min(times)}) if times else span
+            if heir.name in span.timings or not times:
+                return span
+            return span._replace(timings={**span.timings, heir.name: min(times)})
 
         spans = tuple(map(with_the_heir, measurement.spans))
+        if spans == measurement.spans:
+            return self
         return self._replace(measurement=measurement._replace(spans=spans), heir=heir.name)
 
     def ever_beats(self, rival: Implementation, other: Implementation) -> bool:
