@@ -82,16 +82,18 @@ def test_no_finalizer_runs_on_the_compilers_thread():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_modules_that_are_imported_while_a_fork_waits_are_unharmed():
+def test_a_thread_can_import_and_log_while_a_fork_waits_for_it():
     program = """
         import os, sys, threading, time, warnings
         from ukernel.process.lock import BUILD_LOCK
+        import logging
 
         def import_under_the_lock():
             with BUILD_LOCK:
                 has_lock.set()
                 time.sleep(0.2)
                 import ukernel.codegen.jit
+                logging.getLogger("new")
 
         warnings.simplefilter("ignore")
         has_lock, errors = threading.Event(), []
@@ -102,4 +104,4 @@ def test_modules_that_are_imported_while_a_fork_waits_are_unharmed():
             os._exit(len(errors))
         print(os.waitpid(pid, 0)[1], errors)
     """
-    assert python(program) == "0 []"
+    assert python(program, timeout=30) == "0 []"

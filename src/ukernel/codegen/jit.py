@@ -175,7 +175,9 @@ class Program:
 
 def _attributes(target: Target) -> str:
     """The attributes of every function that is generated for a target."""
-    return f"attributes #0 = {{ {' '.join([*_ATTRIBUTES, *target.attributes])} }}"
+    # A jump table has 32-bit offsets, and the older linker may place it too far from its code.
+    for_the_linker = [] if _HAS_JIT_LINK else ['"no-jump-tables"="true"']
+    return f"attributes #0 = {{ {' '.join([*_ATTRIBUTES, *for_the_linker, *target.attributes])} }}"
 
 
 def _llvm_features(target: Target) -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ukernel.core.errors import ValidationError, unknown
+from ukernel.process.lock import imported
 from ukernel.process.packages import is_installed
 
 Array: TypeAlias = NDArray[Any]
@@ -40,10 +41,9 @@ def resolve(spec: Any) -> DType:
         spec = str(spec).removeprefix("torch.")
     if isinstance(spec, str) and spec == "bfloat16":
         try:
-            import ml_dtypes
+            spec = _bfloat16()
         except ImportError:
             raise ValidationError("bfloat16 needs the ml_dtypes package") from None
-        spec = ml_dtypes.bfloat16
     try:
         dtype: DType | None = None if spec is None else np.dtype(spec)
     except (TypeError, ValueError, SyntaxError):
@@ -55,6 +55,11 @@ def resolve(spec: Any) -> DType:
             f"wanted a dtype among {', '.join(ALL)}; given {dtype} data; convert it with .astype"
         )
     return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+@functools.cache
+def _bfloat16() -> object:
+    return imported("ml_dtypes").bfloat16
 
 
 def available(names: Iterable[str]) -> list[str]:

@@ -73,6 +73,9 @@ def _after_fork(in_child: bool) -> None:
 
 at_fork(BUILD_LOCK.acquire, BUILD_LOCK.release, BUILD_LOCK.release)
 if hasattr(os, "register_at_fork"):
+    # A fork takes locks in the reverse order of their registration. It must take logging's after
+    # ours, because a thread that holds ours may log.
+    importlib.import_module("logging")
     os.register_at_fork(
         before=_before_fork,
         after_in_parent=functools.partial(_after_fork, in_child=False),
@@ -98,6 +101,6 @@ def built_once(build: Callable[..., _Result], keep: int | None = None) -> Callab
 
 
 def imported(name: str) -> ModuleType:
-    """A module of ours, imported under the lock so that no fork inherits half of it."""
+    """A module, imported under the lock so that no fork inherits half of it."""
     with BUILD_LOCK:
         return importlib.import_module(name)
