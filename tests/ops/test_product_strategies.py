@@ -6,6 +6,7 @@ leave a mark when it runs, so a test knows which ones did.
 
 import functools
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from products import any_shape, guarded, in_the_stated_order, normal
 
 import ukernel as uk
 from ukernel import vector
-from ukernel.backends.simd.product import strategies
+from ukernel.backends.simd.product import strategies, tiles
 from ukernel.codegen.targets import best_target
 from ukernel.testing.memory import CONTIGUOUS, LAYOUTS
 
@@ -146,6 +147,19 @@ def test_packed_weights(rows, columns, names, ran):
     kernel = uk.dense.configure(x, weights=weights.T, bias=bias)
     assert_same(kernel.run(guarded(x)), expected + bias)
     assert ran() == names
+
+
+@pytest.mark.parametrize("depth", [40, 600])
+def test_narrow_weights_are_converted_once_for_several_tiles(depth, monkeypatch):
+    monkeypatch.setattr(tiles, "_CONVERTS_FOR_FREE", frozenset({"a feature that no CPU has"}))
+    x, weights = normal(20, depth), normal(37, depth, dtype="float16")
+    expected = in_the_stated_order(x, weights.T)
+    converting = mock.Mock(wraps=tiles.many_rows)
+    monkeypatch.setattr(tiles, "many_rows", converting)
+    kernel = uk.dense.configure(any_shape(None, depth), weights=weights)
+    assert {call.args[-1] is None for call in converting.call_args_list} == {False, True}
+    for rows in (2, 6, 7, 9, 12, 13, 20):
+        assert_same(kernel.run(x[:rows]), expected[:rows], rows)
 
 
 def test_winograds_products_change_in_a_loop(ran):

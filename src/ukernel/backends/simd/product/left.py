@@ -16,6 +16,7 @@ from ukernel.vector import Int, Planner, Strided, Target, Vec, View, surely
 
 _MIN_SLACK = 64  # elements after a copied row, for its last vector
 _PRODUCTS_THAT_REPAY_A_COPY = 8192  # for each row, against shifting its codes at every use
+_MAX_TINY_DEPTH, _MAX_TINY_MATRIX = 8, 256  # elements
 _MAX_CODE = 127
 _INFINITY_BITS = 0x7F800000
 
@@ -119,7 +120,8 @@ class LeftReader:
         copy = source._replace(
             values=_padded_workspace(planner, arithmetic.left, batches, rows, terms)
         )
-        if dtype == arithmetic.left and not arithmetic.is_integer:
+        is_plain_copy = dtype == arithmetic.left and not arithmetic.is_integer
+        if is_plain_copy and not _is_tiny(rows, terms):
             _pack(planner, source.values, copy.values, rows, terms)
             return copy
         if arithmetic.is_integer and dtype in toolkit.FLOATS:
@@ -130,6 +132,12 @@ class LeftReader:
         step = next((k for k in (-1, 2) if surely(stride == k * itemsize)), None)
         convert_rows(planner, source.values, copy, step=step)
         return copy
+
+
+def _is_tiny(rows: AxisChunk, terms: AxisChunk) -> bool:
+    """Whether one call of `convert_rows` for the whole batch beats the packer's for each matrix."""
+    depth = terms.max_length
+    return surely(depth <= _MAX_TINY_DEPTH) or surely(rows.max_length * depth <= _MAX_TINY_MATRIX)
 
 
 def _pack(
