@@ -3,7 +3,7 @@
 - `plan` has `MatrixProduct`, with which an operator's plan packs weights and multiplies.
 - `strategies` has the table that chooses how, from the `operands`.
 - `chunks` divides the work, for the caches and for threads.
-- `left` and `weights` bring the operands into one of the `formats`.
+- `left`, `weights` and `panel_packing` bring the operands into one of the `formats`.
 - `tiles`, `few_rows` and `few_sums` have the strategies' loops, and `runs` the order of their sums.
 - `epilogue` turns the sums into outputs.
 """

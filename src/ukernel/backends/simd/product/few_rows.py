@@ -32,7 +32,7 @@ from ukernel.backends.simd.product.weights import (
     panel_of,
 )
 from ukernel.toolkit import CACHE_LINE, FLOAT_RUN
-from ukernel.vector import Planner, Span, Target, Tile, Vec, View, known
+from ukernel.vector import Planner, Span, Target, Tile, Vec, View, known, maybe
 
 MAX_ROWS = 4
 MAX_SHORT_DEPTH = 8  # up to which each depth has code of its own
@@ -89,9 +89,13 @@ def plan(
     product: ProductOperands,
     layout: str,
     loop: Callable[[ColumnBlock], None],
-    open_heights: Sequence[int] = (1, MAX_ROWS),
+    open_heights: Sequence[int],
 ) -> None:
-    """Plan a product around one loop. An open number of rows gets code for the `open_heights`."""
+    """Plan a product around one loop.
+
+    A known number of rows gets code of its own. An open one gets code only for the `open_heights`,
+    since each takes time to compile. The highest of those is repeated if there are more rows.
+    """
     if isinstance(product.right, PackedWeights):
         form = product.right.form
     else:
@@ -120,6 +124,7 @@ def plan(
                     loop=loop,
                     form=form,
                     height=height,
+                    repeats=maybe(product.rows > height),
                 )
 
 
@@ -135,11 +140,13 @@ def few_rows(
     loop: Callable[[ColumnBlock], None],
     form: Format,
     height: int,
+    repeats: bool,
     target: Target,
 ) -> None:
     """Compute `out`, which is (batch, rows, columns). `weight_bytes` are the whole product's.
 
-    The code is for `height` rows. If there are fewer, the last is read again in their place.
+    The code is for `height` rows. If there are fewer, the last is read again in their place. There
+    may be more only if the loop `repeats`.
     """
     totals, scratch, (batches, rows, columns) = workspace[0], workspace[1], out.shape
     block_columns = MAX_COLUMNS // form.width * form.width
@@ -147,27 +154,28 @@ def few_rows(
         x, matrix = left.values[batch], weights.values[batch]
         if weights.layout != PACKED:
             x = x.loading(lambda term: term.to(form.arithmetic.sums))
-        own_rows = [x[v.at_most(v.constant(row, "int64"), rows - 1)] for row in range(height)]
         for first in v.loop(0, columns, block_columns):
-            block = ColumnBlock(
-                rows=own_rows,
-                weights=weights,
-                matrix=matrix[:, first:] if weights.layout == ROW_MAJOR else matrix[first:],
-                batch=batch,
-                first_panel=first // form.width,
-                count=v.at_most(columns - first, block_columns),
-                totals=totals,
-                scratch=scratch,
-                is_uncached=weight_bytes >= _UNCACHED_BYTES,
-                form=form,
-                target=target,
-            )
-            loop(block)
-            panels = (block.count + (form.width - 1)) // form.width
+            count, first_panel = v.at_most(columns - first, block_columns), first // form.width
+            for top in v.loop(0, rows, height) if repeats else [v.constant(0, "int64")]:
+                block = ColumnBlock(
+                    rows=[x[v.at_most(top + row, rows - 1)] for row in range(height)],
+                    weights=weights,
+                    matrix=matrix[:, first:] if weights.layout == ROW_MAJOR else matrix[first:],
+                    batch=batch,
+                    first_panel=first_panel,
+                    count=count,
+                    totals=totals[top:],
+                    scratch=scratch,
+                    is_uncached=weight_bytes >= _UNCACHED_BYTES,
+                    form=form,
+                    target=target,
+                )
+                loop(block)
+            panels = (count + (form.width - 1)) // form.width
             if weights.slab is not None:
                 panels = v.where(weights.slab.terms_after == 0, panels, 0)
             for index in v.loop(panels):
-                panel = panel_of(weights, batch, block.first_panel + index)
+                panel = panel_of(weights, batch, first_panel + index)
                 place = index * form.width
                 for write in row_writers(out, batch, first + place, epilogue, left, panel, form):
                     for row in v.loop(rows):
@@ -218,7 +226,7 @@ def _joined_lines(
 
 def plan_by_columns(planner: Planner, product: ProductOperands) -> None:
     """Plan a few rows times column-major weights."""
-    plan(planner, product, COLUMN_MAJOR, _by_columns)
+    plan(planner, product, COLUMN_MAJOR, _by_columns, open_heights=[2])
 
 
 def _by_columns(block: ColumnBlock) -> None:
@@ -281,30 +289,37 @@ def plan_by_short_columns(planner: Planner, product: ProductOperands) -> None:
     """Plan a few rows times short columns that follow each other with no gap."""
     depth = known(product.depth)
     depths = tuple(range(1, MAX_SHORT_DEPTH + 1)) if depth is None else (depth,)
-    plan(planner, product, COLUMN_MAJOR, with_options(_by_short_columns, depths=depths), [1])
+    loop = with_options(_by_short_columns, depths=depths)
+    plan(planner, product, COLUMN_MAJOR, loop, open_heights=[1])
 
 
 def _by_short_columns(block: ColumnBlock, depths: Sequence[int]) -> None:
     """A vector's worth of columns is loaded as one piece of memory, and shuffled into steps."""
-    lanes, dtype = block.form.lanes, block.form.arithmetic.sums
+    lanes, dtype, count = block.form.lanes, block.form.arithmetic.sums, block.count
+    flat = block.matrix.reshaped(count * block.weights.depth)
+    # The last few columns are copied, so that each depth needs code only for whole vectors.
+    last_columns, whole = v.stack(flat.dtype, lanes * MAX_SHORT_DEPTH), count - count % lanes
+    rest = flat[whole * block.weights.depth :]
+    for span in v.over(rest.shape[0], lanes):
+        last_columns[Span(span.start, lanes)] = rest[span]
+
     for depth in depths:
         with v.when(block.weights.depth == depth):
-            flat = block.matrix.reshaped(block.count * depth)
             terms = [[row[step] for step in range(depth)] for row in block.rows]
-            for span in v.over(block.count, lanes):
-                count = None if span.count is None else span.count * depth
-                parts = Span(span.start * depth, lanes * depth, count).parts(lanes)
-                piece = v.join(*(flat[part].to(dtype) for part in parts))
+            for first in v.loop(0, count, lanes):
+                source = flat[first * depth :].unless(first == whole, last_columns)
+                parts = Span(0, lanes * depth).parts(lanes)
+                piece = v.join(*(source[part].to(dtype) for part in parts))
                 for r, row in enumerate(terms):
                     sums = v.constant(0, dtype, lanes)
                     for step, term in enumerate(row):
                         sums = v.fma(term, piece.pick(range(step, lanes * depth, depth)), sums)
-                    block.totals[r, Span(span.start, lanes)] = sums + 0  # which turns −0 into 0
+                    block.totals[r, Span(first, lanes)] = sums + 0  # which turns −0 into 0
 
 
 def plan_by_rows(planner: Planner, product: ProductOperands) -> None:
     """Plan a few rows times row-major weights."""
-    plan(planner, product, ROW_MAJOR, _by_rows)
+    plan(planner, product, ROW_MAJOR, _by_rows, open_heights=[1, MAX_ROWS])
 
 
 def _by_rows(block: ColumnBlock) -> None:

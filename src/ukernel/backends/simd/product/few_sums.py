@@ -27,7 +27,8 @@ def plan_by_runs(planner: Planner, product: ProductOperands) -> None:
     """Plan a few rows times row-major weights whose columns fit in one register."""
     lanes = planner.target.lanes(product.arithmetic.sums)
     lanes = _NARROW_LANES if surely(product.columns <= _NARROW_LANES) else lanes
-    few_rows.plan(planner, product, ROW_MAJOR, with_options(_by_runs, lanes=lanes), [MAX_ROWS])
+    loop = with_options(_by_runs, lanes=lanes)
+    few_rows.plan(planner, product, ROW_MAJOR, loop, open_heights=[MAX_ROWS])
 
 
 def _by_runs(block: ColumnBlock, lanes: int) -> None:
@@ -53,16 +54,10 @@ def _by_runs(block: ColumnBlock, lanes: int) -> None:
         block.totals[r, Span(0, lanes)] = total
 
 
-def plan_one_column(planner: Planner, product: ProductOperands) -> None:
-    """Plan a few rows times one long, contiguous column."""
-    few_rows.plan(planner, product, COLUMN_MAJOR, with_options(_by_squares, keeps_rows=False))
-
-
 def plan_by_squares(planner: Planner, product: ProductOperands) -> None:
     """Plan a few rows times a few long, contiguous columns."""
-    few_rows.plan(
-        planner, product, COLUMN_MAJOR, with_options(_by_squares, keeps_rows=True), [MAX_ROWS]
-    )
+    loop = with_options(_by_squares, keeps_rows=surely(product.columns > 1))
+    few_rows.plan(planner, product, COLUMN_MAJOR, loop, open_heights=[1])
 
 
 def _by_squares(block: ColumnBlock, keeps_rows: bool) -> None:

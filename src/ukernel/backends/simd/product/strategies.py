@@ -1,8 +1,7 @@
 """The table that chooses how a product is computed. The first strategy that suits it is taken.
 
 All of them give the same bits, so the choice may depend on any size. Where sizes are open, each
-condition is a branch on the tape. A condition under `surely` is then passed over, because its gain
-would not repay compiling one more routine.
+condition that may hold is a branch on the tape, and its strategy's code is built at `configure`.
 """
 
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from ukernel.backends.simd.product.few_rows import MAX_ROWS, MAX_SHORT_DEPTH
 from ukernel.backends.simd.product.operands import ProductOperands, has_contiguous_axis
 from ukernel.backends.simd.product.weights import COLUMN_MAJOR, PACKED, ROW_MAJOR
 from ukernel.toolkit import FLOAT_RUN
-from ukernel.vector import Bool, Planner, Strided, Target, known, least, maybe, select, surely
+from ukernel.vector import Bool, Planner, Strided, Target, least, maybe, select, surely
 
 _MIN_DOT_PRODUCTS = 6  # with fewer, too many lanes would be idle
 # A column-major left operand is read in place, if it fills the lanes and the output is narrow.
@@ -24,6 +23,7 @@ _DEPTH_PER_STRIDED_COLUMN = 12  # terms, which repay storing one more column lan
 _SHALLOW_IN_CACHE, _SHALLOW_OUT_OF_CACHE = 64, 8
 _CACHED_WEIGHTS = 1 << 18
 _LONG_COLUMN = 8 * FLOAT_RUN  # which has enough runs to fill the lanes
+_MAX_OPEN_LONG_COLUMNS = 3  # the code for open sizes transposes the rows again for each column
 
 
 class Strategy(NamedTuple):
@@ -121,13 +121,11 @@ def _has_short_columns(product: ProductOperands, target: Target) -> Bool:
         return False
     if not (maybe(depth <= MAX_SHORT_DEPTH) and surely(right.strides[1] == depth * right.itemsize)):
         return False
-    # There is code for each depth, so an open number of rows gets it only for one row.
-    has_code = True if known(product.rows) is not None else product.rows == 1
-    return (depth > 0) & (depth <= MAX_SHORT_DEPTH) & has_code
+    return (depth > 0) & (depth <= MAX_SHORT_DEPTH)
 
 
 def _has_few_long_columns(product: ProductOperands, target: Target) -> Bool:
-    """Whether `few_sums.by_squares` would transpose under half as much as `by_columns`."""
+    """Whether a run in each lane takes under half the transposing of a column in each lane."""
     if product.layout != COLUMN_MAJOR:
         return False
     lanes, streams = target.lanes(product.arithmetic.sums), few_rows.COLUMNS_AT_ONCE
@@ -135,7 +133,9 @@ def _has_few_long_columns(product: ProductOperands, target: Target) -> Bool:
     by_squares = groups * FLOAT_RUN * (product.rows + product.columns)
     by_columns = ((product.columns - 1) // streams + 1) * streams * product.depth // lanes
     is_quicker = (product.depth > 0) & (2 * by_squares <= by_columns)
-    return surely(is_quicker) if product.is_transposed else is_quicker
+    if surely(is_quicker) or not maybe(is_quicker):
+        return is_quicker
+    return is_quicker & (product.columns <= _MAX_OPEN_LONG_COLUMNS)
 
 
 def _is_column_major(product: ProductOperands, target: Target) -> Bool:
@@ -160,7 +160,7 @@ STRATEGIES = (
     # The rest have one row of packed weights, or a few rows of plain floats.
     Strategy("packed weights", _is_packed, few_rows.plan_by_panels),
     Strategy("shallow", _is_shallow, tiles.plan),
-    Strategy("one long column", _has_one_long_column, few_sums.plan_one_column),
+    Strategy("one long column", _has_one_long_column, few_sums.plan_by_squares),
     Strategy("short columns", _has_short_columns, few_rows.plan_by_short_columns),
     Strategy("few long columns", _has_few_long_columns, few_sums.plan_by_squares),
     Strategy("column-major", _is_column_major, few_rows.plan_by_columns),

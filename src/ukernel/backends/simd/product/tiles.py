@@ -13,6 +13,7 @@ from ukernel.backends.simd.product.epilogue import Epilogue, RowWriter, row_writ
 from ukernel.backends.simd.product.formats import Format
 from ukernel.backends.simd.product.left import LeftBlock
 from ukernel.backends.simd.product.operands import ProductOperands
+from ukernel.backends.simd.product.panel_packing import pack_run
 from ukernel.backends.simd.product.runs import (
     DepthRun,
     LineLoader,
@@ -26,7 +27,6 @@ from ukernel.backends.simd.product.weights import (
     PackedWeights,
     WeightViews,
     lines_of,
-    pack_run,
     panel_of,
 )
 from ukernel.toolkit import CACHE_LINE
