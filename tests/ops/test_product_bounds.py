@@ -26,6 +26,7 @@ def test_converted_patches_do_not_meet_an_earlier_workspace():
     assert kernel.run(x).ravel().tolist() == [1152] * 5
 
 
+@pytest.mark.slow
 def test_a_vector_may_end_at_a_guard_page():
     source = """
         import numpy as np, ukernel as uk

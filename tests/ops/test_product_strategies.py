@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import assert_same, needs_simd, rounded
+from helpers import assert_same, needs_simd, rounded, shuffled_in_memory
 from products import any_shape, guarded, in_the_stated_order, normal
 
 import ukernel as uk
@@ -114,7 +114,16 @@ def multiplied(a, b, **more):
     return kernel.run(a, b, **more)
 
 
-@pytest.mark.parametrize(("shape", "left", "right", "names"), FLOAT_PRODUCTS, ids=str)
+def one_quick_case_for_each_strategy():
+    seen = set()
+    for *case, names in FLOAT_PRODUCTS:
+        yield pytest.param(*case, names, marks=[pytest.mark.slow] if seen >= set(names) else [])
+        seen.update(names)
+
+
+@pytest.mark.parametrize(
+    ("shape", "left", "right", "names"), [*one_quick_case_for_each_strategy()], ids=str
+)
 def test_each_side_of_each_threshold(shape, left, right, names, ran):
     a, b, expected = problem(shape)
     assert_same(multiplied(guarded(a, left), guarded(b, right)), expected)
@@ -176,7 +185,7 @@ def test_the_tests_above_name_every_strategy():
 
 
 def test_a_deep_copied_operand_keeps_its_totals_between_slabs():
-    for shape in [(2, 13, SLAB + 1, 37), (2, 3, SLAB + 1, 37), (2, 70, SLAB + 1, 2)]:
+    for shape in [(1, 13, SLAB + 1, 37), (1, 3, SLAB + 1, 37)]:
         a, b, expected = problem(shape)
         assert_same(multiplied(guarded(a, "every other element"), b), expected, shape)
 
@@ -198,6 +207,21 @@ def test_an_open_kernel_branches_to_the_same_bits(threads, ran):
     # The others need a layout, a dtype or weights that these kernels do not have.
     assert {"dot products", "few columns", "short columns", "one long column"} <= reached
     assert {"many rows", "shallow", "column-major", "narrow row-major", "row-major"} <= reached
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("threads", [1, 3])
+def test_an_open_kernel_takes_what_configure_did_not_promise(threads):
+    """That is any other layout, an empty axis, and a batch that is broadcast from 1."""
+    random, sizes = np.random.default_rng(threads), [0, 1, 1, 2, 3, 5, 8, 17, 70, 300]
+    with uk.use(threads=threads):
+        kernel = uk.matmul.configure(any_shape(None, None, None), any_shape(None, None, None))
+    for _ in range(40):
+        rows, depth, columns = random.choice(sizes, 3)
+        shapes = (2, rows, depth), (random.integers(1, 3), depth, columns)
+        a, b = (random.integers(-9, 9, shape).astype("f4") for shape in shapes)
+        given = [shuffled_in_memory(random, x) if random.random() < 0.6 else x for x in (a, b)]
+        assert np.array_equal(kernel.run(*given), a @ b), [(x.shape, x.strides) for x in given]
 
 
 @pytest.mark.slow

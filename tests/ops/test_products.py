@@ -67,15 +67,17 @@ def test_every_target_layout_and_thread_count_gives_the_bits_of_the_stated_order
         with uk.use(threads=threads):
             for kernel in vector_kernels(uk.matmul, any_shape(None, None), any_shape(None, None)):
                 for left, right in itertools.product(layouts(a), layouts(b)):
-                    assert_same(kernel.run(left, right), expected, kernel.name)
+                    assert_same(uk.matmul(left, right, kernel=kernel.name), expected, kernel.name)
                 for rows, columns in [(1, 125), (2, 125), (3, 125), (253, 1), (1, 1), (9, 20)]:
                     for right in layouts(b)[:2]:
-                        result = kernel.run(a[:rows], right[:, :columns])
+                        result = uk.matmul(a[:rows], right[:, :columns], kernel=kernel.name)
                         assert_same(result, expected[:rows, :columns], kernel.name)
                 # A depth of one run goes straight to the output.
-                assert_same(kernel.run(a[:, :9], b[:9]), in_the_stated_order(a[:, :9], b[:9]))
+                shallow = a[:, :9].copy(), b[:9]
+                assert_same(kernel.run(*shallow), in_the_stated_order(*shallow))
                 out = np.empty((125, 253), np.float32).T
-                assert_same(kernel.run(a, b, out=out), expected, kernel.name)
+                assert_same(uk.matmul(a, b, out=out, kernel=kernel.name), expected, kernel.name)
+                assert_same(kernel.run(a, b), expected, kernel.name)
             for kernel in vector_kernels(uk.dense, any_shape(None, 530), weights=b.T):
                 for rows in (253, 5, 2, 1):
                     assert_same(kernel.run(a[:rows]), expected[:rows], kernel.name)
