@@ -35,6 +35,8 @@ CALL = re.compile(r"^\t(?:call\w*|bl|blr|br|(?:jmp\w*|b)(?=\s+(?!\.?LBB)))\s.*",
 # The one call that is allowed, which Windows needs for a frame over 4 KB.
 STACK_PROBE = re.compile(r"\$__chkstk, %r11\n\tcallq\t\*%r11|\tbl\t__chkstk")
 # NEON names the lanes of a whole register, or the register as q. The second is what loads do.
+# The packer's kernels that may go element by element.
+SCALAR_COPY = re.compile(r"^_?(list_offsets|copy_runs):", re.MULTILINE)
 FULL_REGISTER = {16: r"\bv\d+\.(16b|8h|4s|2d)\b|\bq\d+\b", 32: r"%ymm", 64: r"%zmm"}
 HALF_ARITHMETIC = re.compile(r"\tf(?!cvt|mov)\w+\t(v\d+\.[48]h|h\d+)\b")
 
@@ -108,7 +110,8 @@ def test_every_implementation_compiles_to_a_vector_loop_with_no_calls(target):
         # A block of channels may be narrower than a register.
         narrow = r"|%[xy]mm" if name.endswith(("_lut", "pack_channels")) else ""
         register = re.compile(FULL_REGISTER[target.width] + narrow)
-        vectorised = [any(map(register.search, innermost_loops(text))) for text in texts]
+        own = [text for text in texts if not SCALAR_COPY.search(text)]
+        vectorised = [any(map(register.search, innermost_loops(text))) for text in own]
         # Implementations on images also have programs for fewer channels than fill a register.
         if not (any if "2d" in name else all)(vectorised):
             faults.append(f"{name} has no loop on vector registers")

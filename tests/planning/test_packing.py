@@ -55,6 +55,7 @@ STRATEGIES = {
     "transposed": ((301, 70), np.transpose, {"transpose_block"}),
     "four long rows": ((1001, 4), np.transpose, {"deinterleave"}),
     "few long rows": ((1001, 6), np.transpose, {"transpose_block"}),
+    "narrow": ((6, 1001), np.transpose, {"transpose_block"}),
     "reversed axes": ((9, 11, 13), np.transpose, {"transpose_block", "list_offsets"}),
     "few columns": ((3, 1001), np.transpose, {"copy_runs", "list_offsets"}),
 }

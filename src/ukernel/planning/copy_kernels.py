@@ -7,11 +7,11 @@ and the destination's, and the steps are in bytes.
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from ukernel.codegen.control import counting, when
+from ukernel.codegen.control import counting, give_back, when
 from ukernel.codegen.instructions import shuffle
 from ukernel.codegen.ir import Function
 from ukernel.codegen.jit import Program
-from ukernel.codegen.lanes import join, transpose
+from ukernel.codegen.lanes import join, split, transpose
 from ukernel.codegen.memory import Pointer, pointer_parameters, word
 from ukernel.codegen.operations import at_most
 from ukernel.codegen.spans import Span, load, store
@@ -151,56 +151,107 @@ def square_side(target: Target, itemsize: int) -> int:
     return min(16, max(target.width // itemsize, min(target.width // 4, 8)))
 
 
+class Transposition(NamedTuple):
+    """What `transpose_block` is specialised for."""
+
+    itemsize: int
+    #: Whether `data` lists the columns' offsets.
+    is_listed: bool
+    #: The rows that it takes at a time: a `square_side`, or a smaller power of two.
+    height: int
+    #: Whether it has quick code for fewer rows than that, and for fewer columns than a side.
+    may_be_low: bool
+    may_be_narrow: bool
+
+
 @built_once
-def transpose_block(target: Target, itemsize: int, is_listed: bool, height: int) -> Program:
+def transpose_block(target: Target, kind: Transposition) -> Program:
     """Write `dims[0]` contiguous rows of `dims[1]` elements, from as many contiguous columns.
 
-    The steps are those between the columns, unless `data` lists their offsets, and between the
-    rows. The kernel takes `height` rows at a time: a `square_side`, or a smaller power of two.
+    The steps are those between the columns, unless their offsets are listed, and between the rows.
     """
     fn, (arrays, dims, steps, offsets) = _kernel(target, "transpose_block")
-    source, destination = arrays.pointer(0), arrays.pointer(1)
-    rows, columns, column_step, row_step = dims.word(0), dims.word(1), steps.word(0), steps.word(1)
-    side, dtype = square_side(target, itemsize), f"uint{8 * itemsize}"
+    rows, columns = dims.word(0), dims.word(1)
+    side = square_side(target, kind.itemsize)
+    pieces = _TransposedPieces(kind, side, arrays, steps, offsets)
 
-    def column_at(top: Vec, column: Vec) -> Pointer:
-        offset = offsets.word(column) if is_listed else column * column_step
-        return source + top * itemsize + offset
-
-    def square(top: Vec, left: Vec, some_rows: Vec | None, some_columns: Vec | None) -> None:
-        """In part of a square, the last line stands in for those missing, and is stored last."""
-        corner = destination + (top * row_step + left * itemsize)
-        lines = []
-        for k in range(side):
-            place = k if some_columns is None else at_most(some_columns - 1, k)
-            line = column_at(top, left + place)
-            (line + _LOOKAHEAD).prefetch()
-            lines.append(load(line, itemsize, dtype, Span(0, side, some_rows)))
-        for k, row in reversed(list(enumerate(transpose(lines)))):
-            line = corner + row_step * (k if some_rows is None else at_most(some_rows - 1, k))
-            store(line, itemsize, row, Span(0, side, some_columns))
-
-    def strip(top: Vec, left: Vec) -> None:
-        """Smaller squares, side by side in each vector."""
-        columns = [column_at(top, left + k).load(dtype, height) for k in range(side)]
-        lines = [join(*columns[k::height]) for k in range(height)]
-        for k, row in enumerate(transpose(lines)):
-            (destination + ((top + k) * row_step + left * itemsize)).store(row)
-
-    is_small = (rows < height) | (columns < side)
-    for left in counting(columns, step=side):
-        with when(~is_small):
+    def cover(height: int, width: int) -> None:
+        """Transpose by such pieces, and return. The last on an axis overlaps the one before."""
+        if width < side:  # so that each row is finished while it is in the cache
             for top in counting(rows, step=height):
-                # The last tile along each axis overlaps the one before it.
-                corner = at_most(top, rows - height), at_most(left, columns - side)
-                if height == side:
-                    square(*corner, None, None)
-                else:
-                    strip(*corner)
-        with when(is_small):
-            for top in counting(rows, step=side):
-                square(top, left, at_most(rows - top, side), at_most(columns - left, side))
+                for left in counting(columns, step=width):
+                    corner = at_most(top, rows - height), at_most(left, columns - width)
+                    pieces.narrow(*corner, width)
+        else:
+            for left in counting(columns, step=width):
+                for top in counting(rows, step=height):
+                    corner = at_most(top, rows - height), at_most(left, columns - width)
+                    if height < side:
+                        pieces.low(*corner, height)
+                    else:
+                        pieces.square(*corner)
+        give_back(fn)
+
+    with when((rows >= kind.height) & (columns >= side)):
+        cover(kind.height, side)
+    # Partial loads and stores are slow, so a thin matrix is covered by two thinner pieces.
+    for length in (1 << k for k in reversed(range(side.bit_length() - 1))):
+        if kind.may_be_low and length < kind.height:
+            with when((rows >= length) & (columns >= side)):
+                cover(length, side)
+        if kind.may_be_narrow:
+            with when((columns >= length) & (rows >= side)):
+                cover(side, length)
+    for left in counting(columns, step=side):
+        for top in counting(rows, step=side):
+            pieces.square(top, left, at_most(rows - top, side), at_most(columns - left, side))
     return Program(fn)
+
+
+class _TransposedPieces:
+    """The code that transposes one piece of a matrix, whose corner is at (top, left)."""
+
+    def __init__(
+        self, kind: Transposition, side: int, arrays: Pointer, steps: Pointer, offsets: Pointer
+    ) -> None:
+        self._itemsize, self._dtype, self._side = kind.itemsize, f"uint{8 * kind.itemsize}", side
+        self._source, self._destination = arrays.pointer(0), arrays.pointer(1)
+        self._column_step, self._row_step = steps.word(0), steps.word(1)
+        self._offsets = offsets if kind.is_listed else None
+
+    def square(
+        self, top: Vec, left: Vec, rows: Vec | None = None, columns: Vec | None = None
+    ) -> None:
+        """In part of a square, the last line is repeated for those missing, and is stored last."""
+        side, lines = self._side, []
+        for k in range(side):
+            line = self._read_at(top, left + (k if columns is None else at_most(columns - 1, k)))
+            (line + _LOOKAHEAD).prefetch()
+            lines.append(load(line, self._itemsize, self._dtype, Span(0, side, rows)))
+        for k, row in reversed(list(enumerate(transpose(lines)))):
+            line = self._write_at(top + (k if rows is None else at_most(rows - 1, k)), left)
+            store(line, self._itemsize, row, Span(0, side, columns))
+
+    def low(self, top: Vec, left: Vec, height: int) -> None:
+        """A piece of fewer rows is small squares side by side."""
+        loaded = [self._read_at(top, left + k).load(self._dtype, height) for k in range(self._side)]
+        lines = [join(*loaded[k::height]) for k in range(height)]
+        for k, row in enumerate(transpose(lines)):
+            self._write_at(top + k, left).store(row)
+
+    def narrow(self, top: Vec, left: Vec, width: int) -> None:
+        """A piece of fewer columns is small squares below each other."""
+        loaded = [self._read_at(top, left + k).load(self._dtype, self._side) for k in range(width)]
+        lines = [split(line, width) for line in transpose(loaded)]
+        for k in range(self._side):
+            self._write_at(top + k, left).store(lines[k % width][k // width])
+
+    def _read_at(self, row: Vec, column: Vec) -> Pointer:
+        offset = column * self._column_step if self._offsets is None else self._offsets.word(column)
+        return self._source + row * self._itemsize + offset
+
+    def _write_at(self, row: Vec, column: Vec) -> Pointer:
+        return self._destination + (row * self._row_step + column * self._itemsize)
 
 
 def _kernel(target: Target, name: str) -> tuple[Function, list[Pointer]]:

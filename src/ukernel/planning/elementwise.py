@@ -151,10 +151,12 @@ class _ElementwisePlan:
         if len(outer) > 1 and maybe(outer[-1].length == 1):
             outer = _with_a_long_axis_last(outer)
         block = [None, None] if outer else [None]
-        shared = self._is_worth_sharing(cost=1)
-        for here, lengths in partition(self._launch, self._addresses, [*outer, row], block, shared):
-            rows = outer[-1]._replace(length=lengths[0]) if outer else None
-            self._call(here, row._replace(length=lengths[-1]), rows, self._touched)
+        launch, axes = self._launch, [*outer, row]
+        # The branch spares a short run the arithmetic of chunks.
+        for shared in launch.cases(self._is_worth_sharing(cost=1)):
+            for here, lengths in partition(launch, self._addresses, axes, block, shared):
+                rows = outer[-1]._replace(length=lengths[0]) if outer else None
+                self._call(here, row._replace(length=lengths[-1]), rows, self._touched)
 
     def _in_tiles(self, tiling: Tiling) -> None:
         """For each tile, pack the inputs that need it, run the loop, and unpack such outputs."""

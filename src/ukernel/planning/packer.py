@@ -23,7 +23,7 @@ from ukernel.planning.partition import ceil_div, hoist, length_of
 _Copy: TypeAlias = Callable[[Int, Int, Int, Int], None]
 
 _WORDS = (1, 2, 4, 8)  # the sizes of the elements that a vector's lanes can hold
-_MIN_ROWS_TO_TRANSPOSE = 4
+_MIN_TO_TRANSPOSE = 4  # rows or columns
 
 
 class Packer:
@@ -138,13 +138,14 @@ class Packer:
         # The kernel's rows are those that it writes.
         written, read = (self._width, self._rows) if self._unpacks else (self._rows, self._width)
         side = kernels.square_side(self._target, size)
-        if surely(written < _MIN_ROWS_TO_TRANSPOSE) or surely(read < min(side, 8 * size, 16)):
+        if surely(written < _MIN_TO_TRANSPOSE) or surely(read < _MIN_TO_TRANSPOSE):
             return None
         height = side
         while surely(written < height):
             height //= 2
-        recipe = kernels.transpose_block, self._target, size, is_listed, height
-        kernel = self._launch.function(*recipe)
+        may_be_low, may_be_narrow = maybe(written < height), maybe(read < side)
+        kind = kernels.Transposition(size, is_listed, height, may_be_low, may_be_narrow)
+        kernel = self._launch.function(kernels.transpose_block, self._target, kind)
         offsets = self._listed(self._columns) if is_listed else 0
 
         def copy(source: Int, destination: Int, rows: Int, width: Int) -> None:

@@ -96,7 +96,9 @@ class Arguments:
             word = self._add_word(np.uint64(table.ctypes.data))
             return "table", name_of(table.dtype), table.size, word
         if not isinstance(value, np.ndarray | np.generic):
-            return "fixed", type(value), repr(value), value  # -0.0 equals 0.0, but prints apart
+            # Equal values may need different code, as -0.0 and 0.0 do, but then they print apart.
+            equals_only_itself = type(value).__eq__ is object.__eq__
+            return "fixed", type(value), "" if equals_only_itself else repr(value), value
         if value.size == 1:
             return "uniform", name_of(value.dtype), self._add_word(value)
         self.streams.append(np.array(value, value.dtype.newbyteorder("="), order="C"))
