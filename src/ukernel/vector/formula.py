@@ -97,7 +97,7 @@ class Arguments:
             return "table", name_of(table.dtype), table.size, word
         if not isinstance(value, np.ndarray | np.generic):
             # Equal values may need different code, as -0.0 and 0.0 do, but then they print apart.
-            equals_only_itself = type(value).__eq__ is object.__eq__
+            equals_only_itself = type(value).__eq__ is object.__eq__  # type: ignore[comparison-overlap]
             return "fixed", type(value), "" if equals_only_itself else repr(value), value
         if value.size == 1:
             return "uniform", name_of(value.dtype), self._add_word(value)
