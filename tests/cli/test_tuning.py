@@ -474,7 +474,7 @@ def test_a_decline_is_not_timed(clock, profile_file, cli):
     assert timed == [["reference", "short"], ["reference"]]
     assert not entry["failed"] and not tuning.faults
     status, out, _ = cli("bench t.twice --size 4096")
-    assert status == 0 and "short (local) is not timed: it returns NotImplemented" in out
+    assert status == 0 and "short (local) is not timed: it declined" in out
 
 
 def test_an_opt_in_implementation_is_tuned_only_if_it_is_enabled(make):
@@ -599,3 +599,12 @@ def test_with_no_home_the_tuner_asks_for_a_path(monkeypatch):
     monkeypatch.setattr(uk.tuning.tuner, "profile_path", lambda: None)
     with pytest.raises(uk.ValidationError, match="set UKERNEL_PROFILE"):
         uk.tune(uk.exp)
+
+
+@pytest.mark.parametrize("define", [uk.operator, uk.dispatch])
+def test_a_finite_only_implementation_is_timed_on_data_that_has_no_finite_result(clock, define):
+    log = define("t.log", cases=CASES)(lambda x: np.log(x))
+    log.implementation("other", accuracy=uk.Accuracy(finite_only=True))(lambda x: np.log(abs(x)))
+    with uk.use(enable=["other"]):
+        (measurement,) = uk.tune(log, CASES, sizes=[64]).measurements
+    assert measurement.spans[0].timings.keys() == {"other", "reference"}

@@ -160,12 +160,9 @@ def test_pytorch_passes_at_a_stated_accuracy_after_openmp_and_runs_only_once_it_
         def gelu_slack(expected, x):
             return 1e-6 * np.maximum(np.abs(x), 1)
 
-        def gelu(x):  # its 1 + erf(x) overflows the product for the very largest floats
-            return torch.nn.functional.gelu(x.clamp(max=1e38)).where(x < 1e38, x)
-
         wrappers = {
             uk.sigmoid: (torch.sigmoid, 1e-6),
-            uk.gelu: (gelu, gelu_slack),
+            uk.gelu: (torch.nn.functional.gelu, gelu_slack),
             uk.softmax: (lambda x: torch.softmax(x, -1), softmax_slack),
         }
         x = np.linspace(-3, 3, 600, dtype="float32").reshape(20, 30)

@@ -37,13 +37,13 @@ _COLUMN_WIDTH = 11
 
 @dataclass
 class _Entrant:
-    """One implementation's time; or else its wrong result, or why it had no result to time."""
+    """One implementation's time. It has none if it was wrong, or returned `NotImplemented`."""
 
     kernel: str
     backend: str
     seconds: float | None
     error: str | None
-    untimed: str | None
+    declined: bool
 
 
 @dataclass
@@ -120,7 +120,7 @@ def _time(operator: AnyOperator, case: Case, pin: str | None) -> _Outcome:
         raise ValidationError(unpinned if pin is None else why.reason)
     names = {REFERENCE, *(each.name for each in why.verdicts if each.status in _CAN_RUN)}
     matching = [each for each in operator.implementations(policy) if each.name in names]
-    timings, errors, untimed = race(operator, case, matching)
+    timings, errors, declined = race(operator, case, matching)
     seconds = {name: timing.best for name, timing in timings.items()}
     ranked = sorted(seconds, key=seconds.__getitem__) if why.chosen in timings else []
     faster = [name for name in ranked if timings[name].beats(timings[why.chosen])]
@@ -134,9 +134,7 @@ def _time(operator: AnyOperator, case: Case, pin: str | None) -> _Outcome:
         fastest=[name for name in timings if name not in beaten],
         tunable=any(each.name in faster for each in contenders(operator, problem)),
         rows=[
-            _Entrant(
-                x.name, x.backend, seconds.get(x.name), errors.get(x.name), untimed.get(x.name)
-            )
+            _Entrant(x.name, x.backend, seconds.get(x.name), errors.get(x.name), x.name in declined)
             for x in matching
         ],
     )
@@ -175,8 +173,8 @@ def _print_those_without_a_time(entrants: Sequence[_Entrant]) -> None:
     for each in entrants:
         if each.error:
             lines[each.kernel] = f"{each.kernel} ({each.backend}) FAILED: {each.error}"
-        elif each.untimed and each.kernel not in lines:
-            lines[each.kernel] = f"{each.kernel} ({each.backend}) is not timed: {each.untimed}"
+        elif each.declined and each.kernel not in lines:
+            lines[each.kernel] = f"{each.kernel} ({each.backend}) is not timed: it declined"
     for line in lines.values():
         print(line)
 

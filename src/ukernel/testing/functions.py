@@ -77,7 +77,10 @@ class FunctionHarness:
         expected = _Call(trial).of(self._reference)
         if trial.varied and not self._is_sound(trial, expected):
             raise NotApplicable(f"the body raises or is not repeatable with this {trial.varied}")
-        self._judge(implementation, problem, call, expected)
+        accuracy = self._accuracy(implementation, problem)
+        if accuracy.finite_only and not expected.is_finite():
+            raise NotApplicable("it is for finite values only, and this trial has others")
+        _compare(self._made(call, implementation), expected, accuracy)
         return expected.error is None
 
     def parameters(self, trial: Trial) -> Mapping[str, object]:
@@ -100,8 +103,10 @@ class FunctionHarness:
         changed = expected.changed_places()
 
         def call_of(implementation: Implementation) -> Callable[[], object]:
-            call = _Call(trial, is_guarded=False)
-            self._judge(implementation, problem, call, expected)
+            call = self._made(_Call(trial, is_guarded=False), implementation)
+            accuracy = self._accuracy(implementation, problem)
+            if expected.is_finite() or not accuracy.finite_only:
+                _compare(call, expected, accuracy)
             function = self._function.pinned(implementation.name)
             if not changed:
                 return functools.partial(function, *call.args, **call.kwargs)
@@ -174,25 +179,19 @@ class FunctionHarness:
         first, second = ([each.result, each.arguments] for each in (expected, again))
         return again.error is None and difference(second, first, EXACTLY) is None
 
-    def _judge(
-        self, implementation: Implementation, problem: Problem, call: "_Call", expected: "_Call"
-    ) -> None:
-        """Make the call with the implementation, and compare it with the reference's."""
+    def _accuracy(self, implementation: Implementation, problem: Problem) -> Accuracy:
         stated = implementation.accuracy_for(problem) or self._function.accuracy or _USUAL_ACCURACY
-        accuracy = stated(problem) if callable(stated) else stated
-        if accuracy.finite_only and not expected.is_finite():
-            raise NotApplicable("it is for finite values only, and this trial has others")
+        return stated(problem) if callable(stated) else stated
+
+    def _made(self, call: "_Call", implementation: Implementation) -> "_Call":
+        """The call, once the implementation has served it. A decline raises `TrialDeclined`."""
         call.of(self._function.pinned(implementation.name))
         if isinstance(call.error, Declined):
             if changed := call.changed_places():
                 raise Fault(f"changed argument {changed[0]!r}, and then declined", call.trial)
             call.require_nothing_written_around()
             raise TrialDeclined("it returns NotImplemented")
-        if expected.error:
-            _compare_errors(call, expected.error)
-        else:
-            _compare_results(call, expected, accuracy)
-        call.require_nothing_written_around()
+        return call
 
 
 class _Call:
@@ -278,6 +277,15 @@ def _sandboxed() -> Iterator[None]:
         contextlib.redirect_stderr(io.StringIO()),
     ):
         yield
+
+
+def _compare(call: _Call, expected: _Call, accuracy: Accuracy) -> None:
+    """Raise a `Fault` unless an implementation's call did what the reference's did."""
+    if expected.error:
+        _compare_errors(call, expected.error)
+    else:
+        _compare_results(call, expected, accuracy)
+    call.require_nothing_written_around()
 
 
 def _compare_errors(call: _Call, wanted: BaseException) -> None:

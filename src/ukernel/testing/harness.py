@@ -123,5 +123,5 @@ class Harness(Protocol):
     def workload(self, case: Case) -> Workload:
         """Prepare to time a case of known sizes, with the same data for every implementation.
 
-        The workload raises a `Fault` for a wrong result, and `NotApplicable` if there is none.
+        The workload raises a `Fault` for a wrong result, and `TrialDeclined` for none.
         """

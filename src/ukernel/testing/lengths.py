@@ -7,7 +7,7 @@ import enum
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -157,23 +157,21 @@ class CaseSizes:
         found = [each for each in stretched if each]
         return found or [each for each in [self.grown(LONG_RUN)] if each]
 
-    def large(self) -> Iterator[SizedCase]:
-        """The case with each size in turn, and then all together, at odd lengths of over 4 MB."""
+    def large(self, each_size: bool = True) -> Iterator[SizedCase]:
+        """The case at odd lengths of over 4 MB: with `each_size` in turn, and then all together."""
         if self.as_usual is None or self._is_hungry:
             return
         itemsizes = [info.dtype.itemsize for info in self.as_usual.problem.operands if info.ndim]
         elements = _STREAMING_BYTES // (min(itemsizes, default=1) or 1) + _ODD_TAIL
-        builders = [functools.partial(self._stretched, name, max_others=3) for name in self._free]
-        found = 0
-        for build in builders:
-            candidate = build(elements)
-            if candidate and self._is_affordable(build(elements // _PROBE_FRACTION)):
-                found += 1
+        has_found_one = False
+        for name in self._free if each_size else ():
+            stretched = functools.partial(self._stretched, name, max_others=3)
+            if candidate := self._if_affordable(stretched, elements):
+                has_found_one = True
                 yield candidate
-        if len(self._free) > 1 or not found:
-            candidate = self.grown(elements)
-            if candidate and self._is_affordable(self.grown(elements // _PROBE_FRACTION)):
-                yield candidate
+        is_the_same_again = has_found_one and len(self._free) == 1
+        if not is_the_same_again and (candidate := self._if_affordable(self.grown, elements)):
+            yield candidate
 
     def grown(self, elements: int) -> SizedCase | None:
         """The case with odd lengths, about equal, that give its largest operand this many elements.
@@ -237,11 +235,15 @@ class CaseSizes:
             length = length // 2 | 1
         return None
 
-    def _is_affordable(self, probe: SizedCase | None) -> bool:
-        """Whether the reference is quick on a fraction of a large case. ukernel's own all are."""
-        if is_our_own(self._operator) or probe is None:  # or else the selector wants it large
-            return True
-        return probing.can_grow(self._operator, probe.case)
+    def _if_affordable(
+        self, build: Callable[[int], SizedCase | None], elements: int
+    ) -> SizedCase | None:
+        """`build(elements)`, if the reference is quick on a fraction of it, as ukernel's are."""
+        candidate = build(elements)
+        if candidate is None or is_our_own(self._operator):
+            return candidate
+        probe = build(elements // _PROBE_FRACTION)  # there is none if the selector wants it large
+        return candidate if probe is None or probing.can_grow(self._operator, probe.case) else None
 
     def _must_be_long(self, name: str) -> bool:
         """Whether the selector needs this size to be longer than the short lengths."""

@@ -81,7 +81,6 @@ class OperatorHarness:
         )
 
         def call_of(implementation: Implementation) -> Callable[[], object]:
-            oracle = _Oracle(operator, implementation, problem, trial, expected)
             for array in outputs:
                 _fill_with_numbers(array)
             with _blaming_the_implementation(trial):
@@ -89,7 +88,8 @@ class OperatorHarness:
                 call = functools.partial(run_of(implementation.name), out=out)
                 call()
             if implementation.name != REFERENCE:
-                oracle.compare(outputs)
+                with contextlib.suppress(NotApplicable):  # a result that is not finite is timed too
+                    _Oracle(operator, implementation, problem, trial, expected).compare(outputs)
             return call
 
         return call_of

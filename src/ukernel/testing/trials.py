@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -46,7 +46,8 @@ _Shapes = Sequence[tuple[int, ...]]
 class OperatorTrials:
     """Makes the trials for one implementation. Some may not match it, and are passed over.
 
-    The first case of each kind of dtypes is tried most thoroughly.
+    The first case of each kind of dtypes is tried most thoroughly. Kinds that differ only in the
+    later inputs' dtypes have the same loops, so the costliest trials of sizes go to one of them.
     """
 
     def __init__(
@@ -66,8 +67,9 @@ class OperatorTrials:
             kind = kind_of(problem, with_outputs=operator.elementwise)
             sizes = CaseSizes(operator, self._implementation, case)
             is_first = kind not in first_resized
+            has_new_loops = all(other[0] != kind[0] for other in first_resized)
 
-            yield from self._in_many_sizes(sizes, problem, is_first)
+            yield from self._in_many_sizes(sizes, problem, is_first, has_new_loops)
             if sizes.as_usual:
                 is_early = taken[kind] <= _CASES_IN_EVERY_LAYOUT // self._thinning
                 is_by_columns = axis_of(operator, case) == 0  # for which kernels have another loop
@@ -83,16 +85,19 @@ class OperatorTrials:
                 if sizes.usual:
                     first_resized.setdefault(kind, sizes)
         if self._thinning == 1:
-            yield from self._costly(list((first_taken | first_resized).values()))
+            yield from self._costly(first_taken | first_resized)
 
-    def _costly(self, one_of_each_kind: Sequence[CaseSizes]) -> Iterator[Trial]:
-        for sizes in one_of_each_kind:
+    def _costly(self, by_kind: Mapping[Kind, CaseSizes]) -> Iterator[Trial]:
+        for sizes in by_kind.values():
             if shared := sizes.grown(LONG_RUN) or sizes.as_usual:
                 yield replace(self._filled(shared), beside=self._filled(shared).inputs, threads=1)
             yield from self._long_runs_at_the_limits(sizes)
         # These come last, since a slow reference is spared them, and that renumbers what follows.
-        for sizes in one_of_each_kind:
-            for large in sizes.large():
+        first_dtypes = set()
+        for (first_dtype, *_), sizes in by_kind.items():
+            has_new_loops = first_dtype not in first_dtypes
+            first_dtypes.add(first_dtype)
+            for large in sizes.large(each_size=has_new_loops or self._operator.elementwise):
                 trial = replace(self._filled(large), threads=1)  # so that it is not cut into parts
                 yield trial if self._operator.elementwise else _with_a_marked_tail(trial, large)
 
@@ -100,7 +105,9 @@ class OperatorTrials:
         inputs = inputs_for(sized.case, sized.problem, self._random)
         return replace(_trial(sized.problem, inputs), about=sized.about)
 
-    def _in_many_sizes(self, sizes: CaseSizes, problem: Problem, is_first: bool) -> Iterator[Trial]:
+    def _in_many_sizes(
+        self, sizes: CaseSizes, problem: Problem, is_first: bool, has_new_loops: bool
+    ) -> Iterator[Trial]:
         operator, implementation = self._operator, self._implementation
         if is_first:
             effort = Effort.EVERY_LENGTH
@@ -115,7 +122,7 @@ class OperatorTrials:
         )
         for sized in itertools.chain(
             sizes.one_at_a_time(effort, self._thinning),
-            sizes.all_together(self._thinning) if is_first else (),
+            sizes.all_together(self._thinning) if has_new_loops else (),
             sizes.corners() if is_first or self._thinning == 1 else (),
         ):
             yield replace(self._filled(sized), any_size=any_size)

@@ -14,7 +14,7 @@ from ukernel.registry.cases import Case
 from ukernel.registry.implementations import Implementation
 from ukernel.registry.policy import current_policy, under
 from ukernel.registry.profile.measurements import Timing
-from ukernel.testing.harness import Fault, NotApplicable
+from ukernel.testing.harness import Fault, TrialDeclined
 from ukernel.testing.lookup import harness_for
 from ukernel.testing.samples import AnyOperator
 
@@ -25,20 +25,16 @@ _MIN_SECONDS_PER_CALL = 1e-8
 
 
 class Race(NamedTuple):
-    """What became of each implementation, by name.
-
-    It was timed if it gave the right result, and has a fault if it gave a wrong one. It is
-    `untimed`, for a reason, if there was nothing to compare, as when it returned `NotImplemented`.
-    """
+    """By name: the times of those that were right, the faults of the wrong, and who declined."""
 
     timings: dict[str, Timing]
     faults: dict[str, str]
-    untimed: dict[str, str]
+    declined: set[str]
 
 
 def race(operator: AnyOperator, case: Case, implementations: Iterable[Implementation]) -> Race:
     """On a case of known sizes, time the implementations that agree with the reference."""
-    calls, faults, untimed = {}, {}, {}
+    calls, faults, declined = {}, {}, set()
     with (
         under(current_policy().with_reference()),
         warnings.catch_warnings(action="ignore"),
@@ -50,9 +46,9 @@ def race(operator: AnyOperator, case: Case, implementations: Iterable[Implementa
                 calls[implementation.name] = call_of(implementation)
             except Fault as fault:
                 faults[implementation.name] = str(fault)
-            except NotApplicable as reason:
-                untimed[implementation.name] = str(reason)
-        return Race(timed(calls), faults, untimed)
+            except TrialDeclined:
+                declined.add(implementation.name)
+        return Race(timed(calls), faults, declined)
 
 
 def timed(calls: Mapping[str, Callable[[], object]]) -> dict[str, Timing]:
