@@ -76,6 +76,7 @@ def slow(*values):
         ("nnn", "n", "float32", 3),
         ("n1n", "nn1", "int16", 3),
         slow("nn", "n1", "float32", 3),
+        slow("nnn", "n1n", "int8", 1),
         slow("nnnn", "nnnn", "int8", 3),
         slow("nnnn", "n1n1", "float64", 1),
         slow("nnnn", "n11", "float32", 1),

@@ -150,6 +150,7 @@ class _ElementwisePlan:
         *outer, row = axes
         if len(outer) > 1 and maybe(outer[-1].length == 1):
             outer = _with_a_long_axis_last(outer)
+            outer[-1], row = coalesced([outer[-1], row])
         block = [None, None] if outer else [None]
         launch, axes = self._launch, [*outer, row]
         # The branch spares a short run the arithmetic of chunks.
