@@ -37,8 +37,10 @@ def plan_across(work: Work) -> None:
     even_width = ceil_div(work.rows, ceil_div(work.rows, width))
     lanes = _lanes(work)
     width = round_up(even_width, max(_STRIP_ALIGNMENT, lanes))
-    for operands in work.tiles(width, shares_strips):
-        _Strip(work, operands, width, lanes, shares_blocks).plan()
+    # On rows with no whole group, a light body would spend most of its time on the general steps.
+    for _ in planner.cases(passes.is_light and work.length < GROUP * LANES):
+        for operands in work.tiles(width, shares_strips):
+            _Strip(work, operands, width, lanes, shares_blocks).plan()
 
 
 def can_read_as_one_run(work: Work, number: int) -> bool:
@@ -118,8 +120,8 @@ class _Strip:
 
     def _reduce(self, number: int) -> None:
         planner, work = self._planner, self._work
-        is_one_block = surely(work.blocks <= 1)
         has_groups = maybe(work.length >= GROUP * LANES)
+        is_one_block = not has_groups or surely(work.blocks <= 1)
         # With open strides, `configure` has much else to compile.
         is_unrolled = work.passes.is_light or not is_open(work.lead.strides[-1])
         is_one_run: Bool = is_unrolled and has_groups and can_read_as_one_run(work, number)

@@ -264,7 +264,7 @@ class _Row:
             return span.filled(self._trace(number, block, first, span).operands[k], False)
 
         # The loop stops at the first vector with a hit, or else at the last, which may be partial.
-        lanes = min(self._target.width, _MAX_MASK_LANES)
+        lanes = min(self._target.width, _MAX_MASK_LANES, 1 << (self._max_length - 1).bit_length())
         if lanes < self._max_length:
             stop = Variable((count - 1) & -lanes)
             with as_long_as(lambda: done.value < stop.value):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ukernel.codegen.spans import QUICK_STEPS
-from ukernel.core.sizes import Bool, Int, least, maybe, most, surely
+from ukernel.core.sizes import Bool, Int, is_open, least, maybe, most, surely
 from ukernel.core.strided import Strided
 from ukernel.planning.partition import ceil_div
 from ukernel.planning.tiling import closest_axis
@@ -111,7 +111,6 @@ def _whole_rows(work: Work, packed: Sequence[int], prefetches: bool, is_speciali
         for k in packed:
             unpacks = k >= input_count
             packers[k] = RowPacker(planner, work.operands[k], height, None, unpacks)
-    is_within_a_group = work.length < GROUP * LANES
     for tile in work.tiles(height, work.is_worth_sharing):
         operands = list(tile)
         for k, packer in packers.items():
@@ -119,8 +118,7 @@ def _whole_rows(work: Work, packed: Sequence[int], prefetches: bool, is_speciali
             if k < input_count:
                 packer.copy(tile[k], operands[k])
         given = _as_given_to_routines(operands)
-        for is_brief in planner.cases(is_within_a_group if is_specialized else False):
-            max_length = BLOCK if is_specialized and surely(work.blocks <= 1) else None
+        for max_length in planner.first_of(_max_lengths(work)) if is_specialized else [None]:
             along.whole_rows(
                 planner,
                 operands=given,
@@ -129,12 +127,21 @@ def _whole_rows(work: Work, packed: Sequence[int], prefetches: bool, is_speciali
                 length=work.length,
                 line=work.line,
                 passes=work.passes,
-                max_length=GROUP * LANES - 1 if is_brief else max_length,
+                max_length=max_length,
                 prefetches=prefetches,
             )
         for k, packer in packers.items():
             if k >= input_count:
                 packer.copy(tile[k], operands[k])
+
+
+def _max_lengths(work: Work) -> Iterator[tuple[int | None, Bool]]:
+    """List the bounds on a row's length that have code of their own, each with its condition."""
+    searches = any(isinstance(each, Search) for each in work.passes.reductions)
+    if searches and is_open(work.length):  # a known length this short would have been unrolled
+        yield LANES, work.length <= LANES
+    yield GROUP * LANES - 1, work.length < GROUP * LANES
+    yield (BLOCK if surely(work.blocks <= 1) else None), True
 
 
 class _Parts:

@@ -4,7 +4,7 @@ For a known length, a row's elements stay in registers. For an open one, they ar
 buffer, and one routine serves every length and layout.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ukernel.codegen.control import Variable
@@ -13,7 +13,7 @@ from ukernel.codegen.operations import at_most
 from ukernel.codegen.spans import Span
 from ukernel.codegen.values import Vec
 from ukernel.codegen.views import View
-from ukernel.core.dtypes import name_of
+from ukernel.core.dtypes import FLOATS, name_of
 from ukernel.core.sizes import most, surely
 from ukernel.core.strided import Strided
 from ukernel.vector.routines import routine
@@ -208,7 +208,6 @@ def _rows_of_any_length(
     """
     body = passes.body
     inputs, outputs = operands[: len(body.inputs)], operands[len(body.inputs) :]
-    terms = [x.reshaped(LANES, lanes) for x in terms]
 
     def trace(reader: Reader, number: int, i: Vec, span: Span) -> Trace:
         values = {k: x[i if body.inputs[k].is_row else 0, span] for k, x in enumerate(inputs)}
@@ -221,13 +220,15 @@ def _rows_of_any_length(
         per_row = {k: x[0, span] for k, x in enumerate(inputs) if not body.inputs[k].is_row}
         for number, reducing in enumerate(passes.reducing):
             with reader.running_pass(number, per_row, lanes) as results:
+                totals = {
+                    k: _FewTerms(passes.reductions[k], terms[k], lanes) for k in reducing.finds
+                }
                 for i in loop(length):
                     traced = trace(reader, number, i, span)
-                    for k in reducing.finds:
-                        terms[k][i, Span(0, lanes)] = traced.term(k)
-                reductions = {k: passes.reductions[k] for k in reducing.finds}
-                for k, total in _by_halves(reductions, terms, length, lanes).items():
-                    results[k] = reductions[k].finished(total, length)
+                    for k, total in totals.items():
+                        total.add(i, traced.term(k))
+                for k, total in totals.items():
+                    results[k] = passes.reductions[k].finished(total.value(length), length)
         if passes.writes_rows:
             for i in loop(length):
                 traced = trace(reader, len(passes.reducing), i, span)
@@ -238,18 +239,30 @@ def _rows_of_any_length(
             outputs[k][0, span] = value
 
 
-def _by_halves(
-    reductions: Mapping[int, Reduction], terms: Sequence[View], length: Vec, lanes: int
-) -> dict[int, Vec]:
-    """Do what `Reduction.of_few` does, for terms in memory whose number is known at run time."""
-    span, half = Span(0, lanes), Variable(constant(LANES // 2, "int64"))
-    with as_long_as(lambda: half.value > 0):
-        for j in loop(at_most(length - half.value, half.value)):
-            for k, reduction in reductions.items():
-                low, high = terms[k][j, span], terms[k][j + half.value, span]
-                terms[k][j, span] = reduction.combine(low, high)
-        half.value //= 2
-    return {
-        k: reduction.combine(reduction.identity_value(lanes), terms[k][0, span])
-        for k, reduction in reductions.items()
-    }
+class _FewTerms:
+    """Does what `Reduction.of_few` does, for a number of terms that is known only at run time.
+
+    Floats wait in scratch memory, to be combined by halves. Integers are exact in any order.
+    """
+
+    def __init__(self, reduction: Reduction, scratch: View, lanes: int) -> None:
+        self._reduction, self._span = reduction, Span(0, lanes)
+        self._terms = scratch.reshaped(LANES, lanes) if reduction.working in FLOATS else None
+        self._total = Variable(reduction.identity_value(lanes))
+
+    def add(self, i: Vec, term: Vec) -> None:
+        if self._terms is None:
+            self._total.value = self._reduction.combine(self._total.value, term)
+        else:
+            self._terms[i, self._span] = term
+
+    def value(self, length: Vec) -> Vec:
+        terms, span, combine = self._terms, self._span, self._reduction.combine
+        if terms is None:
+            return self._total.value
+        half = Variable(constant(LANES // 2, "int64"))
+        with as_long_as(lambda: half.value > 0):
+            for j in loop(at_most(length - half.value, half.value)):
+                terms[j, span] = combine(terms[j, span], terms[j + half.value, span])
+            half.value //= 2
+        return combine(self._total.value, terms[0, span])

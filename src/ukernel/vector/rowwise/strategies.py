@@ -51,6 +51,8 @@ _MAX_UNROLLED_FOR_OPEN_LENGTH = 1000
 _MAX_UNROLLED = 4000
 # Points and pixels have up to this many elements. Such rows are always unrolled.
 _MAX_POINT_LENGTH = 4
+# On longer rows than this, a light body loses less than a factor of three by not being unrolled.
+_MAX_LIGHT_LENGTH = 11
 # With this many rows, even code that is slow to compile is worth having for their length.
 _MANY_ROWS = 8192
 
@@ -129,8 +131,7 @@ def _for_open_short_lengths(work: Work) -> Iterator[tuple[_Strategy, Bool]]:
     lead, passes = work.lead, work.passes
     is_side_by_side = surely(row_stride(lead) == lead.itemsize)
     if passes.is_light and (is_dense(lead) or is_side_by_side):
-        # The other strategies do well enough once a row fills half of the order's lanes.
-        yield from _unrolled_up_to(LANES // 2, work)
+        yield from _unrolled_up_to(_MAX_LIGHT_LENGTH, work)
         return
     if is_dense(lead):
         max_length = _MAX_UNROLLED_FOR_OPEN_LENGTH // max(passes.instructions, 1)
