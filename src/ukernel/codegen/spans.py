@@ -95,7 +95,8 @@ def _load_tail(at: Pointer, stride: Index, span: Span, count: Vec, zeros: Vec) -
         loaded.value = span.filled(at.load(dtype, lanes), zeros)
     with when(~is_safe & (count > 0)):
         scratch.store(zeros)
-        _copy(at, stride, scratch, size, dtype, count, max_count=lanes)
+        for index in counting(count):
+            (scratch + index * size).store((at + index * stride).load(dtype))
         loaded.value = scratch.load(dtype, lanes)
     return loaded.value
 
@@ -116,7 +117,7 @@ def store(at: Pointer, stride: Index, x: Vec, span: Span) -> None:
     else:
         scratch = stack(fn, lanes * size)
         scratch.store(x)
-        _copy(scratch, size, at, stride, x.dtype, word(fn, span.count), max_count=lanes)
+        _copy_out(scratch, at, stride, x.dtype, word(fn, span.count), max_count=lanes)
 
 
 def is_known(value: Index, number: int) -> bool:
@@ -170,20 +171,14 @@ def _gather(at: Pointer, stride: Index, result: Vec, last: Vec | None = None) ->
     return result
 
 
-def _copy(
-    source: Pointer,
-    source_stride: Index,
-    sink: Pointer,
-    sink_stride: Index,
-    dtype: str,
-    count: Vec,
-    max_count: int,
+def _copy_out(
+    source: Pointer, sink: Pointer, stride: Index, dtype: str, count: Vec, max_count: int
 ) -> None:
-    """Copy `count` elements. Contiguous ones go in pieces, one for each bit that is set in it."""
+    """Copy `count` elements. To a contiguous sink they go in pieces, one for each bit of that."""
     size = bits(dtype) // 8
-    if not (is_known(source_stride, size) and is_known(sink_stride, size)):
+    if not is_known(stride, size):
         for index in counting(count):
-            (sink + index * sink_stride).store((source + index * source_stride).load(dtype))
+            (sink + index * stride).store((source + index * size).load(dtype))
         return
     for bit in range(max_count.bit_length()):
         piece = 1 << bit

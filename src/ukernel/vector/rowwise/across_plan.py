@@ -56,6 +56,11 @@ def can_read_as_one_run(work: Work, number: int) -> bool:
     )
 
 
+def is_plain_reduction(work: Work) -> bool:
+    """Whether the body is a sum, a maximum or the like, for which reading one run matters most."""
+    return work.passes.is_light and work.passes.only_reduces
+
+
 def with_rows_last(x: Strided) -> Strided:
     """Give (rows, core axes...) as (length, rows). The elements of a split row need `offsets`."""
     if x.core > 1:
@@ -122,9 +127,11 @@ class _Strip:
         planner, work = self._planner, self._work
         has_groups = maybe(work.length >= GROUP * LANES)
         is_one_block = not has_groups or surely(work.blocks <= 1)
-        # With open strides, `configure` has much else to compile.
-        is_unrolled = work.passes.is_light or not is_open(work.lead.strides[-1])
-        is_one_run: Bool = is_unrolled and has_groups and can_read_as_one_run(work, number)
+        is_unrolled = True
+        is_one_run: Bool = has_groups and can_read_as_one_run(work, number)
+        if is_open(work.lead.strides[-1]):  # `configure` has much else to compile
+            is_unrolled = work.passes.is_light
+            is_one_run = is_one_run and is_plain_reduction(work)
         if is_one_run:
             is_one_run = work.rows <= self._width
         padded_rows = round_up(least(self._width, work.rows), LANES)

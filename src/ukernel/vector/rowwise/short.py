@@ -4,14 +4,15 @@ For a known length, a row's elements stay in registers. For an open one, they ar
 buffer, and one routine serves every length and layout.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ukernel.codegen.control import Variable
+from ukernel.codegen.control import Variable, when
 from ukernel.codegen.lanes import join
+from ukernel.codegen.memory import choose, word
 from ukernel.codegen.operations import at_most
-from ukernel.codegen.spans import Span
-from ukernel.codegen.values import Vec
+from ukernel.codegen.spans import Span, is_known
+from ukernel.codegen.values import Vec, where
 from ukernel.codegen.views import View
 from ukernel.core.dtypes import FLOATS, name_of
 from ukernel.core.sizes import most, surely
@@ -21,7 +22,7 @@ from ukernel.vector.rowwise.across import element_of_rows
 from ukernel.vector.rowwise.across_plan import list_offsets, with_rows_last
 from ukernel.vector.rowwise.along import PREFETCH_DISTANCE, with_steps
 from ukernel.vector.rowwise.order import LANES, Reduction
-from ukernel.vector.rowwise.passes import Passes, Reader
+from ukernel.vector.rowwise.passes import Body, Passes, Reader
 from ukernel.vector.rowwise.reductions import Trace
 from ukernel.vector.rowwise.work import Work, has_contiguous_rows, quick_steps, row_stride
 from ukernel.vector.statements import as_long_as, constant, loop, over
@@ -35,8 +36,13 @@ def is_dense(x: Strided) -> bool:
     return has_contiguous_rows(x) and surely(row_stride(x) == x.shape[-1] * x.itemsize)
 
 
-def plan_short_length(work: Work, length: int) -> None:
-    """Plan rows of this length, with code that is unrolled for it."""
+def plan_short_length(work: Work, length: int, pads_the_tail: bool = False) -> None:
+    """Plan rows of this length, with code that is unrolled for it.
+
+    If it `pads_the_tail`, the rows after the last whole vector are copied to scratch memory, where
+    the same code runs on them. That is a little slower than masks, but compiles far sooner.
+    """
+    planner, lanes = work.planner, work.planner.target.lanes("float32")
     offsets = list_offsets(work, work.operands, 0, length)
     for tile in work.tiles(None, work.is_worth_sharing):
         rows = tile[0].shape[0]
@@ -46,17 +52,21 @@ def plan_short_length(work: Work, length: int) -> None:
             else with_rows_last(x)
             for x in tile
         )
+        scratch = None
+        if pads_the_tail:
+            scratch = tuple(planner.workspace(name_of(x.dtype), length * lanes) for x in tile)
         _rows_of_one_length(
-            work.planner,
+            planner,
             operands=operands,
-            steps=quick_steps(operands),
+            steps=(None,) * len(tile) if pads_the_tail else quick_steps(operands),
             offsets=offsets,
+            scratch=scratch,
             data=work.data,
             rows=rows,
             passes=work.passes,
             length=length,
             prefetches=work.prefetches,
-            lanes=work.planner.target.lanes("float32"),
+            lanes=lanes,
         )
 
 
@@ -113,6 +123,7 @@ def plan_any_short_length(work: Work) -> None:
 def _rows_of_one_length(
     operands: Sequence[View],
     offsets: Sequence[View | None],
+    scratch: Sequence[View] | None,
     data: View,
     rows: Vec,
     *,
@@ -128,8 +139,14 @@ def _rows_of_one_length(
     """
     body, operands = passes.body, with_steps(operands, steps)
     count = len(body.inputs)
-    inputs, outputs = operands[:count], operands[count:]
-    for span in over(rows, lanes):
+    if scratch is None:
+        spans: Iterator[tuple[Sequence[View], Span]] = (
+            (operands, span) for span in over(rows, lanes)
+        )
+    else:
+        spans = _with_a_padded_tail(body, operands, scratch, rows, length, lanes)
+    for views, span in spans:
+        inputs, outputs = views[:count], views[count:]
         reader = Reader(passes, data.start, constant(length, "int64"))
         per_row = {k: x[span] for k, x in enumerate(inputs) if not body.inputs[k].is_row}
         columns = {
@@ -151,6 +168,59 @@ def _rows_of_one_length(
                 _store_columns(out, offsets[count + k], span, [each.outputs[k] for each in traces])
         for k, value in reader.per_row(per_row).items():
             outputs[k][span] = value
+
+
+def _with_a_padded_tail(
+    body: Body,
+    operands: Sequence[View],
+    scratch: Sequence[View],
+    rows: Vec,
+    length: int,
+    lanes: int,
+) -> Iterator[tuple[Sequence[View], Span]]:
+    """Loop over the whole vectors of rows, and then once over a padded copy of the other rows."""
+    rest = rows % lanes
+    whole = rows - rest
+    copies, tails = {}, {}
+    for k, (x, operand) in enumerate(zip(operands, (*body.inputs, *body.outputs), strict=True)):
+        if not is_known(x.strides[-1], 0):  # what all rows share needs no padding
+            width = length if operand.is_row and x.ndim == 1 else 1  # a dense row lies along it
+            lines = (length,) if x.ndim == 2 else ()
+            copies[k] = scratch[k].reshaped(*lines, width * lanes)
+            tails[k] = x[:, whole:rows] if lines else x[whole * width : rows * width]
+
+    for phase in loop(where(rest > 0, constant(2, "int64"), 1)):
+        is_tail = phase == 1
+        with when(is_tail):
+            for k in (k for k in copies if k < len(body.inputs)):
+                _copy_padding(tails[k], copies[k])
+        views = [
+            _select(is_tail, copies[k], x) if k in copies else x for k, x in enumerate(operands)
+        ]
+        for first in loop(0, where(is_tail, lanes, whole), lanes):
+            yield views, Span(first, lanes)
+        with when(is_tail):
+            for k in (k for k in copies if k >= len(body.inputs)):
+                _copy_padding(copies[k], tails[k])
+
+
+def _copy_padding(source: View, sink: View) -> None:
+    """Fill the sink element by element. Where its last axis is longer, the source's end repeats."""
+    if sink.ndim == 2:
+        for i in loop(sink.shape[0]):
+            _copy_padding(source[i], sink[i])
+        return
+    for i in loop(sink.shape[0]):
+        sink[i] = source[at_most(i, source.shape[0] - 1)]
+
+
+def _select(condition: Vec, a: View, b: View) -> View:
+    """Return view a if a scalar condition holds, and otherwise b. Equal strides stay constants."""
+    strides = tuple(
+        x if isinstance(x, int) and is_known(y, x) else where(condition, word(condition.fn, x), y)
+        for x, y in zip(a.strides, b.strides, strict=True)
+    )
+    return replace(b, start=choose(condition, a.start, b.start), strides=strides)
 
 
 def _traces(reader: Reader, elements: Sequence[dict[int, Vec]]) -> list[Trace]:

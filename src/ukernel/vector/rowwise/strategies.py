@@ -19,7 +19,7 @@ from ukernel.core.sizes import Bool, Int, is_open, maybe, select, surely
 from ukernel.core.strided import Axis, Strided, merged_axes
 from ukernel.planning.partition import coalesced, length_of
 from ukernel.vector.planner import Planner
-from ukernel.vector.rowwise.across_plan import can_read_as_one_run, plan_across
+from ukernel.vector.rowwise.across_plan import can_read_as_one_run, is_plain_reduction, plan_across
 from ukernel.vector.rowwise.along_plan import (
     has_mixed_layouts,
     needs_packing,
@@ -43,16 +43,16 @@ _Strategy: TypeAlias = Callable[[Work], None]
 
 # So many places in memory can be read at once without evicting each other from the cache.
 _MAX_STREAMS = 24
-# Limits on the instructions of a short row, whose code is unrolled. The first compile in about
-# 50 ms. An open length has code for several lengths, which share the second. Beyond the third, the
-# code outgrows the instruction cache.
+# Limits on the instructions of a short row, whose code is unrolled. So many compile in about 50 ms,
+# and beyond the second limit the code outgrows the instruction cache.
 _QUICKLY_COMPILED = 256
-_MAX_UNROLLED_FOR_OPEN_LENGTH = 1000
 _MAX_UNROLLED = 4000
-# Points and pixels have up to this many elements. Such rows are always unrolled.
+# Points and pixels have up to this many elements. Other strategies would be far slower on them.
 _MAX_POINT_LENGTH = 4
-# On longer rows than this, a light body loses less than a factor of three by not being unrolled.
-_MAX_LIGHT_LENGTH = 11
+# Up to these lengths, a light body is over three times as fast if it is unrolled: on dense rows,
+# and on rows that lie side by side.
+_MAX_LIGHT_DENSE_LENGTH = 11
+_MAX_LIGHT_SIDE_BY_SIDE_LENGTH = 8
 # With this many rows, even code that is slow to compile is worth having for their length.
 _MANY_ROWS = 8192
 
@@ -119,29 +119,33 @@ def _strategies(work: Work) -> Iterator[tuple[_Strategy, Bool]]:
     else:
         if work.lead.core == 1:  # in this branch, a single column is known to be contiguous
             yield plan_along_any_stride, work.rows == 1
-        is_plain_sum = work.passes.is_light and work.passes.only_reduces
-        if not (is_plain_sum and can_read_as_one_run(work, 0)):
+        if not (is_plain_reduction(work) and can_read_as_one_run(work, 0)):
             yield plan_along_any_stride, work.rows < LANES  # which would leave lanes idle
         yield plan_across, True
 
 
 def _for_open_short_lengths(work: Work) -> Iterator[tuple[_Strategy, Bool]]:
+    """Unroll as many lengths as compile quickly. One routine takes the rest, where it gains."""
     if surely(work.rows < LANES):
         return
     lead, passes = work.lead, work.passes
-    is_side_by_side = surely(row_stride(lead) == lead.itemsize)
-    if passes.is_light and (is_dense(lead) or is_side_by_side):
-        yield from _unrolled_up_to(_MAX_LIGHT_LENGTH, work)
-        return
-    if is_dense(lead):
-        max_length = _MAX_UNROLLED_FOR_OPEN_LENGTH // max(passes.instructions, 1)
-        yield from _unrolled_up_to(min(max_length, _MAX_POINT_LENGTH), work)
-    yield plan_any_short_length, (work.length > 0) & (work.length <= LANES)
-
-
-def _unrolled_up_to(max_length: int, work: Work) -> Iterator[tuple[_Strategy, Bool]]:
+    needs_any_length = True
+    if any(x.core > 1 for x in work.operands):
+        max_length = 0
+    elif not passes.is_light:
+        max_length = min(_QUICKLY_COMPILED // passes.instructions, _MAX_POINT_LENGTH)
+        max_length = max_length if is_dense(lead) else 0
+    elif is_dense(lead):
+        max_length, needs_any_length = _MAX_LIGHT_DENSE_LENGTH, False
+    elif surely(row_stride(lead) == lead.itemsize):
+        max_length, needs_any_length = _MAX_LIGHT_SIDE_BY_SIDE_LENGTH, False
+    else:
+        max_length = _MAX_POINT_LENGTH
     for length in range(1, max_length + 1):
-        yield functools.partial(plan_short_length, length=length), work.length == length
+        strategy = functools.partial(plan_short_length, length=length, pads_the_tail=True)
+        yield strategy, work.length == length
+    if needs_any_length:
+        yield plan_any_short_length, (work.length > 0) & (work.length <= LANES)
 
 
 def _has_code_for_its_length(work: Work) -> bool:
