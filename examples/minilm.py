@@ -23,12 +23,32 @@ def layer_norm(weight, bias, config):
     return uk.layer_norm.configure(rows, weight=weight, bias=bias, eps=config["layer_norm_eps"]).run
 
 
+class Attention:
+    """The kernels that all layers share. Each takes any number of sentences, of any length."""
+
+    def __init__(self, heads, head_size):
+        def floats(*shape):
+            return uk.TensorInfo(shape, "float32")
+
+        by_head, scores = floats(None, heads, None, head_size), floats(None, heads, None, None)
+        self.compare = uk.matmul.configure(by_head, floats(None, heads, head_size, None)).run
+        self.hide = uk.add.configure(scores, floats(None, 1, 1, None)).run
+        self.softmax = uk.softmax.configure(scores).run
+        self.gather = uk.matmul.configure(scores, by_head).run
+
+    def __call__(self, query, key, value, hidden, out):
+        scores = self.compare(query, key.swapaxes(2, 3))
+        if hidden is not None:
+            self.hide(scores, hidden, out=scores)
+        self.gather(self.softmax(scores, out=scores), value, out=out)
+
+
 class Layer:
-    def __init__(self, config, state, prefix, int8):
+    def __init__(self, config, state, prefix, int8, attention):
         def arrays(name):
             return state[f"{prefix}.{name}.weight"], state[f"{prefix}.{name}.bias"]
 
-        self.heads = config["num_attention_heads"]
+        self.attention, self.heads = attention, config["num_attention_heads"]
         self.head_size = config["hidden_size"] // self.heads
         query, key, value = (arrays(f"attention.self.{name}") for name in ("query", "key", "value"))
         query = [array / np.sqrt(np.float32(self.head_size)) for array in query]
@@ -44,12 +64,9 @@ class Layer:
         """Heads are views, which `matmul` reads and writes where they lie."""
         projected = self.project(x).reshape(-1, length, 3, self.heads, self.head_size)
         query, key, value = projected.transpose(2, 0, 3, 1, 4)
-        scores = uk.matmul(query, key.swapaxes(2, 3))
-        if hidden is not None:
-            uk.add(scores, hidden, out=scores)
         attended = np.empty_like(x)
         by_head = attended.reshape(-1, length, self.heads, self.head_size).swapaxes(1, 2)
-        uk.matmul(uk.softmax(scores, out=scores), value, out=by_head)
+        self.attention(query, key, value, hidden, out=by_head)
         return self.mix(attended)
 
     def __call__(self, x, length, hidden):
@@ -66,8 +83,11 @@ class MiniLM:
         self.positions = uk.add(state["embeddings.position_embeddings.weight"], first_segment)
         weight, bias = state["embeddings.LayerNorm.weight"], state["embeddings.LayerNorm.bias"]
         self.norm = layer_norm(weight, bias, config)
+        size, heads = config["hidden_size"], config["num_attention_heads"]
+        self.pool = uk.sum.configure(uk.TensorInfo((None, None, size), "float32"), axis=1).run
+        attention = Attention(heads, size // heads)
         self.layers = [
-            Layer(config, state, f"encoder.layer.{number}", int8)
+            Layer(config, state, f"encoder.layer.{number}", int8, attention)
             for number in range(config["num_hidden_layers"])
         ]
 
@@ -93,5 +113,5 @@ class MiniLM:
         x = x.reshape(batch, length, -1)
         if mask is not None:
             x[mask == 0] = 0
-        pooled = uk.sum(x, axis=1)  # the mean, but for a factor that the next line takes out
+        pooled = self.pool(x)  # the mean, but for a factor that the next line takes out
         return uk.divide(pooled, uk.sqrt(uk.vecdot(pooled, pooled))[:, None])

@@ -28,6 +28,15 @@ class Steps:
         self.rotate = rotate.configure(halves, halves, halves, halves).run
         self.swiglu = swiglu.configure(rows, rows).run
 
+        def by_group(rows, columns):
+            return uk.TensorInfo((config["num_key_value_heads"], rows, columns), "float32")
+
+        size, scores = config["hidden_size"] // config["num_attention_heads"], by_group(None, None)
+        self.compare = uk.matmul.configure(by_group(None, size), by_group(size, None)).run
+        self.hide = uk.add.configure(uk.TensorInfo([None] * 3, "float32"), rows).run
+        self.softmax = uk.softmax.configure(scores).run
+        self.gather = uk.matmul.configure(scores, by_group(None, size)).run
+
 
 def quantized(weights, bits):
     """The codes and scales of a GGUF file's Q8_0 or Q4_0 blocks."""
@@ -89,11 +98,11 @@ class Layer:
         self.values[:, start:stop] = projected[:, -groups:].swapaxes(0, 1)
 
         queries = rotated[:, : self.heads].swapaxes(0, 1).reshape(groups, -1, size)
-        scores = uk.matmul(queries, self.keys[:, :, :stop])
+        scores = self.steps.compare(queries, self.keys[:, :, :stop])
         if mask is not None:
-            newest = scores.reshape(self.heads, count, stop)[..., start:]
-            uk.add(newest, mask, out=newest)
-        attended = uk.matmul(uk.softmax(scores, out=scores), self.values[:, :stop])
+            by_head = scores.reshape(self.heads, count, stop)
+            self.steps.hide(by_head, mask, out=by_head)
+        attended = self.steps.gather(self.steps.softmax(scores, out=scores), self.values[:, :stop])
         return self.mix(attended.reshape(self.heads, count, size).swapaxes(0, 1).reshape(count, -1))
 
     def __call__(self, x, *position):
@@ -128,7 +137,7 @@ class SmolLM:
     def read(self, tokens, start):
         stop, mask = start + len(tokens), None
         if len(tokens) > 1:  # no token may see a later one
-            mask = np.triu(np.full((len(tokens),) * 2, -np.inf, np.float32), 1)
+            mask = np.triu(np.full((len(tokens), stop), -np.inf, np.float32), start + 1)
         position = start, self.cos[start:stop], self.sin[start:stop], mask
         x = uk.cast(self.words[tokens], "float32")
         for layer in self.layers:

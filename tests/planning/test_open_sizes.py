@@ -251,6 +251,6 @@ def test_a_plan_can_ask_for_the_actual_sizes_of_a_layout_that_was_not_described(
 
     kernel, notes = configured(plan)
     for rows, columns in (3, 5), (2, 5), (2, 6), (9, 5):
-        kernel.run(np.empty((columns, rows), np.uint8).T)
+        kernel.run(np.empty((rows, 99), np.uint8)[:, :columns])
         assert notes[-2:] == [[rows < 4, columns], [0]]
     assert run(kernel, notes, 3, 5) == [[0, 0], [0]]

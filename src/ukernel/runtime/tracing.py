@@ -83,11 +83,13 @@ class CallTracer:
     def record(self, call: Examples, scope: Scope | None = None) -> list[Record]:
         """Records of a valid call that needs no copy. There are none if it needs Python's help.
 
-        An open kernel's plan is traced on open sizes if it can be. It then asks for the code that
-        `configure` built, and its tape serves the other sizes of this layout.
+        Where rows are contiguous, an open kernel's plan is traced on open sizes. It then asks for
+        the code that `configure` built, and its tape serves the other sizes of this layout. For
+        other layouts, general code can be many times slower than that for the actual sizes.
         """
         with self.site.tracing():
-            if scope is None and self.is_open and self.runner.is_a_plan:
+            is_general = scope is None and self.is_open and self.runner.is_a_plan
+            if is_general and all(map(self._has_contiguous_rows, (*call.inputs, *call.outputs))):
                 try:
                     return self._finish(self._trace(Tape(Ranges()), call, scope))
                 except Exception as error:  # a real fault is raised again below
@@ -189,6 +191,14 @@ class CallTracer:
             self.runner.record(recording, parts)
             tape.require_innermost(tape.body)
         return recording
+
+    def _has_contiguous_rows(self, example: Example) -> bool:
+        """Where the operands may be matrices, contiguous columns are as good."""
+        if not isinstance(example, np.ndarray) or example.flags.c_contiguous:
+            return True
+        has_matrices = self.cores is None or any(len(x) == 2 for x in self.cores.inputs)
+        last_strides = example.strides[-2:] if has_matrices else example.strides[-1:]
+        return example.itemsize in last_strides
 
     def _finish(self, recording: Recording) -> list[Record]:
         return recording.finish(
