@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from ukernel.codegen.alignment import CACHE_LINE, aligned
 from ukernel.core.dtypes import (
     BYTES,
     CODES,
@@ -35,8 +34,9 @@ from ukernel.ops.sliding import Slide, slides
 from ukernel.ops.unary import ACTIVATIONS, PER_TENSOR, Activation, rounded_parameters
 from ukernel.process.lock import imported
 
-# Most backends serve no fused function, and need not wait for that code to be imported.
+# A backend that needs neither the compiler nor fusion does not wait for them to be imported.
 _ON_USE = {
+    "ukernel.codegen.alignment": ["CACHE_LINE", "aligned"],
     "ukernel.fusion.lowering.plans": ["chain_formula", "chain_plan"],
     "ukernel.fusion.lowering.operators": ["Fused", "chain_table", "stepwise"],
     "ukernel.fusion.lowering.problem": [
@@ -48,6 +48,7 @@ _ON_USE = {
 }
 
 if TYPE_CHECKING:
+    from ukernel.codegen.alignment import CACHE_LINE, aligned
     from ukernel.fusion.lowering.operators import Fused, chain_table, stepwise
     from ukernel.fusion.lowering.plans import chain_formula, chain_plan
     from ukernel.fusion.lowering.problem import ELEMENTWISE, HAS_BODIES, ONE_BYTE_IN, WORTH_A_TABLE

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from helpers import python
 
 import ukernel
 import ukernel.toolkit
@@ -113,3 +114,21 @@ def test_the_manual_has_every_name_of_the_language(module):
 def test_one_module_imports_llvmlite():
     users = [p for p in PACKAGE.rglob("*.py") if any(m.startswith("llvmlite") for m in imports(p))]
     assert users == [PACKAGE / "codegen" / "jit.py"]
+
+
+def test_without_llvmlite_an_operator_in_python_imports_no_planner():
+    program = """
+        import sys
+
+        sys.modules["llvmlite"] = None
+        import numpy as np, ukernel as uk
+
+        twice = uk.operator("tests.twice", elementwise=True)(lambda x: x * 2)
+        x = np.ones(3, "float32")
+        with uk.use(backends=["portable", "reference"]):
+            print(twice(x).sum(), twice.configure(x).run(x).sum())
+        print(sorted({name.split(".")[1] for name in sys.modules if name.startswith("ukernel.")}))
+    """
+    results, imported = python(program).splitlines()
+    assert results == "6.0 6.0"
+    assert not {"replay", "planning", "vector", "ops", "fusion"} & set(ast.literal_eval(imported))
