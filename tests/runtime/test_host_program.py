@@ -81,6 +81,7 @@ def test_no_thread_of_ours_is_alive_across_a_fork():
     assert python(program, os.environ | {"OPENBLAS_NUM_THREADS": "1"}) == "{1} [] True"
 
 
+@pytest.mark.slow
 def test_first_calls_under_torch_compile():
     pytest.importorskip("torch")
     program = """
