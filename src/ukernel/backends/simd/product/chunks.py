@@ -6,7 +6,7 @@ other. So a thread's workspace does not grow with the operands.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ukernel import toolkit
@@ -34,7 +34,7 @@ from ukernel.vector import Bool, Int, Planner, Strided, least, maybe, most, sele
 MAX_COLUMNS = 3072
 
 _BLOCK_BYTES = 400_000  # of a chunk's left rows, which each panel reads again from the second cache
-_MAX_COPY_BYTES = 2_500_000  # which holds even where fewer rows are slower
+_MAX_COPY_BYTES = 2_500_000  # of the rows that one thread copies, even if fewer rows are slower
 _SLAB_BYTES = 16 << 10  # of one row; it is a whole number of runs
 _MIN_ROWS, _MAX_ROWS = 48, 240  # of a chunk, which reads all its weights once
 _ROWS_IF_UNPACKED = 3  # times as many, since each chunk then packs the weights again
@@ -173,13 +173,14 @@ class Chunks:
         elif self._layout == COLUMN_MAJOR:
             values = terms.of(chunk.columns.of(values, 1), 2)
         else:
-            values = chunk.panels.of(values, 1)
-            values = replace(values, address=values.at(2, terms.first * form.line).address)
+            skipped = terms.first * form.line  # only floats have slabs, and a line for each term
+            values = chunk.panels.of(values, 1).sliced(2, skipped, values.shape[2] - skipped)
         scales, zeros, offsets = (
             array and chunk.panels.of(chunk.batches.of(array, 0), 1)
             for array in (weights.scales, weights.zeros, weights.offsets)
         )
-        if block := product.scales_block:
+        block = product.scales_block
+        if block and self._slab:
             blocks = terms.first // block, _ceiling(terms.length, block)
             scales, zeros = (array and array.sliced(2, *blocks) for array in (scales, zeros))
         return weights._replace(
@@ -192,9 +193,9 @@ class Chunks:
         depth = product.depth if self._slab is None else least(product.depth, self._slab)
         row_bytes = (depth + 64) * toolkit.bits(form.arithmetic.left) // 8  # with its padding
         fitting = most(_BLOCK_BYTES // row_bytes, _MIN_ROWS)
-        chunk_rows = least(fitting, _MAX_ROWS) * (
-            1 if self._layout == PACKED else _ROWS_IF_UNPACKED
-        )
+        chunk_rows = least(fitting, _MAX_ROWS)
+        if self._layout != PACKED:
+            chunk_rows *= _ROWS_IF_UNPACKED
         # A chunk with few panels takes more rows, so that it is not all overhead.
         chunk_rows = most(chunk_rows, least(fitting, 4 * _MAX_ROWS // self._panels))
         if self._copies_left or product.copies_right or isinstance(product.left, Gathered):
