@@ -1,27 +1,19 @@
-"""The loop compiler's entry points. So far it refuses every loop and every function."""
+"""The loop compiler: a loop of a fused function, or a whole small function, as native code.
 
-from typing import Any
+It is an abstract interpreter of the syntax tree, on the same table of steps as the tracer.
 
-_REASON = "loops are not compiled"
+| Stage | Modules |
+|---|---|
+| Simpler syntax, and live variables | `syntax` |
+| Types, and how they meet | `values`, `joins` |
+| What comes from outside | `inputs` |
+| Numbers | `scalars`, `python_calls` |
+| Arrays | `arrays/` |
+| Expressions, statements and calls | `expressions`, `statements`, `calls` |
+| The passes, and linking | `compiler` |
+| Entry and exit | `sites`, `entry`, `emitter`, `runtime`, `resuming` |
+"""
 
+from ukernel.fusion.loops.sites import LoopSite, compiled_function, wake_loops
 
-class LoopSite:
-    """One loop of a function's source."""
-
-    is_refused, is_exact = True, True
-    reads: tuple[str, ...] = ()
-    writes: tuple[str, ...] = ()
-
-    def __init__(self, node: object, source: object) -> None:
-        pass
-
-    def __call__(self, *values: Any) -> tuple[Any, ...] | None:
-        return None
-
-    def explain(self) -> str:
-        return _REASON
-
-
-def compiled_function(*call: object) -> Any:
-    """The whole function as native code, or the reason why not."""
-    return _REASON
+__all__ = ["LoopSite", "compiled_function", "wake_loops"]

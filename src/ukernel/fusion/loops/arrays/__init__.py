@@ -1,0 +1,1 @@
+"""Array statements: views and stores, the table's steps, other functions, and their inner loops."""

@@ -1,0 +1,111 @@
+"""The passes over a piece of source, and linking what the last of them has written."""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ukernel.codegen.jit import Program
+from ukernel.codegen.targets import Target
+from ukernel.fusion.loops import runtime
+from ukernel.fusion.loops.emitter import (
+    Emitter,
+    Lessons,
+    ResumePoint,
+    StartAgain,
+    VariableKey,
+)
+from ukernel.fusion.loops.entry import entry_of
+from ukernel.fusion.loops.inputs import Reader
+from ukernel.fusion.loops.scalars import LIBM
+from ukernel.fusion.loops.values import (
+    Unsupported,
+)
+from ukernel.vector.tracing import writing
+
+_MAX_PASSES = 40
+# LLVM takes about a second for so many instructions.
+_MAX_INSTRUCTIONS = 16_000
+
+
+@dataclass(eq=False)
+class Variant:
+    """The code for one set of types and layouts, or else the `refusal` of them.
+
+    `enter(read(*arguments))` gives the slots' objects, or `None` if the inputs do not fit.
+    """
+
+    read: Reader
+    enter: Callable[[object], Any] | None = None
+    refusal: Unsupported | None = None
+    exits: Sequence[tuple[ResumePoint, ...]] = ()
+    slots: Mapping[VariableKey, int] = field(default_factory=dict)
+    left_to_python: Sequence[Unsupported] = ()
+    is_exact: bool = True
+
+
+def compile_variant(
+    write: Callable[[Emitter], None],
+    target: Target,
+    arguments: Sequence[object],
+    results: Sequence[str],
+) -> Variant:
+    """Go over the source until a pass learns nothing new, and compile what that pass wrote."""
+    lessons, refusal = Lessons(), Unsupported("types that keep changing")
+    for _ in range(_MAX_PASSES):
+        emitter = Emitter(target, arguments, results, lessons)
+        try:
+            with writing(emitter.fn):
+                write(emitter)
+        except StartAgain:
+            continue
+        except Unsupported as error:
+            if emitter.is_stale:
+                continue
+            refusal = error.with_traceback(None)
+            break
+        if emitter.is_stale:
+            continue
+        emitter.write_endings()
+        if len(emitter.fn.lines()) <= _MAX_INSTRUCTIONS:
+            return _linked(emitter)
+        refusal = Unsupported("it is too long")
+        break
+    return Variant(emitter.inputs.reader(checks_arrays=True), refusal=refusal)
+
+
+def _linked(emitter: Emitter) -> Variant:
+    entry = entry_of(emitter)
+    declared = {*entry.declarations, *emitter.fn.declarations}
+    addresses = dict(runtime.routines())
+    for name in declared:
+        if name.startswith(("Py", LIBM)):
+            library = _c_library() if name.startswith(LIBM) else ctypes.pythonapi
+            function = library[name.removeprefix(LIBM)]
+            addresses[name] = ctypes.cast(function, ctypes.c_void_p).value or 0
+    program = Program(entry, emitter.fn, imports={x: addresses[x] for x in declared & {*addresses}})
+    read = emitter.inputs.reader()
+    constants = *emitter.constants, program, emitter.inputs.change_detector(read)
+    enter = runtime.as_builtin(program.address(), constants)
+    if emitter.attributes:
+        enter = functools.partial(_setting_attributes, enter, emitter.attributes_slot)
+    left = [error.with_traceback(None) for error in emitter.lessons.left_to_python.values()]
+    return Variant(read, enter, None, emitter.exits, emitter.slots, left, emitter.is_exact)
+
+
+def _setting_attributes(enter: Callable[[object], Any], slot: int, inputs: object) -> Any:
+    """Run native code, and then set the attributes that it has assigned."""
+    results = enter(inputs)
+    if results is None:
+        return None
+    for owner, name, value in results[slot]:
+        setattr(owner, name, value)
+    return results if type(results[0]) is int else results[:slot]
+
+
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    """The one whose mathematical functions Python calls."""
+    return ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)

@@ -1,0 +1,446 @@
+"""The function being written, with its side exits, its allocations and its polls.
+
+Every check is a `guard`. A guard that fails leaves native code for the last *checkpoint*: a
+statement from which Python can go on, with the variables as they were there. A store to an array
+ends the checkpoint, and a guard without one is an error. So nothing is ever undone or done twice.
+"""
+
+import ast
+import contextlib
+import functools
+import operator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ukernel.codegen.control import Variable, give_back, when
+from ukernel.codegen.ir import Function, typed
+from ukernel.codegen.lanes import lowest_bit
+from ukernel.codegen.memory import Index, Pointer, pointer_parameters, stack, word
+from ukernel.codegen.spans import is_known
+from ukernel.codegen.targets import Target
+from ukernel.codegen.values import Vec
+from ukernel.core.dtypes import DType
+from ukernel.fusion.loops import runtime
+from ukernel.fusion.loops.inputs import LoopInputs, input_at
+from ukernel.fusion.loops.syntax import HIDDEN, Region
+from ukernel.fusion.loops.values import (
+    LARGE,
+    MAX_RANK,
+    ArrayView,
+    Items,
+    LoopValue,
+    Mixed,
+    Opaque,
+    PerhapsUnbound,
+    Scalar,
+    Unsupported,
+    arrays_within,
+    field_names,
+    is_same,
+    normal_order,
+)
+
+#: The calls that lead to a helper, from the outermost.
+CallPath = tuple[ast.AST, ...]
+#: A variable of the loop's own function, or of a helper.
+VariableKey = tuple[CallPath, str]
+
+#: The first slots: how the loop ended, the value that goes with that, and the work done.
+ENDING_SLOT, VALUE_SLOT, WORK_SLOT = FIXED_SLOTS = range(3)
+#: In place of an `Ending`, a side exit gives this plus its number.
+FIRST_SIDE_EXIT = 4
+ATTRIBUTES = f"{HIDDEN}attributes"
+# A unit of work is an iteration or an element, so this is about a millisecond.
+_WORK_PER_POLL = 1 << 20
+_RARELY_FALSE = '!prof !{!"branch_weights", i32 100000, i32 1}'
+
+
+class ResumePoint(NamedTuple):
+    """Where Python goes on in one function: at a statement, or at a loop's next iteration.
+
+    There is no statement if nothing has been done yet.
+    """
+
+    region: Region
+    path: CallPath
+    statement: ast.stmt | None
+    is_at_head: bool = False
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    """The variables at a side exit. `points` has a place in each function, from the outermost.
+
+    Variables that do not change within a loop or a helper are in a `parent`, which has no points.
+    """
+
+    variables: dict[VariableKey, LoopValue]
+    parent: "Checkpoint | None"
+    points: tuple[ResumePoint, ...] = ()
+    label: str = ""
+
+    def everything(self) -> dict[VariableKey, LoopValue]:
+        """Its variables and its parents'."""
+        return (self.parent.everything() if self.parent else {}) | self.variables
+
+
+@dataclass(eq=False)
+class HeldValues:
+    """The values that a function holds: in variables, and within the current statement."""
+
+    variables: dict[str, LoopValue]
+    temporaries: list[LoopValue] = field(default_factory=list)
+
+
+@dataclass
+class Lessons:
+    """What one pass over the source has learned for the next. Keys are places in the source."""
+
+    kinds: dict[Hashable, dict[str, Any]] = field(default_factory=dict)
+    peeled_loops: set[Hashable] = field(default_factory=set)
+    polled_loops: set[Hashable] = field(default_factory=set)
+    #: By the identity of the object, and the attribute's name.
+    assigned_attributes: set[tuple[int, str]] = field(default_factory=set)
+    storing_calls: set[Hashable] = field(default_factory=set)
+    #: The variables whose slots may hold buffers.
+    holders: dict[str, None] = field(default_factory=dict)
+    input_names: dict[str, str] = field(default_factory=dict)
+    constants: dict[str, object] = field(default_factory=dict)
+    left_to_python: dict[Hashable, Unsupported] = field(default_factory=dict)
+
+
+class StartAgain(Exception):
+    """This pass cannot go on, and the `Lessons` now say how the next must differ."""
+
+
+class HelperStores(Unsupported):
+    """A helper has stored to its caller's array, where Python could not go on from within it."""
+
+
+class Emitter:
+    """One pass's function, `body(inputs, slots, item_slots, pool, constants)`.
+
+    It returns 1 after a side exit. A pass that `is_stale` is only finished for its lessons.
+    """
+
+    def __init__(
+        self, target: Target, arguments: Sequence[object], results: Sequence[str], lessons: Lessons
+    ) -> None:
+        self.fn = fn = Function(target, "body", *["ptr"] * 5, returns="i64")
+        self._inputs, self._slots, self._item_slots, self._pool, self._constants = (
+            pointer_parameters(fn, 5)
+        )
+        self.inputs = LoopInputs(self._inputs, arguments, lessons.input_names, lessons.constants)
+        self.lessons = lessons
+        self.slots: dict[VariableKey, int] = {
+            ((), name): len(FIXED_SLOTS) + k for k, name in enumerate(results)
+        }
+        #: The slot after the results has each `AssignedAttribute`'s object, name and value.
+        self.attributes: dict[tuple[int, str], Any] = {}
+        self.attributes_slot = self.slots[(), ATTRIBUTES] = len(FIXED_SLOTS) + len(results)
+        self.item_slot_count = self.allocations = self.charges = 0
+        self.exits: list[tuple[ResumePoint, ...]] = []
+        self.constants: list[object] = [*runtime.FIRST_CONSTANTS]
+        self.activations: list[HeldValues] = []
+        self.checkpoint: Checkpoint | None = None
+        #: Arrays that a call shallower than this can see must not be stored to.
+        self.private_depth = 0
+        self.is_stale, self.is_exact = False, True
+        self._predicate: Vec | None = None
+        self._memos: list[dict[Hashable, Any]] = [{}]
+        self._budget = Variable(self.word(_WORK_PER_POLL))
+        self._endings = fn.label(), fn.label()
+        self._held_by_slots: dict[str, Pointer] = {}
+        self._work_done = self._slot(WORK_SLOT) + runtime.FIELD_OFFSETS["int64"]
+        self._work_done.store(self.word(0))
+
+    def word(self, value: Index) -> Vec:
+        """An int64 value."""
+        return word(self.fn, value)
+
+    @contextlib.contextmanager
+    def scope(self, is_loop: bool = False) -> Iterator[None]:
+        """Enclose code whose values and checks do not hold for what follows it."""
+        self._memos.append({})
+        with self.fn.scope(is_loop):
+            yield
+        self._memos.pop()
+
+    @property
+    def memo(self) -> dict[Hashable, Any]:
+        """Where to keep a result that holds for the rest of the current scope."""
+        return self._memos[-1] if self._predicate is None else {}
+
+    def recall(self, key: Hashable) -> Any:
+        """What the `memo` of this scope or an enclosing one has, or `None`."""
+        return next((memo[key] for memo in self._memos if key in memo), None)
+
+    def jump(self, label: str) -> None:
+        """Go to a label. What is written next is unreachable."""
+        self.fn.write(f"br label %{label}\n{self.fn.label()}:")
+
+    def branch(self, condition: Vec) -> tuple[str, str]:
+        """Go to one of two new labels."""
+        if_true, if_false, dead = (self.fn.label() for _ in range(3))
+        self.fn.write(f"br {typed(condition)}, label %{if_true}, label %{if_false}\n{dead}:")
+        return if_true, if_false
+
+    def start(self, label: str) -> None:
+        """Go on writing at a label, after unreachable code."""
+        self.fn.write(f"unreachable\n{label}:")
+
+    @contextlib.contextmanager
+    def only_if(self, condition: Vec) -> Iterator[None]:
+        """The code inside always runs, but its guards count only if the condition holds."""
+        outer = self._predicate
+        self._predicate = condition if outer is None else outer & condition
+        try:
+            yield
+        finally:
+            self._predicate = outer
+
+    def guard(self, condition: Vec | bool, otherwise: str = "", is_large: bool = False) -> None:
+        """Leave for the checkpoint unless a condition holds. `otherwise` names the failure."""
+        if condition is False:
+            raise Unsupported(otherwise or "an operation that always fails")
+        if condition is True or self.recall(condition.ref):
+            return
+        if self.checkpoint is None:
+            raise Unsupported("a check after a store, within one statement")
+        self.memo[condition.ref] = True
+        if self._predicate is not None:
+            condition |= ~self._predicate
+        passed, failed = self.fn.label(), self.fn.label()
+        branch = f"br {typed(condition)}, label %{passed}, label %{failed}, {_RARELY_FALSE}"
+        self.fn.write(f"{branch}\n{failed}:")
+        if is_large:
+            self.write_slot(VALUE_SLOT, Opaque(True))
+        self.leave()
+        self.start(passed)
+
+    def leave(self) -> None:
+        """Take the side exit. Its code is written at its first use, and shared by the others."""
+        checkpoint = self.checkpoint
+        while checkpoint and not checkpoint.label and not self.is_stale:
+            checkpoint.label = self.fn.label()
+            self.fn.write(f"br label %{checkpoint.label}\n{checkpoint.label}:")
+            if checkpoint.points:
+                number = self.word(FIRST_SIDE_EXIT + len(self.exits))
+                self.write_slot(ENDING_SLOT, Scalar(int, (number,)))
+                self.exits.append(checkpoint.points)
+            for key, value in checkpoint.variables.items():
+                slot = self.slots.setdefault(key, len(FIXED_SLOTS) + len(self.slots))
+                self.write_slot(slot, value)
+            checkpoint = checkpoint.parent
+        self.jump(checkpoint.label if checkpoint else self._endings[1])
+
+    def finish(self, ending: object, value: LoopValue) -> None:
+        """End the native code in the ordinary way."""
+        self.write_slot(ENDING_SLOT, Opaque(ending))
+        self.write_slot(VALUE_SLOT, value)
+        self.jump(self._endings[0])
+
+    def write_endings(self) -> None:
+        """Complete the function."""
+        for is_side_exit, label in enumerate(self._endings):
+            with self.scope():
+                self.start(label)
+                total = self._work_done.word() + _WORK_PER_POLL - self._budget.value
+                self.write_slot(WORK_SLOT, Scalar(int, (total,)))
+                if self.attributes:
+                    each = ((x.owner, Opaque(x.name), x.get()) for x in self.attributes.values())
+                    self.write_slot(self.attributes_slot, Items(tuple(map(Items, each))))
+                give_back(self.fn, self.word(is_side_exit))
+
+    def write_back(self, name: str, value: LoopValue) -> None:
+        """Put a variable of the loop's own function in its slot, where it outlives its uses."""
+        self.write_slot(self.slots[(), name], value)
+        self.hold(name, value)
+
+    def hold(self, name: str, value: LoopValue) -> None:
+        """Keep a value's buffers from reuse, until another value is held under the same name."""
+        buffers = self._buffers_of([value])
+        if not is_known(buffers, 0):
+            self._holder(name).store(self.word(buffers))
+
+    def _holder(self, name: str) -> Pointer:
+        """The word that has the buffers which a slot holds. All allocations must know of it."""
+        if name not in self._held_by_slots:
+            self._held_by_slots[name] = stack(self.fn, 8)
+            with self.fn.prologue():
+                self._held_by_slots[name].store(self.word(0))
+        holders = self.lessons.holders
+        self.is_stale |= name not in holders
+        holders[name] = None
+        return self._held_by_slots[name]
+
+    def write_slot(self, index: int, value: LoopValue) -> None:
+        """Describe a value in a slot, for `runtime` to make an object of."""
+        self._describe(self._slot(index), value)
+
+    def _slot(self, index: int) -> Pointer:
+        return self._slots + index * runtime.SLOT_BYTES
+
+    def _describe(self, slot: Pointer, value: LoopValue, is_bound: Vec | None = None) -> None:
+        """An exit is reached from many places, so this must not share any computed value."""
+        code: Index
+        contents: Mapping[int, Index | Pointer]
+        match value:
+            case PerhapsUnbound():
+                return self._describe(slot, value.value, value.is_bound)
+            case Scalar():
+                offsets = (runtime.FIELD_OFFSETS[name] for name in field_names(value.type))
+                code = runtime.TYPE_CODES[value.type]
+                contents = dict(zip(offsets, value.parts, strict=True))
+            case Mixed():
+                code = value.tag
+                contents = {runtime.FIELD_OFFSETS[name]: x for name, x in value.fields.items()}
+            case Opaque():
+                code, contents = runtime.OBJECT, {runtime.POINTER: self.address_of(value)}
+            case Items():
+                first = self._item_slots + self.item_slot_count * runtime.SLOT_BYTES
+                self.item_slot_count += len(value.items)
+                for k, item in enumerate(value.items):
+                    self._describe(first + k * runtime.SLOT_BYTES, item)
+                code = runtime.LIST if value.is_list else runtime.TUPLE
+                contents = {runtime.POINTER: first, runtime.COUNT: len(value.items)}
+            case _:
+                assert isinstance(value, ArrayView), "an array is computed before it can escape"
+                code, contents = runtime.ARRAY, _array_slot(value)
+        tag = self.word(code)
+        if is_bound is not None:
+            choice = f"select {typed(is_bound)}, {typed(tag)}, i64 {runtime.UNSET}"
+            tag = Vec(self.fn, "int64", None, self.fn.emit(choice))
+        self._store_all(slot, {0: tag, **contents})
+        return None
+
+    def _store_all(self, start: Pointer, contents: Mapping[int, Index | Pointer]) -> None:
+        for offset, x in contents.items():
+            if isinstance(x, Vec) and x.dtype == "bool":
+                x = Vec(self.fn, "uint8", None, self.fn.emit(f"zext {typed(x)} to i8"))
+            (start + offset).store(self.word(x) if isinstance(x, int) else x)
+
+    def address_of(self, value: Opaque) -> Pointer:
+        """An object's address, from among the inputs or the constants."""
+        if value.name:
+            return self.inputs.pointer(value.name)
+        return input_at(self._constants, self.position_of(value.sample))
+
+    def position_of(self, constant: object) -> int:
+        """An object's place among the constants, to which it is added if it is new."""
+        if not any(x is constant for x in self.constants):
+            self.constants.append(constant)
+        return next(k for k, x in enumerate(self.constants) if x is constant)
+
+    def charge(self, work: Index) -> None:
+        """Count work towards the next poll."""
+        self.charges += 1
+        self._budget.value = self._budget.value - work
+
+    def poll(self) -> None:
+        """Count an iteration, and now and then let Python handle signals and switch threads."""
+        self.charge(1)
+        with when(self._budget.value < 0, rarely=True), self.scope():
+            self._work_done.store(self._work_done.word() + _WORK_PER_POLL - self._budget.value)
+            self._budget.value = self.word(_WORK_PER_POLL)
+            result = self.fn.call(
+                "i64", "poll", self._constants, self._inputs, self._slot(VALUE_SLOT)
+            )
+            self.guard(Vec(self.fn, "int64", None, result) != 0)
+
+    def equal_sizes(self, first: Index, second: Index) -> Index:
+        """Check that two sizes are equal, and give the one that is known better."""
+        if not is_same(first, second):
+            self.guard(first == second, "shapes that do not match")
+        return second if isinstance(second, int) else first
+
+    def count_of(self, shape: Sequence[Index], limit: int = LARGE) -> Index:
+        """The number of elements. If it is large, the statement is left to the tracer."""
+        count: Index = 1
+        for size in shape:
+            if not is_known(size, 1):
+                count = size if is_known(count, 1) else count * size
+                if isinstance(count, Vec) or count >= limit:
+                    self.guard(self.word(count) < limit, is_large=True)
+        return count
+
+    def allocate(self, dtype: DType, shape: Sequence[Index], order: Sequence[int]) -> ArrayView:
+        """A new array, in the first buffer that no live array is in."""
+        if not 0 < len(shape) <= MAX_RANK:
+            raise Unsupported(f"an array of {len(shape)} axes")
+        size = self.word(self.count_of(shape) * dtype.itemsize)
+        strides: list[Index] = [0] * len(shape)
+        stride: Index = dtype.itemsize
+        for axis in reversed(order):
+            strides[axis], stride = stride, stride * shape[axis]
+
+        held = self.word(self._buffers_in_use())
+        index = lowest_bit((~held).view("uint64"))
+        entry = self._pool + index * runtime.SLOT_BYTES
+        with when((entry + runtime.CAPACITY).word() <= size, rarely=True), self.scope():
+            has_grown = self.fn.call("i64", "grow", self._pool, index, size)
+            self.guard(Vec(self.fn, "int64", None, has_grown) != 0)
+        self.allocations += 1
+        array = ArrayView(
+            dtype,
+            tuple(shape),
+            normal_order(order, shape),
+            tuple(strides),
+            data=(entry + runtime.DATA).pointer(),
+            base=Pointer(self.fn, "null"),
+            buffer=~held & held + 1,
+            is_view=0,
+            memory=frozenset([f"buffer {self.allocations}"]),
+            is_dense=True,
+            depth=len(self.activations) - 1,
+        )
+        self._store_all(entry, {**_array_format(array), runtime.SIZE: size})
+        self.activations[-1].temporaries.append(array)
+        return array
+
+    def _buffers_in_use(self) -> Index:
+        values = [*(self.checkpoint.everything().values() if self.checkpoint else ())]
+        for activation in self.activations:
+            values += [*activation.variables.values(), *activation.temporaries]
+        in_slots = (self._holder(name).word() for name in self.lessons.holders)
+        return functools.reduce(operator.or_, list(in_slots), self._buffers_of(values))
+
+    def _buffers_of(self, values: Sequence[LoopValue]) -> Index:
+        masks = {
+            x.buffer.ref: x.buffer for x in arrays_within(*values) if isinstance(x.buffer, Vec)
+        }
+        return functools.reduce(operator.or_, masks.values()) if masks else 0
+
+    def before_store(self, array: ArrayView | None) -> None:
+        """Call this after a statement's last guard, and before it stores to an array or object."""
+        if array and not array.is_writeable:
+            raise Unsupported("a store to an array that is read-only")
+        if (array.depth if array else 0) < self.private_depth:
+            raise HelperStores("a helper that stores to its arguments, called within an expression")
+        if not self.private_depth:
+            self.checkpoint = None
+
+
+def _array_format(array: ArrayView) -> dict[int, Index | Pointer]:
+    return {
+        runtime.FORMAT: array.dtype.num << 8 | len(array.shape),
+        **{runtime.SHAPE + 8 * axis: size for axis, size in enumerate(array.shape)},
+        **{runtime.STRIDES + 8 * axis: stride for axis, stride in enumerate(array.strides)},
+    }
+
+
+def _array_slot(array: ArrayView) -> dict[int, Index | Pointer]:
+    """An array that is no view is its base or its buffer, so the rest need not be said."""
+    owner: dict[int, Index | Pointer] = {
+        runtime.BASE: array.base,
+        runtime.BUFFER: array.buffer,
+        runtime.IS_VIEW: array.is_view,
+    }
+    if is_known(array.is_view, 0):
+        return owner
+    view: dict[int, Index | Pointer] = {
+        runtime.DATA: array.data,
+        runtime.IS_WRITEABLE: int(array.is_writeable),
+    }
+    return {**owner, **view, **_array_format(array)}

@@ -1,0 +1,365 @@
+"""Expressions: the half of the abstract interpreter that gives each one its value."""
+
+import abc
+import ast
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ukernel.codegen.values import Vec
+from ukernel.fusion.loops import python_calls, scalars
+from ukernel.fusion.loops.arrays import creation, functions, indexing, kernels, steps
+from ukernel.fusion.loops.emitter import Emitter, HeldValues
+from ukernel.fusion.loops.joins import AssignedAttribute, JoinPoint, for_each_type
+from ukernel.fusion.loops.syntax import HIDDEN, Region, local_names
+from ukernel.fusion.loops.values import (
+    NONE,
+    PYTHON_NUMBERS,
+    AnyArray,
+    ArrayView,
+    Items,
+    LoopValue,
+    Mixed,
+    Opaque,
+    PerhapsUnbound,
+    Scalar,
+    SliceOf,
+    Unsupported,
+    described,
+    is_none,
+    literal,
+)
+
+#: The names in `operator` of Python's operators.
+OPERATORS: dict[type[ast.AST], str] = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Mod: "mod"},
+    **{ast.FloorDiv: "floordiv", ast.Pow: "pow", ast.BitXor: "xor", ast.BitAnd: "and"},
+    **{ast.BitOr: "or", ast.LShift: "lshift", ast.RShift: "rshift"},
+    **{ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"},
+    **{ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"},
+}
+_FUNCTIONS = {
+    id(x): how for x, how in (functions.ARRAY_FUNCTIONS | python_calls.PYTHON_FUNCTIONS).items()
+}
+_UFUNCS_WITH_AT = (np.add, np.subtract, np.multiply, np.maximum, np.minimum)
+_LIBRARIES = frozenset({"numpy", "scipy", "pandas", *sys.stdlib_module_names}) - {"__main__"}
+
+Keywords = Mapping[str, LoopValue]
+
+
+class ExpressionCompiler(abc.ABC):
+    """Compiles within one call of one function. `function` is that, unless this is a loop's own.
+
+    `context` tells apart the copies of a piece of source: a helper's, at each of its calls.
+    """
+
+    def __init__(
+        self,
+        emitter: Emitter,
+        region: Region,
+        variables: dict[str, LoopValue],
+        function: Opaque | None,
+        context: tuple[Hashable, ...],
+    ) -> None:
+        self.emitter, self.region, self.function, self.context = emitter, region, function, context
+        self.activation = HeldValues(variables)
+
+    @abc.abstractmethod
+    def call_helper(
+        self, node: ast.AST, helper: Opaque, args: Sequence[LoopValue], keywords: Keywords
+    ) -> LoopValue:
+        """Inline a function that is written in Python."""
+
+    def value(self, node: ast.expr) -> LoopValue:
+        """The value of an expression. An array may be left to be computed by what uses it."""
+        try:
+            return self._value(node)
+        except Unsupported as error:
+            raise error.at(node) from None
+
+    def _value(self, node: ast.expr) -> LoopValue:
+        emitter = self.emitter
+        match node:
+            case ast.Constant(value=constant):
+                is_a_number = type(constant) in PYTHON_NUMBERS
+                return literal(emitter.fn, constant) if is_a_number else Opaque(constant)  # type: ignore[arg-type]
+            case ast.Name():
+                return self.variable(node.id)
+            case ast.Tuple() | ast.List():
+                return Items(tuple(map(self.value, node.elts)), isinstance(node, ast.List))
+            case ast.BinOp():
+                return self.binary(node.op, self.value(node.left), self.value(node.right))
+            case ast.UnaryOp(op=ast.Not()):
+                return scalars.as_bool(emitter, self.condition(node))
+            case ast.UnaryOp():
+                return steps.operate(emitter, OPERATORS[type(node.op)], self.value(node.operand))
+            case ast.Compare():
+                return self._comparisons(node, self.value(node.left), 0)
+            case ast.BoolOp():
+                return self._short_circuit(node, self.value, 0)
+            case ast.IfExp():
+                arms = (functools.partial(self.value, arm) for arm in (node.body, node.orelse))
+                return self._choice(node, self.condition(node.test), *arms)
+            case ast.Subscript():
+                return self.item(self.value(node.value), self.key(node.slice))
+            case ast.Attribute():
+                return self.attribute(node, self.value(node.value))
+            case ast.Call():
+                return self.call(node)
+        raise Unsupported(f"the expression {ast.unparse(node)[:40]}", is_final=True)
+
+    def condition(self, node: ast.expr) -> Vec | bool:
+        """The truth of an expression, whose parts need not then have one type."""
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            inner = self.condition(node.operand)
+            return not inner if isinstance(inner, bool) else ~inner
+        if not isinstance(node, ast.BoolOp):
+            return scalars.truth(self.emitter, self.value(node))
+
+        def as_a_bool(operand: ast.expr) -> Scalar:
+            return scalars.as_bool(self.emitter, self.condition(operand))
+
+        return scalars.truth(self.emitter, self._short_circuit(node, as_a_bool, 0))
+
+    def variable(self, name: str) -> LoopValue:
+        """A local, free, global or built-in variable."""
+        source, inputs = self.region.source, self.emitter.inputs
+        if (value := self.activation.variables.get(name)) is not None:
+            if isinstance(value, PerhapsUnbound):
+                self.emitter.guard(value.is_bound)
+                return value.value
+            return value
+        if self.function and name in source.code.co_freevars:
+            cell = source.code.co_freevars.index(name)
+            return inputs.read(self.function, f".__closure__[{cell}].cell_contents")
+        if name in local_names(source) or name.startswith(HIDDEN):
+            raise NotYetBound(f"{name}, which is not bound")
+        return inputs.global_variable(source.globals, name)
+
+    def binary(self, operator: ast.operator, left: LoopValue, right: LoopValue) -> LoopValue:
+        """An arithmetic operator."""
+        if isinstance(operator, ast.MatMult):
+            return functions.ARRAY_FUNCTIONS[np.matmul](self.emitter, left, right)
+        return steps.operate(self.emitter, OPERATORS[type(operator)], left, right)
+
+    def _comparisons(self, node: ast.Compare, left: LoopValue, first: int) -> LoopValue:
+        right = self.value(node.comparators[first])
+        result = self._comparison(node.ops[first], left, right)
+        if first + 1 == len(node.ops):
+            return result
+        rest = functools.partial(self._comparisons, node, right, first + 1)
+        return self._choice(
+            (node, first), scalars.truth(self.emitter, result), rest, lambda: result
+        )
+
+    def _comparison(self, operator: ast.cmpop, left: LoopValue, right: LoopValue) -> LoopValue:
+        emitter, is_negated = self.emitter, isinstance(operator, ast.IsNot | ast.NotEq)
+        if isinstance(operator, ast.Is | ast.IsNot) and is_none(right):
+            return for_each_type(
+                emitter, lambda x: literal(emitter.fn, is_none(x) != is_negated), left
+            )
+        are_strings = all(type(getattr(x, "sample", None)) is str for x in (left, right))
+        if isinstance(operator, ast.Eq | ast.NotEq) and are_strings:
+            is_equal = emitter.inputs.pinned(left) == emitter.inputs.pinned(right)
+            return literal(emitter.fn, is_equal != is_negated)
+        if type(operator) not in OPERATORS:
+            raise Unsupported("in, or is with anything but None", is_final=True)
+        return steps.operate(emitter, OPERATORS[type(operator)], left, right)
+
+    def _short_circuit(
+        self, node: ast.BoolOp, evaluate: Callable[[ast.expr], LoopValue], first: int
+    ) -> LoopValue:
+        result = evaluate(node.values[first])
+        if first + 1 == len(node.values):
+            return result
+        rest = functools.partial(self._short_circuit, node, evaluate, first + 1)
+        arms: list[Callable[[], LoopValue]] = [rest, lambda: result]
+        if isinstance(node.op, ast.Or):
+            arms.reverse()
+        return self._choice((node, first), scalars.truth(self.emitter, result), *arms)
+
+    def _choice(self, key: Hashable, test: Vec | bool, *arms: Callable[[], LoopValue]) -> LoopValue:
+        """The value of the first arm if the test holds, and else of the second."""
+        if isinstance(test, bool):
+            return arms[not test]()
+        emitter, temporaries = self.emitter, self.activation.temporaries
+        join, held = JoinPoint(emitter, (self.context, key)), len(temporaries)
+        for label, arm in zip(emitter.branch(test), arms, strict=True):
+            with emitter.scope():
+                emitter.start(label)
+                try:
+                    join.arrive({"the result": kernels.materialized(emitter, arm())})
+                except NotYetBound:
+                    emitter.leave()
+            del temporaries[held:]
+        if (results := join.land()) is None:
+            raise Unsupported("a variable that is not bound")
+        temporaries += results.values()
+        return temporaries[-1]
+
+    def key(self, node: ast.expr) -> indexing.Key:
+        """The entries of a subscript."""
+        if isinstance(node, ast.Tuple):
+            return list(map(self._entry, node.elts))
+        entry = self._entry(node)
+        return entry.items if isinstance(entry, Items) and not entry.is_list else [entry]
+
+    def _entry(self, node: ast.expr) -> LoopValue | SliceOf:
+        if isinstance(node, ast.List):
+            return creation.array_of_items(
+                self.emitter, Items(tuple(map(self.value, node.elts))), None
+            )
+        if not isinstance(node, ast.Slice):
+            return self.value(node)
+        return SliceOf(*(self.value(x) if x else NONE for x in (node.lower, node.upper, node.step)))
+
+    def item(self, container: LoopValue, key: indexing.Key) -> LoopValue:
+        """`container[key]`."""
+        emitter = self.emitter
+        if isinstance(container, AnyArray):
+            return indexing.get_item(emitter, kernels.materialized(emitter, container), key)
+        if len(key) != 1:
+            raise Unsupported(f"several indices into {described(container)}")
+        (entry,) = key
+        if isinstance(container, Opaque) and type(container.sample) is dict:
+            if type(getattr(entry, "sample", None)) is not str:
+                raise Unsupported("a key of a dict that is no string")
+            return emitter.inputs.read(container, f"[{emitter.inputs.pinned(entry)!r}]")  # type: ignore[arg-type]
+        items = python_calls.items_of(emitter, container)
+        if isinstance(entry, SliceOf):
+            if not isinstance(container, Items):
+                raise Unsupported(f"a slice of {described(container)}")
+            bounds = (None if is_none(x) else scalars.as_index(emitter, x) for x in entry)
+            numbers: list[Any] = [x and emitter.inputs.pinned(x) for x in bounds]
+            chosen = items[slice(*numbers)]
+            return Items(tuple(chosen), container.is_list)
+        emitter.guard(bool(items), "an index into an empty tuple")
+        position = indexing.checked_index(emitter, scalars.as_index(emitter, entry), len(items))
+        return python_calls.item_at(emitter, items, position)
+
+    def attribute(self, node: ast.Attribute, owner: LoopValue) -> LoopValue:
+        """An attribute that is read. A property is inlined."""
+        emitter, name = self.emitter, node.attr
+        if isinstance(owner, AnyArray):
+            return functions.attribute(emitter, owner, name)
+        if isinstance(owner, Scalar | Mixed) and name in ("real", "imag"):
+            part = functools.partial(functions.complex_part(name == "imag"), emitter)
+            return for_each_type(emitter, part, owner)
+        if not isinstance(owner, Opaque):
+            raise Unsupported(f".{name} of {described(owner)}")
+        if getter := emitter.inputs.getter_of(owner, name):
+            return self.call_helper(node, getter, [owner], {})
+        assigned = AssignedAttribute.find(emitter, owner, name)
+        return assigned.get() if assigned else emitter.inputs.attribute(owner, name)
+
+    def call(self, node: ast.Call, may_store: bool = False) -> LoopValue:
+        """A call. Only one that is a whole statement `may_store` to an array."""
+        callee: LoopValue | str
+        args: list[LoopValue]
+        if not isinstance(node.func, ast.Attribute):
+            callee, args = self.value(node.func), []
+        elif isinstance(owner := self.value(node.func.value), AnyArray):
+            callee, args = node.func.attr, [owner]
+        else:
+            callee, args = self.attribute(node.func, owner), []
+        args = [*args, *map(self.value, node.args)]
+        if any(keyword.arg is None for keyword in node.keywords):
+            raise Unsupported("** in a call", is_final=True)
+        keywords = {str(keyword.arg): self.value(keyword.value) for keyword in node.keywords}
+        if not isinstance(callee, str | Opaque):
+            raise Unsupported(f"a call of {described(callee)}")
+        if isinstance(callee, Opaque) and (found := helper_of(self.emitter, callee)):
+            return self.call_helper(node, found[0], [*found[1:], *args], keywords)
+        function = callee if isinstance(callee, str) else self.emitter.inputs.pinned(callee)
+        if may_store and self._store_by_a_call(function, args, keywords):
+            return NONE
+        if (result := self._library_call(function, args, keywords)) is None:
+            raise Unsupported(f"this call of {ast.unparse(node.func)}", is_final=True)
+        return result
+
+    def _library_call(self, function: Any, args: list[Any], keywords: Keywords) -> LoopValue | None:
+        is_a_method = isinstance(function, str)
+        own = functions.ARRAY_METHODS.get(function) if is_a_method else _FUNCTIONS.get(id(function))
+        if own and _takes(own, self.emitter, *args, **keywords):
+            return own(self.emitter, *args, **keywords)
+        return steps.call_step(self.emitter, function, args, keywords)
+
+    def _store_by_a_call(self, function: Any, args: list[Any], keywords: Keywords) -> bool:
+        """Do `x.fill(v)`, `ufunc.at(...)` or a ufunc with `out`, if the call is one of those."""
+        emitter, owner = self.emitter, getattr(function, "__self__", None)
+        if isinstance(function, np.ufunc) and function.nout == 1:
+            others = {name: x for name, x in keywords.items() if name != "out"}
+            outs = [*args[function.nin :], *(x for name, x in keywords.items() if name == "out")]
+            if len(outs) != 1 or not isinstance(outs[0], ArrayView):
+                return False
+            result = self._library_call(function, args[: function.nin], others)
+            functions.check_update(outs[0], result or NONE)
+            indexing.assign(emitter, outs[0], result or NONE)
+        elif isinstance(function, str) and function == "fill" and len(args) == 2 and not keywords:
+            functions.fill(emitter, *args)
+        elif any(owner is x for x in _UFUNCS_WITH_AT) and function == owner.at and len(args) == 3:  # type: ignore[union-attr]
+            functions.at(owner, emitter, *args)  # type: ignore[arg-type]
+        else:
+            return False
+        return True
+
+    def iterable(self, node: ast.expr) -> LoopValue:
+        """The description of what a `for` iterates over."""
+        emitter = self.emitter
+        is_a_name = isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
+        callee = self.value(node.func) if isinstance(node, ast.Call) and is_a_name else None
+        known = (range, reversed, zip, enumerate)
+        if not (isinstance(callee, Opaque) and any(callee.sample is x for x in known)):
+            return python_calls.described_iterable(emitter, self.value(node))
+        assert isinstance(node, ast.Call)
+        function = emitter.inputs.pinned(callee)
+        named = [x.value for x in node.keywords if x.arg == "start" and function is enumerate]
+        args = [*node.args, *named]
+        if len(named) == len(node.keywords) and node.args:
+            if function is range:
+                return python_calls.described_range(emitter, *map(self.value, args))
+            if function is zip:
+                return Items((Opaque("zip"), *map(self.iterable, args)))
+            if function is reversed and len(args) == 1:
+                return python_calls.described_reversal(emitter, self.iterable(args[0]))
+            if function is enumerate and len(args) <= 2:
+                inner = self.iterable(args[0])
+                start = self.value(args[1]) if args[1:] else literal(emitter.fn, 0)
+                return Items((Opaque("enumerate"), inner, scalars.as_index(emitter, start)))
+        raise Unsupported(f"{function.__name__} with these arguments", is_final=True)
+
+
+class NotYetBound(Unsupported):
+    """A variable is read that no path has bound so far. That path takes a side exit."""
+
+
+def helper_of(emitter: Emitter, callee: Opaque) -> list[Any]:
+    """A function that may be inlined, and then any `self`; or nothing, for any other callee."""
+    inputs, sample = emitter.inputs, callee.sample
+    if type(sample) is types.MethodType:
+        function = inputs.read(callee, ".__func__")
+        found = helper_of(emitter, function) if isinstance(function, Opaque) else []
+        return found and [*found, inputs.read(callee, ".__self__")]
+    if getattr(type(sample), "home", "") == "ukernel.fusion" and not sample.own_implementations:
+        wrapped = inputs.read(callee, ".__wrapped__")
+        return helper_of(emitter, wrapped) if isinstance(wrapped, Opaque) else []
+    if type(sample) is not types.FunctionType:
+        return []
+    package = str(sample.__globals__.get("__name__")).partition(".")[0]
+    return [] if package in _LIBRARIES else [callee]
+
+
+def _takes(function: Callable[..., object], *args: object, **keywords: object) -> bool:
+    try:
+        _signature(function).bind(*args, **keywords)
+    except TypeError:
+        return False
+    return True
+
+
+_signature = functools.cache(inspect.signature)

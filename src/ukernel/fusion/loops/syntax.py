@@ -1,0 +1,307 @@
+"""The first stage: which syntax compiles, and a simpler form of it with the live variables known.
+
+The simpler form is still Python, with the user's line numbers, so that Python can go on from any
+of its statements. Each statement has at most one store to an array.
+"""
+
+import ast
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from ukernel.fusion.loops.values import Unsupported
+from ukernel.fusion.source.finding import FunctionSource, copied
+
+LoopNode: TypeAlias = ast.For | ast.While
+Names: TypeAlias = frozenset[str]
+
+#: The prefix of the variables that the compiler adds.
+HIDDEN = "_loop_"
+#: The variables that hold `python_calls.remaining`, and a helper's own function.
+REMAINING, FUNCTION = f"{HIDDEN}remaining", f"{HIDDEN}function"
+
+# These bind names or make scopes in ways that the analysis of live variables does not follow.
+_REFUSED: dict[type[ast.AST], str] = {
+    ast.Try: "try",
+    ast.TryStar: "try",
+    ast.With: "with",
+    ast.Match: "match",
+    ast.Delete: "del",
+    ast.Global: "global",
+    ast.Nonlocal: "nonlocal",
+    ast.Import: "import",
+    ast.ImportFrom: "import",
+    ast.FunctionDef: "def",
+    ast.AsyncFunctionDef: "def",
+    ast.ClassDef: "class",
+    ast.Lambda: "lambda",
+    ast.NamedExpr: "an assignment expression",
+    ast.ListComp: "a comprehension",
+    ast.SetComp: "a comprehension",
+    ast.DictComp: "a comprehension",
+    ast.GeneratorExp: "a generator expression",
+}
+# A function that calls one of these may have its variables read from its frame.
+_FRAME_READERS = frozenset({"query", "eval", "evaluate", "_getframe", "currentframe", "f_locals"})
+
+
+@dataclass(eq=False)
+class Region:
+    """Statements that are compiled together: one loop, or the body of a function.
+
+    The `observed` variables may be read by the code around a loop, so their last values are kept
+    even where the loop has no more use for them.
+    """
+
+    source: FunctionSource
+    body: list[ast.stmt]
+    observed: Names = frozenset()
+    live_before: dict[ast.stmt, Names] = field(default_factory=dict)
+    live_after: dict[ast.stmt, Names] = field(default_factory=dict)
+    live_at_head: dict[ast.stmt, Names] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.live_at_start = self._analyze(self.body, frozenset(), frozenset(), frozenset())
+
+    def _analyze(
+        self, block: Sequence[ast.stmt], live: Names, at_break: Names, at_continue: Names
+    ) -> Names:
+        """Record the live variables within a block, from those that are live after it."""
+        for node in reversed(block):
+            self.live_after[node] = live
+            if isinstance(node, ast.For | ast.While):
+                live = self._analyze_loop(node, at_break, at_continue)
+            elif isinstance(node, ast.If):
+                arms = (
+                    self._analyze(x, live, at_break, at_continue) for x in (node.body, node.orelse)
+                )
+                live = names_read(node.test).union(*arms)
+            elif isinstance(node, ast.Break | ast.Continue):
+                live = at_break if isinstance(node, ast.Break) else at_continue
+            elif isinstance(node, ast.Return | ast.Raise):
+                live = names_read(node)
+            else:
+                live = live - names_assigned(node) | names_read(node)
+            self.live_before[node] = live
+        return live
+
+    def _analyze_loop(self, loop: LoopNode, at_break: Names, at_continue: Names) -> Names:
+        after = self.live_after[loop]
+        head = self._analyze(loop.orelse, after, at_break, at_continue)
+        header = loop.target if isinstance(loop, ast.For) else loop.test
+        while True:
+            in_body = self._analyze(loop.body, head, after, head)
+            needed = head | names_read(header) | (in_body - names_assigned(header))
+            if needed == head:
+                break
+            head = needed
+        self.live_at_head[loop] = head
+        return head | names_read(loop.iter) if isinstance(loop, ast.For) else head
+
+    def can_defer(self, name: str, later: Sequence[ast.stmt]) -> bool:
+        """Whether an array that is assigned to a name may be computed only where it is read.
+
+        That is so if one statement reads it, and none before that one can store to an array.
+        """
+        if name in self.observed:
+            return False
+        for node in later:
+            if not isinstance(node, ast.Assign | ast.AugAssign | ast.Return):
+                return False
+            if name in names_read(node):
+                is_rebound = isinstance(node, ast.Assign) and name in names_assigned(node)
+                is_last = is_rebound or name not in self.live_after[node]
+                return is_last and _is_read_for_its_values(node, name)
+            if not (isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)):
+                return False
+        return False
+
+
+def _is_read_for_its_values(statement: ast.stmt, name: str) -> bool:
+    """Whether a name is read once, or only by operators, so that its identity cannot matter."""
+    readers = [
+        parent
+        for parent in ast.walk(statement)
+        for child in ast.iter_child_nodes(parent)
+        if isinstance(child, ast.Name) and child.id == name and type(child.ctx) is ast.Load
+    ]
+    if isinstance(statement, ast.AugAssign) and name in names_assigned(statement):
+        return False
+    return len(readers) == 1 or all(isinstance(x, ast.BinOp | ast.UnaryOp) for x in readers)
+
+
+def function_region(source: FunctionSource) -> Region:
+    """A whole function."""
+    arguments = source.definition.args
+    if arguments.vararg or arguments.kwarg:
+        raise Unsupported("*args or **kwargs", is_final=True).at(source.definition)
+    _check_syntax(source.definition.body)
+    return Region(source, _simplified(copied(source.definition.body)))
+
+
+def loop_region(loop: LoopNode, source: FunctionSource) -> Region:
+    """One loop of a function, without its `else`, which is left to the function."""
+    bare = copied(loop)
+    bare.orelse = []
+    _check_syntax([bare])
+    region = Region(source, _simplified([bare]))
+    assigned = frozenset(x for x in names_assigned(bare) if not x.startswith(HIDDEN))
+    in_cells = assigned & {*source.code.co_cellvars, *source.code.co_freevars}
+    if shared := in_cells | (assigned - local_names(source)):
+        what = f"assigning {min(shared)}, which other functions can see"
+        raise Unsupported(what, is_final=True).at(loop)
+    observed = _names_read_around(loop, source.definition.body)
+    if loop.orelse or any(x is not loop for x in _loops_around(loop, source.definition)):
+        observed |= region.live_at_start
+    region.observed = observed & assigned
+    return region
+
+
+def local_names(source: FunctionSource) -> Names:
+    """A function's variables that are not global."""
+    code = source.code
+    return frozenset((*code.co_varnames, *code.co_cellvars, *code.co_freevars))
+
+
+class _Uses(NamedTuple):
+    """The variables within a node. One that `+=` updates is both read and `assigned`."""
+
+    read: Names = frozenset()
+    assigned: Names = frozenset()
+    rebound: Names = frozenset()
+
+
+@functools.lru_cache(8192)
+def _uses(node: ast.AST) -> _Uses:
+    """The node must not change afterwards."""
+    if isinstance(node, ast.Name):
+        name = frozenset([node.id])
+        return _Uses(assigned=name, rebound=name) if type(node.ctx) is ast.Store else _Uses(name)
+    parts = [_uses(child) for child in ast.iter_child_nodes(node) if child._fields]
+    if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+        parts[0] = _Uses(read=parts[0].assigned, assigned=parts[0].assigned)
+    return _Uses(*(frozenset().union(*column) for column in zip(*parts, strict=True)))
+
+
+def names_read(node: ast.AST) -> Names:
+    """The variables that are read anywhere within a node."""
+    return _uses(node).read
+
+
+def names_assigned(node: ast.AST, with_updates: bool = True) -> Names:
+    """The variables that are assigned within a node; `with_updates`, by `+=` and its like too."""
+    return _uses(node).assigned if with_updates else _uses(node).rebound
+
+
+def has_a_loop(statements: Iterable[ast.AST]) -> bool:
+    """Whether there is a loop among these statements, at any depth."""
+    return any(isinstance(x, ast.For | ast.While) for node in statements for x in ast.walk(node))
+
+
+def iteration_names(loop: ast.stmt) -> tuple[str, str]:
+    """The hidden variables of a `for`: what it iterates over, and how many items it has taken."""
+    if isinstance(loop, ast.For) and is_resumed(loop):
+        items, taken = (ast.unparse(name) for name in getattr(loop.iter, "args", ()))
+        return items, taken
+    place = f"{loop.lineno}_{loop.col_offset}"
+    return f"{HIDDEN}items_{place}", f"{HIDDEN}taken_{place}"
+
+
+def is_resumed(loop: ast.For) -> bool:
+    """Whether a loop is the rest of one that took a side exit, and so has its hidden variables."""
+    return isinstance(loop.iter, ast.Call) and getattr(loop.iter.func, "id", "") == REMAINING
+
+
+def _loops_around(loop: LoopNode, node: ast.AST) -> list[ast.AST]:
+    """A loop and those that enclose it, if it is within a node."""
+    if node is loop:
+        return [loop]
+    children = (x for x in ast.iter_child_nodes(node) if not isinstance(x, ast.expr))
+    found = next(filter(None, (_loops_around(loop, child) for child in children)), [])
+    return [*found, node] if found and isinstance(node, ast.For | ast.While) else found
+
+
+def _names_read_around(loop: LoopNode, nodes: Iterable[ast.AST]) -> Names:
+    """The variables whose values, as a loop leaves them, some other code may read."""
+    found: set[str] = set()
+    for node in nodes:
+        if node is loop:
+            found |= _names_read_around(loop, loop.orelse)
+        elif isinstance(node, ast.For) and not _loops_around(loop, node):
+            found |= _names_read_around(loop, node.body) - names_assigned(node.target)
+            found |= _names_read_around(loop, [node.target, node.iter, *node.orelse])
+        elif isinstance(node, ast.expr | ast.AugAssign):
+            found |= names_assigned(loop) if _may_read_its_frame(node) else names_read(node)
+        else:
+            found |= _names_read_around(loop, ast.iter_child_nodes(node))
+    return frozenset(found)
+
+
+@functools.lru_cache(4096)
+def _may_read_its_frame(node: ast.AST) -> bool:
+    names = (getattr(x, "attr", None) or getattr(x, "id", "") for x in ast.walk(node))
+    return not _FRAME_READERS.isdisjoint(names)
+
+
+def _check_syntax(statements: Sequence[ast.stmt]) -> None:
+    for node in (x for statement in statements for x in ast.walk(statement)):
+        name = getattr(node, "id", None) or getattr(node, "attr", "")
+        if type(node) in _REFUSED:
+            raise Unsupported(_REFUSED[type(node)], is_final=True).at(node)
+        if name == "super" or (name.startswith("__") and not name.endswith("__")):
+            raise Unsupported(f"{name}, which depends on its class", is_final=True).at(node)
+
+
+def _simplified(block: Sequence[ast.stmt]) -> list[ast.stmt]:
+    return [new for old in block for new in _simpler_statements(old)]
+
+
+def _simpler_statements(node: ast.stmt) -> Iterator[ast.stmt]:
+    match node:
+        case ast.For() | ast.While() | ast.If():
+            node.body, node.orelse = _simplified(node.body), _simplified(node.orelse)
+            yield node
+        case ast.Expr(value=ast.Constant()) | ast.AnnAssign(value=None, target=ast.Name()):
+            yield ast.copy_location(ast.Pass(), node)
+        case ast.AnnAssign(value=ast.expr() as value):
+            yield from _assignments(node.target, value, node)
+        case ast.Assign(targets=[ast.Name() | ast.Subscript() | ast.Attribute()]):
+            yield node
+        case ast.Assign(targets=[target]):
+            yield from _assignments(target, node.value, node)
+        case ast.Assign():
+            name = _temporary(node, "all")
+            yield from _assignments(ast.Name(name, ast.Store()), node.value, node)
+            for target in node.targets:
+                yield from _assignments(target, ast.Name(name, ast.Load()), node)
+        case _:
+            yield node
+
+
+def _assignments(target: ast.expr, value: ast.expr, origin: ast.stmt) -> Iterator[ast.stmt]:
+    """An assignment, which goes through temporaries if it unpacks into more than names."""
+    parts = target.elts if isinstance(target, ast.Tuple | ast.List) else []
+    if only_binds_names(target) or not parts or any(isinstance(x, ast.Starred) for x in parts):
+        yield _assignment(target, value, origin)
+        return
+    names = [_temporary(part, "item") for part in parts]
+    temporaries = ast.Tuple([ast.Name(name, ast.Store()) for name in names], ast.Store())
+    yield _assignment(ast.copy_location(temporaries, target), value, origin)
+    for part, name in zip(parts, names, strict=True):
+        yield from _assignments(part, ast.Name(name, ast.Load()), origin)
+
+
+def _assignment(target: ast.expr, value: ast.expr, origin: ast.stmt) -> ast.stmt:
+    return ast.fix_missing_locations(ast.copy_location(ast.Assign([target], value), origin))
+
+
+def only_binds_names(target: ast.expr) -> bool:
+    """Whether the target of an assignment is a name, or names that are unpacked into."""
+    if isinstance(target, ast.Tuple | ast.List):
+        return all(map(only_binds_names, target.elts))
+    return isinstance(target, ast.Name)
+
+
+def _temporary(node: ast.stmt | ast.expr, role: str) -> str:
+    return f"{HIDDEN}{role}_{node.lineno}_{node.col_offset}_{node.end_col_offset}"

@@ -1,0 +1,260 @@
+"""The source of random functions with loops, for the fuzzer.
+
+Only `rough` is given results whose rounding may differ, and nothing reads it. All else is exact.
+"""
+
+import random
+
+HELPERS = """
+import math
+import numpy as np
+
+GAIN = 0.75
+
+def blend(x, y, weight=0.25):
+    return x * weight + y * GAIN
+
+def limited(x, bound):
+    if x > bound:
+        return bound
+    if x < -bound:
+        return -bound
+    return x
+
+def divide_both(x, y):
+    return x // y, x % y
+
+def steps_to_one(n):
+    count = 0
+    while n > 1 and count < 20:
+        n = 3 * n + 1 if n % 2 else n // 2
+        count += 1
+    return count
+
+def padded(x):
+    out = np.zeros(len(x))
+    out[1:] = x[:-1]
+    return out
+
+def swap(x, p, q):
+    x[p], x[q] = x[q], x[p]
+
+def bump(x, p, amount):
+    for r in range(2):
+        x[p + r] += amount
+    return x[p]
+"""
+
+VARIABLES = "i, j, k, m, s, t, u, v, W, z, rough"
+START = """
+def f(a, b, idx, M, N, n, x, o):
+    i = j = 0
+    k, m, s, t, z, rough = 1, n, 0, x, 0.5j, 0.0
+    u, v, W = a * 1, b[::-1], N.copy()
+"""
+
+# In these, a capital word in braces stands for a random expression of that sort.
+EXPRESSIONS = {
+    "INDEX": ["i", "i", "i", "j", "j", "i - 1", "-1", "0", "idx[i]", "k % n", "-i", "(i + j) % n"],
+    "INT": [
+        ["i", "j", "k", "m", "n", "1", "2", "3", "-2", "idx[{INDEX}]", "len(u)", "M.shape[1]"],
+        *("({INT} + {INT})", "({INT} - {INT})", "({INT} * {INT})", "({INT} // {DIVISOR})"),
+        *("({INT} % {DIVISOR})", "({INT} & {INT})", "({INT} ^ {INT})", "({INT} | {INT})"),
+        *("({INT} << j)", "({INT} >> 1)", "({INT} ** 2)", "(2 ** i)", "abs({INT})", "(-{INT})"),
+        *("(~{INT})", "min({INT}, {INT})", "max({INT}, {INT})", "int({NUMBER})", "round({NUMBER})"),
+        *("(k * 3037000493)", "(k + 2**62)", "math.floor({NUMBER})", "steps_to_one({INT})"),
+        *("idx[:i].sum()", "np.argmax({VECTOR})", "np.count_nonzero({MASK})", "{MASK}.sum()"),
+        *("(3, 1, 2)[{INT} % 3]", "np.int32({INT})", "({INT} + {TEST})", "idx.min()", "o.count"),
+    ],
+    "DIVISOR": ["3", "3", "7", "-2", "n", "(i + 1)", "(j - 1)", "idx[i]"],
+    "NUMBER": [
+        ["s", "t", "x", "0.5", "-1.5", "i", "k", "a[{INDEX}]", "b[{INDEX}]", "M[{INDEX}, {INDEX}]"],
+        *("({NUMBER} + {NUMBER})", "({NUMBER} - {NUMBER})", "({NUMBER} * {NUMBER})", "{INT}"),
+        *("({NUMBER} / {DIVISOR})", "({NUMBER} / {NUMBER})", "({NUMBER} % 1.5)", "u[{INDEX}]"),
+        *("({NUMBER} // {DIVISOR})", "abs({NUMBER})", "(-{NUMBER})", "float({NUMBER})", "o.rate"),
+        *("(float({NUMBER}) ** 2)", "(abs(float({NUMBER})) ** 1.5)", "min({NUMBER}, {NUMBER})"),
+        *("max({NUMBER}, 0)", "({NUMBER} if {TEST} else {NUMBER})", "({NUMBER} or {NUMBER})"),
+        *("math.sqrt(abs({NUMBER}))", "math.sin({NUMBER})", "math.log({NUMBER})", "N[i][j]"),
+        *("math.hypot({NUMBER}, 1)", "np.sqrt(abs({NUMBER} * 1.0))", "np.float32({NUMBER})"),
+        *("blend({NUMBER}, {NUMBER})", "limited({NUMBER}, 2)", "({VECTOR}.max() + 0)", "z.real"),
+        *(
+            "(np.min({MATRIX}) + 0)",
+            "(np.maximum({NUMBER}, 1) + 0)",
+            "o.scaled({NUMBER})",
+            "abs(z)",
+        ),
+    ],
+    "TEST": [
+        ["i % 2", "i > j", "s < t", "a[{INDEX}] > 0", "i == 3", "k"],
+        *("({NUMBER} < {NUMBER})", "({INT} == {INT})", "({NUMBER} >= {INT})", "(not {TEST})"),
+        *("({TEST} and {TEST})", "({TEST} or {TEST})", "(0 <= {INT} < n)", "{MASK}.any()"),
+        *("np.all({MASK})", "math.isnan({NUMBER})"),
+    ],
+    "VECTOR": [
+        ["a", "b", "u", "v", "M[{INDEX}]", "M[:, {INDEX}]", "N[{INDEX}, :]", "a[::-1]", "idx"],
+        *("({VECTOR} + {VECTOR})", "({VECTOR} - {VECTOR})", "({VECTOR} * {NUMBER})", "(-{VECTOR})"),
+        *("({NUMBER} - {VECTOR})", "({VECTOR} / 2)", "({VECTOR} // 2)", "np.abs({VECTOR})"),
+        *("np.where({MASK}, {VECTOR}, {NUMBER})", "(np.minimum({VECTOR}, {VECTOR}) + 0)"),
+        *("{VECTOR}[idx]", "{VECTOR}.copy()", "np.cumsum({VECTOR})", "np.roll({VECTOR}, {INT})"),
+        *("({MATRIX}.max(axis=0) + 0)", "({MATRIX} > 0).sum(axis=1)", "blend({VECTOR}, {VECTOR})"),
+        *("padded({VECTOR})", "np.zeros(n)", "np.arange(n)", "np.full(n, 2.5)", "M[idx, i]"),
+        *("{VECTOR}.astype(np.int32)", "(np.clip({VECTOR}, 0, 2) + 0)", "({VECTOR} ** 2)"),
+        *("np.concatenate((a[i:], b[:i]))", "{MATRIX}.argmin(axis=0)", "np.ones_like({VECTOR})"),
+    ],
+    "MASK": ["({VECTOR} > 0)", "({VECTOR} < {NUMBER})", "((a > 0) & (b != {VECTOR}))"],
+    "MATRIX": [
+        ["M", "N", "W", "M.T", "N[::-1]"],
+        *("({MATRIX} + {MATRIX})", "({MATRIX} * {VECTOR})", "({MATRIX} - {VECTOR}[:, None])"),
+        *("({MATRIX} * {NUMBER})", "np.outer({VECTOR}, {VECTOR})", "{MATRIX}[idx]", "M[:, idx]"),
+        *("np.roll({MATRIX}, 1, axis=1)", "{MATRIX}.copy()", "np.zeros_like({MATRIX})"),
+        *("(M - N[:, i : i + 1])", "np.cumsum({MATRIX}, axis=0)", "np.eye(n)"),
+    ],
+    "SLICE": [
+        ":i",
+        "i:",
+        "1:",
+        ":-1",
+        "j:i",
+        "::2",
+        "i::-1",
+        "-i:",
+        "{INT}:{INT}",
+        "::-2",
+        "::j + 1",
+    ],
+    "ROUGH": [
+        *("np.abs({VECTOR} * 1.0).sum()", "np.abs({MATRIX} * 1.0).mean()", "np.exp(-abs(x * i))"),
+        *("np.abs(a * 1.0) @ np.abs({VECTOR})", "(np.abs(M * 1.0) @ np.abs({VECTOR}))[i]"),
+        *("(np.abs(M * 1.0) @ np.abs({MATRIX}))[i, j]", "np.linalg.norm(a[{SLICE}])"),
+        *("np.tanh(np.abs({VECTOR} * 1.0))[j]", "np.abs({MATRIX} * 1.0).sum(axis=0)[i]"),
+        *("np.abs(a * (1 + 2j) + z)[i]", "(np.abs({VECTOR}) @ np.abs(N * 1.0))[j]"),
+    ],
+    "OP": ["+=", "+=", "-=", "*="],
+    "TARGET": ["a", "a", "b", "u", "v"],
+}
+
+STATEMENTS = [
+    *(
+        "k = {INT}",
+        "m = {INT}",
+        "k {OP} {INT}",
+        "k, m = m, {INT}",
+        "k, m = divide_both(k, {DIVISOR})",
+    ),
+    *("s = {NUMBER}", "t = {NUMBER}", "s {OP} {NUMBER}", "s += a[i]", "s, t = t, s + {NUMBER}"),
+    *("s = t = {NUMBER}", "z = z * z + {NUMBER}", "z = complex({NUMBER}, 1) / (z - 2)"),
+    *("{TARGET}[{INDEX}] = {NUMBER}", "{TARGET}[{INDEX}] {OP} {NUMBER}", "idx[i] = {INT} % n"),
+    *("M[{INDEX}, {INDEX}] = {NUMBER}", "W[i][j] {OP} {NUMBER}", "a[i], b[j] = b[j], {NUMBER}"),
+    *("u = {VECTOR}", "v = {VECTOR}", "u, v = v, u", "W = {MATRIX}", "{TARGET} {OP} {VECTOR}"),
+    *("w = {VECTOR} * 2\nu = w + w * {NUMBER}", "w = a + b\ny = w - {VECTOR}\nb[:] = y"),
+    *("{TARGET}[:] = {VECTOR}", "{TARGET}[{SLICE}] = {NUMBER}", "a[1:] {OP} {VECTOR}[:-1]"),
+    *("a[i:] = {VECTOR}[: n - i]", "b[{SLICE}] = {VECTOR}[{SLICE}]", "v = u[{SLICE}]"),
+    *(
+        "M[{INDEX}] = {VECTOR}",
+        "M[:, {INDEX}] {OP} {VECTOR}",
+        "W {OP} {MATRIX}",
+        "N[...] = {MATRIX}",
+    ),
+    *("M[1:-1, 1:-1] = {MATRIX}[2:, 1:-1] + N[1:-1, :-2]", "M[[i, j]] = 1", "s, t = a[:2]"),
+    *("{TARGET}[{MASK}] = {NUMBER}", "a[a > 0] {OP} 2", "v = {VECTOR}[{MASK}]", "M[M < 0] = i"),
+    *("{TARGET}[idx] = {VECTOR}", "a[idx] += 1", "np.add.at(a, idx, a[::-1])", "M[idx] = N"),
+    *("np.add(a, {VECTOR}, out=b)", "u.fill({NUMBER})", "u[:3] = np.array([s, {NUMBER}, 1.0])"),
+    *(
+        "swap({TARGET}, {INDEX}, {INDEX})",
+        "s = bump(a, {INDEX}, {NUMBER})",
+        "o.field {OP} {VECTOR}",
+    ),
+    *(
+        "rough += {ROUGH}",
+        "rough += {ROUGH}",
+        "late = {NUMBER}",
+        "if i > 1:\n    t = late\nlate = s",
+    ),
+    *("if {TEST}:\n    s = None\nif s is None:\n    s = 1", "assert {TEST} or i < 4, 'no'"),
+    *(
+        "if {TEST}:\n    o.log.append(s)",
+        "o.rate {OP} {NUMBER}",
+        "o.count = {INT}",
+        "o.field = {VECTOR}",
+    ),
+]
+JUMPS = ["break", "continue", "break", "continue", "return s, u", "raise ValueError(f'at {{i}}')"]
+HEADS = [
+    *["for {name} in range(n):"] * 5,
+    *("for {name} in range(1, n - 1):", "for {name} in range(n - 1, -1, -1):"),
+    *("for {name} in range(i):", "for {name} in range(n + 1):", "for {name} in range(j, n, 2):"),
+    *(
+        "for {name} in reversed(range(n)):",
+        "for {name} in range(0, n, n // 2):",
+        "for {name} in idx:",
+    ),
+    *("for {name}, t in enumerate(a):", "for {name}, (s, t) in enumerate(zip(a, reversed(b))):"),
+    *("for {name}, v in enumerate(M):", "for {name}, t in ((0, 1.5), (1, 2), (-1, 0.5)):"),
+    "count_{name} = 0\nwhile count_{name} < n:\n    {name} = count_{name}\n    count_{name} += 1",
+]
+
+
+class Writer:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+
+    def filled(self, template, depth=2):
+        """A template, with an expression at each place for one."""
+        writer = self
+
+        class Sorts(dict):
+            def __missing__(self, sort):
+                return writer.expression(sort, depth)
+
+        return template.format_map(Sorts())
+
+    def expression(self, sort, depth):
+        first, *others = choices = EXPRESSIONS[sort]
+        if isinstance(first, list):
+            choices = first if depth <= 0 or self.random.random() < 0.45 else others
+        return self.filled(self.random.choice(choices), depth - 1)
+
+    def loop(self, name):
+        head = self.random.choice(HEADS).format(name=name)
+        lines = [head, indented(self.block(name, self.random.randint(1, 3)))]
+        if self.random.random() < 0.1:
+            lines += ["else:", indented(self.filled(self.random.choice(STATEMENTS)))]
+        return "\n".join(lines)
+
+    def block(self, name, count):
+        return "\n".join(self.statement(name) for _ in range(count))
+
+    def statement(self, name):
+        chance = self.random.random()
+        if chance < 0.12 and name == "i":
+            return self.loop("j")
+        if chance < 0.2:
+            return self.filled(f"if {{TEST}}:\n    {self.random.choice(JUMPS)}")
+        if chance < 0.32:
+            lines = [self.filled("if {TEST}:"), indented(self.block(name, 1))]
+            if chance < 0.26:
+                lines += ["else:", indented(self.block(name, 1))]
+            return "\n".join(lines)
+        return self.filled(self.random.choice(STATEMENTS))
+
+    def function(self):
+        """A function that is compiled whole; or one with a `try`, whose loop is compiled alone."""
+        loop = self.loop("i")
+        words = set(loop.replace("[", " ").replace("(", " ").replace(",", " ").split())
+        shown = [x for x in VARIABLES.split(", ") if x in words and self.random.random() < 0.8]
+        shown += ["late"] * ("late" in words and self.random.random() < 0.5)
+        result = f"return dict_of({', '.join(f'{x}={x}' for x in shown)})"
+        if self.random.random() < 0.45:
+            order = "".join(f"{x}, " for x in sorted(shown, key="rough".__ne__))
+            return START + indented(f"{loop}\nreturn ({order})") + "\n"
+        catching = "except Exception as error:\n    o.log.append(described(error))"
+        return START + indented(f"try:\n{indented(loop)}\n{catching}\n{result}") + "\n"
+
+
+def indented(text):
+    return "\n".join(f"    {line}" for line in text.splitlines())
+
+
+def source(seed):
+    """A module that defines `f`."""
+    return HELPERS + Writer(seed).function()
