@@ -173,6 +173,7 @@ def test_a_plan_for_the_last_release_is_traced_for_each_side_of_its_ifs():
     ("plan", "reason", "expected"),
     [
         (lambda launch, note, m, n: note(int(n / 2)), "exact value", 50),
+        (lambda launch, note, m, n: note(len(f"{n}")), "as text", 3),
         (lambda launch, note, m, n: note(len(np.zeros(n))), "exact value", 100),
         (lambda launch, note, m, n: note(sum(1 for k in range(7) if n // 2**k % 2)), "64 paths", 3),
     ],

@@ -223,3 +223,9 @@ def test_a_python_function_gets_numbers_and_broadcasts_as_arrays_that_it_may_kee
     for _ in range(100):
         kernel.run(A, number), kept.pop()
     assert (sys.getrefcount(number), sys.getrefcount(dtype), sys.getrefcount(A)) == before
+
+
+def test_a_function_of_no_arrays_is_recorded(scratch_table):
+    ones = uk.operator("tests.ones", infer=lambda: uk.TensorInfo((3,), "f8"))(lambda: np.ones(3))
+    kernel = ones.configure()
+    assert [kernel.run().tolist() for _ in range(3)] == [[1, 1, 1]] * 3

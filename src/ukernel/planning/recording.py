@@ -12,7 +12,7 @@ from ukernel.core.dtypes import Array, DType
 from ukernel.core.sizes import Int, most, usually
 from ukernel.core.sizes.nodes import Op, SizeNode, Word
 from ukernel.core.sizes.proxies import variable
-from ukernel.core.sizes.tape import Tape
+from ukernel.core.sizes.tape import WORD_BYTES, Tape, slot_word
 from ukernel.core.strided import Strided
 from ukernel.core.tensor_info import Shape
 from ukernel.core.window import Window
@@ -141,52 +141,56 @@ class PlanRecording(Launch):
         """
         count, made_count = len(self._arguments), len(self._new_outputs)
         inputs, outputs = self._arrays[:count], self._arrays[count:]
-        takes_out = not made_count or self._function is None
         arguments = [
-            expected._replace(
-                may_be=_same_layouts(array, outputs if in_place and takes_out else ())
-            )
+            expected._replace(may_be=_same_layouts(array, outputs) if in_place else 0)
             for expected, array in zip(self._arguments, inputs, strict=True)
         ]
-        sizes = [array.size for array in outputs + inputs]
-        elements = functools.reduce(most, sizes)
-        header = Header(
-            arguments=count,
+        has_a_form_with_out = made_count > 0 and self._function is None
+        same_shapes = self._guards_for_out(outputs) if has_a_form_with_out else []
+        header = self._header(returns_scalars)
+        self.close()
+        prologue, body = self.tape.prologue.words, linked(self.tape.body.words)
+
+        forms = []
+        if self._window_axes == NO_WINDOW or not made_count:
+            expected = arguments + self._given_outputs
+            forms.append(_words(header, expected, self._made, prologue, body))
+        if has_a_form_with_out:
+            header = header._replace(given_outputs=made_count, new_outputs=0)
+            expected = arguments + self._new_outputs
+            forms.append(_words(header, expected, [], prologue + same_shapes, body))
+        return [Record(words, self._function, TEMPLATE, label, self.kept) for words in forms]
+
+    def _guards_for_out(self, outputs: Sequence[Strided]) -> list[Word]:
+        """Instructions which check that the arrays in `out=` have the new outputs' shapes."""
+        words: list[Word] = []
+        for expected, output in zip(self._new_outputs, outputs, strict=True):
+            for slot, size in enumerate(output.shape, start=expected.slot + 1):
+                words += Op.REQUIRE_EQUAL, 0, slot_word(slot), self.word(size)
+        return words
+
+    def _header(self, returns_scalars: bool) -> Header[int]:
+        """The header, but for the offsets of the record's parts."""
+        sizes = [array.size for array in reversed(self._arrays)]
+        elements = self.word(functools.reduce(most, sizes or [0]))
+        workspace = self.word(self.workspace_bytes)
+        return Header(
+            arguments=len(self._arguments),
             given_outputs=len(self._given_outputs),
             window_axes=self._window_axes,
             window_slot=self._window_slot,
-            slots=0,
-            new_outputs=made_count,
-            views=len(self._made) - made_count,
+            slots=self.tape.slot_count,
+            new_outputs=len(self._new_outputs),
+            views=len(self._made) - len(self._new_outputs),
             is_python=self._function is not None,
             returns_scalars=returns_scalars,
-            workspace=self.word(self.workspace_bytes),
-            elements=self.word(elements),
+            workspace=workspace,
+            elements=elements,
             made=0,
             prologue=0,
             body=0,
             end=0,
         )
-        same_shapes = [
-            part
-            for expected, output in zip(self._new_outputs, outputs, strict=False)
-            for slot, size in enumerate(output.shape, expected.slot + 1)
-            for part in (Op.REQUIRE_EQUAL, 0, 2 * slot + 1, self.word(size))
-        ]
-        self.close()
-        header = header._replace(slots=self.tape.slot_count)
-        prologue, body = self.tape.prologue.words, linked(self.tape.body.words)
-
-        forms = []
-        if self._window_axes == NO_WINDOW or not made_count:
-            forms.append(_words(header, arguments + self._given_outputs, self._made, prologue))
-        if made_count and takes_out:
-            header = header._replace(given_outputs=made_count, new_outputs=0)
-            forms.append(_words(header, arguments + self._new_outputs, [], prologue + same_shapes))
-        return [
-            Record(_joined(*form, body), self._function, TEMPLATE, label, self.kept)
-            for form in forms
-        ]
 
     def _size(self, slot: int, fixed: int | None, value: int | None) -> Int:
         """An argument's size. An open one is at least 1, unless the example's is not."""
@@ -242,18 +246,13 @@ def _words(
     expected: Sequence[Expected[int]],
     made: Sequence[Sequence[int]],
     prologue: Sequence[Word],
-) -> tuple[Header[int], list[bytes]]:
-    """A record's header, and its parts but for the body."""
-    parts = itertools.chain(*expected), itertools.chain(*made), prologue
-    return header, list(map(linked, parts))
-
-
-def _joined(header: Header[int], parts: Sequence[bytes], body: bytes) -> bytes:
-    lengths = map(len, [*parts, body])
-    _, made, prologue, start, end = itertools.accumulate(lengths, initial=8 * len(header))
-    return b"".join(
-        [linked(header._replace(made=made, prologue=prologue, body=start, end=end)), *parts, body]
-    )
+    body: bytes,
+) -> bytes:
+    """A whole record."""
+    parts = [*map(linked, (itertools.chain(*expected), itertools.chain(*made), prologue)), body]
+    _, *ends = itertools.accumulate(map(len, parts), initial=WORD_BYTES * len(header))
+    header = header._replace(made=ends[0], prologue=ends[1], body=ends[2], end=ends[3])
+    return b"".join([linked(header), *parts])
 
 
 def _strides_of_the_same_kind(

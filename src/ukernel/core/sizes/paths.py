@@ -32,6 +32,8 @@ class Path:
         self.open_branches: list[int] = []
         #: Why the trace cannot go on. It is kept here, since the traced code may catch exceptions.
         self.obstacle: NotOpen | None = None
+        #: A line that put an open size into text. That is harmless only in a refusal's message.
+        self.formatted_at = ""
 
     def decide(self) -> bool:
         """The truth of a comparison that can have either."""
@@ -54,6 +56,10 @@ class Path:
         self.obstacle = NotOpen(f"{_calling_line()} needs the exact value of an open size")
         return self.obstacle
 
+    def note_formatting(self) -> None:
+        """Note that some text has a question mark in place of a size."""
+        self.formatted_at = _calling_line()
+
     def _next_given(self) -> bool | None:
         return self.given[len(self.taken)] if len(self.taken) < len(self.given) else None
 
@@ -70,6 +76,8 @@ def every_path(trace: Callable[[Path], _Result]) -> list[tuple[Path, _Result]]:
         path = Path(pending.pop())
         try:
             found.append((path, trace(path)))
+            if path.formatted_at:
+                raise NotOpen(f"{path.formatted_at} needs the exact value of an open size as text")
         except ValidationError:
             pass
         finally:

@@ -235,7 +235,11 @@ class Size(_Proxy):
         return getattr(int(self), name)
 
     def __format__(self, spec: str) -> str:
-        return "?" if self.value is None else format(concrete(self), spec)
+        if self.value is not None:
+            return format(concrete(self), spec)
+        if self.tape.path and not self.changes_in_a_run:
+            self.tape.path.note_formatting()
+        return "?"
 
     def __repr__(self) -> str:
         return format(self)
@@ -384,9 +388,8 @@ def _compared(op: Op, a: object, b: object) -> Bool:
     if not (type(a) in (int, Size) and type(b) in (int, Size)) or _is_huge(a) or _is_huge(b):
         number = b if isinstance(a, Size) else a
         if isinstance(number, Real) and not isinstance(number, Size):
-            if (
-                not -_WORD_LIMIT < cast("float", number) < _WORD_LIMIT
-            ):  # any size compares as 0 does
+            is_in_range = -_WORD_LIMIT < cast("float", number) < _WORD_LIMIT
+            if not is_in_range:  # so every size compares with it as 0 does
                 return _FUNCTIONS[op](*(x if x is number else 0 for x in (a, b))) == 1
             if op is Op.EQUAL and number != math.floor(number):
                 return False

@@ -16,6 +16,11 @@ WORD_BYTES = 8
 _FALSE = 0  # as an operand
 
 
+def slot_word(slot: int) -> int:
+    """The operand that stands for a slot's value."""
+    return 2 * slot + 1
+
+
 class Tape:
     """What has been recorded. The `prologue` has the guards, which decide whether `body` may run.
 
@@ -69,7 +74,7 @@ class Tape:
         if value.number not in self._slots:
             for node in operands_first(value, self._slots.__contains__):
                 self._write(node)
-        return 2 * self._slots[value.number] + 1
+        return slot_word(self._slots[value.number])
 
     def append(self, op: Op, *words: Word) -> None:
         """Add an instruction of the kind that states its length."""
