@@ -71,17 +71,22 @@ class Result:
 def open_problems(operator: uk.Operator[..., Any], count: int) -> list[OpenProblem]:
     """For each implementation in generated code, up to `count` of its cases, with axes opened."""
     found: dict[str, dict[object, OpenProblem]] = {}
-    for case, axes in itertools.product(cases_of(operator), OPEN_AXES):
-        inputs = [_opened(x, axes) for x in case.inputs]
-        has_fixed_scales = getattr(case.keywords.get("quant"), "axis", None) is not None
-        if has_fixed_scales or not all(isinstance(x, uk.TensorInfo) for x in inputs):
+    # An implementation whose parameters fix every size is taken with no open axis.
+    for axes, case in itertools.product([*OPEN_AXES, range(0)], cases_of(operator)):
+        if not operator.validate(*case.inputs, **case.keywords):
             continue
+        described = operator.problem(*case.inputs, **case.keywords).inputs
+        inputs = [_opened(x, axes) for x in described]
         pattern = tuple(tuple(size is None for size in x.shape) for x in inputs)
-        if not any(map(any, pattern)) or not operator.validate(*inputs, **case.keywords):
+        has_fixed_scales = getattr(case.keywords.get("quant"), "axis", None) is not None
+        if axes and (has_fixed_scales or not any(map(any, pattern))):
+            continue
+        if not operator.validate(*inputs, **case.keywords):
             continue
         problem = operator.problem(*inputs, **case.keywords)
         for implementation in operator.implementations():
-            if implementation.backend == "simd" and implementation.when(problem):
+            is_wanted = axes or implementation.name not in found
+            if is_wanted and implementation.backend == "simd" and implementation.when(problem):
                 keywords = {**case.keywords, "kernel": implementation.name}
                 kind = pattern, str(case.keywords.get("axis"))
                 kinds = found.setdefault(implementation.name, {})
@@ -133,12 +138,14 @@ def _run_every_form(result: Result, arrays: Sequence[Any]) -> list[bytes]:
     return _bits(first)
 
 
-def _opened(value: Any, axes: range) -> Any:
-    info = uk.TensorInfo.of(value) if isinstance(value, np.ndarray) else value
-    if not isinstance(info, uk.TensorInfo) or (info.quant and info.quant.axis is not None):
-        return info
-    shape = [None if k - info.ndim in axes else n for k, n in enumerate(info.shape)]
-    return uk.TensorInfo(shape, info.dtype, info.quant)
+def _opened(info: uk.TensorInfo, axes: range) -> uk.TensorInfo:
+    if info.quant and info.quant.axis is not None:
+        return _shaped(info, info.shape)
+    return _shaped(info, [None if k - info.ndim in axes else n for k, n in enumerate(info.shape)])
+
+
+def _shaped(info: uk.TensorInfo, shape: Sequence[int | None]) -> uk.TensorInfo:
+    return uk.TensorInfo(shape, info.dtype, info.quant, weak=info.weak)
 
 
 def _valid_sizes(problem: OpenProblem, tries: int) -> Iterator[list[uk.TensorInfo]]:
@@ -153,7 +160,7 @@ def _valid_sizes(problem: OpenProblem, tries: int) -> Iterator[list[uk.TensorInf
         for x in inputs:
             own = by_axis if draws.random() < 0.6 else draws.choices(some, k=8)
             shape = [own[k - x.ndim] if n is None else n for k, n in enumerate(x.shape)]
-            infos.append(uk.TensorInfo(shape, x.dtype, x.quant))
+            infos.append(_shaped(x, shape))
         if not all(0 < (x.size or 0) <= MAX_ELEMENTS for x in infos):
             continue
         if not operator.validate(*infos, **keywords):
@@ -174,7 +181,7 @@ def _broadcasts_an_open_size(problem: OpenProblem, infos: Sequence[uk.TensorInfo
         ones = [a for a in range(info.ndim) if info.shape[a] == 1 and described.shape[a] is None]
         for axis, size in itertools.product(ones if len(infos) > 1 else (), others):
             shape = [*info.shape[:axis], size, *info.shape[axis + 1 :]]
-            changed = [*infos[:k], uk.TensorInfo(shape, info.dtype, info.quant), *infos[k + 1 :]]
+            changed = [*infos[:k], _shaped(info, shape), *infos[k + 1 :]]
             with contextlib.suppress(uk.ValidationError):
                 if operator.problem(*changed, **_without_the_pin(keywords)).output.shape == given:
                     return True

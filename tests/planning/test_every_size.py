@@ -42,13 +42,15 @@ def entered(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in uk.ops.__all__ if name != "arange"])
+@pytest.mark.parametrize("name", uk.ops.__all__)
 def test_every_implementation_keeps_the_promise(name):
     results = []
     for number, problem in enumerate(open_problems(getattr(uk, name), 2)):
         with uk.use(threads=2 - number % 2):
             results.append(sweep(problem, runs=6, exact_runs=1))
-    assert sum(result.runs for result in results) > 5
+    best = uk.exp.configure(opened(1)).name.split("_")[0]
+    names = {x.name for x in getattr(uk, name).implementations() if x.name.startswith(f"{best}_")}
+    assert names <= {result.kernel.name for result in results if result.runs}
     assert {str(x.kernel): x.faults() for x in results if x.faults()} == {}
 
 

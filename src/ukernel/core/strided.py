@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -79,6 +80,8 @@ class Strided:
 
     def broadcast_to(self, shape: Sequence[Int]) -> "Strided":
         """Repeated to fill `shape`, as in NumPy."""
+        if len(shape) == self.ndim and all(map(operator.is_, shape, self.shape)):
+            return self
         axes = zip(self.shape, self.strides, shape[len(shape) - self.ndim :], strict=True)
         strides = [_broadcast_stride(*axis) for axis in axes]
         return self._with(self.address, shape, [0] * (len(shape) - self.ndim) + strides)

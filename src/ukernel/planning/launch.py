@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import struct
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar, overload
@@ -270,7 +271,7 @@ class Launch:
 
     def word(self, value: Int) -> int:
         """A size as an operand on the tape."""
-        return self.tape.word(plain(value))
+        return 2 * value if type(value) is int else self.tape.word(plain(value))
 
     def close(self) -> None:
         """End the tracing."""
@@ -287,7 +288,7 @@ class Launch:
 def linked(words: Iterable[Word]) -> bytes:
     """Words as the interpreter reads them. This builds the code that they call."""
     numbers = [x if isinstance(x, int) else 2 * x.address() for x in words]
-    return np.array(numbers, np.int64).tobytes()
+    return struct.pack(f"{len(numbers)}q", *numbers)
 
 
 class FixedPlan:

@@ -76,12 +76,12 @@ def lazy_select(condition: Bool, a: Int, b: Int) -> Int:
 
 def surely(condition: Bool) -> bool:
     """Whether a condition is known to hold at every size that reaches this point."""
-    return proved(condition) is True
+    return condition if type(condition) is bool else proved(condition) is True
 
 
 def maybe(condition: Bool) -> bool:
     """Whether a condition may hold at some size that reaches this point."""
-    return proved(condition) is not False
+    return condition if type(condition) is bool else proved(condition) is not False
 
 
 def usually(condition: Bool) -> bool:
@@ -117,6 +117,8 @@ def estimate(size: Int, large: int) -> Int:
 
 
 def _selected(op: Op, condition: Bool, a: Int, b: Int) -> Int:
+    if type(condition) is bool:
+        return a if condition else b
     condition = as_condition(condition)
     # What is proved inside a branch holds only there, and the result may be used elsewhere.
     is_in_a_branch = isinstance(condition, Size) and condition.tape.is_in_a_branch

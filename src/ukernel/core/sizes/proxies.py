@@ -348,6 +348,8 @@ def _on_the_tape(a: Int, b: Int) -> tuple[Int, Int, bool]:
 
 def computed(op: Op, a: Int, b: Int) -> Int:
     """The result of an arithmetic operation: a size, unless it can be worked out now."""
+    if type(a) is int and type(b) is int:
+        return _FUNCTIONS[op](a, b)
     if op is Op.DIVIDE and type(b) is Size and b.value is not None:
         is_concrete = b.tape.ranges is None
         if is_concrete and b == 0:
