@@ -18,6 +18,8 @@ from ukernel.fusion.graph import reductions, table
 from ukernel.fusion.graph.calls import Rule
 
 _MIN_SHARE = 0.25  # of the elements. Below it, selecting them first is quicker.
+_CHUNK = 1 << 16  # elements, whose indices stay in the cache
+_SHORT_RUN = 12  # elements
 _SAVED_PER_ELEMENT = 3.0  # nanoseconds that NumPy takes to select, by a mask with no long runs
 
 
@@ -104,7 +106,18 @@ def store(trace: Tracer, target: Array, mask: Array, whole: Any) -> None:
     values = trace.array_of(whole)
     if np.may_share_memory(mask, target):
         mask = mask.copy()
-    np.copyto(target, values, where=mask)
+    arrays = target, mask, values
+    if np.may_share_memory(values, target) or not all(x.flags.c_contiguous for x in arrays):
+        np.copyto(target, values, where=mask)
+        return
+    for start in range(0, mask.size, _CHUNK):
+        sink, chosen, source = (x.reshape(-1)[start : start + _CHUNK] for x in arrays)
+        # NumPy copies run by run, which is slow if they are short.
+        if np.count_nonzero(chosen[1:] != chosen[:-1]) * _SHORT_RUN > _CHUNK:
+            places = np.flatnonzero(chosen)
+            sink[places] = source.take(places)
+        else:
+            np.copyto(sink, source, where=chosen)
 
 
 def _credit(trace: Tracer, step: Lazy, mask: Array) -> None:

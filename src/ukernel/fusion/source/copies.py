@@ -48,6 +48,8 @@ class Copies:
         self._variables = scopes.assigned_names(source.definition)
         self._named_by_literals = scopes.words_in_literals(body) & self._variables
         self._globals = sorted(globals_named_by(source.code))
+        calls = (x for x in ast.walk(source.definition) if isinstance(x, ast.Call))
+        self._is_recursive = any(loop_heads.is_a_call_of(x, source.code.co_name) for x in calls)
         self._guarded: dict[frozenset[str], types.CodeType | str] = {}
 
     def guarded(self, function: types.FunctionType, arguments: Iterable[object]) -> Any:
@@ -82,20 +84,40 @@ class Copies:
             loop_heads.ORIGINAL: itself,
             loop_heads.UNFUSED: types.CellType(unfused),
         }
-        itself.cell_contents = original = _like(function, self._original_code, cells)
+        original = _like(function, self._original_code, cells)
+        itself.cell_contents = inner = self._recursive or original
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(inner, name) is not getattr(function, name):
+                setattr(inner, name, getattr(function, name))
         return original
 
     @functools.cached_property
     def _original_code(self) -> types.CodeType | None:
         """`None` if the function's own code will do."""
-        source, name = self.source, self.source.code.co_name
-        is_recursive = any(loop_heads.is_a_call_of(x, name) for x in ast.walk(source.definition))
-        if not is_recursive and all(site.is_refused for site in self.sites.values()):
+        if not self._is_recursive and all(site.is_refused for site in self.sites.values()):
             return None
+        return self._unguarded_code(itself=None)
 
+    @functools.cached_property
+    def _recursive(self) -> types.FunctionType | None:
+        """The original of a global function, for the levels below the first. It tests no name."""
+        code = self.source.code
+        rebinds = any(isinstance(x, ast.Global) for x in ast.walk(self.source.definition))
+        if not self._is_recursive or code.co_freevars or rebinds:
+            return None
+        marker = object()
+        inner = self._unguarded_code(itself=marker)
+        if inner is None or inner.co_freevars:
+            return None
+        function = types.FunctionType(inner, self.source.globals)
+        function.__code__ = _with_objects(inner, {marker: function})
+        return function
+
+    def _unguarded_code(self, itself: object) -> types.CodeType | None:
         def rewrite(definition: ast.FunctionDef) -> Embedded:
-            embedded = Embedded()
-            original = Original(LoopHeads(self.sites, embedded), own_name=name)
+            embedded, name = Embedded(), self.source.code.co_name
+            callee = None if itself is None else embedded.constant(itself)
+            original = Original(LoopHeads(self.sites, embedded), name, callee)
             definition.body = original.block(definition.body)
             return embedded
 
@@ -156,17 +178,18 @@ def _unknown_syntax(definition: ast.FunctionDef) -> str:
 
 def _scopes_of(code: types.CodeType) -> list[set[str]]:
     """Its local, free and global names, without the rewriter's own."""
-    scopes = [{*code.co_varnames, *code.co_cellvars}, {*code.co_freevars}, globals_named_by(code)]
+    scopes = [{*code.co_varnames, *code.co_cellvars}, {*code.co_freevars}]
+    scopes.append(globals_named_by(code) | {code.co_name})  # a call of itself may name nothing
     return [{name for name in names if not name.startswith(GUARDS)} for names in scopes]
 
 
-def _with_objects(code: types.CodeType, objects: Mapping[str, object]) -> types.CodeType:
+def _with_objects(code: types.CodeType, objects: Mapping[Any, object]) -> types.CodeType:
     """The code, with the embedded objects in place of their placeholders."""
 
     def replaced(constant: object) -> object:
         if isinstance(constant, types.CodeType):
             return _with_objects(constant, objects)
-        return objects.get(constant, constant) if isinstance(constant, str) else constant
+        return objects.get(constant, constant) if type(constant) in (str, object) else constant
 
     return code.replace(co_consts=tuple(map(replaced, code.co_consts)))
 

@@ -134,10 +134,13 @@ class Original(ast.NodeTransformer):
     """Turns statements into those of the original.
 
     Inside a guarded function it writes the loops that have fallen back, and `own_name` is empty.
+    A call by that name goes to `itself`, or with none, to `ORIGINAL` if the name still has `FUSED`.
     """
 
-    def __init__(self, heads: LoopHeads, own_name: str = "") -> None:
-        self._heads, self._own_name = heads, own_name
+    def __init__(
+        self, heads: LoopHeads, own_name: str = "", itself: ast.expr | None = None
+    ) -> None:
+        self._heads, self._own_name, self._itself = heads, own_name, itself
 
     def block(self, body: list[ast.stmt]) -> list[ast.stmt]:
         """These statements, which it changes in place."""
@@ -168,6 +171,8 @@ class Original(ast.NodeTransformer):
     def _unfused(self, callee: ast.expr) -> ast.expr:
         if isinstance(callee, ast.Attribute):
             return expression("UNFUSED(METHOD)", callee, UNFUSED=UNFUSED, METHOD=callee)
+        if self._itself is not None:
+            return self._itself
         parts = {"ORIGINAL": ORIGINAL, "FUSED": FUSED, "NAME": self._own_name}
         return expression("ORIGINAL if NAME is FUSED else NAME", callee, **parts)
 
