@@ -8,5 +8,5 @@ def tracing_all(monkeypatch):
     """A cost model under which every step is deferred and every graph launched, however small."""
     monkeypatch.setattr(costs, "LARGE", 1)
     monkeypatch.setattr(costs, "PER_GRAPH", -1e9)
-    for name in ("PER_GUARD", "PER_HELPER", "PER_STEP"):
+    for name in ("PER_CALL", "PER_GUARD", "PER_HELPER", "PER_STEP"):
         monkeypatch.setattr(costs, name, 0)

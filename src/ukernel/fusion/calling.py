@@ -26,7 +26,7 @@ from ukernel.fusion.arrays.proxies import Pack, Proxy
 from ukernel.fusion.arrays.values import Lazy, reads
 from ukernel.fusion.errors import Line
 from ukernel.fusion.loops import compiled_function
-from ukernel.fusion.signatures import signer
+from ukernel.fusion.signatures import Sign, signer
 from ukernel.fusion.source.copies import Copies, copies_of
 from ukernel.fusion.source.finding import NO_SOURCE, FunctionSource
 from ukernel.registry.policy import current_policy
@@ -66,13 +66,18 @@ class Caller:
         self.programs = Programs(name)
         #: By the calls' signatures.
         self.verdicts: dict[object, CallVerdict] = {}
-        self._fused = fused
+        #: Signatures need generated code, which a function that is called once can do without.
+        self.sign: Sign = lambda *_: 0
+        self._fused, self._was_called = fused, False
         self._home = getattr(inspect.unwrap(self.callee.function), "__globals__", None)
 
     def call(self, args: tuple[Any, ...], kw: dict[str, Any], out: Any, pin: str | None) -> Any:
         """Follow the verdict on such a call, or else trace it and perhaps give one."""
         function = self.callee.function
-        signature = signer()(function, current_policy(), args, kw)
+        if self._was_called:
+            self.sign = signer()
+        is_first, self._was_called = not self._was_called, True
+        signature = self.sign(function, current_policy(), args, kw)
         key = signature if out is None and not pin else (signature, pin)
         verdict = self.verdicts.get(key)
         watcher = _Watcher() if watching.is_on else None
@@ -85,8 +90,9 @@ class Caller:
                 why_plain = ""
                 self.verdicts.pop(key, None)
             else:
-                self._keep(key, shortcut, period=2 * verdict.period if verdict else 2)
                 why_plain = shortcut.reason
+                if not is_first:
+                    self._keep(key, shortcut, period=2 * verdict.period if verdict else 2)
         if watcher and (why := "; ".join(filter(None, [why_plain, *watcher.exits]))):
             watching.note_apart((self.programs.name, "", "plain", "numpy", why), started)
         return result

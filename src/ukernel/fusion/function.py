@@ -28,7 +28,6 @@ from ukernel.fusion.explanation import Explainer, with_steps
 from ukernel.fusion.lowering.operators import Chained, Fused, definition_of
 from ukernel.fusion.lowering.problem import ChainProblem
 from ukernel.fusion.recorder import FedChain
-from ukernel.fusion.signatures import Sign, signer
 from ukernel.fusion.snapshot import Snapshot, activation_key, fed_kernel, snapshot
 from ukernel.registry.policy import current_policy
 from ukernel.registry.selection import Explanation, Selection
@@ -79,9 +78,9 @@ class FusedFunction(Fused[P]):
         if named is not function:
             self.__name__, self.__qualname__ = named.__name__, named.__qualname__
         self._caller = Caller(self, function, name)
-        # Every call reads these. No code is generated for signatures until there has been one.
+        # Every call reads these.
         self._plain, self._verdicts = self._caller.callee.function, self._caller.verdicts
-        self._sign: Sign = lambda *_: 0
+        self._sign = self._caller.sign
         _follow_autoreload()
 
     def _signature_of(self, name: str, function: Callable[..., Any]) -> Signature:
@@ -201,11 +200,13 @@ class FusedFunction(Fused[P]):
 
     @untraced
     def _call_in_full(self, args: tuple[Any, ...], kw: dict[str, Any]) -> Any:
-        self._sign = signer()
         out, pin = self._lifecycle_options(kw) if kw else (None, None)
         if self.own_implementations and (own := self._own_kernel(args, pin, kw)):
             return own.run(*self.signature.bind(args, kw)[0], out=out)
-        return self._caller.call(args, kw, out, pin)
+        try:
+            return self._caller.call(args, kw, out, pin)
+        finally:
+            self._sign = self._caller.sign
 
     def _lifecycle_options(self, kw: dict[str, Any]) -> tuple[Any, Any]:
         """Take `out` and `kernel` from a call's keywords, unless they are the function's own."""
@@ -317,7 +318,7 @@ def _note_on(shortcut: Shortcut | None) -> str:
     if shortcut is None:
         return ""
     if shortcut.reason == UNPROFITABLE:
-        return f"after one call, those like it run the original function, because {UNPROFITABLE}"
+        return f"later calls like this one run the original function, because {UNPROFITABLE}"
     if shortcut.reason:
         return f"the plain function runs, and gains nothing, because {shortcut.reason}"
     detail = getattr(shortcut.run, "explain", None)

@@ -1,7 +1,7 @@
 """The cost model: what tracing a call gains and what it costs, in nanoseconds.
 
 It counts, and reads no clock, so that a call which is repeated takes the same decisions. A step's
-gain is worked out in `graph/calls.py`.
+gain is worked out in `graph/savings.py`.
 """
 
 import collections
@@ -16,14 +16,15 @@ from ukernel.fusion.arrays.values import Lazy, pending_under
 #: From this many bytes, a step on an array is deferred. NumPy does a smaller one sooner.
 LARGE = 1 << 18
 
-PER_GUARD = 500
-PER_HELPER = 4_000
-PER_STEP = 12_000  # that is deferred
-PER_GRAPH = 40_000  # that is launched
+PER_CALL = 20_000
+PER_GUARD = 1_000
+PER_HELPER = 8_000
+PER_STEP = 15_000  # that is deferred
+PER_GRAPH = 60_000  # that is launched
 #: What the loop compiler saves on each unit of the work that it reports.
 PER_NATIVE_OPERATION = 20
 #: How far a loop may run into debt before it falls back to the original.
-LOOP_ALLOWANCE = 100_000
+LOOP_ALLOWANCE = 60_000
 #: The debt beyond which a call enters only the helpers that are given large arrays.
 CALL_ALLOWANCE = 1_000_000
 
@@ -37,7 +38,7 @@ class Ledger:
     __slots__ = ("cost", "gain", "guards", "has_numpys_bits", "inexact_owners", "native_gains")
 
     def __init__(self) -> None:
-        self.gain = self.cost = 0.0
+        self.gain, self.cost = 0.0, float(PER_CALL)
         self.guards = 0
         #: Whether the original function would have given the same bits, so far.
         self.has_numpys_bits = True
@@ -50,6 +51,14 @@ class Ledger:
         """The gain less the cost. The `owner` function would run its compiled loops anyway."""
         own = self.native_gains.get(owner, 0.0) if owner else 0.0
         return self.gain - own - self.cost - PER_GUARD * self.guards
+
+    def price_of_other_bits(self) -> float:
+        """What the first graph that departs from NumPy's bits must save.
+
+        Such a call can never be left to the original function. So it must repay all that the call
+        has cost, and half as much again for the guards that are still to come.
+        """
+        return 1.5 * (self.cost + PER_GUARD * self.guards) - self.gain
 
     def could_be_left_to(self, owner: int) -> bool:
         """Whether the original of this function would have been quicker, with the same bits."""

@@ -42,7 +42,7 @@ def _contraction(*operands: Node, subscripts: str) -> Node:
 
 
 _EINSUM = Rule(_contraction, lambda *x, subscripts: np.einsum(subscripts, *x), "C")
-_MATMUL = Rule(_contraction, lambda a, b, subscripts: np.matmul(a, b), "C")
+_MATMUL = Rule(_contraction, lambda a, b, subscripts: np.matmul(a, b), "C", is_one_pass=True)
 
 
 def _are_floats(arrays: Sequence[Any]) -> bool:

@@ -47,6 +47,7 @@ _UFUNCS = table.BINARY | table.COMPARISONS | table.UNARY
 _OPERATORS = {x: table.python_operator(x) for x in (*_UFUNCS, *(f"i{x}" for x in table.BINARY))}
 _BASIC_INDICES = frozenset({int, slice, type(None), type(...), np.int64, np.int32})
 _RECIPES_TAKE = harmless.CLASSES | PROXY_CLASSES
+_WITHOUT_ARRAYS = NUMBERS | {str, type(None)}
 _MAX_DEPTH = 12  # of guarded calls. Each takes more of the stack than a plain one does.
 _ndarray = np.ndarray
 
@@ -350,24 +351,27 @@ class Guards(ControlGuards):
         return True
 
     def _stored_under_a_mask(self, value: Any, x: Any, mask: Any) -> bool:
+        """Only an array that has yet to be made is written whole, as a choice."""
         if x.dtype.kind not in "fiubc":
             return False
-        if type(value) in NUMBERS:
+        if type(value) in NUMBERS and type(x) is Proxy:
             new = np.empty(1, x.dtype)
             new[np.ones(1, bool)] = value  # so that it is converted, or refused, as NumPy would
-            new = new.reshape(())
-        elif type(value) is Proxy and self.has_selections and value.dtype == x.dtype:
-            mask = self.materialize(mask)
-            if (found := selections.unselected(self, value.value, mask)) is None:
-                return False
-            new = found[0]
-            if type(x) is _ndarray and x.flags.writeable:
-                selections.store(self, x, mask, new)
-                return True
-        else:
+            result = numpy_calls.chosen(self, mask, new.reshape(()), x)
+            return numpy_calls.replaced(self, x, result) is not NotImplemented
+        if not (self.has_selections and type(value) is Proxy and value.dtype == x.dtype):
             return False
-        result = numpy_calls.chosen(self, mask, new, x)
-        return numpy_calls.replaced(self, x, result) is not NotImplemented
+        mask = self.materialize(mask)
+        if numpy_calls.is_replaceable(x) and (
+            found := selections.unselected(self, value.value, mask)
+        ):
+            result = selections.credit(self, numpy_calls.chosen(self, mask, found[0], x), mask)
+            return numpy_calls.replaced(self, x, result) is not NotImplemented
+        target, values = self.materialize(Pack([x, value]))
+        if not target.flags.writeable or values.shape != (np.count_nonzero(mask),):
+            return False
+        selections.store(self, target, mask, values)
+        return True
 
 
 def _parts_of(index: Any) -> tuple[tuple[Any, ...], bool]:
@@ -387,7 +391,7 @@ def _guard_of(name: str) -> Callable[..., Any]:
     function = _OPERATORS[name]
 
     def guard(self: Guards, *operands: Any) -> Any:
-        if NUMBERS.issuperset(map(type, operands)):
+        if _WITHOUT_ARRAYS.issuperset(map(type, operands)):
             return function(*operands)
         return self.operate(name, operands)
 

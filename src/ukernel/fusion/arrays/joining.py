@@ -23,7 +23,9 @@ ALL = slice(None)
 SHORT = 4
 _MAX_PIECES = 16
 
-_INTERLEAVED = Rule(promotion.interleaved, lambda places, *arrays: np.stack(arrays, -1), "C")
+_INTERLEAVED = Rule(
+    promotion.interleaved, lambda places, *arrays: np.stack(arrays, -1), "C", is_one_pass=True
+)
 
 
 def listed(arrays: Any) -> list[Any]:

@@ -13,7 +13,8 @@ from typing import Any
 
 from ukernel.core.dtypes import Array
 from ukernel.fusion.arrays.values import Lazy
-from ukernel.fusion.graph.calls import SAVED_PER_BYTE, Order
+from ukernel.fusion.graph import savings
+from ukernel.fusion.graph.calls import Order
 
 Corner = tuple[int, ...]
 
@@ -24,7 +25,7 @@ def joined(pieces: Sequence[Any], corners: Sequence[Corner], shape: Corner, orde
     """The value that has these arrays or values, of one dtype, at these corners in C order."""
     value = Lazy(pieces, shape, pieces[0].dtype, order=order)
     value.places, value.reach = corners, value.size
-    value.saving = SAVED_PER_BYTE * value.nbytes if len(pieces) > 1 else 0.0
+    value.saving = savings.of_bytes(value.nbytes) if len(pieces) > 1 else 0.0
     return value
 
 

@@ -11,7 +11,7 @@ from ukernel.fusion.arrays import costs, joins
 from ukernel.fusion.arrays.programs import GraphProgram, Programs
 from ukernel.fusion.arrays.values import Graph, Lazy, packed_strides, pending_under, strides_of
 from ukernel.fusion.errors import Line
-from ukernel.fusion.graph.calls import SAVED_PER_BYTE
+from ukernel.fusion.graph import primitives, savings
 from ukernel.fusion.graph.steps import COSTLY
 
 _TOO_LARGE_TO_STORE = 1 << 24  # elements of a broadcast value
@@ -61,12 +61,11 @@ class Materializer(costs.Ledger):
             targets |= {x: None for x in steps if x not in targets and _is_worth_storing(x)}
 
         saving = sum(x.saving for x in steps)
-        stored = sum(x.nbytes for x, out in targets.items() if out is None)
+        stored = sum(savings.of_bytes(x.nbytes) for x, out in targets.items() if out is None)
         self.gain -= saving  # it was credited on the hope that nothing would be stored
-        net_saving = saving - SAVED_PER_BYTE * stored - costs.PER_GRAPH
+        net_saving = saving - stored - costs.PER_GRAPH
         is_exact = all(x.call.has_numpys_bits for x in steps)
-        # A call that has other bits than NumPy's can never be left to the original function.
-        debt = -self.balance() if self.has_numpys_bits and not is_exact else 0
+        debt = self.price_of_other_bits() if self.has_numpys_bits and not is_exact else 0
         if net_saving <= max(debt, 0) and not self.pin:
             self._step_by_step(steps, targets, keeps_bits=False)
             return
@@ -179,7 +178,8 @@ class Materializer(costs.Ledger):
             return
         if value.places is None:
             whole, mask = map(self.array_of, value.sources)
-            value.set_array(whole[mask])
+            self.gain += savings.of_a_mask(mask, by_indices=True)
+            value.set_array(primitives.selected(whole, mask))
         elif joins.is_a_part(value):
             corner = tuple(-k for k in value.places[0])
             value.set_array(joins.part_of(self.array_of(value.sources[0]), corner, value.shape))

@@ -17,7 +17,7 @@ from ukernel.fusion.arrays import decompositions, joining, selections, views
 from ukernel.fusion.arrays.decompositions import step
 from ukernel.fusion.arrays.proxies import ARRAY_CLASSES, Pack, Proxy, source_of_array, unwrapped
 from ukernel.fusion.arrays.trace import Tracer
-from ukernel.fusion.arrays.values import Lazy
+from ukernel.fusion.arrays.values import Lazy, is_in_c_order
 from ukernel.fusion.graph import table
 from ukernel.fusion.graph.bodies import body_of
 from ukernel.runtime.fast_path import placeholder
@@ -59,7 +59,8 @@ def _ufunc(
 ) -> Any:
     inputs, outs = args[: function.nin], list(args[function.nin :])
     if out is not None:
-        outs += joining.listed(out) if type(out) in (tuple, Pack) else [out]
+        is_a_tuple = type(out.items if type(out) is Pack else out) is tuple
+        outs += joining.listed(out) if is_a_tuple else [out]
     if len(outs) > (function.nout == 1) or (where is not True and not outs):
         return NotImplemented
     out = outs[0] if outs else None
@@ -154,6 +155,10 @@ def _rounding(callee: Any) -> Recipe:
         is_a_float = type(a) in ARRAY_CLASSES and a.dtype.kind == "f"
         if trace.has_data and not is_a_float:
             return NotImplemented  # NumPy may give the array itself
+        if trace.has_data and not is_in_c_order(source_of_array(a)):
+            is_packed = a.base is None if type(a) is Proxy else a.flags.f_contiguous
+            if not is_packed:
+                return NotImplemented  # NumPy's layout then depends on the gaps
         return _with_out(callee)(trace, a, *args, **keywords)
 
     return recipe

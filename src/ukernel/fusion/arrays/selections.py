@@ -1,8 +1,8 @@
 """Selections by a mask, `x[mask]`, which often need never be made.
 
 A reduction of one reads all of x, and passes over what the mask leaves out. A store of one under
-the same mask is a choice between the old values and the new. Either may come after elementwise
-steps, which are then done on all the elements.
+the same mask, into a pending array, is a choice between the old values and the new. Either may come
+after elementwise steps, which are then done on all the elements.
 """
 
 import functools
@@ -14,13 +14,12 @@ from ukernel.core.dtypes import Array
 from ukernel.fusion.arrays.proxies import ARRAY_CLASSES, Proxy, source_of_array
 from ukernel.fusion.arrays.trace import Tracer
 from ukernel.fusion.arrays.values import Lazy, is_pending, pending_under
-from ukernel.fusion.graph import reductions, table
+from ukernel.fusion.graph import primitives, reductions, savings, table
 from ukernel.fusion.graph.calls import Rule
+from ukernel.fusion.graph.steps import COSTLY
 
 _MIN_SHARE = 0.25  # of the elements. Below it, selecting them first is quicker.
-_CHUNK = 1 << 16  # elements, whose indices stay in the cache
-_SHORT_RUN = 12  # elements
-_SAVED_PER_ELEMENT = 3.0  # nanoseconds that NumPy takes to select, by a mask with no long runs
+_MIN_SHARE_IF_COSTLY = 0.75  # where very costly steps would be done on all the elements
 
 
 def is_a_mask_for(x: Any, index: Any) -> bool:
@@ -68,9 +67,7 @@ def reduced(trace: Tracer, call: table.Bound) -> Any:
         return NotImplemented
     whole, mask = found
     result = trace.apply(_REDUCTIONS[call.rule], [whole, mask, np.array(x.size)], call.options)
-    if type(result) is Proxy:
-        _credit(trace, result.value, mask)
-    return result
+    return credit(trace, result, mask)
 
 
 def unselected(trace: Tracer, value: Lazy, mask: Array | None = None) -> tuple[Any, Array] | None:
@@ -89,41 +86,32 @@ def unselected(trace: Tracer, value: Lazy, mask: Array | None = None) -> tuple[A
         mask = own_mask if mask is None else mask
         if own_mask is not mask and not np.array_equal(own_mask, mask):
             return None
+    if mask is None or (value.cost >= 3 * COSTLY and value.size < _MIN_SHARE_IF_COSTLY * mask.size):
+        return None
     for step in sorted(steps, key=lambda x: x.serial):
+        trace.gain -= step.saving  # the step on all the elements takes its place
         sources = [wholes.get(x, x) if type(x) is Lazy else x for x in step.sources]
         result = trace.apply(step.call.rule, sources, step.call.options)
         if result is NotImplemented:
             return None
         wholes[step] = source_of_array(result)
-    return (wholes[value], mask) if value in wholes and mask is not None else None
+    return (wholes[value], mask) if value in wholes else None
 
 
-def store(trace: Tracer, target: Array, mask: Array, whole: Any) -> None:
-    """`target[mask] = whole[mask]`. It writes no other element, which may be another thread's."""
+def store(trace: Tracer, target: Array, mask: Array, values: Array) -> None:
+    """`target[mask] = values`. It writes no other element, which may be another thread's."""
     trace.before_writing(target)
-    if is_pending(whole):
-        _credit(trace, whole, mask)
-    values = trace.array_of(whole)
-    if np.may_share_memory(mask, target):
-        mask = mask.copy()
-    arrays = target, mask, values
-    if np.may_share_memory(values, target) or not all(x.flags.c_contiguous for x in arrays):
-        np.copyto(target, values, where=mask)
-        return
-    for start in range(0, mask.size, _CHUNK):
-        sink, chosen, source = (x.reshape(-1)[start : start + _CHUNK] for x in arrays)
-        # NumPy copies run by run, which is slow if they are short.
-        if np.count_nonzero(chosen[1:] != chosen[:-1]) * _SHORT_RUN > _CHUNK:
-            places = np.flatnonzero(chosen)
-            sink[places] = source.take(places)
-        else:
-            np.copyto(sink, source, where=chosen)
+    trace.gain += savings.of_a_mask(mask, by_indices=True)
+    primitives.store_selected(target, mask, values)
 
 
-def _credit(trace: Tracer, step: Lazy, mask: Array) -> None:
-    saving = _SAVED_PER_ELEMENT * mask.size
-    step.saving += saving
-    trace.gain += saving
+def credit(trace: Tracer, result: Any, mask: Array) -> Any:
+    """A step's result, once the cost model knows that the step spares selecting by this mask."""
+    if type(result) is Proxy:
+        saving = savings.of_a_mask(mask)
+        result.value.saving += saving
+        trace.gain += saving
+    return result
 
 
 def _elementwise_steps(value: Lazy) -> set[Lazy]:

@@ -217,6 +217,8 @@ class Tracer(Materializer):
 
     def _kind_of_a_number(self, x: Any) -> Any:
         """Anything else gets a kind that cannot be looked up."""
+        if type(x) is int and x.bit_length() > 64:  # it may be too large for a float
+            return []
         return kind_of(x) if type(x) in NUMBERS or x is None else []
 
 

@@ -4,7 +4,6 @@ A function runs at every one-shot call, so a step that has been seen before cost
 """
 
 import functools
-import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -15,6 +14,7 @@ from ukernel.core.dtypes import ALL, name_of
 from ukernel.core.tensor_info import Shape, TensorInfo
 from ukernel.fusion.errors import cannot_fuse
 from ukernel.fusion.graph import complex as complex_steps
+from ukernel.fusion.graph import savings
 from ukernel.fusion.graph.nodes import (
     ArrayLeaf,
     Computed,
@@ -23,17 +23,12 @@ from ukernel.fusion.graph.nodes import (
     ancestors,
     shapes_of,
 )
-from ukernel.fusion.graph.steps import COSTLY, Gather, NumPyCall, OperatorCall, Rearrange, Reduce
+from ukernel.fusion.graph.steps import OperatorCall, Rearrange
 
 Options: TypeAlias = tuple[tuple[str, Any], ...]
 #: The axes from the slowest in memory to the fastest; `None` for C order.
 Order: TypeAlias = tuple[int, ...] | None
 
-#: What fusing saves, in nanoseconds, for each byte that is not stored.
-SAVED_PER_BYTE = 0.1
-_SAVED_PER_COSTLY_ELEMENT = 1.6  # of a function such as `exp`, a gather or a choice
-_SAVED_PER_TERM = 0.1  # of a reduction
-_SAVED_PER_ROW = 8.0  # NumPy starts a new inner loop for each, where it reduces or broadcasts
 _MAX_SHAPES_KEPT = 64
 
 
@@ -48,6 +43,8 @@ class Rule:
     build: Callable[..., Any]
     in_numpy: Callable[..., Any] | None
     order: Literal["K", "like", "A", "C"] = "K"
+    #: Whether NumPy does all its steps in one quick pass, as BLAS does a product.
+    is_one_pass: bool = False
 
 
 class Extent(NamedTuple):
@@ -103,8 +100,11 @@ class TypedCall:
             if len(self._extents) >= _MAX_SHAPES_KEPT:
                 self._extents = {}
             every = shapes_of([self.node], dict(zip(self._leaves, shapes, strict=True)))
-            sizes = list(map(_size, every.values()))
-            saving = sum(_saving(step, every) for step in self._steps)
+            sizes = list(map(savings.size_of, every.values()))
+            if self.rule.is_one_pass:
+                saving = savings.of_bytes(savings.size_of(every[self.node]) * self.dtype.itemsize)
+            else:
+                saving = sum(savings.of_a_step(step, every) for step in self._steps)
             found = Extent(every[self.node], max(sizes) if all(sizes) else 0, saving)
             self._extents[shapes] = found
         return found
@@ -118,7 +118,8 @@ class TypedCall:
             order = iteration_order([(0,) * (ndim - len(each)) + tuple(each) for each in strides])
         else:
             order = sorted(range(ndim), key=lambda axis: -strides[0][axis])
-        if rule == "A" and [n for n in strides[0] if n] != sorted(n for n in strides[0] if n):
+        moving = [stride for stride in strides[0] if stride]
+        if rule == "A" and moving != sorted(moving):
             return None
         if self.axes is not None:
             new = [k for k, axis in enumerate(self.axes) if axis is None]
@@ -175,26 +176,3 @@ def _has_numpys_bits(step: Computed) -> bool:
     if complex_steps.is_complex(step):  # its steps on pairs decide the rest
         return getattr(step.action, "function", None) not in complex_steps.INEXACT
     return step.action.has_numpys_bits([x.info for x in step.operands], step.info)
-
-
-def _size(shape: Shape) -> int:
-    return math.prod(n for n in shape if n is not None)
-
-
-def _saving(step: Computed, shapes: dict[Node, Shape]) -> float:
-    action, shape = step.action, shapes[step]
-    if not action.cost:
-        return 0.0
-    saving = SAVED_PER_BYTE * _size(shape) * step.dtype.itemsize
-    is_in_numpy = isinstance(action, NumPyCall | Gather)
-    is_a_choice = getattr(action, "function", None) is np.where
-    if is_in_numpy and (action.cost >= COSTLY or is_a_choice or isinstance(action, Gather)):
-        saving += _SAVED_PER_COSTLY_ELEMENT * _size(shape)
-    if isinstance(action, Reduce):
-        terms: Node = step.operands[0]
-        while isinstance(terms, Computed) and isinstance(terms.action, Rearrange):
-            terms = terms.operands[0]
-        saving += _SAVED_PER_TERM * _size(shapes[terms])
-        return saving + (_SAVED_PER_ROW * _size(shapes[terms][:-1]) if shape else 0)
-    is_broadcast = any(shapes[x] not in (shape, ()) for x in step.operands)
-    return saving + (_SAVED_PER_ROW * _size(shape[:-1]) if is_in_numpy and is_broadcast else 0)

@@ -23,6 +23,7 @@ from ukernel.runtime.operator import Operator
 #: Exponents that are part of a graph's structure, and the step that each of them amounts to.
 SHORT_POWERS: dict[Any, Any] = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal, 3: None, 4: None}
 
+_MAX_DECIMALS = 22  # beyond which a power of ten is not exact, and NumPy rounds it in its own way
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 
 
@@ -87,7 +88,8 @@ def astype(x: Node, dtype: Any, casting: str = "unsafe") -> Node:
 def full_like(like: Node, value: Operand, dtype: Any = None, is_scalar: bool = False) -> Node:
     """`np.full_like`."""
     kind = tried(np.full_like, like, value, dtype=dtype).dtype
-    return _step(primitives.filled, [like, cast(value, kind)], kind, "fill", is_scalar=is_scalar)
+    typed = value.as_dtype(kind, _as_filled) if isinstance(value, Number) else cast(value, kind)
+    return _step(primitives.filled, [like, typed], kind, "fill", is_scalar=is_scalar)
 
 
 def where(mask: Operand, a: Operand, b: Operand) -> Node:
@@ -117,10 +119,12 @@ def rounded(x: Node, decimals: int) -> Node:
         return astype(x, dtype)
     if x.dtype.kind == "c":
         raise cannot_fuse("round", "it is not supported on complex numbers")
+    if abs(decimals) > _MAX_DECIMALS:
+        raise cannot_fuse("round", f"it is supported up to {_MAX_DECIMALS} decimals")
     if decimals == 0:
         return cast(ufunc(np.rint, x), dtype)
     there, back = (np.multiply, np.divide) if decimals > 0 else (np.divide, np.multiply)
-    scale = Number(10.0 ** min(abs(decimals), 308))
+    scale = Number(10.0 ** abs(decimals))
     return cast(ufunc(back, ufunc(np.rint, ufunc(there, x, scale)), scale), dtype)
 
 
@@ -289,6 +293,11 @@ def _takes_a_root(function: Callable[..., Any], x: Node, like: Operand) -> bool:
     base = np.full((2,) * min(x.ndim, 1), -np.inf, x.dtype)
     half = 0.5 if type(like.sample) in (int, float, bool) else x.dtype.type(0.5)
     return bool(np.isnan(function(base[()] if x.is_scalar else base, half)).all())
+
+
+@np.errstate(all="ignore")
+def _as_filled(dtype: DType, number: Any) -> Array:
+    return np.full((), number, dtype)
 
 
 @np.errstate(all="ignore")

@@ -17,7 +17,7 @@ import numpy as np
 from ukernel.fusion.errors import cannot_fuse
 from ukernel.fusion.graph import promotion, reductions
 from ukernel.fusion.graph.calls import Options, Rule
-from ukernel.fusion.graph.nodes import Node, Number, Operand
+from ukernel.fusion.graph.nodes import NUMBERS, Node, Number, Operand
 
 
 class Bound(NamedTuple):
@@ -195,7 +195,9 @@ def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = Non
     options = ("nan", nan), ("posinf", posinf), ("neginf", neginf)
     for _, value in options:
         # Options are compared by ==, which takes −0 for 0.
-        if value is not None and value == 0 and math.copysign(1, value) < 0:
+        if value is None:
+            continue
+        if type(value) not in NUMBERS or (value == 0 and math.copysign(1, value) < 0):
             raise TypeError
     return Bound(_NAN_TO_NUM, [x], options)
 
