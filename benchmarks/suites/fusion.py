@@ -60,7 +60,7 @@ def _speed(name: str, dtype: str) -> dict[str, Any]:
         for who in ("ukernel", *PEERS)
     }
     ratios = {f"over {peer}": best[peer] and best[peer] / best["ukernel"] for peer in PEERS}
-    return {"case": f"{name} {dtype}", **best, **ratios, "row": fused.explain(*inputs).chosen}
+    return {"case": f"{name} {dtype}", **best, **ratios, "kernel": fused.explain(*inputs).chosen}
 
 
 def _fixed_cost(name: str) -> dict[str, Any]:
@@ -72,7 +72,7 @@ def _fixed_cost(name: str) -> dict[str, Any]:
     calls["np.negative"] = functools.partial(np.negative, inputs[0])
     times = {key: time * 1e6 for key, time in timing.race(calls).items()}
     allowed = 3 * times["plain"] + 10 * times["np.negative"]
-    return {"case": name, **times, "share": times["call"] / allowed, "row": kernel.name}
+    return {"case": name, **times, "share": times["call"] / allowed, "kernel": kernel.name}
 
 
 def run(wanted: Callable[[str], bool]) -> Iterator[Table]:

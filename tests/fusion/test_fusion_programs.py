@@ -120,7 +120,8 @@ BLOCKS = (
     "if {a}.max() > 6:\n{body}\nelse:\n{other}",
     "for k in range(3):\n{body}",
     "for k in range(4):\n    if k == 1:\n        continue\n{body}\nelse:\n{other}",
-    "k = 0\nwhile (k := k + 1) < 4 + n % 2:\n{body}\n    if k > 3:\n        break\nelse:\n{other}",
+    "{i} = 0\nwhile ({i} := {i} + 1) < 2 + n:\n{body}\n"
+    "    if {i} > 3:\n        break\nelse:\n{other}",
     "for v in ({a} + 1, {b} * 2, {c}):\n{body}\n    q = q - v",
     "for k in stream(2):\n{body}",
     "for k, row in enumerate(({a} + 1)[:2]):\n{body}\n    if k:\n        break",
@@ -153,7 +154,7 @@ def program(pick):
                 lines.append(filled(pick.choice(WRITES), e=expression()))
             else:
                 body, other = (statements(2 - depth, depth + 1) for _ in range(2))
-                lines.append(filled(pick.choice(BLOCKS), body=body, other=other))
+                lines.append(filled(pick.choice(BLOCKS), body=body, other=other, i="ij"[depth]))
         return textwrap.indent("\n".join(lines), "    ")
 
     start = "    p, q = x + y, y * 2\n    def inner(v):\n        return v - n\n"

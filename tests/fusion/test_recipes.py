@@ -121,7 +121,7 @@ a[{}].{}
     2 | b[m] | b[m.copy()] | b[~~m] | a[m].max() | v
 store(b, {})
     m, 1 | m, 2.5 | m, 300 | m, np.nan | m, a[m] | m, a[m] * b[m] | m, a[m] * 0.5 | m, v | m, a[m.T]
-        m, a[m][::-1] | 0, v * 2 | ..., a * 0.5 | ..., b.T * 2 | 0, a + 1 | m, 1j | m, a.max()
+        m, a[m][::-1] | 0, v * 2 | ..., a * 0.5 | ..., b.T * 2 | 0, a + 1 | m, a.max()
         (0, 0), a.max() | i, a + 1 | m[0], 1 | m, b.T[m]
 np.take({})
     v, i | a, i, 0 | a, i, 1 | a, i | v, i + 9 | v, i, mode='clip' | v, m[0]

@@ -25,7 +25,7 @@ from ukernel.fusion.arrays.programs import Programs
 from ukernel.fusion.arrays.proxies import Pack, Proxy
 from ukernel.fusion.arrays.values import Lazy, reads
 from ukernel.fusion.errors import Line
-from ukernel.fusion.loops import compiled_function
+from ukernel.fusion.loops import compiled_function, wake_loops
 from ukernel.fusion.signatures import Sign, signer
 from ukernel.fusion.source.copies import Copies, copies_of
 from ukernel.fusion.source.finding import NO_SOURCE, FunctionSource
@@ -66,18 +66,14 @@ class Caller:
         self.programs = Programs(name)
         #: By the calls' signatures.
         self.verdicts: dict[object, CallVerdict] = {}
-        #: Signatures need generated code, which a function that is called once can do without.
-        self.sign: Sign = lambda *_: 0
+        self.sign: Sign = _unsigned
         self._fused, self._was_called = fused, False
         self._home = getattr(inspect.unwrap(self.callee.function), "__globals__", None)
 
     def call(self, args: tuple[Any, ...], kw: dict[str, Any], out: Any, pin: str | None) -> Any:
         """Follow the verdict on such a call, or else trace it and perhaps give one."""
-        function = self.callee.function
-        if self._was_called:
-            self.sign = signer()
-        is_first, self._was_called = not self._was_called, True
-        signature = self.sign(function, current_policy(), args, kw)
+        self._count_the_call()
+        signature = self.sign(self.callee.function, current_policy(), args, kw)
         key = signature if out is None and not pin else (signature, pin)
         verdict = self.verdicts.get(key)
         watcher = _Watcher() if watching.is_on else None
@@ -86,13 +82,8 @@ class Caller:
             result, why_plain = _written(None, verdict.run(*args, **kw), out), verdict.reason
         else:
             result, shortcut = self.run(self.callee, args, kw, out, pin, watcher)
-            if shortcut is None:
-                why_plain = ""
-                self.verdicts.pop(key, None)
-            else:
-                why_plain = shortcut.reason
-                if not is_first:
-                    self._keep(key, shortcut, period=2 * verdict.period if verdict else 2)
+            why_plain = shortcut.reason if shortcut else ""
+            self._keep(key, shortcut and self._with_bound_arguments(shortcut), verdict)
         if watcher and (why := "; ".join(filter(None, [why_plain, *watcher.exits]))):
             watching.note_apart((self.programs.name, "", "plain", "numpy", why), started)
         return result
@@ -107,6 +98,7 @@ class Caller:
         observer: Observer | None,
     ) -> tuple[Any, Shortcut | None]:
         """A call with no verdict. Returns its result, and any shortcut for later ones."""
+        wake_loops()
         function, copies = callee.function, copies_of(callee.function)
         args, kw = (*callee.args, *args), {**callee.keywords, **kw}
         if isinstance(copies, Copies) and not pin:
@@ -119,7 +111,13 @@ class Caller:
 
     def _fallback(self, /, *args: Any, **kw: Any) -> Any:
         """The call, where the native code for the whole function does not fit its arguments."""
-        return self._traced(args, kw, None, None, None)[0]
+        key = self.sign(self.callee.function, current_policy(), args, kw), self._fallback
+        verdict = self.verdicts.get(key)
+        if verdict is not None and next(verdict.countdown, False):
+            return verdict.run(*args, **kw)
+        result, shortcut = self._traced(args, kw, None, None, None)
+        self._keep(key, shortcut, verdict)
+        return result
 
     def _traced(
         self,
@@ -133,6 +131,8 @@ class Caller:
         given, copies = (*args, *kw.values()), copies_of(function)
         guarded = copies.guarded(function, given) if isinstance(copies, Copies) else copies
         trace: Guards
+        if observer and isinstance(copies, Copies):
+            observer.note_function(function.__code__.co_filename, copies.sites)
         if not isinstance(guarded, str):
             trace = Guards(self.programs, self._fused, self._home, pin, observer)
             returned = guarded(*args, **kw, _uk_=trace)
@@ -156,16 +156,34 @@ class Caller:
         is_bare = not (self.callee.args or self.callee.keywords)
         return copies.original(function, self._fused if is_bare else object())
 
-    def _keep(self, key: object, shortcut: Shortcut, period: int) -> None:
-        callee, run = self.callee, shortcut.run
-        if callee.args or callee.keywords:
-            run = functools.partial(run, *callee.args, **callee.keywords)
-        names = "__code__", "__defaults__", "__kwdefaults__"
-        kept = [getattr(callee.function, name, None) for name in names]
+    def _count_the_call(self) -> None:
+        """Signatures need generated code, which a function that is called once can do without."""
+        if self._was_called:
+            self.sign = signer()
+        self._was_called = True
+
+    def _with_bound_arguments(self, shortcut: Shortcut) -> Shortcut:
+        args, keywords = self.callee.args, self.callee.keywords
+        if not (args or keywords):
+            return shortcut
+        return shortcut._replace(run=functools.partial(shortcut.run, *args, **keywords))
+
+    def _keep(self, key: object, shortcut: Shortcut | None, last: CallVerdict | None) -> None:
+        """Give a verdict for twice as many calls as the `last`; or with no shortcut, none."""
+        if shortcut is None or self.sign is _unsigned:
+            self.verdicts.pop(key, None)
+            return
         if len(self.verdicts) >= _MAX_VERDICTS:
             self.verdicts.clear()
+        names = "__code__", "__defaults__", "__kwdefaults__"
+        kept = [getattr(self.callee.function, name, None) for name in names]
+        period = 2 * last.period if last else 2
         countdown = itertools.repeat(True, period)
-        self.verdicts[key] = CallVerdict(run, countdown, period, shortcut.reason, kept)
+        self.verdicts[key] = CallVerdict(shortcut.run, countdown, period, shortcut.reason, kept)
+
+
+def _unsigned(*call: object) -> int:
+    return 0
 
 
 def run_traced(function: types.FunctionType, definition: ast.FunctionDef, args: Any) -> Any:

@@ -16,6 +16,7 @@ from ukernel.fusion.lowering.axes import LARGE_SIZE, by_single_axes
 from ukernel.fusion.lowering.operators import STEPWISE
 from ukernel.fusion.lowering.problem import HAS_BODIES, ONE_BYTE_IN, ChainProblem
 from ukernel.fusion.lowering.stages import stages
+from ukernel.fusion.source.hooks import Sites
 from ukernel.registry.implementations import REFERENCE, Implementation
 from ukernel.registry.policy import current_policy, under
 from ukernel.registry.selection import Explanation, Selection
@@ -114,13 +115,18 @@ class Explainer(Observer):
         self._graphs: dict[GraphProgram, ChainExplanation] = {}
         self._runs: collections.Counter[GraphProgram] = collections.Counter()
         self._exits: collections.Counter[tuple[Line, str, str]] = collections.Counter()
-        self._python_loops: dict[str, None] = {}
+        self._python_loops: dict[tuple[Line, str], None] = {}
 
     def note_exit(self, reason: str, advice: str) -> None:
         self._exits[Line.current(), reason, advice] += 1
 
-    def note_loop(self, outcome: str, line: Line | None = None) -> None:
-        self._python_loops[f"{line or Line.current()}: {outcome}"] = None
+    def note_loop(self, outcome: str) -> None:
+        self._python_loops[Line.current(), outcome] = None
+
+    def note_function(self, path: str, sites: Sites) -> None:
+        for (number, _), site in sites.items():
+            if site.is_refused and not site.explain().startswith("compiled"):  # it gets no offer
+                self._python_loops[Line(path, number), site.explain()] = None
 
     def run(self, program: GraphProgram, inputs: Sequence[Any], out: Any, pin: str | None) -> Any:
         operator = program.operator
@@ -147,7 +153,9 @@ class Explainer(Observer):
                 Exit(str(line), reason, count, advice)
                 for (line, reason, advice), count in self._exits.items()
             ),
-            python_loops=tuple(self._python_loops),
+            python_loops=tuple(
+                f"{line}: {outcome}" for line, outcome in sorted(self._python_loops)
+            ),
             note=note,
         )
 

@@ -8,6 +8,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from ukernel.fusion.arrays import costs, harmless
 from ukernel.fusion.arrays.materializing import Observer
 from ukernel.fusion.arrays.programs import Programs
@@ -20,10 +22,11 @@ from ukernel.fusion.arrays.proxies import (
     values_in,
 )
 from ukernel.fusion.arrays.trace import Tracer
-from ukernel.fusion.source.hooks import CompilableLoop
+from ukernel.fusion.source.hooks import CONTINUE, CompilableLoop, Usage
 
 #: A loop's graph is cut between iterations from this load, so that later ones find its kernel.
 MAX_LOAD_OF_A_LOOP = 240
+_LARGE_FOR_A_LOOP = 1 << 18  # elements, from which the loop compiler hands a statement back
 
 
 class Meter:
@@ -157,22 +160,23 @@ class ControlGuards(Tracer):
             function(generator) if type(start) is int and not start else function(generator, start)
         )
 
-    def offer(self, site: CompilableLoop, owner: int, indexed: Sequence[bool], *values: Any) -> Any:
+    def offer(self, site: CompilableLoop, owner: int, uses: Sequence[int], *values: Any) -> Any:
         """Let the loop compiler run a loop on these variables. Returns its outcome, or `None`.
 
-        A loop that takes a large pending array whole, and not `indexed`, stays in the tracer.
+        A loop stays in the tracer if it takes a large array whole, or a pending one not by index.
         """
         if self.pin or not self.has_data:
             return None
-        for value, is_indexed in zip(values, indexed, strict=True):
-            if not is_indexed and self.is_worth_unbinding(value):
-                self.has_numpys_bits = False  # the original would offer it, and get other bits
-                return None
+        if any(map(self._is_for_the_tracer, map(unwrapped, values), uses)):
+            self.has_numpys_bits = False  # the original would offer it, and might get other bits
+            return None
         self.flush()
         outcome = site(*map(self.materialize, values))
         if self.observer:
             self.observer.note_loop(site.explain())
         if outcome is not None:
+            if outcome[0] == CONTINUE:  # its iterators go over ranges and arrays
+                self.known_iterator = outcome[1]
             gain = costs.PER_NATIVE_OPERATION * outcome[2]
             self.gain += gain
             self.native_gains[owner] = self.native_gains.get(owner, 0.0) + gain
@@ -183,6 +187,11 @@ class ControlGuards(Tracer):
     def operate(self, name: str, operands: Sequence[Any]) -> Any:
         """One of Python's operators, by its name in `operator`."""
         raise NotImplementedError
+
+    def _is_for_the_tracer(self, value: Any, use: int) -> bool:
+        if type(value) is np.ndarray:
+            return use == Usage.WHOLE and value.size >= _LARGE_FOR_A_LOOP
+        return use != Usage.INDEXED and self.is_worth_unbinding(value)
 
     def _is_safe_to_iterate(self, x: Any) -> bool:
         return type(x) in PROXY_CLASSES or type(x) in harmless.CLASSES or x is self.known_iterator

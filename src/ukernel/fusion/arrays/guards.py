@@ -264,6 +264,8 @@ class Guards(ControlGuards):
             guarded = copies.guarded(helper, given)
             if not isinstance(guarded, str):
                 self.cost += costs.PER_HELPER
+                if self.observer:
+                    self.observer.note_function(helper.__code__.co_filename, copies.sites)
                 # Called by the original, another fused function would decide for itself.
                 self.has_numpys_bits &= fused in (None, self.fused)
                 return functools.partial(guarded, *args, _uk_=self, **keywords)

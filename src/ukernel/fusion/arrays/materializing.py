@@ -10,9 +10,9 @@ from ukernel.core.errors import BackendError, is_an_interruption
 from ukernel.fusion.arrays import costs, joins
 from ukernel.fusion.arrays.programs import GraphProgram, Programs
 from ukernel.fusion.arrays.values import Graph, Lazy, packed_strides, pending_under, strides_of
-from ukernel.fusion.errors import Line
 from ukernel.fusion.graph import primitives, savings
 from ukernel.fusion.graph.steps import COSTLY
+from ukernel.fusion.source.hooks import Sites
 
 _TOO_LARGE_TO_STORE = 1 << 24  # elements of a broadcast value
 _COMPILING_BUDGET = 2000  # the cost of the graphs that one call may compile, in a few seconds
@@ -28,8 +28,11 @@ class Observer:
     def note_exit(self, reason: str, advice: str) -> None:
         """The function leaves the graph on the present line."""
 
-    def note_loop(self, outcome: str, line: Line | None = None) -> None:
-        """The loop on this line, or on the present one, does not run in the tracer."""
+    def note_loop(self, outcome: str) -> None:
+        """The loop on the present line does not run in the tracer."""
+
+    def note_function(self, path: str, sites: Sites) -> None:
+        """The tracer enters a function in this file, which has these loops."""
 
     def run(self, program: GraphProgram, inputs: Sequence[Any], out: Any, pin: str | None) -> Any:
         """Run one graph."""

@@ -48,7 +48,7 @@ def power_of_one(base: Any, exponent: Any) -> Any:
 def selected(x: Array, mask: Array) -> Array:
     """`x[mask]`, for a mask of x's shape."""
     if not _is_quicker_by_indices(x, mask):
-        return x[mask]  # type: ignore[no-any-return]
+        return x[mask]
     result = np.empty(np.count_nonzero(mask), x.dtype)
     for chunk, places, span in _chunks(x, mask):
         chunk.take(places, out=result[span], mode="wrap")  # the mode that needs no buffer

@@ -122,12 +122,14 @@ def nansum(x: Node, axes: Axes, dtype: Any = None) -> Node:
 def nanmean(x: Node, axes: Axes, dtype: Any = None) -> Node:
     if x.dtype.kind not in "fc":
         return mean(x, axes, dtype)
+    tried(np.nanmean, x, dtype=dtype)  # which refuses an integer dtype
     return _per(nansum(x, axes, dtype), total(_step(np.equal, x, x), axes))
 
 
 def nanvar(x: Node, axes: Axes, dtype: Any = None, ddof: Any = 0) -> Node:
     if x.dtype.kind not in "fc":
         return var(x, axes, dtype, ddof)
+    tried(np.nanvar, x, dtype=dtype)
     count = total(_step(np.equal, x, x), axes)
     deviation = cast(_step(np.subtract, x, _per(nansum(x, axes, dtype), count)), x.dtype)
     squares = total(_squared_magnitude(_unless_nan(x, deviation, 0)), axes, dtype)

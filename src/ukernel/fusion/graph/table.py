@@ -272,12 +272,17 @@ _REDUCTIONS: dict[Any, tuple[Callable[..., Node], tuple[str, ...]]] = {
     np.count_nonzero: (reductions.count_nonzero, ("axis", "*keepdims")),
     np.linalg.norm: (reductions.norm, ("ord", "axis", "keepdims")),
 }
+# The layouts of their results, where not "K". Those that are "like" start with a copy.
+_ORDERS: dict[Any, Any] = {
+    **dict.fromkeys([np.argmax, np.argmin], "C"),
+    **dict.fromkeys([np.nansum, np.nanmean, np.nanvar, np.nanstd, np.count_nonzero], "like"),
+}
 #: Their rules, by NumPy's function.
 REDUCTIONS = {
     function: Rule(
-        functools.partial(reductions.reducing, build), function, "C" if names is _POSITION else "K"
+        functools.partial(reductions.reducing, build), function, _ORDERS.get(function, "K")
     )
-    for function, (build, names) in _REDUCTIONS.items()
+    for function, (build, _) in _REDUCTIONS.items()
 }
 
 _FUNCTIONS: dict[Any, Entry] = {

@@ -94,7 +94,7 @@ class Copies:
     @functools.cached_property
     def _original_code(self) -> types.CodeType | None:
         """`None` if the function's own code will do."""
-        if not self._is_recursive and all(site.is_refused for site in self.sites.values()):
+        if not self._is_recursive and not any(x.can_compile for x in self.sites.values()):
             return None
         return self._unguarded_code(itself=None)
 

@@ -1,6 +1,7 @@
 """What passes between a rewritten function and the loop compiler, at the head of a loop."""
 
 import enum
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 
@@ -29,10 +30,22 @@ class Ending(enum.IntEnum):
 FINISHED, CONTINUE, RETURN, RAISE = Ending
 
 
+class Usage(enum.IntEnum):
+    """What a loop's syntax shows of how it uses a variable."""
+
+    OTHER = 0
+    #: It takes or stores items of it, and so needs its data.
+    INDEXED = 1
+    #: It only does arithmetic on all of it.
+    WHOLE = 2
+
+
 class CompilableLoop(Protocol):
     """One loop of a function's source, as the loop compiler offers it."""
 
-    #: Whether it will never run natively, so that it need not be asked.
+    #: Whether its syntax allows it to run natively. If not, no offer is written.
+    can_compile: bool
+    #: Whether it is not to be asked for now.
     is_refused: bool
     #: Whether all that it has run had the bits of Python and NumPy.
     is_exact: bool
@@ -48,3 +61,7 @@ class CompilableLoop(Protocol):
 
     def explain(self) -> str:
         """That it was compiled, or else what stopped it."""
+
+
+#: A function's loops, by their lines and columns.
+Sites = Mapping[tuple[int, int], CompilableLoop]

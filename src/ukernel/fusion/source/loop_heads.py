@@ -6,16 +6,15 @@ that it calls itself directly, and not through its `uk.fuse`.
 
 import ast
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from ukernel.fusion.source import hooks
-from ukernel.fusion.source.hooks import CompilableLoop
+from ukernel.fusion.source.hooks import CompilableLoop, Sites
 from ukernel.fusion.source.scopes import INNER_SCOPES
 from ukernel.fusion.source.templates import GUARDS, expression, load, statements
 
 AnyLoop = ast.For | ast.While
-Sites = Mapping[tuple[int, int], CompilableLoop]
 
 #: The original's further free variables: the fused function, the original itself, and a function
 #: that turns a bound method of the first into one of the second.
@@ -90,7 +89,7 @@ class LoopHeads:
         iterable, and gives the expression of the items that remain.
         """
         site = self._sites.get(position_of(loop))
-        if site is None or site.is_refused:
+        if site is None or not site.can_compile:
             return in_python(lambda iterable: iterable)
         constant, outcome = self._embedded.constant, self._embedded.temporary()
         copies = [self._embedded.temporary() for _ in site.reads]
@@ -105,8 +104,8 @@ class LoopHeads:
         call = ast.Call(constant(site), list(map(load, copies)), [])
         if self.owner is not None:
             call.func = expression("GUARDS.offer", loop, GUARDS=GUARDS)
-            indexed: Any = _indexed_reads(loop, site)
-            call.args[:0] = constant(site), ast.Constant(self.owner), ast.Constant(indexed)
+            uses: Any = _uses_of(loop, site)
+            call.args[:0] = constant(site), ast.Constant(self.owner), ast.Constant(uses)
         # The temporaries must not keep arrays alive once the variables have moved on.
         clear = [x for copy in copies for x in statements("del COPY", loop, COPY=copy)]
         forget = statements("OUTCOME = OUTCOME[:2]", loop, **shared)
@@ -190,16 +189,20 @@ def position_of(loop: AnyLoop) -> tuple[int, int]:
     return loop.lineno, loop.col_offset
 
 
-def _indexed_reads(loop: AnyLoop, site: CompilableLoop) -> tuple[bool, ...]:
-    """For each variable that a loop reads, whether it takes items of it, and so needs its data."""
-    indexed = set()
+def _uses_of(loop: AnyLoop, site: CompilableLoop) -> tuple[int, ...]:
+    """How a loop uses each variable that it reads."""
+    whole: list[ast.AST] = []
+    indexed: list[ast.AST] = []
     for node in ast.walk(loop):
         if isinstance(node, ast.For):
-            iterables = node.iter.args if isinstance(node.iter, ast.Call) else [node.iter]
-            indexed |= {x.id for x in iterables if isinstance(x, ast.Name)}
-        elif isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name):
+            indexed += node.iter.args if isinstance(node.iter, ast.Call) else [node.iter]
+        elif isinstance(node, ast.BinOp | ast.UnaryOp | ast.AugAssign):
+            whole += ast.iter_child_nodes(node)
+        elif isinstance(node, ast.Subscript):
             items = getattr(node.slice, "elts", [node.slice])
             is_a_view = all(isinstance(x, ast.Slice | ast.Constant) for x in items)
             if isinstance(node.ctx, ast.Store) or not is_a_view:
-                indexed.add(node.value.id)
-    return tuple(name in indexed for name in site.reads)
+                indexed.append(node.value)
+    uses = {x.id: hooks.Usage.WHOLE for x in whole if isinstance(x, ast.Name)}
+    uses |= {x.id: hooks.Usage.INDEXED for x in indexed if isinstance(x, ast.Name)}
+    return tuple(int(uses.get(name, hooks.Usage.OTHER)) for name in site.reads)

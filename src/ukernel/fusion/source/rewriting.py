@@ -14,8 +14,9 @@ from ukernel.fusion.source.expressions import (
     has_only_constant_defaults,
 )
 from ukernel.fusion.source.finding import copied
+from ukernel.fusion.source.hooks import Sites
 from ukernel.fusion.source.liveness import last_uses
-from ukernel.fusion.source.loop_heads import AnyLoop, LoopHeads, Original, Sites
+from ukernel.fusion.source.loop_heads import AnyLoop, LoopHeads, Original
 from ukernel.fusion.source.scopes import assigned_names, names_in, shared_names
 from ukernel.fusion.source.templates import GUARDS, expression, load, placed, statements
 
