@@ -114,7 +114,7 @@ def test_a_size_times_an_array_is_not_taken_for_a_product_of_integers():
 def test_memory_is_reserved_for_no_more_threads_than_there_are_chunks(
     monkeypatch, chunks, expected
 ):
-    monkeypatch.setattr("ukernel.planning.launch.cpus_in_affinity", lambda: 64)
+    monkeypatch.setattr("ukernel.planning.destination.cpus_in_affinity", lambda: 64)
     launch = Launch(threads=16)
     for _ in launch.repeat(chunks, shared=True):
         launch.memory(4096)

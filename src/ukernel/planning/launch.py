@@ -31,10 +31,10 @@ from ukernel.core.sizes.proxies import as_condition, plain, proved, variable
 from ukernel.core.sizes.tape import Tape
 from ukernel.core.strided import Strided
 from ukernel.core.window import Bounds
-from ukernel.host.cores import cpus_in_affinity
+from ukernel.planning.destination import THIS_PROCESS, Destination
 from ukernel.process.lock import built_once
 from ukernel.process.threads import MAX_THREADS
-from ukernel.replay import entry, pool, python, walker
+from ukernel.replay import entry, python, walker
 from ukernel.runtime.compiler import POISON, Plan
 from ukernel.runtime.prepared import Address, address_of, function_address
 
@@ -47,11 +47,11 @@ class Callee(Symbol):
     """A function in a program that is built only if a finished tape calls it."""
 
     def __init__(self, program: "LazyProgram", name: str | None) -> None:
-        self._program, self._name = program, name
+        self.program, self.name = program, name
 
     def address(self) -> int:
         """Where the function starts. This builds and links its program."""
-        return self._program.built().address(self._name)
+        return self.program.built().address(self.name)
 
 
 class LazyProgram:
@@ -81,17 +81,21 @@ class Launch:
     It is traced on sizes that record their use, and is then replayed in generated code. So it must
     do nothing but describe the run.
 
-    `threads` is the most that may take part. `window` has a (start, stop) for each axis of the
-    first output, for a plan that has declared axes to be cut along.
+    `threads` is the most that may take part, which is an open size in a kernel that is exported.
+    `window` has a (start, stop) for each axis of the first output, for a plan that has declared
+    axes to be cut along.
     """
 
-    def __init__(self, threads: int = 1, tape: Tape | None = None) -> None:
+    def __init__(
+        self, threads: int = 1, tape: Tape | None = None, destination: Destination = THIS_PROCESS
+    ) -> None:
         self.tape, self.threads = tape or Tape(), min(threads, MAX_THREADS)
         self.window: Bounds = ()
         self.kept: list[object] = []
         #: The address of a one-shot call's own parameters, where a loop takes them as its data.
         self.numbers: Int | None = None
         self._workspace = self.variable(self.tape.body)  # slot 0
+        self.destination, self._constants = destination, destination.begin(self.tape)
         # The workspace's bytes so far: outside every branch, and then in each open side.
         self._reserved: list[Int] = [0]
         #: The programs that the plan has asked for, by what builds them.
@@ -123,7 +127,8 @@ class Launch:
         self.kept += [x for x in (function, data) if not isinstance(x, int)]
         address = function_address(function)
         callee = address if isinstance(address, Symbol) else self.word(address)
-        context = self.word(address_of("data", data))
+        place = address_of("data", data)
+        context = self.word(self.destination.data_for(self._constants, address, addresses, place))
         self.tape.append(Op.CALL, callee, context, len(addresses), len(dims), *operands)
 
     def function(
@@ -163,7 +168,7 @@ class Launch:
         tape, team = self.tape, self._team
         shared = maybe(shared) and self._may_share() & as_condition(shared)
         is_ever_shared = maybe(shared)
-        max_helpers = min(self.threads, cpus_in_affinity()) - 1 if is_ever_shared else 0
+        max_helpers = self.destination.max_helpers(self.threads) if is_ever_shared else 0
         helpers = select(shared, max_helpers, 0)
         count_word, helpers_word = self.word(count), self.word(helpers)
 
@@ -183,7 +188,7 @@ class Launch:
         self._team = team
         tape.close_section(inside)
 
-        share, workers = pool.addresses() if max_helpers else (0, 0)
+        share, workers = self.destination.pool() if maybe(max_helpers) else (0, 0)
         head = count_word, index_slot, thread_slot, tape.next_slot, helpers_word, share, workers
         tape.append(Op.REPEAT, *head, *inside.words)
 
@@ -263,7 +268,9 @@ class Launch:
     def keep(self, value: object) -> object:
         """Hold an object as long as the plan. For an array, returns its `Strided`."""
         self.kept.append(value)
-        return Strided.of(value) if isinstance(value, np.ndarray) else value
+        if isinstance(value, np.ndarray):
+            return self.destination.constant(self._constants, value)
+        return value
 
     def variable(self, section: Section) -> Int:
         """A size in a new slot, which is filled before this section runs."""

@@ -16,6 +16,7 @@ from ukernel.core.sizes.tape import WORD_BYTES, Tape, slot_word
 from ukernel.core.strided import Strided
 from ukernel.core.tensor_info import Shape
 from ukernel.core.window import Window
+from ukernel.planning.destination import THIS_PROCESS, Destination
 from ukernel.planning.launch import Launch, linked
 from ukernel.replay import python
 from ukernel.replay.records import (
@@ -36,8 +37,10 @@ class PlanRecording(Launch):
     The `source` of each array here is its position among those.
     """
 
-    def __init__(self, threads: int, tape: Tape | None = None) -> None:
-        super().__init__(threads, tape)
+    def __init__(
+        self, threads: int, tape: Tape | None = None, destination: Destination = THIS_PROCESS
+    ) -> None:
+        super().__init__(threads, tape, destination)
         self._arrays: list[Strided] = []
         self._arguments: list[Expected[int]] = []
         self._given_outputs: list[Expected[int]] = []

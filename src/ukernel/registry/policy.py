@@ -27,7 +27,8 @@ from ukernel.registry.table import TABLE
 class Policy(NamedTuple):
     """What selection may use. `backends` is an ordered allow-list, or `None` for all.
 
-    `excluded` and `enabled` have backends' names, and implementations' names or globs.
+    `excluded` and `enabled` have backends' names, and implementations' names or globs. With a
+    `board`, kernels are configured for that CPU, to be exported: they are neither linked nor run.
     """
 
     backends: tuple[str, ...] | None
@@ -35,6 +36,7 @@ class Policy(NamedTuple):
     threads: int
     excluded: tuple[str, ...] = ()
     enabled: tuple[str, ...] = ()
+    board: Cpu | None = None
 
     def objection(self, implementation: Implementation, is_pinned: bool = False) -> str:
         """Why this policy does not allow an implementation; empty if it does."""
@@ -71,6 +73,8 @@ class Policy(NamedTuple):
     def cpu(self, board: Cpu | None = None) -> Cpu:
         """The host, or `board`, as this policy lets selection see it."""
         TABLE.load(self.admits)  # backends may define features
+        if board is None and self.board is not None:
+            return self.board
         if board is None:
             return host_without(self.disabled_features)
         if not isinstance(board, Cpu):
@@ -94,6 +98,7 @@ class _Changes(NamedTuple):
             threads=self.threads or base.threads,
             excluded=tuple(dict.fromkeys(base.excluded + self.excluded)),
             enabled=tuple(dict.fromkeys(base.enabled + self.enabled)),
+            board=base.board,
         )
 
 

@@ -47,6 +47,7 @@ _ARITHMETIC: dict[Op, Callable[[Vec, Vec], Vec]] = {
     Op.LESS: lambda a, b: where(a < b, word(a.fn, 1), 0),
     Op.EQUAL: lambda a, b: where(a == b, word(a.fn, 1), 0),
 }
+_MAY_OVERFLOW = {Op.ADD: "sadd", Op.SUBTRACT: "ssub", Op.MULTIPLY: "smul"}
 _GUARDS: dict[Op, Callable[[Vec, Vec], Vec]] = {
     Op.REQUIRE_EQUAL: operator.eq,
     Op.REQUIRE_UNEQUAL: operator.ne,
@@ -92,12 +93,12 @@ def operand(frame: Pointer, tagged: Vec) -> Vec:
     return value.value
 
 
-def functions(target: Target) -> list[Function]:
+def functions(target: Target, checks_overflow: bool = False) -> list[Function]:
     """`walk(first instruction, end, frame)`, which returns 0 if a guard fails, and its helper."""
-    return [_walk(target), _call(target)]
+    return [_walk(target, checks_overflow), _call(target)]
 
 
-def _walk(target: Target) -> Function:
+def _walk(target: Target, checks_overflow: bool) -> Function:
     fn = Function(target, "walk", "ptr", "ptr", "ptr", returns="i64")
     first, end, frame = pointer_parameters(fn, 3)
     cursor = Variable(first)
@@ -108,6 +109,9 @@ def _walk(target: Target) -> Function:
                 cursor.value = _run_long_instruction(op, step, frame)
                 continue
             a, b = (operand(frame, step.word(k)) for k in (2, 3))
+            if checks_overflow and op in _MAY_OVERFLOW:
+                with when(_overflows(op, a, b), rarely=True):
+                    give_back(fn, word(fn, 0))
             if op in _ARITHMETIC:
                 (frame + step.word(1) * 8).store(_ARITHMETIC[op](a, b))
             else:
@@ -116,6 +120,11 @@ def _walk(target: Target) -> Function:
             cursor.value = step + 32
     give_back(fn, word(fn, 1))
     return fn
+
+
+def _overflows(op: Op, a: Vec, b: Vec) -> Vec:
+    pair = a.fn.call("{i64, i1}", f"llvm.{_MAY_OVERFLOW[op]}.with.overflow.i64", a, b)
+    return Vec(a.fn, "bool", None, a.fn.emit(f"extractvalue {{i64, i1}} {pair}, 1"))
 
 
 def _switch(code: Vec, ops: Sequence[Op]) -> Iterator[Op]:

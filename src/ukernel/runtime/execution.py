@@ -71,8 +71,8 @@ class Execution:
         # An elementwise implementation that divides its own work also broadcasts for itself.
         is_as_given = site.is_elementwise and self._runner.terms.own_axes is not None
         cores = None if is_as_given else definition.cores
-        self._tracer = CallTracer(definition, site, self._runner, cores, threads)
-        self._is_open = self._tracer.is_open
+        self.tracer = CallTracer(definition, site, self._runner, cores, threads)
+        self._is_open = self.tracer.is_open
         self._entry = new_fast_path()
         self._untraced_windows: Examples | None = None
         #: What has been traced ahead of the runs without a window, and of those with one.
@@ -96,10 +96,10 @@ class Execution:
             self.coverage, self._untraced_windows = _ONE_TAPE, Examples(inputs, has_window=True)
             return
         call = Examples(inputs)
-        self.coverage = self._tracer.record_every_size(call)
+        self.coverage = self.tracer.record_every_size(call)
         if self.coverage.obstacle == NO_VALID_SIZES:  # it may be `out` that gives the sizes
             call = Examples(inputs, [None] * len(problem.outputs))
-            self.coverage = self._tracer.record_every_size(call)
+            self.coverage = self.tracer.record_every_size(call)
         self._entry.add_permanent(*self.coverage.records)
         if self.coverage.obstacle:
             _log.debug("%s is traced at its runs: %s", problem, self.coverage.obstacle)
@@ -107,7 +107,7 @@ class Execution:
         outputs = [x if _is_strided(x) else None for x in checks.listed_outputs(out)]
         if any(x is not None for x in outputs):
             call = Examples(inputs, outputs)
-            self._entry.add_permanent(*self._tracer.record_every_size(call).records)
+            self._entry.add_permanent(*self.tracer.record_every_size(call).records)
         if self.coverage.tapes:
             self._untraced_windows = call._replace(has_window=True)
         if self._is_open:
@@ -123,8 +123,8 @@ class Execution:
         if (call := self._untraced_windows) is None:
             return
         try:
-            with self._tracer.site.tracing():
-                self.window_coverage = self._tracer.record_every_size(call)
+            with self.tracer.site.tracing():
+                self.window_coverage = self.tracer.record_every_size(call)
         except Exception as error:  # unless it comes only of open sizes, a run will raise it
             if is_an_interruption(error):
                 raise
@@ -169,7 +169,7 @@ class Execution:
     ) -> Record | None:
         """A record of a call that `can_record`, unless it needs Python's help."""
         call = Examples(cast("Sequence[Example]", values), given)
-        return next(iter(self._tracer.record(call, scope)), None)
+        return next(iter(self.tracer.record(call, scope)), None)
 
     def can_record(self, values: Sequence[object], given: Sequence[Array]) -> bool:
         """Whether these inputs and outputs can be used as they are, with no copy."""
@@ -223,7 +223,7 @@ class Execution:
             return None
         for arguments in forms:
             call = Examples(arguments, given, window is not None, window)
-            if records := self._tracer.record(call):
+            if records := self.tracer.record(call):
                 self._entry.add(records[0])
                 return self._entry.attempt(*arguments, out=out, window=window)
         return None
@@ -242,13 +242,13 @@ class Execution:
         work = self._whole(shapes[0]) if window is None else window
         sources = [Strided.of(x.copy() if self._overlaps(x, given) else x) for x in inputs]
         may_make = not given and all(map(_is_plain, inputs))
-        if may_make and (arrays := self._tracer.arranged_for_making(sources, infos)):
+        if may_make and (arrays := self.tracer.arranged_for_making(sources, infos)):
             blanks = map(placeholder, shapes, dtypes)
             return self._runner.make(*[x.array() for x in arrays[: len(inputs)]], *blanks)
 
         outputs = given or list(map(np.empty, shapes, dtypes))
         if work.size or (window is None and any(array.size for array in outputs)):
-            arrays = self._tracer.arranged(sources, list(map(Strided.of, outputs)))
+            arrays = self.tracer.arranged(sources, list(map(Strided.of, outputs)))
             self._runner.run(arrays, work, self._threads if window is None else 1)
         results = [x[()] if self._definition.scalars and not x.ndim else x for x in outputs]
         return results[0] if len(results) == 1 else tuple(results)
@@ -268,7 +268,7 @@ class Execution:
         problem = self._problem
         if not self._is_open:
             return problem.outputs
-        return self._tracer.outputs_for(
+        return self.tracer.outputs_for(
             list(map(described, problem.inputs, inputs, inputs)),
             list(map(described, problem.outputs, given, given)),
         )

@@ -265,7 +265,7 @@ class Operator(Selectable, Generic[P, R]):
             building(chosen, problem, "its plan", passing=(ValidationError,)),
         ):
             execution = Execution(definition, selection, threads, (_configure, arguments), label)
-            if not is_one_shot:
+            if not is_one_shot and current_policy().board is None:
                 execution.precompile(args, out)
         return Kernel(chosen.name, chosen.backend, problem, execution)
 
