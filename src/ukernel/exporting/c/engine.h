@@ -1,0 +1,39 @@
+/* What is the same in every exported library. `exporting/sources.py` writes the tables. */
+#include <stddef.h>
+#include <stdint.h>
+
+enum { UK_OK, UK_BAD_SIZES, UK_BAD_INDEX, UK_BAD_CPU, UK_BAD_ARGUMENT };
+enum { UK_MAX_THREADS = 256, UK_SEAT_BYTES = 256 };
+
+/* The head of a tape. `prologue`, `body` and `end` count words from its start. It is followed by
+   the slot of each array's address, and then by an operand for each axis of each output. */
+struct uk_tape {
+    int64_t slots, threads_slot, workspace, prologue, body, end;
+    int64_t arrays[];
+};
+
+/* One target's tapes, end to end. The words at `addresses` have yet to be made operands. */
+struct uk_variant {
+    const char *target;
+    int (*runs_here)(void);
+    int64_t *words;
+    size_t length;
+    const uint32_t *addresses;
+    size_t address_count;
+};
+
+struct uk_operand {
+    int rank, itemsize;
+};
+
+/* These three come from the generated source. */
+extern const int uk_inputs, uk_outputs;
+extern const struct uk_operand uk_operands[];
+extern const struct uk_variant uk_variants[]; /* the last has no target */
+
+extern char uk_pool[];
+
+const char *uk_target(void);
+int uk_plan(const int64_t *const *shapes, int threads, int64_t *const *output_shapes, size_t *bytes);
+int uk_run(const void *const *arrays, const int64_t *const *shapes, int threads, void *workspace,
+           size_t bytes);
