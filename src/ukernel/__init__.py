@@ -36,6 +36,7 @@ from ukernel.runtime.watching import Watch, watch
 # A library that only dispatches needs none of these, so each is imported when it is asked for.
 _ON_DEMAND = {
     "core.window": ["Window"],
+    "exporting": ["export"],
     "fusion.function": ["fuse"],
     "planning.launch": ["Launch"],
     "runtime.prepared": ["NativeLoop", "NeedsContiguous", "Planned", "Windowed"],
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from ukernel import ops, testing, vector
     from ukernel.core.strided import Strided
     from ukernel.core.window import Window
+    from ukernel.exporting import export
     from ukernel.fusion.function import fuse
     from ukernel.ops import *  # noqa: F403
     from ukernel.planning.launch import Launch
@@ -113,6 +115,7 @@ __all__ = [
     "clear_cache",
     "define_feature",
     "dispatch",
+    "export",
     "fuse",
     "hookimpl",
     "host_cpu",

@@ -25,7 +25,7 @@ FRAMEWORK = [
     "reporting",
 ]
 COMPILER = ["codegen", "replay", "planning", "vector"]
-BUILT_ON_BOTH = ["ops", "fusion", "toolkit", "cli", "__init__", "backends"]
+BUILT_ON_BOTH = ["ops", "fusion", "toolkit", "exporting", "cli", "__init__", "backends"]
 ORDER = [*FRAMEWORK, *COMPILER, *BUILT_ON_BOTH, "__main__", "_pyinstaller"]
 
 

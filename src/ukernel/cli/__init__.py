@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn, TextIO
 
-from ukernel.cli import bench, cache, check, demo, explain, listing, report, tune, watch
+from ukernel.cli import bench, cache, check, demo, explain, export, listing, report, tune, watch
 from ukernel.core.errors import BackendError, ValidationError, summary
 from ukernel.core.version import __version__
 
@@ -23,6 +23,7 @@ _COMMANDS = {
     "bench": bench,
     "tune": tune,
     "watch": watch,
+    "export": export,
     "cache": cache,
     "demo": demo,
 }

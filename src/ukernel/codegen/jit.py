@@ -110,14 +110,14 @@ class Program:
 
     def __init__(self, *functions: Function, imports: Mapping[str, int] | None = None) -> None:
         self.target = functions[0].target
-        self._names = [function.name for function in functions]
+        self.names = [function.name for function in functions]
         self._imports = imports or {}
         self._library: Any = None
         declarations = {
             name: line
             for function in functions
             for name, line in function.declarations.items()
-            if name not in self._names
+            if name not in self.names
         }
         definitions = [function.text() for function in functions]
         self.ir = "\n".join([*definitions, *declarations.values(), _attributes(self.target)])
@@ -130,7 +130,7 @@ class Program:
                 raise BackendError(f"this CPU cannot run {self.target.name} code")
             with BUILD_LOCK:
                 self._library = self._library or _in_llvm(self._link)
-        return int(self._library[name or self._names[0]])
+        return int(self._library[name or self.names[0]])
 
     def assembly(self) -> str:
         """The code as text. This works for any target, on any machine."""
@@ -141,9 +141,13 @@ class Program:
 
         return _in_llvm(emit)
 
+    def object_for_linux(self, prefix: str) -> bytes:
+        """The code as an object file for a shared library. The `prefix` goes before each name."""
+        return _in_llvm(lambda: self._code(prefix, is_exported=True))
+
     @contextlib.contextmanager
-    def _optimised(self) -> Iterator[Any]:
-        llvm, machine = _llvm(), _machine(self.target)
+    def _optimised(self, is_exported: bool = False) -> Iterator[Any]:
+        llvm, machine = _llvm(), _machine(self.target, is_exported)
         # The global context would keep every program's types and constants for ever.
         with llvm.create_context() as context, llvm.parse_assembly(self.ir, context) as module:
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -158,17 +162,20 @@ class Program:
         library.add_object_img(self._code())
         for name, address in {**_stack_probe(), **self._imports}.items():
             library.import_symbol(name, address)
-        for name in self._names:
+        for name in self.names:
             library.export_symbol(name)
         number = next(_library_numbers)
         return library.link(_linker(number // _PROGRAMS_PER_LINKER), f"ukernel{number}")
 
-    def _code(self) -> bytes:
-        tools = __version__, _llvm().llvm_version_info, _PASSES, _machine_settings(self.target)
-        recipe = f"{tools}\n{self.ir}"
+    def _code(self, prefix: str = "", is_exported: bool = False) -> bytes:
+        settings = _machine_settings(self.target, is_exported)
+        tools = __version__, _llvm().llvm_version_info, _PASSES, settings
+        recipe = f"{tools}{prefix}\n{self.ir}"
         if (code := cache.load(recipe)) is None:
-            with self._optimised() as module:
-                code = bytes(_machine(self.target).emit_object(module))
+            with self._optimised(is_exported) as module:
+                for name in self.names if prefix else ():
+                    module.get_function(name).name = prefix + name
+                code = bytes(_machine(self.target, is_exported).emit_object(module))
             cache.store(recipe, code)
         return code
 
@@ -227,13 +234,13 @@ def _linker(generation: int) -> Any:
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
-    triple, options = _machine_settings(target)
-    return _llvm().Target.from_triple(triple).create_target_machine(**options, jit=True)
+def _machine(target: Target, is_exported: bool = False) -> Any:
+    triple, options = _machine_settings(target, is_exported)
+    return _llvm().Target.from_triple(triple).create_target_machine(**options, jit=not is_exported)
 
 
-def _machine_settings(target: Target) -> tuple[str, dict[str, str]]:
-    is_host = target.arch == interpreter_architecture()
+def _machine_settings(target: Target, is_exported: bool = False) -> tuple[str, dict[str, str]]:
+    is_host = target.arch == interpreter_architecture() and not is_exported
     # On Arm, Windows's large model reaches no further, and cannot reach the stack probe.
     is_scattered = is_host and not _HAS_JIT_LINK and target.arch == "x86_64"
     return _llvm().get_process_triple() if is_host else f"{target.arch}-unknown-linux-gnu", {

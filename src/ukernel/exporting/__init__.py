@@ -80,7 +80,7 @@ def _check(kernel: object, path: Path) -> None:
         )
     if not (path.name.isidentifier() and path.name.isascii()) or keyword.iskeyword(path.name):
         raise ValidationError(
-            f"the folder's name must be a name in Python and in C, such as embed; given {path.name!r}"
+            f"a folder's name must suit Python and C, as embed does; given {path.name!r}"
         )
     if path.exists() and not (path / _LOADER).exists() and (path.is_file() or any(path.iterdir())):
         raise ValidationError(f"{path} exists, and is not an earlier export; choose another folder")
@@ -90,7 +90,9 @@ def _check(kernel: object, path: Path) -> None:
 
 def _add(kernel: Kernel, target: Target, library: SharedLibrary) -> Sequence[ExportedTape]:
     """Select again for a target, as when the kernel is unpickled, and add its tapes."""
-    configure, arguments = cast("tuple[Callable[..., Kernel], Sequence[object]]", kernel.__reduce__())
+    configure, arguments = cast(
+        "tuple[Callable[..., Kernel], Sequence[object]]", kernel.__reduce__()
+    )
     refusal = f"cannot export {kernel.problem.operator} for {target.name}"
     with selecting_for(target):
         try:

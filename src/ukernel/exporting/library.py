@@ -77,7 +77,7 @@ class SharedLibrary:
     def _source(self, interface: Interface) -> str:
         lines = [
             '#include "engine.h"',
-            '#include "features.h"',
+            '#include "cpu_features.h"',
             f"extern const char {CONSTANTS}[];",
             *(f"void {function}(void);" for function in ("uk_share", *self._functions)),
             *self._tables,
@@ -116,4 +116,6 @@ def _zig_cc(folder: Path, *arguments: str) -> None:
     command = [sys.executable, "-m", "ziglang", "cc", *arguments]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, check=False)
     if done.returncode:
-        raise BackendError(f"Zig could not link the library: {done.stderr.decode(errors='replace')}")
+        raise BackendError(
+            f"Zig could not link the library: {done.stderr.decode(errors='replace')}"
+        )

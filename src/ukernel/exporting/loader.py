@@ -42,7 +42,9 @@ class LoadedKernel:
         if sys.maxsize < 2**32:
             raise ImportError(f"{exported}, but this Python has 32 bits; install a 64-bit system")
         if not os.path.exists(path):  # noqa: PTH110
-            raise ImportError(f"{exported}, but this machine is {machine}; export it again for that")
+            raise ImportError(
+                f"{exported}, but this machine is {machine}; export it again for that"
+            )
         library = ctypes.CDLL(path)
         self._plan, self._run, target = (library[f"{name}_{x}"] for x in ("plan", "run", "target"))
         target.restype = ctypes.c_char_p

@@ -123,7 +123,9 @@ def _trace(tracer: CallTracer, path: Path, library: _Library) -> ExportedTape:
     ranges.declare(threads, low=1)
 
     inputs = [recording.array(info.shape, info.dtype, None) for info in problem.inputs]
-    infos = tracer.outputs_for([described(*x, None) for x in zip(problem.inputs, inputs, strict=True)], [])
+    infos = tracer.outputs_for(
+        [described(*x, None) for x in zip(problem.inputs, inputs, strict=True)], []
+    )
     if any(size is None for info in infos for size in info.shape):
         raise ValidationError("the inputs do not give the outputs' sizes")
     outputs = [recording.new_output(sized(info), info.dtype) for info in infos]

@@ -1,6 +1,8 @@
 """Where a tape is to run. All that a tape holds of a machine enters it here."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from ukernel.core.dtypes import Array
 from ukernel.core.sizes import Int
@@ -9,6 +11,24 @@ from ukernel.core.sizes.tape import Tape
 from ukernel.core.strided import Strided
 from ukernel.host.cores import cpus_in_affinity
 from ukernel.replay import pool
+
+
+class DataBlock(np.ndarray[tuple[int, ...], np.dtype[np.uint8]]):
+    """A call's data, in which some words are addresses."""
+
+    #: The array that each of those points to, by its offset in bytes.
+    tables: Mapping[int, Array]
+
+
+class AddressOf(int):
+    """The address of an array, which remembers the array."""
+
+    array: Array
+
+    def __new__(cls, array: Array) -> "AddressOf":
+        address = super().__new__(cls, array.ctypes.data)
+        address.array = array
+        return address
 
 
 class Destination:

@@ -17,7 +17,10 @@ from ukernel.core.dtypes import Array, bits, name_of
 from ukernel.core.problem import Problem
 from ukernel.core.sizes import concrete
 from ukernel.core.sizes.nodes import Symbol
+from ukernel.planning.destination import AddressOf, DataBlock
+from ukernel.planning.launch import Callee, LazyProgram
 from ukernel.process.lock import built_once
+from ukernel.registry.policy import current_policy
 from ukernel.runtime.prepared import NativeLoop
 from ukernel.vector.tracing import naming_the_line, writing
 
@@ -77,10 +80,16 @@ class Arguments:
         self.tables: list[Array] = []
         self.streams: list[Array] = []
         self._words: list[bytes] = []
+        self._table_offsets: list[int] = []
 
     def data(self) -> Array:
         """What the code reads through its data pointer: the numbers and the tables' addresses."""
-        return np.frombuffer(b"".join(self._words), np.uint8)
+        data = np.frombuffer(b"".join(self._words), np.uint8)
+        if not self.tables:
+            return data
+        block = data.view(DataBlock)
+        block.tables = dict(zip(self._table_offsets, self.tables, strict=True))
+        return block
 
     def shape_of(self, value: Any) -> tuple[Any, ...]:
         """Take in a value's data, and return its structure, (kind, details...), for `rebuilt`."""
@@ -94,6 +103,7 @@ class Arguments:
             table = np.require(value.table, requirements=["C", "A"])
             self.tables.append(table)
             word = self._add_word(np.uint64(table.ctypes.data))
+            self._table_offsets.append(8 * word)
             return "table", name_of(table.dtype), table.size, word
         if not isinstance(value, np.ndarray | np.generic):
             # Equal values may need different code, as -0.0 and 0.0 do, but then they print apart.
@@ -130,9 +140,11 @@ class Compiled:
     def loop(self, function: Symbol | None = None) -> NativeLoop:
         """The machine code, bound to its data. A plan gives the `function`, to link it later."""
         data = self._arguments.data()
+        if function is None and current_policy().board is not None:
+            function = Callee(LazyProgram(lambda: self.program, ()), None)
         return NativeLoop(
             function or self.program.address(),
-            data.ctypes.data if data.size else 0,
+            AddressOf(data) if data.size else 0,
             keepalive=(self.program, data, self._arguments.tables),
             constants=tuple(self._arguments.streams),
             width=self._width,
