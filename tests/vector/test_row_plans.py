@@ -10,7 +10,7 @@ import ukernel as uk
 from ukernel import vector
 from ukernel.planning.launch import Launch
 from ukernel.runtime import checks
-from ukernel.vector.rowwise import along_plan, plans
+from ukernel.vector.rowwise import along_plan, parts, plans
 
 pytestmark = needs_simd
 
@@ -119,12 +119,12 @@ def test_the_output_is_not_scratch_memory_while_it_is_another_input(aliased):
 def test_rows_have_the_same_bits_when_little_is_packed_at_a_time(name, monkeypatch):
     """With tiny buffers, small arrays are cut in every way that huge ones are."""
     op, random = getattr(uk, name), np.random.default_rng(0)
-    monkeypatch.setattr(along_plan, "_PART", 2048)
-    monkeypatch.setattr(along_plan, "_INTERLEAVED_PART", 1024)
-    monkeypatch.setattr(along_plan, "MAX_BUFFER_BYTES", 16 << 10)
-    monkeypatch.setattr(plans, "MAX_BUFFER_BYTES", 16 << 10)
+    for module in along_plan, parts:
+        monkeypatch.setattr(module, "PART", 2048)
+    for module in along_plan, parts, plans:
+        monkeypatch.setattr(module, "MAX_BUFFER_BYTES", 64 << 10)
     monkeypatch.setattr(plans, "_MAX_BUFFERED_RESULTS", 100)
-    interleavings = calls_of(monkeypatch, along_plan._Parts, "_interleaved")
+    by_segments = calls_of(monkeypatch, parts._Segments, "parts")
     for trial in range(40):
         shape = random.choice([2, 3, 5, 17, 40, 70, 300, 1100], random.integers(2, 6))
         while shape.prod() > 300_000:
@@ -143,7 +143,7 @@ def test_rows_have_the_same_bits_when_little_is_packed_at_a_time(name, monkeypat
                 assert_same(op(given, axis=axis, out=given), expected, (x.shape, axis))
         scale = np.abs(x).max() * x.size * 1e-7 if name == "sum" else 1e-4 * (name != "argmax")
         np.testing.assert_allclose(expected, by_numpy(name, x, axis), rtol=0, atol=scale)
-    assert interleavings
+    assert by_segments
 
 
 # Both sides of every branch: each short length, few and many rows, groups, blocks and parts.

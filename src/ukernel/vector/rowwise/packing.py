@@ -15,7 +15,7 @@ from ukernel.codegen.views import View
 from ukernel.core.dtypes import name_of
 from ukernel.core.sizes import Bool, Int, least, maybe, most, select, surely
 from ukernel.core.strided import Strided
-from ukernel.planning.tiling import closest_axis
+from ukernel.planning.tiling import LONG_ROW, closest_axis
 from ukernel.vector.planner import Planner
 from ukernel.vector.routines import routine
 from ukernel.vector.rowwise.order import LANES
@@ -61,7 +61,8 @@ class RowPacker:
 
     def copy(self, x: Strided, buffer: Strided, first: Int = 0, stop: Int = 0) -> None:
         """Copy the rows of x; or with a `width`, their elements from `first` up to `stop`."""
-        planner, rows = self._planner, x.shape[0]
+        planner = self._planner
+        rows = 1 if surely(self._height == 1) else x.shape[0]
         if self._is_whole:
             self._copiers[1].copy(x.address, buffer.address, rows, x.shape[1])
             return
@@ -133,12 +134,13 @@ class _BoxCopier:
         self._packed = replace(packed, strides=(pitch * packed.itemsize, *packed.strides[1:]))
         self._axis = _axis_of_tile_rows(largest)
         tile = largest.with_axes(range(self._axis, largest.ndim))
-        self._packer = planner.packer(
-            tile,
-            self._packed.strides[self._axis],
-            is_cut=is_cut and self._axis == 0,
-            unpacks=unpacks,
-        )
+        # The packer would list every column's offset. A general copy reuses a list for many tiles.
+        is_large = self._axis > 0 and tile.ndim > 2 and surely(tile.at(0, 0).size > LONG_ROW)
+        self._packer = None
+        if not is_large:
+            tile_pitch = self._packed.strides[self._axis]
+            is_cut = is_cut and self._axis == 0
+            self._packer = planner.packer(tile, tile_pitch, is_cut=is_cut, unpacks=unpacks)
 
     def copy(self, address: Int, in_buffer: Int, rows: Int, places: Int) -> None:
         shape = (rows, places, *self._largest.shape[2:])
@@ -146,6 +148,9 @@ class _BoxCopier:
         box = replace(self._largest, address=address, shape=shape, core=columns)
         packed = replace(self._packed, address=in_buffer, shape=shape, core=columns)
         ends = [packed, box] if self._unpacks else [box, packed]
+        if self._packer is None:
+            self._planner.copy(*ends)
+            return
         for source, sink in self._planner.partition(ends, [None]):
             self._packer.copy(source.address, sink.address, source.shape[0], length_of_row(source))
 

@@ -22,7 +22,13 @@ from ukernel.vector.rowwise import across
 from ukernel.vector.rowwise.order import BLOCK, LANES, blocks_in
 from ukernel.vector.rowwise.passes import Passes
 from ukernel.vector.rowwise.strategies import plan_passes
-from ukernel.vector.rowwise.work import MAX_BUFFER_BYTES, lead_among, length_of_row, line_of
+from ukernel.vector.rowwise.work import (
+    MAX_BUFFER_BYTES,
+    have_one_shape,
+    lead_among,
+    length_of_row,
+    line_of,
+)
 
 # The results that wait in a buffer to be transposed. Even as int64 they fit it.
 _MAX_BUFFERED_RESULTS = MAX_BUFFER_BYTES // 8
@@ -109,11 +115,9 @@ def _conflicts(x: Strided, out: Strided) -> bool:
     """Whether no strategy could both read x and write the output efficiently."""
     if any(surely(stride == 0) for stride in x.strides) or surely(x.size == 0):
         return False
-    if x.core > 1 and out.core == 1:
-        return True
-    if x.ndim != out.ndim or surely(x.strides[-1] == out.strides[-1]):
-        return False
-    if not all(surely(a == b) for a, b in zip(x.shape, out.shape, strict=True)):
+    if x.core > 1 and out.core == 1:  # in parts, x would be packed again for each pass
+        return surely(LANES * length_of_row(x) * x.itemsize > MAX_BUFFER_BYTES)
+    if surely(x.strides[-1] == out.strides[-1]) or not have_one_shape([x, out]):
         return False
     closest_in_x, closest_in_out = (closest_axis(y.shape, y.strides) for y in (x, out))
     if closest_in_x == closest_in_out:
@@ -208,9 +212,7 @@ def _boxes(
 def _line_to_reduce_first(passes: Passes, inputs: Sequence[Strided]) -> Int | None:
     """For split rows: a length of lines that can be reduced where they lie, which spares a copy."""
     x = inputs[0]
-    if x.core < 2 or not passes.only_reduces or any(y.ndim != x.ndim for y in inputs):
-        return None
-    if not all(surely(a == b) for y in inputs for a, b in zip(x.shape, y.shape, strict=True)):
+    if x.core < 2 or not passes.only_reduces or not have_one_shape(inputs):
         return None
     # The order of a sum says what its lines are. For other reductions, any line will do.
     line = line_of(passes, inputs, otherwise=0) if passes.depends_on_order else x.shape[-1]

@@ -141,6 +141,19 @@ def quick_steps(operands: Sequence[Strided]) -> tuple[int | None, ...]:
     return tuple(map(quick_step, operands))
 
 
+def with_columns(operands: Sequence[Strided]) -> tuple[Strided, ...]:
+    """Make each per-row operand a column, so that no code is specialized on its stride."""
+    return tuple(x if x.core else x.with_axes([0, None]) for x in operands)
+
+
+def have_one_shape(arrays: Sequence[Strided]) -> bool:
+    """Whether the arrays are known to have the same shape."""
+    first, *others = arrays
+    if any(x.ndim != first.ndim for x in others):
+        return False
+    return all(surely(a == b) for x in others for a, b in zip(x.shape, first.shape, strict=True))
+
+
 def round_up(size: Int, unit: Int) -> Int:
     """Return the least multiple of `unit` that is at least `size`."""
     return (size + (unit - 1)) // unit * unit
