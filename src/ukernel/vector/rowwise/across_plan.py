@@ -74,12 +74,12 @@ def list_offsets(
     """List the offsets of up to a block of elements, for each operand that is split."""
     lists: list[Strided | None] = []
     for x in operands:
-        lists.append(work.planner.workspace("int64", BLOCK) if x.core > 1 else None)
+        offsets = None
         if x.core > 1:
+            offsets = work.planner.workspace("int64", BLOCK)
             core = slice(-x.core, None)
-            across.list_offsets(
-                work.planner, lists[-1], x.shape[core], x.strides[core], first, count
-            )
+            across.list_offsets(work.planner, offsets, x.shape[core], x.strides[core], first, count)
+        lists.append(offsets)
     return tuple(lists)
 
 

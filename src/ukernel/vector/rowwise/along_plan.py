@@ -59,6 +59,10 @@ def has_mixed_layouts(work: Work) -> bool:
 
 
 def _plan(work: Work, packed: Sequence[int], is_specialized: bool) -> None:
+    """Take whole rows, unless threads would lack work or a buffer could not hold them.
+
+    Unless it `is_specialized`, the plan names as few variants of the routines as it can.
+    """
     planner, length = work.planner, work.length
     # Rows that lie side by side are packed together, so that whole cache lines are read.
     transposes = any(lies_side_by_side(work.operands[k]) for k in packed)

@@ -78,6 +78,7 @@ class LongRows:
         }
 
     def plan(self) -> None:
+        """Plan all the passes over each tile of rows in turn."""
         for operands in self._work.tiles(self._height, shared=False):
             found: list[Strided | None] = [None] * len(self._passes.reductions)
             partials: dict[int, Strided] = {}

@@ -1,7 +1,7 @@
 """The plans and routines for short rows, which are held whole, with one row in each lane.
 
-For a known length, a row's elements stay in registers. For an open one, they are transposed into a
-buffer, and one routine serves every length and layout.
+Code that is unrolled for one length holds a row's elements in registers. For open sizes there is
+also one routine that serves every length and layout, on rows that are transposed into a buffer.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,8 +15,9 @@ from ukernel.codegen.spans import Span, is_known
 from ukernel.codegen.values import Vec, where
 from ukernel.codegen.views import View
 from ukernel.core.dtypes import FLOATS, name_of
-from ukernel.core.sizes import most, surely
+from ukernel.core.sizes import Int, most, surely
 from ukernel.core.strided import Strided
+from ukernel.vector.planner import Planner
 from ukernel.vector.routines import routine
 from ukernel.vector.rowwise.across import element_of_rows
 from ukernel.vector.rowwise.across_plan import list_offsets, with_rows_last
@@ -71,43 +72,27 @@ def plan_short_length(work: Work, length: int, pads_the_tail: bool = False) -> N
 
 
 def plan_any_short_length(work: Work) -> None:
-    """Plan rows of any length up to `LANES`. Each operand passes through a transposed buffer."""
+    """Plan rows of any length up to `LANES`. The operands pass through transposed buffers."""
     planner, input_count = work.planner, len(work.passes.body.inputs)
     lanes = 2 * planner.target.lanes("float32")
     max_rows = _TILE // most(work.length, 1) // lanes * lanes
     pitch = max_rows + lanes  # the padding keeps the lines in different sets of the cache
-    packers = {}
+    transposers = {}
     for k, x in enumerate(work.operands):
-        is_shared_row = k < input_count and x.core == 1 and surely(row_stride(x) == 0)
-        if not is_shared_row:
-            shape = (x.shape[-1] if x.core else 1, max_rows)
-            strides = (x.strides[-1] if x.core else 0, row_stride(x))
-            largest = Strided(0, shape, strides, x.dtype)
-            packers[k] = planner.packer(
-                largest, pitch * x.itemsize, is_cut=True, unpacks=k >= input_count
-            )
-
-    def copy(k: int, x: Strided, buffer: Strided) -> None:
-        """Copy an operand's tile, a line of its rows at a time."""
-        x = x.with_axes([*range(1, x.ndim), 0] if x.core else [None, 0])
-        in_buffer = Strided.packed(buffer.address, (*x.shape[:-1], pitch), x.dtype)
-        ends = [x, in_buffer] if k < input_count else [in_buffer, x]
-        for source, sink in planner.partition([replace(end, core=1) for end in ends], [None]):
-            packers[k].copy(source.address, sink.address, source.shape[0], x.shape[-1])
-
+        is_output = k >= input_count
+        is_broadcast = x.core == 1 and surely(row_stride(x) == 0)  # it is read where it lies
+        if is_output or not is_broadcast:
+            transposers[k] = _Transposer(planner, x, max_rows, pitch, unpacks=is_output)
     for tile in work.tiles(max_rows, work.is_worth_sharing):
-        buffers = [
-            planner.workspace(name_of(x.dtype), work.length, pitch)
-            if k in packers
-            else with_rows_last(x)
-            for k, x in enumerate(tile)
-        ]
-        for k in (k for k in packers if k < input_count):
-            copy(k, tile[k], buffers[k])
+        operands = [with_rows_last(x) for x in tile]
+        for k, transposer in transposers.items():
+            operands[k] = planner.workspace(name_of(tile[k].dtype), work.length, pitch)
+            if k < input_count:
+                transposer.copy(tile[k], operands[k])
         terms = [planner.workspace(each.working, LANES, lanes) for each in work.passes.reductions]
         _rows_of_any_length(
             planner,
-            operands=tuple(buffers),
+            operands=tuple(operands),
             data=work.data,
             rows=tile[0].shape[0],
             length=work.length,
@@ -115,8 +100,30 @@ def plan_any_short_length(work: Work) -> None:
             passes=work.passes,
             lanes=lanes,
         )
-        for k in (k for k in packers if k >= input_count):
-            copy(k, tile[k], buffers[k])
+        for k, transposer in transposers.items():
+            if k >= input_count:
+                transposer.copy(tile[k], operands[k])
+
+
+class _Transposer:
+    """Copies up to `max_rows` short rows of an operand to a buffer of (length, pitch), or back."""
+
+    def __init__(
+        self, planner: Planner, x: Strided, max_rows: Int, pitch: Int, unpacks: bool
+    ) -> None:
+        self._planner, self._pitch, self._unpacks = planner, pitch, unpacks
+        line, stride = (x.shape[-1], x.strides[-1]) if x.core else (1, 0)
+        largest = Strided(0, (line, max_rows), (stride, row_stride(x)), x.dtype)
+        self._packer = planner.packer(largest, pitch * x.itemsize, is_cut=True, unpacks=unpacks)
+
+    def copy(self, x: Strided, buffer: Strided) -> None:
+        """Copy a tile, a line of its rows at a time. A per-row operand counts as one element."""
+        rows = x.shape[0]
+        x = x.with_axes([*range(1, x.ndim), 0] if x.core else [None, 0])
+        in_buffer = Strided.packed(buffer.address, (*x.shape[:-1], self._pitch), x.dtype)
+        ends = [in_buffer, x] if self._unpacks else [x, in_buffer]
+        for source, sink in self._planner.partition([replace(y, core=1) for y in ends], [None]):
+            self._packer.copy(source.address, sink.address, source.shape[0], rows)
 
 
 @routine
