@@ -91,7 +91,7 @@ class ControlGuards(Tracer):
     def unpackable(self, x: Any) -> Any:
         """x, to be unpacked."""
         x = unwrapped(x)
-        if not self._is_safe_to_iterate(x):
+        if not self.is_safe_to_iterate(x):
             self.flush()
         return x
 
@@ -193,13 +193,14 @@ class ControlGuards(Tracer):
             return use == Usage.WHOLE and value.size >= _LARGE_FOR_A_LOOP
         return use != Usage.INDEXED and self.is_worth_unbinding(value)
 
-    def _is_safe_to_iterate(self, x: Any) -> bool:
+    def is_safe_to_iterate(self, x: Any) -> bool:
+        """Whether taking its items runs no unknown code."""
         return type(x) in PROXY_CLASSES or type(x) in harmless.CLASSES or x is self.known_iterator
 
     def _metered(
         self, iterator: Iterator[Any], x: Any, guards: int, unpacks: bool, meter: Meter | None
     ) -> Iterator[Any]:
-        is_safe, holds_proxies = self._is_safe_to_iterate(x), type(x) in (Proxy, Pack)
+        is_safe, holds_proxies = self.is_safe_to_iterate(x), type(x) in (Proxy, Pack)
         del x
         try:
             for item in iterator:

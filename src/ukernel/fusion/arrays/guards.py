@@ -17,6 +17,7 @@ from ukernel.fusion.arrays import (
     costs,
     decompositions,
     harmless,
+    joining,
     numpy_calls,
     operator_calls,
     selections,
@@ -90,9 +91,7 @@ class Guards(ControlGuards):
             return x if name in PROPERTIES else self.materialize(x, f"reading .{name}")
         if kind is Pack:
             return self.materialize(x, "Python needs the values")
-        if self.pending and not (
-            kind in harmless.CLASSES or harmless.is_a_plain_attribute(kind, name)
-        ):
+        if self.pending and not harmless.is_a_plain_attribute(kind, name):
             self.note_exit(f"reading .{name} may run any code", "read it before the first step")
             self.flush()
         return x
@@ -109,7 +108,8 @@ class Guards(ControlGuards):
 
     def item(self, x: Any, index: Any) -> Any:
         """`x[index]`."""
-        x, items, is_basic = unwrapped(x), *_parts_of(index)
+        x = unwrapped(x)
+        items, is_basic = _parts_of(index)
         kind, result = type(x), NotImplemented
         if is_basic and kind in (_ndarray, tuple, list):
             return x[items if type(index) is tuple else items[0]]
@@ -258,20 +258,23 @@ class Guards(ControlGuards):
             return None
         args, keywords = (*callee.args, *args), {**callee.keywords, **keywords}
         given = (*args, *keywords.values())
-        if self._is_worth_entering(callee, given) and not isinstance(
-            copies := copies_of(helper), str
-        ):
-            guarded = copies.guarded(helper, given)
-            if not isinstance(guarded, str):
-                self.cost += costs.PER_HELPER
-                if self.observer:
-                    self.observer.note_function(helper.__code__.co_filename, copies.sites)
-                # Called by the original, another fused function would decide for itself.
-                self.has_numpys_bits &= fused in (None, self.fused)
-                return functools.partial(guarded, *args, _uk_=self, **keywords)
+        if self._is_worth_entering(callee, given) and (guarded := self._copy_of(helper, given)):
+            self.cost += costs.PER_HELPER
+            # Called by the original, another fused function would decide for itself.
+            self.has_numpys_bits &= fused in (None, self.fused)
+            return functools.partial(guarded, *args, _uk_=self, **keywords)
         if fused is not None and fused is self.fused:  # a new trace at each level would be slow
             return self._outside(fused.original(), args, keywords)
         return None
+
+    def _copy_of(self, helper: types.FunctionType, given: Sequence[Any]) -> Any:
+        """A helper's guarded copy for these arguments, or `None`."""
+        if isinstance(copies := copies_of(helper), str):
+            return None
+        if self.observer:
+            self.observer.note_function(helper.__code__.co_filename, copies.sites)
+        guarded = copies.guarded(helper, given)
+        return None if isinstance(guarded, str) else guarded
 
     def _is_worth_entering(self, callee: callees.BareCallable, given: Sequence[Any]) -> bool:
         if self.depth >= _MAX_DEPTH and self.has_data:
@@ -302,7 +305,7 @@ class Guards(ControlGuards):
             everything = Pack([function, Pack(args), Pack(dict(keywords))])
             function, args, keywords = self.materialize(everything)
         if function is zip or function is enumerate or function is reversed:
-            if harmless.CLASSES.issuperset(map(type, args)):
+            if all(map(self.is_safe_to_iterate, args)):
                 self.known_iterator = iterator = function(*args, **keywords)
                 return lambda: iterator
             self.flush()
@@ -364,9 +367,8 @@ class Guards(ControlGuards):
         if not (self.has_selections and type(value) is Proxy and value.dtype == x.dtype):
             return False
         mask = self.materialize(mask)
-        if numpy_calls.is_replaceable(x) and (
-            found := selections.unselected(self, value.value, mask)
-        ):
+        found = numpy_calls.is_replaceable(x) and selections.unselected(self, value.value, mask)
+        if found:
             result = selections.credit(self, numpy_calls.chosen(self, mask, found[0], x), mask)
             return numpy_calls.replaced(self, x, result) is not NotImplemented
         target, values = self.materialize(Pack([x, value]))
@@ -383,10 +385,7 @@ def _parts_of(index: Any) -> tuple[tuple[Any, ...], bool]:
 
 
 def _sum(trace: Guards, terms: Any, /, start: Any = 0) -> Any:
-    is_a_list = type(terms) in (list, tuple) or (
-        type(terms) is Pack and type(terms.items) is not dict
-    )
-    return trace.total(sum, terms, (), start) if is_a_list else NotImplemented
+    return trace.total(sum, joining.listed(terms), (), start)
 
 
 def _guard_of(name: str) -> Callable[..., Any]:

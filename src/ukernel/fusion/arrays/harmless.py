@@ -3,6 +3,7 @@
 Given only plain arguments, they run none of the program's code either.
 """
 
+import abc
 import builtins
 import cmath
 import functools
@@ -39,7 +40,7 @@ CLASSES = frozenset(
         np.ufunc,
         types.UnionType,
     }
-    | {Quantization, TensorInfo}
+    | {abc.ABCMeta, Quantization, TensorInfo}
     | _DICT_VIEWS
 )
 _CONTAINERS: tuple[type, ...] = (tuple, list, set, frozenset, dict, *_DICT_VIEWS)
@@ -146,6 +147,8 @@ def are_plain(values: Iterable[Any], depth: int = 3) -> bool:
 @functools.lru_cache(4096)
 def is_a_plain_attribute(kind: Any, name: str) -> bool:
     """Whether reading it runs no code, as a property would."""
+    if kind in CLASSES:
+        return True
     if (
         name.startswith("__")
         or hasattr(kind, "__getattr__")

@@ -1,4 +1,4 @@
-"""What fusing a step saves over NumPy, in nanoseconds. The figures were measured on Zen 1."""
+"""What fusing a step saves over NumPy, in nanoseconds. The figures are rough ones for Zen 1."""
 
 import math
 from collections.abc import Mapping
@@ -11,10 +11,16 @@ from ukernel.fusion.graph import primitives
 from ukernel.fusion.graph.nodes import Computed, Node
 from ukernel.fusion.graph.steps import COSTLY, Gather, NumPyCall, Rearrange, Reduce
 
-_CACHED_BYTES = 1 << 20  # up to which NumPy's temporaries stay in the cache
+_CACHED_BYTES = 1 << 19  # up to which NumPy's temporaries stay in the cache, and are reused
 _PER_CACHED_BYTE, _PER_BYTE = 0.03, 0.1
-# For each element and unit of a costly step's cost. NumPy has vector code for float32.
-_PER_COST, _PER_COST_IN_FLOAT32 = 0.4, 0.15
+# For each element of a costly step, in float32 and otherwise. NumPy has vector code for a few.
+_PER_ELEMENT: dict[object, tuple[float, float]] = {
+    **dict.fromkeys([np.exp, np.log, np.tanh], (1.2, 3.5)),
+    **dict.fromkeys([np.sin, np.cos], (1.2, 8.0)),
+    **dict.fromkeys([np.floor_divide, np.remainder, np.fmod], (3.0, 3.0)),
+    primitives.raised: (8.0, 12.0),  # NumPy takes a cube as it takes any power
+}
+_PER_ELEMENT_OTHERWISE = 6.0, 6.0
 _PER_CHOICE = 0.8  # of a `where` or a gather
 _PER_RUN, _PER_MASKED = 9.0, 0.3  # where NumPy selects by a mask: for each run, and each element
 _PER_TERM = 0.1  # of a reduction
@@ -63,8 +69,7 @@ def _per_element(step: Computed) -> float:
     action = step.action
     if not isinstance(action, NumPyCall) or action.function is np.where:
         return _PER_CHOICE
-    # NumPy takes a cube as it takes any power.
-    cost = 3 * COSTLY if action.function is primitives.raised else action.cost
-    if cost < COSTLY:
+    if action.cost < COSTLY and action.function not in _PER_ELEMENT:
         return 0.0
-    return cost * (_PER_COST_IN_FLOAT32 if step.dtype == np.float32 else _PER_COST)
+    in_float32, otherwise = _PER_ELEMENT.get(action.function, _PER_ELEMENT_OTHERWISE)
+    return in_float32 if step.dtype == np.float32 else otherwise

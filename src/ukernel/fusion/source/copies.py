@@ -18,7 +18,7 @@ from ukernel.fusion.source.finding import FunctionSource, copied, globals_named_
 from ukernel.fusion.source.hooks import CompilableLoop
 from ukernel.fusion.source.loop_heads import AnyLoop, Embedded, LoopHeads, Original
 from ukernel.fusion.source.rewriting import Rewriter
-from ukernel.fusion.source.templates import GUARDS
+from ukernel.fusion.source.templates import GUARDS, with_positions
 from ukernel.process.threads import apart
 
 _KNOWN_SYNTAX = frozenset(
@@ -133,13 +133,13 @@ class Copies:
         return self._compiled(rewrite)
 
     def _compiled(self, rewrite: Callable[[ast.FunctionDef], Embedded]) -> types.CodeType | str:
-        if unknown := _unknown_syntax(self.source.definition):
-            return f"it has syntax that ukernel does not know: {unknown}"
+        if obstacle := _obstacle_in(self.source):
+            return obstacle
         free = loop_heads.FUSED, loop_heads.ORIGINAL, loop_heads.UNFUSED
         try:
             definition = copied(self.source.definition)
             embedded = rewrite(definition)
-            code = self.source.compiled(ast.fix_missing_locations(definition), free)
+            code = self.source.compiled(with_positions(definition), free)
         except (SyntaxError, RecursionError) as error:
             return f"Python cannot compile its copy: {error}"
         if _scopes_of(code) != _scopes_of(self.source.code):
@@ -167,12 +167,16 @@ def _loops_in(trees: Iterable[ast.AST]) -> Iterator[AnyLoop]:
             yield from _loops_in(ast.iter_child_nodes(tree))
 
 
-def _unknown_syntax(definition: ast.FunctionDef) -> str:
-    for node in ast.walk(definition):
-        if type(node).__name__ not in _KNOWN_SYNTAX:
-            return type(node).__name__
-        if isinstance(node, ast.DictComp) and node.value is None:
-            return "** in a comprehension"
+def _obstacle_in(source: FunctionSource) -> str:
+    """Why a function's syntax rules out a copy; empty if it does not."""
+    for node in ast.walk(source.definition):
+        is_unpacking = isinstance(node, ast.DictComp) and node.value is None
+        if type(node).__name__ not in _KNOWN_SYNTAX or is_unpacking:
+            return f"it has syntax that ukernel does not know: {type(node).__name__}"
+        if isinstance(node, ast.Attribute) and node.attr == "resize":
+            owner = source.globals.get(getattr(node.value, "id", ""))
+            if not isinstance(owner, types.ModuleType):
+                return "an array's resize counts the references to it, and guards hold some"
     return ""
 
 

@@ -46,7 +46,12 @@ class ExpressionRewriter:
 
     def lazy(self, node: ast.expr) -> ast.expr:
         """An expression whose value may be a proxy or a pack."""
-        return node if is_constant(node) else placed(self._lazy(node), node)
+        if is_constant(node):
+            return node
+        match node:
+            case ast.Call(func=ast.Attribute(end_lineno=int() as line)) if line > node.lineno:
+                node.lineno, node.col_offset = line, 0  # where Python takes a method's call to be
+        return placed(self._lazy(node), node)
 
     def concrete(self, node: ast.expr) -> ast.expr:
         """An expression whose value Python may do anything with."""

@@ -62,6 +62,15 @@ def placed(new: _Tree, old: ast.AST) -> _Tree:
     return ast.copy_location(new, old)
 
 
+def with_positions(definition: ast.FunctionDef) -> ast.FunctionDef:
+    """A rewritten definition, in which each new node has the position of the one around it."""
+    for node in ast.walk(ast.fix_missing_locations(definition)):
+        # Python takes a method's call to be on the line where the method's name ends.
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == GUARDS:
+            node.end_lineno, node.end_col_offset = node.lineno, node.col_offset
+    return definition
+
+
 @functools.cache
 def _parsed(text: str) -> list[ast.stmt]:
     lines = text.strip("\n").rstrip().splitlines()
