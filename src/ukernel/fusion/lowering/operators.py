@@ -89,11 +89,13 @@ def chain_table(problem: ChainProblem) -> Array:
     """The result for each of the 256 values of a chain's one input."""
     chain, (x,) = problem.chain, problem.chain.inputs
     is_exact = all(step.action.is_exact for step in chain.steps)  # so nothing need be compiled
-    policy = current_policy()
-    pieces = _references(policy, chain) if is_exact else _pieces(problem.operator, policy, chain)
+    policy = current_policy()._replace(board=None)  # it is computed here, wherever it will be read
     codes = dtypes.every_value(x.dtype).reshape((1,) * (x.ndim - 1) + (256,))
     table = np.empty((1,) * (problem.output.ndim - 1) + (256,), problem.output.dtype)
-    with np.errstate(all="ignore"):
+    with under(policy), np.errstate(all="ignore"):
+        pieces = (
+            _references(policy, chain) if is_exact else _pieces(problem.operator, policy, chain)
+        )
         PieceRunner(chain, pieces).run([codes], [table])
     return shared_table((table.dtype, table.tobytes()), table.ravel)
 

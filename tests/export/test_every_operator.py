@@ -1,0 +1,101 @@
+"""Every built-in implementation in generated code exports, with the configured kernel's bits."""
+
+import itertools
+import pickle
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import LAUNCHERS, needs_emulators, needs_simd
+
+import ukernel as uk
+from ukernel.exporting.boards import selecting_for, targets_named
+from ukernel.testing.samples import cases_of
+
+pytestmark = [
+    needs_simd,
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="an exported library is for Linux"),
+]
+pytest.importorskip("ziglang")
+TAPES = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "tapes.py"))
+OPERATORS = [name for name in uk.ops.__all__ if name != "arange"]  # it has no input
+
+# It is given each package's inputs, with bfloat16 as its bits.
+_RUNNER = """
+import importlib, pickle, sys
+sys.path.append(".")
+results = []
+for name, inputs in pickle.load(sys.stdin.buffer):
+    package = importlib.import_module(name)
+    for threads in (1, 3):
+        outputs = package.run(*inputs, threads=threads)
+        outputs = outputs if isinstance(outputs, tuple) else [outputs]
+        results.append((package.target, [x.tobytes() for x in outputs]))
+pickle.dump(results, sys.stdout.buffer)
+"""
+
+
+def problems_for(operator, target):
+    """One for each of the target's own implementations, with open sizes if a case allows them."""
+    with selecting_for(target):
+        found = {x.keywords["kernel"]: x for x in TAPES["open_problems"](operator, 1)}
+        others = [x for x in operator.implementations() if x.backend == "simd"]
+        for implementation, case in itertools.product(others, cases_of(operator)):
+            name = implementation.name
+            if name.startswith(f"{target.name}_") and name not in found:
+                inputs = [TAPES["_opened"](x, ()) for x in case.inputs]
+                are_arrays = all(isinstance(x, uk.TensorInfo) and x.size for x in inputs)
+                if are_arrays and operator.validate(*inputs, **case.keywords, kernel=name):
+                    found[name] = TAPES["OpenProblem"](
+                        operator, inputs, {**case.keywords, "kernel": name}
+                    )
+    return [problem for name, problem in found.items() if name.startswith(f"{target.name}_")]
+
+
+def twin_here(problem):
+    """This CPU's kernel for the same algorithm, or for any if it has no such one."""
+    operator, inputs, keywords = problem
+    algorithm = keywords["kernel"].partition("_")[2]
+    twins = [x.name for x in operator.implementations() if x.name.partition("_")[2] == algorithm]
+    for pin in (*twins, None):
+        if operator.validate(*inputs, **keywords | {"kernel": pin}):
+            return problem._replace(keywords=keywords | {"kernel": pin})
+    raise AssertionError(f"nothing here takes {problem}")
+
+
+def compare(name, targets, interpreter, folder, sizes):
+    operator, numbers, runs, expected = getattr(uk, name), np.random.default_rng(0), [], []
+    for target in targets:
+        for problem in problems_for(operator, target):
+            package, twin = problem.keywords["kernel"], twin_here(problem)
+            with selecting_for(target):
+                kernel = operator.configure(*problem.inputs, **problem.keywords)
+            uk.export(kernel, folder / package, [target.name])
+            here = operator.configure(*twin.inputs, **twin.keywords)
+            drawn = [*itertools.islice(TAPES["_valid_sizes"](twin, 400), sizes)]
+            assert drawn, package
+            for infos in drawn:
+                arrays = [TAPES["_values"](info, numbers) for info in infos]
+                runs.append((package, [x.view("u2") if x.dtype.kind == "V" else x for x in arrays]))
+                expected += [(target.name, TAPES["_bits"](here.run(*arrays)))] * 2
+    command = [interpreter, "-c", _RUNNER]
+    results = pickle.loads(subprocess.check_output(command, input=pickle.dumps(runs), cwd=folder))
+    labels = [(package, [x.shape for x in inputs]) for package, inputs in runs for _ in range(2)]
+    assert runs
+    assert [label for label, a, b in zip(labels, results, expected, strict=True) if a != b] == []
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_on_this_cpu(name, tmp_path):
+    targets = [target for target in targets_named(None) if target.runs_on(uk.host_cpu())]
+    compare(name, targets, sys.executable, tmp_path, sizes=6)
+
+
+@needs_emulators
+@pytest.mark.parametrize("name", OPERATORS)
+def test_on_emulated_arm(name, tmp_path):
+    compare(name, targets_named("aarch64"), LAUNCHERS / "max", tmp_path, sizes=2)
