@@ -35,7 +35,7 @@ class Variable(Generic[_Value]):
             new = alike(new, self._initial)[0]
         if new.type != self._initial.type:
             raise TypeError(f"a variable of {self._initial.type} cannot hold {new.type}")
-        self._initial.fn.write(f"store {typed(new)}, ptr {self._slot}")
+        self._initial.fn.store(new, self._slot)
 
 
 @contextlib.contextmanager

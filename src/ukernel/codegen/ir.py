@@ -6,7 +6,7 @@ Text is quicker to write than llvmlite's object model, and needs no import until
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -29,11 +29,6 @@ class Value(Protocol):
 def typed(value: Value) -> str:
     """Format a value as an operand, such as `i64 %v3`."""
     return f"{value.type} {value.ref}"
-
-
-def names_in(instruction: str) -> list[str]:
-    """List the names of the values that an instruction mentions."""
-    return _NAME.findall(instruction)
 
 
 @dataclass(eq=False)
@@ -59,17 +54,25 @@ class Function:
         self._end = "ret void" if returns == "void" else "unreachable"
         self._scopes = [_Scope(0), _Scope(1)]
         self._homes: dict[str, _Scope] = {}
+        #: By value, its operands. An address also has the values that are stored there.
+        self._operands: dict[str, list[str]] = {}
         self._numbers = itertools.count()
 
     def write(self, instruction: str) -> None:
         """Append an instruction that has no result."""
-        self._depth_of_operands(instruction)
+        self._depth_of(_NAME.findall(instruction))
         self._scopes[-1].lines.append(instruction)
+
+    def store(self, value: Value, address: str, options: str = "") -> None:
+        """Append a store. Whatever is loaded from that address then depends on the value."""
+        self.write(f"store {typed(value)}, ptr {address}{options}")
+        self._operands.setdefault(address, []).append(value.ref)
 
     def emit(self, instruction: str) -> str:
         """Append an instruction just here, and return the name of its result."""
-        self._depth_of_operands(instruction)
-        return self._define(instruction, self._scopes[-1])
+        operands = _NAME.findall(instruction)
+        self._depth_of(operands)
+        return self._define(instruction, operands, self._scopes[-1])
 
     def compute(self, instruction: str) -> str:
         """Return the result of a pure instruction: one that depends on its operands alone.
@@ -80,11 +83,12 @@ class Function:
         for scope in self._scopes:
             if instruction in scope.computed:
                 return scope.computed[instruction]
-        needed = self._depth_of_operands(instruction)
+        operands = _NAME.findall(instruction)
+        needed = self._depth_of(operands)
         home = self._scopes[-1 if needed else 0]
         while home.is_loop and home.depth > needed:
             home = self._scopes[home.depth - 1]
-        home.computed[instruction] = self._define(instruction, home)
+        home.computed[instruction] = self._define(instruction, operands, home)
         return home.computed[instruction]
 
     def label(self) -> str:
@@ -122,6 +126,17 @@ class Function:
         scope.is_open = False
         self._scopes[-1].lines += scope.lines
 
+    def sources(self, value: Value, roots: Collection[str]) -> frozenset[str]:
+        """Return those of the `roots` that a value is computed from, by way of no other root."""
+        seen, pending = {value.ref}, [value.ref]
+        while pending:
+            name = pending.pop()
+            if name not in roots:
+                new = set(self._operands.get(name, ())) - seen
+                pending += new
+                seen |= new
+        return frozenset(seen.intersection(roots))
+
     def lines(self) -> list[str]:
         """Return the finished instructions, in order."""
         if len(self._scopes) > 2:
@@ -132,16 +147,16 @@ class Function:
         """Return the finished definition."""
         return "\n".join([self._head, *self.lines(), self._end, "}"])
 
-    def _define(self, instruction: str, home: _Scope) -> str:
+    def _define(self, instruction: str, operands: list[str], home: _Scope) -> str:
         name = f"%v{next(self._numbers)}"
-        self._homes[name] = home
+        self._homes[name], self._operands[name] = home, operands
         home.lines.append(f"{name} = {instruction}")
         return name
 
-    def _depth_of_operands(self, instruction: str) -> int:
+    def _depth_of(self, operands: list[str]) -> int:
         """Return the depth of the innermost operand's scope, and check that all are still open."""
         depth = 0
-        for name in names_in(instruction):
+        for name in operands:
             home = self._homes[name]
             if not home.is_open:
                 raise TypeError(

@@ -41,7 +41,7 @@ class Pointer:
         return Vec(self.fn, dtype, None, ref)
 
     def store(self, value: Value) -> None:
-        self.fn.write(f"store {typed(value)}, ptr {self.ref}, align 1")
+        self.fn.store(value, self.ref, ", align 1")
 
     def stream(self, value: Vec) -> None:
         """Store whole, aligned registers around the caches: a non-temporal store."""

@@ -8,12 +8,12 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 from ukernel.codegen.control import Variable, when
-from ukernel.codegen.ir import Function, names_in
+from ukernel.codegen.ir import Function
 from ukernel.codegen.lanes import any_lane
 from ukernel.codegen.memory import Pointer, pointer_parameters
 from ukernel.codegen.spans import Span
@@ -249,7 +249,7 @@ class _Probe:
             self.trace = body.run(trace, self._memory, self._inputs)
             _check_returned(self.trace.outputs, body.outputs)
         self.instructions = len(self._fn.lines())
-        self._sources = _sources(self._fn, [*self._inputs, self._position, length, *self._results])
+        self._roots = {x.ref for x in (*self._inputs, self._position, length, *self._results)}
         pairs = zip(self._inputs, body.inputs, strict=True)
         self._rows = {value.ref for value, operand in pairs if operand.is_row}
 
@@ -261,7 +261,8 @@ class _Probe:
     def first_pass_for(self, value: Vec, pass_numbers: Sequence[int]) -> int:
         """Return the first pass that can compute a value, given the pass of each reduction."""
         pairs = zip(pass_numbers, self._results, strict=False)
-        needed = [number for number, result in pairs if result.ref in self._sources(value)]
+        sources = self._sources(value)
+        needed = [number for number, result in pairs if result.ref in sources]
         return max(needed, default=-1) + 1
 
     def varies_along_the_row(self, value: Vec) -> bool:
@@ -272,8 +273,11 @@ class _Probe:
 
     def needs_rows_besides(self, kept: Vec, values: Sequence[Vec]) -> bool:
         """Whether any of the values depends on a row other than by way of the `kept` value."""
-        sources = _sources(self._fn, [*self._inputs, *self._results, kept])
-        return any(sources(value) & self._rows for value in values)
+        roots = {*self._roots, kept.ref}
+        return any(self._fn.sources(value, roots) & self._rows for value in values)
+
+    def _sources(self, value: Vec) -> frozenset[str]:
+        return self._fn.sources(value, self._roots)
 
     def _new_result(self, number: int, reduction: Reduction) -> Vec:
         self._results.append(self._memory.load(reduction.result))
@@ -344,20 +348,3 @@ def _check_returned(returned: Sequence[object], outputs: Sequence[Operand]) -> N
     if len(returned) != len(outputs) or not all(isinstance(x, Vec) for x in returned):
         given = ", ".join("a vector" if isinstance(x, Vec) else repr(x) for x in returned)
         raise TypeError(f"the body must return {len(outputs)} vector(s); it returned {given}")
-
-
-def _sources(fn: Function, roots: Sequence[Vec]) -> Callable[[Vec], frozenset[str]]:
-    """Return a function that gives the names of the roots from which a value is computed."""
-    found = {root.ref: frozenset([root.ref]) for root in roots}
-    given = set(found)
-    for line in fn.lines():
-        names = names_in(line)
-        if line.startswith("store") and names:  # to a Variable, whose address is the last operand
-            changed = names[-1]
-        elif line.startswith("%"):
-            changed = names[0]
-        else:
-            continue
-        if changed not in given:
-            found[changed] = frozenset().union(*(found.get(each, ()) for each in names))
-    return lambda value: found.get(value.ref, frozenset())
