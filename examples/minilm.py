@@ -38,8 +38,7 @@ class Attention:
 
     def __call__(self, query, key, value, hidden, out):
         scores = self.compare(query, key.swapaxes(2, 3))
-        if hidden is not None:
-            self.hide(scores, hidden, out=scores)
+        self.hide(scores, hidden, out=scores)
         self.gather(self.softmax(scores, out=scores), value, out=out)
 
 
@@ -70,12 +69,15 @@ class Layer:
         return self.mix(attended)
 
     def __call__(self, x, length, hidden):
-        x = self.norm_attention(uk.add(x, self.attend(x, length, hidden)))
-        return self.norm_output(uk.add(x, self.contract(self.expand(x))))
+        x = self.norm_attention(x + self.attend(x, length, hidden))
+        return self.norm_output(x + self.contract(self.expand(x)))
 
 
 class MiniLM:
-    """`config` and `state` hold the model's config.json and model.safetensors."""
+    """`config` and `state` hold the model's config.json and model.safetensors.
+
+    Its `kernel` is all of `embed` as one native plan, for any batch and length.
+    """
 
     def __init__(self, config, state, int8=False):
         self.words = state["embeddings.word_embeddings.weight"]
@@ -90,28 +92,28 @@ class MiniLM:
             Layer(config, state, f"encoder.layer.{number}", int8, attention)
             for number in range(config["num_hidden_layers"])
         ]
+        tokens, mask = uk.TensorInfo((None, None), "int64"), uk.TensorInfo((None, None), "bool")
+        self.kernel = uk.fuse(self.embed).configure(tokens, mask)
 
     def __call__(self, tokens, mask=None):
         """A unit vector for each row of tokens. `mask` is 0 for the padding at a row's end.
 
         A sentence has the same bits alone and in any batch.
         """
+        tokens = np.ascontiguousarray(tokens, np.int64)
+        mask = np.ones(tokens.shape, bool) if mask is None else np.ascontiguousarray(mask, bool)
         step = max(TOKENS_AT_ONCE // tokens.shape[1], 1)
         parts = [np.s_[first : first + step] for first in range(0, len(tokens), step)]
-        return np.concatenate(
-            [self.embed(tokens[part], None if mask is None else mask[part]) for part in parts]
-        )
+        return np.concatenate([self.kernel.run(tokens[part], mask[part]) for part in parts])
 
     def embed(self, tokens, mask):
-        (batch, length), hidden = tokens.shape, None
-        if mask is not None:
-            hidden = np.where(mask, np.float32(0), np.float32(-np.inf))[:, None, None]
-        x = uk.add(self.words[tokens], self.positions[:length])
+        batch, length = tokens.shape
+        hidden = np.where(mask, np.float32(0), np.float32(-np.inf))[:, None, None]
+        x = self.words[tokens] + self.positions[:length]
         x = self.norm(x.reshape(batch * length, -1))
         for layer in self.layers:
             x = layer(x, length, hidden)
         x = x.reshape(batch, length, -1)
-        if mask is not None:
-            x[mask == 0] = 0
+        x[~mask] = 0
         pooled = self.pool(x)  # the mean, but for a factor that the next line takes out
-        return uk.divide(pooled, uk.sqrt(uk.vecdot(pooled, pooled))[:, None])
+        return pooled / np.sqrt(uk.vecdot(pooled, pooled))[:, None]

@@ -27,13 +27,8 @@ BLOCKS = [
 ]
 
 
-@uk.fuse
-def add_relu(a, b):
-    return uk.relu(a + b)
-
-
-def build(state, size=224):
-    """The network, as a function of square NHWC images that gives their logits."""
+def forward_pass(state, images):
+    """The network, as a function that gives the logits of NHWC images like these."""
 
     def conv(x, name, norm, stride=1, activation=None):
         """A kernel for input like x, with the batch norm that follows folded in."""
@@ -45,7 +40,7 @@ def build(state, size=224):
             x, weights=weights, bias=bias, stride=stride, padding=padding, activation=activation
         )
 
-    stem = conv(uk.TensorInfo((None, size, size, 3), "float32"), "conv1", "bn1", 2, "relu")
+    stem = conv(images, "conv1", "bn1", 2, "relu")
     pool = uk.max_pool2d.configure(stem.output, size=3, stride=2, padding=1)
     blocks, x = [], pool.output
     for name, stride in BLOCKS:
@@ -55,18 +50,29 @@ def build(state, size=224):
         if stride > 1:
             shortcut = conv(x, f"{name}.downsample.0", f"{name}.downsample.1", stride)
         x = second.output
-        blocks.append((first, second, shortcut, add_relu.configure(x, x)))
+        blocks.append((first, second, shortcut))
     features = uk.TensorInfo((None, x.shape[-1]), "float32")
     classify = uk.dense.configure(features, weights=state["fc.weight"], bias=state["fc.bias"])
 
     def forward(images):
         x = pool.run(stem.run(images))
-        for first, second, shortcut, join in blocks:
+        for first, second, shortcut in blocks:
             y = second.run(first.run(x))
-            x = join.run(y, shortcut.run(x) if shortcut else x, out=y)
+            x = uk.relu(y + (shortcut.run(x) if shortcut else x))
         return classify.run(uk.mean(x, axis=(1, 2)))
 
     return forward
+
+
+def network_kernel(state, size=224):
+    """All of the network as one native plan, for any number of square images."""
+    images = uk.TensorInfo((None, size, size, 3), "float32")
+    return uk.fuse(forward_pass(state, images)).configure(images)
+
+
+def build(state, size=224):
+    """The function that runs that kernel."""
+    return network_kernel(state, size).run
 
 
 def configuration(model):

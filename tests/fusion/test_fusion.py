@@ -242,9 +242,8 @@ def test_a_kernel_fills_integers_with_a_fraction_as_numpy_does():
 def test_configure_says_what_to_do_about_a_word_or_an_open_size():
     rows = uk.TensorInfo([None], "float32")
     assert "keyword-only" in str(uk.fuse(lambda x, mode: -x).validate(rows, "fast"))
-    message = str(uk.fuse(lambda x: x / x.shape[0]).validate(rows))
+    message = str(uk.fuse(lambda x: sum(x * k for k in range(len(x)))).validate(rows))
     assert "cannot fuse a size that is None" in message
-    assert "_OpenSize" not in message
 
 
 def test_containers_go_to_an_inner_function_and_keep_their_class():
@@ -535,8 +534,7 @@ def swallows(x):
         (lambda x: np.add(x.T[1:], 1, out=x.T[1:]), "a change to an argument"),
         (changes_its_argument, "a change to an argument"),
         (swallows, "Python number"),
-        (lambda x: uk.pack_channels(x, block=4), "pack_channels"),
-        (lambda x: uk.exp(x, out=X.copy()), "exp with these arguments"),
+        (lambda x: uk.exp(x, out=X.copy()), "a write to a real array"),
     ],
 )
 def test_what_a_kernel_cannot_hold_is_refused_at_its_line_but_a_call_does_it(function, cause):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same, needs_simd
+from helpers import HAS_SIMD, assert_same, needs_simd
 
 import ukernel as uk
 
@@ -140,8 +140,10 @@ def small_bert():
 def test_a_small_bert_matches_torch(example):
     (config, state), tokens = small_bert(), np.random.default_rng(0).integers(50, size=(3, 29))
 
-    vectors = example("minilm").MiniLM(config, state)(tokens)
+    model = example("minilm").MiniLM(config, state)
+    vectors = model(tokens)
 
+    assert model.kernel.is_native == HAS_SIMD
     np.testing.assert_allclose(vectors, bert_in_torch(config, tensors(state), tokens), atol=2e-6)
 
 
@@ -237,7 +239,9 @@ def test_trained_resnet18_matches_torch(example):
     photos = [resnet18.skimage.data.chelsea(), resnet18.skimage.data.coffee()]
     images = np.concatenate([resnet18.model_input(resnet18.Image.fromarray(p)) for p in photos])
     expected = resnet18_in_torch(tensors(state), images)
-    np.testing.assert_allclose(resnet18.build(state)(images), expected, rtol=0, atol=2e-4)
+    kernel = resnet18.network_kernel(state)
+    assert kernel.is_native == HAS_SIMD
+    np.testing.assert_allclose(kernel.run(images), expected, rtol=0, atol=2e-4)
 
 
 PHOTOGRAPHS = (
@@ -269,7 +273,8 @@ def test_few_tiles_of_photographs_are_summed_directly(example, monkeypatch):
         return types.SimpleNamespace(run=run, output=kernel.output)
 
     monkeypatch.setattr(uk.conv2d, "configure", compared)
-    network = resnet18.build(trained(resnet18.MODEL)[1])
+    images = uk.TensorInfo((None, 224, 224, 3), "float32")
+    network = resnet18.forward_pass(trained(resnet18.MODEL)[1], images)
     for name in PHOTOGRAPHS.split():
         photo = resnet18.Image.fromarray(getattr(resnet18.skimage.data, name)())
         network(resnet18.model_input(photo))

@@ -24,11 +24,10 @@ from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.core.tensors import untraced
 from ukernel.fusion.calling import UNPROFITABLE, Caller, Shortcut
+from ukernel.fusion.configured.snapshot import Snapshot, activation_key, snapshot
 from ukernel.fusion.explanation import Explainer, with_steps
-from ukernel.fusion.lowering.operators import Chained, Fused, definition_of
+from ukernel.fusion.lowering.operators import Fused, definition_of
 from ukernel.fusion.lowering.problem import ChainProblem
-from ukernel.fusion.recorder import FedChain
-from ukernel.fusion.snapshot import Snapshot, activation_key, fed_kernel, snapshot
 from ukernel.registry.policy import current_policy
 from ukernel.registry.selection import Explanation, Selection
 from ukernel.runtime import checks, oneshot, watching
@@ -169,12 +168,7 @@ class FusedFunction(Fused[P]):
         if selection.chosen().name in self.own_implementations:
             return super().configure(*args, out=out, kernel=kernel, **kw)
         taken: Snapshot = problem.snapshot
-        for earlier, _ in taken.prologue.calls:
-            if isinstance(earlier, FedChain):
-                earlier.run = earlier.operator.configure(*earlier.fed).run
-        operator = Chained(self.name, taken.chain, taken.scalars)
-        made = operator.configure(*taken.fed, out=problem.outputs, kernel=kernel)
-        return made if taken.is_direct else fed_kernel(made, taken.prologue, taken.feeds)
+        return taken.configured(problem.outputs, kernel)
 
     def explained(self, selection: Selection) -> Explanation:
         """Every implementation's verdict, and then every step's."""
@@ -252,15 +246,15 @@ class FusedFunction(Fused[P]):
     def definition_for(self, problem: Any) -> Definition:
         taken: Snapshot = problem.snapshot
         is_elementwise = taken.chain.is_elementwise and taken.is_one_chain
-        return definition_of(taken.outputs, is_elementwise, taken.scalars)
+        return definition_of(taken.outputs, is_elementwise, taken.last.operator.definition.scalars)
 
     def _describe(
         self, values: Sequence[Any], out: Sequence[TensorInfo], params: dict[str, Any], cpu: Cpu
     ) -> Problem:
         taken = self._snapshot(values, params)
-        outputs = checks.reconcile(taken.chain.outputs(*taken.fed), out)
-        described = self.name, taken.arguments, outputs, params, cpu
-        return _FunctionProblem(*described, taken.chain, taken.fed, snapshot=taken)
+        outputs = checks.reconcile(taken.chain.outputs(*taken.last.fed), out)
+        described = self.name, taken.script.arguments, outputs, params, cpu
+        return _FunctionProblem(*described, taken.chain, taken.last.fed, snapshot=taken)
 
 
 class _Bound(functools.partial[Any]):

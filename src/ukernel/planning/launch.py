@@ -157,6 +157,11 @@ class Launch:
         self.tape.append(Op.READ, place, slot)
         return variable(self.tape, self.tape.current, slot)
 
+    def check_indices(self, are_valid: Bool) -> None:
+        """End the run with an `IndexError`, unless this holds at this point of it."""
+        operands = self.word(as_condition(are_valid)), self.word(1)
+        self.tape.current.words += Op.REQUIRE_EQUAL, 0, *operands
+
     def repeat(self, count: Int, shared: Bool = False) -> Iterator[Int]:
         """`for i in launch.repeat(n)` traces its body once. Threads share a `shared` loop.
 
@@ -319,7 +324,8 @@ class FixedPlan:
         addresses += [x.address for x in arrays]
         frame = (ctypes.c_int64 * self._launch.tape.slot_count)(*addresses)
         first = self._words.ctypes.data
-        interpreter()(first, first + self._words.size, frame)
+        if not interpreter()(first, first + self._words.size, frame):
+            raise IndexError(python.BAD_INDEX)
 
 
 def run_once(plan: Plan, *arrays: Array, threads: int = 1) -> None:

@@ -29,7 +29,15 @@ from ukernel.codegen.values import Vec
 from ukernel.process.lock import at_fork, built_once
 from ukernel.process.threads import MAX_THREADS, STACK_BYTES, wait_until_gone
 from ukernel.replay import python
-from ukernel.replay.walker import MAX_SLOTS, Repeat, repeat_at, run_iteration
+from ukernel.replay.walker import (
+    FAILED,
+    MAX_SLOTS,
+    NOT_SHARED,
+    SHARED,
+    Repeat,
+    repeat_at,
+    run_iteration,
+)
 
 _SPINS = 2048  # each takes 10 to 40 ns, by CPU
 _SPINS_PER_YIELD = 64
@@ -41,7 +49,7 @@ _STATE, _LOCK, _NUMBER, _POOL, _SYSTEMS_NUMBER = 0, 8, 16, 24, 32
 _NEXT_INDEX, _END_INDEX = 128, 136
 # Offsets in the pool, whose seats follow. Seat 0 is the caller's.
 _TAKEN, _WORKERS, _RESTS_UNTIL = 0, 8, 16
-_STEP, _FRAME, _WALK, _MODE, _THREADS = 64, 72, 80, 88, 96
+_STEP, _FRAME, _WALK, _MODE, _THREADS, _OUTCOME = 64, 72, 80, 88, 96, 104
 
 
 class _State(enum.IntEnum):
@@ -93,20 +101,21 @@ def addresses() -> tuple[int, int]:
 
 
 def _share(target: Target) -> Function:
-    """It returns 0, and runs nothing, if the pool is taken or resting."""
+    """It returns `NOT_SHARED`, and runs nothing, if the pool is taken or resting."""
     fn = Function(target, "share", "ptr", "i64", "i64", "ptr", "ptr", returns="i64")
     step, _, _, frame, walk = pointer_parameters(fn, 5)
     count, helpers = _word(fn, "%p1"), _word(fn, "%p2")
     pool = step.pointer(Repeat._fields.index("pool"))
     with when(_now(fn) < (pool + _RESTS_UNTIL).word()):
-        give_back(fn, word(fn, 0))
+        give_back(fn, word(fn, NOT_SHARED))
     with when(~_replace(pool + _TAKEN, 0, 1)):
-        give_back(fn, word(fn, 0))
+        give_back(fn, word(fn, NOT_SHARED))
 
     _start_workers(pool, helpers)
     threads = at_most(at_most(helpers, (pool + _WORKERS).word()) + 1, count)
     for offset, value in ((_STEP, step), (_FRAME, frame), (_WALK, walk), (_THREADS, threads)):
         (pool + offset).store(value)
+    (pool + _OUTCOME).store(word(fn, SHARED))
     _MACHINES[target.arch].save_mode(pool + _MODE)
     for number in counting(threads):
         for offset, k in ((_NEXT_INDEX, number), (_END_INDEX, number + 1)):
@@ -121,8 +130,9 @@ def _share(target: Target) -> Function:
     delay = _now(fn) - finished
     with when(delay > (finished - started) * threads):  # longer than working alone
         (pool + _RESTS_UNTIL).store(finished + delay * _REST_PER_DELAY)
+    outcome = _read(pool + _OUTCOME)
     _atomic("xchg", pool + _TAKEN, 0)
-    give_back(fn, word(fn, 1))
+    give_back(fn, outcome)
     return fn
 
 
@@ -216,7 +226,8 @@ def _run_iterations(target: Target) -> Function:
         owner = _seat(pool, k - _quotient(k, threads) * threads)
         index = Variable(_atomic("add", owner + _NEXT_INDEX, 1))
         with as_long_as(fn, lambda: index.value < (owner + _END_INDEX).word()):  # noqa: B023
-            run_iteration(walk.ref, step, frame, index.value)
+            with when(~run_iteration(walk.ref, step, frame, index.value), rarely=True):
+                _atomic("xchg", pool + _OUTCOME, FAILED)
             index.value = _atomic("add", owner + _NEXT_INDEX, 1)
     return fn
 

@@ -31,6 +31,8 @@ _LENGTH, _ITEMS, _CONTENTS = _OBJECT, tuple.__basicsize__, bytes.__basicsize__ -
 CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400
 FORCE_CAST = 0x10
 BYTES = np.dtype(np.uint8).num
+#: Why the body of a tape has failed.
+BAD_INDEX = "an index is out of bounds for the array that it gathers rows from"
 
 #: The system's function by which a thread offers its core to others, and where it is.
 YIELD, _SYSTEM = (
@@ -59,6 +61,8 @@ _OBJECTS = {
     "tuple": tuple,
     "ndarray": np.ndarray,
     "Window": Window,
+    "IndexError": IndexError,
+    "bad index": BAD_INDEX,
     **{name: sys.intern(name) for name in ("out", "window", "words")},
 }
 _WORDS = {

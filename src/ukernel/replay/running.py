@@ -104,7 +104,7 @@ def _make_array(replay: Replay, cursor: Variable[Pointer]) -> Pointer:
 
 
 def _run_the_body(replay: Replay) -> Vec:
-    """Run the tape with its workspace. Returns false if there is no memory for that."""
+    """Run the tape with its workspace. Returns false if it has set an exception."""
     fn, header = replay.words.fn, replay.header
     size, null = operand(replay.frame, header.workspace), Pointer(fn, "null")
     workspace, thread = Variable(null), Variable(null)
@@ -117,19 +117,22 @@ def _run_the_body(replay: Replay) -> Vec:
         with when(replay.known["poison"].word() != 0, rarely=True):
             for offset in counting(size, step=8):
                 (start + offset).store(word(fn, -1))
-    ok = (size == 0) | (workspace.value.number() != 0)
-    with when(ok):
+    ok = Variable((size == 0) | (workspace.value.number() != 0))
+    with when(ok.value):
         releases_gil = operand(replay.frame, header.elements) > _WORTH_RELEASING_THE_GIL
         with when(releases_gil):
             thread.value = python.call(fn, "PyEval_SaveThread")
-        replay.walk(header.body, header.end)
+        ok.value = replay.walk(header.body, header.end)
         with when(releases_gil):
             fn.call("void", "PyEval_RestoreThread", thread.value)
         with when(size != 0):
             with when(size <= _MAX_SPARE_BYTES):
                 workspace.value = _swap_with_the_spare(workspace.value, replay.known)
             release(workspace.value)
-    return ok
+        with when(~ok.value, rarely=True):
+            error = replay.known["IndexError"], replay.known["bad index"]
+            fn.call("void", "PyErr_SetObject", *error)
+    return ok.value
 
 
 def _take_workspace(size: Vec, known: Globals) -> Pointer:

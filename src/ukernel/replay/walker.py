@@ -8,6 +8,10 @@ REPEAT:              the fields of `Repeat`, then the instructions inside
 BRANCH:              op, bytes, condition; if that is 0, so many bytes are skipped
 SELECT:              op, bytes, condition, a, b, slot
 READ:                op, bytes, address, slot
+STEP:                op, bytes, first slot, slot, then instructions whose frame starts at that first
+                     slot; `slot` gets 1 if their guards held, and else 0
+
+A guard that fails ends the walk, from inside any loop and on any thread.
 """
 
 import operator
@@ -26,6 +30,8 @@ Field = TypeVar("Field")
 
 MAX_SLOTS = 1 << 15  # a worker has such a frame on its stack
 MAX_OPERANDS = 512  # of one call
+#: What the pool returns for a loop: that it ran nothing, that it ran all, or that a guard failed.
+NOT_SHARED, SHARED, FAILED = range(3)
 _CALL_HEAD = 6  # words before a call's operands
 
 
@@ -55,7 +61,7 @@ _GUARDS: dict[Op, Callable[[Vec, Vec], Vec]] = {
     Op.REQUIRE_AT_MOST: operator.le,
 }
 #: Their second word is their length in bytes.
-_LONG_INSTRUCTIONS = (Op.CALL, Op.REPEAT, Op.BRANCH, Op.SELECT, Op.READ)
+_LONG_INSTRUCTIONS = (Op.CALL, Op.REPEAT, Op.BRANCH, Op.SELECT, Op.READ, Op.STEP)
 
 
 class Repeat(NamedTuple, Generic[Field]):
@@ -147,6 +153,10 @@ def _run_long_instruction(op: Op, step: Pointer, frame: Pointer) -> Pointer:
     if op is Op.CALL:
         step.fn.call("void", "call_step", step, frame)
         return following
+    if op is Op.STEP:
+        passed = _walked("walk", step + 32, following, frame + step.word(2) * 8)
+        (frame + step.word(3) * 8).store(passed)
+        return following
     first = operand(frame, step.word(2))
     if op is Op.BRANCH:
         return choose(first != 0, step + 24, following)
@@ -167,18 +177,29 @@ def _repeat(step: Pointer, count: Vec, frame: Pointer) -> None:
     helpers, left = operand(frame, loop.helpers), Variable(count)
     with when((count > 1) & (helpers > 0)):
         share = step.pointer(Repeat._fields.index("share"))
-        was_shared = fn.call("i64", share.ref, step, count, helpers, frame, "ptr @walk")
-        left.value = where(Vec(fn, "int64", None, was_shared) != 0, 0, count)
+        called = fn.call("i64", share.ref, step, count, helpers, frame, "ptr @walk")
+        outcome = Vec(fn, "int64", None, called)
+        with when(outcome == FAILED, rarely=True):
+            give_back(fn, word(fn, 0))
+        left.value = where(outcome == SHARED, 0, count)
     (frame + loop.thread_slot * 8).store(word(fn, 0))
     for index in counting(left.value):
-        run_iteration("walk", step, frame, index)
+        with when(~run_iteration("walk", step, frame, index), rarely=True):
+            give_back(fn, word(fn, 0))
 
 
-def run_iteration(walk: str, step: Pointer, frame: Pointer, index: Vec) -> None:
-    """Run the inside of the loop at `step` once. `walk` names the interpreter, or points to it."""
+def run_iteration(walk: str, step: Pointer, frame: Pointer, index: Vec) -> Vec:
+    """Run the inside of the loop at `step` once, and say whether its guards held.
+
+    `walk` names the interpreter, or points to it.
+    """
     loop = repeat_at(step)
     (frame + loop.index_slot * 8).store(index)
-    step.fn.call("i64", walk, step + 8 * len(Repeat._fields), step + loop.bytes, frame)
+    return _walked(walk, step + 8 * len(Repeat._fields), step + loop.bytes, frame) != 0
+
+
+def _walked(walk: str, first: Pointer, end: Pointer, frame: Pointer) -> Vec:
+    return Vec(frame.fn, "int64", None, frame.fn.call("i64", walk, first, end, frame))
 
 
 def _call(target: Target) -> Function:

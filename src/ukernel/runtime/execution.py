@@ -27,6 +27,7 @@ from ukernel.runtime.compiler import compiler, new_fast_path
 from ukernel.runtime.definition import Definition
 from ukernel.runtime.fast_path import Record, Run, placeholder
 from ukernel.runtime.prepared import NativeLoop
+from ukernel.runtime.symbolic import Symbolic
 from ukernel.runtime.tracing import (
     NO_VALID_SIZES,
     CallTracer,
@@ -59,7 +60,7 @@ class Execution:
         reduced: Reduced,
         label: watching.Label,
     ) -> None:
-        self._definition, self._problem = definition, selection.problem
+        self._definition, self.problem = definition, selection.problem
         self._threads, self._reduced, self._label = threads, reduced, label
         site = Site(selection.chosen(), selection.problem, definition.cores, label)
         with building(site.implementation, site.problem, "prepare"):
@@ -87,7 +88,7 @@ class Execution:
 
     def precompile(self, values: Sequence[object], out: object) -> None:
         """Trace the plan for every size. Arrays and numbers among these show what is to come."""
-        problem, native = self._problem, compiler()
+        problem, native = self.problem, compiler()
         if not (self._runner.is_a_plan and native and native.can_record(len(problem.operands))):
             return
         inputs = list(map(_example, problem.inputs, [*values, *[None] * len(problem.inputs)]))
@@ -138,18 +139,20 @@ class Execution:
         A kernel for one shape traces its windows here, since most such kernels never have any.
         """
         if not values and not self._is_open:
-            output = self._problem.output
+            output = self.problem.output
         else:
-            output = self._outputs_for(checks.fit_inputs(self._problem, values))[0]
+            output = self._outputs_for(checks.fit_inputs(self.problem, values))[0]
         self._precompile_windows()
         return self._whole(sized(output))
 
     @tensors.untraced
     def run(self, *values: object, out: object = None, window: Window | None = None) -> object:
         """Check the arrays and run. See `Kernel`."""
-        inputs = checks.fit_inputs(self._problem, values)
-        given = [] if out is None else checks.fit_outputs(self._problem.outputs, out)
-        self._definition.require_aligned(values, out, self._problem.params)
+        if (step := as_a_step(self.run, values, out, window)) is not None:
+            return step
+        inputs = checks.fit_inputs(self.problem, values)
+        given = [] if out is None else checks.fit_outputs(self.problem.outputs, out)
+        self._definition.require_aligned(values, out, self.problem.params)
         if window is not None:
             window = self._checked_window(window, inputs, given)
         try:
@@ -176,7 +179,7 @@ class Execution:
         arrays = [x for x in values if type(x) is np.ndarray]
         return (
             (native := compiler()) is not None
-            and native.can_record(len(self._problem.operands))
+            and native.can_record(len(self.problem.operands))
             and all(type(x) is np.ndarray or type(x) in SCALAR_TYPES for x in values)
             and all(type(x) is np.ndarray and _is_plain(x) for x in (*arrays, *given))
             and not any(self._overlaps(array, given) for array in arrays)
@@ -187,8 +190,8 @@ class Execution:
         """Such a kernel needs no code but the loop's, and tracing would slow `configure`."""
         if self._is_open or not self._is_elementwise or loop.constants:
             return False
-        shape = self._problem.output.shape
-        return all(x.contiguous and x.shape in (shape, ()) for x in self._problem.operands)
+        shape = self.problem.output.shape
+        return all(x.contiguous and x.shape in (shape, ()) for x in self.problem.operands)
 
     def _checked_window(self, window: object, inputs: list[Array], given: list[Array]) -> Window:
         if not given:
@@ -265,13 +268,21 @@ class Execution:
         return Window.whole(shape, self._runner.terms.axes)
 
     def _outputs_for(self, inputs: Sequence[Array], given: Sequence[Array] = ()) -> Infos:
-        problem = self._problem
+        problem = self.problem
         if not self._is_open:
             return problem.outputs
         return self.tracer.outputs_for(
             list(map(described, problem.inputs, inputs, inputs)),
             list(map(described, problem.outputs, given, given)),
         )
+
+
+def as_a_step(run: Run, values: Sequence[object], out: object, window: object) -> object:
+    """What a tracer makes of a kernel's run, if it is given that tracer's proxies; else `None`."""
+    for value in (*values, out):
+        if isinstance(value, Symbolic):
+            return value.apply(run, values, out, {} if window is None else {"window": window})
+    return None
 
 
 def _is_plain(array: Array) -> bool:

@@ -34,6 +34,7 @@ from ukernel.runtime.execution import Execution
 from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.prepared import Returning
 from ukernel.runtime.signature import Signature
+from ukernel.runtime.symbolic import Symbolic
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,18 +44,6 @@ _Keywords: TypeAlias = dict[str, Any]
 # Every call reads these, so they are spared a lookup in their modules.
 _frozen, _layout = oneshot.frozen, oneshot.layout
 _ARRAYS = frozenset({np.ndarray})
-
-
-class Symbolic:
-    """A proxy for an array, as a tracer has. An operator that is given one calls its `apply`."""
-
-    __slots__ = ()
-
-    def apply(
-        self, operator: "Operator[..., Any]", args: Sequence[object], out: object, kw: _Keywords
-    ) -> object:
-        """The result of calling the operator with these arguments."""
-        raise NotImplementedError
 
 
 class Operator(Selectable, Generic[P, R]):

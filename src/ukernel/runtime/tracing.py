@@ -172,7 +172,8 @@ class CallTracer:
             )
         except Exception as error:
             is_a_refusal = isinstance(error, ValidationError) and not error.__cause__
-            if (tape.path and is_a_refusal) or is_an_interruption(error):
+            is_a_signal = isinstance(error, NotRecordable) or (tape.path and is_a_refusal)
+            if is_a_signal or is_an_interruption(error):
                 raise
             raise NotRecordable("its shape rule needs real ints") from error
 

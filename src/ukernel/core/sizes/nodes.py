@@ -31,6 +31,7 @@ class Op(enum.IntEnum):
     BRANCH = enum.auto()
     SELECT = enum.auto()
     READ = enum.auto()
+    STEP = enum.auto()
     #: Not an instruction: a `SELECT` that becomes a branch, so that only one side is computed.
     LAZY_SELECT = enum.auto()
 

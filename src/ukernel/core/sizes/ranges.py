@@ -85,6 +85,17 @@ class Ranges:
         """The values that a node can have, and perhaps more."""
         return self._interval(self._polynomial(value))
 
+    def expanded(self, value: Operand) -> tuple[Polynomial, dict[int, SizeNode]]:
+        """A node as a polynomial, and for each of its unknowns a node that has that value."""
+        polynomial, seen = self._polynomial(value), set[int]()
+        nodes: dict[int, SizeNode] = {}
+        for node in operands_first(value, seen.__contains__) if isinstance(value, SizeNode) else ():
+            seen.add(node.number)
+            match list(self._polynomial(node).items()):
+                case [((number,), 1)]:
+                    nodes.setdefault(number, node)
+        return polynomial, {number: nodes[number] for term in polynomial for number in term}
+
     def declare(self, variable: SizeNode, low: int) -> None:
         """Note the least value of a new variable, on which nothing that is known can depend."""
         self._facts[(((variable.number,), 1),)] = Interval(low=low)

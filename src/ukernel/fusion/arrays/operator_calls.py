@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion.arguments import NumberProxy, pinned
 from ukernel.fusion.arrays.proxies import Pack, Proxy
 from ukernel.fusion.arrays.trace import Tracer
 from ukernel.fusion.arrays.values import Lazy
+from ukernel.fusion.configured.arguments import NumberProxy, pinned
 from ukernel.fusion.graph import promotion
 from ukernel.fusion.graph.calls import Rule
 from ukernel.fusion.graph.nodes import Node, Operand

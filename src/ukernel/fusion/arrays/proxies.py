@@ -4,6 +4,7 @@ Guarded code hands them to its tracer itself. Their own methods serve code that 
 function without source, and any function at configure.
 """
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 from ukernel.fusion.arrays.values import Lazy
 from ukernel.fusion.graph.table import BINARY, COMPARISONS, UNARY
-from ukernel.runtime.operator import Operator, Symbolic
+from ukernel.runtime.symbolic import Symbolic
 
 #: The attributes that a proxy has with no data.
 PROPERTIES = frozenset(
@@ -66,15 +67,11 @@ class Proxy(Symbolic):
     @property
     def shape(self) -> tuple[Any, ...]:
         shape = self.value.shape
-        return (
-            tuple(_OpenSize(self.trace) if n is None else n for n in shape)
-            if None in shape
-            else shape
-        )
+        return self.trace.open_shape(self) if None in shape else shape
 
     @property
     def size(self) -> Any:
-        return np.prod(self.shape) if None in self.value.shape else self.value.size
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> Any:
@@ -148,7 +145,7 @@ class Proxy(Symbolic):
         return self.trace.unguarded(function, args, keywords)
 
     def apply(
-        self, function: Operator[..., Any], args: Sequence[Any], out: Any, kw: dict[str, Any]
+        self, function: Callable[..., Any], args: Sequence[Any], out: Any, kw: dict[str, Any]
     ) -> Any:
         return self.trace.unguarded(function, args, kw if out is None else kw | {"out": out})
 
@@ -217,23 +214,6 @@ def values_in(x: Any) -> list[Lazy]:
 def source_of_array(x: Any) -> Any:
     """What a step is to read, for an array or a proxy."""
     return x.source() if type(x) is Proxy else x
-
-
-class _OpenSize:
-    """A size that is left open at configure."""
-
-    def __init__(self, trace: Any) -> None:
-        self._trace = trace
-
-    def _refuse(self, *_: Any, **__: Any) -> Any:
-        self._trace.refuse(
-            "a size that is None",
-            "configure with that size, or use mean in place of a division by it",
-        )
-
-    __index__ = __float__ = __bool__ = __array__ = __add__ = __radd__ = __sub__ = __rsub__ = _refuse
-    __mul__ = __rmul__ = __pow__ = __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = _refuse
-    __neg__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
 
 def _forwarded(name: str, reflected: bool = False) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Tracing a function at configure, with no data. What is not a step goes in a prologue."""
+"""Tracing at configure, with no data: the graph's steps, which become chains in a prologue."""
 
 import contextlib
 import functools
@@ -9,65 +9,67 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from ukernel.core.arrays import as_array
 from ukernel.core.dtypes import Array
 from ukernel.core.errors import ValidationError
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion.arguments import NumberProxy, Prologue, pinned
-from ukernel.fusion.arrays import numpy_calls, selections
 from ukernel.fusion.arrays.callees import callee_of
 from ukernel.fusion.arrays.guards import Guards
 from ukernel.fusion.arrays.materializing import Observer
 from ukernel.fusion.arrays.programs import Programs, as_steps
-from ukernel.fusion.arrays.proxies import Method, Proxy
+from ukernel.fusion.arrays.proxies import Proxy
 from ukernel.fusion.arrays.values import Graph, Lazy, pending_under
+from ukernel.fusion.configured.arguments import NumberProxy, Prologue, pinned
+from ukernel.fusion.configured.calls import (
+    ArrayCall,
+    Conversion,
+    Hole,
+    PendingKernel,
+    ShapeOf,
+    flattened,
+    read,
+)
+from ukernel.fusion.configured.shapes import ShapeInference
 from ukernel.fusion.errors import OUTSIDE, Line, TracingError, cannot_fuse
 from ukernel.fusion.graph import promotion, table
 from ukernel.fusion.graph.calls import Extent, Options, Rule, TypedCall
 from ukernel.fusion.graph.chain import Chain
 from ukernel.fusion.graph.nodes import NUMBERS, ArrayLeaf, NumberLeaf, ancestors, kind_of, range_of
-from ukernel.fusion.graph.steps import of_any_size, rearranged, with_shape
-from ukernel.fusion.lowering.operators import Chained, Fused
+from ukernel.fusion.graph.steps import of_any_size, with_shape
+from ukernel.fusion.lowering.operators import Chained
 from ukernel.interop.numbers import NUMBER_TYPES, plain_range
 from ukernel.runtime.oneshot import frozen
+from ukernel.runtime.tracing import sized
 
-Feed = tuple[int, Callable[[Any], Any] | None]
-
-# The calls that NumPy makes again at each run. Their results' shapes do not depend on the data.
-_REPLAYED = """
-    getitem matmul dot reshape ravel flatten broadcast_to flip roll pad take gradient concatenate
-    stack vstack hstack dstack column_stack
-""".split()  # noqa: SIM905
-_SAMPLE_SIZES = (48, 72)  # for one that is open
+#: Two values for an open size, on which NumPy is asked what a call gives.
+SAMPLE_SIZES = (48, 72)
 _RESULT = Rule(lambda x: promotion.astype(x, x.dtype), None)
 # A kernel's exponent may be any number, and so may an array's: NumPy refuses those as it runs.
 _POWERS = {x: Rule(functools.partial(promotion.power, x), x) for x in (operator.pow, np.power)}
 
 
-@dataclass
+@dataclass(frozen=True)
 class FedChain:
-    """A chain, and how the prologue's values feed it. An earlier one is a call in the prologue."""
+    """A chain, and the positions in the prologue of the values that feed it.
+
+    Where `numbers_are_plain`, a kernel would itself read each as NumPy does.
+    """
 
     operator: Chained
     fed: tuple[TensorInfo, ...]
-    feeds: tuple[Feed, ...]
+    positions: tuple[int, ...]
+    conversions: tuple[Conversion, ...]
     numbers_are_plain: bool
-    run: Any = None
 
-    @property
-    def chain(self) -> Chain:
-        return self.operator.chain
-
-    def __call__(self, *values: Any) -> Any:
-        return self.run(
-            *[make(x) if make else x for x, (_, make) in zip(values, self.feeds, strict=True)]
-        )
+    def call(self, **keywords: Any) -> ArrayCall:
+        """The call of its kernel, which is to be configured with these keywords."""
+        kernel = PendingKernel(self.operator, self.fed, keywords, self.conversions)
+        return ArrayCall(kernel, tuple(map(Hole, range(len(self.fed)))), line=Line.current())
 
 
-class Recorder(Guards):
+class ChainRecorder(Guards):
     """Proxies go everywhere here, and refuse what needs their data.
 
-    The `array` of a value that is at hand is an `NumberProxy`: its place in the prologue.
+    The `array` of a value that is at hand is a `NumberProxy`: its place in the prologue.
     """
 
     has_data = False
@@ -80,16 +82,20 @@ class Recorder(Guards):
         self.threshold, self.prologue, self.exponents = 0, prologue, list(exponents)
         self.refusal: TracingError | None = None
         self.inputs: dict[int, TensorInfo] = {}
-        self.fed_positions: set[int] = set()
+        #: How the kernels so far take each of the prologue's values.
+        self.fed_infos: dict[int, list[TensorInfo]] = {}
+        self.numbers_are_plain = True
+        #: The calls that are not steps of the last chain.
         self.array_calls: list[Any] = []
-        self._borrowed: set[int] = set()  # places in the prologue that share an input's memory
+        self._inference = ShapeInference(prologue)
+        self._open_shapes: dict[Lazy, tuple[Any, ...]] = {}
         self._captured: dict[int, Lazy] = {}
         self._sample_shapes: dict[Lazy, list[Any]] = {}
 
     def input(self, position: int, info: TensorInfo) -> Proxy:
         """The proxy for one of the kernel's arrays."""
         self.inputs[position] = info
-        self._borrowed.add(position)
+        self._inference.describe(position, info)
         kind = of_any_size(info) if info.quant or info.weak else None
         return Proxy(
             self,
@@ -144,20 +150,48 @@ class Recorder(Guards):
                 feeds[key] = functools.partial(
                     _as_data, leaf.info, leaf.convert, isinstance(value, float | np.floating)
                 )
-                are_plain &= _is_plain(value, leaf.info)
+                are_plain &= is_plain(value, leaf.info)
+                self.array_calls += [ShapeOf] if source.refuse else []
             elif type(value) is not TensorInfo:
                 fed[key], feeds[key] = with_shape(leaf.info, np.shape(value)), _as_it_is
         for index, number in enumerate(graph.numbers):  # it may have decided a step: uint8 < 300
             if type(number) is NumberProxy and (True, index) not in used:
                 pinned(number.noting(range_of, number))
         keys = sorted(groups)
-        self.fed_positions |= {position for position, _ in keys}
+        for key in keys:
+            self.fed_infos.setdefault(key[0], []).append(fed[key])
+        self.numbers_are_plain &= are_plain
         chain = Chain.of(results, [groups[key] for key in keys], constants)
         return FedChain(
             Chained(self.programs.name, chain),
             tuple(fed[key] for key in keys),
-            tuple((key[0], feeds[key]) for key in keys),
+            tuple(position for position, _ in keys),
+            tuple(feeds[key] for key in keys),
             are_plain,
+        )
+
+    def open_shape(self, x: Proxy) -> tuple[Any, ...]:
+        """Its shape, with a proxy for each size that is open. Nothing is computed for this."""
+        value = x.value
+        if value not in self._open_shapes:
+            sample = tuple(SAMPLE_SIZES[0] if n is None else n for n in value.shape)
+            shape = NumberProxy(self.prologue, self._shape_of(value), sample, self._refuse_a_size)
+            sizes = enumerate(value.shape)
+            self._open_shapes[value] = tuple(shape[k] if n is None else n for k, n in sizes)
+        return self._open_shapes[value]
+
+    def _shape_of(self, value: Lazy) -> int:
+        if value.array is not None:
+            return self.prologue.add(ShapeOf(), [value.array.position])
+        stage = self.fed_chain(Graph(pending_under([value]), [value]))
+        feeds = zip(stage.positions, stage.conversions, stage.fed, strict=True)
+        operands = [(np.zeros(sized(info)),) if make else k for k, make, info in feeds]
+        return self.prologue.add(ShapeOf(stage.operator.chain), operands)
+
+    def _refuse_a_size(self) -> NoReturn:
+        self.refuse(
+            "a size that is None, where Python needs its value",
+            "use it only in arithmetic, shapes, slices and steps, or configure with that size",
         )
 
     def refuse(self, what: str, why: str = OUTSIDE) -> NoReturn:
@@ -185,10 +219,9 @@ class Recorder(Guards):
     def compute(self, roots: Sequence[Lazy], outs: Sequence[Any] = ()) -> None:
         for root in roots:
             stage = self.fed_chain(Graph(pending_under([root]), [root]))
-            root.set_array(
-                self._noted(stage, [k for k, _ in stage.feeds], TensorInfo(root.shape, root.dtype))
-            )
-            self.array_calls.append(len(stage.chain.steps))
+            info = TensorInfo(root.shape, root.dtype)
+            root.set_array(self._noted(stage.call(), stage.positions, info))
+            self.array_calls.append(len(stage.operator.chain.steps))
 
     def materialize(self, x: Any, why: str = "") -> Any:
         if type(x) is Proxy:
@@ -228,130 +261,19 @@ class Recorder(Guards):
                 pinned(exponent.noting(_sign_of, exponent))  # NumPy refuses a negative one
         return result
 
-    def store(self, box: list[Any], x: Any, index: Any) -> None:
-        value = box.pop()
-        if type(x) is not Proxy:
-            if type(x) is np.ndarray and _has_a_proxy([value, index]):
-                self.refuse(
-                    "a write to a real array", "make it with np.zeros_like or np.empty_like"
-                )
-            x[index] = value
-        elif not (
-            selections.is_a_mask_for(x, index) and self._stored_under_a_mask(value, x, index)
-        ):
-            self._replay(operator.setitem, (self.target(x), index, value), {})
-
-    def update(self, name: str, x: Any, y: Any) -> Any:
-        if type(x) is not Proxy and type(y) is not Proxy:
-            return getattr(operator, f"__i{name}__")(x, y)
-        result = self.operate(name, (x, y))
-        if not isinstance(x, np.ndarray):
-            return result
-        if numpy_calls.into(self, x, result) is NotImplemented:
-            raise TypeError(f"cannot write {result!r} in place to {x!r}")
-        return x
-
-    def target(self, x: Any) -> Any:
-        if type(x) is not Proxy:
-            self.refuse("a write to a real array", "write y = y + x in place of y += x or out=y")
-        if self._in_the_prologue(x).position in self._borrowed:
-            self.refuse("a change to an argument", "write x = x + y in place of x += y")
-        self.compute_all(self.live_values())
-        return x
-
-    def write(self, target: Any, value: Lazy) -> None:
-        self._replay(operator.setitem, (target, ..., Proxy(self, value)), {})
-
-    def _outside(
-        self, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]
-    ) -> Callable[[], Any]:
-        if type(function) is Method:
-            function, args = getattr(np.ndarray, function.name), (function.owner, *args)
-        name = getattr(function, "__name__", "")
-        module = getattr(function, "__module__", None) or "numpy"
-        is_ours = (
-            module.startswith(("numpy", "_operator"))
-            or isinstance(function, np.ufunc)
-            or hasattr(function, "definition")
-        )
-        if not (is_ours and _has_a_proxy([*args, *keywords.values()])):
-            return functools.partial(function, *args, **keywords)
-        if isinstance(function, Fused) and function.lifecycle_keywords.isdisjoint(keywords):
-            return functools.partial(function.__wrapped__, *args, **keywords)  # type: ignore[attr-defined]
-        if name == "getitem" and type(args[0]) not in (np.ndarray, Proxy):
-            return functools.partial(function, *args)
-        has_a_mask = any(
-            getattr(x, "dtype", None) == np.bool_ for x in _flat(args[1:]) if type(x) is Proxy
-        )
-        if name in _REPLAYED and "out" not in keywords and not (name == "getitem" and has_a_mask):
-            result = self._replay(function, args, keywords)
-            return lambda: result
-        if self.why_declined:
-            self.refusal = self.refusal or TracingError(self.why_declined + Line.current().quoted())
-        return self.refuse(f"{name} with these arguments")
-
-    def _replay(self, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        """Note a call for NumPy to make at each run. Samples show what it will give."""
-        operands: list[NumberProxy] = []
-        proxies: list[Proxy] = []
-
-        def outlined(x: Any) -> Any:
-            if type(x) in (list, tuple):
-                return type(x)(map(outlined, x))
-            if type(x) is slice:
-                return slice(*map(pinned, (x.start, x.stop, x.step)))
-            if type(x) is not Proxy:
-                return x.copy() if type(x) is np.ndarray else pinned(x)
-            operands.append(self._in_the_prologue(x))
-            proxies.append(x)
-            return _Hole(len(operands) - 1)
-
-        call = functools.partial(
-            _filled_in,
-            function,
-            outlined(tuple(args)),
-            {k: outlined(x) for k, x in keywords.items()},
-        )
-        self.array_calls.append(function)
-        samples = [[np.zeros(self._sized(x.value)[k], x.dtype) for x in proxies] for k in range(2)]
-        first, second = (call(*arrays) for arrays in samples)
-        if first is None:
-            return self._noted(call, [x.position for x in operands], None)
-        if not isinstance(first, np.ndarray | np.generic):
-            self.refuse(f"{function.__name__} that gives several arrays")
-        shape = [a if a == b else None for a, b in zip(first.shape, second.shape, strict=True)]
-        place = self._noted(call, [x.position for x in operands], TensorInfo(shape, first.dtype))
-        if any(
-            x.position in self._borrowed and np.may_share_memory(first, y)
-            for x, y in zip(operands, samples[0], strict=True)
-        ):
-            self._borrowed.add(place.position)
-        kind = first.dtype, None if isinstance(first, np.generic) else first.ndim
-        value = Lazy.at_hand(place, tuple(shape), first.dtype, kind)
-        self._sample_shapes[value] = [first.shape, second.shape]
-        return Proxy(self, value)
-
     def _sized(self, value: Lazy) -> list[Any]:
         """Its shape in each of the two samples."""
-        usual = [tuple(n if size is None else size for size in value.shape) for n in _SAMPLE_SIZES]
+        usual = [tuple(n if size is None else size for size in value.shape) for n in SAMPLE_SIZES]
         return self._sample_shapes.get(value, usual)
 
     def _in_the_prologue(self, x: Proxy) -> NumberProxy:
-        if x.base is not None:  # a view must share its base's memory from now on
-            order = (
-                dict(x.value.call.options)["order"]
-                if x.value is not x.base.value
-                else range(x.ndim)
-            )
-            x.value, x.base = self._replay(rearranged, (x.base, tuple(order)), {}).value, None
-        self.compute_all([x.value])
-        return cast(NumberProxy, x.value.array)
+        """Where its array is, which this computes if need be."""
+        raise NotImplementedError
 
-    def _noted(
-        self, function: Callable[..., Any], positions: list[Any], info: TensorInfo | None
-    ) -> NumberProxy:
-        self.prologue.calls.append((function, positions))
-        return NumberProxy(self.prologue, self.prologue.count + len(self.prologue.calls) - 1, info)
+    def _noted(self, call: ArrayCall, positions: Sequence[int], info: TensorInfo) -> NumberProxy:
+        position = self.prologue.add(call, list(positions))
+        self._inference.describe(position, info)
+        return NumberProxy(self.prologue, position, info)
 
     def _operand(self, x: Any) -> Any:
         """An array that is not an input is copied, since the function may yet change it."""
@@ -377,44 +299,12 @@ class Recorder(Guards):
         return kind_of(x.value if type(x) is NumberProxy else x)
 
     def _is_for_a_recipe(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
-        return _has_a_proxy([*args, *keywords.values()])
+        return Proxy in map(type, flattened([*args, *keywords.values()]))
 
     def _declined_with(self, error: TypeError) -> Any:
         if self.refusal is not None:
             raise error
         return NotImplemented
-
-
-def read(value: Any) -> Array:
-    """Anything like an array, as one."""
-    if isinstance(value, np.matrix):
-        raise cannot_fuse("a np.matrix", "its * is a matrix product; pass np.asarray of it")
-    try:
-        return as_array(value)
-    except ValidationError as error:
-        raise cannot_fuse(f"a {type(value).__name__}", str(error)) from None
-
-
-@dataclass(frozen=True)
-class _Hole:
-    number: int
-
-
-def _filled_in(function: Any, args: Any, keywords: dict[str, Any], *arrays: Any) -> Any:
-    def filled(x: Any) -> Any:
-        if type(x) in (list, tuple):
-            return type(x)(map(filled, x))
-        return read(arrays[x.number]) if type(x) is _Hole else x
-
-    return function(*filled(args), **{name: filled(x) for name, x in keywords.items()})
-
-
-def _flat(values: Sequence[Any]) -> list[Any]:
-    return [y for x in values for y in (_flat(x) if type(x) in (list, tuple) else [x])]
-
-
-def _has_a_proxy(values: Sequence[Any]) -> bool:
-    return Proxy in map(type, _flat(values))
 
 
 def _sign_of(exponent: Any) -> str:
@@ -425,7 +315,8 @@ def _as_it_is(value: Any) -> Any:
     return value
 
 
-def _is_plain(number: Any, info: TensorInfo) -> bool:
+def is_plain(number: Any, info: TensorInfo) -> bool:
+    """Whether a kernel with such an input would read this number as NumPy does."""
     has_another_dtype = type(number) not in NUMBER_TYPES and number.dtype != info.dtype
     return not has_another_dtype and plain_range(number, info) is not None
 

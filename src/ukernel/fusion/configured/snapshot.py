@@ -3,7 +3,7 @@
 import itertools
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,20 @@ import numpy as np
 from ukernel.core.dtypes import FLOATS
 from ukernel.core.errors import ValidationError, is_an_interruption, summary
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion.arguments import NumberProxy, Prologue
 from ukernel.fusion.arrays.callees import callee_of
 from ukernel.fusion.arrays.values import Graph, pending_under
+from ukernel.fusion.configured.arguments import NumberProxy, Prologue, pinned
+from ukernel.fusion.configured.calls import read
+from ukernel.fusion.configured.chains import FedChain, is_plain
+from ukernel.fusion.configured.identity import identity_of, questions_in
+from ukernel.fusion.configured.kernels import Script, kernel_for
+from ukernel.fusion.configured.recorder import Recorder
 from ukernel.fusion.errors import Line, TracingError
 from ukernel.fusion.graph.chain import Chain
 from ukernel.fusion.graph.nodes import NUMBERS
-from ukernel.fusion.recorder import Feed, Recorder, read
+from ukernel.fusion.lowering.operators import Chained
 from ukernel.fusion.source.copies import copies_of
-from ukernel.interop.numbers import Numbers
+from ukernel.interop.numbers import SCALAR_TYPES, Numbers
 from ukernel.runtime import checks
 from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.oneshot import frozen
@@ -27,40 +32,36 @@ from ukernel.runtime.oneshot import frozen
 
 @dataclass(frozen=True)
 class Snapshot:
-    """`arguments` describe the function's inputs, and `fed` the chain's.
+    """A function's `script` and its `last` chain, which is all that it has if it `is_one_chain`."""
 
-    Each of the `feeds` is a position in the `prologue`, and what makes data of that value.
-    Where `numbers_are_plain`, a kernel would itself read each as NumPy does. Unless it
-    `is_one_chain`, the prologue has views, joins or earlier kernels too.
-    """
-
-    chain: Chain
-    scalars: bool
-    arguments: tuple[TensorInfo, ...]
-    fed: tuple[TensorInfo, ...]
-    prologue: Prologue
-    feeds: tuple[Feed, ...]
-    numbers_are_plain: bool
+    script: Script
+    last: FedChain
     is_one_chain: bool
+
+    @property
+    def chain(self) -> Chain:
+        """The last chain's steps."""
+        return self.last.operator.chain
 
     @property
     def is_direct(self) -> bool:
         """Whether the chain's inputs are simply the arguments."""
-        positions = [position for position, _ in self.feeds]
-        is_in_order = positions == list(range(len(self.arguments)))
-        return (
-            is_in_order
-            and self.numbers_are_plain
-            and self.is_one_chain
-            and not self.prologue.guards
-        )
+        is_in_order = self.last.positions == tuple(range(len(self.script.arguments)))
+        is_plain = self.last.numbers_are_plain and not self.script.prologue.guards
+        return is_in_order and is_plain and self.is_one_chain
 
     def outputs(self, *arguments: TensorInfo, **params: Any) -> tuple[TensorInfo, ...]:
         """The function's `infer`, for arrays of other sizes."""
-        pairs = zip(self.feeds, self.fed, strict=True)
+        feeds = zip(self.last.positions, self.last.conversions, self.last.fed, strict=True)
         return self.chain.outputs(
-            *(info if make or k >= len(arguments) else arguments[k] for (k, make), info in pairs)
+            *(info if make or k >= len(arguments) else arguments[k] for k, make, info in feeds)
         )
+
+    def configured(self, outputs: tuple[TensorInfo, ...], pin: str | None) -> Kernel:
+        """Its kernel. `pin` names the last chain's implementation."""
+        if self.is_direct:
+            return self.last.operator.configure(*self.last.fed, out=outputs, kernel=pin)
+        return kernel_for(replace(self.script, last=self.last.call(out=outputs, kernel=pin)))
 
 
 def snapshot(
@@ -71,6 +72,11 @@ def snapshot(
     recorder, graph = Recorder(name, Prologue(len(values)), function), None
     try:
         graph = _traced(function, recorder, values, params, is_data)
+        recorder.prologue.may_catch = "try" in recorder.questions
+        for position, value in enumerate(values):
+            if is_data[position] and recorder.questions & {"type", "is"}:
+                number = NumberProxy(recorder.prologue, position, value)
+                pinned(number.noting(identity_of, number))
     except Exception as error:
         if not any(is_data) or is_an_interruption(error):
             raise
@@ -122,7 +128,9 @@ def _traced(
         copies if isinstance(copies, str) else copies.guarded(callee.function, keywords.values())
     )
     try:
+        recorder.questions |= questions_in(function)
         if isinstance(guarded, str):
+            recorder.require_no_type_test(function)
             returned = callee.function(*args, **keywords)
         else:
             returned = guarded(*args, **keywords, _uk_=recorder)
@@ -147,83 +155,28 @@ def _traced(
 
 def _frozen(recorder: Recorder, graph: Graph, values: Sequence[Any]) -> Snapshot:
     prologue, last = recorder.prologue, recorder.fed_chain(graph)
-    known = (
-        dict(zip((k for k, _ in reversed(last.feeds)), reversed(last.fed), strict=True))
-        | recorder.inputs
-    )
+    scalars = any(x.is_scalar for x in graph.roots)
+    last = replace(last, operator=Chained(last.operator.name, last.operator.chain, scalars))
+    fed = {k: infos for k, infos in recorder.fed_infos.items() if k < len(values)}
+    known = {k: infos[0] for k, infos in fed.items()} | recorder.inputs
     floats = [info.dtype for info in known.values() if info.dtype_name in FLOATS]
-    _check_the_unused(recorder, values)
-    return Snapshot(
-        chain=last.chain,
-        scalars=any(x.is_scalar for x in graph.roots),
-        arguments=tuple(
-            known.get(k) or TensorInfo(np.shape(x), floats[0] if floats else np.asarray(x).dtype)
-            for k, x in enumerate(values)
-        ),
-        fed=last.fed,
-        prologue=prologue,
-        feeds=last.feeds,
-        numbers_are_plain=last.numbers_are_plain,
-        is_one_chain=not recorder.array_calls,
+    arguments = tuple(
+        known.get(k) or TensorInfo(np.shape(x), floats[0] if floats else np.asarray(x).dtype)
+        for k, x in enumerate(values)
     )
-
-
-def _check_the_unused(recorder: Recorder, values: Sequence[Any]) -> None:
-    """A bool that seems unused may have been tested by `is`, which no proxy can see."""
-    prologue = recorder.prologue
-    used = recorder.fed_positions | {
-        k for _, operands in prologue.calls for k in operands if type(k) is int
-    }
-    for position, value in enumerate(values):
-        if type(value) is bool and position not in used:
-            prologue.guards.append((position, value, Line("", 0)))
-        if position in recorder.inputs and position not in recorder.fed_positions:
-            prologue.calls.append(
-                (_require_like, [position, (position,), (recorder.inputs[position],)])
-            )
-
-
-def _require_like(value: Any, position: int, info: TensorInfo) -> None:
-    array = read(value)
-    checks.require(f"input {position}", info, array.dtype, array.shape)
-
-
-class Feeding:
-    """Takes the place of a kernel's `Execution`, to compute its inputs from the arguments."""
-
-    is_native = False
-
-    def __init__(self, kernel: Kernel, prologue: Prologue, feeds: Sequence[Feed]) -> None:
-        self._kernel, self._tape, self._feeds = kernel, prologue, feeds
-        self.assembly = kernel.execution.assembly
-
-    def entry(self) -> Callable[..., Any]:
-        return self
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self._kernel.run(*self._inputs(arguments), **options)
-
-    def window(self, *arguments: Any) -> Any:
-        return self._kernel.window(*(self._inputs(arguments) if arguments else ()))
-
-    def __reduce__(self) -> Any:
-        return Feeding, (self._kernel, self._tape, self._feeds)
-
-    def _inputs(self, arguments: Sequence[Any]) -> list[Any]:
-        if len(arguments) != self._tape.count:
-            raise ValidationError(f"wanted {self._tape.count} inputs; given {len(arguments)}")
-        values = self._tape.replayed(arguments)
-        return [make(values[k]) if make else values[k] for k, make in self._feeds]
-
-
-class FedKernel(Kernel):
-    """A chain's kernel that takes the function's arguments."""
-
-    def __reduce__(self) -> Any:
-        return fed_kernel, self.execution.__reduce__()[1]
-
-
-def fed_kernel(kernel: Kernel, prologue: Prologue, feeds: Sequence[Feed]) -> Kernel:
-    """`kernel`, with its inputs computed from the arguments."""
-    feeding: Any = Feeding(kernel, prologue, feeds)
-    return FedKernel(kernel.name, kernel.backend, kernel.problem, feeding)
+    pairs = enumerate(zip(values, arguments, strict=True))
+    numbers = {k: x for k, (x, info) in pairs if type(x) in SCALAR_TYPES and is_plain(x, info)}
+    arrays = [k for k in recorder.inputs if k in recorder.read_by_numpy or k not in fed]
+    obstacle = ""
+    if prologue.guards:
+        line = prologue.guards[0][2]
+        obstacle = f"its path depends on a number, which Python checks at each run{line.quoted()}"
+    elif not recorder.numbers_are_plain or any(
+        len({*fed[k]}) > 1 for k in fed.keys() - recorder.inputs
+    ):
+        obstacle = "Python converts a number for it at each run; pass an array with no axes"
+    name = last.operator.name
+    script = Script(
+        name, arguments, tuple(arrays), numbers, prologue, last.call(), last.positions, obstacle
+    )
+    return Snapshot(script, last, is_one_chain=not recorder.array_calls)

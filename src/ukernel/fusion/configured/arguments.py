@@ -1,6 +1,7 @@
 """Numbers and lists that are arguments of a configured kernel, and so may change from run to run.
 
 The function is not run again, so what it does with them in Python is noted, and done again.
+So is what it does with the sizes that are left open.
 """
 
 import copy
@@ -8,13 +9,14 @@ import operator
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from ukernel.core.errors import ValidationError
+from ukernel.core.errors import ValidationError, summary
+from ukernel.fusion.configured.calls import ArrayCall
 from ukernel.fusion.errors import Line
-from ukernel.runtime.operator import Symbolic
+from ukernel.runtime.symbolic import Symbolic
 
 
 @dataclass
@@ -22,12 +24,24 @@ class Prologue:
     """The Python that runs before a kernel. Its values are the arguments, then the calls' results.
 
     A call is a function and its operands: each a position, or a constant in a tuple. `guards`
-    have the values on which the function's path depended, with the line where it did.
+    have the values on which the function's path depended, with the line where it did. If the
+    function `may_catch` exceptions, its path also depended on there being none.
     """
 
     count: int
     calls: list[tuple[Callable[..., Any], list[Any]]] = field(default_factory=list)
     guards: list[tuple[int, Any, Line]] = field(default_factory=list)
+    may_catch: bool = False
+
+    @property
+    def next_position(self) -> int:
+        """Where the result of the next call will be."""
+        return self.count + len(self.calls)
+
+    def add(self, function: Callable[..., Any], operands: list[Any]) -> int:
+        """Note a call, and return its result's position."""
+        self.calls.append((function, operands))
+        return self.next_position - 1
 
     def replayed(self, arguments: Sequence[Any]) -> list[Any]:
         """Every value, for these arguments."""
@@ -36,8 +50,13 @@ class Prologue:
             # What follows a branch that is no longer taken might fail, so that is looked at first.
             try:
                 values.append(function(*[values[k] if type(k) is int else k[0] for k in operands]))
-            except Exception:
+            except Exception as error:
                 self._check(values)
+                if self.may_catch and type(function) is not ArrayCall:
+                    raise ValidationError(
+                        "this kernel was configured where its arithmetic raised nothing, "
+                        f"and now it raises {summary(error)}; configure again, or call the function"
+                    ) from error
                 raise
         self._check(values)
         return values
@@ -73,10 +92,19 @@ def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class NumberProxy:
-    """Stands for a value in the prologue. Where Python needs the value itself, it gets a guard."""
+    """Stands for a value in the prologue. Where Python needs the value itself, it gets a guard.
 
-    def __init__(self, prologue: Prologue, position: int, value: Any) -> None:
-        self.prologue, self.position, self.value = prologue, position, value
+    One that comes from an open size has only a sample as its `value`, and must `refuse` that.
+    """
+
+    def __init__(
+        self,
+        prologue: Prologue,
+        position: int,
+        value: Any,
+        refuse: Callable[[], NoReturn] | None = None,
+    ) -> None:
+        self.prologue, self.position, self.value, self.refuse = prologue, position, value, refuse
 
     __add__, __radd__ = _both_ways(operator.add)
     __sub__, __rsub__ = _both_ways(operator.sub)
@@ -96,24 +124,34 @@ class NumberProxy:
     __gt__, __ge__, __ne__ = _guarded(operator.gt), _guarded(operator.ge), _guarded(operator.ne)
     __bool__, __len__, __index__ = _guarded(bool), _guarded(len), _guarded(operator.index)
     __float__, __int__, __complex__ = _guarded(float), _guarded(int), _guarded(complex)
+    __str__, __format__ = _guarded(str), _guarded(format)
 
     def noting(self, function: Callable[..., Any], *operands: Any) -> Any:
         """The proxy for the result of a call."""
         if any(isinstance(x, Symbolic) for x in operands):
             return NotImplemented
-        value = function(*[x.value if type(x) is NumberProxy else x for x in operands])
+        proxies = [x for x in operands if type(x) is NumberProxy]
+        try:
+            value = function(*[x.value if type(x) is NumberProxy else x for x in operands])
+        except Exception:  # the function may catch it, and so take a path for these values alone
+            pinned(proxies)
+            raise
         noted = [
             x.position if type(x) is NumberProxy else (copy.copy(pinned(x)),) for x in operands
         ]
-        self.prologue.calls.append((function, noted))
-        return NumberProxy(self.prologue, self.prologue.count + len(self.prologue.calls) - 1, value)
+        position = self.prologue.add(function, noted)
+        refuse = next((x.refuse for x in proxies if x.refuse), None)
+        return NumberProxy(self.prologue, position, value, refuse)
+
+    def checked_type(self) -> type:
+        """The value's class, which every run's must then be."""
+        return type(self.value) if self.refuse else cast(type, pinned(self.noting(type, self)))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """What `isinstance` reads. Where the user's code asks, the answer gets a guard."""
-        if Line.first_among([(sys._getframe(1), 0)]).path:
-            pinned(self.noting(type, self))
-        return type(self.value)
+        is_asked_by_the_user = Line.first_among([(sys._getframe(1), 0)]).path
+        return self.checked_type() if is_asked_by_the_user else type(self.value)
 
     def __iter__(self) -> Any:
         return (self[k] for k in range(len(self)))
@@ -141,11 +179,18 @@ class NumberProxy:
         return pinned(found)
 
 
+def is_open(value: Any) -> bool:
+    """Whether this is the proxy for an open size, or for what comes of one."""
+    return type(value) is NumberProxy and value.refuse is not None
+
+
 def pinned(value: Any) -> Any:
     """The value itself, which every run must then have."""
     if type(value) in (list, tuple):
         return type(value)(map(pinned, value))
     if type(value) is not NumberProxy:
         return value
+    if value.refuse:
+        value.refuse()
     value.prologue.guards.append((value.position, copy.deepcopy(value.value), Line.current()))
     return value.value

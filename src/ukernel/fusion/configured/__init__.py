@@ -1,0 +1,1 @@
+"""A fused function that is configured: traced once without data, and run as one plan."""
