@@ -1,6 +1,6 @@
 """Every built-in implementation, through the kit. To be registered is to be tested.
 
-These take a sample of each implementation's lengths. The quick set has an eighth of the
+These take a sample of each implementation's lengths. The quick set has a few of the
 implementations, and CI the rest.
 """
 
@@ -16,9 +16,8 @@ THINNING = 23
 
 def param(subject):
     is_narrower = subject.implementation.name.startswith("avx2_") and uk.host_cpu().has("avx512f")
-    is_slow = (
-        is_narrower or zlib.crc32(subject.implementation.name.partition("_")[2].encode()) % 8 > 0
-    )
+    name_without_target = subject.implementation.name.partition("_")[2]
+    is_slow = is_narrower or zlib.crc32(name_without_target.encode()) % 32 > 0
     return pytest.param(subject, id=str(subject), marks=[pytest.mark.slow] * is_slow)
 
 

@@ -169,6 +169,7 @@ def test_neon_implementations_have_no_half_arithmetic_which_a_cortex_a53_lacks()
     ],
     ids=lambda value: getattr(value, "name", value),
 )
+@pytest.mark.medium
 def test_implementations_use_their_targets_own_instructions(target, stem, instructions):
     code = loops(target, stem)
     assert [name for name in instructions.split() if not re.search(rf"\t{name}\b", code)] == []

@@ -138,6 +138,7 @@ def test_a_file_in_place_of_the_folder_or_off(folder, compiled, monkeypatch):
     assert [answer(7), answer(7)] == [7, 7] and len(compiled) == 3 and cache.folder() is None
 
 
+@pytest.mark.medium
 def test_processes_fill_it_at_once_and_one_is_killed_as_it_writes(folder):
     dies = "import os; os.fsync = lambda *_: os._exit(9)\n"
     text = textwrap.dedent(PROGRAM)
@@ -166,6 +167,7 @@ def test_it_is_bounded_and_leaves_other_files_alone(folder, monkeypatch, capsys)
 
 
 @on_posix
+@pytest.mark.medium
 def test_forked_workers_that_each_write_little_trim_it(folder):
     program = """
         import os

@@ -68,6 +68,7 @@ def add():
     outside_targets.remove_targets("acme")
 
 
+@pytest.mark.medium
 def test_it_gets_the_built_in_kernels_with_the_same_bits(tmp_path):
     found = survey(tmp_path)
     assert found["chosen"] == [["narrow", "simd"]] * 4

@@ -72,6 +72,7 @@ def test_wider_integers(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint64"])
+@pytest.mark.medium
 def test_products_at_the_edge_of_half_the_bits(dtype):
     root, (low, _) = 1 << 4 * np.dtype(dtype).itemsize, limits(dtype)
     near = [sign * (n + k) for sign in (1, -1) for n in (root // 2, root) for k in (-1, 0, 1)]

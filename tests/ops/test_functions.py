@@ -49,6 +49,7 @@ def operator_of(body, dtype):
 
 
 @needs_simd
+@pytest.mark.medium
 def test_hard_cases_are_within_the_bounds():
     script = Path(__file__).parents[2] / "scripts" / "hard_cases.py"
     done = subprocess.run(

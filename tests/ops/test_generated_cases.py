@@ -7,6 +7,7 @@ import math
 import os
 
 import numpy as np
+import pytest
 from helpers import FLOATS
 from hypothesis import HealthCheck, Phase, event, given, seed, settings
 from hypothesis import strategies as st
@@ -155,6 +156,7 @@ shapes = st.builds(
     output=st.sampled_from(["new", "given", "windows", "in place", "shifted", "wrong"]),
     number=st.integers(0, 2**32),
 )
+@pytest.mark.medium
 def test_generated_cases(name, dtype, shape, layouts, output, number):
     op, draws = getattr(uk, name), Draws(number)
     if not op.elementwise and op is not uk.arange and draws.chance(0.7):

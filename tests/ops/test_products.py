@@ -202,6 +202,7 @@ def test_one_shot_calls_read_the_weights_as_they_now_are():
     ("dtype", "limit", "bits"),
     [("float32", 0, 32), ("float16", 0, 16), ("int8", 99, 8), ("int8", 7, 4)],
 )
+@pytest.mark.medium
 def test_a_kernel_holds_its_weights_once_and_gives_them_back(dtype, limit, bits):
     x, weights = normal(2, 1001), (normal(1021, 1001) * 9).astype(dtype)
     options = {"weights_quant": uk.Quantization(0.5)} if limit else {}

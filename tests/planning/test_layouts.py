@@ -154,6 +154,7 @@ def test_an_implementation_never_sees_what_its_selector_excluded(scratch_table):
 
 
 @pytest.mark.parametrize(("dtype", "threads"), [("int8", 1), ("float32", 3), ("float64", 1)])
+@pytest.mark.medium
 def test_axes_of_any_length_in_any_order(dtype, threads):
     random = np.random.default_rng(threads)
     with uk.use(threads=threads):

@@ -11,6 +11,7 @@ UNCACHED = os.environ | {"UKERNEL_CACHE": "off"}
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a passwd file")
 @pytest.mark.parametrize("stated", [{}, {"UKERNEL_CACHE": "~/a", "UKERNEL_PROFILE": "~/b.json"}])
+@pytest.mark.medium
 def test_a_user_with_no_home_has_no_cache_and_no_profile(stated, tmp_path):
     program = f"""
         import os, pwd, warnings
@@ -34,6 +35,7 @@ def test_a_user_with_no_home_has_no_cache_and_no_profile(stated, tmp_path):
 
 
 @pytest.mark.parametrize("first", ["", "import ukernel.codegen.jit"], ids=["after", "before"])
+@pytest.mark.medium
 def test_gevent_changes_nothing(first):
     pytest.importorskip("gevent")
     program = f"""

@@ -24,6 +24,7 @@ def python_blocks(page):
 
 @needs_simd
 @pytest.mark.parametrize("page", sorted(filter(python_blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.medium
 def test_code_blocks(page, tmp_path, monkeypatch):
     """A block that starts with a file's path is an excerpt of it. The rest run as one script."""
     monkeypatch.setenv("UKERNEL_PROFILE", str(tmp_path / "profile.json"))

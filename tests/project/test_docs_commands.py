@@ -54,6 +54,7 @@ def launcher(name):
     return f"'{sys.executable}' -m {'ukernel ' if name == 'ukernel' else ''}"
 
 
+@pytest.mark.medium
 def test_the_backend_guide(tmp_path):
     project = tomllib.loads(blocks(GUIDE, "toml")[0])["project"]
     ((backend, module),) = project["entry-points"]["ukernel"].items()

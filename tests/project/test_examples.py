@@ -23,11 +23,13 @@ def output_of(name, *args):
 
 
 @pytest.mark.parametrize(("name", "timings"), [("camera", 2), ("detector", 1), ("audio", 1)])
+@pytest.mark.medium
 def test_example_is_right_and_prints_its_time_beside_numpy(name, timings):
     assert len(re.findall(BESIDE_NUMPY, output_of(name))) == timings
 
 
 @not_under_wine
+@pytest.mark.medium
 def test_dask_workers_choose_their_own_kernels_and_are_right():
     pytest.importorskip("distributed")
     here = uk.exp.configure(uk.TensorInfo((None,), "float16"))

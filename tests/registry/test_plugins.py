@@ -125,6 +125,7 @@ def test_an_outsider_cannot_take_a_built_in_backends_name(crowd):
     ("arguments", "status"),
     [("--backend sound", 0), ("--backend acme_half_way", 1), ("--kernel sound_exp", 1)],
 )
+@pytest.mark.medium
 def test_check_fails_for_a_backend_that_did_not_load(crowded, arguments, status):
     done = python([crowded], "-m", "ukernel", "check", *arguments.split())
     assert done.returncode == status
@@ -138,6 +139,7 @@ def test_a_library_keeps_its_implementations_when_a_backend_that_imports_it_fail
     assert survey(install(tmp_path, "acme", "import library\n1 / 0"))["chosen"] == "kept"
 
 
+@pytest.mark.medium
 def test_order_does_not_depend_on_installation(tmp_path):
     sources = {
         "alpha": hook("add(registry, 'z')", "add(registry, 'y')"),
@@ -271,6 +273,7 @@ def printed(site, script, **variables):
     return done.stdout.split("\n")[:-1]
 
 
+@pytest.mark.medium
 def test_an_implementation_by_name_waits_and_does_not_import_the_library(site):
     install(site, "acme", by_name())
     script = """
@@ -307,12 +310,14 @@ print(*(warning.message for warning in caught), sep="\\n")
     ],
     ids=["sound", "wrong", "misspelt", "not installed"],
 )
+@pytest.mark.medium
 def test_check_imports_the_library_that_an_implementation_is_for(site, source, status, text):
     done = python([install(site, "acme", source)], "-m", "ukernel", "check", "--backend", "acme")
     assert done.returncode == status and text in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("variable", ["UKERNEL_EXCLUDE=acme", "UKERNEL_BACKENDS=simd,reference"])
+@pytest.mark.medium
 def test_a_backend_that_is_left_out_is_not_imported(site, variable):
     install(site, "acme", hook("add(registry, 'acme_exp')"))
     script = """
@@ -334,6 +339,7 @@ print(uk.exp.configure(np.ones(2, "f4")).name)
     assert printed(site, script) == ["True False", "acme_exp"]
 
 
+@pytest.mark.medium
 def test_a_backends_feature_can_be_disabled_before_it_loads(site):
     source = "uk.define_feature('acme_unit', lambda: True)\n"
     install(site, "acme", source + hook("add(registry, 'acme_exp', cpu('acme_unit'))"))
@@ -343,6 +349,7 @@ def test_a_backends_feature_can_be_disabled_before_it_loads(site):
     assert "did you mean 'acme_unit'" in done.stderr
 
 
+@pytest.mark.medium
 def test_the_built_in_backends_register_at_first_use_and_miss_nothing(site):
     script = """
 from ukernel.registry.table import TABLE

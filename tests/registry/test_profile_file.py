@@ -212,6 +212,7 @@ for number in range(25):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="XDG_CONFIG_HOME is Linux's")
+@pytest.mark.medium
 def test_with_no_profile_nothing_is_loaded_or_made_for_one(tmp_path):
     script = """
         import sys, ukernel as uk

@@ -100,6 +100,7 @@ def test_explain_plans_for_another_cpu():
     assert why.chosen == "neon_f16_add" and "lacks fp16" in str(why)
 
 
+@pytest.mark.medium
 def test_policy_from_the_environment():
     program = (
         "import ukernel as uk; print(uk.relu.validate(1.0).reason or uk.relu.explain(1.0).chosen)"

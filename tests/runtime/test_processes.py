@@ -113,6 +113,7 @@ def test_without_llvmlite_or_ml_dtypes():
     ]
 
 
+@pytest.mark.medium
 def test_the_built_in_backends_and_the_version_need_no_metadata():
     program = """
         from importlib import metadata
@@ -146,6 +147,7 @@ def python_denied(program):
 
 
 @needs_simd
+@pytest.mark.medium
 def test_where_executable_memory_is_denied_portable_serves():
     result, explained, reported = python_denied("""
         deny()
@@ -198,6 +200,7 @@ needs_shell = pytest.mark.skipif(sys.platform != "linux", reason="needs sh and /
     ],
     ids=lambda value: str(value)[:30],
 )
+@pytest.mark.medium
 def test_the_command_prints_no_traceback(line, status, complaint):
     command = f"{shlex.quote(sys.executable)} -m ukernel {line}"
     buffered = {**os.environ, "PYTHONUNBUFFERED": ""}

@@ -96,6 +96,7 @@ def test_watches_nest_and_end_with_an_exception():
     assert [seen.calls[0].count for seen in (outer, inner)] == [2, 1]
 
 
+@pytest.mark.medium
 def test_a_long_watch_holds_bounded_memory():
     @uk.dispatch("tests.same")
     def same(x, number):
@@ -117,6 +118,7 @@ def test_a_long_watch_holds_bounded_memory():
 
 
 @pytest.mark.parametrize(("ending", "status"), [("", 0), ("sys.exit(3)", 3), ("1 / 0", 1)])
+@pytest.mark.medium
 def test_the_command_runs_a_program_as_python_would(tmp_path, ending, status):
     (tmp_path / "beside.py").write_text("import ukernel as uk")
     (tmp_path / "main.py").write_text(
