@@ -1,5 +1,6 @@
 """The kit, by mutation: for each operator, implementations that are wrong in just one way."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -19,7 +20,7 @@ from ukernel.testing.samples import cases_of, problem_of
 pytestmark = pytest.mark.usefixtures("scratch_table")
 
 BUILT_IN = {name: getattr(uk, name) for name in uk.ops.__all__}
-QUICK = ("add",)
+QUICK = ("relu",)
 HAS_A_BATCH_OF_IMAGES = ("conv2d", "max_pool2d", "avg_pool2d")
 
 
@@ -49,27 +50,36 @@ def add_mutant(operator, is_wrong, when):
 
         return run
 
-    name = f"mutant{next(NUMBERS)}"
-    operator.register(name, when=when, takes=operator.new)(prepare)
-    return operator.own_implementations[name]
+    operator.register("mutant", when=when, takes=operator.new)(prepare)
+    return operator.own_implementations["mutant"]
 
 
-NUMBERS = itertools.count()
+def survivors(operator, when, faults):
+    """The labels of the faults that no trial catches. The sound implementation must pass them all.
 
+    One pass serves every fault: a trial is run again with each that would have shown in it.
+    """
+    uncaught, would_show, active = dict(faults), set(), []
 
-def is_caught(operator, implementation):
-    harness, compared = harness_for(operator), 0
-    for trial in harness.trials(
-        implementation, cases_for(operator, implementation, cases_of(operator), derives=True)
-    ):
-        try:
-            compared += harness.examine(implementation, trial)
-        except NotApplicable:
-            continue
-        except Fault:
-            return True
+    def is_wrong(arrays):
+        if active:
+            return uncaught[active[0]](arrays)
+        would_show.update(label for label, test in uncaught.items() if test(arrays))
+        return False
+
+    mutant, harness, compared = add_mutant(operator, is_wrong, when), harness_for(operator), 0
+    for trial in harness.trials(mutant, cases_for(operator, mutant, cases_of(operator), True)):
+        with contextlib.suppress(NotApplicable):
+            compared += harness.examine(mutant, trial)
+        while would_show:
+            active.append(label := would_show.pop())
+            try:
+                harness.examine(mutant, trial)
+            except Fault:
+                del uncaught[label]
+            active.clear()
     assert compared > 50
-    return False
+    return list(uncaught)
 
 
 def looped_over(operator):
@@ -89,7 +99,8 @@ def looped_over(operator):
 def dtypes_of(operator):
     """The usual dtype, and one of those in which the operator has its fewest cases."""
     names = [problem_of(operator, case).operands[0].dtype_name for case in cases_of(operator)]
-    return names[0], min(reversed(names), key=names.count)
+    usual = "float32" if operator is uk.arange else names[0]  # float16 overflows before 4 MB
+    return usual, min(reversed(names), key=names.count)
 
 
 def has_length(place, axis, name, test, arrays):
@@ -183,13 +194,7 @@ def faults(operator):
 def test_every_mutant_is_caught_and_the_sound_implementation_passes(name):
     operator = BUILT_IN[name]
     when = dtype(*dtypes_of(operator), operand="out" if name == "arange" else 0)
-    assert not is_caught(operator, add_mutant(operator, lambda arrays: False, when))
-    survivors = [
-        label
-        for label, is_wrong in faults(operator)
-        if not is_caught(operator, add_mutant(operator, is_wrong, when))
-    ]
-    assert survivors == []
+    assert survivors(operator, when, faults(operator)) == []
 
 
 @pytest.mark.slow
@@ -217,8 +222,7 @@ def test_every_mutant_is_caught_and_the_sound_implementation_passes(name):
     ids=lambda value: getattr(value, "name", None) or getattr(value, "description", ""),
 )
 def test_an_implementations_own_selector_gives_its_cases(operator, when, is_wrong):
-    assert is_caught(operator, add_mutant(operator, is_wrong, when))
-    assert not is_caught(operator, add_mutant(operator, lambda arrays: False, when))
+    assert survivors(operator, when, {"the fault": is_wrong}) == []
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="implementations made in a test need fork")
