@@ -239,4 +239,4 @@ def test_an_imported_fused_function_shows_its_steps_and_its_prints_spare_the_jso
     (tmp_path / "chatty.py").write_text(source)
     found = as_json(cli, "explain chatty.half --import chatty")
     assert [step[0] for step in found["steps"]] == ["multiply"]
-    assert "steps, on" in cli("explain chatty.half --import chatty")[1]
+    assert "1 step in 1 loop" in cli("explain chatty.half --import chatty")[1]

@@ -127,6 +127,7 @@ def test_a_wrong_threshold_is_put_right_on_both_sides(make, ran):
     assert twice.configure(VECTOR).name == "light"  # neither is better at every size
 
 
+@needs_simd  # without the fast path, an operator selects once for each shape
 def test_calls_do_not_select_again_for_new_sizes(make, ran, monkeypatch):
     twice = make(light=lambda n: n / 200, heavy=lambda n: 5)
     uk.tune(twice)

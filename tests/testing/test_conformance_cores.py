@@ -58,6 +58,7 @@ def with_an_implementation(reference, implementation, when=F64, **options):
     return operator
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reference", OPTIONS, ids=lambda function: function.__name__)
 def test_a_sound_implementation_passes_in_about_a_thousand_trials(reference):
     (result,) = check(with_an_implementation(reference, reference))

@@ -9,10 +9,9 @@ from ukernel.registry.plugins import backend_names
 from ukernel.registry.policy import current_policy, under
 from ukernel.registry.selectable import operators, waiting_implementations
 from ukernel.registry.table import TABLE
-from ukernel.testing.chains import sample_chains
 from ukernel.testing.lookup import import_for_waiting
 from ukernel.testing.reproduction import ConformanceError
-from ukernel.testing.samples import AnyOperator, cases_of
+from ukernel.testing.samples import AnyOperator, cases_of, sample_chains
 from ukernel.testing.subject import Result, Subject, check_each
 
 _MAX_HINT_LENGTH = 200  # a list of every implementation's name would help nobody

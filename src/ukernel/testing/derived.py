@@ -19,7 +19,6 @@ from ukernel.registry.cases import Case, Resizable
 from ukernel.registry.implementations import Implementation
 from ukernel.registry.selectable import is_our_own
 from ukernel.selectors.base import DTYPE, RANK
-from ukernel.testing.chains import sample_chains
 from ukernel.testing.lengths import could_match
 from ukernel.testing.samples import (
     AnyOperator,
@@ -30,6 +29,7 @@ from ukernel.testing.samples import (
     problem_of,
     replaced,
     reshaped,
+    sample_chains,
     settings_of,
 )
 

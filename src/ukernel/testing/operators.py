@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import sys
-import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +13,6 @@ from ukernel.core.errors import ValidationError, summary
 from ukernel.core.parameters import outlined
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.process.threads import share
 from ukernel.registry.cases import Case
 from ukernel.registry.implementations import REFERENCE, Implementation
 from ukernel.registry.policy import use
@@ -24,6 +21,7 @@ from ukernel.runtime.kernel import Kernel
 from ukernel.runtime.oneshot import clear_cache
 from ukernel.selectors.values import same_value
 from ukernel.testing.harness import Fault, NotApplicable, Trial, Workload
+from ukernel.testing.interleaving import run_side_by_side
 from ukernel.testing.memory import Guarded, spaced_out
 from ukernel.testing.results import EXACTLY, array_difference, difference
 from ukernel.testing.samples import ArrayOperator, known_shape, problem_of, reshaped
@@ -31,11 +29,6 @@ from ukernel.testing.trials import OperatorTrials, inputs_for
 from ukernel.testing.values import is_inexact, not_finite, ordinary, repeated
 
 _MAX_ELEMENTS_RUN_TWICE = 1 << 19
-
-# Two threads run side by side for this much CPU time each. On one core, that is about ten turns
-# of the scheduler. A kernel that mostly waits is stopped by the second limit.
-_RACE_CPU_SECONDS, _RACE_WALL_SECONDS = 0.03, 2.0
-_RACE_SWITCH_INTERVAL = 1e-5  # seconds for which Python code may keep the GIL
 
 
 class OperatorHarness:
@@ -131,7 +124,10 @@ class OperatorHarness:
             other = _Operands(operator, other_trial)
             other_expected = _listed(reference.run(*trial.beside))
             other_oracle = replace(oracle, trial=other_trial, expected=other_expected)
-            _run_side_by_side(kernel, [(operands, oracle), (other, other_oracle)])
+            run_side_by_side(
+                functools.partial(_checked_run, kernel, operands, oracle),
+                functools.partial(_checked_run, kernel, other, other_oracle),
+            )
         operands.require_nothing_else_written()
         _require_parameters_given_back(kernel, operands.problem, trial)
         return True
@@ -330,30 +326,11 @@ def _run_in_windows(kernel: Kernel, operands: _Operands) -> None:
             raise Fault(f"wrote outside the window {window.bounds}", operands.trial)
 
 
-def _run_side_by_side(kernel: Kernel, work: Sequence[tuple[_Operands, _Oracle]]) -> None:
-    """Run one kernel again and again from several threads, each on data of its own."""
-    started: list[_Operands] = []
-    finished: list[_Operands] = []
-
-    def keep_running(operands: _Operands, oracle: _Oracle) -> None:
-        started.append(operands)
-        cpu_seconds, deadline = 0.0, time.monotonic() + _RACE_WALL_SECONDS
-        try:
-            while not finished and cpu_seconds < _RACE_CPU_SECONDS and time.monotonic() < deadline:
-                has_company, start = len(started) == len(work), time.thread_time()
-                with _blaming_the_implementation(operands.trial):
-                    kernel.run(*operands.inputs, out=operands.out)
-                oracle.compare(operands.out, when="while another thread ran it too, ")
-                cpu_seconds += time.thread_time() - start if has_company else 0
-        finally:
-            finished.append(operands)
-
-    usual_interval = sys.getswitchinterval()
-    sys.setswitchinterval(_RACE_SWITCH_INTERVAL)
-    try:
-        share([functools.partial(keep_running, *each) for each in work], helpers=len(work) - 1)
-    finally:
-        sys.setswitchinterval(usual_interval)
+def _checked_run(kernel: Kernel, operands: _Operands, oracle: _Oracle) -> None:
+    """One of the many runs that a thread makes while another does the same."""
+    with _blaming_the_implementation(operands.trial):
+        kernel.run(*operands.inputs, out=operands.out)
+    oracle.compare(operands.out, when="while another thread ran it too, ")
 
 
 def _require_parameters_given_back(kernel: Kernel, problem: Problem, trial: Trial) -> None:

@@ -13,11 +13,10 @@ from ukernel.core.problem import shown
 from ukernel.core.quantization import Quantization
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.registry.policy import current_policy, under
-from ukernel.testing.chains import sample_chains
 from ukernel.testing.derived import cases_for
 from ukernel.testing.harness import Fault, NotApplicable, Trial
 from ukernel.testing.lookup import every_implementation, find_operator, harness_for
-from ukernel.testing.samples import AnyOperator, cases_of
+from ukernel.testing.samples import AnyOperator, cases_of, sample_chains
 
 _MAX_ELEMENTS_PRINTED = 40
 

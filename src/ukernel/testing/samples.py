@@ -7,15 +7,16 @@ import dataclasses
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, Protocol, TypeAlias, cast
 
 from ukernel.core import dtypes
 from ukernel.core.cpu import Cpu
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import TensorInfo
+from ukernel.process.lock import imported
 from ukernel.registry.cases import Case
-from ukernel.registry.implementations import Implementation
+from ukernel.registry.implementations import Implementation, Named
 from ukernel.registry.policy import current_policy
 from ukernel.runtime.cores import Cores, Dimensions
 from ukernel.runtime.dispatch.function import Dispatched
@@ -42,6 +43,27 @@ _AXES_TRIED: list[tuple[int, _Params]] = [
     (3, {"axis": 1, "keepdims": True}),
     (3, {"axis": (0, 2)}),
 ]
+
+
+class SampleChains(Protocol):
+    """The fused functions through which the kit tests an implementation that serves all of them.
+
+    `fusion/` provides them, and is looked up by name, so that the kit stands without it.
+    """
+
+    #: What holds the implementations that every fused function shares.
+    Fused: Named
+
+    def sample_for(self, implementation: Implementation) -> tuple[AnyOperator, list[Case]]:
+        """The first sample that the implementation takes on some machine, and its cases."""
+
+    def samples_for(self, operator: AnyOperator) -> list[Case] | None:
+        """The cases of a sample, or `None` for any other operator."""
+
+
+def sample_chains() -> SampleChains:
+    """The sample fused functions. This imports the fusion code."""
+    return cast("SampleChains", imported("ukernel.fusion.samples"))
 
 
 def cases_of(operator: AnyOperator, given: Iterable[object] | None = None) -> list[Case]:
