@@ -140,7 +140,7 @@ def check(seed, pages):
     """Compare one function over three calls. Returns whether native code ran in the first."""
     text = random_loops.source(seed)
     linecache.cache[FILE] = len(text), None, text.splitlines(keepends=True), FILE
-    scope = {"__name__": "random_loop", "described": described, "dict_of": dict}
+    scope = {"__name__": "random_loop", "described": described}
     exec(compile(text, FILE, "exec"), scope)
     fused, ran_natively = uk.fuse(scope["f"]), False
     for call in range(3):

@@ -4,6 +4,7 @@ Only `rough` is given results whose rounding may differ, and nothing reads it. A
 """
 
 import random
+import re
 
 HELPERS = """
 import math
@@ -45,13 +46,8 @@ def bump(x, p, amount):
     return x[p]
 """
 
-VARIABLES = "i, j, k, m, s, t, u, v, W, z, rough"
-START = """
-def f(a, b, idx, M, N, n, x, o):
-    i = j = 0
-    k, m, s, t, z, rough = 1, n, 0, x, 0.5j, 0.0
-    u, v, W = a * 1, b[::-1], N.copy()
-"""
+INITIAL = {"i": 0, "j": 0, "k": 1, "m": "n", "s": 0, "t": "x", "z": 0.5j, "rough": 0.0}
+INITIAL |= {"u": "a * 1", "v": "b[::-1]", "W": "N.copy()"}
 
 # In these, a capital word in braces stands for a random expression of that sort.
 EXPRESSIONS = {
@@ -216,7 +212,7 @@ class Writer:
 
     def loop(self, name):
         head = self.random.choice(HEADS).format(name=name)
-        lines = [head, indented(self.block(name, self.random.randint(1, 3)))]
+        lines = [head, indented(self.block(name, self.random.choice([1, 1, 2, 2, 3])))]
         if self.random.random() < 0.1:
             lines += ["else:", indented(self.filled(self.random.choice(STATEMENTS)))]
         return "\n".join(lines)
@@ -230,7 +226,7 @@ class Writer:
             return self.loop("j")
         if chance < 0.2:
             return self.filled(f"if {{TEST}}:\n    {self.random.choice(JUMPS)}")
-        if chance < 0.32:
+        if chance < 0.3:
             lines = [self.filled("if {TEST}:"), indented(self.block(name, 1))]
             if chance < 0.26:
                 lines += ["else:", indented(self.block(name, 1))]
@@ -240,15 +236,17 @@ class Writer:
     def function(self):
         """A function that is compiled whole; or one with a `try`, whose loop is compiled alone."""
         loop = self.loop("i")
-        words = set(loop.replace("[", " ").replace("(", " ").replace(",", " ").split())
-        shown = [x for x in VARIABLES.split(", ") if x in words and self.random.random() < 0.8]
-        shown += ["late"] * ("late" in words and self.random.random() < 0.5)
-        result = f"return dict_of({', '.join(f'{x}={x}' for x in shown)})"
+        words = set(re.findall(r"\w+", loop))
+        start = "".join(f"{x} = {value}\n" for x, value in INITIAL.items() if x in words)
+        shown = [x for x in ("rough", "late", *"ijkmstzuvW") if x in words]
+        shown = [x for x in shown if self.random.random() < (0.4 if x == "late" else 0.8)]
         if self.random.random() < 0.45:
-            order = "".join(f"{x}, " for x in sorted(shown, key="rough".__ne__))
-            return START + indented(f"{loop}\nreturn ({order})") + "\n"
-        catching = "except Exception as error:\n    o.log.append(described(error))"
-        return START + indented(f"try:\n{indented(loop)}\n{catching}\n{result}") + "\n"
+            body = f"{loop}\nreturn ({''.join(f'{x}, ' for x in shown)})"
+        else:
+            body = f"try:\n{indented(loop)}\nexcept Exception as error:\n"
+            body += "    o.log.append(described(error))\n"
+            body += f"return dict({', '.join(f'{x}={x}' for x in shown)})"
+        return f"def f(a, b, idx, M, N, n, x, o):\n{indented(start + body)}\n"
 
 
 def indented(text):
@@ -257,4 +255,4 @@ def indented(text):
 
 def source(seed):
     """A module that defines `f`."""
-    return HELPERS + Writer(seed).function()
+    return HELPERS + "\n" + Writer(seed).function()
