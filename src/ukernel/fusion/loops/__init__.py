@@ -9,7 +9,7 @@ It is an abstract interpreter of the syntax tree, on the same table of steps as 
 | What comes from outside | `inputs` |
 | Numbers | `scalars`, `python_calls` |
 | Arrays | `arrays/` |
-| Expressions, statements and calls | `expressions`, `statements`, `calls` |
+| Expressions, statements and calls | `expressions`, `statements`, `control`, `calls` |
 | The passes, and linking | `compiler` |
 | Entry and exit | `sites`, `entry`, `emitter`, `runtime`, `resuming` |
 """

@@ -8,6 +8,7 @@ from typing import Any
 
 from ukernel.fusion.loops import syntax
 from ukernel.fusion.loops.arrays import kernels
+from ukernel.fusion.loops.control import ControlCompiler
 from ukernel.fusion.loops.emitter import (
     Checkpoint,
     Emitter,
@@ -18,7 +19,6 @@ from ukernel.fusion.loops.emitter import (
 )
 from ukernel.fusion.loops.expressions import Keywords, NotYetBound
 from ukernel.fusion.loops.joins import JoinPoint
-from ukernel.fusion.loops.statements import StatementCompiler
 from ukernel.fusion.loops.syntax import Region
 from ukernel.fusion.loops.values import (
     NONE,
@@ -36,7 +36,7 @@ _MAX_CALL_DEPTH = 8
 _function_region = functools.lru_cache(256)(syntax.function_region)
 
 
-class _CallingCompiler(StatementCompiler):
+class _CallingCompiler(ControlCompiler):
     """Inlines the helpers that a function calls."""
 
     #: The functions that are being inlined, this one among them.

@@ -9,7 +9,7 @@ import ast
 import contextlib
 import functools
 import operator
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from ukernel.codegen.lanes import lowest_bit
 from ukernel.codegen.memory import Index, Pointer, pointer_parameters, stack, word
 from ukernel.codegen.spans import is_known
 from ukernel.codegen.targets import Target
-from ukernel.codegen.values import Vec
+from ukernel.codegen.values import Vec, constant
 from ukernel.core.dtypes import DType
 from ukernel.fusion.loops import runtime
 from ukernel.fusion.loops.inputs import LoopInputs, input_at
@@ -30,13 +30,10 @@ from ukernel.fusion.loops.values import (
     ArrayView,
     Items,
     LoopValue,
-    Mixed,
     Opaque,
-    PerhapsUnbound,
     Scalar,
     Unsupported,
     arrays_within,
-    field_names,
     is_same,
     normal_order,
 )
@@ -118,6 +115,41 @@ class HelperStores(Unsupported):
     """A helper has stored to its caller's array, where Python could not go on from within it."""
 
 
+class LastStore:
+    """The element that a loop stored last, for the next iteration of a recurrence to take.
+
+    Loading it again would take several cycles. `loads` are the subscripts that probably want it,
+    and each compares addresses to be sure. Anything else that may write memory makes it `forget`.
+    """
+
+    def __init__(self, fn: Function, loads: Collection[ast.AST]) -> None:
+        self.loads, self._null = loads, Pointer(fn, "null")
+        self._address = Variable(self._null)
+        self._value: Variable[Vec] | None = None
+        self._dtype = ""
+
+    def forget(self) -> None:
+        """Match no address."""
+        self._address.value = self._null
+
+    def note(self, address: Pointer, value: Vec) -> None:
+        """An element has been stored."""
+        if self._value is not None and value.dtype == self._dtype:
+            self._address.value, self._value.value = address, value
+
+    def load(self, address: Pointer, dtype: str) -> Vec:
+        """The element at an address."""
+        if self._value is None:
+            with address.fn.prologue():
+                self._value, self._dtype = Variable(constant(address.fn, 0, dtype)), dtype
+        if dtype != self._dtype:
+            return address.load(dtype)
+        result = Variable(self._value.value)
+        with when(address.number() != self._address.value.number(), rarely=True):
+            result.value = address.load(dtype)
+        return result.value
+
+
 class Emitter:
     """One pass's function, `body(inputs, slots, item_slots, pool, constants)`.
 
@@ -128,9 +160,8 @@ class Emitter:
         self, target: Target, arguments: Sequence[object], results: Sequence[str], lessons: Lessons
     ) -> None:
         self.fn = fn = Function(target, "body", *["ptr"] * 5, returns="i64")
-        self._inputs, self._slots, self._item_slots, self._pool, self._constants = (
-            pointer_parameters(fn, 5)
-        )
+        self._inputs, slots, item_slots, self._pool, self._constants = pointer_parameters(fn, 5)
+        self.writer = runtime.SlotWriter(slots, item_slots, self.address_of)
         self.inputs = LoopInputs(self._inputs, arguments, lessons.input_names, lessons.constants)
         self.lessons = lessons
         self.slots: dict[VariableKey, int] = {
@@ -139,11 +170,12 @@ class Emitter:
         #: The slot after the results has each `AssignedAttribute`'s object, name and value.
         self.attributes: dict[tuple[int, str], Any] = {}
         self.attributes_slot = self.slots[(), ATTRIBUTES] = len(FIXED_SLOTS) + len(results)
-        self.item_slot_count = self.allocations = self.charges = 0
+        self.allocations = self.charges = 0
         self.exits: list[tuple[ResumePoint, ...]] = []
         self.constants: list[object] = [*runtime.FIRST_CONSTANTS]
         self.activations: list[HeldValues] = []
         self.checkpoint: Checkpoint | None = None
+        self.last_store: LastStore | None = None
         #: Arrays that a call shallower than this can see must not be stored to.
         self.private_depth = 0
         self.is_stale, self.is_exact = False, True
@@ -152,7 +184,7 @@ class Emitter:
         self._budget = Variable(self.word(_WORK_PER_POLL))
         self._endings = fn.label(), fn.label()
         self._held_by_slots: dict[str, Pointer] = {}
-        self._work_done = self._slot(WORK_SLOT) + runtime.FIELD_OFFSETS["int64"]
+        self._work_done = self.writer.at(WORK_SLOT) + runtime.FIELD_OFFSETS["int64"]
         self._work_done.store(self.word(0))
 
     def word(self, value: Index) -> Vec:
@@ -214,8 +246,10 @@ class Emitter:
         passed, failed = self.fn.label(), self.fn.label()
         branch = f"br {typed(condition)}, label %{passed}, label %{failed}, {_RARELY_FALSE}"
         self.fn.write(f"{branch}\n{failed}:")
+        # This costs nothing, and keeps LLVM from joining guards into conditions that it computes.
+        self.fn.call("void", "llvm.sideeffect")
         if is_large:
-            self.write_slot(VALUE_SLOT, Opaque(True))
+            self.writer.write(VALUE_SLOT, Opaque(True))
         self.leave()
         self.start(passed)
 
@@ -227,18 +261,18 @@ class Emitter:
             self.fn.write(f"br label %{checkpoint.label}\n{checkpoint.label}:")
             if checkpoint.points:
                 number = self.word(FIRST_SIDE_EXIT + len(self.exits))
-                self.write_slot(ENDING_SLOT, Scalar(int, (number,)))
+                self.writer.write(ENDING_SLOT, Scalar(int, (number,)))
                 self.exits.append(checkpoint.points)
             for key, value in checkpoint.variables.items():
                 slot = self.slots.setdefault(key, len(FIXED_SLOTS) + len(self.slots))
-                self.write_slot(slot, value)
+                self.writer.write(slot, value)
             checkpoint = checkpoint.parent
         self.jump(checkpoint.label if checkpoint else self._endings[1])
 
     def finish(self, ending: object, value: LoopValue) -> None:
         """End the native code in the ordinary way."""
-        self.write_slot(ENDING_SLOT, Opaque(ending))
-        self.write_slot(VALUE_SLOT, value)
+        self.writer.write(ENDING_SLOT, Opaque(ending))
+        self.writer.write(VALUE_SLOT, value)
         self.jump(self._endings[0])
 
     def write_endings(self) -> None:
@@ -247,15 +281,15 @@ class Emitter:
             with self.scope():
                 self.start(label)
                 total = self._work_done.word() + _WORK_PER_POLL - self._budget.value
-                self.write_slot(WORK_SLOT, Scalar(int, (total,)))
+                self.writer.write(WORK_SLOT, Scalar(int, (total,)))
                 if self.attributes:
                     each = ((x.owner, Opaque(x.name), x.get()) for x in self.attributes.values())
-                    self.write_slot(self.attributes_slot, Items(tuple(map(Items, each))))
+                    self.writer.write(self.attributes_slot, Items(tuple(map(Items, each))))
                 give_back(self.fn, self.word(is_side_exit))
 
     def write_back(self, name: str, value: LoopValue) -> None:
         """Put a variable of the loop's own function in its slot, where it outlives its uses."""
-        self.write_slot(self.slots[(), name], value)
+        self.writer.write(self.slots[(), name], value)
         self.hold(name, value)
 
     def hold(self, name: str, value: LoopValue) -> None:
@@ -274,52 +308,6 @@ class Emitter:
         self.is_stale |= name not in holders
         holders[name] = None
         return self._held_by_slots[name]
-
-    def write_slot(self, index: int, value: LoopValue) -> None:
-        """Describe a value in a slot, for `runtime` to make an object of."""
-        self._describe(self._slot(index), value)
-
-    def _slot(self, index: int) -> Pointer:
-        return self._slots + index * runtime.SLOT_BYTES
-
-    def _describe(self, slot: Pointer, value: LoopValue, is_bound: Vec | None = None) -> None:
-        """An exit is reached from many places, so this must not share any computed value."""
-        code: Index
-        contents: Mapping[int, Index | Pointer]
-        match value:
-            case PerhapsUnbound():
-                return self._describe(slot, value.value, value.is_bound)
-            case Scalar():
-                offsets = (runtime.FIELD_OFFSETS[name] for name in field_names(value.type))
-                code = runtime.TYPE_CODES[value.type]
-                contents = dict(zip(offsets, value.parts, strict=True))
-            case Mixed():
-                code = value.tag
-                contents = {runtime.FIELD_OFFSETS[name]: x for name, x in value.fields.items()}
-            case Opaque():
-                code, contents = runtime.OBJECT, {runtime.POINTER: self.address_of(value)}
-            case Items():
-                first = self._item_slots + self.item_slot_count * runtime.SLOT_BYTES
-                self.item_slot_count += len(value.items)
-                for k, item in enumerate(value.items):
-                    self._describe(first + k * runtime.SLOT_BYTES, item)
-                code = runtime.LIST if value.is_list else runtime.TUPLE
-                contents = {runtime.POINTER: first, runtime.COUNT: len(value.items)}
-            case _:
-                assert isinstance(value, ArrayView), "an array is computed before it can escape"
-                code, contents = runtime.ARRAY, _array_slot(value)
-        tag = self.word(code)
-        if is_bound is not None:
-            choice = f"select {typed(is_bound)}, {typed(tag)}, i64 {runtime.UNSET}"
-            tag = Vec(self.fn, "int64", None, self.fn.emit(choice))
-        self._store_all(slot, {0: tag, **contents})
-        return None
-
-    def _store_all(self, start: Pointer, contents: Mapping[int, Index | Pointer]) -> None:
-        for offset, x in contents.items():
-            if isinstance(x, Vec) and x.dtype == "bool":
-                x = Vec(self.fn, "uint8", None, self.fn.emit(f"zext {typed(x)} to i8"))
-            (start + offset).store(self.word(x) if isinstance(x, int) else x)
 
     def address_of(self, value: Opaque) -> Pointer:
         """An object's address, from among the inputs or the constants."""
@@ -344,8 +332,9 @@ class Emitter:
         with when(self._budget.value < 0, rarely=True), self.scope():
             self._work_done.store(self._work_done.word() + _WORK_PER_POLL - self._budget.value)
             self._budget.value = self.word(_WORK_PER_POLL)
+            self._forget_last_store()
             result = self.fn.call(
-                "i64", "poll", self._constants, self._inputs, self._slot(VALUE_SLOT)
+                "i64", "poll", self._constants, self._inputs, self.writer.at(VALUE_SLOT)
             )
             self.guard(Vec(self.fn, "int64", None, result) != 0)
 
@@ -382,6 +371,7 @@ class Emitter:
             has_grown = self.fn.call("i64", "grow", self._pool, index, size)
             self.guard(Vec(self.fn, "int64", None, has_grown) != 0)
         self.allocations += 1
+        self._forget_last_store()
         array = ArrayView(
             dtype,
             tuple(shape),
@@ -395,7 +385,7 @@ class Emitter:
             is_dense=True,
             depth=len(self.activations) - 1,
         )
-        self._store_all(entry, {**_array_format(array), runtime.SIZE: size})
+        runtime.store_all(entry, {**runtime.array_format(array), runtime.SIZE: size})
         self.activations[-1].temporaries.append(array)
         return array
 
@@ -420,27 +410,8 @@ class Emitter:
             raise HelperStores("a helper that stores to its arguments, called within an expression")
         if not self.private_depth:
             self.checkpoint = None
+        self._forget_last_store()
 
-
-def _array_format(array: ArrayView) -> dict[int, Index | Pointer]:
-    return {
-        runtime.FORMAT: array.dtype.num << 8 | len(array.shape),
-        **{runtime.SHAPE + 8 * axis: size for axis, size in enumerate(array.shape)},
-        **{runtime.STRIDES + 8 * axis: stride for axis, stride in enumerate(array.strides)},
-    }
-
-
-def _array_slot(array: ArrayView) -> dict[int, Index | Pointer]:
-    """An array that is no view is its base or its buffer, so the rest need not be said."""
-    owner: dict[int, Index | Pointer] = {
-        runtime.BASE: array.base,
-        runtime.BUFFER: array.buffer,
-        runtime.IS_VIEW: array.is_view,
-    }
-    if is_known(array.is_view, 0):
-        return owner
-    view: dict[int, Index | Pointer] = {
-        runtime.DATA: array.data,
-        runtime.IS_WRITEABLE: int(array.is_writeable),
-    }
-    return {**owner, **view, **_array_format(array)}
+    def _forget_last_store(self) -> None:
+        if self.last_store:
+            self.last_store.forget()

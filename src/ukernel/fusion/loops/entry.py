@@ -53,7 +53,7 @@ def entry_of(emitter: Emitter) -> Function:
         )
 
     slot_count = len(FIXED_SLOTS) + len(emitter.slots)
-    slots = stack(fn, (slot_count + emitter.item_slot_count) * runtime.SLOT_BYTES)
+    slots = stack(fn, (slot_count + emitter.writer.item_count) * runtime.SLOT_BYTES)
     for index in range(slot_count):
         (slots + index * runtime.SLOT_BYTES).store(word(fn, runtime.UNSET))
     pool = Pointer(fn, "null")

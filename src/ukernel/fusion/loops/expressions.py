@@ -7,6 +7,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,7 @@ OPERATORS: dict[type[ast.AST], str] = {
 _FUNCTIONS = {
     id(x): how for x, how in (functions.ARRAY_FUNCTIONS | python_calls.PYTHON_FUNCTIONS).items()
 }
+_KEEPING_LOW_BITS = ast.Add | ast.Sub | ast.Mult | ast.BitXor | ast.LShift
 _UFUNCS_WITH_AT = (np.add, np.subtract, np.multiply, np.maximum, np.minimum)
 _LIBRARIES = frozenset({"numpy", "scipy", "pandas", *sys.stdlib_module_names}) - {"__main__"}
 
@@ -92,6 +94,8 @@ class ExpressionCompiler(abc.ABC):
                 return self.variable(node.id)
             case ast.Tuple() | ast.List():
                 return Items(tuple(map(self.value, node.elts)), isinstance(node, ast.List))
+            case ast.BinOp(op=ast.BitAnd() | ast.Mod(), left=ast.BinOp()):
+                return self._masked(node)
             case ast.BinOp():
                 return self.binary(node.op, self.value(node.left), self.value(node.right))
             case ast.UnaryOp(op=ast.Not()):
@@ -106,7 +110,8 @@ class ExpressionCompiler(abc.ABC):
                 arms = (functools.partial(self.value, arm) for arm in (node.body, node.orelse))
                 return self._choice(node, self.condition(node.test), *arms)
             case ast.Subscript():
-                return self.item(self.value(node.value), self.key(node.slice))
+                is_recurrent = emitter.last_store is not None and node in emitter.last_store.loads
+                return self.item(self.value(node.value), self.key(node.slice), is_recurrent)
             case ast.Attribute():
                 return self.attribute(node, self.value(node.value))
             case ast.Call():
@@ -146,6 +151,45 @@ class ExpressionCompiler(abc.ABC):
         if isinstance(operator, ast.MatMult):
             return functions.ARRAY_FUNCTIONS[np.matmul](self.emitter, left, right)
         return steps.operate(self.emitter, OPERATORS[type(operator)], left, right)
+
+    def _masked(self, node: ast.BinOp) -> LoopValue:
+        """`x & mask` or `x % 2**k`. Hashes let x outgrow 64 bits, but only its low bits matter."""
+        (left, losses), right = self._low_bits(node.left), self.value(node.right)
+        if isinstance(node.op, ast.Mod):
+            modulus = getattr(right, "known", None)
+            is_a_mask = type(modulus) is int and modulus > 0 and modulus.bit_count() == 1
+        else:
+            is_a_mask = isinstance(right, Scalar) and right.type is int
+        if losses and is_a_mask and isinstance(right, Scalar):
+            self.emitter.guard(right.low >= 0 or (right.vec >= 0) | ~functools.reduce(or_, losses))
+        else:
+            self._check_none_lost(losses)
+        return self.binary(node.op, left, right)
+
+    def _low_bits(self, node: ast.expr) -> tuple[LoopValue, list[Vec]]:
+        """A value, and the conditions under which it is only the low 64 bits of an int."""
+        if not isinstance(node, ast.BinOp) or not isinstance(node.op, _KEEPING_LOW_BITS):
+            return self.value(node), []
+        left, losses = self._low_bits(node.left)
+        is_a_shift = isinstance(node.op, ast.LShift)
+        right, more = (self.value(node.right), []) if is_a_shift else self._low_bits(node.right)
+        if (
+            isinstance(left, Scalar)
+            and isinstance(right, Scalar)
+            and left.type is right.type is int
+        ):
+            are_small = max(-left.low, left.high, -right.low, right.high) < 2**31 and not is_a_shift
+            if not are_small and None in (left.known, right.known):
+                value, is_lost = scalars.wrapping(
+                    self.emitter, OPERATORS[type(node.op)], left, right
+                )
+                return value, [*losses, *more, is_lost]
+        self._check_none_lost([*losses, *more])
+        return self.binary(node.op, left, right), []
+
+    def _check_none_lost(self, losses: Sequence[Vec]) -> None:
+        for is_lost in losses:
+            self.emitter.guard(~is_lost)
 
     def _comparisons(self, node: ast.Compare, left: LoopValue, first: int) -> LoopValue:
         right = self.value(node.comparators[first])
@@ -218,11 +262,15 @@ class ExpressionCompiler(abc.ABC):
             return self.value(node)
         return SliceOf(*(self.value(x) if x else NONE for x in (node.lower, node.upper, node.step)))
 
-    def item(self, container: LoopValue, key: indexing.Key) -> LoopValue:
+    def item(
+        self, container: LoopValue, key: indexing.Key, is_recurrent: bool = False
+    ) -> LoopValue:
         """`container[key]`."""
         emitter = self.emitter
         if isinstance(container, AnyArray):
-            return indexing.get_item(emitter, kernels.materialized(emitter, container), key)
+            return indexing.get_item(
+                emitter, kernels.materialized(emitter, container), key, is_recurrent
+            )
         if len(key) != 1:
             raise Unsupported(f"several indices into {described(container)}")
         (entry,) = key

@@ -64,6 +64,12 @@ def _complex(emitter: Emitter, real: Scalar, imag: Scalar, /) -> Scalar:
     return Scalar(complex, (_float(emitter, real).vec, _float(emitter, imag).vec))
 
 
+def _sqrt(emitter: Emitter, x: Scalar, /) -> Scalar:
+    value = _float(emitter, x).vec
+    emitter.guard(value >= 0)
+    return Scalar(float, (operations.sqrt(value),))
+
+
 def _rounding(how: Callable[[Vec], Vec]) -> Callable[..., LoopValue]:
     def to_an_int(emitter: Emitter, x: Scalar, /) -> Scalar:
         if x.type is int:
@@ -173,7 +179,7 @@ PYTHON_FUNCTIONS: dict[Any, Callable[..., LoopValue]] = {
     round: _rounding(operations.rint),
     math.floor: _rounding(operations.floor),
     math.ceil: _rounding(lambda x: -operations.floor(-x)),
-    math.sqrt: _of_floats(operations.sqrt),
+    math.sqrt: _on_numbers(_sqrt),
     math.fabs: _of_floats(abs),
     math.copysign: _of_floats(operations.copysign, 2),
     math.isnan: _of_floats(operations.isnan),
@@ -201,7 +207,7 @@ def remaining(description: Any, taken: int) -> Iterable[Any]:
         return enumerate(remaining(parts[0], taken), parts[1] + taken)
     if kind == "zip":
         return zip(*(remaining(part, taken) for part in parts), strict=False)
-    return itertools.islice(parts, taken, None)
+    return itertools.islice(parts[0], taken, None)
 
 
 def described_iterable(emitter: Emitter, x: LoopValue) -> LoopValue:
@@ -211,9 +217,8 @@ def described_iterable(emitter: Emitter, x: LoopValue) -> LoopValue:
     if isinstance(x, Opaque) and type(x.sample) is range:
         bounds = (emitter.inputs.read(x, f".{name}") for name in ("start", "stop", "step"))
         return described_range(emitter, *bounds)
-    return Items(
-        (Opaque("items"), *kernels.materialized(emitter, Items(tuple(items_of(emitter, x)))).items)
-    )
+    # A list from outside stays itself, since Python may add to it after a side exit.
+    return Items((Opaque("items"), kernels.materialized(emitter, x)))
 
 
 def described_range(emitter: Emitter, *args: LoopValue) -> Items:
@@ -231,7 +236,9 @@ def described_reversal(emitter: Emitter, description: LoopValue) -> LoopValue:
         return indexing.view(emitter, description, [SliceOf(NONE, NONE, literal(emitter.fn, -1))])
     head, *parts = items_of(emitter, description)
     if emitter.inputs.pinned(head) == "items":
-        return Items((head, *reversed(parts)))
+        if not isinstance(parts[0], Items):
+            raise Unsupported("reversing a list")
+        return Items((head, Items(parts[0].items[::-1])))
     if emitter.inputs.pinned(head) != "range":
         raise Unsupported("reversing an iterator")
     calculate = functools.partial(steps.operate, emitter)
@@ -270,9 +277,9 @@ def iteration(emitter: Emitter, description: LoopValue) -> Iteration:
         each = [iteration(emitter, part) for part in parts]
         count = functools.reduce(operations.at_most, (emitter.word(x.length) for x in each))
         return Iteration(count, lambda position: Items(tuple(x.item(position) for x in each)))
-    if not parts:
-        raise Unsupported("a loop over an empty tuple")
-    return Iteration(len(parts), functools.partial(item_at, emitter, parts))
+    if not (items := items_of(emitter, parts[0])):
+        raise Unsupported("a loop over an empty tuple or list")
+    return Iteration(len(items), functools.partial(item_at, emitter, items))
 
 
 def _row(emitter: Emitter, x: ArrayView, position: Vec) -> LoopValue:

@@ -10,19 +10,31 @@ of its buffer, so an allocation takes the first buffer whose bit no live array h
 import ctypes
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import NoneType
 from typing import Any
 
 import numpy as np
 
 from ukernel.codegen.control import Variable, counting, give_back, when
-from ukernel.codegen.ir import Function
+from ukernel.codegen.ir import Function, typed
 from ukernel.codegen.lanes import lowest_bit
-from ukernel.codegen.memory import Pointer, choose, pointer_parameters, stack, word
+from ukernel.codegen.memory import Index, Pointer, choose, pointer_parameters, stack, word
+from ukernel.codegen.spans import is_known
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec, constant, where
-from ukernel.fusion.loops.values import MAX_RANK, NUMPY_NUMBERS, field_names
+from ukernel.fusion.loops.values import (
+    MAX_RANK,
+    NUMPY_NUMBERS,
+    ArrayView,
+    Items,
+    LoopValue,
+    Mixed,
+    Opaque,
+    PerhapsUnbound,
+    Scalar,
+    field_names,
+)
 from ukernel.fusion.source.hooks import UNBOUND
 from ukernel.process.lock import built_once
 from ukernel.replay import python
@@ -75,6 +87,91 @@ python.keep_for_ever(_SPARE_POOL)
 #: *constants*, which starts with these, and ends with its program and the function that it polls.
 FIRST_CONSTANTS = None, UNBOUND, np.ndarray, struct.pack("P", ctypes.addressof(_SPARE_POOL))
 NONE_AT, _UNBOUND_AT, _NDARRAY_AT, _SPARE_POOL_AT = range(4)
+
+
+class SlotWriter:
+    """Writes a loop's side of the slots. Those of tuples' `items` are apart from the others."""
+
+    def __init__(
+        self, slots: Pointer, items: Pointer, address_of: Callable[[Opaque], Pointer]
+    ) -> None:
+        self._slots, self._items, self._address_of = slots, items, address_of
+        self.item_count = 0
+
+    def write(self, index: int, value: LoopValue) -> None:
+        """Describe a value in a slot."""
+        self._describe(self.at(index), value)
+
+    def at(self, index: int) -> Pointer:
+        """Where a slot is."""
+        return self._slots + index * SLOT_BYTES
+
+    def _describe(self, slot: Pointer, value: LoopValue, is_bound: Vec | None = None) -> None:
+        """An exit is reached from many places, so this must not share any computed value."""
+        code: Index
+        contents: Mapping[int, Index | Pointer]
+        match value:
+            case PerhapsUnbound():
+                return self._describe(slot, value.value, value.is_bound)
+            case Scalar():
+                offsets = (FIELD_OFFSETS[name] for name in field_names(value.type))
+                code = TYPE_CODES[value.type]
+                contents = dict(zip(offsets, value.parts, strict=True))
+            case Mixed():
+                code = value.tag
+                contents = {FIELD_OFFSETS[name]: x for name, x in value.fields.items()}
+            case Opaque():
+                code, contents = OBJECT, {POINTER: self._address_of(value)}
+            case Items():
+                first = self._items + self.item_count * SLOT_BYTES
+                self.item_count += len(value.items)
+                for k, item in enumerate(value.items):
+                    self._describe(first + k * SLOT_BYTES, item)
+                code = LIST if value.is_list else TUPLE
+                contents = {POINTER: first, COUNT: len(value.items)}
+            case _:
+                assert isinstance(value, ArrayView), "an array is computed before it can escape"
+                code, contents = ARRAY, _array_slot(value)
+        tag = word(slot.fn, code)
+        if is_bound is not None:
+            choice = f"select {typed(is_bound)}, {typed(tag)}, i64 {UNSET}"
+            tag = Vec(slot.fn, "int64", None, slot.fn.emit(choice))
+        store_all(slot, {0: tag, **contents})
+        return None
+
+
+def store_all(start: Pointer, contents: Mapping[int, Index | Pointer]) -> None:
+    """Store values at their offsets."""
+    fn = start.fn
+    for offset, x in contents.items():
+        if isinstance(x, Vec) and x.dtype == "bool":
+            x = Vec(fn, "uint8", None, fn.emit(f"zext {typed(x)} to i8"))
+        (start + offset).store(word(fn, x) if isinstance(x, int) else x)
+
+
+def array_format(array: ArrayView) -> dict[int, Index | Pointer]:
+    """An array's dtype, shape and strides, by their offsets."""
+    return {
+        FORMAT: array.dtype.num << 8 | len(array.shape),
+        **{SHAPE + 8 * axis: size for axis, size in enumerate(array.shape)},
+        **{STRIDES + 8 * axis: stride for axis, stride in enumerate(array.strides)},
+    }
+
+
+def _array_slot(array: ArrayView) -> dict[int, Index | Pointer]:
+    """An array that is no view is its base or its buffer, so the rest need not be said."""
+    owner: dict[int, Index | Pointer] = {
+        BASE: array.base,
+        BUFFER: array.buffer,
+        IS_VIEW: array.is_view,
+    }
+    if is_known(array.is_view, 0):
+        return owner
+    view: dict[int, Index | Pointer] = {
+        DATA: array.data,
+        IS_WRITEABLE: int(array.is_writeable),
+    }
+    return {**owner, **view, **array_format(array)}
 
 
 @built_once

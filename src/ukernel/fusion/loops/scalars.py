@@ -232,6 +232,16 @@ def _checked(emitter: Emitter, name: str, a: Scalar, b: Scalar) -> Scalar:
     return Scalar(int, (function(a.vec, b.vec),), low=max(low, MIN_INT), high=min(high, MAX_INT))
 
 
+def wrapping(emitter: Emitter, name: str, a: Scalar, b: Scalar) -> tuple[Scalar, Vec]:
+    """The low 64 bits of `+`, `-`, `*`, `^` or `<<` of two ints, and whether others are lost."""
+    if name == "lshift":
+        emitter.guard(b.vec.view("uint64") < 64)
+        result = a.vec << (b.vec & 63)
+        return Scalar(int, (result,)), result >> (b.vec & 63) != a.vec
+    is_lost = constant(emitter.fn, 0, "bool") if name == "xor" else _overflows(name, a.vec, b.vec)
+    return Scalar(int, (python_operator(name)(a.vec, b.vec),)), is_lost
+
+
 def _overflows(name: str, a: Vec, b: Vec) -> Vec:
     pair = a.fn.call("{i64, i1}", f"llvm.s{name}.with.overflow.i64", a, b, pure=True)
     return a.emit(f"extractvalue {{i64, i1}} {pair}, 1", "bool")

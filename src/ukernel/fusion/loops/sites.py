@@ -139,6 +139,8 @@ class _Compiled:
         """The results of the whole run. Here, the caller is left to go on from a `_SideExit`."""
         points = variant.exits[results[ENDING_SLOT] - FIRST_SIDE_EXIT]
         if points[0].statement is None:
+            if isinstance(results[VALUE_SLOT], BaseException):
+                raise results[VALUE_SLOT]
             return None
         by_path: dict[object, Variables] = {point.path: {} for point in points}
         for (path, name), slot in variant.slots.items():
@@ -229,8 +231,8 @@ def _compiled_loop(region: Region, site: "LoopSite", reads: Sequence[str]) -> tu
 class LoopSite(_Compiled):
     """One loop of a function. See `hooks.CompilableLoop`.
 
-    A loop that is too short to repay its entry, time after time, *rests*: it is refused until
-    `wake_loops`. That is only done if native code gives the same bits as Python.
+    A loop that keeps being too short to repay its entry, or has too many side exits, *rests*: it is
+    refused until `wake_loops`. That is only done if native code gives the same bits as Python.
     """
 
     def __init__(self, loop: LoopNode, source: FunctionSource) -> None:
@@ -254,7 +256,11 @@ class LoopSite(_Compiled):
 
     def _note_a_short_run(self) -> None:
         self._short_runs += 1
-        if self._short_runs >= _MAX_SHORT_RUNS and self.is_exact:
+        if self._short_runs >= _MAX_SHORT_RUNS:
+            self._rest_until_woken()
+
+    def _rest_until_woken(self) -> None:
+        if self.is_exact:
             self.is_refused, self._short_runs = True, 0
             _resting.add(self)
 
@@ -290,9 +296,11 @@ class LoopSite(_Compiled):
             how = state.pop(resuming.ENDED, None)
             if how is None or how == resuming.BY_BREAK:
                 return RETURN if how is None else FINISHED, value, total
+            if debt > _MAX_DEBT:
+                self._rest_until_woken()
             if how == resuming.BY_ITS_TEST or is_large or debt > _MAX_DEBT:
                 return CONTINUE, self._remaining(state), total
-            reads, rest = self._rest
+            reads, rest = self._remainder
             results = rest(*(state.get(name, UNBOUND) for name in reads))
             self.is_exact &= rest.is_exact
         if results is None:
@@ -315,7 +323,7 @@ class LoopSite(_Compiled):
         return bool(items)
 
     @functools.cached_property
-    def _rest(self) -> tuple[Sequence[str], _Compiled]:
+    def _remainder(self) -> tuple[Sequence[str], _Compiled]:
         """The code that starts at the loop's next iteration, and the variables that it reads."""
         region, reads = self._region, self.reads
         (loop,) = region.body
@@ -333,7 +341,7 @@ _resting: set[LoopSite] = set()
 
 
 def wake_loops() -> None:
-    """Give the loops that were too short another chance, since a call has new sizes."""
+    """Give the loops that are resting another chance, since a call has new sizes."""
     with contextlib.suppress(KeyError):  # another thread may be doing the same
         while _resting:
             _resting.pop().is_refused = False

@@ -1,13 +1,13 @@
-"""Statements: the half of the abstract interpreter that follows control, and inlines helpers."""
+"""Statements: assignments and stores, with the checkpoints that side exits go back to."""
 
+import abc
 import ast
-import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ukernel.codegen.values import Vec
-from ukernel.fusion.loops import python_calls, scalars, syntax
+from ukernel.fusion.loops import python_calls, syntax
 from ukernel.fusion.loops.arrays import creation, functions, indexing, kernels
 from ukernel.fusion.loops.emitter import (
     CallPath,
@@ -16,7 +16,7 @@ from ukernel.fusion.loops.emitter import (
     StartAgain,
 )
 from ukernel.fusion.loops.expressions import ExpressionCompiler, NotYetBound
-from ukernel.fusion.loops.joins import AssignedAttribute, JoinPoint, KindConflict
+from ukernel.fusion.loops.joins import AssignedAttribute, KindConflict
 from ukernel.fusion.loops.syntax import LoopNode, Names
 from ukernel.fusion.loops.values import (
     NONE,
@@ -26,30 +26,15 @@ from ukernel.fusion.loops.values import (
     Items,
     LoopValue,
     Opaque,
-    Scalar,
     Unsupported,
     arrays_within,
     described,
     literal,
 )
 
-# An inner loop of fewer iterations counts them at its start, and does not poll.
-_MAX_UNPOLLED = 2**24
-
-
-class _Meeting(NamedTuple):
-    """A place that paths jump to. They carry the `changing` variables; the others are `fixed`."""
-
-    join: JoinPoint
-    changing: list[str]
-    fixed: dict[str, LoopValue]
-
 
 class StatementCompiler(ExpressionCompiler):
-    """Python can go on from within a function that `is_resumable`. Any other is done again whole.
-
-    A subclass says what returning means.
-    """
+    """Python can go on from within a function that `is_resumable`. Any other is redone whole."""
 
     is_resumable = True
     #: The calls that lead here, where Python goes on in each caller, and the callers' variables.
@@ -63,13 +48,16 @@ class StatementCompiler(ExpressionCompiler):
         super().__init__(*args)
         self.is_reachable = True
         self.statement: ast.stmt | None = None
-        self._loops: list[tuple[_Meeting, _Meeting]] = []
         self._hidden: Names = frozenset()
         self._is_conditional = False
 
+    @abc.abstractmethod
     def on_return(self, value: LoopValue) -> None:
         """Return from the function."""
-        raise NotImplementedError
+
+    @abc.abstractmethod
+    def control(self, node: ast.If | LoopNode | ast.Break | ast.Continue) -> None:
+        """Compile a branch, a loop or a jump."""
 
     def block(self, statements: Sequence[ast.stmt]) -> None:
         """Compile statements, as far as they can be reached."""
@@ -153,12 +141,8 @@ class StatementCompiler(ExpressionCompiler):
                 self._update(node)
             case ast.Expr(value=ast.Call() as call):
                 self.call(call, may_store=True)
-            case ast.If():
-                self._if(node)
-            case ast.For() | ast.While():
-                self.loop(node)
-            case ast.Break() | ast.Continue():
-                self._go_to(self._loops[-1][isinstance(node, ast.Break)])
+            case ast.If() | ast.For() | ast.While() | ast.Break() | ast.Continue():
+                self.control(node)
             case ast.Return():
                 self.on_return(self.value(node.value) if node.value else NONE)
                 self.is_reachable = False
@@ -248,198 +232,6 @@ class StatementCompiler(ExpressionCompiler):
             self._set_attribute(owner, target.attr, new)
         else:
             self._assign(target, new)
-
-    def _meeting(self, key: Hashable, within: ast.stmt, live: Names, *also: str) -> _Meeting:
-        """A meeting of paths through a statement. `+=` leaves an array in its variable."""
-        variables = self.activation.variables
-        rebound = syntax.names_assigned(within, with_updates=False)
-        assigned = {
-            name
-            for name in syntax.names_assigned(within)
-            if name in rebound or not isinstance(variables.get(name), ArrayView)
-        }
-        changing = sorted({*(assigned & live), *also})
-        kept = (live | self._hidden) - {*changing}
-        fixed = {name: x for name, x in variables.items() if name in kept}
-        return _Meeting(JoinPoint(self.emitter, (self.context, within, key)), changing, fixed)
-
-    def _go_to(self, meeting: _Meeting) -> None:
-        if self.is_reachable:
-            self.keep_only(frozenset([*meeting.changing, *meeting.fixed]))
-            meeting.join.arrive({x: self.activation.variables.get(x) for x in meeting.changing})
-        self.is_reachable = False
-
-    def _go_on_from(self, meeting: _Meeting) -> None:
-        values = meeting.join.land()
-        self.is_reachable = values is not None
-        self.activation.variables = meeting.fixed | (values or {})
-        self.activation.temporaries.clear()
-        if self.is_resumable:
-            self.emitter.checkpoint = None
-
-    def _branches(self, test: Vec, *arms: Callable[[], None]) -> None:
-        emitter, variables, checkpoint = (
-            self.emitter,
-            self.activation.variables,
-            self.emitter.checkpoint,
-        )
-        for label, arm in zip(emitter.branch(test), arms, strict=True):
-            with emitter.scope():
-                emitter.start(label)
-                self.activation.variables, emitter.checkpoint = dict(variables), checkpoint
-                self.is_reachable = True
-                arm()
-
-    def _if(self, node: ast.If) -> None:
-        test = self.condition(node.test)
-        if isinstance(test, bool):
-            self.block(node.body if test else node.orelse)
-            return
-        end = self._meeting("end", node, self.region.live_after[node])
-
-        def arm(statements: Sequence[ast.stmt]) -> None:
-            self.block(statements)
-            self._go_to(end)
-
-        outer, self._is_conditional = self._is_conditional, bool(self._loops or self.callers)
-        self._branches(test, *(functools.partial(arm, x) for x in (node.body, node.orelse)))
-        self._is_conditional = outer
-        self._go_on_from(end)
-
-    def loop(self, node: LoopNode, when_exhausted: Callable[[], None] | None = None) -> None:
-        """A `for` or a `while`.
-
-        If a variable's kind in the first iteration cannot meet that in the others, as that of `v`
-        in `v = 0; for ...: v = v + row`, the first iteration is written out by itself.
-        """
-        lessons, key = self.emitter.lessons, (self.context, node)
-        outer = self._hidden, self._is_conditional
-        iteration = self._start_iterating(node) if isinstance(node, ast.For) else None
-        self._is_conditional = False
-        try:
-            self._iterate(node, iteration, when_exhausted or (lambda: self.block(node.orelse)))
-        except KindConflict:
-            if key in lessons.peeled_loops:
-                raise
-            lessons.peeled_loops.add(key)
-            lessons.kinds.clear()
-            raise StartAgain from None
-        except NotYetBound as error:
-            raise Unsupported(error.construct).at(node) from None
-        self._hidden, self._is_conditional = outer
-
-    def _start_iterating(self, node: ast.For) -> python_calls.Iteration:
-        emitter, names = self.emitter, syntax.iteration_names(node)
-        if not syntax.only_binds_names(node.target):
-            raise Unsupported("a loop's target that is not a name", is_final=True)
-        if syntax.is_resumed(node):
-            description = self.variable(names[0])
-            taken = replace(scalars.as_index(emitter, self.variable(names[1])), low=0)
-        else:
-            description, taken = self.iterable(node.iter), literal(emitter.fn, 0)
-        iteration = python_calls.iteration(emitter, description)
-        if not self._polls(node):
-            emitter.guard(emitter.word(iteration.length) < _MAX_UNPOLLED)
-            emitter.charge(iteration.length)
-        self.activation.variables |= dict(zip(names, (description, taken), strict=True))
-        self._hidden |= {*names}
-        return iteration
-
-    def _polls(self, node: LoopNode) -> bool:
-        is_inner = bool(self._loops) and self.is_resumable and isinstance(node, ast.For)
-        return not is_inner or (self.context, node) in self.emitter.lessons.polled_loops
-
-    def _iterate(
-        self,
-        node: LoopNode,
-        iteration: python_calls.Iteration | None,
-        otherwise: Callable[[], None],
-    ) -> None:
-        emitter, live = self.emitter, self.region.live_at_head[node]
-        counter = syntax.iteration_names(node)[1:] if iteration else ()
-        own = {*syntax.iteration_names(node)}
-        self.keep_only(live)
-        end = self._meeting("end", node, self.region.live_after[node])
-        end = end._replace(fixed={x: v for x, v in end.fixed.items() if x not in own})
-        if (self.context, node) in emitter.lessons.peeled_loops:
-            self._first_iteration(
-                node, iteration, self._meeting("second", node, live, *counter), end
-            )
-        if self.is_reachable:
-            head = self._meeting("head", node, live, *counter)
-            exhausted = self._meeting("exhausted", node, live)
-            outer_checkpoint = self.outer_checkpoint
-            self.outer_checkpoint = self.snapshot(head.fixed)
-            with emitter.scope(is_loop=True):
-                self._go_to(head)
-                self._go_on_from(head)
-                self._iteration(node, iteration, head, end, exhausted)
-            self.outer_checkpoint = outer_checkpoint
-            self._hidden -= own
-            with emitter.scope():
-                self._go_on_from(exhausted)
-                otherwise()
-                self._go_to(end)
-        self._go_on_from(end)
-
-    def _first_iteration(
-        self,
-        node: LoopNode,
-        iteration: python_calls.Iteration | None,
-        head: _Meeting,
-        end: _Meeting,
-    ) -> None:
-        context, self.context = self.context, (*self.context, node)
-        with self.emitter.scope():
-            self._iteration(node, iteration, head, end, None)
-        self.context = context
-        self._go_on_from(head)
-
-    def _iteration(
-        self,
-        node: LoopNode,
-        iteration: python_calls.Iteration | None,
-        head: _Meeting,
-        end: _Meeting,
-        exhausted: _Meeting | None,
-    ) -> None:
-        """The test and the body. Without a place to go when it is `exhausted`, it must not be."""
-        emitter, (_, counter) = self.emitter, syntax.iteration_names(node)
-        if self.is_resumable:
-            self._take_checkpoint(node, is_at_head=True)
-        polls = exhausted is not None and self._polls(node)
-        if polls:
-            emitter.poll()
-        charges = emitter.charges
-        if isinstance(node, ast.While):
-            test = self.condition(node.test)
-        else:
-            assert iteration is not None
-            taken = scalars.as_scalar(self.activation.variables[counter], "a count").vec
-            test = taken < iteration.length
-        if exhausted is None:
-            emitter.guard(test, "a loop that never runs")
-        elif test is not True:
-            self._unless(scalars.as_bool(emitter, test).vec, exhausted)
-        if isinstance(node, ast.For) and iteration:
-            self._assign(node.target, iteration.item(taken))
-            self.activation.variables[counter] = Scalar(int, (taken + 1,), low=0)
-        self._loops.append((head, end))
-        self.block(node.body)
-        self._go_to(head)
-        self._loops.pop()
-        if exhausted is not None and not polls and emitter.charges != charges:
-            emitter.lessons.polled_loops.add((self.context, node))
-            emitter.is_stale = True
-
-    def _unless(self, test: Vec, meeting: _Meeting) -> None:
-        emitter, variables = self.emitter, dict(self.activation.variables)
-        onward, away = emitter.branch(test)
-        with emitter.scope():
-            emitter.start(away)
-            self._go_to(meeting)
-        emitter.start(onward)
-        self.activation.variables, self.is_reachable = variables, True
 
 
 def _has_a_list(value: LoopValue) -> bool:

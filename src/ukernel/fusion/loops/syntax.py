@@ -6,6 +6,7 @@ of its statements. Each statement has at most one store to an array.
 
 import ast
 import functools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -197,6 +198,25 @@ def names_assigned(node: ast.AST, with_updates: bool = True) -> Names:
 def has_a_loop(statements: Iterable[ast.AST]) -> bool:
     """Whether there is a loop among these statements, at any depth."""
     return any(isinstance(x, ast.For | ast.While) for node in statements for x in ast.walk(node))
+
+
+@functools.lru_cache(256)
+def recurrent_loads(loop: LoopNode) -> set[ast.AST]:
+    """In an innermost loop, the subscripts such as `y[i - 1]` beside a store to `y[i]`."""
+    if not isinstance(loop, ast.For) or not isinstance(loop.target, ast.Name):
+        return set()
+    name, nodes = loop.target.id, [x for statement in loop.body for x in ast.walk(statement)]
+    subscripts = [x for x in nodes if isinstance(x, ast.Subscript) and name in names_read(x.slice)]
+    stored = {ast.unparse(x) for x in subscripts if type(x.ctx) is ast.Store}
+    if not stored or has_a_loop(loop.body):
+        return set()
+    is_downwards = isinstance(loop.iter, ast.Call) and ast.unparse(loop.iter).endswith(", -1)")
+    earlier, later = (f"{name} {sign} 1" for sign in ("+-" if is_downwards else "-+"))
+    last_stored = {
+        text.replace(later, name) if later in text else re.sub(rf"\b{name}\b", earlier, text)
+        for text in stored
+    }
+    return {x for x in subscripts if type(x.ctx) is ast.Load and ast.unparse(x) in last_stored}
 
 
 def iteration_names(loop: ast.stmt) -> tuple[str, str]:

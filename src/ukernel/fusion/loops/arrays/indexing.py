@@ -36,6 +36,7 @@ from ukernel.fusion.loops.values import (
     is_same,
     long_axes,
     normal_order,
+    part_dtype,
     with_rank,
 )
 
@@ -178,17 +179,22 @@ def _has_an_ellipsis(key: Key) -> bool:
     return any(isinstance(entry, Opaque) and entry.sample is Ellipsis for entry in key)
 
 
-def get_item(emitter: Emitter, x: ArrayView, key: Key) -> Scalar | ArrayView:
-    """`x[key]`."""
+def get_item(
+    emitter: Emitter, x: ArrayView, key: Key, was_just_stored: bool = False
+) -> Scalar | ArrayView:
+    """`x[key]`. That an element `was_just_stored` is only a guess."""
     if _is_advanced(key):
         selection = _Selection(emitter, x, key)
         out = emitter.allocate(x.dtype, selection.shape, selection.order)
         for chosen, index in selection.items():
             _copy(emitter, selection.part_of(out, index), chosen)
-        return out
+        # NumPy puts the axes of the indices first, and gives a transposed view if they are not.
+        return replace(out, is_view=1) if selection.order[0] else out
     result = view(emitter, x, key)
     if not result.shape and _has_an_ellipsis(key):
         raise Unsupported("an array of no axes")
+    if was_just_stored and emitter.last_store and not result.shape and x.dtype.kind in "iuf":
+        return Scalar(x.dtype.type, (emitter.last_store.load(result.data, part_dtype(x.dtype)),))
     return result if result.shape else Scalar(x.dtype.type, kernels.element(result, []))
 
 
@@ -230,6 +236,8 @@ def assign(emitter: Emitter, out: ArrayView, value: LoopValue) -> None:
     if not clashes:
         emitter.before_store(out)
         _copy(emitter, out, x)
+        if emitter.last_store and not out.shape and out.dtype.kind in "iuf":
+            emitter.last_store.note(out.data, x.vec)
         return
     clash = functools.reduce(operator.or_, clashes)
     if isinstance(value, ArrayView) and len(out.shape) == 1:
