@@ -11,7 +11,7 @@ It is an abstract interpreter of the syntax tree, on the same table of steps as 
 | Arrays | `arrays/` |
 | Expressions, statements and calls | `expressions`, `statements`, `control`, `calls` |
 | The passes, and linking | `compiler` |
-| Entry and exit | `sites`, `entry`, `emitter`, `runtime`, `resuming` |
+| Entry and exit | `sites`, `variants`, `entry`, `emitter`, `runtime`, `resuming` |
 """
 
 from ukernel.fusion.loops.sites import LoopSite, compiled_function, wake_loops

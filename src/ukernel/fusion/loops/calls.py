@@ -21,6 +21,7 @@ from ukernel.fusion.loops.expressions import Keywords, NotYetBound
 from ukernel.fusion.loops.joins import JoinPoint
 from ukernel.fusion.loops.syntax import Region
 from ukernel.fusion.loops.values import (
+    LARGE_WITHOUT_LOOPS,
     NONE,
     ArrayView,
     Items,
@@ -205,6 +206,8 @@ def write_function(keywords: Sequence[str], emitter: Emitter) -> None:
     compiler = _FunctionCompiler(emitter, function, values, keywords, ())
     compiler.sources = (compiler.region.source,)
     compiler.note_function()
+    if not syntax.has_a_loop(compiler.region.body):
+        emitter.large = LARGE_WITHOUT_LOOPS
     emitter.activations.append(compiler.activation)
     emitter.checkpoint = Checkpoint({}, None, (ResumePoint(compiler.region, (), None),))
     compiler.block(compiler.region.body)

@@ -18,7 +18,7 @@ from ukernel.fusion.loops.emitter import (
     VariableKey,
 )
 from ukernel.fusion.loops.entry import entry_of
-from ukernel.fusion.loops.inputs import Reader
+from ukernel.fusion.loops.inputs import ArrayLayout, InputReader, layout_of
 from ukernel.fusion.loops.scalars import LIBM
 from ukernel.fusion.loops.values import (
     Unsupported,
@@ -37,13 +37,20 @@ class Variant:
     `enter(read(*arguments))` gives the slots' objects, or `None` if the inputs do not fit.
     """
 
-    read: Reader
+    read: Callable[..., Any]
     enter: Callable[[object], Any] | None = None
     refusal: Unsupported | None = None
     exits: Sequence[tuple[ResumePoint, ...]] = ()
     slots: Mapping[VariableKey, int] = field(default_factory=dict)
     left_to_python: Sequence[Unsupported] = ()
     is_exact: bool = True
+    reader: InputReader | None = None
+    #: The layout of each array among the inputs, by its position.
+    layouts: Mapping[int, ArrayLayout] = field(default_factory=dict)
+
+    def was_made_for(self, inputs: Sequence[Any]) -> bool:
+        """Whether the arrays that `read` has given have just the layouts of those that it saw."""
+        return all(layout_of(inputs[k]) == layout for k, layout in self.layouts.items())
 
 
 def compile_variant(
@@ -73,7 +80,7 @@ def compile_variant(
             return _linked(emitter)
         refusal = Unsupported("it is too long")
         break
-    return Variant(emitter.inputs.reader(checks_arrays=True), refusal=refusal)
+    return Variant(emitter.inputs.reader(checks_arrays=True).function(), refusal=refusal)
 
 
 def _linked(emitter: Emitter) -> Variant:
@@ -86,13 +93,17 @@ def _linked(emitter: Emitter) -> Variant:
             function = library[name.removeprefix(LIBM)]
             addresses[name] = ctypes.cast(function, ctypes.c_void_p).value or 0
     program = Program(entry, emitter.fn, imports={x: addresses[x] for x in declared & {*addresses}})
-    read = emitter.inputs.reader()
+    reader = emitter.inputs.reader()
+    read = reader.function()
     constants = *emitter.constants, program, emitter.inputs.change_detector(read)
     enter = runtime.as_builtin(program.address(), constants)
     if emitter.attributes:
         enter = functools.partial(_setting_attributes, enter, emitter.attributes_slot)
+    layouts = {reader.passed.index(name): x for name, x in emitter.inputs.layouts.items()}
     left = [error.with_traceback(None) for error in emitter.lessons.left_to_python.values()]
-    return Variant(read, enter, None, emitter.exits, emitter.slots, left, emitter.is_exact)
+    return Variant(
+        read, enter, None, emitter.exits, emitter.slots, left, emitter.is_exact, reader, layouts
+    )
 
 
 def _setting_attributes(enter: Callable[[object], Any], slot: int, inputs: object) -> Any:

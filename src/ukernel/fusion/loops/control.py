@@ -18,6 +18,7 @@ from ukernel.fusion.loops.joins import JoinPoint, KindConflict, one_of
 from ukernel.fusion.loops.statements import StatementCompiler
 from ukernel.fusion.loops.syntax import LoopNode, Names
 from ukernel.fusion.loops.values import (
+    LARGE,
     ArrayView,
     LoopValue,
     Mixed,
@@ -160,6 +161,7 @@ class ControlCompiler(StatementCompiler):
         """
         lessons, key = self.emitter.lessons, (self.context, node)
         outer = self._hidden, self._is_conditional
+        self.emitter.large = LARGE
         iteration = self._start_iterating(node) if isinstance(node, ast.For) else None
         self._is_conditional = False
         try:

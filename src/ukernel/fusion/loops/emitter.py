@@ -178,6 +178,8 @@ class Emitter:
         self.last_store: LastStore | None = None
         #: Arrays that a call shallower than this can see must not be stored to.
         self.private_depth = 0
+        #: A statement of so many elements is left to the tracer. Within a loop, it takes more.
+        self.large = LARGE
         self.is_stale, self.is_exact = False, True
         self._predicate: Vec | None = None
         self._memos: list[dict[Hashable, Any]] = [{}]
@@ -344,14 +346,14 @@ class Emitter:
             self.guard(first == second, "shapes that do not match")
         return second if isinstance(second, int) else first
 
-    def count_of(self, shape: Sequence[Index], limit: int = LARGE) -> Index:
+    def count_of(self, shape: Sequence[Index]) -> Index:
         """The number of elements. If it is large, the statement is left to the tracer."""
         count: Index = 1
         for size in shape:
             if not is_known(size, 1):
                 count = size if is_known(count, 1) else count * size
-                if isinstance(count, Vec) or count >= limit:
-                    self.guard(self.word(count) < limit, is_large=True)
+                if isinstance(count, Vec) or count >= self.large:
+                    self.guard(self.word(count) < self.large, is_large=True)
         return count
 
     def allocate(self, dtype: DType, shape: Sequence[Index], order: Sequence[int]) -> ArrayView:

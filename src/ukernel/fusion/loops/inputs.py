@@ -39,8 +39,6 @@ from ukernel.fusion.loops.values import (
 )
 from ukernel.replay import python
 
-Reader = Callable[..., tuple[object, ...] | None]
-
 #: Code is specialised on the length of a tuple or list, so only short ones are taken.
 MAX_ITEMS = 17
 _COMPARED_BY_VALUE = (str, int, np.dtype)
@@ -48,6 +46,15 @@ _PLAIN_SETTERS: list[object] = [object.__setattr__, types.SimpleNamespace.__seta
 _PLAIN_LOOK_UPS: list[object] = [x.__getattribute__ for x in (object, tuple, types.SimpleNamespace)]
 _FIELD_OF_A_TUPLE = type(vars(NamedTuple("_Pair", [("first", int)]))["first"])
 _PLAIN_DESCRIPTORS = (types.FunctionType, types.MemberDescriptorType, _FIELD_OF_A_TUPLE)
+_MISMATCHES = LookupError, AttributeError, ValueError, TypeError
+_READ = """
+def read({parameters}):
+    try:
+        {lines}
+        return {inputs}
+    except MISMATCHES:
+        return None
+"""
 
 
 class ArrayLayout(NamedTuple):
@@ -92,6 +99,31 @@ def input_at(inputs: Pointer, position: int) -> Pointer:
     return field_of(inputs, tuple.__basicsize__ + 8 * position)
 
 
+class InputReader(NamedTuple):
+    """The lines that find a loop's inputs and check its assumptions, from some parameters."""
+
+    parameters: Sequence[str]
+    lines: Sequence[str]
+    passed: Sequence[str]
+    constants: dict[str, object]
+
+    def function(self, template: str = _READ, **names: object) -> Callable[..., Any]:
+        """The function `read` of a template. By default it gives the inputs, or else `None`.
+
+        The first parameter is left out of the template's `others`.
+        """
+        text = template.format(
+            parameters=", ".join(self.parameters),
+            others="".join(f"{name}, " for name in self.parameters[1:]),
+            lines="\n        ".join(self.lines),
+            inputs=f"({''.join(f'{name}, ' for name in self.passed)})",
+        )
+        scope: dict[str, Any] = {**self.constants, "MISMATCHES": _MISMATCHES, **names}
+        exec(compile(text, "<the entry of a loop>", "exec"), scope)
+        read: Callable[..., Any] = scope["read"]
+        return read
+
+
 class LoopInputs:
     """The inputs that one pass has found so far. `inputs` is their tuple in native code.
 
@@ -132,7 +164,7 @@ class LoopInputs:
         if expression not in self._found:
             try:
                 sample = eval(expression, dict(self._constants), self._samples)
-            except (LookupError, AttributeError, ValueError, TypeError):
+            except _MISMATCHES:
                 raise Unsupported(f"{path.strip('.[]')}, which is not defined") from None
             name = self._names.setdefault(expression, f"found{len(self._names)}")
             self._samples[name] = sample
@@ -247,31 +279,21 @@ class LoopInputs:
             self.passed.append(name)
         return input_at(self._tuple, self.passed.index(name))
 
-    def reader(self, checks_arrays: bool = False) -> Reader:
-        """The reader. It gives `None` if an assumption does not hold.
-
-        Where there is no native code to check them, it also `checks_arrays` and ints.
-        """
+    def reader(self, checks_arrays: bool = False) -> InputReader:
+        """The reader. Where no native code will check them, it also `checks_arrays` and ints."""
         for name, sample in self._samples.items() if checks_arrays else ():
             if type(sample) is np.ndarray:
                 facts = self._constant((sample.dtype, sample.ndim, sample.flags.num))
                 self._assume(f"({name}.dtype, {name}.ndim, {name}.flags.num) == {facts}")
             elif type(sample) is int and not MIN_INT <= sample <= MAX_INT:
                 self._assume(f"not {MIN_INT} <= {name} <= {MAX_INT}")
-        lines = [
-            f"def read({', '.join(self._parameters)}):",
-            "    try:",
-            *(f"        {line}" for line in self._lines),
-            f"        return ({''.join(f'{name}, ' for name in self.passed)})",
-            "    except (LookupError, AttributeError, ValueError, TypeError):",
-            "        return None",
-        ]
-        scope: dict[str, Any] = dict(self._constants)
-        exec(compile("\n".join(lines), "<the inputs of a loop>", "exec"), scope)
-        read: Reader = scope["read"]
-        return read
+        return InputReader(
+            self._parameters, list(self._lines), list(self.passed), dict(self._constants)
+        )
 
-    def change_detector(self, read: Reader) -> Callable[[Sequence[object]], bool | None]:
+    def change_detector(
+        self, read: Callable[..., Any]
+    ) -> Callable[[Sequence[object]], bool | None]:
         """A function that is true if another thread or a signal's handler has rebound an input."""
         count = len(self._parameters)
         data = {*self.layouts, *(x for x in self.passed if np.isscalar(self._samples[x]))}
@@ -285,7 +307,7 @@ class LoopInputs:
         return has_changed
 
     def _assume(self, condition: str) -> str:
-        line = f"if not ({condition}): return None"
+        line = f"if not ({condition}): raise LookupError"
         self._lines[line] = None
         return line
 

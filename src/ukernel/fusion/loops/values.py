@@ -30,6 +30,8 @@ MAX_RANK = 6
 MAX_LENGTH = 2**44
 #: An array statement of this many elements is left to the tracer, which has the threads.
 LARGE = 2**18
+#: The same in a function with no loops, where the tracer's own cost is paid only once.
+LARGE_WITHOUT_LOOPS = 2**15
 #: Among an array's `memory`: any of the buffers that native code allocates.
 ANY_BUFFER = "buffer"
 
