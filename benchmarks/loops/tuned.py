@@ -301,7 +301,7 @@ def shortest_loops_under_a_list(n):
         while i:
             i //= 10
             digits += 1
-        results.append(digits)
+        results.insert(i, digits)
     return sum(results)
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gc
 import math
 import signal
 import sys
@@ -106,7 +107,7 @@ def test_native_code_resumes_after_a_statement_that_python_does():
         for step in range(1000):
             x *= 0.5
             if step % 100 == 0:
-                log.append(step)
+                log.extend([step])
         return x
 
     log = []
@@ -287,7 +288,7 @@ def test_explain_names_each_loop_and_what_stopped_it():
         return seen
 
     first = counted.__code__.co_firstlineno
-    outer, inner = uk.fuse(counted).explain(np.ones((2, 50))).python_loops[:2]
+    outer, inner = sorted(uk.fuse(counted).explain(np.ones((2, 50))).python_loops)[:2]
     assert f"line {first + 2}" in outer and f"line {first + 6}: .update of Counter" in outer
     assert f"line {first + 4}: compiled, on " in inner
 
@@ -358,6 +359,7 @@ def test_nothing_leaks():
     tracemalloc.start()
     for n in [0, 3] * 2000:
         fused(x, n)
+    gc.collect()
     grown, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert grown < 20_000 and sys.getrefcount(x) == references

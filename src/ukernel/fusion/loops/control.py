@@ -162,9 +162,9 @@ class ControlCompiler(StatementCompiler):
         lessons, key = self.emitter.lessons, (self.context, node)
         outer = self._hidden, self._is_conditional
         self.emitter.large = LARGE
-        iteration = self._start_iterating(node) if isinstance(node, ast.For) else None
         self._is_conditional = False
         try:
+            iteration = self._start_iterating(node) if isinstance(node, ast.For) else None
             self._iterate(node, iteration, when_exhausted or (lambda: self.block(node.orelse)))
         except KindConflict:
             if key in lessons.peeled_loops:
@@ -174,6 +174,8 @@ class ControlCompiler(StatementCompiler):
             raise StartAgain from None
         except NotYetBound as error:
             raise Unsupported(error.construct).at(node) from None
+        except Unsupported as error:
+            raise error.at(node) from None
         self._hidden, self._is_conditional = outer
 
     def _start_iterating(self, node: ast.For) -> python_calls.Iteration:

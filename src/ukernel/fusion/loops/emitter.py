@@ -323,6 +323,12 @@ class Emitter:
             self.constants.append(constant)
         return next(k for k, x in enumerate(self.constants) if x is constant)
 
+    def append(self, items: Opaque, value: LoopValue) -> None:
+        """Add a value to a list from outside. No variable may hold an array that is within it."""
+        operands = self.address_of(items), self.writer.written(value), self._pool, self._constants
+        self.guard(Vec(self.fn, "int64", None, self.fn.call("i64", "append", *operands)) != 0)
+        self.before_store(None)
+
     def charge(self, work: Index) -> None:
         """Count work towards the next poll."""
         self.charges += 1

@@ -212,7 +212,7 @@ class ExpressionCompiler(abc.ABC):
             is_equal = emitter.inputs.pinned(left) == emitter.inputs.pinned(right)
             return literal(emitter.fn, is_equal != is_negated)
         if type(operator) not in OPERATORS:
-            raise Unsupported("in, or is with anything but None", is_final=True)
+            raise Unsupported("the operator in, or is with anything but None", is_final=True)
         return steps.operate(emitter, OPERATORS[type(operator)], left, right)
 
     def _short_circuit(
@@ -274,6 +274,9 @@ class ExpressionCompiler(abc.ABC):
         if len(key) != 1:
             raise Unsupported(f"several indices into {described(container)}")
         (entry,) = key
+        if python_calls.is_bytes(container) and isinstance(entry, Scalar | Mixed):
+            data = python_calls.bytes_as_array(emitter, container)
+            return scalars.as_index(emitter, indexing.get_item(emitter, data, key))
         if isinstance(container, Opaque) and type(container.sample) is dict:
             if type(getattr(entry, "sample", None)) is not str:
                 raise Unsupported("a key of a dict that is no string")
@@ -313,6 +316,9 @@ class ExpressionCompiler(abc.ABC):
             callee, args = self.value(node.func), []
         elif isinstance(owner := self.value(node.func.value), AnyArray):
             callee, args = node.func.attr, [owner]
+        elif may_store and _is_an_append(node, owner):
+            python_calls.append(self.emitter, owner, self.value(node.args[0]))  # type: ignore[arg-type]
+            return NONE
         else:
             callee, args = self.attribute(node.func, owner), []
         args = [*args, *map(self.value, node.args)]
@@ -400,6 +406,16 @@ def helper_of(emitter: Emitter, callee: Opaque) -> list[Any]:
         return []
     package = str(sample.__globals__.get("__name__")).partition(".")[0]
     return [] if package in _LIBRARIES else [callee]
+
+
+def _is_an_append(call: ast.Call, owner: LoopValue) -> bool:
+    is_a_list = isinstance(owner, Opaque) and type(owner.sample) is list
+    return (
+        is_a_list
+        and getattr(call.func, "attr", "") == "append"
+        and len(call.args) == 1
+        and not call.keywords
+    )
 
 
 def _takes(function: Callable[..., object], *args: object, **keywords: object) -> bool:

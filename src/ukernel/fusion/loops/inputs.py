@@ -5,6 +5,7 @@ assumption becomes a line of a small Python function, the *reader*, which every 
 It gives native code a tuple of objects, whose dtypes and layouts native code checks itself.
 """
 
+import functools
 import inspect
 import itertools
 import operator
@@ -119,9 +120,14 @@ class InputReader(NamedTuple):
             inputs=f"({''.join(f'{name}, ' for name in self.passed)})",
         )
         scope: dict[str, Any] = {**self.constants, "MISMATCHES": _MISMATCHES, **names}
-        exec(compile(text, "<the entry of a loop>", "exec"), scope)
+        exec(_compiled(text), scope)
         read: Callable[..., Any] = scope["read"]
         return read
+
+
+@functools.lru_cache(1024)
+def _compiled(text: str) -> types.CodeType:
+    return compile(text, "<the entry of a loop>", "exec")
 
 
 class LoopInputs:
@@ -147,6 +153,7 @@ class LoopInputs:
         # An input that is pinned before anything is read from it needs no check of its type.
         self._type_checks: dict[str, str] = {}
         self._read_through: set[str] = set()
+        self._lists: dict[int, bool] = {}
         self._owners: dict[str, dict[str, object]] = {}
         self._names_of_ints: dict[str, str] = {}
         #: The inputs that native code is given, in order.
@@ -232,12 +239,20 @@ class LoopInputs:
         if not (is_tuple or type(sample) is list):
             raise Unsupported(f"the items of {described(sequence)}")
         name = self._name_of(sequence)
+        if not is_tuple:
+            self.note_use_of_list(sequence, is_appended_to=False)
         if len(sample) > MAX_ITEMS:
             self._assume(f"len({name}) > {MAX_ITEMS}")
             raise Unsupported(f"a long {type(sample).__name__}; make it an array")
         self._assume(f"len({name}) == {len(sample)}")
         items = tuple(self.read(sequence, f"[{k}]") for k in range(len(sample)))
         return Items(items, is_list=not is_tuple)
+
+    def note_use_of_list(self, items: Opaque, is_appended_to: bool) -> None:
+        """A list is read at the entry, so native code must not also add to it."""
+        self.note_owner(items, "[]")
+        if self._lists.setdefault(id(items.sample), is_appended_to) != is_appended_to:
+            raise Unsupported("a list that is both read and appended to")
 
     def pinned(self, value: LoopValue) -> Any:
         """The object that a value is. If it is an input, the code is specialised on it."""

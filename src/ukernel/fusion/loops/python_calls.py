@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ukernel.codegen import operations
+from ukernel.codegen.control import Variable
 from ukernel.codegen.memory import Index, Pointer, stack
 from ukernel.codegen.values import Vec, where
 from ukernel.fusion.loops import scalars
@@ -35,6 +36,7 @@ from ukernel.fusion.loops.values import (
     literal,
     size_as_int,
 )
+from ukernel.replay import python
 
 # A range's bounds are within this, so that its length and its items cannot overflow.
 _MAX_BOUND = 2**60
@@ -143,8 +145,54 @@ def _extreme(comparison: str) -> Callable[..., LoopValue]:
 
 
 def _len(emitter: Emitter, x: LoopValue, /) -> Scalar:
+    if is_bytes(x):
+        return size_as_int(emitter.fn, bytes_as_array(emitter, x).shape[0])
     length = x.shape[0] if isinstance(x, AnyArray) else len(items_of(emitter, x))
     return size_as_int(emitter.fn, length)
+
+
+def is_bytes(x: LoopValue) -> bool:
+    """Whether a value is a `bytes` object."""
+    return isinstance(x, Opaque) and type(x.sample) is bytes
+
+
+def bytes_as_array(emitter: Emitter, x: Any) -> ArrayView:
+    """The contents of a `bytes` object. Python gives its items as ints."""
+    owner = emitter.address_of(x)
+    shape, data = (python.length(owner),), python.contents(owner)
+    return ArrayView(np.dtype(np.uint8), shape, (0,), (1,), data, owner, 0, 1, frozenset(), True)
+
+
+def append(emitter: Emitter, items: Opaque, value: LoopValue) -> None:
+    """`items.append(value)`, of numbers and of arrays that nothing else can see."""
+
+    def check(x: LoopValue) -> None:
+        if isinstance(x, ArrayView) or (isinstance(x, Items) and x.is_list and x is not value):
+            raise Unsupported("appending an array that a variable may hold; append a copy")
+        for item in x.items if isinstance(x, Items) else ():
+            check(item)
+
+    check(value)
+    emitter.inputs.note_use_of_list(items, is_appended_to=True)
+    emitter.append(items, kernels.materialized(emitter, value))
+
+
+def _sum(emitter: Emitter, x: LoopValue, /) -> LoopValue:
+    """The built-in `sum` of a vector, which adds in order."""
+    if not isinstance(x, AnyArray) or len(x.shape) != 1 or x.dtype.kind not in "iuf":
+        raise Unsupported(f"sum of {described(x)}")
+    emitter.guard(x.shape[0] > 0, "the sum of no elements")  # which is the int 0
+    emitter.charge(emitter.count_of(x.shape))
+    total = Variable(scalars.cast_scalar(emitter, literal(emitter.fn, 0), x.dtype).vec)
+    for position in kernels.counted(emitter, x.shape[0]):
+        total.value += kernels.element(x, [position])[0]
+    return Scalar(x.dtype.type, (total.value,))
+
+
+def _float_of(emitter: Emitter, x: LoopValue, /) -> LoopValue:
+    if isinstance(x, Opaque) and type(x.sample) is str and x.sample in ("inf", "-inf", "nan"):
+        return literal(emitter.fn, float(emitter.inputs.pinned(x)))
+    return _on_numbers(_float)(emitter, x)
 
 
 def items_of(emitter: Emitter, x: LoopValue) -> Sequence[LoopValue]:
@@ -174,7 +222,8 @@ PYTHON_FUNCTIONS: dict[Any, Callable[..., LoopValue]] = {
     ),
     bool: lambda emitter, x, /: scalars.as_bool(emitter, scalars.truth(emitter, x)),
     int: _on_numbers(scalars.as_int),
-    float: _on_numbers(_float),
+    float: _float_of,
+    sum: _sum,
     complex: _on_numbers(_complex),
     round: _rounding(operations.rint),
     math.floor: _rounding(operations.floor),
@@ -237,7 +286,7 @@ def described_reversal(emitter: Emitter, description: LoopValue) -> LoopValue:
     head, *parts = items_of(emitter, description)
     if emitter.inputs.pinned(head) == "items":
         if not isinstance(parts[0], Items):
-            raise Unsupported("reversing a list")
+            raise Unsupported(f"reversing {described(parts[0])}")
         return Items((head, Items(parts[0].items[::-1])))
     if emitter.inputs.pinned(head) != "range":
         raise Unsupported("reversing an iterator")
@@ -277,6 +326,9 @@ def iteration(emitter: Emitter, description: LoopValue) -> Iteration:
         each = [iteration(emitter, part) for part in parts]
         count = functools.reduce(operations.at_most, (emitter.word(x.length) for x in each))
         return Iteration(count, lambda position: Items(tuple(x.item(position) for x in each)))
+    if is_bytes(parts[0]):
+        data = bytes_as_array(emitter, parts[0])
+        return Iteration(data.shape[0], lambda k: scalars.as_index(emitter, _row(emitter, data, k)))
     if not (items := items_of(emitter, parts[0])):
         raise Unsupported("a loop over an empty tuple or list")
     return Iteration(len(items), functools.partial(item_at, emitter, items))

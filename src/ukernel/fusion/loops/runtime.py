@@ -102,6 +102,13 @@ class SlotWriter:
         """Describe a value in a slot."""
         self._describe(self.at(index), value)
 
+    def written(self, value: LoopValue) -> Pointer:
+        """A new slot that describes a value."""
+        slot = self._items + self.item_count * SLOT_BYTES
+        self.item_count += 1
+        self._describe(slot, value)
+        return slot
+
     def at(self, index: int) -> Pointer:
         """Where a slot is."""
         return self._slots + index * SLOT_BYTES
@@ -226,11 +233,8 @@ def _release(target: Target) -> Function:
     pool, constants = pointer_parameters(fn, 2)
     total, unwanted = Variable(word(fn, 0)), Variable(pool)
     for index in counting((pool + _USED).word()):
-        entry = pool + index * SLOT_BYTES
-        total.value += (entry + CAPACITY).word()
-        with when((entry + _ESCAPED).word() != 0):
-            python.release((entry + _ESCAPED).pointer())
-            (entry + _ESCAPED).store(word(fn, 0))
+        total.value += (pool + (index * SLOT_BYTES + CAPACITY)).word()
+    _forget_escaped(pool)
     with when(total.value <= _MAX_SPARE_BYTES):
         unwanted.value = _swap_with_the_spare(constants, pool)
     with when(unwanted.value.number() != 0):
@@ -238,6 +242,29 @@ def _release(target: Target) -> Function:
             memory = (unwanted.value + (index * SLOT_BYTES + _MEMORY)).pointer()
             fn.call("void", "PyMem_RawFree", memory)
         fn.call("void", "PyMem_RawFree", unwanted.value)
+    return fn
+
+
+def _forget_escaped(pool: Pointer) -> None:
+    for index in counting((pool + _USED).word()):
+        escaped = pool + (index * SLOT_BYTES + _ESCAPED)
+        with when(escaped.word() != 0):
+            python.release(escaped.pointer())
+            escaped.store(word(pool.fn, 0))
+
+
+def _append(target: Target) -> Function:
+    """`append(list, slot, pool, constants)` adds a slot's object, and returns whether it could."""
+    fn = Function(target, "append", "ptr", "ptr", "ptr", "ptr", returns="i64")
+    items, slot, pool, constants = pointer_parameters(fn, 4)
+    item = python.call(fn, "box", slot, pool, constants)
+    status = Vec(fn, "int32", None, fn.call("i32", "PyList_Append", items, item))  # it takes null
+    python.release(item)
+    with when(pool.number() != 0):
+        _forget_escaped(pool)
+    with when(status != 0):
+        fn.call("void", "PyErr_Clear")
+    give_back(fn, (status == 0).wrap("int64"))
     return fn
 
 
@@ -406,7 +433,7 @@ def _integer(fn: Function, ref: str) -> Vec:
     return Vec(fn, "int64", None, ref)
 
 
-_ROUTINES = _results, _box, _box_array, _grow, _release, _poll, _call_on_floats
+_ROUTINES = _results, _box, _box_array, _grow, _release, _append, _poll, _call_on_floats
 
 
 def as_builtin(address: int, constants: Sequence[object]) -> Callable[[object], Any]:

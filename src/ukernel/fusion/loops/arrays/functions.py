@@ -13,6 +13,7 @@ import numpy as np
 
 from ukernel.codegen.control import Variable
 from ukernel.codegen.memory import Index
+from ukernel.codegen.operations import at_most
 from ukernel.codegen.spans import is_known
 from ukernel.fusion.loops import scalars
 from ukernel.fusion.loops.arrays import creation, indexing, kernels, steps
@@ -168,6 +169,45 @@ def _dot(emitter: Emitter, a: LoopValue, b: LoopValue, /) -> LoopValue:
     )
 
 
+def _cross(emitter: Emitter, a: LoopValue, b: LoopValue) -> LoopValue:
+    """The cross product of two vectors of three floats."""
+    x, y = in_memory(emitter, a), in_memory(emitter, b)
+    if len(x.shape) > 1 or len(y.shape) > 1 or x.dtype != y.dtype or x.dtype.kind != "f":
+        raise Unsupported("np.cross of anything but two vectors of one floating-point dtype")
+    for vector in (x, y):
+        emitter.equal_sizes(vector.shape[0], 3)
+    p, q = ([kernels.element(vector, [k])[0] for k in range(3)] for vector in (x, y))
+    parts = (p[k - 2] * q[k - 1] - p[k - 1] * q[k - 2] for k in range(3))
+    items = Items(tuple(Scalar(x.dtype.type, (part,)) for part in parts))
+    return creation.array_of_items(emitter, items, x.dtype)
+
+
+def _diagonal_of(emitter: Emitter, x: ArrayView) -> ArrayView:
+    if len(x.shape) != 2:
+        raise Unsupported(f"the diagonal of {described(x)}")
+    shape = (at_most(emitter.word(x.shape[0]), x.shape[1]),)
+    return replace(x, shape=shape, strides=(sum(x.strides),), order=(0,), is_dense=False, is_view=1)
+
+
+def _diag(emitter: Emitter, v: LoopValue) -> ArrayView:
+    x = in_memory(emitter, v)
+    if len(x.shape) != 1:
+        return replace(_diagonal_of(emitter, x), is_writeable=False)
+    size, zero = size_as_int(emitter.fn, x.shape[0]), literal(emitter.fn, 0)
+    out = creation.full(emitter, Items((size, size)), zero, Opaque(x.dtype))
+    kernels.fill(emitter, _diagonal_of(emitter, out), x)
+    return out
+
+
+def _trace(emitter: Emitter, a: LoopValue, /) -> LoopValue:
+    return steps.step(emitter, np.sum, _diagonal_of(emitter, in_memory(emitter, a)))  # type: ignore[no-any-return]
+
+
+def _flatten(emitter: Emitter, a: LoopValue, /) -> ArrayView:
+    flat = _ravel(emitter, creation.copy_in_c_order(emitter, a))
+    return kernels.copy_of(emitter, flat, [0])
+
+
 def _outer(emitter: Emitter, a: LoopValue, b: LoopValue) -> LoopValue:
     column, row = an_array(a), an_array(b)
     if len(column.shape) > 1 or len(row.shape) > 1:
@@ -299,6 +339,9 @@ ARRAY_FUNCTIONS: dict[Any, Callable[..., LoopValue]] = {
     np.dot: _dot,
     np.matmul: _dot,
     np.outer: _outer,
+    np.cross: _cross,
+    np.diag: _diag,
+    np.trace: _trace,
     np.cumsum: _scan(np.cumsum, np.add),
     np.cumprod: _scan(np.cumprod, np.multiply),
     np.nonzero: _nonzero,
@@ -311,6 +354,8 @@ ARRAY_FUNCTIONS: dict[Any, Callable[..., LoopValue]] = {
 ARRAY_METHODS: dict[str, Callable[..., LoopValue]] = {
     "transpose": transposed,
     "ravel": _ravel,
+    "flatten": _flatten,
+    "trace": _trace,
     "dot": _dot,
     "cumsum": ARRAY_FUNCTIONS[np.cumsum],
     "cumprod": ARRAY_FUNCTIONS[np.cumprod],
