@@ -68,7 +68,14 @@ EXPRESSIONS = {
             "steps_to_one({INT})",
         ),
         *("idx[:i].sum()", "np.argmax({VECTOR})", "np.count_nonzero({MASK})", "{MASK}.sum()"),
-        *("(3, 1, 2)[{INT} % 3]", "np.int32({INT})", "({INT} + {TEST})", "idx.min()", "o.count"),
+        *(
+            "(3, 1, 2)[{INT} % 3]",
+            "np.int32({INT})",
+            "({INT} + {TEST})",
+            "idx.min()",
+            "o.count",
+            "b'abcdefgh'[{INT}]",
+        ),
     ],
     "DIVISOR": ["3", "3", "7", "-2", "n", "(i + 1)", "(j - 1)", "idx[i]"],
     "NUMBER": [
@@ -80,7 +87,13 @@ EXPRESSIONS = {
         *("max({NUMBER}, 0)", "({NUMBER} if {TEST} else {NUMBER})", "({NUMBER} or {NUMBER})"),
         *("math.sqrt(abs({NUMBER}))", "math.sin({NUMBER})", "math.log({NUMBER})", "N[i][j]"),
         *("math.hypot({NUMBER}, 1)", "np.sqrt(abs({NUMBER} * 1.0))", "np.float32({NUMBER})"),
-        *("blend({NUMBER}, {NUMBER})", "limited({NUMBER}, 2)", "({VECTOR}.max() + 0)", "z.real"),
+        *(
+            "blend({NUMBER}, {NUMBER})",
+            "limited({NUMBER}, 2)",
+            "({VECTOR}.max() + 0)",
+            "z.real",
+            "sum({VECTOR})",
+        ),
         *(
             "(np.min({MATRIX}) + 0)",
             "(np.maximum({NUMBER}, 1) + 0)",
@@ -119,7 +132,7 @@ EXPRESSIONS = {
         *("({MATRIX} + {MATRIX})", "({MATRIX} * {VECTOR})", "({MATRIX} - {VECTOR}[:, None])"),
         *("({MATRIX} * {NUMBER})", "np.outer({VECTOR}, {VECTOR})", "{MATRIX}[idx]", "M[:, idx]"),
         *("np.roll({MATRIX}, 1, axis=1)", "{MATRIX}.copy()", "np.zeros_like({MATRIX})"),
-        *("(M - N[:, i : i + 1])", "np.cumsum({MATRIX}, axis=0)", "np.eye(n)"),
+        *("(M - N[:, i : i + 1])", "np.cumsum({MATRIX}, axis=0)", "np.eye(n)", "np.diag({VECTOR})"),
     ],
     "SLICE": [
         ":i",

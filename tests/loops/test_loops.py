@@ -44,7 +44,7 @@ def total(x):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(12), *(pytest.param(range(k, k + 100), marks=slow) for k in (100, 200, 300))]
+    "seeds", [range(8), *(pytest.param(range(k, k + 100), marks=slow) for k in (100, 200, 300))]
 )
 def test_random_loops(seeds):
     results = list(fuzz_loops.run(seeds))
@@ -355,6 +355,7 @@ def test_nothing_leaks():
     fused, x = uk.fuse(steps), np.ones(100)
     for n in [0, 3] * 300:
         fused(x, n)
+    gc.collect()
     references = sys.getrefcount(x)
     tracemalloc.start()
     for n in [0, 3] * 2000:

@@ -60,26 +60,36 @@ def compile_variant(
     results: Sequence[str],
 ) -> Variant:
     """Go over the source until a pass learns nothing new, and compile what that pass wrote."""
-    lessons, refusal = Lessons(), Unsupported("types that keep changing")
-    for _ in range(_MAX_PASSES):
+    lessons = Lessons()
+    for passes_left in reversed(range(_MAX_PASSES)):
         emitter = Emitter(target, arguments, results, lessons)
         try:
-            with writing(emitter.fn):
-                write(emitter)
-        except StartAgain:
-            continue
-        except Unsupported as error:
-            if emitter.is_stale:
-                continue
-            refusal = error.with_traceback(None)
-            break
-        if emitter.is_stale:
-            continue
-        emitter.write_endings()
-        if len(emitter.fn.lines()) <= _MAX_INSTRUCTIONS:
+            if variant := _one_pass(write, emitter, is_the_last=not passes_left):
+                return variant
+        finally:
+            emitter.inputs.forget_samples()
+    raise AssertionError("the last pass always gives a variant")
+
+
+def _one_pass(
+    write: Callable[[Emitter], None], emitter: Emitter, is_the_last: bool
+) -> Variant | None:
+    """The variant, or `None` if there has to be another pass."""
+    refusal = Unsupported("types that keep changing")
+    try:
+        with writing(emitter.fn):
+            write(emitter)
+        if not emitter.is_stale:
+            emitter.write_endings()
+            if len(emitter.fn.lines()) > _MAX_INSTRUCTIONS:
+                raise Unsupported("it is too long")
             return _linked(emitter)
-        refusal = Unsupported("it is too long")
-        break
+    except StartAgain:
+        emitter.is_stale = True
+    except Unsupported as error:
+        refusal = error.with_traceback(None)
+    if emitter.is_stale and not is_the_last:
+        return None
     return Variant(emitter.inputs.reader(checks_arrays=True).function(), refusal=refusal)
 
 

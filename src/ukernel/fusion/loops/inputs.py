@@ -321,6 +321,10 @@ class LoopInputs:
 
         return has_changed
 
+    def forget_samples(self) -> None:
+        """Let go of the call's arrays, which would otherwise live until the next collection."""
+        self._samples.clear()
+
     def _assume(self, condition: str) -> str:
         line = f"if not ({condition}): raise LookupError"
         self._lines[line] = None

@@ -52,7 +52,7 @@ class Unsupported(Exception):
 
     def __str__(self) -> str:
         helper = f" in {self.function}" if self.function else ""
-        return f"line {self.line}{helper}: {self.construct}"
+        return f"line {self.line}{helper}: {self.construct}" if self.line else self.construct
 
 
 @dataclass(frozen=True, eq=False)
