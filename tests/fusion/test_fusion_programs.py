@@ -213,24 +213,23 @@ def vary_the_limits(pick, monkeypatch):
 
 @pytest.fixture
 def launches(monkeypatch, tracing_all):
-    """The graphs that have run. Before each call, it checks that no proxy has been forgotten."""
+    """The graphs that have run. Before each step, it checks that no proxy has been forgotten."""
     proxies, found = weakref.WeakValueDictionary(), []
-    make, launch, prepared = Proxy.__init__, Materializer._launch, guards.Guards._prepared
+    make, launch, apply = Proxy.__init__, Materializer._launch, guards.Guards.apply
 
     def made(proxy, *given):
         proxies[id(proxy)] = proxy
         make(proxy, *given)
 
-    def checked(trace, operands):
-        operands = prepared(trace, operands)
+    def checked(trace, *given):
         known = {id(reference()) for reference in trace.pending}
         for proxy in list(proxies.values()):
             if proxy.trace is trace and proxy.is_pending() and id(proxy) not in known:
                 pytest.fail("a live proxy is neither computed nor pending")
-        return operands
+        return apply(trace, *given)
 
     monkeypatch.setattr(Proxy, "__init__", made)
-    monkeypatch.setattr(guards.Guards, "_prepared", checked)
+    monkeypatch.setattr(guards.Guards, "apply", checked)
     monkeypatch.setattr(Materializer, "_launch", lambda *given: found.append(1) or launch(*given))
     warnings.simplefilter("ignore")
     return found
@@ -257,6 +256,7 @@ def test_a_random_program_does_the_same_fused(seeds, tmp_path, monkeypatch, laun
     assert len(launches) > len(seeds)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("seeds", SEEDS, ids=str)
 def test_a_random_program_repeats_its_own_bits(seeds, tmp_path, monkeypatch, launches):
     """With inexact steps, across a verdict and its next check."""

@@ -10,6 +10,8 @@ import ukernel as uk
 from ukernel.fusion import signatures
 from ukernel.fusion.arrays.materializing import Materializer
 
+pytestmark = pytest.mark.medium
+
 X, Y = np.random.default_rng(0).random((2, 1_000_000))
 WORDS = [str(k % 7) for k in range(2000)]
 
@@ -212,7 +214,9 @@ def test_explain_opens_with_the_loops_and_the_exits():
         return x
 
     line = function.__code__.co_firstlineno + 2
-    first, second, third, fourth, fifth, *_ = str(uk.fuse(function).explain(X)).splitlines()
+    fused = uk.fuse(function)
+    fused(X)  # whose programs have no lines
+    first, second, third, fourth, fifth, *_ = str(fused.explain(X)).splitlines()
     assert (first, third) == ("fused loops:", "it leaves the graph at:")
     assert second.startswith(f"  test_modes.py, line {line}, 3 times: 3 steps in 1 loop, on ")
     assert fourth == f"  test_modes.py, line {line}, 3 times: tile is not a step here"

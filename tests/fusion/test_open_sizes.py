@@ -21,7 +21,7 @@ def nearest(a, b):
 @pytest.mark.parametrize(
     ("function", "ranks"),
     [
-        (lambda x: x / x.sum(), [2]),
+        pytest.param(lambda x: x / x.sum(), [2], marks=pytest.mark.medium),
         pytest.param(standardised, [2], marks=slow),
         pytest.param(lambda x: x - x.mean(0), [2], marks=slow),
         pytest.param(lambda x: (x * x).sum((0, 2)) + x.max((0, 2)), [3], marks=slow),

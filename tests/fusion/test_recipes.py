@@ -276,6 +276,7 @@ def test_generated_code_has_numpys_meaning(case, tracing_all):
 def test_the_sweep_names_every_function_and_method():
     text = " ".join(x for case in CASES for x in expressions(case))
     known = numpy_calls.FUNCTIONS.keys() | table.FUNCTIONS.keys()
-    functions = [name for name, x in vars(np).items() if id(x) in known]
-    assert len(functions) > 60 and not [name for name in functions if f"np.{name}(" not in text]
+    named = {id(x) for name, x in vars(np).items() if f"np.{name}(" in text}
+    assert len(named) > 60
+    assert not [name for name, x in vars(np).items() if id(x) in known - named]
     assert not [name for name in (*numpy_calls.METHODS, *table.METHODS) if f".{name}(" not in text]

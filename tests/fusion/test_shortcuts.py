@@ -16,6 +16,8 @@ from helpers import assert_same
 
 import ukernel as uk
 
+pytestmark = pytest.mark.medium
+
 X = np.linspace(0.1, 3, 120_000)
 k = 10.0  # which a comprehension below has as its variable too
 

@@ -130,14 +130,15 @@ class Caller:
         function = self.callee.function
         given, copies = (*args, *kw.values()), copies_of(function)
         guarded = copies.guarded(function, given) if isinstance(copies, Copies) else copies
+        programs = self.programs if not observer or observer.programs is None else observer.programs
         trace: Guards
         if observer and isinstance(copies, Copies):
             observer.note_function(function.__code__.co_filename, copies.sites)
         if not isinstance(guarded, str):
-            trace = Guards(self.programs, self._fused, self._home, pin, observer)
+            trace = Guards(programs, self._fused, self._home, pin, observer)
             returned = guarded(*args, **kw, _uk_=trace)
         elif guarded == NO_SOURCE and sourceless.can_run(function, given):
-            trace = sourceless.Unguarded(self.programs, pin=pin, observer=observer)
+            trace = sourceless.Unguarded(programs, pin=pin, observer=observer)
             returned = trace.run(function, args, kw)
         else:
             return _written(None, function(*args, **kw), out), Shortcut(function, guarded)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 from ukernel.core.cpu import Cpu
 from ukernel.fusion.arrays.materializing import Observer
-from ukernel.fusion.arrays.programs import GraphProgram
+from ukernel.fusion.arrays.programs import GraphProgram, Programs
 from ukernel.fusion.errors import Line
 from ukernel.fusion.graph.nodes import Computed
 from ukernel.fusion.graph.steps import OperatorCall
@@ -111,7 +111,7 @@ class Explainer(Observer):
     """Keeps an explanation of each graph that a call runs, as it would be selected on `cpu`."""
 
     def __init__(self, name: str, cpu: Cpu | None) -> None:
-        self._name, self._cpu = name, cpu
+        self._name, self._cpu, self.programs = name, cpu, Programs(name)
         self._graphs: dict[GraphProgram, ChainExplanation] = {}
         self._runs: collections.Counter[GraphProgram] = collections.Counter()
         self._exits: collections.Counter[tuple[Line, str, str]] = collections.Counter()

@@ -73,7 +73,7 @@ class ControlGuards(Tracer):
             x = self.materialize(x, "Python needs the values")
         if self.pending and not harmless.are_plain([x]):
             self.note_exit(
-                f"a {type(x).__name__} may run any code", "read what you need of it first"
+                f"this {type(x).__name__} may run any code", "read what you need of it first"
             )
             self.flush()
         return x

@@ -49,6 +49,7 @@ _OPERATORS = {x: table.python_operator(x) for x in (*_UFUNCS, *(f"i{x}" for x in
 _BASIC_INDICES = frozenset({int, slice, type(None), type(...), np.int64, np.int32})
 _RECIPES_TAKE = harmless.CLASSES | PROXY_CLASSES
 _WITHOUT_ARRAYS = NUMBERS | {str, type(None)}
+_OPERANDS = NUMBERS | ARRAY_CLASSES
 _MAX_DEPTH = 12  # of guarded calls. Each takes more of the stack than a plain one does.
 _ndarray = np.ndarray
 
@@ -389,11 +390,20 @@ def _sum(trace: Guards, terms: Any, /, start: Any = 0) -> Any:
 
 
 def _guard_of(name: str) -> Callable[..., Any]:
+    """Most of a function's guards are these, so the usual operands skip looking for a recipe."""
     function = _OPERATORS[name]
+    rule = None if numpy_calls.has_a_recipe(function) else table.ufunc_rule(_UFUNCS[name])
 
     def guard(self: Guards, *operands: Any) -> Any:
-        if _WITHOUT_ARRAYS.issuperset(map(type, operands)):
+        kinds = type(operands[0]), type(operands[-1])
+        if kinds[0] in _WITHOUT_ARRAYS and kinds[1] in _WITHOUT_ARRAYS:
             return function(*operands)
+        is_usual = kinds[0] in _OPERANDS and kinds[1] in _OPERANDS and self.has_data
+        if rule and is_usual and self.load <= MAX_LOAD:
+            result = self.apply(rule, operands)
+            if result is not NotImplemented:
+                return result
+            return self._outside(function, operands, {})()
         return self.operate(name, operands)
 
     return guard

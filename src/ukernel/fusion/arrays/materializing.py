@@ -1,5 +1,7 @@
 """Computing pending values: as one graph where that repays its launch, and otherwise in NumPy."""
 
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,11 +21,16 @@ _COMPILING_BUDGET = 2000  # the cost of the graphs that one call may compile, in
 _MIN_CHARGE = 160  # since any graph takes some tenths of a second
 _MANY_PROGRAMS = 64  # beyond which a function's graphs are compiled only if they recur
 
+_SAVING, _HAS_NUMPYS_BITS = map(operator.attrgetter, ("saving", "call.has_numpys_bits"))
+
 Targets = dict[Lazy, Array | None]
 
 
 class Observer:
     """What `explain` and `watch` are told of a call."""
+
+    #: Any that the call is to use in place of the function's, whose steps do not know their lines.
+    programs: Programs | None = None
 
     def note_exit(self, reason: str, advice: str) -> None:
         """The function leaves the graph on the present line."""
@@ -50,6 +57,8 @@ class Materializer(costs.Ledger):
         #: The bytes from which a step is deferred.
         self.threshold = 0 if pin else costs.LARGE
         self.budget: float = _COMPILING_BUDGET
+        if observer and observer.programs is programs:  # as calls do, once all has been compiled
+            self.budget = math.inf
 
     def compute(self, roots: Sequence[Lazy], outs: Sequence[Array | None] = ()) -> None:
         """Give these pending values their arrays, which are the `outs` if there are any."""
@@ -61,13 +70,14 @@ class Materializer(costs.Ledger):
             return
         steps = pending_under(targets)
         if len(steps) > len(targets):
-            targets |= {x: None for x in steps if x not in targets and _is_worth_storing(x)}
+            costly = [x for x in steps if x.cost >= COSTLY and x not in targets]
+            targets |= dict.fromkeys(filter(_is_worth_storing, costly))
 
-        saving = sum(x.saving for x in steps)
+        saving = sum(map(_SAVING, steps))
         stored = sum(savings.of_bytes(x.nbytes) for x, out in targets.items() if out is None)
         self.gain -= saving  # it was credited on the hope that nothing would be stored
         net_saving = saving - stored - costs.PER_GRAPH
-        is_exact = all(x.call.has_numpys_bits for x in steps)
+        is_exact = all(map(_HAS_NUMPYS_BITS, steps))
         debt = self.price_of_other_bits() if self.has_numpys_bits and not is_exact else 0
         if net_saving <= max(debt, 0) and not self.pin:
             self._step_by_step(steps, targets, keeps_bits=False)
@@ -207,7 +217,7 @@ class Materializer(costs.Ledger):
 
 def _is_worth_storing(value: Lazy) -> bool:
     """Whether the function may use a costly value again, which would then be computed twice."""
-    if value.cost < COSTLY or not value.is_owned:
+    if not value.is_owned:
         return False
     if not value.is_broadcast:
         return True

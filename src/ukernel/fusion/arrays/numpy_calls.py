@@ -32,6 +32,11 @@ def has_steps(callee: object) -> bool:
     return type(callee) is np.ufunc or id(callee) in FUNCTIONS or id(callee) in table.FUNCTIONS
 
 
+def has_a_recipe(function: object) -> bool:
+    """Whether a function needs more than its entry in the table of steps."""
+    return id(function) in FUNCTIONS
+
+
 def as_steps(trace: Tracer, callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     """The result of a call, or `NotImplemented`. For a method, the array is the first argument."""
     if type(callee) is np.ufunc:

@@ -61,31 +61,36 @@ class Tracer(Materializer):
 
     def apply(self, rule: Rule, operands: Sequence[Any], options: Options = ()) -> Any:
         """The result of a step: a proxy, or if the step is small, its array."""
-        key, sources, arrays = [rule, options], [], []
+        key: tuple[Any, ...] = (rule, options)
+        sources: list[Any] = []
+        arrays: list[Any] = []
+        shapes: list[Any] = []
         is_large = has_an_axis = False
         for x in operands:
-            if type(x) is Proxy:
-                x = x.source()
             kind = type(x)
-            if kind is _ndarray or kind is Lazy:
-                has_an_axis = has_an_axis or bool(x.shape)
-            elif kind in (list, tuple) and NUMBERS.issuperset(map(type, x)):
-                x, kind = np.array(x), _ndarray
-            sources.append(x)
-            if kind is _ndarray or kind is Lazy:
-                arrays.append(x)
-                key.append(x.kind if kind is Lazy else (x.dtype, x.ndim))
+            if kind is Proxy:
+                kind = type(x := x.source())
+            if kind is Lazy or kind is _ndarray:
                 is_large = is_large or kind is Lazy or x.nbytes >= self.threshold
+                has_an_axis = has_an_axis or x.shape != ()
+            elif kind in (list, tuple) and NUMBERS.issuperset(map(type, x)):
+                x = np.array(x)
             else:
-                key.append(kind if kind is float else self._kind_of_a_number(x))
+                key += (kind if kind is float else self._kind_of_a_number(x),)
+                sources.append(x)
+                continue
+            key += (x.kind if kind is Lazy else (x.dtype, x.ndim),)
+            sources.append(x)
+            arrays.append(x)
+            shapes.append(x.shape)
         # With no axis there is nothing to fuse, and Python's own rules for numbers apply.
-        if not (has_an_axis if self.has_data else arrays):
+        if not (has_an_axis if self.has_data else shapes):
             return NotImplemented
         try:
-            call = _calls.get(tuple(key)) or _learn(tuple(key), sources)
-            if isinstance(call, str):
-                return self._decline(call)
-            extent = call.extent(tuple([x.shape for x in arrays]))
+            call = _calls.get(key) or _learn(key, sources)
+            if type(call) is not TypedCall:
+                return self._decline(str(call))
+            extent = call.extents.get(tuple(shapes)) or call.extent(tuple(shapes))
         except TypeError:  # an operand or an option that cannot be looked up
             return NotImplemented
         except ValidationError as error:
@@ -94,10 +99,10 @@ class Tracer(Materializer):
         if self.has_data:
             if not call.has_body:
                 return self._decline("it has no vector body")
+            if not is_large and extent.size * call.dtype.itemsize < self.threshold:
+                return call.in_numpy(*sources) if call.in_numpy and extent.size else NotImplemented
             if not extent.size or _errors_must_be_seen():
                 return NotImplemented
-            if not is_large and extent.size * call.dtype.itemsize < self.threshold:
-                return call.in_numpy(*sources) if call.in_numpy else NotImplemented
         return self.proxy(self._deferred(call, sources, arrays, extent))
 
     def power(self, function: Callable[..., Any], base: Any, exponent: Any) -> Any:
@@ -190,23 +195,26 @@ class Tracer(Materializer):
     ) -> Lazy:
         """A new step. `arrays` are those of its sources that are not numbers."""
         value = Lazy(sources, extent.shape, call.dtype, call=call, kind=call.kind)
-        cost, reach = call.cost, 1
+        cost, reach, is_in_order = call.cost, 1, call.keeps_c_order
         self.load += cost
         for x in arrays if self.has_data else ():
             if type(x) is Lazy and x.array is None:
                 cost, size = cost + x.cost, x.reach
+                is_in_order = is_in_order and x.order is None
             else:
-                array = x.array if type(x) is Lazy else x
+                array = x if type(x) is _ndarray else x.array
                 size = array.size
-                if id(array) not in self.arrays_seen:
+                is_in_order = is_in_order and (array.flags.c_contiguous or is_in_c_order(array))
+                if (identity := id(array)) not in self.arrays_seen:
                     owner = array.base if type(array.base) is _ndarray else array
-                    self.arrays_seen[id(array)] = owner.nbytes
+                    self.arrays_seen[identity] = owner.nbytes
                     self.load += _LOAD_OF_AN_ARRAY
-            reach = max(size, reach)
-        has_an_order = len(extent.shape) > 1 and self.has_data
-        if has_an_order and not (call.keeps_c_order and all(map(is_in_c_order, arrays))):
+            if size > reach:
+                reach = size
+        if self.has_data and not is_in_order and len(extent.shape) > 1:
             value.order = call.order(list(map(strides_of, arrays)))
-        value.cost, value.reach, value.saving = min(cost, MAX_LOAD), reach, extent.saving
+        value.cost = cost if cost < MAX_LOAD else MAX_LOAD  # shared steps count again and again
+        value.reach, value.saving = reach, extent.saving
         if self.observer:
             value.line = Line.current()
         return value

@@ -145,8 +145,13 @@ def is_in_c_order(source: Any) -> bool:
         return source.order is None
     if array.ndim < 2 or array.flags.c_contiguous:
         return True
-    steps = [abs(step) for n, step in zip(array.shape, array.strides, strict=True) if n != 1]
-    return all(steps) and steps == sorted(steps, reverse=True)
+    before = math.inf
+    for length, step in zip(array.shape, array.strides, strict=True):
+        if length != 1:
+            if not 0 < abs(step) <= before:
+                return False
+            before = abs(step)
+    return True
 
 
 def pending_under(roots: Iterable[Lazy], *, only_steps: bool = True) -> list[Lazy]:

@@ -88,7 +88,8 @@ class TypedCall:
         self.axes = last.order if isinstance(last, Rearrange) else None
         moved = [axis for axis in self.axes or () if axis is not None]
         self.keeps_c_order = moved == sorted(moved)
-        self._extents: dict[tuple[Shape, ...], Extent] = {}
+        #: What `extent` has lately given.
+        self.extents: dict[tuple[Shape, ...], Extent] = {}
 
     def build(self, operands: Sequence[Any]) -> Any:
         """Its node, for these leaves, steps and numbers."""
@@ -96,9 +97,9 @@ class TypedCall:
 
     def extent(self, shapes: tuple[Shape, ...]) -> Extent:
         """From the shapes of its arrays. Raises `ValidationError` if they do not fit."""
-        if (found := self._extents.get(shapes)) is None:
-            if len(self._extents) >= _MAX_SHAPES_KEPT:
-                self._extents = {}
+        if (found := self.extents.get(shapes)) is None:
+            if len(self.extents) >= _MAX_SHAPES_KEPT:
+                self.extents = {}
             every = shapes_of([self.node], dict(zip(self._leaves, shapes, strict=True)))
             sizes = list(map(savings.size_of, every.values()))
             if self.rule.is_one_pass:
@@ -106,7 +107,7 @@ class TypedCall:
             else:
                 saving = sum(savings.of_a_step(step, every) for step in self._steps)
             found = Extent(every[self.node], max(sizes) if all(sizes) else 0, saving)
-            self._extents[shapes] = found
+            self.extents[shapes] = found
         return found
 
     def order(self, strides: Sequence[Sequence[int]]) -> Order:

@@ -4,6 +4,7 @@ import ast
 import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 #: Scopes that the rewriter leaves as they are, and which may run after the function has returned.
 INNER_SCOPES = (
@@ -61,14 +62,15 @@ def words_in_literals(body: Sequence[ast.stmt]) -> set[str]:
     return words_among(text for statement in body for text in _literals(statement))
 
 
-def words_among(values: Iterable[object]) -> set[str]:
+def words_among(values: Iterable[Any]) -> set[str]:
     """The words in those of these values that are strings, or small containers of strings."""
     words: set[str] = set()
     for value in values:
-        if type(value) is str:
+        kind = type(value)
+        if kind is str:
             words |= _words_in(value)
-        elif isinstance(value, list | tuple | dict) and type(value) in (list, tuple, dict):
-            items = value.values() if isinstance(value, dict) else value
+        elif kind is list or kind is tuple or kind is dict:
+            items = value.values() if kind is dict else value
             if len(items) <= _MAX_SEARCHED:
                 words.update(*(_words_in(x) for x in items if type(x) is str))
     return words
