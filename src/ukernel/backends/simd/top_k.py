@@ -77,7 +77,7 @@ def by_insertion(
                         moving.value = v.where(beats, old, moving.value)
                 keys[filled, all_lanes], places[filled, all_lanes] = key.value, place.value
         for j in v.loop(k):
-            for lane in v.loop(lanes if rows.count is None else rows.count):
+            for lane in range(lanes) if rows.count is None else v.loop(rows.count):
                 row, index = rows.start + lane, places[j, lane]
                 values[j, row], indices[j, row] = x[index, row], index
 
