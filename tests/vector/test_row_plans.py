@@ -19,6 +19,10 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def medium(*values):
+    return pytest.param(*values, marks=pytest.mark.medium)
+
+
 def calls_of(monkeypatch, owner, name):
     """A list that gains an entry at each call of a function."""
     calls, function = [], getattr(owner, name)
@@ -51,7 +55,7 @@ def by_numpy(name, x, axis):
     return getattr(np, name)(x, axis)
 
 
-@pytest.mark.parametrize("name", ["softmax", slow("layer_norm"), "sum"])
+@pytest.mark.parametrize("name", ["softmax", medium("layer_norm"), "sum"])
 def test_a_new_number_of_rows_is_not_planned_again(name, monkeypatch):
     op, traces = getattr(uk, name), calls_of(monkeypatch, vector.RowPlan, "__call__")
     x = np.random.default_rng(0).normal(size=(60, 768)).astype(np.float32)
@@ -70,18 +74,18 @@ def test_a_new_number_of_rows_is_not_planned_again(name, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "shape", "dtype", "order", "axis"),
     [
-        ("sum", (30, 10_000, 20), "float32", (2, 1, 0), None),
-        slow("sum", (3, 1_000_000, 2), "float32", (1, 0, 2), None),
-        slow("sum", (1500, 2000, 2), "float32", (2, 1, 0), 2),
-        slow("sum", (1000, 40, 50, 3), "float32", (0, 1, 2, 3), (0, 2)),
-        slow("sum", (2000, 10, 10, 30), "float32", (0, 1, 2, 3), (0, 2)),
-        slow("sum", (800_000, 2, 16), "int8", (0, 1, 2), (0, 2)),
-        slow("argmax", (20, 300_000), "float32", (1, 0), None),
-        slow("softmax", (20, 300_000), "float32", (1, 0), 1),
-        slow("softmax", (20, 300_000), "float32", (1, 0), None),
-        slow("softmax", (180, 180, 180), "float32", (2, 1, 0), 1),
-        slow("softmax", (1000, 3, 2000), "float32", (0, 1, 2), (0, 2)),
-        slow("softmax", (100_000, 20, 3), "float32", (0, 1, 2), (0, 2)),
+        medium("sum", (30, 10_000, 20), "float32", (2, 1, 0), None),
+        medium("sum", (3, 1_000_000, 2), "float32", (1, 0, 2), None),
+        medium("sum", (1500, 2000, 2), "float32", (2, 1, 0), 2),
+        medium("sum", (1000, 40, 50, 3), "float32", (0, 1, 2, 3), (0, 2)),
+        medium("sum", (2000, 10, 10, 30), "float32", (0, 1, 2, 3), (0, 2)),
+        medium("sum", (800_000, 2, 16), "int8", (0, 1, 2), (0, 2)),
+        medium("argmax", (20, 300_000), "float32", (1, 0), None),
+        medium("softmax", (20, 300_000), "float32", (1, 0), 1),
+        medium("softmax", (20, 300_000), "float32", (1, 0), None),
+        medium("softmax", (180, 180, 180), "float32", (2, 1, 0), 1),
+        medium("softmax", (1000, 3, 2000), "float32", (0, 1, 2), (0, 2)),
+        medium("softmax", (100_000, 20, 3), "float32", (0, 1, 2), (0, 2)),
     ],
     ids=str,
 )
@@ -114,8 +118,7 @@ def test_the_output_is_not_scratch_memory_while_it_is_another_input(aliased):
     assert_same(kernel.run(*inputs, out=out), expected)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["sum", "argmax", "softmax", "layer_norm"])
+@pytest.mark.parametrize("name", [medium("sum"), *map(slow, ["argmax", "softmax", "layer_norm"])])
 def test_rows_have_the_same_bits_when_little_is_packed_at_a_time(name, monkeypatch):
     """With tiny buffers, small arrays are cut in every way that huge ones are."""
     op, random = getattr(uk, name), np.random.default_rng(0)
@@ -168,9 +171,9 @@ SHAPES = {
 @pytest.mark.parametrize(
     ("name", "dtype", "axis", "threads"),
     [
-        ("sum", "float32", -1, 1),
+        medium("sum", "float32", -1, 1),
         *(
-            slow(name, dtype, axis, 2)
+            (medium if name in ("softmax", "top_k") else slow)(name, dtype, axis, 2)
             for name, dtype, axes in [
                 ("sum", "float32", SHAPES),
                 ("softmax", "float32", SHAPES),
@@ -213,8 +216,7 @@ def test_an_open_kernel_has_one_tape_and_the_bits_of_any_other(
     assert not in_python
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("ndim", [12, 13])
+@pytest.mark.parametrize("ndim", [slow(12), medium(13)])
 def test_an_open_kernel_takes_any_rank_and_axes(ndim):
     x, axes = whole_numbers((2, 3, 1, *[2] * (ndim - 3))), tuple(range(0, ndim, 2))
     kernel = simd_kernel(uk.softmax, uk.TensorInfo([None] * ndim, "float32"), axis=axes)
