@@ -3,8 +3,10 @@
 import collections
 import dataclasses
 import gc
+import inspect
 import math
 import signal
+import subprocess
 import sys
 import threading
 import traceback
@@ -18,7 +20,7 @@ from helpers import needs_simd
 import ukernel as uk
 
 pytestmark = needs_simd
-slow = pytest.mark.slow
+medium = pytest.mark.medium
 
 
 def native_runs(watch):
@@ -44,7 +46,8 @@ def total(x):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(8), *(pytest.param(range(k, k + 100), marks=slow) for k in (100, 200, 300))]
+    "seeds",
+    [pytest.param(range(120), marks=medium), pytest.param(range(120, 600), marks=pytest.mark.slow)],
 )
 def test_random_loops(seeds):
     results = list(fuzz_loops.run(seeds))
@@ -78,7 +81,7 @@ def test_an_integer_may_outgrow_64_bits():
     assert compare(factorial, 30) == math.factorial(30)
 
 
-@slow
+@medium
 def test_a_masked_product_stays_native():
     def mix(n):
         h = 0xFFFFFFF1
@@ -92,7 +95,7 @@ def test_a_masked_product_stays_native():
     assert native_runs(watch) == 1
 
 
-@slow
+@medium
 def test_python_squares_a_float_with_pow():
     def squares(x):
         for i in range(len(x)):
@@ -101,7 +104,7 @@ def test_python_squares_a_float_with_pow():
     compare(squares, np.random.default_rng(0).normal(size=50_000))
 
 
-@slow
+@medium
 def test_native_code_resumes_after_a_statement_that_python_does():
     def logged(x, log):
         for step in range(1000):
@@ -115,7 +118,7 @@ def test_native_code_resumes_after_a_statement_that_python_does():
     assert log == 2 * list(range(0, 1000, 100))
 
 
-@slow
+@medium
 def test_a_list_may_grow_while_it_is_iterated_over():
     def worklist(x):
         waiting = [0]
@@ -127,7 +130,7 @@ def test_a_list_may_grow_while_it_is_iterated_over():
     compare(worklist, np.zeros(6))
 
 
-@slow
+@medium
 def test_python_goes_on_from_within_a_helper_that_has_stored():
     def bump(x, i):
         x[0] += 1
@@ -142,7 +145,7 @@ def test_python_goes_on_from_within_a_helper_that_has_stored():
     compare(twice, np.zeros(2))
 
 
-@slow
+@medium
 def test_an_array_that_escapes_is_an_ordinary_one():
     def leapfrog(u, v):
         for _ in range(5):
@@ -157,7 +160,7 @@ def test_an_array_that_escapes_is_an_ordinary_one():
     np.testing.assert_array_equal(v, start + 6)
 
 
-@slow
+@medium
 def test_a_scalar_may_become_an_array():
     def momentum(rows):
         velocity = 0
@@ -169,7 +172,7 @@ def test_a_scalar_may_become_an_array():
     compare(momentum, np.ones((0, 3)))
 
 
-@slow
+@medium
 def test_attributes_are_read_and_assigned():
     @dataclasses.dataclass
     class Simulation:
@@ -205,7 +208,7 @@ def scaled(x, by=1.0):
     return x * SCALE * by
 
 
-@slow
+@medium
 def test_globals_helpers_defaults_and_cells_are_looked_up_at_each_call(monkeypatch):
     offset = 0.0
 
@@ -229,7 +232,7 @@ def test_globals_helpers_defaults_and_cells_are_looked_up_at_each_call(monkeypat
     assert result() == 0
 
 
-@slow
+@medium
 def test_a_large_statement_goes_to_the_tracer_and_later_loops_still_compile():
     def table(n):
         cells = np.zeros((n, n))
@@ -246,7 +249,7 @@ def test_a_large_statement_goes_to_the_tracer_and_later_loops_still_compile():
     assert any("fused" in each.row for each in watch.calls)
 
 
-@slow
+@medium
 def test_statistics_and_products_agree_with_numpy():
     def each(x, out):
         for i in range(2):
@@ -260,6 +263,47 @@ def test_statistics_and_products_agree_with_numpy():
         each(x, expected)
         assert native_runs(watch) == 1
         np.testing.assert_allclose(got, expected, rtol=1e-12)
+
+
+@medium
+def test_a_list_is_appended_to_natively():
+    def history(x):
+        norms, copies = [], []
+        for _ in range(50):
+            x *= 0.5
+            norms.append((x.max(), len(x)))
+            copies.append(x.copy())
+        return norms, copies
+
+    compare(history, np.ones(3))
+    assert "compiled, on" in str(uk.fuse(history).explain(np.ones(3)))
+    assert "Python does" not in str(uk.fuse(history).explain(np.ones(3)))
+
+
+@medium
+def test_an_array_that_overlaps_itself_is_left_to_numpy():
+    def increment(x):
+        for _ in range(3):
+            x += 1
+
+    fused, got, expected = uk.fuse(increment), np.zeros(5), np.zeros(5)
+    fused(np.lib.stride_tricks.as_strided(got, (3, 3), (8, 8)))
+    increment(np.lib.stride_tricks.as_strided(expected, (3, 3), (8, 8)))
+    np.testing.assert_array_equal(got, expected)
+    compare(increment, np.zeros((3, 3)))
+
+
+@medium
+def test_without_llvmlite_the_original_runs(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys; sys.modules['llvmlite'] = None\n"
+        f"import numpy as np, ukernel as uk\n{inspect.getsource(total)}\n"
+        "fused = uk.fuse(total)\n"
+        "print([int(fused(np.ones(99))) for _ in range(3)], fused.explain(np.ones(99)))"
+    )
+    output = subprocess.check_output([sys.executable, script], text=True)
+    assert output.startswith("[99, 99, 99]") and "not compiled: llvmlite" in output
 
 
 def test_the_policy_and_errstate_leave_the_loop_to_python():
@@ -308,7 +352,7 @@ def until_negative(x):
     return x[0]
 
 
-@slow
+@medium
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs a timer's signal")
 @pytest.mark.parametrize("function", [spin, spin_in_a_helper])
 def test_ctrl_c_stops_an_endless_loop(function):
@@ -324,7 +368,7 @@ def test_ctrl_c_stops_an_endless_loop(function):
     assert native_runs(watch) == 1
 
 
-@slow
+@medium
 def test_another_thread_runs_and_its_flag_is_seen():
     class Worker:
         is_running = True
@@ -345,7 +389,7 @@ def test_another_thread_runs_and_its_flag_is_seen():
     assert not thread.is_alive() and native_runs(watch) >= 1
 
 
-@slow
+@medium
 def test_nothing_leaks():
     def steps(x, n):
         for _ in range(n):

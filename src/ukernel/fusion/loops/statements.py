@@ -79,7 +79,11 @@ class StatementCompiler(ExpressionCompiler):
                 can_be_left = (
                     self._is_conditional and self.is_resumable and self.may_leave_statements
                 )
-                if isinstance(error, KindConflict) or not can_be_left:
+                if (
+                    type(error) is KindConflict
+                    or not can_be_left
+                    or syntax.may_read_its_frame(node)
+                ):
                     raise
                 emitter.lessons.left_to_python[key] = error
                 raise StartAgain from None

@@ -252,14 +252,15 @@ def _names_read_around(loop: LoopNode, nodes: Iterable[ast.AST]) -> Names:
             found |= _names_read_around(loop, node.body) - names_assigned(node.target)
             found |= _names_read_around(loop, [node.target, node.iter, *node.orelse])
         elif isinstance(node, ast.expr | ast.AugAssign):
-            found |= names_assigned(loop) if _may_read_its_frame(node) else names_read(node)
+            found |= names_assigned(loop) if may_read_its_frame(node) else names_read(node)
         else:
             found |= _names_read_around(loop, ast.iter_child_nodes(node))
     return frozenset(found)
 
 
 @functools.lru_cache(4096)
-def _may_read_its_frame(node: ast.AST) -> bool:
+def may_read_its_frame(node: ast.AST) -> bool:
+    """Whether some code may read variables that it does not name, as `df.query` does."""
     names = (getattr(x, "attr", None) or getattr(x, "id", "") for x in ast.walk(node))
     return not _FRAME_READERS.isdisjoint(names)
 

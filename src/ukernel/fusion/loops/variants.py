@@ -147,6 +147,8 @@ class CompiledSource:
             if (inputs := variant.read(*arguments)) is None:
                 continue
             if variant.enter is None:
+                if not variant.was_made_for(inputs):
+                    continue
                 self._verdict = f"not compiled: {variant.refusal}"
                 break
             started = watching.time_apart() if watching.is_on else None
@@ -189,7 +191,8 @@ class CompiledSource:
         self.is_refused = has_no_code and variant.refusal is not None and variant.refusal.is_final
         yield variant
         # The new code has turned down the very arguments that it was made for.
-        variants.append(Variant(variant.read, refusal=Unsupported("an array overlaps itself")))
+        refusal = Unsupported("an array overlaps itself")
+        variants.append(Variant(variant.read, refusal=refusal, layouts=variant.layouts))
         yield variants[-1]
 
 
