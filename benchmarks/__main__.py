@@ -29,6 +29,7 @@ SUITES = (
     "conv",
     "reductions",
     "models",
+    "export",
     "products",
 )
 

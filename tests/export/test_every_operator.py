@@ -67,6 +67,25 @@ def twin_here(problem):
     raise AssertionError(f"nothing here takes {problem}")
 
 
+def sizes_of_a_case(problem):
+    """For a problem whose operands must agree in ways that random sizes miss."""
+    operator, inputs, keywords = problem
+    for case in cases_of(operator):
+        shapes = [getattr(x, "shape", ()) for x in case.inputs]
+        if [*map(len, shapes)] == [x.ndim for x in inputs]:
+            filled = [
+                [n or m for n, m in zip(x.shape, shape, strict=True)]
+                for x, shape in zip(inputs, shapes, strict=True)
+            ]
+            infos = [
+                uk.TensorInfo(shape, x.dtype, x.quant)
+                for x, shape in zip(inputs, filled, strict=True)
+            ]
+            if all(x.size for x in infos) and operator.validate(*infos, **keywords):
+                return infos
+    raise AssertionError(f"no case has sizes for {problem}")
+
+
 def compare(name, targets, interpreter, folder, sizes):
     operator, numbers, runs, expected = getattr(uk, name), np.random.default_rng(0), [], []
     for target in targets:
@@ -77,8 +96,7 @@ def compare(name, targets, interpreter, folder, sizes):
             uk.export(kernel, folder / package, [target.name])
             here = operator.configure(*twin.inputs, **twin.keywords)
             drawn = [*itertools.islice(TAPES["_valid_sizes"](twin, 400), sizes)]
-            assert drawn, package
-            for infos in drawn:
+            for infos in drawn or [sizes_of_a_case(twin)]:
                 arrays = [TAPES["_values"](info, numbers) for info in infos]
                 runs.append((package, [x.view("u2") if x.dtype.kind == "V" else x for x in arrays]))
                 expected += [(target.name, TAPES["_bits"](here.run(*arrays)))] * 2

@@ -131,6 +131,6 @@ def _as_arguments(array: Array) -> list[object]:
     """An array's address and shape, or a number's value."""
     if array.ndim:
         return [_address(array), _shape(array)]
-    has_a_c_type = array.dtype.name not in ("float16", "bfloat16")
-    number = array if has_a_c_type else array.view(np.uint16)
-    return [np.ctypeslib.as_ctypes_type(number.dtype)(number.item())]
+    if array.dtype.name in ("float16", "bfloat16"):
+        return [ctypes.c_uint16.from_buffer_copy(array.tobytes())]
+    return [np.ctypeslib.as_ctypes_type(array.dtype.str)(array.item())]
