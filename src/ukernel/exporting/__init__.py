@@ -19,7 +19,7 @@ from ukernel.core.errors import BackendError, ValidationError
 from ukernel.exporting.boards import selecting_for, targets_named
 from ukernel.exporting.interface import Interface
 from ukernel.exporting.library import SharedLibrary
-from ukernel.exporting.tapes import ExportedTape, NotExportable, tapes_of
+from ukernel.exporting.tapes import CHANGE_THE_STEP, ExportedTape, NotExportable, tapes_of
 from ukernel.process.packages import is_installed
 from ukernel.runtime.execution import Execution
 from ukernel.runtime.kernel import Kernel
@@ -75,8 +75,8 @@ def _check(kernel: object, path: Path) -> None:
         raise ValidationError(f"wanted a kernel to export, as configure returns; given {kernel!r}")
     if not isinstance(kernel.execution, Execution):
         raise ValidationError(
-            f"cannot export {kernel.problem.operator}: Python prepares its inputs at each run; do "
-            "arithmetic on plain numbers and lists outside the function, and pass the results in"
+            f"cannot export {kernel.problem.operator}, which is not native: "
+            f"{kernel.execution.coverage.obstacle}; {CHANGE_THE_STEP}"
         )
     if not (path.name.isidentifier() and path.name.isascii()) or keyword.iskeyword(path.name):
         raise ValidationError(

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.resources
 import os
+import string
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,21 @@ from ukernel.replay import pool, walker
 _GLIBC = "2.17"
 _C_SOURCES = importlib.resources.files("ukernel.exporting") / "c"
 
+# A model's tapes have few distinct words, so the file has each once, and an index for each use.
+# The addresses that are operands come first. An operand is doubled, which no relocation can do.
+_TAPES = string.Template("""\
+static const int64_t *unpack_$target(void) {
+    static const int64_t distinct[] = {$distinct};
+    static const $index_type indices[] = {$indices};
+    static int64_t words[$length];
+    for (size_t k = 0; k < $length; k++)
+        words[k] = distinct[indices[k]] * (indices[k] < $addresses ? 2 : 1);
+    return words;
+}
+
+static int has_$target(void) { return $features; }
+""")
+
 
 class SharedLibrary:
     """Add the targets, the best first, and then `link`. All its files are made in `folder`."""
@@ -37,15 +53,21 @@ class SharedLibrary:
     def add(self, target: Target, tapes: Sequence[ExportedTape]) -> None:
         """Add a target's tapes, and compile what they call."""
         words, name = [word for tape in tapes for word in tape.words], target.name
-        addresses = [k for k, word in enumerate(words) if _is_an_address_operand(word)]
-        self._tables += [
-            f"static int64_t {name}_words[] = {{{','.join(map(self._in_c, words))}}};",
-            f"static const uint32_t {name}_addresses[] = {{{','.join(map(str, addresses))}}};",
-            f"static int has_{name}(void) {{",
-            f"    return {' && '.join(f'HAS_{feature}' for feature in target.features)};\n}}",
-        ]
-        lists = f"{name}_words, {len(words)}, {name}_addresses, {len(addresses)}"
-        self._variants.append(f'{{"{name}", has_{name}, {lists}}},')
+        spelt = list(map(self._in_c, words))
+        pairs = zip(spelt, words, strict=True)
+        addresses = dict.fromkeys(text for text, word in pairs if _is_an_address_operand(word))
+        indices = {text: k for k, text in enumerate(addresses | dict.fromkeys(spelt))}
+        table = _TAPES.substitute(
+            target=name,
+            distinct=",".join(indices),
+            index_type="uint16_t" if len(indices) <= 1 << 16 else "uint32_t",
+            indices=",".join(str(indices[text]) for text in spelt),
+            length=len(words),
+            addresses=len(addresses),
+            features=" && ".join(f"HAS_{feature}" for feature in target.features),
+        )
+        self._tables.append(table)
+        self._variants.append(f'{{"{name}", has_{name}, unpack_{name}, {len(words)}}},')
         self.constants.release_arrays()
 
     def link(self, interface: Interface) -> Path:

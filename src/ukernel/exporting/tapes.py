@@ -21,6 +21,8 @@ from ukernel.runtime.prepared import NeedsContiguous
 from ukernel.runtime.runners import NotRecordable
 from ukernel.runtime.tracing import CallTracer, described, sized
 
+CHANGE_THE_STEP = "do that step outside the function and pass its result, or write it another way"
+_FIX_THE_SIZES = "configure it with fixed sizes in place of None"
 _USE_THE_VECTOR_LANGUAGE = "write it in the vector language, with planner.keep for its arrays"
 
 
@@ -103,13 +105,14 @@ def tapes_of(tracer: CallTracer, constants: Constants) -> list[ExportedTape]:
     library = _Library(constants)
     try:
         found = every_path(lambda path: _trace(tracer, path, library))
-    except (NotOpen, NotRecordable, NeedsContiguous) as error:
-        why = str(error) or "its plan needs a copy in Python"
-        raise NotExportable(f"{why}; configure it with fixed sizes in place of None") from error
+    except NotOpen as error:
+        raise NotExportable(f"{error}; {_FIX_THE_SIZES}") from error
+    except NotRecordable as error:
+        raise NotExportable(f"{error}; {CHANGE_THE_STEP}") from error
+    except NeedsContiguous as error:
+        raise NotExportable(f"its plan needs a copy in Python; {_FIX_THE_SIZES}") from error
     if not found:
-        raise NotExportable(
-            "no sizes of its inputs alone are valid; configure it with fixed sizes in place of None"
-        )
+        raise NotExportable(f"its inputs alone give no valid sizes; {_FIX_THE_SIZES}")
     return [tape for _, tape in found]
 
 

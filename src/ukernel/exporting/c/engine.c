@@ -9,10 +9,11 @@ int64_t uk_walk(const int64_t *first, const int64_t *end, int64_t *frame);
 int64_t uk_checked_walk(const int64_t *first, const int64_t *end, int64_t *frame);
 
 static const struct uk_variant *chosen;
+static const int64_t *tapes;
 static int64_t max_slots;
 
 static const struct uk_tape *tape_at(size_t offset) {
-    return offset < chosen->length ? (const struct uk_tape *)(chosen->words + offset) : NULL;
+    return offset < chosen->length ? (const struct uk_tape *)(tapes + offset) : NULL;
 }
 
 __attribute__((constructor)) static void choose_a_target(void) {
@@ -20,8 +21,7 @@ __attribute__((constructor)) static void choose_a_target(void) {
     while (variant->target && !variant->runs_here()) variant++;
     if (!variant->target) return;
     chosen = variant;
-    /* A constant operand is twice its value, which no relocation can say. */
-    for (size_t k = 0; k < variant->address_count; k++) variant->words[variant->addresses[k]] *= 2;
+    tapes = variant->unpack();
     const struct uk_tape *tape;
     for (size_t offset = 0; (tape = tape_at(offset)); offset += tape->end)
         if (tape->slots > max_slots) max_slots = tape->slots;

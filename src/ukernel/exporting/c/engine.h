@@ -1,4 +1,4 @@
-/* What is the same in every exported library. `exporting/sources.py` writes the tables. */
+/* What is the same in every exported library. `exporting/library.py` writes the tables. */
 #include <stddef.h>
 #include <stdint.h>
 
@@ -12,14 +12,12 @@ struct uk_tape {
     int64_t arrays[];
 };
 
-/* One target's tapes, end to end. The words at `addresses` have yet to be made operands. */
+/* One target's tapes, which `unpack` lays end to end in so many words. */
 struct uk_variant {
     const char *target;
     int (*runs_here)(void);
-    int64_t *words;
+    const int64_t *(*unpack)(void);
     size_t length;
-    const uint32_t *addresses;
-    size_t address_count;
 };
 
 struct uk_operand {
