@@ -15,7 +15,7 @@ from ukernel.codegen.targets import TARGETS
 
 pytestmark = [
     needs_simd,
-    pytest.mark.slow,
+    pytest.mark.medium,
     pytest.mark.skipif(sys.platform != "linux", reason="an exported library is for Linux"),
 ]
 pytest.importorskip("ziglang")
@@ -83,6 +83,7 @@ def test_each_emulated_cpu_takes_its_best_target(folder, cpu, target):
 
 
 @needs_emulators
+@pytest.mark.slow
 def test_the_package_on_arm(folder):
     assert use_from_python(folder, "cortex-a53").stdout.startswith("neon\n[[ 0.5 -0.5")
 
@@ -92,4 +93,9 @@ def test_the_package_on_arm(folder):
 def test_a_cpu_with_none_of_the_targets_gets_an_error(folder, cpu):
     done = emulated(folder, cpu)
     assert done.returncode == 1 and "level_plan failed with status 3" in done.stderr
-    assert "this CPU has none of those targets" in use_from_python(folder, cpu).stderr
+
+
+@needs_emulators
+@pytest.mark.slow
+def test_the_package_refuses_such_a_cpu(folder):
+    assert "this CPU has none of those targets" in use_from_python(folder, "Nehalem").stderr

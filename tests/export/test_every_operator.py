@@ -22,7 +22,6 @@ pytestmark = [
 ]
 pytest.importorskip("ziglang")
 TAPES = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "tapes.py"))
-OPERATORS = [name for name in uk.ops.__all__ if name != "arange"]  # it has no input
 
 # It is given each package's inputs, with bfloat16 as its bits.
 _RUNNER = """
@@ -43,17 +42,18 @@ def problems_for(operator, target):
     """One for each of the target's own implementations, with open sizes if a case allows them."""
     with selecting_for(target):
         found = {x.keywords["kernel"]: x for x in TAPES["open_problems"](operator, 1)}
-        others = [x for x in operator.implementations() if x.backend == "simd"]
-        for implementation, case in itertools.product(others, cases_of(operator)):
-            name = implementation.name
-            if name.startswith(f"{target.name}_") and name not in found:
-                inputs = [TAPES["_opened"](x, ()) for x in case.inputs]
-                are_arrays = all(isinstance(x, uk.TensorInfo) and x.size for x in inputs)
-                if are_arrays and operator.validate(*inputs, **case.keywords, kernel=name):
-                    found[name] = TAPES["OpenProblem"](
-                        operator, inputs, {**case.keywords, "kernel": name}
-                    )
-    return [problem for name, problem in found.items() if name.startswith(f"{target.name}_")]
+        names = [x.name for x in operator.implementations() if x.name.startswith(f"{target.name}_")]
+        return [found.get(name) or fixed_problem(operator, name) for name in names]
+
+
+def fixed_problem(operator, name):
+    for case in cases_of(operator):
+        inputs = [TAPES["_opened"](x, ()) for x in case.inputs]
+        are_arrays = all(isinstance(x, uk.TensorInfo) and x.size for x in inputs)
+        is_taken = are_arrays and operator.validate(*inputs, **case.keywords, kernel=name)
+        if is_taken and operator.problem(*inputs, **case.keywords).output.size:
+            return TAPES["OpenProblem"](operator, inputs, {**case.keywords, "kernel": name})
+    raise AssertionError(f"no case is for {name}")
 
 
 def twin_here(problem):
@@ -107,13 +107,13 @@ def compare(name, targets, interpreter, folder, sizes):
     assert [label for label, a, b in zip(labels, results, expected, strict=True) if a != b] == []
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", uk.ops.__all__)
 def test_on_this_cpu(name, tmp_path):
     targets = [target for target in targets_named(None) if target.runs_on(uk.host_cpu())]
     compare(name, targets, sys.executable, tmp_path, sizes=6)
 
 
 @needs_emulators
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", uk.ops.__all__)
 def test_on_emulated_arm(name, tmp_path):
     compare(name, targets_named("aarch64"), LAUNCHERS / "max", tmp_path, sizes=2)

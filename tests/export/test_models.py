@@ -1,5 +1,6 @@
 """Whole models, and the other fused functions that are several steps."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -7,18 +8,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import LAUNCHERS, assert_same, needs_emulators, needs_simd
+from helpers import LAUNCHERS, assert_same, needs_emulators, needs_simd, python
 
 import ukernel as uk
 from ukernel.codegen.targets import best_target
 
 pytestmark = [
     needs_simd,
-    pytest.mark.slow,
+    pytest.mark.medium,
     pytest.mark.skipif(sys.platform != "linux", reason="an exported library is for Linux"),
 ]
 pytest.importorskip("ziglang")
-MINILM = runpy.run_path(str(Path(__file__).parents[2] / "examples/minilm.py"))
+ROOT = Path(__file__).parents[2]
+MINILM = runpy.run_path(str(ROOT / "examples/minilm.py"))
+FUNCTIONS = runpy.run_path(str(ROOT / "tests/fusion/test_configured.py"))
 WORDS, POSITIONS, SIZE = 100, 300, 64
 
 
@@ -83,6 +86,7 @@ def test_a_bad_index_or_length(kernel, embed, threads):
 
 
 @needs_emulators
+@pytest.mark.slow
 def test_the_bits_on_emulated_arm(kernel, embed, tmp_path):
     cases = [sentences(*shape) for shape in [(1, 1), (1, 16), (3, 7), (2, 33), (1, 130)]]
     for number, (tokens, mask) in enumerate(cases):
@@ -98,3 +102,27 @@ for number in range({len(cases)}):
     printed = subprocess.check_output([LAUNCHERS / "cortex-a53", "-c", program], cwd=tmp_path)
     expected = [kernel.run(*inputs).tobytes().hex() for inputs in cases for _ in range(2)]
     assert printed.decode().split() == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FUNCTIONS["NATIVE"])
+def test_each_kind_of_step(name, exported):
+    function = FUNCTIONS["NATIVE"][name]
+    package = exported(uk.fuse(function).configure(FUNCTIONS["ROWS"]))
+    for rows in (2, 17, 40):
+        x = FUNCTIONS["whole_numbers"](rows, 6)
+        assert_same(np.asarray(package.run(x, threads=2)), np.asarray(function(x)))
+
+
+def test_the_stack_that_the_header_states_is_enough(embed):
+    folder, name = Path(embed.__file__).parent, embed.__name__
+    stated = re.search(r"STACK_BYTES (\d+)", (folder / f"{name}.h").read_text())[1]
+    program = f"""
+        import sys, threading
+        sys.path.append({str(folder.parent)!r})
+        import numpy as np, {name} as embed
+        tokens = np.ones((3, 100), "int64")
+        threading.stack_size({stated})
+        threading.Thread(target=lambda: print(embed.run(tokens, tokens > 0).shape)).start()
+    """
+    assert python(program) == f"(3, {SIZE})"

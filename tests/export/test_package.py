@@ -15,7 +15,7 @@ import ukernel as uk
 
 pytestmark = [
     needs_simd,
-    pytest.mark.slow,
+    pytest.mark.medium,
     pytest.mark.skipif(sys.platform != "linux", reason="an exported library is for Linux"),
 ]
 pytest.importorskip("ziglang")
@@ -213,6 +213,7 @@ def test_numbers_several_outputs_and_a_table(exported):
     assert_same(exported(kernel).run(codes), kernel.run(codes))
 
 
+@pytest.mark.slow
 def test_exporting_again_replaces_the_weights(tmp_path):
     program = f"import sys; sys.path.append({str(tmp_path)!r}); import layer; "
     program += "print(layer.run([[1, 1]]).item())"

@@ -47,6 +47,12 @@ def test_an_implementation_that_cannot_leave_the_process(prepared, reason, scrat
     assert not [*tmp_path.iterdir()]
 
 
+def test_a_fused_function_that_is_not_native(tmp_path):
+    kernel = uk.fuse(lambda x, gain: x * (2 * gain)).configure(ROW, 2.0)
+    with pytest.raises(uk.ValidationError, match=r"not native: Python does mul.*outside"):
+        uk.export(kernel, tmp_path / "mine")
+
+
 def test_an_address_that_was_not_kept(scratch_table, tmp_path):
     def prepare(problem):
         is_here = problem.cpu == uk.host_cpu()

@@ -8,6 +8,7 @@ examples:
 """
 
 import argparse
+import contextlib
 import json
 import pkgutil
 import sys
@@ -28,7 +29,8 @@ def run(args: argparse.Namespace) -> int:
     if "" not in sys.path:
         sys.path.append("")  # the current folder, which a console script leaves out
     try:
-        kernel = pkgutil.resolve_name(args.kernel)
+        with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+            kernel = pkgutil.resolve_name(args.kernel)
     except (Exception, SystemExit) as error:
         raise ValidationError(f"cannot load {args.kernel}: {summary(error)}") from error
     folder = export(kernel, args.folder, args.targets)

@@ -76,7 +76,7 @@ def _check(kernel: object, path: Path) -> None:
     if not isinstance(kernel.execution, Execution):
         raise ValidationError(
             f"cannot export {kernel.problem.operator}, which is not native: "
-            f"{kernel.execution.coverage.obstacle}; {CHANGE_THE_STEP}"
+            f"{kernel.execution.coverage.obstacle}\n{CHANGE_THE_STEP}"
         )
     if not (path.name.isidentifier() and path.name.isascii()) or keyword.iskeyword(path.name):
         raise ValidationError(

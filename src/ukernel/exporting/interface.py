@@ -70,18 +70,18 @@ const int uk_inputs = $inputs, uk_outputs = $outputs;
 const struct uk_operand uk_operands[] = {$operands};
 
 #pragma GCC visibility push(default)
-$target { return uk_target(); }
+$target { return uk_target_name(); }
 
 $plan {
     const int64_t *shapes[] = {$shapes};
     int64_t *output_shapes[] = {$output_shapes};
-    return uk_plan(shapes, threads, output_shapes, workspace_bytes);
+    return uk_sizes(shapes, threads, output_shapes, workspace_bytes);
 }
 
 $run {
     const int64_t *shapes[] = {$shapes};
     const void *arrays[] = {$arrays};
-    return uk_run(arrays, shapes, threads, workspace, workspace_bytes);
+    return uk_call(arrays, shapes, threads, workspace, workspace_bytes);
 }
 #pragma GCC visibility pop
 """)

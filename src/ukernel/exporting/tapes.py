@@ -21,7 +21,7 @@ from ukernel.runtime.prepared import NeedsContiguous
 from ukernel.runtime.runners import NotRecordable
 from ukernel.runtime.tracing import CallTracer, described, sized
 
-CHANGE_THE_STEP = "do that step outside the function and pass its result, or write it another way"
+CHANGE_THE_STEP = "Every step must be native: rewrite that one, or move it out of the function."
 _FIX_THE_SIZES = "configure it with fixed sizes in place of None"
 _USE_THE_VECTOR_LANGUAGE = "write it in the vector language, with planner.keep for its arrays"
 
@@ -108,7 +108,7 @@ def tapes_of(tracer: CallTracer, constants: Constants) -> list[ExportedTape]:
     except NotOpen as error:
         raise NotExportable(f"{error}; {_FIX_THE_SIZES}") from error
     except NotRecordable as error:
-        raise NotExportable(f"{error}; {CHANGE_THE_STEP}") from error
+        raise NotExportable(f"{error}\n{CHANGE_THE_STEP}") from error
     except NeedsContiguous as error:
         raise NotExportable(f"its plan needs a copy in Python; {_FIX_THE_SIZES}") from error
     if not found:

@@ -27,7 +27,7 @@ __attribute__((constructor)) static void choose_a_target(void) {
         if (tape->slots > max_slots) max_slots = tape->slots;
 }
 
-const char *uk_target(void) { return chosen ? chosen->target : NULL; }
+const char *uk_target_name(void) { return chosen ? chosen->target : NULL; }
 
 static int64_t value_of(int64_t operand, const int64_t *frame) {
     return operand & 1 ? frame[operand >> 1] : operand >> 1;
@@ -79,7 +79,8 @@ static size_t workspace_bytes(const struct uk_tape *tape, const int64_t *frame) 
     return bytes ? bytes + CACHE_LINE - 1 : 0;
 }
 
-int uk_plan(const int64_t *const *shapes, int threads, int64_t *const *output_shapes, size_t *bytes) {
+int uk_sizes(const int64_t *const *shapes, int threads, int64_t *const *output_shapes,
+             size_t *bytes) {
     int64_t frame[max_slots + 1];
     const struct uk_tape *tape;
     int status = find_a_tape(shapes, threads, frame, &tape);
@@ -105,8 +106,8 @@ static int is_apart(const struct extent *extents, int position) {
     return 1;
 }
 
-int uk_run(const void *const *arrays, const int64_t *const *shapes, int threads, void *workspace,
-           size_t bytes) {
+int uk_call(const void *const *arrays, const int64_t *const *shapes, int threads, void *workspace,
+            size_t bytes) {
     int64_t frame[max_slots + 1];
     const struct uk_tape *tape;
     int status = find_a_tape(shapes, threads, frame, &tape), count = uk_inputs + uk_outputs;

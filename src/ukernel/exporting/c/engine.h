@@ -31,7 +31,8 @@ extern const struct uk_variant uk_variants[]; /* the last has no target */
 
 extern char uk_pool[];
 
-const char *uk_target(void);
-int uk_plan(const int64_t *const *shapes, int threads, int64_t *const *output_shapes, size_t *bytes);
-int uk_run(const void *const *arrays, const int64_t *const *shapes, int threads, void *workspace,
-           size_t bytes);
+const char *uk_target_name(void);
+int uk_sizes(const int64_t *const *shapes, int threads, int64_t *const *output_shapes,
+             size_t *bytes);
+int uk_call(const void *const *arrays, const int64_t *const *shapes, int threads, void *workspace,
+            size_t bytes);
