@@ -10,7 +10,7 @@ from helpers import needs_simd
 import ukernel as uk
 from ukernel import vector as v
 from ukernel.cli import main
-from ukernel.exporting.boards import targets_named
+from ukernel.exporting.boards import selecting_for, targets_named
 from ukernel.exporting.constants import Constants
 from ukernel.vector.formula import Arguments
 
@@ -103,3 +103,10 @@ def test_equal_constants_are_stored_once_and_only_real_addresses_are_relocated(t
     assert constants.offset_of(arguments.data()) == 256
     assert np.fromfile(tmp_path / "file", "uint64")[32:34].tolist() == [table.ctypes.data, 0]
     assert '"file", 0, 264\n.quad uk_constants + 0\n' in constants.assembly()
+
+
+def test_a_call_from_a_prepare_for_another_cpu_runs_on_this_one():
+    foreign = "avx2" if uk.host_cpu().arch == "aarch64" else "neon"
+    with selecting_for(*targets_named(foreign)):
+        assert uk.add.configure(ROW, ROW).name.startswith(foreign)
+        assert uk.add(TABLE, TABLE).tolist() == [2] * 4

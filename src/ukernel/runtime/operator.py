@@ -24,7 +24,7 @@ from ukernel.interop.numbers import SCALAR_TYPES, Numbers
 from ukernel.process import float_mode
 from ukernel.registry.failures import BuildError, building
 from ukernel.registry.implementations import Prepare
-from ukernel.registry.policy import Policy, current_policy
+from ukernel.registry.policy import Policy, current_policy, under
 from ukernel.registry.selectable import Recipe, Selectable
 from ukernel.registry.selection import Explanation, Selection
 from ukernel.registry.table import TABLE
@@ -303,6 +303,9 @@ class Operator(Selectable, Generic[P, R]):
         for value in (*values, *kw.values()):
             if isinstance(value, Symbolic):
                 return value.apply(self, values, out, {"kernel": pin, **kw})
+        if policy.board is not None:  # a `prepare` for another CPU still computes on this one
+            with under(policy._replace(board=None)):
+                return self(*values, out=out, kernel=pin, **kw)
         with self._named_in_errors():
             read = self.definition.read(list(map(checks.as_data, values)))
             outputs = [] if out is None else list(map(checks.writable, checks.listed_outputs(out)))
