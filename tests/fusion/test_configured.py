@@ -13,6 +13,7 @@ import pytest
 from helpers import assert_same, needs_simd
 
 import ukernel as uk
+from ukernel.planning.launch import run_once
 
 RANDOM = np.random.default_rng(0)
 TABLE = RANDOM.integers(-9, 9, (40, 6)).astype(np.float32)
@@ -64,6 +65,9 @@ def product_over_its_input(x):
 def rows_under_a_mask(x):
     y = x @ SQUARE
     y[x[:, 0] > 0] = -1
+    y[x[:, 1] > 0] = x[0]
+    y[x > 5] = x.max()
+    y.T[TABLE[0] > 0] = 4
     return y
 
 
@@ -93,17 +97,16 @@ NATIVE = {
     "reshapes": lambda x: (x + 1).reshape(len(x), 2, -1).transpose(1, 0, 2).reshape(-1, 3) * 2,
     "a size as data": lambda x: x.sum(0) / len(x) + (x.size // 4 - min(len(x), 5)),
     "the size of a pending value": lambda x: x * (x + 1).shape[0],
+    "take": lambda x: np.take(x, np.array([[0, -1]]), axis=0) * 2,
     "a gather from a temporary": lambda x: (x * 2)[(x[:, 0] > 0).astype(np.int8) - 1],
     **{f.__name__: f for f in (shifted_in_place, halves_by_out, product_over_its_input, padded)},
     **{f.__name__: f for f in (rows_under_a_mask, an_element_is_a_copy, two_outputs)},
 }
-QUICK = ("slices", "an open bound", "halves_by_out", "a size as data")
 
 
 @needs_simd
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in NATIVE]
-)
+@pytest.mark.medium
+@pytest.mark.parametrize("name", NATIVE)
 def test_a_function_is_one_plan_for_every_size(name):
     function = NATIVE[name]
     kernel = uk.fuse(function).configure(ROWS)
@@ -118,6 +121,7 @@ def test_a_function_is_one_plan_for_every_size(name):
 
 
 @needs_simd
+@pytest.mark.medium
 def test_kernels_are_steps_and_may_be_such_functions_themselves():
     first = layer()
     inner = uk.fuse(lambda x, gain: first.run(first.run(x) * gain)).configure(ROWS, 2.0)
@@ -130,6 +134,7 @@ def test_kernels_are_steps_and_may_be_such_functions_themselves():
     assert_same(outer.run(x, 3), expected)
 
 
+@pytest.mark.medium
 def test_sizes_that_a_guard_excludes_have_numpys_meaning():
     kernel = uk.fuse(lambda x: TABLE[: len(x)].sum(0) + x[1:].sum(0)).configure(ROWS)
     for x in (whole_numbers(1, 6), whole_numbers(50, 6)):
@@ -164,12 +169,44 @@ def test_temporaries_share_memory_by_their_lifetimes():
         return x
 
     kernel, x = uk.fuse(deep).configure(ROWS), whole_numbers(200_000, 6)
-    tracemalloc.start()
-    result = without_python(kernel, x)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert_same(result, np.maximum(x, 0))
-    assert peak < 3.1 * x.nbytes
+    for given in (x, np.asfortranarray(x)):  # in the plan, and then in Python
+        tracemalloc.start()
+        result = kernel.run(given)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert_same(result, np.maximum(x, 0))
+        assert kernel.is_native and peak < 3.1 * x.nbytes
+
+
+@needs_simd
+@pytest.mark.medium
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float64", "complex128"])
+def test_rows_of_any_dtype_and_width_are_gathered(dtype):
+    table, at = RANDOM.integers(0, 3, (9, 37)).astype(dtype), np.int32([[8, -9], [3, 3]])
+    kernel = uk.fuse(lambda x, at: x[:, 1:][at] == 1).configure(
+        uk.TensorInfo((None, None), dtype), at
+    )
+    assert kernel.is_native == (dtype != "complex128"), kernel.execution.coverage.obstacle
+    for width in (2, 6, 37):
+        x = table[:, :width].copy()
+        assert_same(kernel.run(x, at), x[:, 1:][at] == 1)
+
+
+@needs_simd
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_tape_fails_from_inside_nested_loops(shared):
+    def plan(launch, flags):
+        for row in launch.repeat(8, shared):
+            for column in launch.repeat(2):
+                launch.check_indices(launch.read(flags.at(0, row).at(0, column).address) == 0)
+
+    flags = np.zeros((8, 2), np.int64)
+    for place in np.ndindex(flags.shape):
+        run_once(plan, flags * 0, threads=2)
+        flags[place] = 1
+        with pytest.raises(IndexError):
+            run_once(plan, flags, threads=2)
+        flags[place] = 0
 
 
 def writes_through_a_reshape(x, gain):
@@ -185,9 +222,11 @@ def writes_through_a_reshape(x, gain):
         (lambda x, gain: np.roll(x, 1) * gain, r"roll is not native.*\n.*test_configured\.py"),
         (lambda x, gain: x[1:] * (1 - gain), "Python does sub"),
         (lambda x, gain: x[1:] * gain if gain else x, "depends on a number"),
+        (lambda x, gain: np.nextafter(x[1:], gain), "nextafter has no vector body"),
         (writes_through_a_reshape, "may or may not have copied"),
     ],
 )
+@pytest.mark.medium
 def test_what_is_not_native_still_runs_and_says_why(function, reason):
     kernel = uk.fuse(function).configure(ROWS, 2.0)
     assert not kernel.is_native
@@ -252,6 +291,11 @@ def test_a_number_that_would_take_another_branch_is_refused(function, first, sec
     assert_same(kernel.run(SQUARE, first), function(SQUARE, first))
     with pytest.raises(uk.ValidationError, match="configure again"):
         kernel.run(SQUARE, second)
+
+
+@pytest.mark.parametrize("activation", [lambda y: y / len(y), lambda y: y[::-1] + 1])
+def test_an_activation_cannot_depend_on_where_an_element_is(activation):
+    assert not uk.dense.validate(ROWS, weights=SQUARE, activation=uk.fuse(activation))
 
 
 def test_an_exception_that_nothing_catches_is_the_plain_functions():

@@ -7,7 +7,7 @@ So is what it does with the sizes that are left open.
 import copy
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, cast
 
@@ -43,10 +43,19 @@ class Prologue:
         self.calls.append((function, operands))
         return self.next_position - 1
 
-    def replayed(self, arguments: Sequence[Any]) -> list[Any]:
-        """Every value, for these arguments."""
+    def last_uses(self, kept: Collection[int]) -> list[list[int]]:
+        """For each call, the values that nothing needs after it, unless they are to be kept."""
+        calls = enumerate(self.calls)
+        last = {k: number for number, (_, operands) in calls for k in operands if type(k) is int}
+        unneeded: list[list[int]] = [[] for _ in self.calls]
+        for position in last.keys() - {*kept, *(guard[0] for guard in self.guards)}:
+            unneeded[last[position]].append(position)
+        return unneeded
+
+    def replayed(self, arguments: Sequence[Any], last_uses: Sequence[Sequence[int]]) -> list[Any]:
+        """The values for these arguments. Each is let go of after its last use."""
         values = list(arguments)
-        for function, operands in self.calls:
+        for (function, operands), unneeded in zip(self.calls, last_uses, strict=True):
             # What follows a branch that is no longer taken might fail, so that is looked at first.
             try:
                 values.append(function(*[values[k] if type(k) is int else k[0] for k in operands]))
@@ -58,6 +67,8 @@ class Prologue:
                         f"and now it raises {summary(error)}; configure again, or call the function"
                     ) from error
                 raise
+            for position in unneeded:
+                values[position] = None
         self._check(values)
         return values
 

@@ -5,12 +5,13 @@ Python makes the same calls one by one, with the same bits.
 """
 
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ukernel.codegen.targets import best_target
-from ukernel.core.errors import ValidationError
+from ukernel.core.errors import BackendError, ValidationError
 from ukernel.core.problem import Problem
 from ukernel.core.strided import Strided
 from ukernel.core.tensor_info import TensorInfo
@@ -37,6 +38,10 @@ from ukernel.runtime.prepared import Planned
 from ukernel.runtime.runners import NotRecordable
 from ukernel.runtime.tracing import Examples, SizeCoverage, sized
 from ukernel.selectors import always
+
+_log = logging.getLogger("ukernel")
+
+_NOT_RECORDABLE = f"{NotRecordable.__name__}: "
 
 
 @dataclass(frozen=True)
@@ -106,6 +111,7 @@ def kernel_for(script: Script) -> Kernel:
         if policy.board or planned.is_native:
             return Kernel(chosen.name, chosen.backend, problem, planned)
         in_python.coverage = planned.coverage
+        _log.debug("%s runs in Python: %s", problem, planned.coverage.obstacle)
     return Kernel(chosen.name, chosen.backend, problem, in_python)  # type: ignore[arg-type]
 
 
@@ -116,6 +122,7 @@ class InPython:
 
     def __init__(self, script: Script, problem: Problem) -> None:
         self.script, self.problem, self._last = script, problem, script.last.function
+        self._last_uses = script.prologue.last_uses(script.feed)
         self.assembly = self._last.execution.assembly
         self.coverage = SizeCoverage(obstacle="the fast path cannot take it in this process")
 
@@ -147,7 +154,7 @@ class InPython:
             info, is_a_list = script.arguments[k], Numbers.of(given[k]) is not None
             given[k] = array = data_beside(info, given[k]) if is_a_list else read(given[k])
             checks.require(f"input {k}", info, array.dtype, array.shape)
-        values = script.prologue.replayed(given)
+        values = script.prologue.replayed(given, self._last_uses)
         return [values[k] for k in script.feed]
 
 
@@ -169,8 +176,11 @@ class PlannedExecution(Execution):
     def precompile(self, values: Sequence[object], out: object) -> None:
         """Trace the plan for every size. `values` has an example of each number."""
         examples: Any = values
-        with self.tracer.site.tracing():
-            coverage = self.tracer.record_every_size(Examples(examples))
+        try:
+            with self.tracer.site.tracing():
+                coverage = self.tracer.record_every_size(Examples(examples))
+        except BackendError as error:  # each step still has a kernel of its own
+            coverage = SizeCoverage(obstacle=str(error))
         self.coverage = coverage._replace(obstacle=coverage.obstacle.removeprefix(_NOT_RECORDABLE))
         self._entry.add_permanent(*coverage.records)
 
@@ -195,6 +205,3 @@ class PlannedExecution(Execution):
         schedule = Schedule(self._target)
         self._in_python.script.scheduled(schedule, arrays)
         plan_steps(launch, schedule.steps)
-
-
-_NOT_RECORDABLE = f"{NotRecordable.__name__}: "

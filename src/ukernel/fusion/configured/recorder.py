@@ -12,7 +12,7 @@ import numpy as np
 from ukernel.core.dtypes import FLOATS, name_of
 from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion.arrays import numpy_calls, selections
-from ukernel.fusion.arrays.proxies import Method, Proxy
+from ukernel.fusion.arrays.proxies import ARRAY_CLASSES, Method, Proxy
 from ukernel.fusion.arrays.values import Lazy
 from ukernel.fusion.configured import calls
 from ukernel.fusion.configured.arguments import NumberProxy, Prologue, is_open, pinned
@@ -33,7 +33,7 @@ _REPLAYED = """
     getitem matmul dot reshape ravel flatten broadcast_to flip roll pad take gradient concatenate
     stack vstack hstack dstack column_stack
 """.split()  # noqa: SIM905
-_OF_A_SHAPE = ("empty", "zeros", "ones", "arange")  # likewise, if that shape is open
+_OF_A_SHAPE = ["empty", "zeros", "ones", "arange"]  # likewise, if that shape is open
 _VIEWS = ("getitem", "reshape", "ravel", "broadcast_to", "flip", "rearranged")
 _ON_SIZES = (min, max, int, float)
 
@@ -88,7 +88,7 @@ class Recorder(ChainRecorder):
                 super().compute([root])
 
     def item(self, x: Any, index: Any) -> Any:
-        if type(x) in (Proxy, np.ndarray) and any(map(is_open, flattened(index))):
+        if type(x) in ARRAY_CLASSES and any(map(is_open, flattened(index))):
             return self._outside(operator.getitem, (x, index), {})()
         return super().item(x, index)
 
@@ -101,14 +101,26 @@ class Recorder(ChainRecorder):
                 )
             x[index] = value
             return
-        is_a_mask = type(index) in (Proxy, np.ndarray) and index.dtype == np.bool_
-        if is_a_mask and 0 < index.ndim < x.ndim and type(value) in NUMBERS:  # it selects rows
-            self._replay(calls.require_a_mask_for, (x, index), {}, gives_an_array=False)
-            mask = self.item(index, (..., *[None] * (x.ndim - index.ndim)))
-        else:
-            mask = index if selections.is_a_mask_for(x, index) else None
-        if mask is None or not self._stored_under_a_mask(value, x, mask):
+        if not self._stored_as_a_choice(value, x, index):
             self._replay(operator.setitem, (self.target(x), index, value), {}, gives_an_array=False)
+
+    def _stored_as_a_choice(self, value: Any, x: Proxy, mask: Any) -> bool:
+        """`x[mask] = value`, where each element or row that the mask selects gets the same."""
+        if not (type(mask) in ARRAY_CLASSES and mask.dtype == np.bool_ and 0 < mask.ndim <= x.ndim):
+            return False
+        row_axes, is_a_number = x.ndim - mask.ndim, type(value) in NUMBERS
+        is_a_row = (
+            type(value) in ARRAY_CLASSES and value.dtype == x.dtype and value.ndim <= row_axes
+        )
+        if not (is_a_number or is_a_row) or not (row_axes or selections.is_a_mask_for(x, mask)):
+            return False
+        if row_axes:
+            self._replay(calls.require_a_mask_for, (x, mask), {}, gives_an_array=False)
+            mask = self.item(mask, (..., *[None] * row_axes))
+        if is_a_number:
+            return self._stored_under_a_mask(value, x, mask)
+        chosen = numpy_calls.chosen(self, mask, value, x)
+        return numpy_calls.replaced(self, x, chosen) is not NotImplemented
 
     def update(self, name: str, x: Any, y: Any) -> Any:
         if type(x) is not Proxy and type(y) is not Proxy:
@@ -147,7 +159,7 @@ class Recorder(ChainRecorder):
             function, args = getattr(np.ndarray, function.__name__), (function.__self__, *args)
         name, has_a_proxy = getattr(function, "__name__", ""), _has_a_proxy([*args, *given])
         is_of_a_size = any(map(is_open, given)) and name in (*_REPLAYED, *_OF_A_SHAPE)
-        is_pythons = name == "getitem" and type(args[0]) not in (np.ndarray, Proxy)
+        is_pythons = name == "getitem" and type(args[0]) not in ARRAY_CLASSES
         if is_pythons or not (has_a_proxy or is_of_a_size):
             return functools.partial(function, *args, **keywords)
         if isinstance(function, Fused) and function.lifecycle_keywords.isdisjoint(keywords):
@@ -169,7 +181,8 @@ class Recorder(ChainRecorder):
             return self._operator_call(matmul, args, {})
         masks = (x for x in flattened(args[1:]) if type(x) is Proxy and x.dtype == np.bool_)
         is_a_selection = name == "getitem" and next(masks, None) is not None
-        if name in (*_REPLAYED, *_OF_A_SHAPE) and "out" not in keywords and not is_a_selection:
+        names = _REPLAYED if _has_a_proxy([*args, *keywords.values()]) else _REPLAYED + _OF_A_SHAPE
+        if name in names and "out" not in keywords and not is_a_selection:
             return self._replay(function, args, keywords)
         if self.why_declined:
             self.refusal = self.refusal or TracingError(self.why_declined + Line.current().quoted())
@@ -298,8 +311,8 @@ class Recorder(ChainRecorder):
         place = self._noted(call, positions, result)
         is_a_copy = function is operator.getitem and _has_an_array(args[1])
         if function.__name__ in _VIEWS and not is_a_copy:
-            source = args[0].value.array.position if type(args[0]) is Proxy else None
-            if source is None or source in self._borrowed:
+            sources = [x.position for x in operands if not is_open(x)]
+            if not sources or sources[0] in self._borrowed:
                 self._borrowed.add(place.position)
         is_a_scalar = isinstance(samples[0], np.generic) if samples else not result.ndim
         proxy = self._proxy_at(place, is_a_scalar)
@@ -359,7 +372,7 @@ def _described(x: Any) -> Any:
 
 def _fitted(role: str, info: TensorInfo, x: Any) -> TensorInfo:
     """A kernel's operand, with any more sizes that are known of this one."""
-    if type(x) not in (Proxy, np.ndarray):
+    if type(x) not in ARRAY_CLASSES:
         return info
     shape = x.value.shape if type(x) is Proxy else x.shape
     checks.require(role, info, x.dtype, shape)
@@ -369,7 +382,7 @@ def _fitted(role: str, info: TensorInfo, x: Any) -> TensorInfo:
 
 def _suits_our_product(a: Any, b: Any) -> bool:
     """Whether `uk.matmul` gives what NumPy's does, but for the last bits."""
-    if not all(type(x) in (Proxy, np.ndarray) and name_of(x.dtype) in FLOATS for x in (a, b)):
+    if not all(type(x) in ARRAY_CLASSES and name_of(x.dtype) in FLOATS for x in (a, b)):
         return False
     return (
         a.dtype == b.dtype

@@ -1,6 +1,7 @@
 """A prologue's calls, made on arrays that are only places in memory, which leaves steps."""
 
 import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ from ukernel.fusion.configured.calls import (
 )
 from ukernel.fusion.configured.views import require
 from ukernel.fusion.graph.steps import rearranged
+from ukernel.fusion.lowering.problem import ChainProblem
 from ukernel.interop.numbers import data_beside
 from ukernel.runtime import checks
 from ukernel.runtime.execution import Execution
@@ -89,7 +91,7 @@ class Schedule:
         self._call, (args, keywords) = function, function.filled(operands)
         if type(function.function) is KernelCall:
             method = functools.partial(self._run, function.function)
-        elif function.function in _METHODS and not keywords.keys() - {"dtype"}:
+        elif _takes(_METHODS.get(function.function), self, *args, **keywords):
             method = functools.partial(_METHODS[function.function], self)
         else:
             raise obstacle_at(function, "only NumPy can do it")
@@ -146,6 +148,17 @@ class Schedule:
             original.buffer.may_be_shared = x.buffer.may_be_shared = True
         return _reshaped(x, shape)
 
+    def ravel(self, x: Any) -> Placed:
+        """Likewise, with one axis."""
+        return self.reshape(x, -1)
+
+    def take(self, x: Any, indices: Any, axis: int | None = None) -> Placed:
+        """`np.take`, where that gathers rows."""
+        is_along_the_first = axis == 0 or (axis is None and _placed(x).layout.ndim == 1)
+        if not is_along_the_first or type(indices) not in (Placed, np.ndarray):
+            raise NotRecordable("only NumPy can take anything but rows, by an array of indices")
+        return self.getitem(x, indices)
+
     def _gathered(self, table: Placed, indices: Placed) -> Placed:
         kind = indices.layout.dtype
         if kind.kind not in "iu" or kind == np.uint64:
@@ -163,7 +176,7 @@ class Schedule:
     def _run(self, call: KernelCall, *values: Any, out: Any = None) -> Any:
         execution = call.execution
         if not (isinstance(execution, Execution) and execution.tracer.runner.is_a_plan):
-            raise NotRecordable(f"it runs in Python: {execution.coverage.obstacle}")
+            raise NotRecordable(_why_in_python(execution))
         problem = execution.problem
         inputs = list(map(self._as_an_input, problem.inputs, values))
         given = [] if out is None else list(map(_writable, checks.listed_outputs(out)))
@@ -226,6 +239,25 @@ def obstacle_at(call: ArrayCall, why: str) -> NotRecordable:
     return NotRecordable(f"{call.function.__name__} is not native, as {why}{call.line.quoted()}")
 
 
+def _why_in_python(execution: Any) -> str:
+    problem = execution.problem
+    if isinstance(problem, ChainProblem):
+        pairs = zip(problem.chain.steps, problem.formulas, strict=True)
+        if missing := [step.action.name for step, formula in pairs if isinstance(formula, str)]:
+            return f"its step {missing[0]} has no vector body"
+    if isinstance(execution, Execution):
+        return f"its implementation {execution.tracer.site.implementation.name!r} runs in Python"
+    return str(execution.coverage.obstacle)
+
+
+def _takes(method: Callable[..., Any] | None, /, *args: Any, **keywords: Any) -> bool:
+    """Whether there is a method for one of NumPy's calls, with all the options that it gives."""
+    try:
+        return method is not None and bool(inspect.signature(method).bind(*args, **keywords))
+    except TypeError:
+        return False
+
+
 def _placed(x: Any) -> Placed:
     if type(x) is Placed:
         return x
@@ -262,8 +294,8 @@ def _require_like(info: TensorInfo, x: Strided) -> None:
         require(fixed is None or size == fixed, f"shape {info.shape}")
 
 
-def _require_a_mask_for(schedule: Schedule, x: Placed, mask: Placed) -> None:
-    for size, wanted in zip(mask.layout.shape, x.layout.shape, strict=False):
+def _require_a_mask_for(schedule: Schedule, x: Placed, mask: Any) -> None:
+    for size, wanted in zip(_placed(mask).layout.shape, x.layout.shape, strict=False):
         require(size == wanted, "a mask of its array's shape")
 
 
@@ -276,12 +308,6 @@ def _broadcast_to(schedule: Schedule, array: Any, shape: Any) -> Placed:
     for size in sizes:
         require(size >= 1, "sizes of at least 1")
     return x.viewed(views.broadcast(x.layout, sizes))
-
-
-def _ravel(schedule: Schedule, x: Placed, *order: str) -> Placed:
-    if order:
-        raise NotRecordable("it names an order")
-    return schedule.reshape(x, -1)
 
 
 def _arithmetic(function: Any, *operands: Any) -> Any:
@@ -312,9 +338,11 @@ _METHODS: dict[Any, Callable[..., Any]] = {
     operator.setitem: Schedule.setitem,
     np.ndarray.reshape: Schedule.reshape,
     np.reshape: Schedule.reshape,
-    np.ndarray.ravel: _ravel,
-    np.ravel: _ravel,
+    np.ndarray.ravel: Schedule.ravel,
+    np.ravel: Schedule.ravel,
     np.broadcast_to: _broadcast_to,
+    np.ndarray.take: Schedule.take,
+    np.take: Schedule.take,
     np.empty: Schedule.empty,
     np.zeros: Schedule.zeros,
     rearranged: _rearranged,
