@@ -202,6 +202,11 @@ def transpose_block(target: Target, kind: Transposition) -> Program:
         if kind.may_be_narrow:
             with when((columns >= length) & (rows >= side)):
                 cover(side, length)
+    if kind.itemsize not in target.masked:  # a partial square would be slower, and slow to compile
+        for left in counting(columns):
+            for top in counting(rows):
+                pieces.element(top, left)
+        return Program(fn)
     for left in counting(columns, step=side):
         for top in counting(rows, step=side):
             pieces.square(top, left, at_most(rows - top, side), at_most(columns - left, side))
@@ -245,6 +250,10 @@ class _TransposedPieces:
         lines = [split(line, width) for line in transpose(loaded)]
         for k in range(self._side):
             self._write_at(top + k, left).store(lines[k % width][k // width])
+
+    def element(self, row: Vec, column: Vec) -> None:
+        """The smallest piece is one element."""
+        self._write_at(row, column).store(self._read_at(row, column).load(self._dtype))
 
     def _read_at(self, row: Vec, column: Vec) -> Pointer:
         offset = column * self._column_step if self._offsets is None else self._offsets.word(column)
