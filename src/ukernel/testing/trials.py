@@ -1,7 +1,7 @@
 """What is tried on an operator's implementation, from small to large. The sequence is seeded."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -62,12 +62,13 @@ class OperatorTrials:
         taken: Counter[Kind] = Counter()
         first_taken: dict[Kind, CaseSizes] = {}
         first_resized: dict[Kind, CaseSizes] = {}
+        varied_together: dict[str, list[set[str]]] = defaultdict(list)  # by the first dtype
         for case in cases:
             problem = problem_of(operator, case)
             kind = kind_of(problem, with_outputs=operator.elementwise)
             sizes = CaseSizes(operator, self._implementation, case)
             is_first = kind not in first_resized
-            has_new_loops = all(other[0] != kind[0] for other in first_resized)
+            has_new_loops = not any(names >= set(sizes.usual) for names in varied_together[kind[0]])
 
             yield from self._in_many_sizes(sizes, problem, is_first, has_new_loops)
             if sizes.as_usual:
@@ -84,6 +85,7 @@ class OperatorTrials:
                 first_taken.setdefault(kind, sizes)
                 if sizes.usual:
                     first_resized.setdefault(kind, sizes)
+                    varied_together[kind[0]].append(set(sizes.usual))
         if self._thinning == 1:
             yield from self._costly(first_taken | first_resized)
 
