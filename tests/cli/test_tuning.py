@@ -153,12 +153,14 @@ def test_a_win_within_the_noise_does_not_count(make, ran, costs):
     assert ran(twice, ones(1024)) == "first"
 
 
+@pytest.mark.medium
 def test_an_implementation_that_fails_the_kit_cannot_win(make, ran, kit):
     twice = make(slow=lambda n: 20, wrong=lambda n: 0, reference=lambda n: 5)
     assert list(uk.tune(twice).faults["t.twice"]) == ["wrong"]
     assert ran(twice, ones(1024)) == "reference"
 
 
+@pytest.mark.medium
 def test_a_first_match_that_fails_the_kit_gives_way(make, ran, kit):
     twice = make(wrong=lambda n: 0)
     uk.tune(twice)
@@ -382,6 +384,7 @@ def test_bench_shows_where_implementations_cross_and_that_the_choice_is_slow(mak
     assert "by measurement" in cli("explain t.twice --size 9000")[1]
 
 
+@pytest.mark.medium
 def test_the_command_fails_if_an_implementation_does(make, cli, kit):
     make(wrong=lambda n: 0)
     status, out, _ = cli("tune t.twice --size 100")

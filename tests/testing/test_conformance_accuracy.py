@@ -39,6 +39,7 @@ def fault(operator, *inputs, **params):
     return None
 
 
+@pytest.mark.medium
 def test_a_near_miss_can_be_told_from_a_broken_tail(same):
     def loses_one_tail(x):
         return np.where((np.arange(x.size) >= 112).reshape(x.shape) & (x.size == 115), x + 9, x)
@@ -98,6 +99,7 @@ def test_the_error_is_counted_in_values_of_the_dtype(same, x, given, error):
     assert error in fault(same, x)
 
 
+@pytest.mark.medium
 def test_finite_only_passes_over_single_elements(same):
     same.implementation("other", when=F32, accuracy=FINITE_ONLY)(lambda x: np.nan_to_num(x))
     same.implementation("plain", when=F32)(lambda x: np.nan_to_num(x))
@@ -141,7 +143,7 @@ def test_finite_only_passes_over_a_whole_trial_where_there_is_no_batch(define):
             fault(log, np.float32([unusual, 2]))
 
 
-@pytest.mark.slow
+@pytest.mark.medium
 @pytest.mark.skipif(not is_installed("torch"), reason="needs PyTorch")
 def test_pytorch_passes_at_a_stated_accuracy_after_openmp_and_runs_only_once_it_is_enabled():
     printed = python(

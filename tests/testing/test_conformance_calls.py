@@ -60,6 +60,7 @@ def sorts_its_input(x):
     return distinct(x)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("reference", "implementation", "cause"),
     [

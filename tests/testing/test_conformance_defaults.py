@@ -43,6 +43,7 @@ def ignoring(name):
     return other
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", ["shift", "sigma", "width", "flip"])
 def test_an_implementation_that_ignores_a_parameter_is_caught(name):
     with pytest.raises(ConformanceError, match=f"varied='{name}'") as caught:

@@ -164,6 +164,7 @@ def assert_repeats(caught, **names):
     assert str(again.value).endswith(complaint)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(("run", "when", "expected"), FAULTS.values(), ids=FAULTS)
 def test_a_fault_is_caught_and_repeated(double, run, when, expected):
     caught = failure(double, run, when)

@@ -126,14 +126,18 @@ def give_back(is_buggy):
     return uk.dense, PLAIN_LAYER, prepare, "would be pickled with other weights"
 
 
-QUICK = [streaming_tail, static_scratch]
+MEDIUM = [streaming_tail, static_scratch]
 SLOW = [
     *(dense, narrow_sum, narrow_column_sum, saturated_pairs, maximum_from_zero),
     *(streaming_maximum, corner, give_back),
 ]
 
 
-@pytest.mark.parametrize("bug", QUICK + [pytest.param(x, marks=pytest.mark.slow) for x in SLOW])
+@pytest.mark.parametrize(
+    "bug",
+    [pytest.param(bug, marks=pytest.mark.medium) for bug in MEDIUM]
+    + [pytest.param(bug, marks=pytest.mark.slow) for bug in SLOW],
+)
 def test_a_bug_is_caught_and_its_mended_twin_passes(bug):
     for name, is_buggy in {"buggy": True, "mended": False}.items():
         operator, when, prepare, symptom = bug(is_buggy)
