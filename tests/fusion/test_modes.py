@@ -107,6 +107,17 @@ def test_a_loop_that_gains_nothing_falls_back_to_the_original(function):
     assert any("falls back" in each for each in fused.explain(X, WORDS).python_loops)
 
 
+def test_a_function_whose_loops_were_declined_then_runs_as_it_is():
+    def count(words):
+        counts = {}
+        for word in words:
+            counts[word] = counts.get(word, 0) + 1
+        return counts, sys._getframe().f_code
+
+    fused = uk.fuse(count)
+    assert [fused(WORDS)[1] is count.__code__ for _ in range(3)] == [False, False, True]
+
+
 def test_a_graph_whose_code_fails_runs_in_numpy(monkeypatch):
     def fail(*given):
         attempts.append(1)

@@ -146,7 +146,9 @@ class Caller:
         trace.known_iterator = None
         if pin or not trace.could_be_left_to(id(copies)):
             return result, None
-        return result, Shortcut(self.original(), UNPROFITABLE)
+        # An offer that the loop compiler declines takes microseconds, so make none in vain.
+        needs_a_copy = trace.native_gains or (isinstance(copies, Copies) and copies.is_recursive)
+        return result, Shortcut(self.original() if needs_a_copy else function, UNPROFITABLE)
 
     def original(self) -> Callable[..., Any]:
         """The callee's function as it runs with no guards, but with its loops compiled."""

@@ -49,7 +49,7 @@ class Copies:
         self._named_by_literals = scopes.words_in_literals(body) & self._variables
         self._globals = sorted(globals_named_by(source.code))
         calls = (x for x in ast.walk(source.definition) if isinstance(x, ast.Call))
-        self._is_recursive = any(loop_heads.is_a_call_of(x, source.code.co_name) for x in calls)
+        self.is_recursive = any(loop_heads.is_a_call_of(x, source.code.co_name) for x in calls)
         self._guarded: dict[frozenset[str], types.CodeType | str] = {}
 
     def guarded(self, function: types.FunctionType, arguments: Iterable[object]) -> Any:
@@ -94,7 +94,7 @@ class Copies:
     @functools.cached_property
     def _original_code(self) -> types.CodeType | None:
         """`None` if the function's own code will do."""
-        if not self._is_recursive and not any(x.can_compile for x in self.sites.values()):
+        if not self.is_recursive and not any(x.can_compile for x in self.sites.values()):
             return None
         return self._unguarded_code(itself=None)
 
@@ -103,7 +103,7 @@ class Copies:
         """The original of a global function, for the levels below the first. It tests no name."""
         code = self.source.code
         rebinds = any(isinstance(x, ast.Global) for x in ast.walk(self.source.definition))
-        if not self._is_recursive or code.co_freevars or rebinds:
+        if not self.is_recursive or code.co_freevars or rebinds:
             return None
         marker = object()
         inner = self._unguarded_code(itself=marker)
