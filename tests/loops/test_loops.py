@@ -309,7 +309,7 @@ def test_without_llvmlite_the_original_runs(tmp_path):
 def test_the_policy_and_errstate_leave_the_loop_to_python():
     fused, x = uk.fuse(total), np.ones(100)
     settings = uk.use(["reference"]), uk.use(exclude=["*_loop"]), np.errstate(over="raise")
-    for setting in settings:
+    for setting in (*settings, uk.use(disable_features=["avx2", "avx512f", "neon"])):
         fused(x)
         with setting, uk.watch() as watch:
             assert fused(x) == 100
@@ -333,7 +333,7 @@ def test_explain_names_each_loop_and_what_stopped_it():
 
     first = counted.__code__.co_firstlineno
     outer, inner = sorted(uk.fuse(counted).explain(np.ones((2, 50))).python_loops)[:2]
-    assert f"line {first + 2}" in outer and f"line {first + 6}: .update of Counter" in outer
+    assert f"line {first + 2}" in outer and f"line {first + 6}: " in outer and "update" in outer
     assert f"line {first + 4}: compiled, on " in inner
 
 

@@ -42,7 +42,8 @@ from ukernel.replay import python
 
 #: Code is specialised on the length of a tuple or list, so only short ones are taken.
 MAX_ITEMS = 17
-_COMPARED_BY_VALUE = (str, int, np.dtype)
+# A bound method is a new object each time that it is looked up.
+_COMPARED_BY_VALUE = (str, int, np.dtype, types.MethodType, types.BuiltinMethodType)
 _PLAIN_SETTERS: list[object] = [object.__setattr__, types.SimpleNamespace.__setattr__]
 _PLAIN_LOOK_UPS: list[object] = [x.__getattribute__ for x in (object, tuple, types.SimpleNamespace)]
 _FIELD_OF_A_TUPLE = type(vars(NamedTuple("_Pair", [("first", int)]))["first"])
@@ -266,11 +267,7 @@ class LoopInputs:
         if not isinstance(value, Opaque):
             raise Unsupported(f"{described(value)} where a constant is needed")
         if value.name:
-            # A ufunc's method is a new object each time that it is looked up.
-            is_a_method = type(value.sample) is types.BuiltinMethodType and isinstance(
-                value.sample.__self__, np.ufunc
-            )
-            relation = "==" if is_a_method or isinstance(value.sample, _COMPARED_BY_VALUE) else "is"
+            relation = "==" if isinstance(value.sample, _COMPARED_BY_VALUE) else "is"
             self._assume(f"{value.name} {relation} {self._constant(value.sample)}")
             if relation == "is" and value.name not in self._read_through:
                 self._lines.pop(self._type_checks[value.name], None)
