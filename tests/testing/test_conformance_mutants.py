@@ -166,7 +166,9 @@ def faults_beyond_sizes(operator):
     if input_kinds & {"i", "u"} and not operator.elementwise:
         for limit in ("min", "max"):
             yield f"a long run at the {limit}", functools.partial(is_a_long_run_of, limit)
-    for sizes in itertools.permutations(looped_over(operator)[-2:], 2):
+    # A pooling's last two are the same size: its channels, in the input and in the output.
+    two_sizes = [(0, -2), (0, -1)] if "pool" in operator.name else looped_over(operator)[-2:]
+    for sizes in itertools.permutations(two_sizes, 2):
         for remainders in (3, 15), (1, 6):
             is_wrong = functools.partial(has_remainders, sizes, remainders, usual)
             yield f"{sizes} have remainders {remainders}", is_wrong
