@@ -400,6 +400,7 @@ def test_scipys_ufuncs():
 
 @pytest.mark.parametrize("backends", [None, ["portable"]])
 @pytest.mark.parametrize("shape", [(1 << 19,), (1 << 13, 64)])
+@pytest.mark.medium
 def test_memory_does_not_grow_with_the_steps(backends, shape):
     def long(x):
         y = x
@@ -567,6 +568,7 @@ def stencil(u):
         lambda x: WHOLE[0][x.astype(int)] - x.reshape(-1, 4, 5).min((0, 2)).sum(),
     ],
 )
+@pytest.mark.medium
 def test_a_kernel_takes_views_joins_and_writes_to_its_own_values(function):
     kernel = uk.fuse(function).configure(uk.TensorInfo((None, 20), "float32"))
     for run, x in itertools.product(

@@ -174,6 +174,7 @@ STAGED = {
 
 
 @pytest.mark.parametrize("name", STAGED)
+@pytest.mark.medium
 def test_any_sizes_may_follow_any_others(name):
     """How a chain is cut depends on its sizes, and what is remembered of that must not mislead."""
     pick, generator, function = random.Random(0), np.random.default_rng(0), STAGED[name]
@@ -221,6 +222,7 @@ def check_inexact(seed):
 
 
 @pytest.mark.parametrize("first", [0, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.medium
 def test_functions_and_sums_are_close_to_numpys(first):
     rows = {check_inexact(seed) for seed in range(first, first + (100 if first else 8))}
     assert any("fused_stages" in row for row in rows) == HAS_SIMD

@@ -393,6 +393,7 @@ def padded(x, length, filler):
 @pytest.mark.parametrize("name", ["float32", "float64"])
 @pytest.mark.parametrize("order", "CF")
 @each([uk.softmax, uk.log_softmax, uk.sum, uk.vecdot])
+@pytest.mark.medium
 def test_padding_at_the_end_of_a_row_changes_no_bit(op, order, name):
     is_a_sum = op in (uk.sum, uk.vecdot)
 
@@ -417,6 +418,7 @@ def exact_norm(op, row, eps):
 @pytest.mark.parametrize("name", [name for name in FLOATS if name != "float16"])
 @pytest.mark.parametrize("n", [3, 70, 1100])
 @each([uk.rms_norm, uk.layer_norm])
+@pytest.mark.medium
 def test_norms_of_rows_whose_squares_overflow_or_underflow(op, n, name):
     lowest, highest = (-1074, 1019) if name == "float64" else (-133 - 16 * (name == "float32"), 123)
     exponents = [lowest, lowest + 20, lowest * 4 // 7, -66, -52, 0, 63, highest * 4 // 7, highest]

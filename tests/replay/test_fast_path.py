@@ -177,6 +177,7 @@ def test_a_kernel_for_open_sizes_runs_no_python_for_a_new_one():
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("dtype", ["int8", "float32", "float64"])
+@pytest.mark.medium
 def test_records_are_never_replayed_on_a_layout_that_they_do_not_fit(dtype, threads):
     random = np.random.default_rng(threads)
 

@@ -44,6 +44,7 @@ NEW_TABLES = "uk.leaky_relu(x[:8].astype('f2'), alpha=n)"
         pytest.param(NEW_TABLES, 2000, id="tables"),
     ],
 )
+@pytest.mark.medium
 def test_memory_stays_flat(call, calls):
     assert int(python(MEASURE.format(call=call, calls=calls), timeout=600)) < 2 << 20
 
@@ -80,6 +81,7 @@ def test_one_small_workspace_is_kept_and_no_large_one():
 
 
 @pytest.mark.parametrize("block", [None, 4], ids=["by channel", "by block"])
+@pytest.mark.medium
 def test_few_kernels_are_kept_whose_quantization_has_arrays(block):
     codes, scales = (
         np.ones((8192, 1) if block else (256, 1), np.int8),
