@@ -15,7 +15,7 @@ from ukernel.core.errors import BackendError
 from ukernel.core.sizes.nodes import Word
 from ukernel.exporting.constants import CONSTANTS, Constants
 from ukernel.exporting.interface import Interface
-from ukernel.exporting.tapes import ExportedTape, Label
+from ukernel.exporting.tapes import ExportedTape, LibrarySymbol
 from ukernel.planning.launch import Callee
 from ukernel.replay import pool, walker
 
@@ -111,7 +111,7 @@ class SharedLibrary:
     def _in_c(self, word: Word) -> str:
         if isinstance(word, int):
             return f"{word:d}"
-        if isinstance(word, Label):
+        if isinstance(word, LibrarySymbol):
             return f"(int64_t){word.name}"
         assert isinstance(word, Callee)
         program = word.program.built()
@@ -129,7 +129,7 @@ class SharedLibrary:
 
 
 def _is_an_address_operand(word: Word) -> bool:
-    return word.is_operand if isinstance(word, Label) else not isinstance(word, int)
+    return word.is_operand if isinstance(word, LibrarySymbol) else not isinstance(word, int)
 
 
 def _zig_cc(folder: Path, *arguments: str) -> None:

@@ -31,8 +31,8 @@ class NotExportable(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class Label(Symbol):
-    """A symbol of the library's own. The interpreter reads it as an operand, or else as it is."""
+class LibrarySymbol(Symbol):
+    """An address that the interpreter reads as an operand, or else as it is."""
 
     name: str
     is_operand: bool
@@ -60,7 +60,7 @@ class _Library(Destination):
 
     def begin(self, tape: Tape) -> Int:
         slot = tape.reserve()
-        tape.current.words += Op.ADD, slot, Label(CONSTANTS, is_operand=True), 0
+        tape.current.words += Op.ADD, slot, LibrarySymbol(CONSTANTS, is_operand=True), 0
         return variable(tape, tape.current, slot)
 
     def constant(self, base: Int, array: Array) -> Strided:
@@ -85,7 +85,9 @@ class _Library(Destination):
         return threads - 1
 
     def pool(self) -> tuple[Word, Word]:
-        return Label("uk_share", is_operand=False), Label("uk_pool", is_operand=False)
+        return LibrarySymbol("uk_share", is_operand=False), LibrarySymbol(
+            "uk_pool", is_operand=False
+        )
 
 
 class ExportedTape(NamedTuple):
