@@ -233,6 +233,7 @@ def test_on_other_threads_a_win_must_be_more_than_they_could_explain(make):
     assert chosen == ["quick"] * 3 + ["slow" if twice.elementwise else "quick"]
 
 
+@pytest.mark.medium
 def test_another_version_is_kept_but_not_used(make, ran, profile_file, monkeypatch):
     twice = make(slow=lambda n: 20, quick=lambda n: 1)
     uk.tune(twice)
@@ -391,6 +392,7 @@ def test_the_command_fails_if_an_implementation_does(make, cli, kit):
     assert status == 1 and "t.twice: wrong FAILED: gave" in out
 
 
+@pytest.mark.medium
 def test_with_no_operator_every_one_is_tuned(make, ran):
     twice = make(slow=lambda n: 20, quick=lambda n: 1)
     with uk.use(backends=["local"]):

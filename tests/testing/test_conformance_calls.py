@@ -78,6 +78,7 @@ def sorts_its_input(x):
         (flip, lambda x: np.flip(x), "a view of argument 0"),
     ],
 )
+@pytest.mark.medium
 def test_a_faulty_implementation_is_caught_and_the_fault_repeats(reference, implementation, cause):
     with pytest.raises(ConformanceError, match=cause) as caught:
         check(with_an_implementation(reference, implementation))

@@ -60,6 +60,7 @@ def with_an_implementation(reference, implementation, when=F64, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("reference", OPTIONS, ids=lambda function: function.__name__)
+@pytest.mark.medium
 def test_a_sound_implementation_passes_in_about_a_thousand_trials(reference):
     (result,) = check(with_an_implementation(reference, reference))
     assert result.status == "passed" and 132 < result.trials < 1500
@@ -153,6 +154,7 @@ def test_a_python_number_in_a_case_stays_one():
         ("bounds", "-> float32[256], float32[256]"),
     ],
 )
+@pytest.mark.medium
 def test_bench_and_the_report_take_sizes_from_the_signature(line, problem, capsys, monkeypatch):
     monkeypatch.setattr(timing, "_ROUNDS", 1)
     reference = globals()[line.split()[0]]

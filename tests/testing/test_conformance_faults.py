@@ -166,6 +166,7 @@ def assert_repeats(caught, **names):
 
 @pytest.mark.medium
 @pytest.mark.parametrize(("run", "when", "expected"), FAULTS.values(), ids=FAULTS)
+@pytest.mark.medium
 def test_a_fault_is_caught_and_repeated(double, run, when, expected):
     caught = failure(double, run, when)
     caught.match(expected)
@@ -185,6 +186,7 @@ def test_a_wrong_value_is_reported_even_if_a_later_trial_crashes(double):
 
 
 @pytest.mark.parametrize("run", [reads_past_the_end, reads_before_the_start])
+@pytest.mark.medium
 def test_a_crash_is_that_implementations_failure(double, run):
     double.register("sound", when=F32, priority=-1)(lambda problem: sound)
     caught = failure(double, run, CONTIGUOUS_F32)
@@ -316,6 +318,7 @@ def test_pytest_is_not_left_to_pass_with_no_implementations(double):
         uk.testing.tests_for(double)
 
 
+@pytest.mark.medium
 def test_on_macos_an_implementation_is_checked_without_a_fork(monkeypatch):
     monkeypatch.setattr(uk.testing.subject, "sys", types.SimpleNamespace(platform="darwin"))
     monkeypatch.delattr(os, "fork")

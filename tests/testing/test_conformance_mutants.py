@@ -193,6 +193,7 @@ def faults(operator):
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK)) for x in BUILT_IN]
 )
+@pytest.mark.medium
 def test_every_mutant_is_caught_and_the_sound_implementation_passes(name):
     operator = BUILT_IN[name]
     when = dtype(*dtypes_of(operator), operand="out" if name == "arange" else 0)

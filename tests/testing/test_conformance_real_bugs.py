@@ -138,6 +138,7 @@ SLOW = [
     [pytest.param(bug, marks=pytest.mark.medium) for bug in MEDIUM]
     + [pytest.param(bug, marks=pytest.mark.slow) for bug in SLOW],
 )
+@pytest.mark.medium
 def test_a_bug_is_caught_and_its_mended_twin_passes(bug):
     for name, is_buggy in {"buggy": True, "mended": False}.items():
         operator, when, prepare, symptom = bug(is_buggy)
