@@ -389,6 +389,24 @@ def test_another_thread_runs_and_its_flag_is_seen():
     assert not thread.is_alive() and native_runs(watch) >= 1
 
 
+@pytest.mark.parametrize("running", [True, 1, 1.0])
+def test_a_number_that_another_thread_sets_in_a_closure_is_seen(running):
+    @uk.fuse
+    def work(x):
+        repr(x)  # so that the loop is offered by itself, and not the whole function
+        while running:
+            x[0] += 1
+
+    x = np.zeros(1)
+    thread = threading.Thread(target=work, args=[x], daemon=True)
+    thread.start()
+    while x[0] < 1000:
+        thread.join(0.01)
+    running = type(running)(0)
+    thread.join(10)
+    assert not thread.is_alive()
+
+
 @medium
 def test_nothing_leaks():
     def steps(x, n):

@@ -27,6 +27,7 @@ from ukernel.fusion.loops.values import (
     Items,
     LoopValue,
     Opaque,
+    Scalar,
     Unsupported,
 )
 from ukernel.fusion.source.finding import FunctionSource, source_of
@@ -244,11 +245,19 @@ def write_loop(region: Region, reads: Sequence[str], has_else: bool, emitter: Em
         variables.get(name) for name in (*code.co_cellvars, *code.co_freevars) if name in reads
     ]
     compiler.may_leave_statements = not cells
-    is_a_flag = any(x is NONE or getattr(x, "type", None) is bool for x in cells)
-    if is_a_flag and any(isinstance(x, ast.While) for x in ast.walk(loop)):
-        raise Unsupported("a flag in a closure, which another thread may set").at(loop)
+    if any(isinstance(x, ast.While) for x in ast.walk(loop)):  # it may be waiting for a change
+        for name in sorted(_rebindable_names(region) & variables.keys()):
+            if variables[name] is NONE or isinstance(variables[name], Scalar):
+                raise Unsupported(f"{name} in a closure, which another thread may set").at(loop)
     emitter.activations.append(compiler.activation)
     emitter.checkpoint = Checkpoint({}, None, (ResumePoint(region, (), None),))
     run_its_else = functools.partial(compiler.finish, CONTINUE, Items(()))
     compiler.loop(loop, run_its_else if has_else else None)
     compiler.finish(FINISHED, NONE)
+
+
+def _rebindable_names(region: Region) -> set[str]:
+    """The function's variables that other code can assign while it runs."""
+    nodes = ast.walk(region.source.definition)
+    declared = {name for node in nodes if isinstance(node, ast.Nonlocal) for name in node.names}
+    return declared | set(region.source.code.co_freevars)
