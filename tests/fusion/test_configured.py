@@ -310,3 +310,12 @@ def test_an_array_has_its_own_type_at_configure():
     blind = without_source("lambda x: x + 1 if type(x) is np.ndarray else x - 1")
     with pytest.raises(uk.ValidationError, match="write isinstance"):
         uk.fuse(blind).configure(ROWS)
+
+
+def test_a_reduction_of_complex_numbers_can_be_configured():
+    def centred(x):
+        return (x - x.max(-1, keepdims=True)) * 0.5
+
+    x = np.array([1 + 2j, 3 - 1j], np.complex64)
+    kernel = uk.fuse(centred).configure(uk.TensorInfo((None,), "complex64"))
+    assert kernel.run(x).tolist() == [-1 + 1.5j, 0]

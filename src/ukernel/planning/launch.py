@@ -193,7 +193,7 @@ class Launch:
         self._team = team
         tape.close_section(inside)
 
-        share, workers = self.destination.pool() if maybe(max_helpers) else (0, 0)
+        share, workers = self.destination.pool() if maybe(max_helpers > 0) else (0, 0)
         head = count_word, index_slot, thread_slot, tape.next_slot, helpers_word, share, workers
         tape.append(Op.REPEAT, *head, *inside.words)
 

@@ -67,7 +67,7 @@ class Proxy(Symbolic):
     @property
     def shape(self) -> tuple[Any, ...]:
         shape = self.value.shape
-        return self.trace.open_shape(self) if None in shape else shape
+        return tuple(self.trace.open_shape(self)) if None in shape else shape
 
     @property
     def size(self) -> Any:

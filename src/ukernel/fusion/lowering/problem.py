@@ -40,6 +40,8 @@ class ChainProblem(Problem):
             *operands, result = (
                 with_shape(chain.infos[k], shapes[k]) for k in (*chain.operands[position], position)
             )
+            if any(info.dtype_name in dtypes.COMPLEX for info in (*operands, result)):
+                return "vectors do not hold complex numbers"
             return step.action.formula(operands, result, self.cpu)
 
         return [formula(*numbered) for numbered in chain.numbered_steps()]
