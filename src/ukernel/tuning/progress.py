@@ -1,5 +1,6 @@
 """Showing how far a long job has come."""
 
+import contextlib
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
@@ -25,7 +26,7 @@ def with_progress(items: Iterable[_Item], total: int, doing: str) -> Iterator[_I
         redirect_stderr=False,
         disable=not console.is_terminal,
     )
-    with bar:
+    with contextlib.nullcontext() if bar.disable else bar:  # stopping a bar may print a blank line
         task, logged = bar.add_task(doing, total=total), bar.get_time()
         for done, item in enumerate(items, 1):
             bar.update(task, completed=done, refresh=True)
