@@ -27,7 +27,7 @@ PROGRAM = """
     from ukernel.codegen import jit
 
     compiled, optimised = [], jit.Program._optimised
-    jit.Program._optimised = lambda self: compiled.append(self) or optimised(self)
+    jit.Program._optimised = lambda *args: compiled.append(args) or optimised(*args)
     assert uk.add(np.ones(99, "float32"), 2.0).sum() == 297
     print(len(compiled))
 """
@@ -42,7 +42,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def compiled(monkeypatch):
     programs, optimised = [], jit.Program._optimised
-    monkeypatch.setattr(jit.Program, "_optimised", lambda x: programs.append(x) or optimised(x))
+    monkeypatch.setattr(jit.Program, "_optimised", lambda *x: programs.append(x) or optimised(*x))
     return programs
 
 

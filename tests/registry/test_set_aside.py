@@ -250,7 +250,8 @@ def exp_in_a_fused_function(x):
 
 
 def exp_in_a_fused_call(x):
-    return uk.fuse(lambda x: uk.exp(x) * 1)(np.resize(x, 1 << 18))[: len(x)]
+    large = np.resize(x, 1 << 22)  # or else fusing would not repay its cost
+    return uk.fuse(lambda x: uk.exp(x) * 2 / 2)(large)[: len(x)]
 
 
 INLINING = [exp_in_a_layer, exp_in_a_fused_function, exp_in_a_fused_call]

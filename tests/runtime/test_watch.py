@@ -28,7 +28,7 @@ def test_every_way_to_call_is_counted_once_in_any_thread():
     def total(x):
         return x.sum()
 
-    affine, earlier = uk.fuse(lambda x: x * 2 + 1), uk.softmax.configure(X)
+    affine, earlier = uk.fuse(lambda x: np.tanh(x) * 2 + 1), uk.softmax.configure(X)
     slow, fixed = uk.tanh.configure(X, kernel="reference"), total.configure(X)
 
     def work():
