@@ -1,6 +1,13 @@
 import pytest
 
+from ukernel.fusion import signatures
 from ukernel.fusion.arrays import costs
+
+
+@pytest.fixture(scope="module", autouse=True)
+def real_signatures():
+    """Their code is built once and holds `costs.LARGE`, so it must not see a test's value."""
+    signatures.signer()
 
 
 @pytest.fixture
