@@ -8,7 +8,7 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import needs_simd
+from helpers import needs_simd, python
 
 import ukernel as uk
 from ukernel.core.sizes import least, most
@@ -208,3 +208,29 @@ def test_a_tape_may_have_more_slots_than_fit_the_stack(scratch_table):
 
     configured(plan, None).run(np.empty(5000, np.uint8))
     assert seen == [sum(5000 // k for k in range(1, 3000))] * 2
+
+
+def test_a_worker_can_call_python_however_small_the_arrays():
+    program = """
+        import ctypes, time
+        import numpy as np, ukernel as uk
+
+        calls = []
+
+        @ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
+        def note(*_):
+            calls.append(time.sleep(1e-4))
+
+        def plan(launch, x, out):
+            for _ in launch.repeat(4, shared=True):
+                launch.call(note, [x.address])
+
+        op = uk.operator("tests.calls_back", infer=lambda x: x)(lambda x: x)
+        op.register("planned")(lambda problem: uk.Planned(plan))
+        with uk.use(threads=2):
+            kernel = op.configure(np.empty(2, np.uint8))
+        for _ in range(300):
+            kernel.run(np.empty(2, np.uint8))
+        print(len(calls))
+    """
+    assert python(program, timeout=30) == "1200"

@@ -91,6 +91,8 @@ class Launch:
     ) -> None:
         self.tape, self.threads = tape or Tape(), min(threads, MAX_THREADS)
         self.window: Bounds = ()
+        #: Whether the pool's workers may take part in some run.
+        self.may_use_workers = False
         self.kept: list[object] = []
         #: The address of a one-shot call's own parameters, where a loop takes them as its data.
         self.numbers: Int | None = None
@@ -193,7 +195,9 @@ class Launch:
         self._team = team
         tape.close_section(inside)
 
-        share, workers = self.destination.pool() if maybe(max_helpers > 0) else (0, 0)
+        needs_pool = maybe(max_helpers > 0)
+        self.may_use_workers |= needs_pool
+        share, workers = self.destination.pool() if needs_pool else (0, 0)
         head = count_word, index_slot, thread_slot, tape.next_slot, helpers_word, share, workers
         tape.append(Op.REPEAT, *head, *inside.words)
 

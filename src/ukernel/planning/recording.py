@@ -30,6 +30,8 @@ from ukernel.replay.records import (
 )
 from ukernel.runtime.fast_path import TEMPLATE, Record
 
+_MANY = 1 << 40  # elements
+
 
 class PlanRecording(Launch):
     """Add the inputs, then the outputs; trace the run; and `finish`.
@@ -175,7 +177,11 @@ class PlanRecording(Launch):
     def _header(self, returns_scalars: bool) -> Header[int]:
         """The header, but for the offsets of the record's parts."""
         sizes = [array.size for array in reversed(self._arrays)]
-        elements = self.word(functools.reduce(most, sizes or [0]))
+        # The count decides whether the GIL is released. It must be if the caller may wait for a
+        # worker, however small the arrays, since that worker may be calling back into Python.
+        elements = self.word(
+            _MANY if self.may_use_workers else functools.reduce(most, sizes or [0])
+        )
         workspace = self.word(self.workspace_bytes)
         return Header(
             arguments=len(self._arguments),

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias, cast
 
-from ukernel.core.sizes import Int, most
+from ukernel.core.sizes import Int, maybe, most
 from ukernel.core.sizes.nodes import Op, SizeNode, Word
 from ukernel.core.sizes.paths import NotOpen, Path, every_path
 from ukernel.core.sizes.polynomials import Terms
@@ -58,6 +58,7 @@ class Steps:
     """
 
     def __init__(self, launch: Launch) -> None:
+        launch.may_use_workers |= maybe(launch.threads > 1)  # in the loops of any step
         assert launch.tape.ranges is not None
         self._launch, self._tape, self._ranges = launch, launch.tape, launch.tape.ranges
         self._workspace = launch.memory(0)
