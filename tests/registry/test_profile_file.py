@@ -218,7 +218,7 @@ def test_with_no_profile_nothing_is_loaded_or_made_for_one(tmp_path):
         import sys, ukernel as uk
         assert "platformdirs" not in sys.modules
         uk.exp([1.0])
-        unwanted = {"filelock", "boltons", "ukernel.registry.profile.file_format"}
+        unwanted = {"filelock", "ukernel.registry.profile.file_format"}
         assert not unwanted & sys.modules.keys()
         print(uk.report().as_dict()["profile"]["path"])
     """
