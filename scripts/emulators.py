@@ -30,9 +30,18 @@ CPUS = {
 }
 _DEBIAN_NAMES = {"aarch64": "arm64", "x86_64": "amd64"}
 
-_PROJECT = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]
-EXTRAS = _PROJECT["optional-dependencies"]
-REQUIREMENTS = [*_PROJECT["dependencies"], *EXTRAS["bfloat16"]]
+_SETTINGS = tomllib.loads((REPO / "pyproject.toml").read_text())
+_PROJECT = _SETTINGS["project"]
+REQUIREMENTS = [*_PROJECT["dependencies"], *_PROJECT["optional-dependencies"]["bfloat16"]]
+
+
+def dependency_group(name: str) -> list[str]:
+    """The requirements of one of the project's groups, and of those that it includes."""
+    requirements = []
+    for entry in _SETTINGS["dependency-groups"][name]:
+        is_a_group = isinstance(entry, dict)
+        requirements += dependency_group(entry["include-group"]) if is_a_group else [entry]
+    return requirements
 
 
 def launcher(cpu: str) -> Path:

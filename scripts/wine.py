@@ -22,7 +22,7 @@ _LIBRARIES = _ROOT / "usr/lib/x86_64-linux-gnu"
 _DISABLED = "mscoree,mshtml,winemenubuilder.exe,winedbg.exe,wmic.exe"  # they open windows, or hang
 
 # pip reads markers for this system, so it leaves out what pytest needs on Windows alone.
-_REQUIREMENTS = [*emulators.REQUIREMENTS, *emulators.EXTRAS["test"], "colorama"]
+_REQUIREMENTS = [*emulators.REQUIREMENTS, *emulators.dependency_group("test"), "colorama"]
 
 
 def set_up() -> None:
