@@ -7,6 +7,16 @@
     python scripts/emulate.py --windows -n 2 tests/selectors/test_cpu.py
 
 The first run sets up the emulators in `.emulators/`.
+
+It needs Debian's `apt-get` and pip, but not root. It unpacks QEMU, a Python for each architecture
+and the dependencies' wheels (about 800 MB), and installs nothing elsewhere. `.emulators/bin/CPU` is
+then a `python` command on that CPU. The x86 ones set `OPENBLAS_CORETYPE=Nehalem`, because otherwise
+`import numpy` itself faults on `Haswell,-xsave`.
+
+`--windows` also needs x86-64 and `micromamba`. It runs conda-forge's Python for Windows under
+Debian's Wine, and `--checkout` tests another checkout with it. There the kit starts a Python for
+each implementation, which takes about 3 seconds. Tests that need `fork` are skipped, as are Dask's
+cluster and `scripts/sweep.py`, which hang.
 """
 
 import argparse

@@ -4,6 +4,9 @@
 
 Each function gets N inputs from each of its regions. The reference is measured too, since it is
 the oracle of the conformance kit. The exit status is 1 if any bound is broken.
+
+The regions cover the whole range, and where the methods are weakest: subnormals, the edges of
+overflow and of each range reduction, and for every exponent the angle nearest to a multiple of π/2.
 """
 
 import argparse

@@ -4,6 +4,8 @@
 
 It also checks the cast to float16 and `quantize` against NumPy. The real value is taken from the
 float64 reference. The exit status is 1 if any bound is broken.
+
+A function takes from half a minute to four minutes of one core. The tests run every 1,021st input.
 """
 
 import argparse

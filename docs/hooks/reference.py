@@ -43,7 +43,7 @@ PARTLY_PUBLIC = {
     "Cpu": "from_cpuinfo has note without",
     "NativeLoop": "",
     "Quantization": "",
-    "Registry": "add add_target on_first_use",
+    "Registry": "add add_target on_first_use with_same_bits",
     "Rows": "add_to",
     "TensorInfo": "of ndim size",
 }

@@ -1,9 +1,14 @@
 """Picks the right micro-kernel for an array operation, says why, and runs it fast.
 
-kernel = uk.sigmoid.configure(x)    # the first implementation that matches wins
+```python
+kernel = uk.sigmoid.configure(x)  # the first implementation that matches wins
 kernel.run(x, out=y)
-print(uk.sigmoid.explain(x))        # every implementation's verdict
-uk.sigmoid(x)                       # configure (cached) and run
+print(uk.sigmoid.explain(x))  # every implementation's verdict
+uk.sigmoid(x)  # configure (cached) and run
+```
+
+The built-in operators are attributes of this module. So are `__version__`, and the decorator
+`hookimpl`, which marks a backend's function `ukernel_register(registry)`.
 """
 
 from typing import TYPE_CHECKING

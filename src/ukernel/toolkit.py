@@ -1,4 +1,31 @@
-"""What a backend needs to know about dtypes, and about the built-in operators' parameters."""
+"""What a backend needs to know about dtypes, and about the built-in operators' parameters.
+
+Tuples of dtypes' names:
+
+- `FLOATS` and `INTEGERS`; `NARROW_FLOATS` and `NARROW_INTEGERS`, which have up to 32 bits.
+- `HALF_FLOATS`, which have 16 bits, and `BYTES`, which have 8.
+- `REAL`: all but the complex dtypes.
+- `QUANTIZED`: those of quantized arithmetic. `CODES`: all that can be dequantized.
+
+Selectors:
+
+- `PER_TENSOR`: each quantized tensor has one scale. `BY_BLOCK`: it has one for each block.
+- `WIDE_NUMBERS`: an input is a Python number that the integers beside it cannot hold.
+- `SUITS_WINOGRAD`: the problems of `conv2d` that may have Winograd's bound on their error.
+- `ELEMENTWISE`, `HAS_BODIES`, `ONE_BYTE_IN` and `WORTH_A_TABLE` test the *chain* of steps in a
+  problem of `Fused`. `chain_formula` needs the first two, `chain_plan` the second, and
+  `chain_table` the third.
+
+Other constants:
+
+- `ACTIVATIONS`: for each activation, its `Activation`.
+- `ACTIVATION_BOUNDS`: the low and high bounds of `None`, `"relu"` and `"relu6"`.
+- `Array`: a NumPy array, for annotations.
+- `CACHE_LINE`: the bytes in a cache line.
+- `FLOAT_RUN`: the most terms that a float product sums in one run.
+- `INPUT_BLOCK`: the length of the blocks that `quantize_input` takes.
+- `WINOGRAD_CONTRAST`: the ratio of inputs above which a tile is summed directly.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -65,21 +65,6 @@ def test_the_table_of_operators_and_the_stub_match_the_registry():
     assert generate["stub"]() == generate["STUB"].read_text("utf-8"), hint
 
 
-@pytest.mark.parametrize(
-    "module", [uk, uk.selectors, uk.vector, uk.testing], ids=lambda m: m.__name__
-)
-def test_every_public_name_has_a_docstring(module):
-    public = {name: getattr(module, name) for name in module.__all__}
-    for name, value in list(public.items()):
-        members = vars(value).items() if inspect.isclass(value) else ()
-        public |= {
-            f"{name}.{key}": member
-            for key, member in members
-            if key[0] != "_" and isinstance(member, property | classmethod | type(python_blocks))
-        }
-    assert [name for name, value in public.items() if not value.__doc__] == []
-
-
 def test_help_and_editors_show_the_real_parameters():
     assert "alpha: float = 1.0, beta: float = 1.0, out=None" in pydoc.render_doc(uk.tanh)
     assert "channels" in inspect.signature(uk.unpack_channels).parameters

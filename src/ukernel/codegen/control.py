@@ -81,6 +81,8 @@ def usually(doubt: Vec, guess: Vec, exact: Callable[[], Vec]) -> Vec:
     """Return the fast `guess`, unless a bit of `doubt` is set in any lane.
 
     In that case a cold branch computes `exact()` for the whole vector.
+
+    `doubt` must be +0 or false where the guess is right, and the two must agree in those lanes.
     """
     result = Variable(guess.spread(guess.lanes or doubt.lanes or guess.fn.lanes))
     doubtful_lanes = doubt if doubt.dtype == "bool" else _or_of_registers(doubt) != 0

@@ -59,7 +59,10 @@ def scale_by_power_of_two(x: Vec, n: Vec) -> Vec:
 
 
 def scale_by_any_power_of_two(x: Vec, n: Vec) -> Vec:
-    """Return x·2ⁿ in float32 for any whole n. If n is infinite, the result is infinite or 0."""
+    """Return x·2ⁿ, for a float32 x near 1 and any whole n.
+
+    If n is infinite, the result is infinite or 0.
+    """
     if x.lanes and "scale float32" in x.fn.target.intrinsics:
         return instruction("scale float32", "float32", x, n)
     overflows, underflows = n > _MAX_FLOAT32_SCALING, n < -_MAX_FLOAT32_SCALING

@@ -6,7 +6,10 @@ from ukernel.core.dtypes import INTEGERS, bits
 
 @in_float32
 def fma(a: Operand, b: Operand, c: Operand) -> Vec:
-    """Return a·b + c, rounded once. No other multiply and add are ever fused."""
+    """Return a·b + c, rounded once. No other multiply and add are ever fused.
+
+    16-bit floats go through float32.
+    """
     return intrinsic("fma", a, b, c)
 
 

@@ -18,15 +18,22 @@ class Intrinsic(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """An instruction set. `features` give both a kernel's selector and the compiler's flags.
+    """An instruction set for which vector kernels are compiled.
 
-    There are `registers` vector registers of `width` bytes. `intrinsics` are its own instructions,
-    by name; they never change a result. It loads and stores under a mask elements of the `masked`
-    sizes. `tiles` has, for each kind of product, the rows and the registers in a row of its sums.
-
-    A target with `capabilities` extends another, and gets only the kernels that use them all.
-    `llvm_features` and `attributes` are what LLVM needs to be told besides the built-in features:
-    for example, `"sve"` and the function attribute `"vscale_range(2,2)"`.
+    Args:
+        name: What the names of its implementations start with.
+        arch: `"x86_64"` or `"aarch64"`.
+        features: The CPU features that it needs, which may include some from `uk.define_feature`.
+            They give both a kernel's selector and the compiler's flags.
+        width: The bytes in a vector register.
+        registers: The number of vector registers.
+        intrinsics: Its own instructions by name, as `Intrinsic`s. They never change a result.
+        masked: The sizes of the elements that it can load and store under a mask.
+        tiles: For each kind of product, the rows of a tile of sums, and the registers in a row.
+        capabilities: What it adds to a target that it extends. It gets only the kernels whose
+            `capabilities=` include them all.
+        llvm_features: What LLVM must be told besides the built-in features, such as `"sve"`.
+        attributes: Attributes for its functions, such as `"vscale_range(2,2)"`.
     """
 
     name: str

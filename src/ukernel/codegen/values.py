@@ -69,8 +69,15 @@ def _operator(symbol: str, reflected: bool = False) -> Callable[["Vec", Operand]
 class Vec:
     """A vector of one dtype in a kernel that is being traced, or a scalar if `lanes` is `None`.
 
-    Python's operators work lane by lane, and a Python number takes the dtype of the value beside
-    it. Integers wrap. Comparisons give masks for `where`.
+    It holds floats, integers or a mask, and `dtype` is that dtype's name. Python's operators work
+    lane by lane, on operands of one dtype. A Python number takes the dtype of the value beside it.
+
+    - `+ - *`, `x**2`, unary `-` and `abs` wrap on integers. `/` is only for floats.
+    - `//` and `%` are for integers, as in Python, and are slow on vectors. `x // 0` is 0, and `x %
+      0` is x.
+    - `& | ^ ~` take integers or masks. `<<` and `>>` take integers, and a shift must be less than
+      the dtype's bits.
+    - Comparisons give masks. A vector has no truth value, so choose with `where`.
     """
 
     fn: Function
@@ -267,7 +274,10 @@ def in_float32(operation: Callable[..., Vec]) -> Callable[..., Vec]:
 
 
 def where(mask: Vec, if_true: Operand, if_false: Operand) -> Vec:
-    """Select between two values, lane by lane."""
+    """Select between two values, lane by lane.
+
+    At least one of the two must be a `Vec`, which gives the result its dtype.
+    """
     if mask.dtype != "bool":
         raise TypeError(f"where needs a mask, such as x > 0; given {mask.dtype}")
     a, b = alike(if_true, if_false, lanes=mask.lanes)

@@ -31,6 +31,9 @@ class View:
     `x[i, j]` is one element, and `x[i, span]` a vector of them. Fewer indices, or slices, give a
     view of a part. Assigning stores, and converts as `Vec.to` does. A vector is quick to load or
     store along a last axis that is contiguous, and is taken lane by lane otherwise.
+
+    Nothing counts from the end, so a negative Python int is refused, and a slice's bounds are not
+    clipped. The sizes in `shape` are int64 values.
     """
 
     start: Pointer
@@ -117,7 +120,10 @@ class View:
         return dense_view(self.start, dtype or self.dtype, shape)
 
     def unless(self, condition: Vec, other: "View") -> "View":
-        """Return this view, or the `other` if a scalar condition holds: a row of padding, say."""
+        """Return this view, or the `other` if a scalar condition holds: a row of padding, say.
+
+        Both must be contiguous rows or matrices.
+        """
         kind = self.ndim, self.dtype
         if not all(x.is_contiguous and (x.ndim, x.dtype) == kind for x in (self, other)):
             raise TypeError("unless chooses between two contiguous rows or matrices of one dtype")

@@ -17,6 +17,8 @@ class Cpu:
 
     `features` are those that detection found at once. A few others cost more to find, and are
     looked for only when `has` is asked about them.
+
+    `arch` is the architecture, such as `"x86_64"` or `"aarch64"`.
     """
 
     arch: str

@@ -14,9 +14,15 @@ from ukernel.core.tensor_info import TensorInfo
 
 @dataclass(frozen=True)
 class Problem:
-    """One validated use of an operator. `params` has every parameter, defaults included.
+    """One validated use of an operator, as selectors and `prepare` see it.
 
-    `forms` has the functions with which the operator normalised them, for selectors to use too.
+    Attributes:
+        inputs: A `TensorInfo` for each input. A size may be `None`.
+        outputs: A `TensorInfo` for each output.
+        params: Every parameter by name, defaults included, in its normal form: a `stride` is a
+            pair, a `dtype` a name, and a number a Python one.
+        cpu: The `Cpu` to select for.
+        forms: The functions that normalised the parameters, for selectors to use too.
     """
 
     operator: str

@@ -45,7 +45,22 @@ def _require_ordered(low: float | None, high: float | None) -> None:
 
 @Activation(FLOATS + COMPLEX, ulps=1, interpolates_int16=True)
 def exp(x: Any) -> Any:
-    """eˣ. On quantized data it matches LiteRT, so int16 needs zero points of 0."""
+    """eˣ. On quantized data it matches LiteRT, so int16 needs zero points of 0.
+
+    On int16 it interpolates in 513 entries T. Here s and t are the input's and the output's scale,
+    R rounds with ties away from zero, and each step is one float32 operation.
+
+    ```text
+    lo = s·(−32768)   hi = s·32767   h = (hi − lo) / 512   g = 65536 / (t·32767 − t·(−32768))
+    x[i] = lo + i·h   y[i] = exp(x[i])·g   a[i] = R(y[i])
+    c[i] = R((y[i+1] + a[i]) / 2)          m[i] = R(exp(x[i] + h/2)·g)
+    T[i] = a[i] − R((c[i] − m[i]) / 2) for i < 512;   T[512] = R(exp(hi)·g)
+    j = (q >> 7) + 256   r = q & 127       out = T[j] + (((T[j+1] − T[j])·r + 64) >> 7)
+    ```
+
+    T[i] is 32767 where y[i] is above that or not finite, and is otherwise clamped to [0, 32767].
+    That is the one difference from LiteRT, which returns zero or negative codes there.
+    """
     return np.exp(x)
 
 
@@ -69,13 +84,19 @@ def log1p(x: Any) -> Any:
 
 @Activation()
 def sin(x: Any) -> Any:
-    """The sine of an angle in radians, however large."""
+    """The sine of an angle in radians, however large.
+
+    It never passes ±1. Above 2²⁰ in float32, and 2⁴⁰ in float64, it takes a slower path.
+    """
     return mathematics.sin(x)
 
 
 @Activation()
 def cos(x: Any) -> Any:
-    """The cosine of an angle in radians, however large."""
+    """The cosine of an angle in radians, however large.
+
+    It never passes ±1. Above 2²⁰ in float32, and 2⁴⁰ in float64, it takes a slower path.
+    """
     return mathematics.cos(x)
 
 
@@ -118,7 +139,10 @@ def relu6(x: Any) -> Any:
     new={"no_bound": param(low=None) | param(high=None)},
 )
 def clamp(x: Any, low: float | None = None, high: float | None = None) -> Any:
-    """min(max(x, low), high). A bound may be `None`; beside integers it must be whole."""
+    """min(max(x, low), high). A bound may be `None`; beside integers it must be whole.
+
+    The bounds may be infinite, and need low ≤ high. Beside integers they are used exactly.
+    """
     return np.clip(x, low, high)
 
 

@@ -224,7 +224,15 @@ def squared_difference(a: Any, b: Any, *, overflow: str = "saturate") -> Any:
 
 @_arithmetic(integers=_integer_power, floats=Accuracy(ulps=4))
 def power(a: Any, b: Any, *, overflow: str = "saturate") -> Any:
-    """aᵇ, as in C99. On integers a negative exponent gives 0, unless the base is 1 or −1."""
+    """aᵇ, as in C99. On integers a negative exponent gives 0, unless the base is 1 or −1.
+
+    On floats it is within 4 ULP. A result that the dtype holds, such as 10⁵, comes out exact on
+    every case that the tests try.
+
+    In the `simd` backend, an exponent of 2, 0.5 or −1 gives the correctly rounded square, square
+    root or reciprocal, and 3 gives x·x·x (in float32, for 16-bit floats). Where neighbouring
+    elements share such an exponent, as with a scalar, they cost about what that operation does.
+    """
     # np.power takes short cuts, such as sqrt for 0.5, that are wrong at −0 and −∞.
     return convert(np.float_power(a.astype(np.float64), b.astype(np.float64)), a.dtype)
 

@@ -161,7 +161,8 @@ def _cast_cases() -> Iterator[Case]:
 def cast(x: Any, dtype: Any) -> Any:
     """x as another dtype, rounded once to nearest with ties to even.
 
-    Floats overflow to infinity. Integers saturate, and take NaN as 0. Only zero is false.
+    To a float dtype, overflow gives infinity, and signed zeros, subnormals and NaN survive.
+    Integers saturate, and take NaN as 0. A bool is 0 or 1, and only zero becomes false.
     """
 
 

@@ -315,7 +315,15 @@ def conv2d(
 ) -> Any:
     """Convolve NHWC images with weights of shape (out, kh, kw, in / groups).
 
-    The weights are packed once, at configure. `padding` is `"valid"`, `"same"`, an integer,
-    (vertical, horizontal) or ((top, bottom), (left, right)). The dtypes, `weights_quant` and
-    `activation` are as `dense` takes them.
+    The weights are packed once, at configure. The dtypes, `bias`, `activation` and `weights_quant`
+    are as `dense` takes them, except that weights are not quantized by block.
+
+    - `stride` and `dilation` are each an integer, or (vertical, horizontal).
+    - `padding` is either of those; ((top, bottom), (left, right)); `"valid"`, which is none; or
+      `"same"`, which gives ⌈size / stride⌉ outputs and puts any odd unit at the end. On quantized
+      data it stands for real zero.
+    - `groups` cuts the channels and the filters into that many equal runs, and a filter sees only
+      its own.
+
+    An input whose channels or pixels are not next to each other in memory may be copied first.
     """

@@ -1,7 +1,16 @@
 """Softmax and the norms. Each reference works on the last axis, in float64.
 
-The bounds follow from the order of operations of the `simd` implementations,
-as docs/operators.md shows.
+The bounds in docs/operators.md follow from the order of operations of the `simd` implementations.
+With u the unit roundoff and n the row's length:
+
+- A sum needs 26u. The bound's log₂ n is for NumPy's pairwise sum, in the reference.
+- `softmax`: the subtraction costs |x − max|·u, and `exp` 2u. The sum has 25u of its own, and
+  inherits (2 + ln n)·u. Scaling costs 2u.
+- `log_softmax` has the same sum. The subtraction costs u and `log` 8u, each of a value no larger
+  than the result.
+- `rms_norm`: the root halves the 28u of mean(x²) + eps, and four roundings follow.
+- `layer_norm`: ρ allows for the first mean's error. The correction costs 27ρu, and the variance
+  82ρ²u, which the root halves.
 """
 
 import functools
@@ -165,7 +174,11 @@ def _normalised(wide: Array, weight: Any, eps: Any) -> Array:
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
     """(x − mean) / √(variance + eps) · weight + bias, over the last axis.
 
-    A large offset does no harm, and a constant row gives the bias.
+    The mean is corrected by the mean of the residuals, so a large offset does no harm, and a
+    constant row gives the bias.
+
+    A weight or bias has x's dtype, float32 or float64. They and `eps` are rounded to float32 unless
+    x is float64. One that `configure` is given by keyword is stored in the kernel.
     """
     wide, eps = _in_range(x, eps)
     for _ in range(2):  # the second time takes off the first mean's rounding
@@ -184,6 +197,9 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) 
     numbers="beside",
 )
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
-    """x / √(mean(x²) + eps) · weight, over the last axis."""
+    """x / √(mean(x²) + eps) · weight, over the last axis.
+
+    `weight` and `eps` are as `layer_norm` takes them.
+    """
     wide, eps = _in_range(x, eps)
     return convert(_normalised(wide, _rounded(weight, x), eps), x.dtype)

@@ -133,5 +133,8 @@ def unpack_channels(
 ) -> Any:
     """(⌈C / B⌉, P, B) to (P, C), adding a bias and applying `"relu"` or `"relu6"`.
 
+    out[p, c] = activation(packed[c // B, p, c % B] + bias[c]). Planes and rows that are padded are
+    read as strided views, and are not copied.
+
     A bias given by keyword is stored in the kernel. One given by position is an input of `run`.
     """

@@ -114,7 +114,9 @@ def _accuracy_of_averages(problem: Problem) -> Accuracy:
 def max_pool2d(x: Any, *, size: Any, stride: Any = None, padding: Any = 0) -> Any:
     """The largest value in each window of NHWC images. Padding never wins.
 
-    The stride defaults to the size. `padding` is as `conv2d` takes it.
+    The stride defaults to the size. `padding` is as `conv2d` takes it, and must be less than the
+    size. The result is exact, and NaN if the window holds one. 8-bit integers keep their
+    quantization.
     """
 
 
@@ -122,5 +124,7 @@ def max_pool2d(x: Any, *, size: Any, stride: Any = None, padding: Any = 0) -> An
 def avg_pool2d(x: Any, *, size: Any, stride: Any = None, padding: Any = 0) -> Any:
     """The mean of each window of NHWC images. Padding does not count.
 
-    The stride defaults to the size. `padding` is as `conv2d` takes it.
+    The stride defaults to the size. `padding` is as `conv2d` takes it, and must be less than the
+    size. A window of kh × kw is summed line by line, so the error is at most (kh + kw)·u times the
+    mean of its magnitudes, where u is 2⁻²⁴, or 2⁻⁵³ in float64.
     """

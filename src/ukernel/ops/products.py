@@ -135,6 +135,9 @@ def matmul(a: Any, b: Any, dtype: Any = None) -> Any:
 
     16-bit floats are summed in float32, which `dtype="float32"` keeps. int8 and uint8, in any mix,
     give the exact int32.
+
+    Transposed and strided operands are read where they lie. For the dot products of one vector with
+    the contiguous rows of a matrix, `vecdot` is faster, since it may sum in another order.
     """
 
 
@@ -266,7 +269,29 @@ def dense(
 ) -> Any:
     """activation(x · weightsᵀ + bias), over x's last axis. Weights are (out, in).
 
-    Weights that `configure` is given by keyword are packed once. They are floats, or int8 codes
-    with `weights_quant`. `activation` is `"relu"`, `"relu6"` or an elementwise operator. With
-    `quantize_input`, each row of x, or each block of one, is quantized to int8 on the way.
+    Weights that `configure` is given by keyword are packed once, padded to whole panels of up to 64
+    outputs. The kernel holds them only in that form, and unpacks them to be pickled. A one-shot
+    call reads them where they lie, and gives the same bits.
+
+    - **Float weights** are float32, float16 or bfloat16, kept at their own size; or float64, if x
+      is. The result has x's dtype.
+    - **int8 weights** need `weights_quant`, with a scale per tensor, per output (`axis=0`) or per
+      block of the depth (`axis=1, block=`). For a float x, the result is the product with the
+      dequantized weights. Codes that are all from −8 to 7 are kept in 4 bits, and scales by block
+      in float16 if that holds them exactly.
+    - **Quantized x** is int8 or uint8 with one scale, beside weights with a scale per tensor or per
+      output. The exact int32 sum is multiplied by both scales, and the bias is added. After the
+      activation, it is quantized as `out=` says, or else is float32. An int32 bias is in units of
+      the two scales' product.
+    - **`quantize_input`** quantizes each row of a float x to int8, at the scale max|row| / 127, and
+      goes on as for quantized x, to x's dtype. A row of zeros gives the bias, and one that is not
+      finite gives NaN.
+    - **`quantize_input` with weights in blocks** needs blocks of 32 and a zero point of 0, as in
+      GGUF's Q8_0 and Q4_0. Each block of x is quantized by itself, to codes within ±127. A block's
+      exact sum is multiplied by the product of its two scales, and the blocks are added in order,
+      by fused multiply-adds. This is the fastest way to use such weights.
+
+    `activation` is `"relu"`, `"relu6"` or an elementwise operator of one input, which may be a
+    fused function. It is given the sum, in float32 unless x is float64. The `simd` implementations
+    need it to have a vector body. A bias is float32 or a 16-bit float, or float64 if x is.
     """

@@ -161,4 +161,12 @@ def arange(
     """Every value start + i·step that lies before `stop`. With one number, that is `stop`.
 
     Integers are exact. Floats are computed in float64, and rounded once.
+
+    Decimal steps are rarely exact. So if any argument is a float, a last value that differs from
+    `stop` by at most 2⁻⁵⁰ of the larger of |start| and |stop| counts as `stop`, unless it is also
+    the first. `arange(0, 60e-6, 1e-6, dtype="float32")` thus has 60 elements.
+
+    These are refused: start equal to stop; a zero step; a step that points away from stop; a number
+    that is not finite; a fractional start or step for an integer dtype; an element that does not
+    fit the dtype; an `out` of another shape; and an output too large to address.
     """

@@ -130,14 +130,22 @@ _SUMMING: dict[str, Any] = {
 
 @operator("sum", functools.partial(_infer_sum, _sum_dtype), **_SUMMING)
 def sum(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    """The sum over these axes, or all. Integers give 64 bits, and 16-bit floats add in float32."""
+    """The sum over these axes, or all. Integers give 64 bits, and 16-bit floats add in float32.
+
+    With a `dtype`, the terms are converted to it first. Integer sums are exact as far as 64 bits
+    go.
+    """
     name = dtype or _sum_dtype(name_of(x.dtype))
     return _rounded(_total(x, name), name)
 
 
 @operator("mean", functools.partial(_infer_sum, _mean_dtype), **_SUMMING)
 def mean(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-    """The sum over the number of its terms. Integers give float64, and no terms give NaN."""
+    """The sum over the number of its terms. Integers give float64, and no terms give NaN.
+
+    With a `dtype`, the terms are converted to it first. The mean of 64-bit integers is that of
+    their float64 values.
+    """
     name = dtype or _mean_dtype(name_of(x.dtype))
     is_exact = dtype is None and x.dtype.kind in "iub" and x.itemsize < 8
     return _rounded(_total(x, "int64" if is_exact else name) / x.shape[-1], name)
@@ -217,7 +225,8 @@ def _infer_vecdot(a: TensorInfo, b: TensorInfo, dtype: str | None) -> DType:
 def vecdot(a: Any, b: Any, dtype: Any = None) -> Any:
     """Σ a·b over the last axis. 8-bit integers, in any mix, give the exact int32.
 
-    `dtype="float32"` keeps the sum of 16-bit floats unrounded.
+    A length at which that could overflow is refused. `dtype="float32"` keeps the sum of 16-bit
+    floats unrounded.
     """
     name = name_of(a.dtype)
     if name in BYTES:

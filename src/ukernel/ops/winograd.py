@@ -70,9 +70,15 @@ def _cases(axis: int) -> Iterator[Case]:
 
 @operator("winograd_left", numbers="beside", **_along(0))
 def winograd_left(s: Any, b: Any) -> Any:
-    """out[y, x, :] = Σᵢ b[i, y]·s[i, x, :]. A zero coefficient adds nothing, even against ∞."""
+    """out[y, x, :] = Σᵢ b[i, y]·s[i, x, :]. A zero coefficient adds nothing, even against ∞.
+
+    s is (K, W, L) and b is (K, H). Sums are taken in float64.
+    """
 
 
 @operator("winograd_right", numbers="beside", **_along(1))
 def winograd_right(s: Any, b: Any) -> Any:
-    """out[y, x, :] = Σᵢ s[y, i, :]·b[i, x]. A zero coefficient adds nothing, even against ∞."""
+    """out[y, x, :] = Σᵢ s[y, i, :]·b[i, x]. A zero coefficient adds nothing, even against ∞.
+
+    s is (H, K, L) and b is (K, W). Sums are taken in float64.
+    """

@@ -126,7 +126,11 @@ class Registry:
         return Registry(self.backend, accept, self._defer, self._changing_targets)
 
     def add_target(self, target: object, *, before: str | None = None) -> None:
-        """Give every built-in vector kernel a `vector.Target`, ahead of the one named `before`."""
+        """Compile every built-in vector kernel for one more `vector.Target`.
+
+        It goes ahead of the target named `before`, or of all of its architecture, but stays behind
+        any that has a capability that it lacks. Its implementations rank as `simd`'s.
+        """
         with self._changing_targets():
             toolchain().add_target(target, before, self.backend)
 

@@ -362,8 +362,11 @@ class Selection:
 class Explanation:
     """Every implementation's verdict on one problem. Print it.
 
-    `chosen` is an implementation's name, or `None` with the cause in `reason`. If the profile
-    decided, `measured` has the figures.
+    Attributes:
+        chosen: The name of the implementation that would run, or `None`.
+        reason: The cause, if none would.
+        verdicts: For each implementation, its `name`, `backend`, `status` and `reason`.
+        measured: The times that decided, if the profile did.
     """
 
     problem: str

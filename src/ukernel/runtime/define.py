@@ -70,6 +70,9 @@ def operator(
         blocks: Quantized operands may have a scale per block, as well as per tensor or channel.
         axis_keys: With no signature, `axis_keys(*ndims)` gives a key for each axis of each input.
             Labelled arrays, as of pandas, must have the same labels on axes that share one.
+
+    `numbers` defaults to `"numpy"` for an operator that has an `infer` and is not elementwise.
+    Otherwise it is `"beside"`, which takes the dtype of the first array that is not a mask.
     """
     if not isinstance(name, str) or not name:
         raise RegistrationError(f'write @uk.operator("package.name"); given {name!r} as the name')

@@ -20,11 +20,12 @@ class _Run(Protocol):
 class Kernel:
     """An implementation that is ready for one problem. It is immutable, and threads may share it.
 
-    `run(*inputs, out=None, window=None)` checks the arrays, computes, and returns the output.
-    It is right for any strides, alignment or byte order, and for an `out` that overlaps an input.
-    Arrays that do not fit raise `ValidationError` before anything is written.
+    `run(*inputs, out=None, window=None)` checks the arrays, computes, and returns the output. It is
+    right for any strides, alignment or byte order, and for an `out` that overlaps an input. Arrays
+    that do not fit raise `ValidationError` before anything is written.
 
-    A kernel pickles as its description, and selects again where it is loaded.
+    `name` and `backend` say which implementation was chosen, and `problem` what for. A kernel
+    pickles as its description, and selects again where it is loaded.
     """
 
     name: str

@@ -17,27 +17,39 @@ _FIRST_PAGE_BYTES = 4096  # no system maps it
 
 @dataclass(frozen=True, eq=False)
 class NativeLoop:
-    """A loop in C, Cython or Numba, with the signature of a ufunc's or a gufunc's inner loop:
+    """A loop in C, Cython or Numba, with the signature of a ufunc's or a gufunc's inner loop.
 
-        void loop(char **args, const intptr_t *dims, const intptr_t *steps, void *data)
+    ```c
+    void loop(char **args, const intptr_t *dims, const intptr_t *steps, void *data);
+    ```
 
-    It runs without the GIL, from many threads at once, on aligned arrays. `address` and `data` are
-    ints or ctypes pointers. `keepalive` is held as long as the kernel. `cost` is the time per byte
-    over that of a copy, and decides how soon threads are worth it. `assembly` serves
-    `kernel.assembly()`.
+    It runs without the GIL, from many threads at once, on aligned arrays.
 
     With core dimensions, `dims` has the batch's length and then each dimension's, and `steps` has
     each operand's step along the batch and then along each of its core dimensions.
 
-    The rest is for elementwise loops. `args` are the inputs, any `constants`, then the outputs. An
-    output's step is its item size; so is an input's, or 0 if it is broadcast and the selector does
-    not ask for `contiguous()`. An output may be an input. `constants` are arrays to broadcast like
-    inputs, such as scales per channel. Rows shorter than `width` are joined into longer ones. A
-    `two_dimensional` loop does `dims[1]` rows per call, with the rows' steps after the elements'
-    steps; `dims[2]` is the bytes of the whole run, or 0 if it is on buffers. `data_is_quantization`
-    says that `data` holds only the scale and zero point of a `Quantization`, as float32s 8
-    bytes apart, so that one-shot calls can pass their own. `data_is_parameters` says the same of
-    an activation's numbers, in their order, and names their dtype.
+    In an elementwise loop, `args` are the inputs, any `constants`, then the outputs. An output's
+    step is its item size; so is an input's, or 0 if it is broadcast and the selector does not ask
+    for `contiguous()`. An output may be an input. The arguments from `constants` on are only for
+    such loops.
+
+    Args:
+        address: The function, as an int or a ctypes pointer.
+        data: Its last argument, likewise.
+        keepalive: Whatever owns the code and the data. It is held as long as the kernel.
+        cost: The time per byte over that of a copy. A higher one brings in threads sooner.
+        assembly: A function that returns the text for `kernel.assembly()`.
+        constants: Arrays to broadcast like inputs, such as scales per channel.
+        width: Rows that are shorter than this are joined into longer ones.
+        two_dimensional: The loop does `dims[1]` rows per call, and `steps` has the rows' steps
+            after the elements'. `dims[2]` is the bytes that the whole run reads and writes, or 0 if
+            this call is on buffers.
+        data_is_quantization: `data` holds only the scale and zero point of the parameter `quant`,
+            as float32s 8 bytes apart, so one-shot calls can pass their own. A new scale then
+            prepares nothing if the implementation says `any_size`, or once a call has been
+            repeated.
+        data_is_parameters: Likewise, `data` holds only a built-in activation's numbers, in their
+            order and 8 bytes apart. The value is the name of their dtype.
     """
 
     address: Any

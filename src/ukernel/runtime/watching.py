@@ -114,13 +114,23 @@ class Watch:
 
     @property
     def calls(self) -> list[Activity]:
-        """An activity for each implementation and kind of problem, the longest first."""
+        """An activity for each implementation and kind of problem, the longest first.
+
+        Each has the fields below. Beyond 1,000, an implementation's further problems share one.
+
+        - `operator`, `problem`, `row` and `backend` say what ran; `row` is the implementation's
+          name. For one-shot calls, the problem has `?` for sizes and numbers.
+        - `count` and `seconds` are the calls and their time. A dispatched function's time includes
+          the operators that it calls.
+        - `compiling` is the time spent on `prepare`, plans and code, which `seconds` leaves out.
+        - `reason` says, of the reference or `portable`, why the nearest other did not run.
+        """
         with _lock:
             copies = list(map(dataclasses.replace, self._activities.values()))
         return sorted(copies, key=lambda each: -each.seconds)
 
     def as_dict(self) -> dict[str, list[dict[str, object]]]:
-        """The same as plain data."""
+        """The `calls` as plain data."""
         return {"calls": list(map(dataclasses.asdict, self.calls))}
 
     def __repr__(self) -> str:

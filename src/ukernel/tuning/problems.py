@@ -1,4 +1,12 @@
-"""Which of an operator's problems are worth timing, and at what sizes."""
+"""Which of an operator's problems are worth timing, and at what sizes.
+
+For an elementwise operator, the tuner adds a scalar and a broadcast row as the second input. For
+others it tries a first input of one to four axes. A case of fixed shapes is also grown and shrunk,
+if the operator allows that. No default of a parameter is varied.
+
+The sizes end at a million elements if only built-in implementations match, and at 4,096 if the
+reference takes hundreds of bytes for each element.
+"""
 
 import itertools
 import json

@@ -41,7 +41,7 @@ class Tuning:
     skipped: dict[str, str] = field(default_factory=dict)
 
     def as_dict(self) -> JsonObject:
-        """The same as plain data. `entries` are as in the profile."""
+        """What was found, as plain data. `entries` are as in the profile."""
         return {
             "profile": str(self.path),
             "entries": list(map(entry_for, self.measurements)),
@@ -90,6 +90,8 @@ def tune(
     `cases` are the problems to time, as `uk.Case`s, in place of the operator's own. What they leave
     open is filled to each of `sizes`, or else to a range from 16 elements to four million. The
     results are saved in the profile after each operator. `progress` is shown on standard error.
+
+    A measurement at `sizes` speaks for problems from half the smallest to twice the largest.
     """
     counts = None if sizes is None else _checked_sizes(sizes)
     if operator is None and cases is not None:

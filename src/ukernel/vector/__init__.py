@@ -1,9 +1,14 @@
 """The kernel language: write a kernel once, in Python, and get it for every target.
 
 A `body` is an elementwise function of vectors, and a `kernel` one of whole rows. A `routine` has
-its own loops over arrays, and is called by a plan.
+its own loops over arrays, and is called by a plan. The built-in `simd` backend is written with
+these names, as any other backend can be.
 
-The built-in `simd` backend is written with these names, as any other backend can be.
+The transcendental functions take any float, are within 4 ULP, and have C99's special values, unless
+they say otherwise. 16-bit floats are computed in float32.
+
+`HALF_ARITHMETIC`, `BYTE_TABLES`, `BYTE_DOT_PRODUCTS` and `BYTE_MATRICES` are the capabilities of
+the built-in `Target`s. `Int` and `Bool` annotate a plan's sizes and conditions.
 """
 
 from ukernel.codegen.control import Variable, usually, when

@@ -85,7 +85,10 @@ class Planner:
         return blocks_of(self._launch, arrays, axes, block, shared)
 
     def is_worth_sharing(self, nanoseconds: Int) -> Bool:
-        """Whether work that takes about this long gains from threads."""
+        """Whether work that takes about this long gains from threads.
+
+        The answer may be an open condition, which the loops take as `shared`.
+        """
         return self._launch.is_worth_sharing(nanoseconds)
 
     def cases(self, condition: Bool) -> Iterator[bool]:
@@ -100,6 +103,8 @@ class Planner:
         """A static argument: `best`, unless that is an open size or condition.
 
         Then it is the first of the `few` that is no greater, or else the last, which must suit all.
+
+        Each value that is reached gets a tape of its own.
         """
         return self._launch.variant(name, best, *few)
 
@@ -139,7 +144,10 @@ class Planner:
         return self.packed(distinct, order).broadcast_to(x.shape)
 
     def read(self, array: Strided) -> Int:
-        """An array's first int64, which a routine has just stored, as a size for what follows."""
+        """An array's first int64, which a routine has just stored, as a size for what follows.
+
+        Like a loop's index, it has no value while the plan is traced.
+        """
         if array.dtype != np.int64:
             raise TypeError(f"a plan can read only int64; given {array.dtype}")
         return self._launch.read(array.address)
@@ -174,7 +182,11 @@ class Planner:
     def packer(
         self, tile: Strided, pitch: Int, *, is_cut: bool = False, unpacks: bool = False
     ) -> Packer:
-        """A packer of such tiles, to or from a buffer whose rows are `pitch` bytes apart."""
+        """A packer of such tiles, to or from a buffer whose rows are `pitch` bytes apart.
+
+        Its `copy(source, destination, rows, width=None)` packs one tile, or with `unpacks` does the
+        reverse. Only if the tile `is_cut` may the width vary.
+        """
         return Packer(self._launch, self.target, tile, pitch, is_cut=is_cut, unpacks=unpacks)
 
     def _call(

@@ -21,7 +21,10 @@ _MAX_STACK_BYTES = 32 << 10  # a thread's whole stack may be only 128 KB
 
 
 def loop(first: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Vec]:
-    """Like `range` with a positive step, as a loop in the generated code. It is traced once."""
+    """Like `range` with a positive step, as a loop in the generated code. It is traced once.
+
+    It cannot be left by `break`.
+    """
     if isinstance(step, int) and step < 1:
         raise TypeError(f"a loop's step is positive; given {step}; to go down, use n - 1 - i")
     first, stop = (0, first) if stop is None else (first, stop)
@@ -52,7 +55,7 @@ def over(length: Index, *widths: int) -> Iterator[Span]:
 
 
 def runs(length: Index, *sizes: int) -> Iterator[tuple[Vec, int]]:
-    """(first, size) for as many runs of each size as fit, from the largest down.
+    """Give (first, size) for as many runs of each size as fit, from the largest down.
 
     `for top, height in runs(rows, 6, 2, 1)` cuts rows into tiles, whose heights are Python ints.
     """

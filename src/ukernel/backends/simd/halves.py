@@ -3,6 +3,9 @@
 A result must equal the reference's, and float32 alone cannot promise that near a tie. So each
 set of coefficients is a minimax fit that was then nudged at random until all 65,536 inputs rounded
 rightly. The tests try them all: any change to the arithmetic here needs a new search.
+
+On AVX-512 these are faster than a table of 65,536 entries, and are preferred. The tests try them on
+every input.
 """
 
 import math

@@ -132,13 +132,13 @@ def tanh(x: Vec) -> Vec:
 
 @in_float32
 def coarse_tanh(x: Vec) -> Vec:
-    """`tanh` with only float32's accuracy, for float64 that is used to spare rounding errors."""
+    """`tanh` with only float32's accuracy, which in float64 is quicker than `tanh`."""
     return _tanh(x, accuracy="float32")
 
 
 @in_float32
 def softplus(x: Vec) -> Vec:
-    """ln(1 + eˣ)."""
+    """ln(1 + eˣ), for floats of up to 32 bits."""
     if x.dtype != "float32":
         raise TypeError(f"this function has float32's accuracy, so it does not take {x.dtype}")
     e = exp(-abs(x))

@@ -82,13 +82,16 @@ def normal_tail(a: Vec) -> Vec:
 
 @in_float32
 def gelu(x: Vec) -> Vec:
-    """x·Φ(x)."""
+    """x·Φ(x), within the bound of `uk.gelu`."""
     a = at_most(abs(x), _TAIL_IS_ZERO[x.dtype])
     return fma(-a, normal_tail(a), at_least(x, 0))
 
 
 @in_float32
 def gelu_tanh(x: Vec) -> Vec:
-    """x·(1 + tanh(u)) / 2, where u is √(2/π)·(x + 0.044715·x³). That is x·sigmoid(2u)."""
+    """x·(1 + tanh(u)) / 2, where u is √(2/π)·(x + 0.044715·x³). That is x·sigmoid(2u).
+
+    It is within the bound of `uk.gelu`.
+    """
     x, gain = at_least(x, -_TAIL_IS_ZERO[x.dtype]), math.sqrt(8 / math.pi)
     return x * sigmoid(x * polynomial(x * x, gain, gain * 0.044715))

@@ -37,7 +37,10 @@ _SHORT_CUTS: dict[float, Callable[[Vec], Vec]] = {
 
 @in_float32
 def power(base: Operand, exponent: Operand) -> Vec:
-    """As in C99. Exponents of 2, 3, 0.5 and −1 are done as x·x, x·x·x, √x and 1 / x."""
+    """As in C99. Exponents of 2, 3, 0.5 and −1 are done as x·x, x·x·x, √x and 1 / x.
+
+    Either operand may be a Python number.
+    """
     x, y = alike(base, exponent)
     if not isinstance(exponent, Vec):
         return _SHORT_CUTS[exponent](x) if exponent in _SHORT_CUTS else _any_power(x, y)

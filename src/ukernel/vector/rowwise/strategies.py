@@ -6,6 +6,20 @@
 
 On known sizes a cost model chooses. On open ones the tape branches, but only where a general
 strategy would be several times slower, since `configure` compiles the code of every side.
+
+The layouts that usually get each:
+
+- Contiguous rows go along.
+- Rows of up to 16 elements, or 24 if they are strided, are short, with code for each length. To
+  spare compiling that, a long body takes contiguous rows of over 8 elements along, unless there are
+  8,192 or more. For an open length, one routine serves most lengths up to 16.
+- A leading axis, such as that of (classes, H, W), goes across, in strips of up to 2,048 rows.
+- Where rows that lie side by side are written, tiles are transposed into a buffer; or if those
+  would pass 1 MB, the input is transposed into the output.
+- A row of several axes that no one stride can walk is read in place if the body only reduces, or if
+  rows lie side by side. Otherwise it is packed, up to 1 MB at a time.
+
+Threads share the rows; or each pass over a row, if rows are few.
 """
 
 import functools

@@ -3,6 +3,19 @@
 `general` and `winograd` are built on the matrix product. `depthwise`, `narrow`, `planar` and
 `pooling` have loops of their own, and `images` has what they share. Which of them runs never
 depends on the CPU or the batch, so neither do the bits.
+
+The first of these that suits is chosen, and an unknown size counts as large:
+
+- `narrow`: up to 4 filters of one channel each, such as Sobel's, with up to 256 taps, no dilation
+  and a horizontal stride of 1. Lanes run along a line of the image.
+- `depthwise`: groups of 1, 2, 4 or 8 filters that see one channel, or up to 8 if a filter is small.
+  Lanes run along the channels.
+- `winograd`: float32 3×3 with no stride, dilation or groups, and at least 8 channels and 8 filters.
+  An image must have 9 tiles of 4×4 outputs, or else 4 tiles of 2×2.
+- `planar`: floats with few filters for the size of their window. Lanes run along the lines of a
+  copy that has a plane for each channel. It has the bits of `general`.
+- `general`: the product of `dense`, for all else. A 1×1 layer reads the image where it lies, and
+  others copy a block of patches at a time.
 """
 
 import functools

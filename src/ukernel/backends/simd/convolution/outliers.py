@@ -1,9 +1,14 @@
 """Finds the tiles that Winograd's algorithm would spoil, so that they can be summed directly.
 
 The algorithm's error is relative to a tile's largest input, which may lie outside an output's own
-window. Inputs are weighted by the largest |weight| of their channel. The manual has the rule.
+window. Inputs are weighted by the largest |weight| of their channel. A tile is summed directly if:
 
-A tile's verdict is `DIRECT`, or else has a bit set for each output whose window is all zeros.
+- its largest weighted input is over 32 times the largest in the window of any of its outputs, or in
+  all of its other pixels; or
+- it has an infinity, a NaN, or a value large enough to overflow the transforms.
+
+A window whose weighted inputs are all zero is left out of that test, and gives exactly the bias. A
+tile's verdict is `DIRECT`, or else has a bit set for each output whose window is all zeros.
 """
 
 import functools
