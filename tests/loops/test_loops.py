@@ -64,11 +64,11 @@ def test_an_exception_has_its_line_and_leaves_the_stores_and_variables():
     def fill(x):
         try:
             for i in range(9):
-                x[i] = i
+                x[2 * i] = i
         except IndexError as error:
             return i, str(error), traceback.extract_tb(error.__traceback__)[-1].line
 
-    assert compare(fill, np.zeros(4))[::2] == (4, "x[i] = i")
+    assert compare(fill, np.zeros(8))[::2] == (4, "x[2 * i] = i")
 
 
 def test_an_integer_may_outgrow_64_bits():

@@ -14,6 +14,7 @@ It is an abstract interpreter of the syntax tree, on the same table of steps as 
 | Entry and exit | `sites`, `variants`, `entry`, `emitter`, `runtime`, `resuming` |
 """
 
-from ukernel.fusion.loops.sites import LoopSite, compiled_function, wake_loops
+from ukernel.fusion.loops.sites import LoopSite, compiled_function, pinned_function, wake_loops
+from ukernel.fusion.loops.variants import loop_implementations
 
-__all__ = ["LoopSite", "compiled_function", "wake_loops"]
+__all__ = ["LoopSite", "compiled_function", "loop_implementations", "pinned_function", "wake_loops"]

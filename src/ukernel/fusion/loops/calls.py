@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -29,6 +30,7 @@ from ukernel.fusion.loops.values import (
     Opaque,
     Scalar,
     Unsupported,
+    arrays_within,
 )
 from ukernel.fusion.source.finding import FunctionSource, source_of
 from ukernel.fusion.source.hooks import CONTINUE, FINISHED, RETURN, UNBOUND
@@ -200,7 +202,7 @@ class _FunctionCompiler(_HelperCompiler):
         self.emitter.finish(RETURN, kernels.materialized(self.emitter, value))
 
 
-def write_function(keywords: Sequence[str], emitter: Emitter) -> None:
+def write_function(keywords: Sequence[str], max_bytes: int, emitter: Emitter) -> None:
     """A whole function. The emitter's arguments are the function, and then its own."""
     function, *values = emitter.inputs.arguments
     assert isinstance(function, Opaque)
@@ -211,6 +213,8 @@ def write_function(keywords: Sequence[str], emitter: Emitter) -> None:
         emitter.large = LARGE_WITHOUT_LOOPS
     emitter.activations.append(compiler.activation)
     emitter.checkpoint = Checkpoint({}, None, (ResumePoint(compiler.region, (), None),))
+    for array in arrays_within(*values):
+        emitter.guard(math.prod(array.shape, start=emitter.word(array.dtype.itemsize)) < max_bytes)
     compiler.block(compiler.region.body)
     if compiler.is_reachable:
         compiler.on_return(NONE)

@@ -1,16 +1,17 @@
 """Branches and loops: where paths part, and where they meet again."""
 
 import ast
+import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from types import NoneType
 from typing import Any, NamedTuple
 
 from ukernel.codegen.values import Vec
 from ukernel.fusion.loops import python_calls, scalars, syntax
+from ukernel.fusion.loops.arrays.elements import HoistedChecks, LastStore
 from ukernel.fusion.loops.emitter import (
-    LastStore,
     StartAgain,
 )
 from ukernel.fusion.loops.expressions import NotYetBound
@@ -223,7 +224,7 @@ class ControlCompiler(StatementCompiler):
             loads = syntax.recurrent_loads(node)
             if is_forwarding := bool(loads) and emitter.last_store is None:
                 emitter.last_store = LastStore(emitter.fn, loads)
-            with emitter.scope(is_loop=True):
+            with self._scope_of(node, iteration):
                 self._go_to(head)
                 self._go_on_from(head)
                 self._iteration(node, iteration, head, end, exhausted)
@@ -236,6 +237,29 @@ class ControlCompiler(StatementCompiler):
                 otherwise()
                 self._go_to(end)
         self._go_on_from(end)
+
+    @contextlib.contextmanager
+    def _scope_of(self, node: LoopNode, iteration: python_calls.Iteration | None) -> Iterator[None]:
+        """Enclose a loop. Its hoisted checks are written after it, but run before it."""
+        emitter, checks = self.emitter, None
+        outer, checkpoint = emitter.loop_checks, emitter.checkpoint
+        if iteration and checkpoint and not syntax.has_a_jump(node):
+            length = emitter.word(iteration.length)
+            checks = HoistedChecks(emitter.fn, self._items_taken(node), length)
+        before, start = emitter.fn.label(), emitter.fn.label()
+        emitter.loop_checks = checks
+        with emitter.scope(is_loop=True):
+            emitter.jump(before)
+            emitter.start(start)
+            yield
+        emitter.loop_checks, emitter.checkpoint = outer, checkpoint
+        emitter.start(before)
+        emitter.guard(checks.condition() if checks else True)
+        emitter.jump(start)
+
+    def _items_taken(self, node: LoopNode) -> Vec:
+        _, counter = syntax.iteration_names(node)
+        return scalars.as_scalar(self.activation.variables[counter], "a count").vec
 
     def _first_iteration(
         self,
@@ -270,8 +294,10 @@ class ControlCompiler(StatementCompiler):
             test = self.condition(node.test)
         else:
             assert iteration is not None
-            taken = scalars.as_scalar(self.activation.variables[counter], "a count").vec
+            taken = self._items_taken(node)
             test = taken < iteration.length
+            if emitter.hoisted and exhausted:
+                emitter.hoisted.note_position(taken)
         if exhausted is None:
             emitter.guard(test, "a loop that never runs")
         elif test is not True:

@@ -9,19 +9,20 @@ import ast
 import contextlib
 import functools
 import operator
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ukernel.codegen.control import Variable, give_back, when
-from ukernel.codegen.ir import Function, typed
+from ukernel.codegen.ir import typed
 from ukernel.codegen.lanes import lowest_bit
 from ukernel.codegen.memory import Index, Pointer, pointer_parameters, stack, word
 from ukernel.codegen.spans import is_known
 from ukernel.codegen.targets import Target
-from ukernel.codegen.values import Vec, constant
+from ukernel.codegen.values import Vec
 from ukernel.core.dtypes import DType
 from ukernel.fusion.loops import runtime
+from ukernel.fusion.loops.arrays.elements import HoistedChecks, LastStore, LoopFunction
 from ukernel.fusion.loops.inputs import LoopInputs, input_at
 from ukernel.fusion.loops.syntax import HIDDEN, Region
 from ukernel.fusion.loops.values import (
@@ -115,41 +116,6 @@ class HelperStores(Unsupported):
     """A helper has stored to its caller's array, where Python could not go on from within it."""
 
 
-class LastStore:
-    """The element that a loop stored last, for the next iteration of a recurrence to take.
-
-    Loading it again would take several cycles. `loads` are the subscripts that probably want it,
-    and each compares addresses to be sure. Anything else that may write memory makes it `forget`.
-    """
-
-    def __init__(self, fn: Function, loads: Collection[ast.AST]) -> None:
-        self.loads, self._null = loads, Pointer(fn, "null")
-        self._address = Variable(self._null)
-        self._value: Variable[Vec] | None = None
-        self._dtype = ""
-
-    def forget(self) -> None:
-        """Match no address."""
-        self._address.value = self._null
-
-    def note(self, address: Pointer, value: Vec) -> None:
-        """An element has been stored."""
-        if self._value is not None and value.dtype == self._dtype:
-            self._address.value, self._value.value = address, value
-
-    def load(self, address: Pointer, dtype: str) -> Vec:
-        """The element at an address."""
-        if self._value is None:
-            with address.fn.prologue():
-                self._value, self._dtype = Variable(constant(address.fn, 0, dtype)), dtype
-        if dtype != self._dtype:
-            return address.load(dtype)
-        result = Variable(self._value.value)
-        with when(address.number() != self._address.value.number(), rarely=True):
-            result.value = address.load(dtype)
-        return result.value
-
-
 class Emitter:
     """One pass's function, `body(inputs, slots, item_slots, pool, constants)`.
 
@@ -159,7 +125,7 @@ class Emitter:
     def __init__(
         self, target: Target, arguments: Sequence[object], results: Sequence[str], lessons: Lessons
     ) -> None:
-        self.fn = fn = Function(target, "body", *["ptr"] * 5, returns="i64")
+        self.fn = fn = LoopFunction(target, "body", *["ptr"] * 5, returns="i64")
         self._inputs, slots, item_slots, self._pool, self._constants = pointer_parameters(fn, 5)
         self.writer = runtime.SlotWriter(slots, item_slots, self.address_of)
         self.inputs = LoopInputs(self._inputs, arguments, lessons.input_names, lessons.constants)
@@ -176,6 +142,8 @@ class Emitter:
         self.activations: list[HeldValues] = []
         self.checkpoint: Checkpoint | None = None
         self.last_store: LastStore | None = None
+        #: Those of the innermost loop, if it can have any.
+        self.loop_checks: HoistedChecks | None = None
         #: Arrays that a call shallower than this can see must not be stored to.
         self.private_depth = 0
         #: A statement of so many elements is left to the tracer. Within a loop, it takes more.
@@ -234,11 +202,26 @@ class Emitter:
         finally:
             self._predicate = outer
 
+    @property
+    def hoisted(self) -> HoistedChecks | None:
+        """What can take over a check from here, if every iteration of a `for` would make it."""
+        checks = self.loop_checks
+        return checks if checks and checks.is_always_reached and self._predicate is None else None
+
+    def linear(self, function: Callable[..., Vec], *operands: Vec) -> Vec:
+        """A sum or difference, or an item of a range, which may move in step with a loop."""
+        result = function(*operands)
+        if self.loop_checks:
+            self.loop_checks.note_step(result, function, *operands)
+        return result
+
     def guard(self, condition: Vec | bool, otherwise: str = "", is_large: bool = False) -> None:
         """Leave for the checkpoint unless a condition holds. `otherwise` names the failure."""
         if condition is False:
             raise Unsupported(otherwise or "an operation that always fails")
         if condition is True or self.recall(condition.ref):
+            return
+        if self.hoisted and not is_large and self.hoisted.take(condition):
             return
         if self.checkpoint is None:
             raise Unsupported("a check after a store, within one statement")

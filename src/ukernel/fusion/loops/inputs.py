@@ -192,7 +192,7 @@ class LoopInputs:
         """An attribute of a module or a plain object: one whose look-up runs no Python code."""
         sample, kind = owner.sample, type(owner.sample)
         if kind is types.ModuleType and name in vars(sample):
-            return self.read(Opaque(vars(self.pinned(owner))), f"[{name!r}]")
+            return self.read(Opaque(self.pinned(owner)), f".{name}")
         is_plain = kind.__getattribute__ in _PLAIN_LOOK_UPS and not hasattr(kind, "__getattr__")
         found = type(inspect.getattr_static(sample, name, None))
         if kind is type:

@@ -7,6 +7,7 @@ items taken. So it can pass through a side exit, where `remaining` makes a real 
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -318,7 +319,8 @@ def iteration(emitter: Emitter, description: LoopValue) -> Iteration:
         inner, start = iteration(emitter, parts[0]), _bounded(emitter, parts[1])
 
         def numbered(position: Vec) -> Items:
-            number = Scalar(int, (start.vec + position,), low=start.low, high=4 * _MAX_BOUND)
+            value = emitter.linear(operator.add, start.vec, position)
+            number = Scalar(int, (value,), low=start.low, high=4 * _MAX_BOUND)
             return Items((number, inner.item(position)))
 
         return Iteration(inner.length, numbered)
@@ -356,9 +358,10 @@ def _over_a_range(emitter: Emitter, start: Scalar, stop: Scalar, step: Scalar) -
         low, high = -_MAX_BOUND, _MAX_BOUND
     count = operations.at_least(span, 0)
     if step.known not in (1, -1):
-        count, _ = scalars.floor_divmod(count + abs(step.vec) - 1, abs(step.vec), is_natural=True)
+        count = scalars.floor_quotient(count + abs(step.vec) - 1, abs(step.vec), is_natural=True)
 
     def item(position: Vec) -> Scalar:
-        return Scalar(int, (start.vec + position * step.vec,), low=low, high=max(high, low))
+        value = emitter.linear(lambda k, first, by: first + k * by, position, start.vec, step.vec)
+        return Scalar(int, (value,), low=low, high=max(high, low))
 
     return Iteration(count, item)

@@ -15,7 +15,7 @@ import numpy as np
 from ukernel.codegen.control import Variable, as_long_as, when
 from ukernel.codegen.ir import typed
 from ukernel.codegen.lanes import lane
-from ukernel.codegen.operations import fma
+from ukernel.codegen.operations import at_most, fma
 from ukernel.codegen.values import Vec, constant, where
 from ukernel.core.dtypes import DType, limits
 from ukernel.fusion.graph.bodies import body_of
@@ -229,7 +229,8 @@ def _checked(emitter: Emitter, name: str, a: Scalar, b: Scalar) -> Scalar:
     low, high = min(corners), max(corners)
     if low < MIN_INT or high > MAX_INT:
         emitter.guard(~_overflows(name, a.vec, b.vec))
-    return Scalar(int, (function(a.vec, b.vec),), low=max(low, MIN_INT), high=min(high, MAX_INT))
+    value = a.vec * b.vec if name == "mul" else emitter.linear(function, a.vec, b.vec)
+    return Scalar(int, (value,), low=max(low, MIN_INT), high=min(high, MAX_INT))
 
 
 def wrapping(emitter: Emitter, name: str, a: Scalar, b: Scalar) -> tuple[Scalar, Vec]:
@@ -252,23 +253,37 @@ def _divided(emitter: Emitter, name: str, a: Scalar, b: Scalar) -> Scalar:
     if b.low <= 0:
         emitter.guard(b.vec != 0)
         emitter.guard(a.low > MIN_INT or a.vec != MIN_INT)
-    quotient, rest = floor_divmod(a.vec, b.vec, is_natural=a.low >= 0 and b.low >= 0)
+    divide = remainder if name == "mod" else floor_quotient
+    result = divide(a.vec, b.vec, is_natural=a.low >= 0 and b.low >= 0)
     if b.low < 0:
-        return Scalar(int, (rest if name == "mod" else quotient,))
+        return Scalar(int, (result,))
     if name == "mod":
-        return Scalar(int, (rest,), low=0, high=max(b.high - 1, 0))
-    return Scalar(int, (quotient,), low=min(a.low, 0), high=max(a.high, 0))
+        return Scalar(int, (result,), low=0, high=max(b.high - 1, 0))
+    return Scalar(int, (result,), low=min(a.low, 0), high=max(a.high, 0))
 
 
-def floor_divmod(a: Vec, b: Vec, is_natural: bool = False) -> tuple[Vec, Vec]:
-    """The quotient and remainder of two integers that are scalars. A zero divisor gives zeros."""
-    if b.ref.isdigit() and int(b.ref).bit_count() == 1 and int(b.ref) < limits(b.dtype)[1]:
-        return a >> int(b.ref).bit_length() - 1, a & int(b.ref) - 1
-    if is_natural:
-        a, b = a.view("uint64"), b.view("uint64")
-    quotient = a // b
-    rest = where(b == 0, 0, a - quotient * b)
-    return (quotient.view("int64"), rest.view("int64")) if is_natural else (quotient, rest)
+def _is_a_power_of_two(x: Vec) -> bool:
+    return x.ref.isdigit() and int(x.ref).bit_count() == 1 and int(x.ref) < limits(x.dtype)[1]
+
+
+def floor_quotient(a: Vec, b: Vec, is_natural: bool = False) -> Vec:
+    """`a // b` of two integers that are scalars. A zero divisor gives zero."""
+    if _is_a_power_of_two(b):
+        return a // int(b.ref)
+    return (a.view("uint64") // b.view("uint64")).view("int64") if is_natural else a // b
+
+
+def remainder(a: Vec, b: Vec, is_natural: bool = False) -> Vec:
+    """`a % b`, likewise. One that wraps an index or a sum needs no division."""
+    if _is_a_power_of_two(b):
+        return a & int(b.ref) - 1
+    unsigned = "u" + a.dtype.removeprefix("u")
+    is_moderate = (b > 0) & (b <= limits(b.dtype)[1] // 2)
+    dividend, divisor = a.view(unsigned), b.view(unsigned)
+    result = Variable(at_most(dividend, dividend - divisor).view(a.dtype))
+    with when(dividend >= where(is_moderate, divisor + divisor, 0)):
+        result.value = where(b == 0, 0, a - floor_quotient(a, b, is_natural) * b)
+    return result.value
 
 
 def _shifted(emitter: Emitter, name: str, a: Scalar, b: Scalar) -> Scalar:

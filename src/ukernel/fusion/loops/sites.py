@@ -8,8 +8,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from numpy._core.umath import _extobj_contextvar as _error_state
-
+from ukernel.core.errors import ValidationError
 from ukernel.fusion.loops import calls, resuming, syntax
 from ukernel.fusion.loops.compiler import Variant
 from ukernel.fusion.loops.emitter import (
@@ -21,9 +20,9 @@ from ukernel.fusion.loops.emitter import (
 from ukernel.fusion.loops.python_calls import remaining
 from ukernel.fusion.loops.resuming import Variables
 from ukernel.fusion.loops.syntax import LoopNode, Region
-from ukernel.fusion.loops.values import Unsupported
-from ukernel.fusion.loops.variants import CompiledSource, Results, SideExit
-from ukernel.fusion.source.finding import FunctionSource
+from ukernel.fusion.loops.values import MAX_INT, Unsupported
+from ukernel.fusion.loops.variants import CompiledSource, Results, SideExit, error_state
+from ukernel.fusion.source.finding import FunctionSource, source_of
 from ukernel.fusion.source.hooks import CONTINUE, FINISHED, RAISE, RETURN, UNBOUND
 from ukernel.registry.policy import current_policy
 from ukernel.runtime import watching
@@ -39,23 +38,23 @@ _NANOSECONDS: dict[type, int] = {
 _NANOSECONDS_PER_ENTRY = 800
 _MAX_SHORT_RUNS = 64
 
-# A whole function's usual call is this one Python function, since each further one costs 0.2 µs.
-_SHORTCUT = """
-def read({others}):
+# A whole function's usual call is this one Python function, since each further one costs 0.1 µs.
+_ATTEMPT = """
+def read(args):
     v0 = function
     try:
-        if current_policy() is not policy or error_state() is not usual or watching.is_on:
-            raise LookupError
+        ({others}) = args
+        if watching.is_on or error_state() is not usual:
+            return None
+        if current_policy() is not policy and current_policy() != policy:
+            return None
         {lines}
     except MISMATCHES:
-        results = None
-    else:
-        results = enter({inputs})
-    if results is None:
-        return general({others})
-    if results[0] is RETURN:
-        return results[1]
-    return finish(({others}), {{}}, after_a_side_exit((), variant, results))
+        return None
+    results = enter({inputs})
+    if results is None or results[0] is RETURN:
+        return results
+    return RETURN, finish(args, {{}}, after_a_side_exit((), variant, results))
 """
 
 
@@ -73,7 +72,7 @@ class LoopSite(CompiledSource):
     """
 
     def __init__(self, loop: LoopNode, source: FunctionSource) -> None:
-        self.loop, self.can_compile = loop, True
+        self.loop, self.can_compile, self._has_repaid = loop, True, False
         self.reads: tuple[str, ...] = ()
         self.writes: tuple[str, ...] = ()
         try:
@@ -88,8 +87,14 @@ class LoopSite(CompiledSource):
         carried = region.live_at_start & syntax.names_assigned(loop)
         self.writes = tuple(sorted(region.observed | carried))
         super().__init__(*_compiled_loop(region, self, self.reads))
-        nanoseconds = sum(_NANOSECONDS.get(type(node), 0) for node in ast.walk(loop))
-        self._min_work = _NANOSECONDS_PER_ENTRY // max(nanoseconds, 1)
+        repeated = [*loop.body, loop.test] if isinstance(loop, ast.While) else loop.body
+        nanoseconds = sum(_NANOSECONDS.get(type(x), 0) for part in repeated for x in ast.walk(part))
+        self._min_work = _NANOSECONDS_PER_ENTRY // max(nanoseconds, _NANOSECONDS[ast.BinOp])
+
+    @property
+    def is_worth_offering(self) -> bool:
+        """Whether a run has repaid its entry, or the original loop could give other bits."""
+        return self._has_repaid or not self.is_exact
 
     def _note_a_short_run(self) -> None:
         self._short_runs += 1
@@ -107,6 +112,7 @@ class LoopSite(CompiledSource):
         first = super().after_a_side_exit(arguments, variant, results)
         if not isinstance(first, SideExit):
             return None
+        self._has_repaid = True
         given = zip(self.reads, arguments, strict=True)
         state = {name: x for name, x in given if x is not UNBOUND}
         try:
@@ -179,16 +185,71 @@ _resting: set[LoopSite] = set()
 
 def wake_loops() -> None:
     """Give the loops that are resting another chance, since a call has new sizes."""
-    with contextlib.suppress(KeyError):  # another thread may be doing the same
-        while _resting:
+    while _resting:
+        with contextlib.suppress(KeyError):  # another thread may be doing the same
             _resting.pop().is_refused = False
 
 
 @functools.lru_cache(1024)
-def _whole_function(source: FunctionSource, count: int, keywords: Sequence[str]) -> CompiledSource:
+def _whole_function(
+    source: FunctionSource, count: int, keywords: Sequence[str], max_bytes: int, pin: str | None
+) -> CompiledSource:
     """The code for calls with so many positional arguments, and these keywords."""
-    write = functools.partial(calls.write_function, keywords)
-    return CompiledSource(write, (), source, "the whole function")
+    write = functools.partial(calls.write_function, keywords, max_bytes)
+    compiled = CompiledSource(write, (), source, "the whole function")
+    compiled.pin = pin
+    return compiled
+
+
+class NativeFunction:
+    """A whole function as native code, for calls with the same number of arguments and keywords.
+
+    If its code does not fit a call, it gives that to the `fallback`.
+    """
+
+    def __init__(
+        self,
+        function: types.FunctionType,
+        compiled: CompiledSource,
+        variant: Variant,
+        form: tuple[int, tuple[str, ...]],
+        fallback: Callable[..., Any],
+    ) -> None:
+        self._function, self._compiled, self._form = function, compiled, form
+        self._fallback, self.explain = fallback, compiled.explain
+        assert variant.reader is not None
+        #: `attempt(args)[1]` is the result of a call like the first. For any other call it does
+        #: nothing, and gives `None`. It checks all that it assumes.
+        self.attempt: Callable[[Sequence[object]], Results | None] = variant.reader.function(
+            _ATTEMPT,
+            function=function,
+            variant=variant,
+            enter=variant.enter,
+            after_a_side_exit=compiled.after_a_side_exit,
+            finish=self._finish,
+            policy=current_policy(),
+            current_policy=current_policy,
+            usual=error_state(),
+            error_state=error_state,
+            watching=watching,
+            RETURN=RETURN,
+        )
+
+    def __call__(self, /, *args: Any, **kw: Any) -> Any:
+        if (len(args), tuple(kw)) != self._form:
+            return self._fallback(*args, **kw)
+        if not kw and (results := self.attempt(args)):
+            return results[VALUE_SLOT]
+        return self._finish(args, kw, self._compiled(self._function, *args, *kw.values()))
+
+    def _finish(self, args: Sequence[Any], kw: Mapping[str, Any], results: Results | None) -> Any:
+        if results is None:
+            return self._fallback(*args, **kw)
+        if not isinstance(results, SideExit):
+            return results[VALUE_SLOT]
+        if isinstance(results.cause, BaseException):
+            raise results.cause
+        return resuming.resume(results.points, results.variables, is_large=results.cause is True)
 
 
 def compiled_function(
@@ -197,46 +258,35 @@ def compiled_function(
     args: Sequence[Any],
     keywords: Mapping[str, Any],
     fallback: Callable[..., Any],
-) -> Callable[..., Any] | str:
+    max_bytes: int = MAX_INT,
+    pin: str | None = None,
+) -> NativeFunction | str:
     """A whole function as native code, or why it cannot be for these arguments.
 
-    It takes as many arguments, with the same keywords. If its code does not fit them, it gives the
-    call to the `fallback`.
+    A later call that has an array of `max_bytes` among its arguments goes to the `fallback`.
     """
-    count, names = len(args), tuple(keywords)
-    compiled = _whole_function(source, count, names)
+    form = len(args), tuple(keywords)
+    compiled = _whole_function(source, *form, max_bytes, pin)
     arguments = function, *args, *keywords.values()
     variant = None if compiled.is_refused else compiled.search(arguments, runs=False)[0]
     if variant is None:
         return compiled.explain()
+    return NativeFunction(function, compiled, variant, form, fallback)
 
-    def finish(args: Sequence[Any], kw: Mapping[str, Any], results: Results | None) -> Any:
-        if results is None:
-            return fallback(*args, **kw)
-        if not isinstance(results, SideExit):
-            return results[VALUE_SLOT]
-        if isinstance(results.cause, BaseException):
-            raise results.cause
-        return resuming.resume(results.points, results.variables, is_large=results.cause is True)
 
-    def general(*args: Any, **kw: Any) -> Any:
-        is_alike = len(args) == count and tuple(kw) == names
-        return finish(args, kw, compiled(function, *args, *kw.values()) if is_alike else None)
-
-    call = general
-    if not names:
-        state = {"policy": current_policy(), "usual": _error_state.get(), "function": function}
-        calls_made = {"general": general, "finish": finish, "enter": variant.enter}
-        call = variant.reader.function(
-            _SHORTCUT,
-            **state,
-            **calls_made,
-            current_policy=current_policy,
-            error_state=_error_state.get,
-            watching=watching,
-            variant=variant,
-            after_a_side_exit=compiled.after_a_side_exit,
-            RETURN=RETURN,
-        )
-    call.explain = compiled.explain  # type: ignore[attr-defined]
-    return call
+def pinned_function(
+    pin: str,
+    function: types.FunctionType,
+    args: Sequence[Any],
+    keywords: Mapping[str, Any],
+    fallback: Callable[..., Any],
+) -> NativeFunction:
+    """A whole function on the implementation that a caller has named. Nothing has run yet."""
+    source = source_of(function)
+    if isinstance(source, str):
+        raise ValidationError(f"{pin} cannot run this function, since {source}")
+    native = compiled_function(function, source, args, keywords, fallback, pin=pin)
+    if isinstance(native, str):
+        advice = "without kernel=, each loop that compiles still runs natively"
+        raise ValidationError(f"{pin} needs the whole function, which is {native}; {advice}")
+    return native

@@ -200,6 +200,19 @@ def has_a_loop(statements: Iterable[ast.AST]) -> bool:
     return any(isinstance(x, ast.For | ast.While) for node in statements for x in ast.walk(node))
 
 
+@functools.lru_cache(4096)
+def has_a_jump(loop: LoopNode) -> bool:
+    """Whether some iteration of a loop may not reach the end of its body."""
+
+    def jumps(node: ast.AST, kinds: tuple[type, ...]) -> bool:
+        inner = (ast.Return,) if isinstance(node, ast.For | ast.While) else kinds
+        in_body = any(jumps(x, inner) for x in getattr(node, "body", ()))
+        in_else = any(jumps(x, kinds) for x in getattr(node, "orelse", ()))
+        return isinstance(node, kinds) or in_body or in_else
+
+    return any(jumps(x, (ast.Return, ast.Break, ast.Continue)) for x in loop.body)
+
+
 @functools.lru_cache(256)
 def recurrent_loads(loop: LoopNode) -> set[ast.AST]:
     """In an innermost loop, the subscripts such as `y[i - 1]` beside a store to `y[i]`."""

@@ -4,12 +4,12 @@ Native code is an implementation of the `simd` backend, named `avx2_loop` and so
 original code is its reference.
 """
 
+import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy._core.umath import _extobj_contextvar as _error_state
 
 from ukernel.codegen.jit import obstacle
 from ukernel.codegen.targets import TARGETS, Target
@@ -38,31 +38,59 @@ from ukernel.selectors import predicate
 Results = tuple[Any, ...]
 
 _BACKEND = "simd"
-_COMPILES = predicate(bool, "a loop that compiles")
 _MAX_VARIANTS = 24
+# Selection is for the steps of a graph, and never sees the function's own loops.
+_IS_CALLED = predicate(lambda _: False, "a call of a function whose own source compiles")
+
+
+def _error_state_getter() -> Callable[[], object]:
+    """`np.geterr` takes a microsecond, so find the context variable that `np.seterr` sets."""
+    context = contextvars.Context()
+    context.run(np.seterr, all="raise")
+    return next(iter(context)).get if len(context) == 1 else object
+
+
+#: It gives the same object only for as long as `np.geterr` would give the same answer.
+error_state = _error_state_getter()
+
+
+@functools.cache
+def _implementation_for(target: Target) -> Implementation:
+    return Implementation("fuse", f"{target.name}_loop", _BACKEND, _IS_CALLED, prepare=id)
+
+
+def _targets() -> list[Target]:
+    return [target for target in TARGETS if not target.capabilities]
+
+
+def loop_implementations() -> list[Implementation]:
+    """The entries that the loop compiler has in the table of a fused function."""
+    return list(map(_implementation_for, _targets()))
 
 
 @functools.lru_cache(64)
-def _target_under(policy: Policy) -> Target | str:
+def _target_under(policy: Policy, pin: str | None) -> Target | str:
     """The best target that a policy allows, or why there is none."""
     order = policy.backends or ()
-    if REFERENCE in order and _BACKEND not in order[: order.index(REFERENCE)]:
+    if REFERENCE in order and _BACKEND not in order[: order.index(REFERENCE)] and not pin:
         return "the policy prefers the reference"
     if not policy.admits(_BACKEND):
         return f"the policy does not allow {_BACKEND}"
     if not entry.is_available():
         return obstacle() or "native code cannot be entered from this Python"
-    reason = "this CPU has no vector target"
-    for target in TARGETS:
-        if not target.capabilities and target.runs_on(host_without(policy.disabled_features)):
-            implementation = Implementation("fuse", f"{target.name}_loop", _BACKEND, _COMPILES, id)
-            if not (reason := policy.objection(implementation)):
+    reason = f"this CPU cannot run {pin or 'any vector target'}"
+    for target in _targets():
+        implementation = _implementation_for(target)
+        is_wanted = pin in (None, implementation.name)
+        if is_wanted and target.runs_on(host_without(policy.disabled_features)):
+            reason = policy.objection(implementation)
+            if not reason:
                 return target
     return reason
 
 
 @functools.lru_cache(16)
-def _only_warns(error_state: object) -> bool:
+def _only_warns(state: object) -> bool:
     """Whether native code may ignore floating-point errors, under NumPy's present error state."""
     return set(np.geterr().values()) <= {"warn", "ignore"}
 
@@ -78,6 +106,8 @@ class CompiledSource:
 
     #: A run of less work than this has not repaid its entry.
     _min_work = 0
+    #: The one implementation that may run it, if the caller has named one.
+    pin: str | None = None
 
     def __init__(
         self,
@@ -90,7 +120,7 @@ class CompiledSource:
         self._by_target: dict[Target, list[Variant]] = {}
         #: The last variant that ran, after the policy and NumPy's error state under which it did.
         self._last: tuple[object, object, Any] = (None, None, None)
-        self.is_exact, self.is_refused = True, False
+        self.is_exact, self.is_refused, self._has_repaid = True, False, False
         self._verdict, self._short_runs = "not compiled: it has not run", 0
 
     def explain(self) -> str:
@@ -99,9 +129,9 @@ class CompiledSource:
 
     def __call__(self, *arguments: Any) -> Results | None:
         """Run the variant that fits. If there can be none, do nothing and return `None`."""
-        policy, error_state, variant = self._last
+        policy, state, variant = self._last
         results = None
-        if policy is current_policy() and error_state is _error_state.get() and not watching.is_on:
+        if policy is current_policy() and state is error_state() and not watching.is_on:
             inputs = variant.read(*arguments)
             results = None if inputs is None else variant.enter(inputs)
         if results is None:
@@ -111,7 +141,7 @@ class CompiledSource:
         if type(results[0]) is int:
             return self.after_a_side_exit(arguments, variant, results)
         if results[WORK_SLOT] >= self._min_work:
-            self._short_runs = 0
+            self._short_runs, self._has_repaid = 0, True
         else:
             self._note_a_short_run()
         return results  # type: ignore[no-any-return]
@@ -136,9 +166,9 @@ class CompiledSource:
 
     def search(self, arguments: Sequence[Any], runs: bool = True) -> tuple[Any, Any]:
         """The variant that fits, made now if need be, and its results if it `runs`."""
-        policy, error_state = current_policy(), _error_state.get()
-        target = _target_under(policy)
-        if isinstance(target, Target) and not _only_warns(error_state):
+        policy, state = current_policy(), error_state()
+        target = _target_under(policy, self.pin)
+        if isinstance(target, Target) and not _only_warns(state):
             target = "np.errstate asks for more than a warning"
         if isinstance(target, str):
             self._verdict = f"not compiled: {target}"
@@ -156,7 +186,7 @@ class CompiledSource:
             if results is not None:
                 if started is not None and runs:
                     watching.note_apart(self._label(target).words, started)
-                self._last = policy, error_state, variant
+                self._last = policy, state, variant
                 left = "".join(f"; Python does {error}" for error in variant.left_to_python)
                 self._verdict = f"compiled, on {target.name}_loop{left}"
                 return variant, results

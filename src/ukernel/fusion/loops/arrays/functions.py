@@ -106,7 +106,7 @@ def _roll(emitter: Emitter, a: LoopValue, shift: LoopValue, axis: LoopValue = NO
     if is_known(length, 1):
         kernels.fill(emitter, out, x)
         return out
-    _, moved = scalars.floor_divmod(scalars.as_index(emitter, shift).vec, emitter.word(length))
+    moved = scalars.remainder(scalars.as_index(emitter, shift).vec, emitter.word(length))
     for sink, source, count in ((moved, 0, length - moved), (0, length - moved, moved)):
         pieces = _part_along(out, along, sink, count), _part_along(x, along, source, count)
         kernels.fill(emitter, *pieces)

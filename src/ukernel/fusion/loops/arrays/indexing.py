@@ -52,8 +52,13 @@ def checked_index(emitter: Emitter, index: Scalar, length: Index) -> Index:
         emitter.guard(-length <= index.known < length, "an index that is out of range")
         return index.known % length
     limit = emitter.word(length).view("uint64")
-    if index.low >= 0 or index.high < 0:
-        position = index.vec if index.low >= 0 else index.vec + length
+    hoisted = emitter.hoisted
+    if index.low >= 0 and hoisted and hoisted.take_bounds(index.vec, limit):
+        return index.vec
+    if index.low >= 0 or index.high < 0 or (hoisted and hoisted.is_invariant(index.vec)):
+        position = index.vec
+        if index.low < 0:
+            position = where(position < 0, position + length, position)
         emitter.guard(position.view("uint64") < limit)
         return position
     key = index.vec.ref, limit.ref

@@ -5,6 +5,7 @@ nodes over the loop's values. It knows nothing of any one NumPy function.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -49,7 +50,10 @@ from ukernel.fusion.loops.values import (
     with_rank,
 )
 
-_DIVISIONS = (np.floor_divide, np.remainder)
+_DIVISIONS: dict[object, Callable[..., Vec]] = {
+    np.floor_divide: scalars.floor_quotient,
+    np.remainder: scalars.remainder,
+}
 # Exact bodies that have loops of their own, and so need a vector even for one element.
 _ON_VECTORS_ONLY = (*_DIVISIONS, np.fmod, primitives.natural_power)
 
@@ -101,6 +105,9 @@ def call_step(
     if bound is None or any(isinstance(x, LoopValue) for _, x in bound.options):
         return None
     operands = [literal(emitter.fn, x) if type(x) in PYTHON_NUMBERS else x for x in bound.operands]
+    if callee in (operator.pow, np.power) and isinstance(operands[-1], Scalar):
+        # The table has taken those exponents that it has short cuts for. Any other is an input.
+        operands[-1] = replace(operands[-1], known=None)
     for x in operands:
         if not (x is None or isinstance(x, Numeric | Mixed)):
             raise Unsupported(
@@ -284,7 +291,7 @@ def _apply(action: NumPyCall, *operands: Vec) -> Vec:
     body, lanes = body_of(action.function), max(x.lanes or 0 for x in operands)
     assert body is not None
     if not lanes and action.function in _DIVISIONS and not operands[0].is_float:
-        return scalars.floor_divmod(*operands[:2])[_DIVISIONS.index(action.function)]  # type: ignore[arg-type]
+        return _DIVISIONS[action.function](*operands)
     if not lanes and body.is_exact and action.function not in _ON_VECTORS_ONLY:
         return body.function(*operands, **action.options)
     result = body.function(*(x.spread(lanes or 1) for x in operands), **action.options)
