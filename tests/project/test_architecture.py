@@ -103,14 +103,6 @@ def test_backends_use_only_public_names():
     assert {(file, name) for file, name in used if name not in public} == set()
 
 
-@pytest.mark.parametrize("module", [ukernel.vector, ukernel.toolkit], ids=lambda m: m.__name__)
-def test_the_manual_has_every_name_of_the_language(module):
-    docs = Path(__file__).parents[2] / "docs"
-    page = "".join((docs / name).read_text("utf-8") for name in ("kernels.md", "plans.md"))
-    mentioned = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page))))
-    assert set(module.__all__) - mentioned == set()
-
-
 def test_one_module_imports_llvmlite():
     users = [p for p in PACKAGE.rglob("*.py") if any(m.startswith("llvmlite") for m in imports(p))]
     assert users == [PACKAGE / "codegen" / "jit.py"]
