@@ -62,6 +62,8 @@ nav:
       - cli.md
       - platforms.md
       - performance.md
+      - glossary.md
+      - SECURITY.md
       - CHANGELOG.md
   - "Reference: extending":
       - dispatch.md

@@ -116,6 +116,11 @@ def table():
         others = [listed(takes[kind]) for kind in (*special, "portable")]
         alike.setdefault((listed(takes["reference"]), vector, *others), []).append(f"`{op.name}`")
     lines += [[", ".join(names), *cells] for cells, names in alike.items()]
+    headings = {}  # targets that have the same kernels share a column
+    for heading, *cells in zip(*lines, strict=True):
+        headings.setdefault(tuple(cells), []).append(heading)
+    columns = [[", ".join(names), *cells] for cells, names in headings.items()]
+    lines = zip(*columns, strict=True)
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
