@@ -11,7 +11,8 @@ import re
 
 import ukernel as uk
 
-PLACEHOLDER = re.compile(r"<!-- reference: (\S+) -->")
+# The rest of the page is a note for those who read it on a forge.
+PLACEHOLDER = re.compile(r"<!-- reference: (\S+) -->.*", re.DOTALL)
 
 LIFECYCLE = "validate configure explain problem implementation register implementations"
 # Classes that ukernel makes for its users. Their constructors and other members are internal.

@@ -25,7 +25,7 @@ def text_of(*patterns):
 
 def described(module_name):
     """The names that have an entry on a module's page, or are in the docstring at its top."""
-    assert module_name in HOOK["PLACEHOLDER"].findall(text_of("docs/api/*.md"))
+    assert f"<!-- reference: {module_name} -->" in text_of("docs/api/*.md")
     page = HOOK["reference"](module_name)
     entries = re.findall(r"^(?:::: [\w.]+\.|## )(\w+)$", page, re.M)
     return {*entries, *re.findall(r"`(\w+)`", importlib.import_module(module_name).__doc__)}
