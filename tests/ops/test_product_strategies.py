@@ -16,7 +16,7 @@ from products import any_shape, guarded, in_the_stated_order, normal
 import ukernel as uk
 from ukernel import vector
 from ukernel.backends.simd.product import strategies, tiles
-from ukernel.codegen.targets import best_target
+from ukernel.codegen.targets import AVX2, best_target
 from ukernel.testing.memory import CONTIGUOUS, LAYOUTS
 
 pytestmark = needs_simd
@@ -169,6 +169,17 @@ def test_narrow_weights_are_converted_once_for_several_tiles(depth, monkeypatch)
     assert {call.args[-1] is None for call in converting.call_args_list} == {False, True}
     for rows in (2, 6, 7, 9, 12, 13, 20):
         assert_same(kernel.run(x[:rows]), expected[:rows], rows)
+
+
+@pytest.mark.parametrize(("more", "converts"), [((), True), (("sse4a", "vaes"), False)])
+def test_the_problems_cpu_decides_that_and_not_this_machines(more, converts, monkeypatch):
+    """An export must not depend on where it is made."""
+    monkeypatch.setattr(tiles, "many_rows", routine := mock.Mock())
+    cpu = uk.Cpu(AVX2.arch, frozenset([*AVX2.features, *more]))
+    product = uk.dense.problem(normal(20, 40), weights=normal(37, 40, dtype="float16"), cpu=cpu)
+    (own,) = (each for each in uk.dense.implementations() if each.name == "avx2_float_dense")
+    own.prepare.programs(product)
+    assert (routine.call_args.args[-1] is not None) == converts
 
 
 def test_winograds_products_change_in_a_loop(ran):

@@ -289,7 +289,7 @@ def test_a_plan_multiplies_gathered_rows_in_blocks_of_its_own(threads):
                     out[batch, row, i] = x[batch, row, i] * 2
 
     def plan(planner, a, bias, out):
-        product = MatrixProduct(planner.target, any_shape(), any_shape())
+        product = MatrixProduct(planner.target, uk.host_cpu(), any_shape(), any_shape())
         for first, count in planner.blocks(61, 25, shared=True):
 
             def fill(block, batch, row, first=first):

@@ -13,7 +13,7 @@ from ukernel.vector import Planner, Strided, Target, surely
 
 
 def _prepare_matmul(problem: uk.Problem, target: Target) -> Callable[..., None]:
-    product = MatrixProduct(target, problem.inputs[0], problem.output)
+    product = MatrixProduct(target, problem.cpu, problem.inputs[0], problem.output)
 
     def plan(planner: Planner, a: Strided, b: Strided, out: Strided) -> None:
         a, b = _without_interleaved_rows(planner, a), _with_a_contiguous_axis(planner, b)
@@ -74,6 +74,7 @@ def _prepare_dense(problem: uk.Problem, target: Target) -> Callable[..., None]:
     params = problem.params
     product = MatrixProduct(
         target,
+        problem.cpu,
         problem.inputs[0],
         problem.output,
         weights_quant=params["weights_quant"],

@@ -176,6 +176,7 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
     info = info if is_pointwise else _as_multiplied(info, target)
     product = MatrixProduct(
         target,
+        problem.cpu,
         info,
         problem.output,
         weights_quant=params["weights_quant"],

@@ -82,7 +82,7 @@ class Winograd:
         self._activation = activation_formula(params["activation"]) or _UNBOUNDED
         self._gains, self._limit = outliers.gains_and_limit(weights)
         self._zeros = np.zeros(channels, np.float32)
-        self._product = MatrixProduct(target, problem.inputs[0], problem.output)
+        self._product = MatrixProduct(target, problem.cpu, problem.inputs[0], problem.output)
         self._transformed = _transformed(self._product, weights, side)
         self._plain = plain = self._product.pack(weights.reshape(1, filters, 9 * channels))
         problem.take_over("weights", lambda: plain.unpack().reshape(shape))

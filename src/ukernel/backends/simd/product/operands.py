@@ -38,6 +38,7 @@ class ProductOperands:
     left_quant: uk.Quantization | None
     right_quant: uk.Quantization | None
     max_shape: tuple[Int, Int] | None
+    cpu: uk.Cpu
     is_transposed: bool = False
 
     @property

@@ -25,11 +25,13 @@ class MatrixProduct:
 
     Only the dtypes and quantizations of `x` and `out` are used. `activation` is as `dense` takes
     it. `weights_quant` is per tensor, per column of the whole batch, or per block of the depth.
+    `cpu` is the problem's, which is not this machine's in an export. It changes only the speed.
     """
 
     def __init__(
         self,
         target: Target,
+        cpu: uk.Cpu,
         x: uk.TensorInfo,
         out: uk.TensorInfo,
         *,
@@ -37,7 +39,8 @@ class MatrixProduct:
         activation: Activation = None,
         quantize_input: bool = False,
     ) -> None:
-        self._target, self._x, self._weights_quant = target, x, weights_quant
+        self._target, self._cpu = target, cpu
+        self._x, self._weights_quant = x, weights_quant
         if quantize_input and weights_quant and weights_quant.block:
             self._arithmetic = blocks_on(target, nibbles=False)
         elif quantize_input or x.dtype_name in toolkit.INTEGERS:
@@ -64,11 +67,9 @@ class MatrixProduct:
         values = values.reshape(*values.shape[:2], values.shape[2] * form.line)
         scales, zeros = scales_and_zeros(self._weights_quant, self._x.quant, batch, form)
 
-        zero = zero_point_of(self._x.quant) + shift_between(
-            self._x.dtype_name, self._arithmetic.left
-        )
+        shift = shift_between(self._x.dtype_name, self._arithmetic.left)
         offsets = None
-        if zero:
+        if zero := zero_point_of(self._x.quant) + shift:
             sums = weights.sum(axis=2, dtype=np.int32, keepdims=True) * np.int32(zero)
             offsets = in_panels(sums, form.width)[:, :, 0]
         return PackedWeights((batch, columns, depth), form, values, scales, zeros, offsets)
@@ -103,6 +104,7 @@ class MatrixProduct:
             left_quant=self._x.quant,
             right_quant=self._weights_quant,
             max_shape=max_shape,
+            cpu=self._cpu,
         )
         plan_product(planner, operands)
 

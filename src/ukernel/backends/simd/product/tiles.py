@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.product.chunks import Chunks
@@ -85,7 +84,7 @@ def _buffers(
         return
     is_float = not (arithmetic.is_integer or arithmetic.block_sums)
     needs_converting = is_float and product.right.values.dtype != arithmetic.sums
-    is_costly = form.nibbles or not uk.host_cpu().features >= _CONVERTS_FOR_FREE
+    is_costly = form.nibbles or not product.cpu.features >= _CONVERTS_FOR_FREE
     for converts in planner.cases(needs_converting and is_costly and rows > form.height):
         yield planner.workspace(arithmetic.sums, arithmetic.run * form.width) if converts else None
 
