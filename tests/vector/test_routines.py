@@ -126,6 +126,23 @@ def test_lanes_can_be_moved(target):
     assert notes.tolist() == [x[:4].sum(), 3, 10, 16, 300 + x[2, 3]]
 
 
+@pytest.mark.parametrize("order", "<>")
+def test_constants_may_have_either_byte_order(order):
+    @v.routine
+    def add_all(index, kept, look_up, number, out):
+        first = v.Span(0, 4)
+        out[first] = kept[first] + look_up(index[first]) + number()
+
+    values = np.array([1, 2, 3, 4], f"{order}f4")
+
+    def plan(planner, index, out):
+        number = v.Formula(lambda x: x, x=values[3:])
+        add_all(planner, index, planner.keep(values), v.Lookup(values), number, out)
+
+    v.run_plan(plan, np.array([3, 3, 0, 1], np.uint8), out := np.zeros(4, np.float32))
+    assert out.tolist() == [9, 10, 8, 10]
+
+
 def test_integers_divide_as_pythons_do_and_never_trap():
     @v.routine
     def divide(a, b, quotient, rest):

@@ -100,7 +100,7 @@ class Arguments:
         if isinstance(value, tuple):
             return "tuple", maker_of(value), *map(self.shape_of, value)
         if isinstance(value, Lookup):
-            table = np.require(value.table, requirements=["C", "A"])
+            table = np.require(in_native_order(value.table), requirements=["C", "A"])
             self.tables.append(table)
             word = self._add_word(np.uint64(table.ctypes.data))
             self._table_offsets.append(8 * word)
@@ -111,11 +111,11 @@ class Arguments:
             return "fixed", type(value), "" if equals_only_itself else repr(value), value
         if value.size == 1:
             return "uniform", name_of(value.dtype), self._add_word(value)
-        self.streams.append(np.array(value, value.dtype.newbyteorder("="), order="C"))
+        self.streams.append(np.array(in_native_order(value), order="C"))
         return "stream", len(self.streams) - 1
 
-    def _add_word(self, value: Any) -> int:
-        self._words.append(value.astype(value.dtype.newbyteorder("=")).tobytes().ljust(8, b"\0"))
+    def _add_word(self, value: Array | np.generic) -> int:
+        self._words.append(in_native_order(value).tobytes().ljust(8, b"\0"))
         return len(self._words) - 1
 
 
@@ -196,6 +196,11 @@ def _build(
 
 
 _program = built_once(_build, _PROGRAMS_KEPT)
+
+
+def in_native_order(value: Array | np.generic) -> Array:
+    """The values in the byte order that generated code reads. They are copied only if need be."""
+    return np.asanyarray(value, value.dtype.newbyteorder("="))
 
 
 def maker_of(items: tuple[Any, ...]) -> Any:

@@ -21,7 +21,7 @@ from ukernel.planning.elementwise import plan_elementwise
 from ukernel.planning.launch import Launch, run_once
 from ukernel.planning.packer import Packer
 from ukernel.planning.partition import partition
-from ukernel.vector.formula import Arguments, Compiled, Formula
+from ukernel.vector.formula import Arguments, Compiled, Formula, in_native_order
 
 _Variant = TypeVar("_Variant")
 
@@ -153,8 +153,11 @@ class Planner:
         return self._launch.read(array.address)
 
     def keep(self, array: dtypes.Array) -> Strided:
-        """A constant array, such as packed weights, for a routine to read. It is not copied."""
-        return self._launch.keep(array)
+        """A constant array, such as packed weights, for a routine to read.
+
+        It is not copied, unless its bytes are in the other order than this machine's.
+        """
+        return self._launch.keep(in_native_order(array))
 
     def elementwise(
         self, formula: Formula, inputs: Sequence[Strided], outputs: Sequence[Strided]
