@@ -190,8 +190,9 @@ def test_a_plan_that_no_few_tapes_serve_is_traced_at_its_runs(plan, reason, expe
 
 def test_a_variant_of_an_open_size_is_one_of_the_few():
     def plan(launch, note, m, n):
-        note(launch.variant("a", n, 8, 4, 1), launch.variant("b", m < 3, False))
-        note(launch.variant("c", 5, 1))
+        planner = uk.vector.Planner(launch, target=None)
+        note(planner.variant("a", n, 8, 4, 1), planner.variant("b", m < 3, False))
+        note(planner.variant("c", 5, 1))
 
     kernel, notes = configured(plan)
     assert kernel.execution.coverage.tapes == 3

@@ -1,12 +1,16 @@
-"""From IR to machine code. The only module that imports llvmlite."""
+"""From IR to machine code. The only module that imports llvmlite.
+
+LLVM needs a deep stack, and llvmlite frees memory twice if Ctrl-C comes at a bad moment. So their
+work is done `apart`, on a thread that must not take the build lock, which its caller holds.
+"""
 
 import contextlib
 import ctypes
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from ukernel.codegen import cache
 from ukernel.codegen.ir import Function
@@ -19,8 +23,6 @@ from ukernel.process.architecture import interpreter_architecture
 from ukernel.process.lock import BUILD_LOCK, at_fork, built_once
 from ukernel.process.packages import is_installed
 from ukernel.process.threads import apart
-
-_Result = TypeVar("_Result")
 
 # A CPU's own name would turn on features that the OS may have disabled.
 _GENERIC_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
@@ -51,7 +53,7 @@ _library_numbers = itertools.count()
 @built_once
 def obstacle() -> str:
     """Why this process cannot compile and run code; empty if it can."""
-    return _in_llvm(_present_obstacle) if is_installed("llvmlite") else "llvmlite is not installed"
+    return apart(_present_obstacle) if is_installed("llvmlite") else "llvmlite is not installed"
 
 
 def _present_obstacle() -> str:
@@ -78,7 +80,7 @@ def host_features() -> frozenset[str]:
         names = (standard_name(name) for name, is_there in answers.items() if is_there)
         return frozenset(filter(None, names))
 
-    return _in_llvm(ask)
+    return apart(ask)
 
 
 def versions() -> dict[str, str]:
@@ -102,7 +104,7 @@ def objection_to(target: Target) -> str:
             return f"LLVM refuses its attributes: {' '.join(str(error).split())}"
         return ""
 
-    return "" if obstacle() else _in_llvm(parse)
+    return "" if obstacle() else apart(parse)
 
 
 class Program:
@@ -129,7 +131,7 @@ class Program:
             if not self.target.runs_on(host_cpu()):
                 raise BackendError(f"this CPU cannot run {self.target.name} code")
             with BUILD_LOCK:
-                self._library = self._library or _in_llvm(self._link)
+                self._library = self._library or apart(self._link)
         return int(self._library[name or self.names[0]])
 
     def assembly(self) -> str:
@@ -139,11 +141,11 @@ class Program:
             with self._optimised() as module:
                 return str(_machine(self.target).emit_assembly(module))
 
-        return _in_llvm(emit)
+        return apart(emit)
 
     def object_for_linux(self, prefix: str) -> bytes:
         """The code as an object file for a shared library. The `prefix` goes before each name."""
-        return _in_llvm(lambda: self._code(prefix, is_exported=True))
+        return apart(lambda: self._code(prefix, is_exported=True))
 
     @contextlib.contextmanager
     def _optimised(self, is_exported: bool = False) -> Iterator[Any]:
@@ -210,14 +212,6 @@ def _stack_probe() -> dict[str, int]:
     return {"__chkstk": ctypes.c_void_p.from_buffer(ctypes.CDLL("ntdll")["__chkstk"]).value}
 
 
-def _in_llvm(work: Callable[[], _Result]) -> _Result:
-    """LLVM needs a deep stack, and llvmlite frees memory twice if Ctrl-C comes at a bad moment.
-
-    So they have a thread of their own. It must not want the build lock, which its caller holds.
-    """
-    return apart(work)
-
-
 @functools.cache
 def _llvm() -> Any:
     import llvmlite.binding as llvm
@@ -243,12 +237,14 @@ def _machine_settings(target: Target, is_exported: bool = False) -> tuple[str, d
     is_host = target.arch == interpreter_architecture() and not is_exported
     # On Arm, Windows's large model reaches no further, and cannot reach the stack probe.
     is_scattered = is_host and not _HAS_JIT_LINK and target.arch == "x86_64"
-    return _llvm().get_process_triple() if is_host else f"{target.arch}-unknown-linux-gnu", {
+    triple = _llvm().get_process_triple() if is_host else f"{target.arch}-unknown-linux-gnu"
+    options = {
         "cpu": _GENERIC_CPUS[target.arch],
         "features": ",".join(f"+{name}" for name in _llvm_features(target)),
         "reloc": "pic",
         "codemodel": "large" if is_scattered else "small",
     }
+    return triple, options
 
 
 def _before_fork() -> None:

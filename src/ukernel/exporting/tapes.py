@@ -85,9 +85,8 @@ class _Library(Destination):
         return threads - 1
 
     def pool(self) -> tuple[Word, Word]:
-        return LibrarySymbol("uk_share", is_operand=False), LibrarySymbol(
-            "uk_pool", is_operand=False
-        )
+        share = LibrarySymbol("uk_share", is_operand=False)
+        return share, LibrarySymbol("uk_pool", is_operand=False)
 
 
 class ExportedTape(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.core.dtypes import COMPLEX, FLOATS, INTEGERS
+from ukernel.core.dtypes import COMPLEX, FLOATS, INTEGERS, Array
 from ukernel.core.errors import ValidationError
 from ukernel.ops import mathematics
 from ukernel.ops.common import real_number, require_choice
@@ -14,26 +14,26 @@ from ukernel.ops.unary import Activation
 from ukernel.selectors import param
 
 
-def _times(factor: Any, x: Any) -> Any:
+def _times(factor: float | Array, x: Array) -> Array:
     """factor·x, where a factor that is or tends to 0 wins against an infinity."""
     return factor * np.where((factor == 0) & np.isinf(x), np.sign(x), x)
 
 
-def _logistic(x: Any) -> Any:
+def _logistic(x: Array) -> Array:
     e = np.exp(-np.abs(x))
-    return np.where(x < 0, e, 1) / (1 + e)
+    return np.asarray(np.where(x < 0, e, 1) / (1 + e))
 
 
-def _fraction_of_input(x: Any, **params: Any) -> Any:
+def _fraction_of_input(x: Array, **params: object) -> Array:
     """The absolute error that is allowed where the result is a product of x and a tiny gate."""
     return 2.0**-22 * np.abs(x)
 
 
-def _bound(name: str, value: Any) -> float | None:
+def _bound(name: str, value: object) -> float | None:
     return None if value is None else real_number(name, value)
 
 
-def _approximation(value: Any) -> Any:
+def _approximation(value: object) -> object:
     require_choice("approximate", value, ("none", "tanh"))
     return value
 

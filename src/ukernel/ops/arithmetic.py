@@ -80,7 +80,7 @@ def _wider_dtypes(data: TensorInfo, params: Mapping[str, Any]) -> list[str]:
 
 
 def _infer(
-    widens: bool, a: TensorInfo, b: TensorInfo, overflow: Any, out: TensorInfo | None
+    widens: bool, a: TensorInfo, b: TensorInfo, overflow: object, out: TensorInfo | None
 ) -> TensorInfo:
     require_choice("overflow", overflow, ("saturate", "wrap"))
     shape = broadcast_shape((a.shape, b.shape))

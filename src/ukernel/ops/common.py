@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
@@ -22,12 +21,12 @@ EXACT = Accuracy(signed_zeros=True)
 ACTIVATION_BOUNDS = {None: (-math.inf, math.inf), "relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 
 
-def as_dtype_name(spec: Any) -> str:
+def as_dtype_name(spec: object) -> str:
     """The normal form of a `dtype` parameter."""
     return dtypes.name_of(dtypes.resolve(spec))
 
 
-def as_optional_dtype(spec: Any) -> str | None:
+def as_optional_dtype(spec: object) -> str | None:
     """Like `as_dtype_name`, but `None` leaves the choice to the operator."""
     return None if spec is None else as_dtype_name(spec)
 
@@ -47,14 +46,14 @@ def require_float32(info: TensorInfo, role: str, axes: str) -> None:
         raise ValidationError(f"wanted {role} of shape ({axes}); given {info.shape}")
 
 
-def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+def require_choice(name: str, value: object, choices: Collection[object]) -> None:
     """Refuse a parameter that is not among `choices`."""
     is_simple = value is None or isinstance(value, str | int | np.integer)
     if not is_simple or value not in choices:
         raise ValidationError(f"{name} must be {' or '.join(map(repr, choices))}; given {value!r}")
 
 
-def real_number(name: str, value: Any) -> int | float:
+def real_number(name: str, value: object) -> int | float:
     """Convert a parameter to a Python int or float, or refuse it."""
     if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
         value = value.item()
@@ -67,7 +66,7 @@ def real_number(name: str, value: Any) -> int | float:
     return value if isinstance(value, int) else as_float
 
 
-def float32_parameter(name: str, value: Any, axes: str) -> Array:
+def float32_parameter(name: str, value: object, axes: str) -> Array:
     """Check an array parameter, such as weights, and make it contiguous and aligned."""
     array = data_beside(TensorInfo((), "float32"), value)
     require_float32(TensorInfo.of(array), name, axes)

@@ -75,18 +75,16 @@ BY_BLOCK = Selector(
 )
 
 
+def _of_scales(description: str, test: Callable[[Problem], bool]) -> Selector:
+    return Selector(
+        description, test, lambda problem: "given some" if test(problem) else "given none", DTYPE
+    )
+
+
 def _has_signed_scales(problem: Problem) -> bool:
     params = problem.params
     quants = params.get("quant"), params.get("weights_quant"), problem.inputs[0].quant
     return any(quant and not quant.is_positive for quant in quants)
-
-
-SIGNED_SCALES = Selector(
-    "a scale that is negative or zero",
-    _has_signed_scales,
-    lambda problem: f"given {'some' if _has_signed_scales(problem) else 'none'}",
-    DTYPE,
-)
 
 
 def _has_zero_scales(problem: Problem) -> bool:
@@ -94,12 +92,8 @@ def _has_zero_scales(problem: Problem) -> bool:
     return quant is not None and quant.min_scale == 0
 
 
-_ZERO_SCALES = Selector(
-    "a scale of zero",
-    _has_zero_scales,
-    lambda problem: f"given {'some' if _has_zero_scales(problem) else 'none'}",
-    DTYPE,
-)
+SIGNED_SCALES = _of_scales("a scale that is negative or zero", _has_signed_scales)
+_ZERO_SCALES = _of_scales("a scale of zero", _has_zero_scales)
 
 
 def _sized(info: TensorInfo, array: Array) -> TensorInfo:
@@ -129,7 +123,7 @@ def _block_cases(given: str, codes: str) -> Iterator[Case]:
     yield Resizable(functools.partial(_block_case, given, codes, 0, 2), rows=7, columns=19)
 
 
-def _reference(compute: Callable[[Array, Problem], Array]) -> Callable[[Problem], Any]:
+def _reference(compute: Callable[[Array, Problem], Array]) -> Callable[[Problem], object]:
     return lambda problem: lambda x, out: np.copyto(out, compute(x, problem))
 
 
@@ -138,7 +132,7 @@ _conversion = functools.partial(
 )
 
 
-def _infer_cast(x: TensorInfo, dtype: Any) -> TensorInfo:
+def _infer_cast(x: TensorInfo, dtype: str) -> TensorInfo:
     shared_plain_dtype(x)
     output = TensorInfo(x.shape, dtype)
     require_dtype(x, REAL)
@@ -166,7 +160,9 @@ def cast(x: Any, dtype: Any) -> Any:
     """
 
 
-def _infer_quantize(x: TensorInfo, quant: Any, dtype: Any, rounding: Any) -> TensorInfo:
+def _infer_quantize(
+    x: TensorInfo, quant: Quantization | None, dtype: str, rounding: object
+) -> TensorInfo:
     require_dtype(x, FLOATS)
     require_choice("rounding", rounding, ROUNDINGS)
     if quant is None:
@@ -232,7 +228,7 @@ def quantize(x: Any, *, quant: Quantization, dtype: Any, rounding: str = "even")
     """
 
 
-def _infer_dequantize(q: TensorInfo, quant: Any, dtype: Any) -> TensorInfo:
+def _infer_dequantize(q: TensorInfo, quant: Quantization | None, dtype: str) -> TensorInfo:
     if quant is None and q.quant is None:
         raise ValidationError("wanted quant=, or a TensorInfo with a Quantization; given neither")
     described = TensorInfo(q.shape, q.dtype, q.quant if quant is None else quant)

@@ -4,38 +4,39 @@ import functools
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
+
+from ukernel.core.dtypes import Array
 
 _PI_BITS = 1200  # enough for the largest float64 to keep 170 bits after the point
 
 
-def erf(x: Any) -> Any:
+def erf(x: Array) -> Array:
     """The error function."""
     return _each(math.erf, x)
 
 
-def erfc(x: Any) -> Any:
+def erfc(x: Array) -> Array:
     """1 − erf(x), accurate for large x."""
     return _each(math.erfc, x)
 
 
-def sin(x: Any) -> Any:
+def sin(x: Array) -> Array:
     """The sine, accurate near all of its zeros."""
     return _corrected(np.sin(x), x, first_zero=Fraction(0))
 
 
-def cos(x: Any) -> Any:
+def cos(x: Array) -> Array:
     """The cosine, accurate near all of its zeros."""
     return _corrected(np.cos(x), x, first_zero=Fraction(1, 2))
 
 
-def _each(function: Callable[[float], float], x: Any) -> Any:
+def _each(function: Callable[[float], float], x: Array) -> Array:
     return np.fromiter(map(function, np.ravel(x).data), np.float64, np.size(x)).reshape(np.shape(x))
 
 
-def _corrected(result: Any, x: Any, first_zero: Fraction) -> Any:
+def _corrected(result: Array, x: Array, first_zero: Fraction) -> Array:
     """Correct a sine or cosine near a distant zero, where glibc can be 100,000 ULP off.
 
     There the result's magnitude is the distance to that zero. The first lies at `first_zero`·π.

@@ -98,11 +98,11 @@ def log_softmax(x: Any, axis: Axes = -1) -> Any:
     return convert(shifted, x.dtype)
 
 
-def _coefficients(value: Any) -> Array | None:
+def _coefficients(value: object) -> Array | None:
     return None if value is None else data_beside(TensorInfo((), "float64"), value)
 
 
-def _epsilon(value: Any) -> float:
+def _epsilon(value: object) -> float:
     if not 0 <= (eps := float(real_number("eps", value))) <= float(np.finfo(np.float32).max):
         raise ValidationError(f"eps must be a finite float32 from 0 up; given {value}")
     return eps
@@ -146,7 +146,7 @@ def _rounded(coefficients: Array | None, x: Array) -> Array | None:
     return coefficients.astype(np.float32, copy=False)
 
 
-def _in_range(x: Array, eps: float, axis: Axes = -1) -> tuple[Array, Any]:
+def _in_range(x: Array, eps: float, axis: Axes = -1) -> tuple[Array, float | Array]:
     """Return x and eps as float64, with each row scaled so that its squares are in range."""
     if x.dtype != np.float64:
         return x.astype(np.float64), float(np.float32(eps))
@@ -156,7 +156,7 @@ def _in_range(x: Array, eps: float, axis: Axes = -1) -> tuple[Array, Any]:
     return np.ldexp(x, shift), np.maximum(np.ldexp(eps, 2 * shift), min_eps)
 
 
-def _normalised(wide: Array, weight: Any, eps: Any) -> Array:
+def _normalised(wide: Array, weight: Array | None, eps: float | Array) -> Array:
     """Divide rows by their root mean square, in place, and then multiply by the weight."""
     wide /= np.sqrt(np.square(wide).mean(-1, keepdims=True) + eps)
     return wide if weight is None else np.multiply(wide, weight, out=wide)
@@ -180,10 +180,10 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) 
     A weight or bias has x's dtype, float32 or float64. They and `eps` are rounded to float32 unless
     x is float64. One that `configure` is given by keyword is stored in the kernel.
     """
-    wide, eps = _in_range(x, eps)
+    wide, scaled_eps = _in_range(x, eps)
     for _ in range(2):  # the second time takes off the first mean's rounding
         wide -= wide.mean(-1, keepdims=True)
-    wide, bias = _normalised(wide, _rounded(weight, x), eps), _rounded(bias, x)
+    wide, bias = _normalised(wide, _rounded(weight, x), scaled_eps), _rounded(bias, x)
     return convert(wide if bias is None else np.add(wide, bias, out=wide), x.dtype)
 
 
@@ -201,5 +201,5 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
 
     `weight` and `eps` are as `layer_norm` takes them.
     """
-    wide, eps = _in_range(x, eps)
-    return convert(_normalised(wide, _rounded(weight, x), eps), x.dtype)
+    wide, scaled_eps = _in_range(x, eps)
+    return convert(_normalised(wide, _rounded(weight, x), scaled_eps), x.dtype)

@@ -39,7 +39,7 @@ def _require_length(bias: TensorInfo, channels: int) -> None:
         raise ValidationError(f"wanted a bias of shape ({channels},); given {bias.shape}")
 
 
-def _infer_pack(x: TensorInfo, block: Any) -> TensorInfo:
+def _infer_pack(x: TensorInfo, block: int) -> TensorInfo:
     require_float32(x, "x", "P, C")
     require_choice("block", block, _BLOCKS)
     (pixels, channels), block = x.shape, int(block)
@@ -72,7 +72,11 @@ def pack_channels(x: Any, *, block: int) -> Any:
 
 
 def _infer_unpack(
-    packed: TensorInfo, *bias_input: TensorInfo, channels: Any, activation: Any, bias: Any = None
+    packed: TensorInfo,
+    *bias_input: TensorInfo,
+    channels: int,
+    activation: object,
+    bias: object = None,
 ) -> TensorInfo:
     require_float32(packed, "packed", "⌈C / B⌉, P, B")
     require_choice("activation", activation, ACTIVATION_BOUNDS)

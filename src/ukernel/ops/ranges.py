@@ -27,7 +27,7 @@ _MAX_COUNT = 1 << 62
 _ROUNDING_OF_ARGUMENTS = 2.0**-50  # of the larger of |start| and |stop|
 
 
-def _start_and_step(params: Mapping[str, Any], dtype: str) -> tuple[Any, Any]:
+def _start_and_step(params: Mapping[str, Any], dtype: str) -> tuple[float, float]:
     """The start and step as floats; or for an integer dtype, as int64s that are right mod 2⁶⁴."""
     start, step = params["start"], params["step"]
     if dtype in FLOATS:
@@ -35,7 +35,7 @@ def _start_and_step(params: Mapping[str, Any], dtype: str) -> tuple[Any, Any]:
     return (int(start) + 2**63) % 2**64 - 2**63, (int(step) + 2**63) % 2**64 - 2**63
 
 
-def _normalised(start: Any, stop: Any, step: Any, dtype: Any) -> dict[str, Any]:
+def _normalised(start: object, stop: object, step: object, dtype: object) -> dict[str, object]:
     if stop is None:
         start, stop = None, start
     numbers = {"start": 0 if start is None else start, "stop": stop, "step": step}

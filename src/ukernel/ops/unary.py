@@ -113,14 +113,14 @@ class Activation:
         key = problem.operator, "entries", problem.inputs[0].quant, problem.output.quant
         return shared_table(key, lambda: entries_for(lambda x: self._rounded(problem, x), *scales))
 
-    def _as_numbers(self, keystrings: Mapping[str, Any]) -> tuple[Sequence[Any], Hashable]:
+    def _as_numbers(self, keywords: Mapping[str, Any]) -> tuple[Sequence[Any], Hashable]:
         """The parameters as numbers that a one-shot call passes at run time, and the call's key.
 
         The key says which are `None` or a zero of either sign, since selectors may test that. It is
         `None` for parameters that have to be checked in Python.
         """
         numbers, marks = [], ""
-        for name, value in {**self._defaults, **keystrings}.items():
+        for name, value in {**self._defaults, **keywords}.items():
             if type(value) in (float, int) and abs(value) < _EXACT_INTEGERS:
                 marks += "n" if value else repr(value)
             elif value is None and name in _NO_BOUND:
@@ -128,9 +128,9 @@ class Activation:
             else:
                 return (), None
             numbers.append(value)
-        has_unknown_keystrings = len(numbers) > len(self._defaults)
+        has_unknown_keywords = len(numbers) > len(self._defaults)
         has_crossed_bounds = self.check is not None and numbers[0] > numbers[1]
-        if has_unknown_keystrings or has_crossed_bounds:
+        if has_unknown_keywords or has_crossed_bounds:
             return (), None
         return numbers, marks
 

@@ -15,7 +15,14 @@ from ukernel.core.strided import Axis, Strided, merged_axes
 from ukernel.core.tensor_info import broadcasts_to
 from ukernel.planning.launch import Launch
 from ukernel.planning.packer import Packer
-from ukernel.planning.partition import MAX_OPEN_AXES, coalesced, length_of, moved_by, partition
+from ukernel.planning.partition import (
+    MAX_OPEN_AXES,
+    coalesced,
+    length_of,
+    moved_by,
+    partition,
+    swapped_if,
+)
 from ukernel.planning.tiling import (
     LONG_ROW,
     SHORT_ROW,
@@ -250,11 +257,6 @@ def _with_a_long_axis_last(axes: Sequence[Axis]) -> list[Axis]:
     first = max(len(axes) - MAX_OPEN_AXES, 0)
     result = list(axes[: first + 1])
     for inner in axes[first + 1 :]:
-        outer, is_single = result.pop(), inner.length == 1
-        result += [_selected(is_single, inner, outer), _selected(is_single, outer, inner)]
+        outer = result.pop()
+        result += swapped_if(inner.length == 1, outer, inner)
     return result
-
-
-def _selected(condition: Bool, a: Axis, b: Axis) -> Axis:
-    strides = (select(condition, x, y) for x, y in zip(a.strides, b.strides, strict=True))
-    return Axis(select(condition, a.length, b.length), tuple(strides))

@@ -18,7 +18,6 @@ from ukernel.core.sizes import (
     Int,
     changes_in_a_run,
     concrete,
-    is_open,
     lazy_select,
     least,
     maybe,
@@ -143,15 +142,6 @@ class Launch:
     def programs(self) -> list[Program]:
         """The programs that the plan has asked for. They need not run on this CPU."""
         return list(dict.fromkeys(program.built() for program in self.recipes.values()))
-
-    def variant(self, name: str, best: _Value, *few: _Value) -> _Value:
-        """`best`, unless that is an open size or condition.
-
-        Then it is the first of the `few` that is no greater, or else the last, which must suit all.
-        """
-        if not (few and isinstance(best, int) and is_open(best)):
-            return concrete(best)
-        return next((x for x in few[:-1] if best >= x), few[-1])  # type: ignore[operator]
 
     def read(self, address: Int) -> Int:
         """The int64 there at this point of the run. Like a loop's index, it has no value yet."""

@@ -51,6 +51,22 @@ def ceil_div(total: Int, size: Int) -> Int:
     return (total + (size - 1)) // size
 
 
+def round_up(total: Int, size: Int) -> Int:
+    """The lowest multiple of `size` that is at least `total`."""
+    return ceil_div(total, size) * size
+
+
+def swapped_if(condition: Bool, a: Axis, b: Axis) -> list[Axis]:
+    """Two axes, which change places at run time if a condition holds."""
+
+    def selected(if_true: Axis, if_false: Axis) -> Axis:
+        pairs = zip(if_true.strides, if_false.strides, strict=True)
+        strides = tuple(select(condition, *pair) for pair in pairs)
+        return Axis(select(condition, if_true.length, if_false.length), strides)
+
+    return [selected(b, a), selected(a, b)]
+
+
 def hoist(launch: Launch, *sizes: Int) -> None:
     """Put sizes on the tape here. In a branch inside a loop, every iteration would compute them."""
     for size in sizes:

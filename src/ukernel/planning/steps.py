@@ -26,7 +26,7 @@ from ukernel.runtime.tracing import NO_VALID_SIZES
 
 StepOperand: TypeAlias = Strided | Int
 
-_FALSE, _TRUE = 0, 2  # as operands
+_FALSE, _TRUE = 0, 2  # an operand that is a constant has twice its value
 
 
 class _TracedPath(NamedTuple):
@@ -151,7 +151,7 @@ class Steps:
         is_unserved, need = tape.reserve(), tape.reserve()
         words = [*step.arguments, *_move(is_unserved, _TRUE)]
         for path, slot in zip(step.paths, step.taken, strict=True):
-            size = path.workspace + 2 * step.frame * (path.workspace & 1)  # in the caller's frame
+            size = _in_the_callers_frame(path.workspace, step.frame)
             served = _when(slot_word(slot), [*_move(need, size), *_move(is_unserved, _FALSE)])
             attempt = _on_a_frame(step.frame, slot, path.tape.prologue.words)
             words += *_move(slot, _FALSE), *_when(slot_word(is_unserved), [*attempt, *served])
@@ -178,6 +178,11 @@ def _rebuilt(launch: Launch, operand: StepOperand, sizes: Sequence[Int]) -> Step
     shape, strides = tuple(sizes[: operand.ndim]), tuple(sizes[operand.ndim :])
     address = launch.variable(launch.tape.body)
     return replace(operand, address=address, shape=shape, strides=strides, source=None)
+
+
+def _in_the_callers_frame(operand: int, frame: int) -> int:
+    """A step's operand, as its caller names it. Odd operands are slots, and others constants."""
+    return slot_word(frame + operand // 2) if operand % 2 else operand
 
 
 def _move(slot: int, operand: int) -> list[Word]:

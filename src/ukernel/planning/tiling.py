@@ -26,7 +26,7 @@ from ukernel.core.sizes import (
 from ukernel.core.strided import Axis, Strided, is_farther, merged_axes
 from ukernel.planning.launch import Launch
 from ukernel.planning.packer import Packer
-from ukernel.planning.partition import ceil_div, hoist, length_of, partition
+from ukernel.planning.partition import ceil_div, hoist, length_of, partition, round_up
 
 #: The elements of a tile. A few operands' tiles fit in the first cache together.
 TILE = 2048
@@ -174,6 +174,15 @@ def closest_axis(lengths: Sequence[Int], strides: Sequence[Int]) -> int:
     return closest
 
 
+def outermost_first(strides: Sequence[Int]) -> list[int]:
+    """The numbers of the axes that have these strides, in the order in which they lie in memory."""
+
+    def compare(a: int, b: int) -> int:
+        return -1 if is_farther(strides[a], strides[b]) else 0
+
+    return sorted(range(len(strides)), key=functools.cmp_to_key(compare))
+
+
 def is_packed(axes: Sequence[Axis], operand: int, itemsize: int) -> Bool:
     """Whether an operand is contiguous along these axes."""
     holds: Bool = True
@@ -232,10 +241,7 @@ def _transposing(
         places = _even_share(columns[0].length, most(widest // most(length_of(columns[1:]), 1), 1))
         outer.append(columns[0])
 
-    def compare(a: Axis, b: Axis) -> int:
-        return -1 if is_farther(a.strides[lead], b.strides[lead]) else 0
-
-    outer.sort(key=functools.cmp_to_key(compare))
+    outer = [outer[k] for k in outermost_first([axis.strides[lead] for axis in outer])]
     capacity = max_height * (LONG_ROW + _SQUARE)
     return Tiling(outer, rows, columns, height, is_flat, capacity, places)
 
@@ -268,4 +274,4 @@ def _in_order(axes: Sequence[Axis], column_axes: int, is_flat: bool) -> Tiling:
 def _even_share(total: Int, longest: Int) -> Int:
     """The length of each of as few equal parts as can be, rounded up to whole squares."""
     each = ceil_div(total, most(ceil_div(total, longest), 1))
-    return most(least(least(ceil_div(each, _SQUARE) * _SQUARE, longest), total), 1)
+    return most(least(least(round_up(each, _SQUARE), longest), total), 1)

@@ -50,7 +50,7 @@ def fits(replay: Replay) -> Vec:
         output = extent_at(k)
         for position in counting(k):
             other = extent_at(position)
-            may_be = expected_at(position).may_be >> (k - header.arguments) & 1 != 0
+            may_be = ((expected_at(position).may_be >> (k - header.arguments)) & 1) != 0
             is_apart = (other.high <= output.low) | (output.high <= other.low)
             ok.value &= is_apart | (may_be & (other.address == output.address))
     with when(ok.value):
@@ -65,7 +65,7 @@ def _load_array(array: Pointer, expected: Expected[Vec], slots: Pointer, extent:
         ((dtype + python.SCALAR_TYPE).word() == expected.scalar_type)
         & ((dtype + python.BYTE_ORDER).load("uint8").wrap("int64") == expected.byte_order)
         & (_int32(array + python.NDIM) == expected.ndim)
-        & (flags & expected.flags_tested == expected.flags)
+        & ((flags & expected.flags_tested) == expected.flags)
     )
     address = (array + python.DATA).word()
     low, high = Variable(address), Variable(address + (dtype + python.ITEM_SIZE).word())

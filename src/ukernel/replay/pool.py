@@ -239,7 +239,7 @@ def _spin_while(state: Pointer, value: int, yields: bool) -> None:
         _MACHINES[fn.target.arch].pause(fn)
         spins.value += 1
         if yields:
-            with when(spins.value & _SPINS_PER_YIELD - 1 == 0):
+            with when((spins.value & (_SPINS_PER_YIELD - 1)) == 0):
                 fn.call("i32", python.YIELD)
 
 

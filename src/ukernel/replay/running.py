@@ -112,7 +112,7 @@ def _run_the_body(replay: Replay) -> Vec:
         workspace.value = _take_workspace(size + CACHE_LINE, replay.known)
     with when(workspace.value.number() != 0):
         data = (workspace.value + python.DATA).pointer()
-        start = data + (-data.number() & CACHE_LINE - 1)
+        start = data + (-data.number() & (CACHE_LINE - 1))
         replay.frame.store(start)
         with when(replay.known["poison"].word() != 0, rarely=True):
             for offset in counting(size, step=8):

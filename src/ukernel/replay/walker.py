@@ -94,7 +94,7 @@ def repeat_at(step: Pointer) -> Repeat[Vec]:
 def operand(frame: Pointer, tagged: Vec) -> Vec:
     """The value of a constant or a slot."""
     value = Variable(tagged >> 1)
-    with when(tagged & 1 != 0):
+    with when((tagged & 1) != 0):
         value.value = frame.word(tagged >> 1)
     return value.value
 

@@ -14,7 +14,6 @@ from ukernel.codegen.memory import Pointer
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec
 from ukernel.core.dtypes import Array, bits, name_of
-from ukernel.core.problem import Problem
 from ukernel.core.sizes import concrete
 from ukernel.core.sizes.nodes import Symbol
 from ukernel.planning.destination import AddressOf, DataBlock
@@ -40,7 +39,7 @@ class Formula:
     - Anything else is passed as it is, and each value is compiled separately.
     """
 
-    def __init__(self, body: Body, /, **arguments: Any) -> None:
+    def __init__(self, body: Body, /, **arguments: object) -> None:
         self.body, self.arguments = body, arguments
 
 
@@ -91,7 +90,7 @@ class Arguments:
         block.tables = dict(zip(self._table_offsets, self.tables, strict=True))
         return block
 
-    def shape_of(self, value: Any) -> tuple[Any, ...]:
+    def shape_of(self, value: object) -> tuple[Any, ...]:
         """Take in a value's data, and return its structure, (kind, details...), for `rebuilt`."""
         value = concrete(value)
         if isinstance(value, Formula):
@@ -107,7 +106,7 @@ class Arguments:
             return "table", name_of(table.dtype), table.size, word
         if not isinstance(value, np.ndarray | np.generic):
             # Equal values may need different code, as -0.0 and 0.0 do, but then they print apart.
-            equals_only_itself = type(value).__eq__ is object.__eq__  # type: ignore[comparison-overlap]
+            equals_only_itself = type(value).__eq__ is object.__eq__
             return "fixed", type(value), "" if equals_only_itself else repr(value), value
         if value.size == 1:
             return "uniform", name_of(value.dtype), self._add_word(value)
@@ -120,18 +119,18 @@ class Arguments:
 
 
 class Compiled:
-    """A formula's code for one problem, and the data that it is run with."""
+    """A formula's code for inputs and outputs of some dtypes, and the data that it is run with."""
 
-    def __init__(self, target: Target, formula: Formula, problem: Problem) -> None:
+    def __init__(
+        self, target: Target, formula: Formula, inputs: Sequence[str], outputs: Sequence[str]
+    ) -> None:
         self._arguments, self._formula = Arguments(), formula
         shape = self._arguments.shape_of(formula)
-        inputs = [info.dtype_name for info in problem.inputs]
-        inputs += [name_of(array.dtype) for array in self._arguments.streams]
-        outputs = [info.dtype_name for info in problem.outputs]
-        self._width = lanes_for(target, inputs + outputs)
+        loaded = (*inputs, *(name_of(array.dtype) for array in self._arguments.streams))
+        self._width = lanes_for(target, [*loaded, *outputs])
         if type(formula) is Unrolled:
             self._width *= 2
-        recipe = shape, len(problem.inputs), tuple(inputs), tuple(outputs)
+        recipe = shape, len(inputs), loaded, tuple(outputs)
         self.program: Program = _program(target, self._width, *recipe)
         if self._width == _FEW_LANES and not self.program.multiply_adds:
             self._width *= 2

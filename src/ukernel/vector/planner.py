@@ -10,10 +10,8 @@ import numpy as np
 from ukernel.codegen.jit import Program
 from ukernel.codegen.targets import Target, best_target
 from ukernel.core import dtypes
-from ukernel.core.problem import Problem
-from ukernel.core.sizes import Bool, Int, surely
+from ukernel.core.sizes import Bool, Int, concrete, is_open, surely
 from ukernel.core.strided import Axis, Strided
-from ukernel.core.tensor_info import TensorInfo
 from ukernel.host.detection import host_cpu
 from ukernel.planning.batches import batches, blocks_of
 from ukernel.planning.copies import plan_copy
@@ -106,7 +104,9 @@ class Planner:
 
         Each value that is reached gets a tape of its own.
         """
-        return self._launch.variant(name, best, *few)
+        if not (few and isinstance(best, int) and is_open(best)):
+            return concrete(best)
+        return next((x for x in few[:-1] if best >= x), few[-1])  # type: ignore[operator]
 
     def workspace(self, dtype: str, *shape: Int) -> Strided:
         """An array with stale contents, on a cache line. In a shared loop, each thread has one."""
@@ -163,10 +163,8 @@ class Planner:
         self, formula: Formula, inputs: Sequence[Strided], outputs: Sequence[Strided]
     ) -> None:
         """Run an elementwise formula over arrays of one shape, in any layout."""
-        read = tuple(TensorInfo([None], x.dtype) for x in inputs)
-        written = tuple(TensorInfo([None], x.dtype) for x in outputs)
-        problem = Problem("", read, written, {}, host_cpu())
-        compiled = Compiled(self.target, formula, problem)
+        read, written = ([dtypes.name_of(x.dtype) for x in each] for each in (inputs, outputs))
+        compiled = Compiled(self.target, formula, read, written)
         function = self._launch.function(_already_built, compiled.program)
         loop = self._launch.keep(compiled.loop(function))
         arrays = (replace(x, core=0, has_split_core=False) for x in (*inputs, *outputs))

@@ -15,7 +15,7 @@ from ukernel.core.dtypes import FLOATS, INTEGERS, short_name
 from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.problem import Problem
 from ukernel.interop.numbers import data_beside
-from ukernel.registry.cases import StatedAccuracy
+from ukernel.registry.cases import Case, StatedAccuracy
 from ukernel.registry.implementations import Named, Registry
 from ukernel.registry.table import TABLE
 from ukernel.runtime.prepared import NativeLoop
@@ -34,7 +34,7 @@ class VectorKernel:
     formula: Callable[[Any], Formula]
 
     def __call__(self, problem: Problem) -> NativeLoop:
-        return Compiled(self.target, self.formula(problem), problem).loop()
+        return self._compiled(problem).loop()
 
     def body_to_inline(self, problem: Problem) -> Formula:
         """The formula, for another kernel to inline."""
@@ -42,7 +42,12 @@ class VectorKernel:
 
     def programs(self, problem: Problem) -> list[Program]:
         """The code for a problem, whether or not this CPU can run it."""
-        return [Compiled(self.target, self.formula(problem), problem).program]
+        return [self._compiled(problem).program]
+
+    def _compiled(self, problem: Problem) -> Compiled:
+        inputs = [info.dtype_name for info in problem.inputs]
+        outputs = [info.dtype_name for info in problem.outputs]
+        return Compiled(self.target, self.formula(problem), inputs, outputs)
 
 
 def targets(capabilities: Collection[str] = ()) -> Iterator[tuple[Target, Selector]]:
@@ -89,7 +94,7 @@ def add_rows(
     priority: int = 0,
     takes: Collection[str] = (),
     any_size: bool = False,
-    cases: Iterable[Any] = (),
+    cases: Iterable[Case] = (),
     accuracy: StatedAccuracy | None = None,
 ) -> None:
     """Add the implementation `<target>_<name>` for each target.
@@ -122,7 +127,7 @@ def body(
     when: Selector | None = None,
     registry: Registry | None = None,
     name: str | None = None,
-    arguments: Callable[[Problem], Mapping[str, Any]] | None = None,
+    arguments: Callable[[Problem], Mapping[str, object]] | None = None,
     kind: type[Formula] = Formula,
     **options: Any,
 ) -> Callable[[_Body], _Body]:
@@ -185,11 +190,11 @@ def plain(name: str) -> Selector:
     return dtype(name) & ~quantized() if name in INTEGERS else dtype(name)
 
 
-def _arguments(problem: Problem) -> dict[str, Any]:
+def _arguments(problem: Problem) -> dict[str, object]:
     return {name: _argument(value, problem) for name, value in problem.params.items()}
 
 
-def _argument(value: Any, problem: Problem) -> Any:
+def _argument(value: object, problem: Problem) -> object:
     """A number as run-time data of the first operand's dtype. Anything else stays as it is."""
     if not isinstance(value, Real) or isinstance(value, bool):
         return value

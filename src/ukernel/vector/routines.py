@@ -33,7 +33,7 @@ class Routine:
         self._wants_target = parameters.pop("target", None) is not None
         self._signature = inspect.Signature(list(parameters.values()))
 
-    def __call__(self, planner: Planner, /, *args: Any, **kwargs: Any) -> None:
+    def __call__(self, planner: Planner, /, *args: object, **kwargs: object) -> None:
         if not isinstance(planner, Planner):
             raise TypeError("a routine's first argument is the planner; in a routine, call .body")
         given = self._signature.bind(*args, **kwargs)
@@ -90,11 +90,12 @@ class _CallArguments:
         self.integers: list[Int] = []
         self.constants = Arguments()
 
-    def static(self, value: Any) -> tuple[Any, ...]:
-        is_size = isinstance(value, int) and not isinstance(value, bool)
-        return self.constants.shape_of(int(value) if is_size else value)
+    def static(self, value: object) -> tuple[Any, ...]:
+        if isinstance(value, int) and not isinstance(value, bool):
+            value = int(value)  # which pins a size
+        return self.constants.shape_of(value)
 
-    def varying(self, value: Any) -> tuple[Any, ...]:
+    def varying(self, value: object) -> tuple[Any, ...]:
         if isinstance(value, Strided):
             return self._view(value)
         if isinstance(value, tuple):

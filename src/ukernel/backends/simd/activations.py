@@ -60,44 +60,16 @@ def _finite_if_zero(factor: Vec, x: Vec) -> Vec:
     return v.clamp(x, -bound, bound)
 
 
-@body(uk.exp, *_WIDE_FLOATS)
-def exp(x: Vec) -> Vec:
-    return v.exp(x)
-
-
-@body(uk.expm1, *_WIDE_FLOATS)
-def expm1(x: Vec) -> Vec:
-    return v.expm1(x)
-
-
-@body(uk.log, *_WIDE_FLOATS)
-def log(x: Vec) -> Vec:
-    return v.log(x)
-
-
-@body(uk.log1p, *_WIDE_FLOATS)
-def log1p(x: Vec) -> Vec:
-    return v.log1p(x)
-
-
-@body(uk.sin, *_WIDE_FLOATS)
-def sin(x: Vec) -> Vec:
-    return v.sin(x)
-
-
-@body(uk.cos, *_WIDE_FLOATS)
-def cos(x: Vec) -> Vec:
-    return v.cos(x)
-
-
-@body(uk.erf, *_WIDE_FLOATS)
-def erf(x: Vec) -> Vec:
-    return v.erf(x)
-
-
-@body(uk.sigmoid, *_WIDE_FLOATS)
-def sigmoid(x: Vec) -> Vec:
-    return v.sigmoid(x)
+# The language has these functions as they are.
+body(uk.exp, *_WIDE_FLOATS)(v.exp)
+body(uk.expm1, *_WIDE_FLOATS)(v.expm1)
+body(uk.log, *_WIDE_FLOATS)(v.log)
+body(uk.log1p, *_WIDE_FLOATS)(v.log1p)
+body(uk.sin, *_WIDE_FLOATS)(v.sin)
+body(uk.cos, *_WIDE_FLOATS)(v.cos)
+body(uk.erf, *_WIDE_FLOATS)(v.erf)
+body(uk.sigmoid, *_WIDE_FLOATS)(v.sigmoid)
+body(uk.sqrt, *FLOATS)(v.sqrt)
 
 
 @body(uk.tanh, *_WIDE_FLOATS, when=param(alpha=1, beta=1))
@@ -142,11 +114,6 @@ def absolute(x: Vec) -> Vec:
 @body(uk.square, *FLOATS, *INTEGERS)
 def square(x: Vec) -> Vec:
     return x * x if x.is_float else squared_difference(x, x - x, saturate=True)
-
-
-@body(uk.sqrt, *FLOATS)
-def sqrt(x: Vec) -> Vec:
-    return v.sqrt(x)
 
 
 @body(uk.leaky_relu, *_WIDE_FLOATS)

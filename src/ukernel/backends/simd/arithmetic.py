@@ -10,7 +10,7 @@ import numpy as np
 import ukernel as uk
 from ukernel import vector as v
 from ukernel.backends.simd.conversion import dequantizing, quantizing
-from ukernel.backends.simd.registration import add_rows, native_half
+from ukernel.backends.simd.registration import add_rows
 from ukernel.selectors import Selector, dtype, quantized
 from ukernel.toolkit import (
     FLOATS,
@@ -94,10 +94,6 @@ def prelu(a: Vec, b: Vec, saturate: bool = False) -> Vec:
     return v.where(a > 0, a, multiply(a, b, saturate))
 
 
-def power(a: Vec, b: Vec) -> Vec:
-    return v.power(a, b)
-
-
 def with_a_wide_number(a: Vec, b: Vec, operate: _Body, dtype: str, weak: int) -> Vec:
     """Operate on integers of `dtype` and a number that it cannot hold, which is input `weak`."""
     number, integers = (b, a) if weak else (a, b)
@@ -172,7 +168,7 @@ def _widened(body: _Body, problem: uk.Problem) -> Formula:
 
 def _power(problem: uk.Problem) -> Formula:
     # Its steps wait for each other, and two registers of float32 leave the CPU half idle.
-    return Formula(power) if problem.output.dtype_name == "float64" else Unrolled(power)
+    return Formula(v.power) if problem.output.dtype_name == "float64" else Unrolled(v.power)
 
 
 def _requantized(body: _Body, problem: uk.Problem) -> Formula:
@@ -204,7 +200,8 @@ def _register_plain(
 ) -> None:
     for each in FLOATS + integers:
         name, formula = f"{short_name(each)}_{operator.name}", functools.partial(_plain, body)
-        add_rows(registry, operator, name, plain(each), formula, capabilities=native_half(each))
+        capabilities = [v.HALF_ARITHMETIC] if each == "float16" else []
+        add_rows(registry, operator, name, plain(each), formula, capabilities=capabilities)
     if "wide_numbers" in operator.new:
         for each in NARROW_INTEGERS:
             name = f"{short_name(each)}_{operator.name}_wide"

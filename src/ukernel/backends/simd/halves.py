@@ -37,7 +37,7 @@ def sigmoid(half: Vec) -> Vec:
     denominator = v.fma(v.polynomial(v.fma(n, math.log(2), x), *_EXP_OF_MINUS), power, 1)
     # Near x = 0, many results lie just on the inner side of a tie. So the numerator is the float
     # next to 1, on the side that moves the result toward 1/2.
-    numerator = (0x3F7FFFFF + (x.view("uint32") >> 31 << 1)).view("float32")
+    numerator = (0x3F7FFFFF + ((x.view("uint32") >> 31) << 1)).view("float32")
     return (numerator / denominator).to("float16")
 
 

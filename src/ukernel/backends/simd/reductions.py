@@ -36,22 +36,6 @@ def mean(x: Vec, dtype: str | None) -> Vec:
     return v.mean(_terms(x, dtype))
 
 
-def max(x: Vec) -> Vec:
-    return v.max(x)
-
-
-def min(x: Vec) -> Vec:
-    return v.min(x)
-
-
-def argmax(x: Vec) -> Vec:
-    return v.argmax(x)
-
-
-def argmin(x: Vec) -> Vec:
-    return v.argmin(x)
-
-
 def vecdot(a: Vec, b: Vec) -> Vec:
     if a.is_float:
         return v.sum(a * b)
@@ -125,7 +109,7 @@ def rms_norm(x: Vec, weight: Vec | None, eps: Vec) -> Vec:
 
 # Bodies, each named as its operator is, and the dtypes that they take.
 _FAMILIES: list[tuple[tuple[Callable[..., Vec], ...], tuple[str, ...]]] = [
-    ((sum, mean, max, min, argmax, argmin), REAL),
+    ((sum, mean, v.max, v.min, v.argmax, v.argmin), REAL),
     ((vecdot,), (*FLOATS, *BYTES)),
     ((softmax, log_softmax, layer_norm, rms_norm), FLOATS),
 ]

@@ -61,7 +61,7 @@ def _any_power(x: Vec, y: Vec) -> Vec:
     # One test finds every exponent with a short cut, since they have only two binary digits.
     fraction_bits, _, unsigned = FLOAT_LAYOUTS[y.dtype]
     later_digits = (1 << (fraction_bits - 1)) - 1
-    is_round = y.view(unsigned) & later_digits == 0
+    is_round = (y.view(unsigned) & later_digits) == 0
     result = Variable(magnitude)
     with when(any_lane(~is_positive | is_round), rarely=True):
         result.value = _with_special_cases(x, y, magnitude)

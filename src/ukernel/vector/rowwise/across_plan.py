@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from ukernel.core.sizes import Bool, Int, is_open, least, maybe, most, negated, select, surely
 from ukernel.core.strided import Strided
-from ukernel.planning.partition import ceil_div
+from ukernel.planning.partition import ceil_div, round_up
 from ukernel.vector.rowwise import across
 from ukernel.vector.rowwise.along import CACHED_ELEMENTS
 from ukernel.vector.rowwise.order import BLOCK, GROUP, LANES, block_at
-from ukernel.vector.rowwise.work import Work, length_of_row, quick_steps, round_up, row_stride
+from ukernel.vector.rowwise.work import Work, length_of_row, quick_steps, row_stride
 
 # The accumulators of a strip of this many rows still stay in the cache.
 _MAX_STRIP = 2048

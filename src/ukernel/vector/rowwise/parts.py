@@ -229,8 +229,7 @@ class LongRows:
             passes=self._passes,
             number=number,
         )
-        is_needed: Int = self._planner.read(answer)
-        return is_needed
+        return self._planner.read(answer)
 
     def _survey(self, k: int, partials: Strided) -> tuple[Int, Int]:
         """Return the block that decides the last row's result, and 1 if all results are final."""

@@ -5,7 +5,6 @@ different orders. `strategies` then plans the passes. No step takes a workspace 
 operands, but for the totals of blocks, which are at most a thirty-second of them.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -16,7 +15,7 @@ from ukernel.core.dtypes import Array, resolve
 from ukernel.core.sizes import Int, is_open, least, maybe, most, surely
 from ukernel.core.strided import Axis, Strided, as_one_dimension, is_farther
 from ukernel.planning.partition import ceil_div
-from ukernel.planning.tiling import closest_axis
+from ukernel.planning.tiling import closest_axis, outermost_first
 from ukernel.vector.planner import Planner
 from ukernel.vector.rowwise import across
 from ukernel.vector.rowwise.order import BLOCK, LANES, blocks_in
@@ -65,20 +64,11 @@ def _without_elements(x: Strided) -> Strided:
     return replace(_with_core(x, [0], [x.itemsize]), line=0)
 
 
-def _outermost_first(x: Strided, axes: Sequence[int]) -> list[int]:
-    """Sort some of x's axes into the order in which they lie in memory."""
-
-    def compare(a: int, b: int) -> int:
-        return -1 if is_farther(x.strides[a], x.strides[b]) else 0
-
-    return sorted(axes, key=functools.cmp_to_key(compare))
-
-
 def _in_memory_order(x: Strided) -> Strided:
     """Reverse and reorder a row's axes so that it is read forwards, in as few axes as can be."""
-    axes = []
-    for axis in _outermost_first(x, range(x.ndim - x.core, x.ndim)):
-        length, stride = x.shape[axis], x.strides[axis]
+    lengths, strides, axes = x.shape[-x.core :], x.strides[-x.core :], []
+    for axis in outermost_first(strides):
+        length, stride = lengths[axis], strides[axis]
         if surely(stride < 0):
             x = replace(x, address=x.address + (length - 1) * stride)
             stride = -stride
@@ -107,7 +97,7 @@ def _in_the_order_of(
             planner.copy(x, _split_like(x, copies[k]))
             is_free = False
         elif x.core == out.core and surely(x.size * x.itemsize <= MAX_BUFFER_BYTES):
-            copies[k] = planner.packed(x, _outermost_first(out, range(out.ndim)))
+            copies[k] = planner.packed(x, outermost_first(out.strides))
     return tuple(copies)
 
 
@@ -157,7 +147,7 @@ def _other_batch_order(arrays: Sequence[Strided]) -> list[int] | None:
     x, out = arrays[lead_among(arrays)], arrays[-1]
     if out.ndim < 2 or (surely(x.strides[-1] == x.itemsize) and maybe(length_of_row(x) > LANES)):
         return None
-    order = _outermost_first(x, range(out.ndim))
+    order = outermost_first(x.strides[: out.ndim])
     strides = [out.strides[k] for k in order if maybe(out.shape[k] > 1)]
     is_reversed = any(is_farther(inner, outer) for outer, inner in itertools.pairwise(strides))
     return order if is_reversed and maybe(out.size > 0) else None

@@ -53,8 +53,7 @@ class RowPlan:
         shared = [Operand(name_of(array.dtype), True) for array in self._arguments.streams]
         inputs = (*operands[: -self._outputs], *shared)
         outputs = tuple(operands[-self._outputs :])
-        passes: Passes = derive(target, Body(self._shape, inputs, outputs, len(shared)))
-        return passes
+        return derive(target, Body(self._shape, inputs, outputs, len(shared)))
 
 
 def _broadcast_like(row: Strided, array: Strided) -> Strided:
@@ -131,17 +130,17 @@ def kernel(
 
 
 def _in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
-    def widen(x: Any) -> Any:
+    def widen(x: object) -> object:
         return x.to(widened(x.dtype)) if isinstance(x, Vec) else x
 
     @functools.wraps(function)
-    def body(*inputs: Vec, **params: Any) -> Any:
+    def body(*inputs: Vec, **params: object) -> object:
         return function(*map(widen, inputs), **{name: widen(x) for name, x in params.items()})
 
     return body
 
 
-def _argument(value: Any, problem: Problem) -> Any:
+def _argument(value: object, problem: Problem) -> object:
     """Make a number run-time data, of the dtype that the body computes in."""
     if isinstance(value, bool) or not isinstance(value, int | float | np.number):
         return value

@@ -29,9 +29,9 @@ from typing import TypeAlias
 
 from ukernel.codegen.alignment import CACHE_LINE
 from ukernel.codegen.spans import QUICK_STEPS
-from ukernel.core.sizes import Bool, Int, is_open, maybe, select, surely
+from ukernel.core.sizes import Bool, Int, is_open, maybe, surely
 from ukernel.core.strided import Axis, Strided, merged_axes
-from ukernel.planning.partition import coalesced, length_of
+from ukernel.planning.partition import ceil_div, coalesced, length_of, swapped_if
 from ukernel.vector.planner import Planner
 from ukernel.vector.rowwise.across_plan import can_read_as_one_run, is_plain_reduction, plan_across
 from ukernel.vector.rowwise.along_plan import (
@@ -110,13 +110,8 @@ def _with_longest_last(axes: Sequence[Axis]) -> list[Axis]:
             swaps = outer.length >= inner.length
         else:
             swaps = typical(outer.length) >= typical(inner.length)
-        result += [_selected(swaps, inner, outer), _selected(swaps, outer, inner)]
+        result += swapped_if(swaps, outer, inner)
     return result
-
-
-def _selected(condition: Bool, a: Axis, b: Axis) -> Axis:
-    strides = tuple(select(condition, *pair) for pair in zip(a.strides, b.strides, strict=True))
-    return Axis(select(condition, a.length, b.length), strides)
 
 
 def _strategies(work: Work) -> Iterator[tuple[_Strategy, Bool]]:
@@ -192,8 +187,8 @@ def _is_cheaper_across(work: Work) -> bool:
         for x in row_operands
     )
     rows, length = typical(work.rows), typical(work.length)
-    strips = (rows + (LANES - 1)) // LANES
-    vectors_in_a_row = (length + (LANES - 1)) // LANES
+    strips = ceil_div(rows, LANES)
+    vectors_in_a_row = ceil_div(length, LANES)
     across = _cycles(work.passes, strips * length, loads_across, ends=strips)
     along = _cycles(work.passes, rows * vectors_in_a_row, loads_along, ends=rows)
     return across < along

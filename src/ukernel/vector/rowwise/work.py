@@ -152,8 +152,3 @@ def have_one_shape(arrays: Sequence[Strided]) -> bool:
     if any(x.ndim != first.ndim for x in others):
         return False
     return all(surely(a == b) for x in others for a, b in zip(x.shape, first.shape, strict=True))
-
-
-def round_up(size: Int, unit: Int) -> Int:
-    """Return the least multiple of `unit` that is at least `size`."""
-    return (size + (unit - 1)) // unit * unit

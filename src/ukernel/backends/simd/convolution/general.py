@@ -21,10 +21,10 @@ from ukernel.backends.simd.convolution.images import (
     require_contiguous,
     taps_on,
 )
+from ukernel.backends.simd.counts import AnySize, round_up
 from ukernel.backends.simd.product import Gathered, MatrixProduct
 from ukernel.backends.simd.product.formats import integers_on
 from ukernel.backends.simd.product.left import shift_between
-from ukernel.backends.simd.product.weights import AnySize
 from ukernel.vector import Planner, Span, Strided, Target, Vec, View, surely
 
 _SHORT_PIECE = 16  # elements
@@ -98,7 +98,7 @@ def copy_patches(
     def copy_inner(patch: View, image: View, top: Vec, left: Vec) -> None:
         if unrolled:
             count, length = unrolled
-            span = Span(0, -(-length // lanes) * lanes)
+            span = Span(0, round_up(length, lanes))
             loaded = [image[top + ky * down.dilation, left, span] for ky in range(count)]
             _store_end_to_end(patch, loaded, length)
             return

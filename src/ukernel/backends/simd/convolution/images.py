@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple
 
 import ukernel as uk
 from ukernel import vector as v
-from ukernel.backends.simd.product.weights import AnySize
+from ukernel.backends.simd.counts import AnySize
 from ukernel.toolkit import Slide
 from ukernel.vector import Int, Planner, Span, Strided, Target, Vec, View
 

@@ -126,7 +126,7 @@ def gains_and_limit(weights: Array) -> tuple[Array, np.int32]:
 
 def is_blank(verdict: Vec, output: Vec) -> Vec:
     """Whether the window of a tile's output, numbered row by row, is all zeros."""
-    return (verdict >> output) & 1 != 0
+    return ((verdict >> output) & 1) != 0
 
 
 def _highest(bits: Vec) -> Vec:

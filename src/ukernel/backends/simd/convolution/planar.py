@@ -13,6 +13,7 @@ import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
 from ukernel.backends.simd.convolution.bands import Bands
+from ukernel.backends.simd.counts import round_up
 from ukernel.backends.simd.product.epilogue import Epilogue, activated, activation_formula
 from ukernel.backends.simd.product.left import odd_pitch
 from ukernel.backends.simd.product.weights import in_panels
@@ -122,7 +123,7 @@ def prepare(problem: uk.Problem, target: Target) -> Callable[..., None]:
         offsets = planner.workspace("int64", *taps)
         _list_taps(planner, offsets, bands.layout, strides=params["stride"])
         offsets = Strided.packed(offsets.address, [offsets.size], "int64")
-        pixels = (bands.lines.length * bands.pitch + (lanes - 1)) // lanes * lanes
+        pixels = round_up(bands.lines.length * bands.pitch, lanes)
 
         for index in planner.repeat(images * bands.count, is_shared):
             image, band = divmod(index, bands.count)

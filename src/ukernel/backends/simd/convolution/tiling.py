@@ -5,8 +5,9 @@ from typing import Generic, NamedTuple, TypeAlias
 
 from ukernel import vector as v
 from ukernel.backends.simd.convolution.images import is_outside
+from ukernel.backends.simd.counts import AnySize, ceil_div
 from ukernel.backends.simd.product.epilogue import Epilogue, activated
-from ukernel.backends.simd.product.weights import AnyArray, AnySize
+from ukernel.backends.simd.product.weights import AnyArray
 from ukernel.vector import Span, Vec, View
 
 
@@ -32,8 +33,8 @@ class TileRange(NamedTuple, Generic[AnySize]):
 def each_tile(tiles: TileRange[Vec], side: Vec | int) -> Iterator[tuple[Vec, OutputPatch]]:
     """In a routine, loop over the tiles. One at an edge has only the outputs that exist."""
     # Unsigned division is quicker than Python's signed kind.
-    down = ((tiles.height + (side - 1)) // side).view("uint64")
-    across = ((tiles.width + (side - 1)) // side).view("uint64")
+    down = ceil_div(tiles.height, side).view("uint64")
+    across = ceil_div(tiles.width, side).view("uint64")
     for index in v.loop(tiles.length):
         number = (tiles.first + index).view("uint64")
         places = number // across // down, number // across % down, number % across

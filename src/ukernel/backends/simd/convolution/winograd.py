@@ -13,6 +13,7 @@ from ukernel import vector as v
 from ukernel.backends.simd.convolution import outliers, transforms
 from ukernel.backends.simd.convolution.images import lanes_within, require_contiguous, taps_on
 from ukernel.backends.simd.convolution.tiling import PaddedImages, TileRange
+from ukernel.backends.simd.counts import ceil_div, round_up
 from ukernel.backends.simd.product import Gathered, MatrixProduct, PackedWeights
 from ukernel.backends.simd.product.epilogue import Epilogue, activation_formula
 from ukernel.backends.simd.product.left import odd_pitch
@@ -49,9 +50,8 @@ def _transformed(product: MatrixProduct, weights: Array, side: int) -> PackedWei
 
 def _planes(planner: Planner, count: int, tiles: Int, width: int) -> Strided:
     """A workspace of (count, tiles, width). A tile touches all of its planes at once."""
-    return planner.workspace("float32", count, odd_pitch("float32", tiles * width)).split(
-        1, tiles, width
-    )
+    planes = planner.workspace("float32", count, odd_pitch("float32", tiles * width))
+    return planes.split(1, tiles, width)
 
 
 def _block_bytes(weights: PackedWeights) -> int:
@@ -65,10 +65,10 @@ def _tiles_per_block(total: Int, weights: PackedWeights, threads: int) -> Int:
     planes, filters, channels = weights.shape
     tile_bytes = 4 * planes * (channels + filters)
     max_tiles = max(_block_bytes(weights) // tile_bytes, weights.form.height)
-    blocks = (total + (max_tiles - 1)) // max_tiles
+    blocks = ceil_div(total, max_tiles)
     if threads > 1:
-        blocks = select(blocks > 1, (blocks + (threads - 1)) // threads * threads, 1)
-    return least((total + (2 * blocks - 1)) // (2 * blocks) * 2, total)
+        blocks = select(blocks > 1, round_up(blocks, threads), 1)
+    return least(ceil_div(total, 2 * blocks) * 2, total)
 
 
 class Winograd:
@@ -90,7 +90,7 @@ class Winograd:
     def __call__(self, planner: Planner, x: Strided, out: Strided) -> None:
         x, out, side = planner.contiguous(x, 1), require_contiguous(out, 1), self._side
         images, height, width, _ = out.shape
-        total = images * ((height + (side - 1)) // side) * ((width + (side - 1)) // side)
+        total = images * ceil_div(height, side) * ceil_div(width, side)
         max_tiles = _tiles_per_block(total, self._transformed, planner.threads)
         down, across = taps_on(x, self._window)
         padded = PaddedImages(x, planner.keep(self._zeros), (down.margin, across.margin))

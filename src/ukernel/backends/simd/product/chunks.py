@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ukernel import toolkit
+from ukernel.backends.simd.counts import ceil_div, round_up
 from ukernel.backends.simd.product.epilogue import Epilogue
 from ukernel.backends.simd.product.formats import Format
 from ukernel.backends.simd.product.left import (
@@ -94,7 +95,7 @@ class Chunks:
             reads_any_left or self._reader.can_read(product.left, product.columns)
         )
         self._max_shape = product.max_shape or (product.batch, product.rows)
-        self._panels = _ceiling(product.columns, form.width)
+        self._panels = ceil_div(product.columns, form.width)
         self._slab = self._slab_length()
         #: Whether the depth has several slabs, between which the routine must keep its totals.
         self.has_slabs: Bool = self._slab is not None and product.depth > self._slab
@@ -107,7 +108,7 @@ class Chunks:
         if maybe(is_shared):
             counts = self._counts_for_threads(counts, nanoseconds, is_shared)
 
-        tiles, max_tiles = _ceiling(product.rows, form.height), _ceiling(max_rows, form.height)
+        tiles, max_tiles = ceil_div(product.rows, form.height), ceil_div(max_rows, form.height)
         for index in self._planner.repeat(counts.batch * counts.panels * counts.rows, is_shared):
             outer, row_index = divmod(index, counts.rows)
             batch_index, panel_index = divmod(outer, counts.panels)
@@ -131,7 +132,7 @@ class Chunks:
             terms = AxisChunk(0, depth, depth)
             yield self._left(chunk, terms), self._right(chunk, terms)
             return
-        for index in self._planner.repeat(most(_ceiling(depth, self._slab), 1)):
+        for index in self._planner.repeat(most(ceil_div(depth, self._slab), 1)):
             first = index * self._slab
             terms = AxisChunk(first, least(depth - first, self._slab), least(depth, self._slab))
             slab = Slab(terms_before=first, terms_after=depth - first - terms.length)
@@ -151,7 +152,7 @@ class Chunks:
         if not is_cut or arithmetic.is_integer or arithmetic.block_sums:
             return None
         length, block = 8 * _SLAB_BYTES // toolkit.bits(arithmetic.left), product.scales_block or 1
-        length = _ceiling(length, block) * block
+        length = round_up(length, block)
         return length if maybe(product.depth > length) else None
 
     def _left(self, chunk: ProductChunk, terms: AxisChunk) -> LeftBlock[Strided]:
@@ -181,7 +182,7 @@ class Chunks:
         )
         block = product.scales_block
         if block and self._slab:
-            blocks = terms.first // block, _ceiling(terms.length, block)
+            blocks = terms.first // block, ceil_div(terms.length, block)
             scales, zeros = (array and array.sliced(2, *blocks) for array in (scales, zeros))
         return weights._replace(
             values=values, depth=terms.length, scales=scales, zeros=zeros, offsets=offsets
@@ -212,9 +213,9 @@ class Chunks:
             chunk_panels = least(chunk_panels, max_panels)
         is_whole = not (product.copies_right or maybe(self.has_slabs))
         return _Counts(
-            batch=_ceiling(batch, most(chunk_batch, 1)),
-            rows=_ceiling(_ceiling(rows, form.height), chunk_tiles),
-            panels=1 if is_whole else _ceiling(self._panels, most(chunk_panels, 1)),
+            batch=ceil_div(batch, most(chunk_batch, 1)),
+            rows=ceil_div(ceil_div(rows, form.height), chunk_tiles),
+            panels=1 if is_whole else ceil_div(self._panels, most(chunk_panels, 1)),
         )
 
     def _without_conflicts(self, chunk_tiles: Int) -> Int:
@@ -247,22 +248,18 @@ class Chunks:
         wanted = select(is_shared, wanted, 1)
 
         batch = most(counts.batch, least(max_batch, wanted))
-        panels = most(counts.panels, least(self._panels, _ceiling(wanted, batch * counts.rows)))
+        panels = most(counts.panels, least(self._panels, ceil_div(wanted, batch * counts.rows)))
         if self._layout != PACKED:  # each chunk of rows packs the weights again
             wanted = least(wanted, _MIN_CHUNKS_PER_THREAD * threads)
-        tiles = _ceiling(max_rows, self._form.height)
-        rows = most(counts.rows, least(tiles, _ceiling(wanted, batch * panels)))
+        tiles = ceil_div(max_rows, self._form.height)
+        rows = most(counts.rows, least(tiles, ceil_div(wanted, batch * panels)))
         return _Counts(batch, rows, panels)
-
-
-def _ceiling(total: Int, size: Int) -> Int:
-    return (total + (size - 1)) // size
 
 
 def _part(index: Int, count: Int, total: Int, max_total: Int) -> AxisChunk:
     """One of `count` nearly equal parts of `total` items."""
     first = index * total // count
-    return AxisChunk(first, (index + 1) * total // count - first, _ceiling(max_total, count))
+    return AxisChunk(first, (index + 1) * total // count - first, ceil_div(max_total, count))
 
 
 def _scaled(units: AxisChunk, size: int, total: Int, max_total: Int) -> AxisChunk:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from ukernel import toolkit
 from ukernel import vector as v
+from ukernel.backends.simd.counts import ceil_div
 from ukernel.backends.simd.product.chunks import MAX_COLUMNS, Chunks
 from ukernel.backends.simd.product.epilogue import Epilogue, row_writers
 from ukernel.backends.simd.product.formats import Format
@@ -171,7 +172,7 @@ def few_rows(
                     target=target,
                 )
                 loop(block)
-            panels = (count + (form.width - 1)) // form.width
+            panels = ceil_div(count, form.width)
             if weights.slab is not None:
                 panels = v.where(weights.slab.terms_after == 0, panels, 0)
             for index in v.loop(panels):
@@ -192,7 +193,7 @@ def _by_panels(block: ColumnBlock) -> None:
     weights, form, (x,) = block.weights, block.form, block.rows
     line_bytes = form.line * toolkit.bits(weights.values.dtype) // 8
     panel_bytes = weights.values.strides[1]
-    count = (block.count + (form.width - 1)) // form.width
+    count = ceil_div(block.count, form.width)
     for first, together in v.runs(count, form.panels_for_one_row, 1):
         indices = [block.first_panel + first + k for k in range(together)]
         panels = [panel_of(weights, block.batch, index) for index in indices]

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Sequence
 
 from ukernel import vector as v
+from ukernel.backends.simd.counts import ceil_div
 from ukernel.backends.simd.product import few_rows
 from ukernel.backends.simd.product.epilogue import whole_or_partial
 from ukernel.backends.simd.product.few_rows import MAX_ROWS, ColumnBlock, with_options
@@ -115,7 +116,7 @@ def plan_dot_products(planner: Planner, product: ProductOperands) -> None:
     left, right, batch = product.left, product.right, product.batch
     assert isinstance(left, Strided) and isinstance(right, Strided)
     operands = left.at(1, 0), right.at(1, 0), product.out.at(1, 0).at(1, 0)
-    groups = (batch + (_DOT_PRODUCTS_AT_ONCE - 1)) // _DOT_PRODUCTS_AT_ONCE
+    groups = ceil_div(batch, _DOT_PRODUCTS_AT_ONCE)
     nanoseconds = batch * product.depth // _TERMS_PER_NANOSECOND
     for first_group, group_count in planner.shares(groups, nanoseconds):
         first = first_group * _DOT_PRODUCTS_AT_ONCE

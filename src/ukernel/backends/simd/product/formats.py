@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from ukernel import vector as v
+from ukernel.backends.simd.counts import ceil_div
 from ukernel.toolkit import FLOAT_RUN, INPUT_BLOCK
 from ukernel.vector import Bool, Int, Span, Target, Tile, Vec, View
 
@@ -108,7 +109,7 @@ class Format:
         else:
             yield tile(_HEIGHT_OF_NARROW_TILES, 1), columns <= lanes
         if registers > 2:
-            needed = (columns + (lanes - 1)) // lanes
+            needed = ceil_div(columns, lanes)
             spared = (-needed % registers) // 2 * 2  # registers of padding that pairs would save
             yield tile(_HEIGHT_OF_NARROW_TILES, 2), spared * _TOLERATED_PADDING > needed
         yield tile(height, registers), True
@@ -153,10 +154,10 @@ def _nibble(words: Vec, place: int, target: Target) -> Vec:
     """One nibble of each word, less 8, as a float."""
     if "lookup16 floats" in target.intrinsics:
         values = (v.lane_numbers("int32", 16) - 8).to("float32")
-        return v.instruction("lookup16 floats", "float32", values, words >> 4 * place)
+        return v.instruction("lookup16 floats", "float32", values, words >> (4 * place))
     # In the mantissa of this power of two, the nibble's bits count whole units where they are.
     power = 2.0 ** (23 - 4 * place)
-    bits = (words & (15 << 4 * place)) | v.constant(power, "float32").view("int32")
+    bits = (words & (15 << (4 * place))) | v.constant(power, "float32").view("int32")
     return bits.view("float32") - (power + 8)
 
 

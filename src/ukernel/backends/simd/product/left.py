@@ -9,6 +9,7 @@ import numpy as np
 import ukernel as uk
 from ukernel import toolkit
 from ukernel import vector as v
+from ukernel.backends.simd.counts import ceil_div
 from ukernel.backends.simd.product.formats import Arithmetic
 from ukernel.backends.simd.product.weights import AnyArray
 from ukernel.toolkit import CACHE_LINE, INPUT_BLOCK
@@ -172,7 +173,7 @@ def _padded_workspace(
 def odd_pitch(dtype: str, length: Int) -> Int:
     """Round a length up to an odd number of cache lines, at which rows do not evict each other."""
     per_line = 8 * CACHE_LINE // toolkit.bits(dtype)
-    pairs_of_lines = (length + (2 * per_line - 1)) // (2 * per_line)
+    pairs_of_lines = ceil_div(length, 2 * per_line)
     return (2 * pairs_of_lines + 1) * per_line
 
 

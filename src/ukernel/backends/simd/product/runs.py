@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ukernel import vector as v
+from ukernel.backends.simd.counts import ceil_div
 from ukernel.backends.simd.product.formats import Format, RowInRegister, Step, as_words, rows_of
 from ukernel.backends.simd.product.weights import WeightViews
 from ukernel.toolkit import INPUT_BLOCK, bits
@@ -77,7 +78,7 @@ def sums_of_run(
     """Multiply left rows by one run of some panels. `load` gives their lines side by side."""
     tile = v.Tile(len(rows), v.constant(0, form.arithmetic.sums, len(panels) * form.width))
     if form.arithmetic.block_sums:
-        for block in v.loop((run.length + (INPUT_BLOCK - 1)) // INPUT_BLOCK):
+        for block in v.loop(ceil_div(run.length, INPUT_BLOCK)):
             _add_block(tile, rows, load, block, form, *panels)
     else:
         _add_steps(tile, rows, load, run.steps, form)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ukernel import toolkit
 from ukernel import vector as v
+from ukernel.backends.simd.counts import ceil_div
 from ukernel.backends.simd.product.chunks import Chunks
 from ukernel.backends.simd.product.epilogue import Epilogue, RowWriter, row_writers
 from ukernel.backends.simd.product.formats import Format
@@ -112,14 +113,14 @@ def many_rows(
     of one run goes straight from the registers to `out`.
     """
     batches, rows, columns = out.shape
-    assert isinstance(rows, Vec)
+    assert isinstance(rows, Vec) and isinstance(columns, Vec)
     whole, is_packed = Span(0, form.width), weights.layout == PACKED
     is_streamed = buffer is None or (is_packed and not form.nibbles)  # a tile reads it from memory
     zeros, offsets = (v.stack(form.arithmetic.sums, form.width) for _ in range(2))
     zeros[whole] = 0
 
     for batch in v.loop(batches):
-        for index in v.loop((columns + (form.width - 1)) // form.width):
+        for index in v.loop(ceil_div(columns, form.width)):
             first_column, panel = index * form.width, panel_of(weights, batch, index)
             for run in runs(weights, form):
                 if buffer is None or is_packed:
@@ -183,7 +184,7 @@ class _Prefetcher:
     def __init__(self, lines: View | None, run: DepthRun, rows: Vec, form: Format) -> None:
         self._lines = lines
         if lines is not None:
-            tiles = (rows + (form.height - 1)) // form.height
+            tiles = ceil_div(rows, form.height)
             self._line_bytes = form.line * toolkit.bits(lines.dtype) // 8
             self._bytes_per_step = v.constant(self._line_bytes, "int64") // tiles
             self._bytes_per_tile = run.steps * self._bytes_per_step

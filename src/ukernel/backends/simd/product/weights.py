@@ -9,13 +9,13 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 import ukernel as uk
+from ukernel.backends.simd.counts import AnySize, ceil_div
 from ukernel.backends.simd.product.formats import Format
 from ukernel.toolkit import Array, aligned
 from ukernel.vector import Strided, Vec, View
 
-#: What a plan passes as a `Strided` array or a size, its routine receives as a `View` or a `Vec`.
+#: What a plan passes as a `Strided` array, its routine receives as a `View`.
 AnyArray = TypeVar("AnyArray", Strided, View)
-AnySize = TypeVar("AnySize", int, Vec)
 
 # The layouts of a matrix of (depth, columns).
 PACKED, ROW_MAJOR, COLUMN_MAJOR = "packed", "row-major", "column-major"
@@ -94,7 +94,7 @@ class PackedWeights:
 def in_panels(array: Array, width: int, group: int = 1) -> Array:
     """Pack (batch, columns, depth) as (batch, panels, steps, width·group), padded with zeros."""
     batch, columns, depth = array.shape
-    panels, steps = -(-columns // width), -(-depth // group)
+    panels, steps = ceil_div(columns, width), ceil_div(depth, group)
     if columns % width or depth % group:
         array = np.pad(array, [(0, 0), (0, -columns % width), (0, -depth % group)])
     packed = aligned((batch, panels, steps, width * group), array.dtype)
@@ -137,11 +137,11 @@ def as_nibbles(panels: Array, form: Format) -> Array:
     words = aligned((*panels.shape[:3], form.line), np.dtype(f"u{form.registers // 2}"))
     words[...] = 0
     for place in range(form.registers):
-        words |= (codes[..., place, :] + np.uint8(8)).astype(words.dtype) << 4 * place
+        words |= (codes[..., place, :] + np.uint8(8)).astype(words.dtype) << (4 * place)
     return words
 
 
 def _from_nibbles(values: Array, form: Format) -> Array:
     words = values.reshape(-1, form.line)
-    nibbles = [(words >> 4 * place & 15).astype(np.int8) - 8 for place in range(form.registers)]
-    return np.stack(nibbles, axis=1)
+    nibbles = [(words >> (4 * place)) & 15 for place in range(form.registers)]
+    return np.stack(nibbles, axis=1).astype(np.int8) - 8
