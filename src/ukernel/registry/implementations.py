@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypedDict
 
 from ukernel.core.errors import RegistrationError, unknown
 from ukernel.core.problem import Problem
@@ -20,6 +20,16 @@ REFERENCE = "reference"
 LOCAL = "local"
 #: ukernel's own backends, from the slowest to the fastest.
 BUILT_IN = (REFERENCE, "portable", "simd")
+
+
+class ImplementationOptions(TypedDict, total=False):
+    """The options of `Registry.add` that the other ways to register pass on as they are."""
+
+    prefer: Condition | None
+    priority: int
+    takes: Iterable[str]
+    cases: Iterable[Case]
+    accuracy: StatedAccuracy | None
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)

@@ -6,18 +6,24 @@ import inspect
 import os
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import FunctionType, MappingProxyType
-from typing import Any, Self, TypeAlias, TypeVar, overload
+from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
 
 from ukernel.core.cpu import Cpu
 from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.problem import Problem
 from ukernel.host.detection import host_cpu
 from ukernel.process.lock import BUILD_LOCK, imported
-from ukernel.registry.cases import Case, StatedAccuracy
 from ukernel.registry.failures import why_set_aside
-from ukernel.registry.implementations import REFERENCE, Condition, Implementation, Prepare, checked
+from ukernel.registry.implementations import (
+    REFERENCE,
+    Condition,
+    Implementation,
+    ImplementationOptions,
+    Prepare,
+    checked,
+)
 from ukernel.registry.policy import Policy, current_policy
 from ukernel.registry.profile.current import Findings, current_profile
 from ukernel.registry.profile.measurements import Evidence, Measurement
@@ -177,12 +183,8 @@ class Selectable:
         name: str,
         *,
         when: Condition | None = None,
-        prefer: Condition | None = None,
-        priority: int = 0,
-        takes: Iterable[str] = (),
         any_size: bool = False,
-        cases: Iterable[Case] = (),
-        accuracy: StatedAccuracy | None = None,
+        **options: Unpack[ImplementationOptions],
     ) -> Callable[[_Function], _Function]:
         """Add the decorated `prepare` as an implementation, with the backend `local`.
 
@@ -190,18 +192,7 @@ class Selectable:
         """
 
         def decorate(prepare: _Function) -> _Function:
-            TABLE.local.add(
-                self,
-                name,
-                prepare=prepare,
-                when=when,
-                prefer=prefer,
-                priority=priority,
-                takes=takes,
-                any_size=any_size,
-                cases=cases,
-                accuracy=accuracy,
-            )
+            TABLE.local.add(self, name, prepare=prepare, when=when, any_size=any_size, **options)
             return prepare
 
         return decorate
@@ -214,26 +205,19 @@ class Selectable:
         name: str | None = None,
         *,
         when: Condition | None = None,
-        prefer: Condition | None = None,
-        priority: int = 0,
-        takes: Iterable[str] = (),
-        cases: Iterable[Case] = (),
-        accuracy: StatedAccuracy | None = None,
+        **options: Unpack[ImplementationOptions],
     ) -> Callable[[_Function], _Function]: ...
     def implementation(
         self,
         name: Any = None,
         *,
         when: Condition | None = None,
-        prefer: Condition | None = None,
-        priority: int = 0,
-        takes: Iterable[str] = (),
-        cases: Iterable[Case] = (),
-        accuracy: StatedAccuracy | None = None,
-    ) -> Any:
+        **options: Unpack[ImplementationOptions],
+    ) -> object:
         """Add the decorated function as an implementation, under its own name or `name`.
 
         The function is like the reference: it takes the same arguments, and returns its result.
+        The options are those of `Registry.add`, but for `any_size`, which always holds.
         """
         if isinstance(name, Selector):
             raise RegistrationError(f"write implementation(when=...); given {name!r} as the name")
@@ -243,22 +227,20 @@ class Selectable:
                 raise RegistrationError(f"wanted a function to implement it; given {function!r}")
             if name is None and not getattr(function, "__name__", "").isidentifier():
                 raise RegistrationError(f'{function!r} needs a name: write implementation("name")')
+            name = function.__name__ if name is None else name
             made = self._prepare_from(function)
             prepare = functools.wraps(function, updated=())(lambda problem: made(problem))
-            register = self.register(
-                function.__name__ if name is None else name,
-                when=when,
-                prefer=prefer,
-                priority=priority,
-                takes=takes,
-                any_size=True,
-                cases=cases,
-                accuracy=accuracy,
-            )
-            register(prepare)
+            self.register(name, when=when, any_size=True, **options)(prepare)
             return function
 
         return decorate(name, None) if callable(name) else decorate
+
+    def require_a_name(self, pin: object) -> None:
+        """Refuse a `kernel=` that is not a string."""
+        if not isinstance(pin, str):
+            raise ValidationError(
+                f"{self.name}: kernel must be an implementation's name; given {pin!r}"
+            )
 
     def as_key(self) -> object:
         """Its part of a cache's key, where it is another operator's parameter."""
@@ -287,13 +269,6 @@ class Selectable:
     def _rebuilding(self) -> Recipe:
         """How to make this again, with only its reference, and outside the catalogue."""
         raise NotImplementedError
-
-    def require_a_name(self, pin: object) -> None:
-        """Refuse a `kernel=` that is not a string."""
-        if not isinstance(pin, str):
-            raise ValidationError(
-                f"{self.name}: kernel must be an implementation's name; given {pin!r}"
-            )
 
     def _findings(self) -> Findings:
         version, findings = self._profiled
