@@ -207,3 +207,35 @@ def test_the_command_prints_no_traceback(line, status, complaint):
     done = subprocess.run(command, shell=True, capture_output=True, text=True, env=buffered)
     assert (done.returncode, done.stdout) == (status, "")
     assert complaint in done.stderr and done.stderr.count("\n") == bool(complaint)
+
+
+@needs_fork
+@pytest.mark.medium
+def test_a_child_can_configure_though_another_thread_was_doing_so_at_the_fork():
+    program = """
+        import os, signal, threading
+        import numpy as np, ukernel as uk
+
+        x = np.ones((2, 3), np.float32)
+        is_inside, has_forked = threading.Event(), threading.Event()
+
+        def takes(problem):
+            if problem.size is None:  # the runtime is asking whether it may cut the work
+                is_inside.set()
+                has_forked.wait()
+            return True
+
+        @uk.sigmoid.register("slow_to_answer", when=takes, priority=1)
+        def prepare(problem):
+            return lambda x, out: out.fill(7)
+
+        threading.Thread(target=uk.sigmoid.configure, args=[x]).start()
+        is_inside.wait()
+        pid = os.fork()
+        has_forked.set()
+        if not pid:
+            signal.alarm(60)
+            os._exit(int(uk.sigmoid.configure(x).run(x).max()))
+        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    """
+    assert python(program) == "7"

@@ -49,17 +49,17 @@ class Window:
         """The window that covers an output of this shape."""
         return Window(tuple((0, size) for size in shape), axes)
 
-    @functools.cached_property
+    @property
     def shape(self) -> tuple[int, ...]:
         """The extent along each axis."""
-        return tuple(stop - start for start, stop in self.bounds)
+        return tuple([stop - start for start, stop in self.bounds])
 
-    @functools.cached_property
+    @property
     def size(self) -> int:
         """The number of elements covered."""
         return math.prod(self.shape)
 
-    @functools.cached_property
+    @property
     def slices(self) -> tuple[slice, ...]:
         """`out[window.slices]` is what running on this window writes."""
         return tuple(itertools.starmap(slice, self.bounds))

@@ -4,11 +4,13 @@ One re-entrant lock has no ordering to get wrong. A fork waits for it, because a
 inherits a half-finished import or compilation hangs.
 """
 
+import contextlib
 import functools
 import importlib
 import importlib.machinery
 import importlib.util
 import os
+import sys
 from collections.abc import Callable, Hashable
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -29,7 +31,22 @@ else:
 
 BUILD_LOCK = system_threads.RLock()
 
-__all__ = ["BUILD_LOCK", "at_fork", "built_once", "imported", "system_threads"]
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    from functools import cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """Python's own, less the lock that 3.11 shares among all the instances of a class.
+
+        A fork does not wait for that lock, and a child that inherits it from another thread hangs.
+        """
+
+        def __init__(self, compute):
+            super().__init__(compute)
+            self.lock = contextlib.nullcontext()
+
+
+__all__ = ["BUILD_LOCK", "at_fork", "built_once", "cached_property", "imported", "system_threads"]
 
 
 class _ForkHandlers(NamedTuple):

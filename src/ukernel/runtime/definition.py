@@ -2,7 +2,6 @@
 
 import array
 import copy
-import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +18,7 @@ from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import Shape, TensorInfo
 from ukernel.interop.labels import is_labelled_class, require_aligned
 from ukernel.interop.numbers import Numbers
+from ukernel.process.lock import cached_property
 from ukernel.registry.cases import Accuracy, Case
 from ukernel.registry.implementations import Condition, Prepare
 from ukernel.runtime import checks
@@ -187,7 +187,7 @@ class Definition:
                 inferred[k] = self.cores.moved_back(info, k, shape, params)
         return inferred
 
-    @functools.cached_property
+    @cached_property
     def _infer_arguments(self) -> Sequence[str]:
         return list(inspect.signature(self.infer).parameters)
 

@@ -18,6 +18,7 @@ from ukernel.core.strided import Strided
 from ukernel.core.tensors import untraced
 from ukernel.core.window import Bounds, Window
 from ukernel.interop.rounding import convert
+from ukernel.process.lock import cached_property
 from ukernel.process.threads import CHUNKS_PER_THREAD, MAX_THREADS, share
 from ukernel.runtime.fast_path import Recording
 from ukernel.runtime.prepared import NeedsContiguous
@@ -50,7 +51,7 @@ class Terms:
     in_place: bool
     assembly: Callable[[], str] | None
 
-    @functools.cached_property
+    @cached_property
     def batch(self) -> dict[int, int]:
         return self.find_batch()
 

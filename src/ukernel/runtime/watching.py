@@ -6,7 +6,6 @@ While `is_on`, whatever runs a kernel reads the `clock` first, and calls `note` 
 import contextlib
 import ctypes
 import dataclasses
-import functools
 import threading
 import time
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ import numpy as np
 from ukernel.core.parameters import outlined
 from ukernel.core.problem import shown
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.process.lock import at_fork, system_threads
+from ukernel.process.lock import at_fork, cached_property, system_threads
 from ukernel.registry.profile.measurements import duration
 from ukernel.registry.selection import Selection
 
@@ -81,7 +80,7 @@ class Label:
         """The backend of the implementation that runs."""
         return self._selection.chosen().backend
 
-    @functools.cached_property
+    @cached_property
     def words(self) -> Words:
         """The kernel, as a watch shows it."""
         problem, chosen = self._selection.problem, self._selection.chosen()

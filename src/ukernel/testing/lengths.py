@@ -14,6 +14,7 @@ import numpy as np
 
 from ukernel.core.errors import ValidationError
 from ukernel.core.problem import Problem
+from ukernel.process.lock import cached_property
 from ukernel.registry.cases import Case, Resizable
 from ukernel.registry.implementations import Implementation
 from ukernel.registry.selectable import is_our_own
@@ -271,7 +272,7 @@ class CaseSizes:
             return _MAX_RESIZABLE_LENGTH
         return _MAX_HUNGRY_LENGTH if self._is_hungry else LONG_RUN
 
-    @functools.cached_property
+    @cached_property
     def _is_hungry(self) -> bool:
         if isinstance(self.case, Resizable) or not self._free:
             return False
