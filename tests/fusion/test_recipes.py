@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ukernel as uk
-from ukernel.fusion.arrays import numpy_calls
+from ukernel.fusion.arrays.recipes import numpy_calls
 from ukernel.fusion.graph import table
 
 # In each template, every `{}` stands for one of the choices on an indented line below it. A line

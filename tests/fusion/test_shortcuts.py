@@ -103,6 +103,80 @@ def test_a_variable_that_a_string_names_stays_in_the_frame(function, more):
         assert 0 < len(fused) < len(frame) and fused.equals(plain)
 
 
+def in_the_frame(letter, level=1):
+    """A variable of a caller's, or else a global, by a name that no string has whole."""
+    frame = sys._getframe(level)
+    value = {**frame.f_globals, **frame.f_locals}[letter.lower()]
+    SEEN.extend(map(type, value if type(value) is list else [value]))
+    return value
+
+
+SEEN = []
+READ = functools.partial(functools.reduce, in_the_frame)  # which the tracer cannot enter
+
+
+def reads_its_frame(x):
+    m, p = x.mean(), [x + 1]
+    seen = READ(["M", 1]), READ(["P", 1])[0]
+    return *seen, m, p
+
+
+def reads_from_a_helper(x):
+    m, p = x.mean(), x + 1
+    seen = [(lambda: READ(["M", 2]))()] + [READ(["P", LEVEL]) for _ in "a"]
+    return *seen, m, p
+
+
+def reads_in_a_loop(x):
+    m, p = x.mean(), x + 1
+    for _ in WORDS:
+        pass
+    for _ in WORDS:
+        seen = READ(["M", 1]), READ(["P", 1])
+    return *seen, m, p
+
+
+LEVEL, WORDS = 1 + (sys.version_info < (3, 12)), ["word"] * 500
+
+
+@pytest.mark.parametrize("function", [reads_its_frame, reads_from_a_helper, reads_in_a_loop])
+def test_a_callee_finds_real_arrays_in_the_frame(function):
+    SEEN.clear()
+    mean, array, m, p = uk.fuse(function)(X)
+    assert mean is m and array is (p[0] if type(p) is list else p)
+    assert set(SEEN) == {np.float64, np.ndarray}
+
+
+def test_a_variable_that_was_not_stored_is_never_taken_for_a_global():
+    def drops(x):
+        k = x * 2
+        z = k + 1
+        return z + READ(["K", 1])
+
+    def keeps(x):
+        k = x * 2
+        z = k + 1
+        z = z + READ(["K", 1])
+        del k
+        return z
+
+    with pytest.raises(NameError, match=r"did not store the array 'k'.*'del k'"):
+        uk.fuse(drops)(X)
+    assert_same(*both(keeps, X))
+
+
+def test_text_from_anywhere_may_be_evaluated(tmp_path):
+    pandas = pytest.importorskip("pandas")
+    (path := tmp_path / "formula").write_text("k + 1")
+
+    def evaluates(x):
+        k = x * 2 + 1
+        z = k * 3
+        return pandas.eval(path.read_text()) + z
+
+    assert_same(*both(evaluates, X))
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_an_array_that_is_given_a_shape_has_it():
     def triples(x):

@@ -25,7 +25,12 @@ from ukernel.fusion.arrays.programs import Programs
 from ukernel.fusion.arrays.proxies import Pack, Proxy
 from ukernel.fusion.arrays.values import Lazy, reads
 from ukernel.fusion.errors import Line
-from ukernel.fusion.loops import compiled_function, wake_loops
+from ukernel.fusion.loops import (
+    compiled_function,
+    loop_implementations,
+    pinned_function,
+    wake_loops,
+)
 from ukernel.fusion.signatures import Sign, signer
 from ukernel.fusion.source.copies import Copies, copies_of
 from ukernel.fusion.source.finding import NO_SOURCE, FunctionSource
@@ -67,12 +72,15 @@ class Caller:
         #: By the calls' signatures.
         self.verdicts: dict[object, CallVerdict] = {}
         self.sign: Sign = _unsigned
+        #: The last native code for the whole function, which a call tries before any signature.
+        self.attempt: Callable[[Sequence[object]], Sequence[Any] | None] | None = None
         self._fused, self._was_called = fused, False
         self._home = getattr(inspect.unwrap(self.callee.function), "__globals__", None)
 
     def call(self, args: tuple[Any, ...], kw: dict[str, Any], out: Any, pin: str | None) -> Any:
         """Follow the verdict on such a call, or else trace it and perhaps give one."""
-        self._count_the_call()
+        if self.sign is _unsigned:
+            self._count_the_call()
         signature = self.sign(self.callee.function, current_policy(), args, kw)
         key = signature if out is None and not pin else (signature, pin)
         verdict = self.verdicts.get(key)
@@ -100,14 +108,23 @@ class Caller:
         """A call with no verdict. Returns its result, and any shortcut for later ones."""
         wake_loops()
         function, copies = callee.function, copies_of(callee.function)
-        args, kw = (*callee.args, *args), {**callee.keywords, **kw}
+        if callee.args or callee.keywords:
+            args, kw = (*callee.args, *args), {**callee.keywords, **kw}
+        self.attempt = None
+        if pin and any(pin == each.name for each in loop_implementations()):
+            pinned = pinned_function(pin, function, args, kw, self._fallback)
+            return _written(None, pinned(*args, **kw), out), Shortcut(pinned, "")
         if isinstance(copies, Copies) and not pin:
             limit = costs.LARGE * (_LOOP_FACTOR if copies.sites else 1)
             if not has_a_large_array((*args, *kw.values()), limit):
-                native = compiled_function(function, copies.source, args, kw, self._fallback)
+                native = compiled_function(function, copies.source, args, kw, self._fallback, limit)
                 if not isinstance(native, str):
+                    # Native code checks the sizes of its arguments, but not of arrays within them.
+                    has_a_sequence = any(isinstance(x, list | tuple) for x in args)
+                    if not (kw or callee.args or has_a_sequence):
+                        self.attempt = native.attempt
                     return _written(None, native(*args, **kw), out), Shortcut(native, "")
-        return self._traced(args, kw, out, pin, observer)
+        return self._traced(copies, args, kw, out, pin, observer)
 
     def _fallback(self, /, *args: Any, **kw: Any) -> Any:
         """The call, where the native code for the whole function does not fit its arguments."""
@@ -115,20 +132,20 @@ class Caller:
         verdict = self.verdicts.get(key)
         if verdict is not None and next(verdict.countdown, False):
             return verdict.run(*args, **kw)
-        result, shortcut = self._traced(args, kw, None, None, None)
+        result, shortcut = self._traced(copies_of(self.callee.function), args, kw, None, None, None)
         self._keep(key, shortcut, verdict)
         return result
 
     def _traced(
         self,
+        copies: Copies | str,
         args: Sequence[Any],
         kw: Mapping[str, Any],
         out: Any,
         pin: str | None,
         observer: Observer | None,
     ) -> tuple[Any, Shortcut | None]:
-        function = self.callee.function
-        given, copies = (*args, *kw.values()), copies_of(function)
+        function, given = self.callee.function, (*args, *kw.values())
         guarded = copies.guarded(function, given) if isinstance(copies, Copies) else copies
         programs = self.programs if not observer or observer.programs is None else observer.programs
         trace: Guards
@@ -147,7 +164,9 @@ class Caller:
         if pin or not trace.could_be_left_to(id(copies)):
             return result, None
         # An offer that the loop compiler declines takes microseconds, so make none in vain.
-        needs_a_copy = trace.native_gains or (isinstance(copies, Copies) and copies.is_recursive)
+        needs_a_copy = isinstance(copies, Copies) and (
+            copies.is_recursive or any(site.is_worth_offering for site in copies.sites.values())
+        )
         return result, Shortcut(self.original() if needs_a_copy else function, UNPROFITABLE)
 
     def original(self) -> Callable[..., Any]:

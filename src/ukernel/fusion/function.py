@@ -26,9 +26,11 @@ from ukernel.core.tensors import untraced
 from ukernel.fusion.calling import UNPROFITABLE, Caller, Shortcut
 from ukernel.fusion.configured.snapshot import Snapshot, activation_key, snapshot
 from ukernel.fusion.explanation import Explainer, with_steps
+from ukernel.fusion.loops import loop_implementations
 from ukernel.fusion.lowering.operators import Fused, definition_of
 from ukernel.fusion.lowering.problem import ChainProblem
-from ukernel.registry.policy import current_policy
+from ukernel.registry.implementations import Implementation
+from ukernel.registry.policy import Policy, current_policy
 from ukernel.registry.selection import Explanation, Selection
 from ukernel.runtime import checks, oneshot, watching
 from ukernel.runtime.definition import Definition
@@ -101,6 +103,9 @@ class FusedFunction(Fused[P]):
 
     def __call__(self, /, *args: Any, **kw: Any) -> Any:
         """Run the function, with its steps fused wherever that gains."""
+        attempt = self._caller.attempt
+        if attempt and not (kw or self.own_implementations) and (results := attempt(args)):
+            return results[1]
         verdict = self._verdicts.get(self._sign(self._plain, current_policy(), args, kw))
         is_usual = not (watching.is_on or self.own_implementations)
         if verdict is not None and is_usual and next(verdict.countdown, False):
@@ -110,6 +115,10 @@ class FusedFunction(Fused[P]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """In a class, it binds as a method."""
         return self if instance is None else _Bound(self, instance)
+
+    def implementations(self, policy: Policy | None = None) -> list[Implementation]:
+        """The loop compiler's, which a call tries first, and then those for its steps."""
+        return [*loop_implementations(), *super().implementations(policy)]
 
     def original(self) -> Callable[..., Any]:
         """What runs the function with no guards, and calls itself directly."""

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.fusion.arrays import numpy_calls
 from ukernel.fusion.arrays.guards import Guards
 from ukernel.fusion.arrays.proxies import PROPERTIES, Pack, Proxy
+from ukernel.fusion.arrays.recipes import numpy_calls
 from ukernel.fusion.arrays.values import Lazy
 from ukernel.fusion.graph import table
 from ukernel.fusion.graph.nodes import NUMBERS

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.fusion.arrays import costs, harmless
+from ukernel.fusion.arrays import costs, frames, harmless
 from ukernel.fusion.arrays.materializing import Observer
 from ukernel.fusion.arrays.programs import Programs
 from ukernel.fusion.arrays.proxies import (
@@ -34,19 +34,19 @@ class Meter:
 
     __slots__ = ("_floor", "_owner", "_trace", "has_fallen_back")
 
-    def __init__(self, trace: Tracer, owner: int) -> None:
+    def __init__(self, trace: "ControlGuards", owner: int) -> None:
         self._trace, self._owner, self.has_fallen_back = trace, owner, False
         self._floor = trace.balance(owner) - costs.LOOP_ALLOWANCE
 
     def goes_on(self) -> bool:
-        """Whether the next iteration is to run with guards. If not, nothing is pending."""
+        """Whether the next iteration is to run with guards. If not, no variable has a proxy."""
         trace = self._trace
         trace.guards += 2
         if trace.load > MAX_LOAD_OF_A_LOOP:
             trace.flush()
         if trace.balance(self._owner) >= self._floor or trace.pin or not trace.has_data:
             return True
-        trace.flush()
+        trace.reveal()
         if trace.observer:
             trace.observer.note_loop(
                 "falls back to the original, as its guards cost more than it gains"
@@ -58,14 +58,15 @@ class Meter:
 class ControlGuards(Tracer):
     """The part of the guards that deals in containers and iteration."""
 
-    __slots__ = ("_remaining", "known_iterator")
-    proxy_classes = PROXY_CLASSES
+    __slots__ = ("_remaining", "depth", "known_iterator")
 
     def __init__(self, programs: Programs, pin: str | None, observer: Observer | None) -> None:
         super().__init__(programs, pin, observer)
         #: The last `zip` or `enumerate` of plain containers, which runs no unknown code.
         self.known_iterator: object = None
         self._remaining: Iterator[Any] | None = None
+        #: The number of guarded functions that are running.
+        self.depth = 0
 
     def concrete(self, x: Any) -> Any:
         """x, for Python to do anything with but write to it: to test, format or keep it."""
@@ -78,15 +79,21 @@ class ControlGuards(Tracer):
             self.flush()
         return x
 
+    def reveal(self) -> None:
+        """Flush, and give the variables their arrays, since code with no guards may read them."""
+        self.flush()
+        if self.has_made_proxies:
+            self.guards += 3 * self.depth
+            frames.unwrap_variables(self.depth, self.materialize)
+
+    def dropped(self, name: str) -> frames.Dropped:
+        """What a variable holds in place of a pending array that it no longer needs."""
+        return frames.Dropped(name)
+
     def note_exit(self, reason: str, advice: str) -> None:
         """Tell any observer that pending steps are about to be computed."""
         if self.observer and self.live_values():
             self.observer.note_exit(reason, advice)
-
-    def packed(self, x: Any) -> Any:
-        """A tuple, list or dict that has just been made."""
-        inside = x.values() if type(x) is dict else x
-        return x if PROXY_CLASSES.isdisjoint(map(type, inside)) else Pack(x)
 
     def unpackable(self, x: Any) -> Any:
         """x, to be unpacked."""
@@ -95,9 +102,12 @@ class ControlGuards(Tracer):
             self.flush()
         return x
 
-    def is_worth_unbinding(self, x: Any) -> bool:
+    def is_worth_dropping(self, x: Any) -> bool:
         """Whether x has a large pending array, which need not be stored if no variable holds it."""
-        return self.has_data and any(value.nbytes >= self.threshold for value in values_in(x))
+        for value in values_in(x) if self.has_data else ():
+            if value.nbytes >= self.threshold:
+                return True
+        return False
 
     def meter(self, owner: int) -> Meter:
         """The account of a `while` loop that is about to start."""
@@ -191,7 +201,7 @@ class ControlGuards(Tracer):
     def _is_for_the_tracer(self, value: Any, use: int) -> bool:
         if type(value) is np.ndarray:
             return use == Usage.WHOLE and value.size >= _LARGE_FOR_A_LOOP
-        return use != Usage.INDEXED and self.is_worth_unbinding(value)
+        return use != Usage.INDEXED and self.is_worth_dropping(value)
 
     def is_safe_to_iterate(self, x: Any) -> bool:
         """Whether taking its items runs no unknown code."""

@@ -6,7 +6,7 @@ gain is worked out in `graph/savings.py`.
 
 import collections
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
@@ -19,8 +19,8 @@ LARGE = 1 << 18
 PER_CALL = 20_000
 PER_GUARD = 1_000
 PER_HELPER = 8_000
-PER_STEP = 15_000  # that is deferred
-PER_GRAPH = 60_000  # that is launched
+PER_STEP = 6_000  # that is deferred
+PER_GRAPH = 35_000  # that is launched
 #: What the loop compiler saves on each unit of the work that it reports.
 PER_NATIVE_OPERATION = 20
 #: How far a loop may run into debt before it falls back to the original.
@@ -66,6 +66,12 @@ class Ledger:
         return is_exact and self.balance(owner) <= 0
 
 
+def could_be_too_much(arrays: Iterable[Array]) -> bool:
+    """A quick bound for `keeps_too_much`, from the arrays that the values read."""
+    owners = [x.base if type(x.base) is np.ndarray else x for x in arrays]
+    return _is_too_much({id(x): x.nbytes for x in owners}.values())
+
+
 def keeps_too_much(pending: Iterable[Lazy]) -> bool:
     """Whether these values alone keep much memory alive, which the plain function has freed."""
     arrays, references = _arrays_held_by(pending)
@@ -78,6 +84,10 @@ def keeps_too_much(pending: Iterable[Lazy]) -> bool:
             sizes.append(arrays[key].nbytes)
         else:
             references[id(arrays[key].base)] += 1
+    return _is_too_much(sizes)
+
+
+def _is_too_much(sizes: Collection[int]) -> bool:
     return sum(sizes) - max(sizes, default=0) > MAX_KEPT_BYTES
 
 

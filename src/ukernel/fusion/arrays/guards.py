@@ -12,17 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.fusion.arrays import (
-    callees,
-    costs,
-    decompositions,
-    harmless,
-    joining,
-    numpy_calls,
-    operator_calls,
-    selections,
-    views,
-)
+from ukernel.fusion.arrays import callees, costs, harmless
 from ukernel.fusion.arrays.control import ControlGuards
 from ukernel.fusion.arrays.materializing import Observer
 from ukernel.fusion.arrays.programs import Programs
@@ -34,6 +24,13 @@ from ukernel.fusion.arrays.proxies import (
     Pack,
     Proxy,
     unwrapped,
+)
+from ukernel.fusion.arrays.recipes import (
+    decompositions,
+    numpy_calls,
+    operator_calls,
+    selections,
+    views,
 )
 from ukernel.fusion.arrays.trace import MAX_LOAD
 from ukernel.fusion.arrays.values import Lazy
@@ -47,9 +44,11 @@ from ukernel.runtime.operator import Operator
 _UFUNCS = table.BINARY | table.COMPARISONS | table.UNARY
 _OPERATORS = {x: table.python_operator(x) for x in (*_UFUNCS, *(f"i{x}" for x in table.BINARY))}
 _BASIC_INDICES = frozenset({int, slice, type(None), type(...), np.int64, np.int32})
-_RECIPES_TAKE = harmless.CLASSES | PROXY_CLASSES
+_PLAIN = harmless.CLASSES
+_RECIPES_TAKE = _PLAIN | PROXY_CLASSES
 _WITHOUT_ARRAYS = NUMBERS | {str, type(None)}
 _OPERANDS = NUMBERS | ARRAY_CLASSES
+_METHODS = {np.ndarray: numpy_calls.METHODS, np.ufunc: numpy_calls.UFUNC_METHODS}
 _MAX_DEPTH = 12  # of guarded calls. Each takes more of the stack than a plain one does.
 _ndarray = np.ndarray
 
@@ -60,7 +59,7 @@ class Guards(ControlGuards):
     `fused` is the function that is being called, and `home` the globals of its module.
     """
 
-    __slots__ = ("depth", "fused", "home")
+    __slots__ = ("fused", "home")
 
     def __init__(
         self,
@@ -72,7 +71,7 @@ class Guards(ControlGuards):
     ) -> None:
         super().__init__(programs, pin, observer)
         self.fused: Any = fused
-        self.home, self.depth = home, 0
+        self.home = home
 
     def writable(self, x: Any) -> Any:
         """x, to be changed in some way that is not a step."""
@@ -86,8 +85,10 @@ class Guards(ControlGuards):
 
     def owner(self, x: Any, name: str) -> Any:
         """x, for an attribute to be read from."""
+        if type(x) in _PLAIN:
+            return x
         x = unwrapped(x)
-        kind: Any = type(x)
+        kind: type = type(x)
         if kind is Proxy:
             return x if name in PROPERTIES else self.materialize(x, f"reading .{name}")
         if kind is Pack:
@@ -99,18 +100,20 @@ class Guards(ControlGuards):
 
     def receiver(self, x: Any, name: str) -> Any:
         """x, for a method to be called on."""
-        x = unwrapped(x)
-        if type(x) is not Proxy:
+        if type(x) in _PLAIN:
+            return x
+        if type(x := unwrapped(x)) is not Proxy:
             return self.owner(x, name)
-        if numpy_calls.has_steps(name):
+        if name in numpy_calls.METHODS:
             return x
         self.note_exit(f".{name} is not a step", advice_on(name))
         return self.materialize(x)
 
     def item(self, x: Any, index: Any) -> Any:
         """`x[index]`."""
-        x = unwrapped(x)
         items, is_basic = _parts_of(index)
+        if type(x) in PROXY_CLASSES:
+            x = unwrapped(x)
         kind, result = type(x), NotImplemented
         if is_basic and kind in (_ndarray, tuple, list):
             return x[items if type(index) is tuple else items[0]]
@@ -175,7 +178,7 @@ class Guards(ControlGuards):
         """The call, for the function to make itself, so that no frame of ours comes between."""
         args = self._prepared(args)
         if keywords:
-            keywords = dict(zip(keywords, map(unwrapped, keywords.values()), strict=True))
+            keywords = {name: unwrapped(x) for name, x in keywords.items()}
         if type(function) is Method and type(array := unwrapped(function.owner)) is not Proxy:
             function = getattr(array, function.name)
         result = self._as_steps(function, args, keywords)
@@ -203,28 +206,23 @@ class Guards(ControlGuards):
         return tuple(map(unwrapped, operands))
 
     def _as_steps(self, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        kind, callee = type(function), function
-        recipe: Any = None
-        if kind is Method:
-            callee, args = function.name, (function.owner, *args)
-        elif kind is types.BuiltinMethodType and type(function.__self__) is _ndarray:
-            callee, args = function.__name__, (function.__self__, *args)
-        elif kind is types.BuiltinMethodType and type(function.__self__) is np.ufunc:
-            recipe = numpy_calls.UFUNC_METHODS.get(function.__name__)
+        kind, recipe = type(function), numpy_calls.FUNCTIONS.get(id(function))
+        if kind is np.ufunc:
+            recipe, args = numpy_calls.ufunc, (function, *args)
+        elif kind is Method:
+            recipe, args = numpy_calls.METHODS.get(function.name), (function.owner, *args)
+        elif kind is types.BuiltinMethodType and type(function.__self__) in _METHODS:
+            recipe = _METHODS[type(function.__self__)].get(function.__name__)
             args = (function.__self__, *args)
-        elif issubclass(kind, Operator) and not issubclass(kind, Fused):
+        elif recipe is None and issubclass(kind, Operator) and not issubclass(kind, Fused):
             recipe, args = operator_calls.step, (function, *args)
-        elif function is sum:
-            recipe = _sum
-        if kind is str or not (recipe or numpy_calls.has_steps(callee)):
+        if recipe is None:
             return NotImplemented
         if recipe is not operator_calls.step and not self._is_for_a_recipe(args, keywords):
             return NotImplemented
         self.why_declined = ""
         try:
-            if recipe:
-                return recipe(self, *args, **keywords)
-            return numpy_calls.as_steps(self, callee, args, keywords)
+            return recipe(self, *args, **keywords)
         except TypeError as error:
             return self._declined_with(error)
 
@@ -242,8 +240,9 @@ class Guards(ControlGuards):
                 elements *= self.threshold or 1
             elif kind not in _RECIPES_TAKE:
                 return False
-        is_large = elements * 16 >= self.threshold
-        return is_large and _RECIPES_TAKE.issuperset(map(type, keywords.values()))
+        if keywords and not _RECIPES_TAKE.issuperset(map(type, keywords.values())):
+            return False
+        return elements * 16 >= self.threshold
 
     def _entered(
         self, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]
@@ -300,8 +299,8 @@ class Guards(ControlGuards):
         elif self.observer:
             name = getattr(function, "__name__", type(function).__name__)
             self._note_the_call(name, harmless.is_harmless(function), args)
-        if self.pending and not harmless.is_harmless(function):
-            self.flush()
+        if self.has_made_proxies and not harmless.is_harmless(function):
+            self.reveal()
         if not PROXY_CLASSES.isdisjoint(map(type, (function, *args, *keywords.values()))):
             everything = Pack([function, Pack(args), Pack(dict(keywords))])
             function, args, keywords = self.materialize(everything)
@@ -381,30 +380,26 @@ class Guards(ControlGuards):
 
 def _parts_of(index: Any) -> tuple[tuple[Any, ...], bool]:
     """An index as a tuple, and whether it takes a view or an element."""
-    items = tuple(map(unwrapped, index)) if type(index) is tuple else (unwrapped(index),)
+    items = index if type(index) is tuple else (index,)
+    if _BASIC_INDICES.issuperset(map(type, items)):
+        return items, True
+    items = tuple(map(unwrapped, items))
     return items, _BASIC_INDICES.issuperset(map(type, items))
-
-
-def _sum(trace: Guards, terms: Any, /, start: Any = 0) -> Any:
-    return trace.total(sum, joining.listed(terms), (), start)
 
 
 def _guard_of(name: str) -> Callable[..., Any]:
     """Most of a function's guards are these, so the usual operands skip looking for a recipe."""
-    function = _OPERATORS[name]
-    rule = None if numpy_calls.has_a_recipe(function) else table.ufunc_rule(_UFUNCS[name])
+    function, rule = _OPERATORS[name], numpy_calls.plain_rule(_UFUNCS[name])
 
     def guard(self: Guards, *operands: Any) -> Any:
-        kinds = type(operands[0]), type(operands[-1])
-        if kinds[0] in _WITHOUT_ARRAYS and kinds[1] in _WITHOUT_ARRAYS:
+        first, last = type(operands[0]), type(operands[-1])
+        if first in _WITHOUT_ARRAYS and last in _WITHOUT_ARRAYS:
             return function(*operands)
-        is_usual = kinds[0] in _OPERANDS and kinds[1] in _OPERANDS and self.has_data
-        if rule and is_usual and self.load <= MAX_LOAD:
-            result = self.apply(rule, operands)
-            if result is not NotImplemented:
-                return result
-            return self._outside(function, operands, {})()
-        return self.operate(name, operands)
+        is_usual = first in _OPERANDS and last in _OPERANDS and self.has_data
+        if not is_usual or self.load > MAX_LOAD or name == "matmul":
+            return self.operate(name, operands)
+        result = self.apply(rule, operands) if rule else self.power(function, *operands)
+        return self._outside(function, operands, {})() if result is NotImplemented else result
 
     return guard
 

@@ -1,7 +1,6 @@
 """Computing pending values: as one graph where that repays its launch, and otherwise in NumPy."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,8 +19,6 @@ _TOO_LARGE_TO_STORE = 1 << 24  # elements of a broadcast value
 _COMPILING_BUDGET = 2000  # the cost of the graphs that one call may compile, in a few seconds
 _MIN_CHARGE = 160  # since any graph takes some tenths of a second
 _MANY_PROGRAMS = 64  # beyond which a function's graphs are compiled only if they recur
-
-_SAVING, _HAS_NUMPYS_BITS = map(operator.attrgetter, ("saving", "call.has_numpys_bits"))
 
 Targets = dict[Lazy, Array | None]
 
@@ -62,22 +59,25 @@ class Materializer(costs.Ledger):
 
     def compute(self, roots: Sequence[Lazy], outs: Sequence[Array | None] = ()) -> None:
         """Give these pending values their arrays, which are the `outs` if there are any."""
-        targets: Targets = dict(zip(roots, outs or [None] * len(roots), strict=True))
+        targets: Targets = dict(zip(roots, outs, strict=True)) if outs else dict.fromkeys(roots)
         for value in roots:
             if value.call is None:
                 self._assemble(value, targets.pop(value))
         if not (targets := {x: out for x, out in targets.items() if x.array is None}):
             return
         steps = pending_under(targets)
-        if len(steps) > len(targets):
-            costly = [x for x in steps if x.cost >= COSTLY and x not in targets]
-            targets |= dict.fromkeys(filter(_is_worth_storing, costly))
+        saving, is_exact = 0.0, True
+        for step in steps:
+            saving += step.saving
+            is_exact = is_exact and step.call.has_numpys_bits
+            if step.cost >= COSTLY and step not in targets and _is_worth_storing(step):
+                targets[step] = None
 
-        saving = sum(map(_SAVING, steps))
-        stored = sum(savings.of_bytes(x.nbytes) for x, out in targets.items() if out is None)
         self.gain -= saving  # it was credited on the hope that nothing would be stored
-        net_saving = saving - stored - costs.PER_GRAPH
-        is_exact = all(map(_HAS_NUMPYS_BITS, steps))
+        net_saving = saving - costs.PER_GRAPH
+        for value, out in targets.items():
+            if out is None:
+                net_saving -= savings.of_bytes(value.nbytes)
         debt = self.price_of_other_bits() if self.has_numpys_bits and not is_exact else 0
         if net_saving <= max(debt, 0) and not self.pin:
             self._step_by_step(steps, targets, keeps_bits=False)
@@ -126,17 +126,16 @@ class Materializer(costs.Ledger):
 
     def _run(self, program: GraphProgram, graph: Graph, outs: list[Array | None]) -> None:
         roots, arrays, boxes = graph.roots, graph.arrays, None
-        if Lazy in map(type, arrays):
+        if has_joins := Lazy in map(type, arrays):
             arrays = [x if joins.is_joined(x) else self.array_of(x) for x in arrays]
-            if program.operator.chain.keeps_places and len({x.shape for x in roots}) == 1:
-                boxes = joins.boxes(arrays, roots[0].shape)
-            if not boxes:
-                arrays = list(map(self.array_of, arrays))
         results = [x.empty() if out is None else out for x, out in zip(roots, outs, strict=True)]
-        for box in boxes or ():
-            parts = [joins.part_of(x, *box) for x in arrays]
-            self._launch(program, parts, graph, [joins.part_of(x, *box) for x in results])
-        if not boxes:
+        if has_joins and program.operator.chain.keeps_places:
+            boxes = joins.boxes(arrays, results)
+        if boxes:
+            for parts in boxes:
+                self._launch(program, parts[: len(arrays)], graph, parts[len(arrays) :])
+        else:
+            arrays = list(map(self.array_of, arrays)) if has_joins else arrays
             self._launch(program, arrays, graph, results)
         for value, array in zip(roots, results, strict=True):
             value.set_array(array)
@@ -195,7 +194,7 @@ class Materializer(costs.Ledger):
             value.set_array(primitives.selected(whole, mask))
         elif joins.is_a_part(value):
             corner = tuple(-k for k in value.places[0])
-            value.set_array(joins.part_of(self.array_of(value.sources[0]), corner, value.shape))
+            value.set_array(self.array_of(value.sources[0])[joins.box_at(corner, value.shape)])
         else:
             self._join(value, value.empty() if out is None else out)
         if out is not None and value.array is not out:

@@ -38,6 +38,7 @@ class GraphProgram:
         #: Whether its code could not be built, so that NumPy does its steps.
         self.is_broken = False
         self._varying = varying
+        self._gives_pairs = any(x.dtype.kind == "c" for x in graph.roots)
         self._arrays = [(x.index, x.part if isinstance(x, PartLeaf) else None) for x in arrays]
         self._numbers = [(x.index, x.convert) for x in inputs]
         self._fixed = {x.index: graph.numbers[x.index] for x in constants}
@@ -54,6 +55,8 @@ class GraphProgram:
 
     def outputs(self, arrays: Sequence[Array]) -> tuple[Array, ...]:
         """The operator's outputs. It writes complex numbers as pairs along one more axis."""
+        if not self._gives_pairs:
+            return tuple(arrays)
         return tuple(x[..., None].view(x.real.dtype) if x.dtype.kind == "c" else x for x in arrays)
 
     def loosened(self, graph: Graph) -> "GraphProgram":

@@ -4,6 +4,7 @@ Guarded code hands them to its tracer itself. Their own methods serve code that 
 function without source, and any function at configure.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -50,7 +51,9 @@ class Proxy(Symbolic):
 
     def is_pending(self) -> bool:
         """Whether its array has yet to be made."""
-        return type(self.source()) is Lazy and (self.base is not None or self.value.array is None)
+        if self.base is not None:
+            self.source()  # which makes the view, if its base has been computed
+        return self.base is not None or self.value.array is None
 
     @property
     def dtype(self) -> Any:
@@ -79,7 +82,7 @@ class Proxy(Symbolic):
 
     @property
     def T(self) -> Any:
-        return self.transpose()
+        return Method("transpose", self)()
 
     @property
     def real(self) -> Any:
@@ -111,13 +114,6 @@ class Proxy(Symbolic):
     def __setitem__(self, index: Any, value: Any) -> None:
         self.trace.store([value], self, index)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
-        if not callable(getattr(np.ndarray, name)):
-            return getattr(self.trace.materialize(self, f"reading .{name}"), name)
-        return Method(self, name)
-
     def __repr__(self) -> str:
         return f"<pending {self.dtype}{list(self.value.shape)}>"
 
@@ -127,7 +123,7 @@ class Proxy(Symbolic):
         )
 
     def __copy__(self, memo: Any = None) -> Any:
-        return self.copy("K")
+        return Method("copy", self)("K")
 
     __deepcopy__ = __copy__
 
@@ -155,7 +151,9 @@ class Proxy(Symbolic):
 class Method:
     """One of an array's methods, on a proxy."""
 
-    def __init__(self, owner: Proxy, name: str) -> None:
+    __slots__ = ("name", "owner")
+
+    def __init__(self, name: str, owner: Proxy) -> None:
         self.owner, self.name = owner, name
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
@@ -197,7 +195,8 @@ def unwrapped(x: Any) -> Any:
     reshaped, or NumPy could have laid out in another way.
     """
     if type(x) is Proxy:
-        return x if type(source := x.source()) is Lazy else source
+        is_pending = x.base is None and x.value.array is None
+        return x if is_pending or type(source := x.source()) is Lazy else source
     return x.items if type(x) is Pack and x.is_open else x
 
 
@@ -230,6 +229,16 @@ def _on_the_data(function: Callable[..., Any], what: str) -> Callable[..., Any]:
     return lambda self, *others: function(self.trace.materialize(self, what), *others)
 
 
+def _attribute(name: str) -> property:
+    """One of an array's attributes that a proxy does not have in its own right."""
+    if callable(getattr(np.ndarray, name)):
+        return property(functools.partial(Method, name))
+    return property(lambda self: getattr(self.trace.materialize(self, f"reading .{name}"), name))
+
+
+for _name in vars(np.ndarray).keys() - vars(Proxy).keys():
+    if not _name.startswith("_"):
+        setattr(Proxy, _name, _attribute(_name))
 for _name in (*BINARY, *(f"i{name}" for name in BINARY), *COMPARISONS, *UNARY):
     setattr(Proxy, f"__{_name}__", _forwarded(_name))
 for _name in BINARY:

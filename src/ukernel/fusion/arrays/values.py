@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from ukernel.fusion.graph.calls import Order, TypedCall, sample_for
 from ukernel.fusion.graph.nodes import Node, Number, note_line
 
 _serials = itertools.count()
+_SERIAL = operator.attrgetter("serial")
 _ndarray = np.ndarray
 
 
@@ -46,9 +48,8 @@ class Lazy:
         sources: Sequence[Any],
         shape: Any,
         dtype: DType,
-        *,
-        call: Any = None,
         order: Order = None,
+        call: Any = None,
         kind: Hashable = None,
     ) -> None:
         self.call, self.sources, self.shape, self.order = call, sources, shape, order
@@ -78,7 +79,7 @@ class Lazy:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def is_scalar(self) -> bool:
@@ -88,7 +89,7 @@ class Lazy:
     @property
     def is_broadcast(self) -> bool:
         """Whether it is far larger than the arrays that it comes from, as all pairs are."""
-        return self.size > 2 * self.reach
+        return math.prod(self.shape) > 2 * self.reach
 
     @property
     def is_owned(self) -> bool:
@@ -104,9 +105,7 @@ class Lazy:
 
     def twin(self) -> "Lazy":
         """The same contents, for an array of their own."""
-        twin = Lazy(
-            self.sources, self.shape, self.dtype, call=self.call, order=self.order, kind=self.kind
-        )
+        twin = Lazy(self.sources, self.shape, self.dtype, self.order, self.call, self.kind)
         twin.cost, twin.reach, twin.saving = self.cost, self.reach, self.saving
         twin.line, twin.places = self.line, self.places
         return twin
@@ -156,15 +155,20 @@ def is_in_c_order(source: Any) -> bool:
 
 def pending_under(roots: Iterable[Lazy], *, only_steps: bool = True) -> list[Lazy]:
     """These and the pending values that they need, in the order in which they were made."""
-    found, waiting = {}, list(roots)
-    while waiting:
-        value = waiting.pop()
-        if value.serial not in found:
-            found[value.serial] = value
-            for x in value.sources:
-                if type(x) is Lazy and x.array is None and (x.call or not only_steps):
-                    waiting.append(x)
-    return [found[serial] for serial in sorted(found)]
+    found = set(roots)
+    values = list(found)
+    for value in values:  # which grows
+        for x in value.sources:
+            if (
+                type(x) is Lazy
+                and x.array is None
+                and x not in found
+                and (x.call or not only_steps)
+            ):
+                found.add(x)
+                values.append(x)
+    values.sort(key=_SERIAL)
+    return values
 
 
 def arrays_read(root: Lazy) -> Iterator[Array]:
@@ -193,9 +197,9 @@ class Graph:
 
     def __init__(self, steps: Sequence[Lazy], roots: Sequence[Lazy]) -> None:
         self.steps, self.roots = steps, roots
-        self.arrays: list[Any] = []
-        self.numbers: list[Any] = []
-        key: list[Any] = []
+        arrays: list[Any] = []
+        numbers: list[Any] = []
+        key: list[TypedCall | int] = []
         places: dict[int, int] = {}
         for number, step in enumerate(steps):
             key.append(step.call)
@@ -204,14 +208,15 @@ class Graph:
                 if kind is _ndarray or kind is Lazy:
                     place = places.get(id(source))
                     if place is None:
-                        place = places[id(source)] = ~len(self.arrays)
+                        place = places[id(source)] = ~len(arrays)
                         is_computed = kind is Lazy and source.array is not None
-                        self.arrays.append(source.array if is_computed else source)
+                        arrays.append(source.array if is_computed else source)
                     key.append(place)
                 elif source is not None:
-                    self.numbers.append(source)
+                    numbers.append(source)
             places[id(step)] = number
-        self.key = (*key, *[places[id(root)] for root in roots])
+        key += [places[id(root)] for root in roots]
+        self.key, self.arrays, self.numbers = tuple(key), arrays, numbers
 
     def results(self) -> list[Node]:
         """The roots as nodes. A leaf's index is its place among the arrays, or the numbers."""

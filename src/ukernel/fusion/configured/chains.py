@@ -17,6 +17,7 @@ from ukernel.fusion.arrays.guards import Guards
 from ukernel.fusion.arrays.materializing import Observer
 from ukernel.fusion.arrays.programs import Programs, as_steps
 from ukernel.fusion.arrays.proxies import Proxy
+from ukernel.fusion.arrays.sizing import SizedCall
 from ukernel.fusion.arrays.values import Graph, Lazy, pending_under
 from ukernel.fusion.configured.arguments import NumberProxy, Prologue, pinned
 from ukernel.fusion.configured.calls import (
@@ -31,7 +32,7 @@ from ukernel.fusion.configured.calls import (
 from ukernel.fusion.configured.shapes import ShapeInference
 from ukernel.fusion.errors import OUTSIDE, Line, TracingError, cannot_fuse
 from ukernel.fusion.graph import promotion, table
-from ukernel.fusion.graph.calls import Extent, Options, Rule, TypedCall
+from ukernel.fusion.graph.calls import Options, Rule, TypedCall
 from ukernel.fusion.graph.chain import Chain
 from ukernel.fusion.graph.nodes import NUMBERS, ArrayLeaf, NumberLeaf, ancestors, kind_of, range_of
 from ukernel.fusion.graph.steps import of_any_size, with_shape
@@ -207,13 +208,11 @@ class ChainRecorder(Guards):
         )
         return super().apply(rule, list(map(self._operand, operands)), options)
 
-    def _deferred(
-        self, call: TypedCall, sources: Sequence[Any], arrays: Sequence[Any], extent: Extent
-    ) -> Lazy:
-        value = super()._deferred(call, sources, arrays, extent)
+    def _deferred(self, sized: SizedCall, sources: Sequence[Any]) -> Lazy:
+        value = super()._deferred(sized, sources)
         with contextlib.suppress(ValidationError):  # open sizes need not all be alike
-            samples = zip(*map(self._sized, arrays), strict=True)
-            self._sample_shapes[value] = [call.extent(each).shape for each in samples]
+            samples = zip(*(self._sized(x) for x in sources if type(x) is Lazy), strict=True)
+            self._sample_shapes[value] = [sized.call.extent(each).shape for each in samples]
         return value
 
     def compute(self, roots: Sequence[Lazy], outs: Sequence[Any] = ()) -> None:
@@ -247,7 +246,7 @@ class ChainRecorder(Guards):
     def flush(self) -> None:
         """Nothing that a later run reads can change now."""
 
-    limit_memory = flush
+    limit_memory = reveal = flush
 
     def power(self, function: Callable[..., Any], base: Any, exponent: Any) -> Any:
         """An exponent that is one of the kernel's numbers is data, whatever it is now."""

@@ -11,8 +11,8 @@ import numpy as np
 
 from ukernel.core.dtypes import FLOATS, name_of
 from ukernel.core.tensor_info import TensorInfo
-from ukernel.fusion.arrays import numpy_calls, selections
 from ukernel.fusion.arrays.proxies import ARRAY_CLASSES, Method, Proxy
+from ukernel.fusion.arrays.recipes import numpy_calls, selections
 from ukernel.fusion.arrays.values import Lazy
 from ukernel.fusion.configured import calls
 from ukernel.fusion.configured.arguments import NumberProxy, Prologue, is_open, pinned

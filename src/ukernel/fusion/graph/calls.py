@@ -1,7 +1,4 @@
-"""A call that the graph has, on operands of certain kinds. All that is not data is worked out once.
-
-A function runs at every one-shot call, so a step that has been seen before costs one look-up.
-"""
+"""A call that the graph has, on operands of certain kinds, with all that is not data worked out."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -28,8 +25,6 @@ from ukernel.fusion.graph.steps import OperatorCall, Rearrange
 Options: TypeAlias = tuple[tuple[str, Any], ...]
 #: The axes from the slowest in memory to the fastest; `None` for C order.
 Order: TypeAlias = tuple[int, ...] | None
-
-_MAX_SHAPES_KEPT = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,27 +83,20 @@ class TypedCall:
         self.axes = last.order if isinstance(last, Rearrange) else None
         moved = [axis for axis in self.axes or () if axis is not None]
         self.keeps_c_order = moved == sorted(moved)
-        #: What `extent` has lately given.
-        self.extents: dict[tuple[Shape, ...], Extent] = {}
 
     def build(self, operands: Sequence[Any]) -> Any:
         """Its node, for these leaves, steps and numbers."""
         return self.rule.build(*operands, **dict(self.options))
 
-    def extent(self, shapes: tuple[Shape, ...]) -> Extent:
+    def extent(self, shapes: Sequence[Shape]) -> Extent:
         """From the shapes of its arrays. Raises `ValidationError` if they do not fit."""
-        if (found := self.extents.get(shapes)) is None:
-            if len(self.extents) >= _MAX_SHAPES_KEPT:
-                self.extents = {}
-            every = shapes_of([self.node], dict(zip(self._leaves, shapes, strict=True)))
-            sizes = list(map(savings.size_of, every.values()))
-            if self.rule.is_one_pass:
-                saving = savings.of_bytes(savings.size_of(every[self.node]) * self.dtype.itemsize)
-            else:
-                saving = sum(savings.of_a_step(step, every) for step in self._steps)
-            found = Extent(every[self.node], max(sizes) if all(sizes) else 0, saving)
-            self.extents[shapes] = found
-        return found
+        every = shapes_of([self.node], dict(zip(self._leaves, shapes, strict=True)))
+        sizes = list(map(savings.size_of, every.values()))
+        if self.rule.is_one_pass:
+            saving = savings.of_bytes(savings.size_of(every[self.node]) * self.dtype.itemsize)
+        else:
+            saving = sum(savings.of_a_step(step, every) for step in self._steps)
+        return Extent(every[self.node], max(sizes) if all(sizes) else 0, saving)
 
     def order(self, strides: Sequence[Sequence[int]]) -> Order:
         """Its result's layout, from the operands' strides, as `strides_of` gives them."""

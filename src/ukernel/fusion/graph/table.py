@@ -213,15 +213,11 @@ def astype(a: Any, /, dtype: Any, order: str = "K", casting: str = "unsafe") -> 
     return Bound(COPIES[order], [a], (("dtype", dtype), ("casting", casting)))
 
 
-def _checked_option(name: str, value: Any) -> Any:
+def _is_an_axis(value: object) -> bool:
     """Options are compared by ==, so 1.0 must not pass for an axis that has been seen."""
-    if name == "axis":
-        items = value if type(value) is tuple else (value,)
-        if not all(type(x) is int or isinstance(x, np.integer) for x in items):
-            raise TypeError
-    if name == "out" or (name == "keepdims" and type(value) not in (bool, int)):
-        raise TypeError
-    return value
+    if type(value) is tuple:
+        return all(type(x) is int or isinstance(x, np.integer) for x in value)
+    return type(value) is int or isinstance(value, np.integer)
 
 
 def _reduction(rule: Rule, names: Sequence[str]) -> Entry:
@@ -230,14 +226,18 @@ def _reduction(rule: Rule, names: Sequence[str]) -> Entry:
     known = {name.lstrip("*") for name in names}
 
     def entry(a: Any, /, *args: Any, **keywords: Any) -> Bound:
-        given = dict(zip(positional, args, strict=False))
-        if len(args) > len(positional) or given.keys() & keywords or keywords.keys() - known:
+        given = dict(zip(positional, args, strict=False), **keywords) if args else keywords
+        if len(given) < len(args) + len(keywords) or not known.issuperset(keywords):
             raise TypeError
-        options = [
-            (name, _checked_option(name, value))
-            for name, value in (given | keywords).items()
-            if not (value is None and name in ("axis", "dtype", "out", "ord"))
-        ]
+        options = []
+        for name, value in given.items():
+            if value is None and name in ("axis", "dtype", "out", "ord"):
+                continue
+            if name == "out" or (name == "axis" and not _is_an_axis(value)):
+                raise TypeError
+            if name == "keepdims" and type(value) not in (bool, int):
+                raise TypeError
+            options.append((name, value))
         return Bound(rule, [a], tuple(options))
 
     return entry

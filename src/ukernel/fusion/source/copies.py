@@ -6,15 +6,21 @@ function's is. Otherwise the function itself runs.
 """
 
 import ast
-import contextlib
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from ukernel.fusion.loops import LoopSite
 from ukernel.fusion.source import loop_heads, scopes
-from ukernel.fusion.source.finding import FunctionSource, copied, globals_named_by, source_of
+from ukernel.fusion.source.finding import (
+    FunctionSource,
+    copied,
+    free_variables,
+    globals_named_by,
+    source_of,
+)
 from ukernel.fusion.source.hooks import CompilableLoop
 from ukernel.fusion.source.loop_heads import AnyLoop, Embedded, LoopHeads, Original
 from ukernel.fusion.source.rewriting import Rewriter
@@ -33,6 +39,12 @@ _KNOWN_SYNTAX = frozenset(
     MatchValue MatchSingleton MatchSequence MatchMapping MatchClass MatchStar MatchAs MatchOr
     """.split()  # noqa: SIM905
 )
+# pandas' and numexpr's, whose text may come from anywhere and name any variable.
+_EVALUATORS = frozenset({"eval", "query", "evaluate"})
+# Only a constant is as quick to call as a global, and code cannot have its own function as one. So
+# a recursion goes through so many copies, each calling the next, for one that tests its name.
+_DIRECT_LEVELS = 7
+_NEXT_LEVEL = f"{GUARDS} next level"
 _MAX_COPIES = 16  # of one function, which differ in the variables that strings name
 
 
@@ -46,7 +58,9 @@ class Copies:
             loop_heads.position_of(loop): LoopSite(loop, source) for loop in _loops_in(body)
         }
         self._variables = scopes.assigned_names(source.definition)
-        self._named_by_literals = scopes.words_in_literals(body) & self._variables
+        self._always_exposed = frozenset(scopes.words_in_literals(body) & self._variables)
+        if not _EVALUATORS.isdisjoint(source.code.co_names):
+            self._always_exposed = frozenset(self._variables)
         self._globals = sorted(globals_named_by(source.code))
         calls = (x for x in ast.walk(source.definition) if isinstance(x, ast.Call))
         self.is_recursive = any(loop_heads.is_a_call_of(x, source.code.co_name) for x in calls)
@@ -54,12 +68,13 @@ class Copies:
 
     def guarded(self, function: types.FunctionType, arguments: Iterable[object]) -> Any:
         """The guarded copy for a call with these arguments, or else the reason for none."""
-        values = [*arguments, *map(self.source.globals.get, self._globals)]
-        values += [*(function.__defaults__ or ()), function.__kwdefaults__]
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # it is empty
-                values.append(cell.cell_contents)
-        exposed = frozenset(scopes.words_among(values) & self._variables | self._named_by_literals)
+        named = map(self.source.globals.get, self._globals)
+        values = [*arguments, *named, *(function.__defaults__ or ())]
+        if function.__kwdefaults__ or function.__closure__:
+            values += [function.__kwdefaults__, *free_variables(function).values()]
+        exposed = self._always_exposed
+        if words := scopes.words_among(values):
+            exposed |= words & self._variables
         if (code := self._guarded.get(exposed)) is None:
             if len(self._guarded) >= _MAX_COPIES:
                 exposed = frozenset(self._variables)
@@ -84,12 +99,14 @@ class Copies:
             loop_heads.ORIGINAL: itself,
             loop_heads.UNFUSED: types.CellType(unfused),
         }
-        original = _like(function, self._original_code, cells)
-        itself.cell_contents = inner = self._recursive or original
-        for name in ("__defaults__", "__kwdefaults__"):
-            if getattr(inner, name) is not getattr(function, name):
-                setattr(inner, name, getattr(function, name))
-        return original
+        if self.is_recursive:
+            inner = _as_if_defined(_like(function, self._original_code, cells))
+            if self._recursive_code is not None:
+                for _ in range(_DIRECT_LEVELS):
+                    code = _with_objects(self._recursive_code, {_NEXT_LEVEL: inner})
+                    inner = _as_if_defined(_like(function, code, cells))
+            itself.cell_contents = inner
+        return _like(function, self._original_code, cells)
 
     @functools.cached_property
     def _original_code(self) -> types.CodeType | None:
@@ -99,25 +116,17 @@ class Copies:
         return self._unguarded_code(itself=None)
 
     @functools.cached_property
-    def _recursive(self) -> types.FunctionType | None:
-        """The original of a global function, for the levels below the first. It tests no name."""
-        code = self.source.code
+    def _recursive_code(self) -> types.CodeType | None:
+        """The original of a global function, which calls the constant `_NEXT_LEVEL` for itself."""
         rebinds = any(isinstance(x, ast.Global) for x in ast.walk(self.source.definition))
-        if not self.is_recursive or code.co_freevars or rebinds:
+        if self.source.code.co_freevars or rebinds:
             return None
-        marker = object()
-        inner = self._unguarded_code(itself=marker)
-        if inner is None or inner.co_freevars:
-            return None
-        function = types.FunctionType(inner, self.source.globals)
-        function.__code__ = _with_objects(inner, {marker: function})
-        return function
+        return self._unguarded_code(itself=ast.Constant(_NEXT_LEVEL))
 
-    def _unguarded_code(self, itself: object) -> types.CodeType | None:
+    def _unguarded_code(self, itself: ast.expr | None) -> types.CodeType | None:
         def rewrite(definition: ast.FunctionDef) -> Embedded:
             embedded, name = Embedded(), self.source.code.co_name
-            callee = None if itself is None else embedded.constant(itself)
-            original = Original(LoopHeads(self.sites, embedded), name, callee)
+            original = Original(LoopHeads(self.sites, embedded), name, itself)
             definition.body = original.block(definition.body)
             return embedded
 
@@ -183,17 +192,17 @@ def _obstacle_in(source: FunctionSource) -> str:
 def _scopes_of(code: types.CodeType) -> list[set[str]]:
     """Its local, free and global names, without the rewriter's own."""
     scopes = [{*code.co_varnames, *code.co_cellvars}, {*code.co_freevars}]
-    scopes.append(globals_named_by(code) | {code.co_name})  # a call of itself may name nothing
+    scopes.append({*globals_named_by(code), code.co_name})  # a call of itself may name nothing
     return [{name for name in names if not name.startswith(GUARDS)} for names in scopes]
 
 
-def _with_objects(code: types.CodeType, objects: Mapping[Any, object]) -> types.CodeType:
+def _with_objects(code: types.CodeType, objects: Mapping[str, object]) -> types.CodeType:
     """The code, with the embedded objects in place of their placeholders."""
 
     def replaced(constant: object) -> object:
         if isinstance(constant, types.CodeType):
             return _with_objects(constant, objects)
-        return objects.get(constant, constant) if type(constant) in (str, object) else constant
+        return objects.get(constant, constant) if type(constant) is str else constant
 
     return code.replace(co_consts=tuple(map(replaced, code.co_consts)))
 
@@ -209,3 +218,27 @@ def _like(
     twin = types.FunctionType(code, function.__globals__, None, function.__defaults__, closure)
     twin.__kwdefaults__ = function.__kwdefaults__
     return twin
+
+
+def _as_if_defined(function: types.FunctionType) -> types.FunctionType:
+    """The same function, as a `def` makes it.
+
+    From 3.13, Python specialises no call of one that `FunctionType` has made, or whose defaults
+    have been assigned. A recursion would lose a fifth of its speed.
+    """
+    defaults, keywords = function.__defaults__ or (), function.__kwdefaults__ or {}
+    definer = _definer(len(function.__closure__ or ()), len(defaults), tuple(keywords))
+    constants = [function.__code__ if inspect.iscode(x) else x for x in definer.co_consts]
+    code = definer.replace(co_consts=tuple(constants))
+    define = types.FunctionType(code, function.__globals__, closure=function.__closure__)
+    return cast(types.FunctionType, define(defaults, keywords))
+
+
+@functools.lru_cache(64)
+def _definer(cells: int, defaults: int, keywords: tuple[str, ...]) -> types.CodeType:
+    """The code that defines a function with so many cells and defaults, given their values."""
+    free = "".join(f"cell{k:04}, " for k in range(cells))
+    parameters = [f"_uk_{k}=defaults[{k}]" for k in range(defaults)]
+    parameters += ["*_uk_", *(f"{name}=keywords[{name!r}]" for name in keywords)]
+    text = f"lambda {free}: lambda defaults, keywords: lambda {', '.join(parameters)}: ({free})"
+    return cast(types.CodeType, eval(text)(*range(cells)).__code__)

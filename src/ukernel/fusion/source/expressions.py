@@ -12,7 +12,7 @@ from typing import Any
 from ukernel.fusion.source.finding import copied
 from ukernel.fusion.source.loop_heads import Embedded
 from ukernel.fusion.source.scopes import is_a_sum_of_terms
-from ukernel.fusion.source.templates import GUARDS, expression, guard, placed
+from ukernel.fusion.source.templates import guard, placed
 
 #: By the class of its node, each operator's name among the guards.
 OPERATORS: dict[type, str] = {
@@ -36,7 +36,7 @@ class ExpressionRewriter:
         self.private = {name for name in assigned if name not in shared}
         #: The guards that have been written so far, which the cost model counts.
         self.guard_count = 0
-        #: For the statement at hand, the expressions that stand for reads of unbound variables.
+        #: For the statement at hand, the expressions that stand for reads of dropped variables.
         self.replaced_reads: dict[ast.Name, ast.expr] = {}
 
     def guard(self, method: str, *arguments: ast.expr) -> ast.Call:
@@ -176,8 +176,6 @@ class ExpressionRewriter:
     def _halves(self, node: _Comprehension) -> tuple[ast.expr, ast.expr]:
         """A comprehension with guards, and the original for the items left once it falls back."""
         original: _Comprehension = copied(node)
-        original.generators[0].iter = ast.Constant(None)
-        original = _WithConcreteReads(self).visit(original)
         original.generators[0].iter = guard("remaining_items")
 
         first = node.generators[0]
@@ -198,20 +196,6 @@ class ExpressionRewriter:
             self.guard_count = count
         self.private = outside
         return node, original
-
-
-class _WithConcreteReads(ast.NodeTransformer):
-    """Lets a comprehension with no guards read variables that may hold proxies."""
-
-    def __init__(self, rewriter: ExpressionRewriter) -> None:
-        self._rewriter = rewriter
-
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        if node.id not in self._rewriter.private or not isinstance(node.ctx, ast.Load):
-            return node
-        text = "GUARDS.concrete(NAME) if TYPE(NAME) in GUARDS.proxy_classes else NAME"
-        type_of = self._rewriter.embedded.constant(type)
-        return expression(text, node, GUARDS=GUARDS, NAME=node.id, TYPE=type_of)
 
 
 def is_constant(node: ast.AST) -> bool:

@@ -8,6 +8,7 @@ import __future__
 
 import ast
 import bisect
+import contextlib
 import copy
 import dis
 import functools
@@ -27,6 +28,10 @@ _MAX_KEPT = 1024
 _NAME = "_uk_function"
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _READERS_OF_LOCALS = frozenset({"locals", "vars", "eval", "exec", "dir", "breakpoint"})
+# For each instruction that names a global, the bits of its argument that are only flags.
+_OF_GLOBALS = {
+    dis.opmap[f"{verb}_GLOBAL"]: int(verb == "LOAD") for verb in ("LOAD", "STORE", "DELETE")
+}
 # These instructions depend on what else was compiled along with the function.
 _INCIDENTAL = frozenset({"PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP"})
 
@@ -80,11 +85,26 @@ def source_of(function: object) -> FunctionSource | str:
     return known[0]
 
 
-def globals_named_by(code: types.CodeType) -> set[str]:
+def free_variables(function: types.FunctionType) -> dict[str, object]:
+    """The values in a function's closure, by name."""
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it is empty
+            values[name] = cell.cell_contents
+    return values
+
+
+def globals_named_by(code: types.CodeType) -> frozenset[str]:
     """The global variables that some code reads, writes or deletes, its inner functions too."""
-    names = {x.argval for x in dis.get_instructions(code) if x.opname.endswith("_GLOBAL")}
+    names, argument = set(), 0
+    # `dis.get_instructions` would take a tenth of a function's first call.
+    for opcode, low in zip(code.co_code[::2], code.co_code[1::2], strict=True):
+        argument |= low
+        if opcode in _OF_GLOBALS:
+            names.add(code.co_names[argument >> _OF_GLOBALS[opcode]])
+        argument = argument << 8 if opcode == dis.EXTENDED_ARG else 0
     inner = (x for x in code.co_consts if isinstance(x, types.CodeType))
-    return names.union(*map(globals_named_by, inner))
+    return frozenset(names).union(*map(globals_named_by, inner))
 
 
 def _search(code: types.CodeType, scope: dict[str, Any]) -> FunctionSource | str:

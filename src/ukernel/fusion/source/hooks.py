@@ -53,6 +53,10 @@ class CompilableLoop(Protocol):
     reads: tuple[str, ...]
     writes: tuple[str, ...]
 
+    @property
+    def is_worth_offering(self) -> bool:
+        """Whether a function with no guards should still offer it."""
+
     def __call__(self, *values: Any) -> tuple[Any, ...] | None:
         """Run from the loop's head, or do nothing and return `None`.
 

@@ -1,6 +1,6 @@
 """Where a function reads each of its variables for the last time.
 
-A pending array that no variable holds need never be stored, so the rewriter unbinds a variable at
+A pending array that no variable holds need never be stored, so the rewriter drops a variable at
 its last use. The analysis may miss a last use, but never reports one that is not.
 """
 

@@ -17,7 +17,7 @@ from ukernel.fusion.source.finding import copied
 from ukernel.fusion.source.hooks import Sites
 from ukernel.fusion.source.liveness import last_uses
 from ukernel.fusion.source.loop_heads import AnyLoop, LoopHeads, Original
-from ukernel.fusion.source.scopes import assigned_names, names_in, shared_names
+from ukernel.fusion.source.scopes import assigned_names, shared_names
 from ukernel.fusion.source.templates import GUARDS, expression, load, placed, statements
 
 _FUNCTION = """
@@ -28,28 +28,20 @@ _FUNCTION = """
         GUARDS.depth -= 1
 """
 # The statement then takes the value from the box, so that only its own operands hold it.
-_UNBIND = """
+_DROP = """
     BOX = None
     if GUARDS.pending:
         try:
-            if GUARDS.is_worth_unbinding(VARIABLE):
+            if GUARDS.is_worth_dropping(VARIABLE):
                 BOX = [VARIABLE]
-                del VARIABLE
+                VARIABLE = GUARDS.dropped(NAME)
         except NAME_ERROR:
             pass
-"""
-_MAKE_CONCRETE = """
-    try:
-        VARIABLE = GUARDS.concrete(VARIABLE)
-    except NAME_ERROR:
-        pass
 """
 _FOR = """
     for GUARDED_TARGET in ITEMS:
         GUARDED_BODY
     else:
-        if GUARDS.has_fallen_back:
-            MAKE_CONCRETE
         for TARGET in GUARDS.remaining_iterator():
             BODY
         else:
@@ -61,8 +53,6 @@ _WHILE = """
         GUARDED_BODY
     else:
         METER = METER.has_fallen_back
-        if METER:
-            MAKE_CONCRETE
         while METER and TEST:
             BODY
         else:
@@ -92,8 +82,8 @@ _UPDATE_ATTRIBUTE = """
 class Rewriter(ExpressionRewriter):
     """Rewrites one definition, in place.
 
-    The variables in `exposed` may be read by name from its frame. `owner` is the number by which
-    the cost model knows the function.
+    The variables in `exposed` may be read from its frame, and so are kept. `owner` is the number
+    by which the cost model knows the function.
     """
 
     def __init__(
@@ -103,8 +93,8 @@ class Rewriter(ExpressionRewriter):
         exposed: Collection[str],
         owner: int,
     ) -> None:
-        shared = shared_names(definition.body).union(exposed)
-        super().__init__(assigned_names(definition), shared, owner)
+        super().__init__(assigned_names(definition), shared_names(definition.body), owner)
+        self._droppable = self.private.difference(exposed)
         self._definition, self._last_uses = definition, last_uses(definition.body)
         self._heads = LoopHeads(sites, self.embedded, owner)
 
@@ -126,7 +116,7 @@ class Rewriter(ExpressionRewriter):
     def block(self, body: list[ast.stmt]) -> list[ast.stmt]:
         """The rewritten statements, after one that adds their guards to the count."""
         outer_count, self.guard_count = self.guard_count, 0
-        rewritten = [new for old in body for new in self._unbinding(old) + self._statement(old)]
+        rewritten = [new for old in body for new in self._dropping(old) + self._statement(old)]
         count, self.guard_count = self.guard_count, outer_count
         if not count:
             return rewritten
@@ -136,14 +126,14 @@ class Rewriter(ExpressionRewriter):
         name_error = self.embedded.constant(NameError)
         return statements(text, at, GUARDS=GUARDS, NAME_ERROR=name_error, **parts)
 
-    def _unbinding(self, node: Any) -> list[ast.stmt]:
-        """The code that unbinds the variables of which a statement makes the last use."""
+    def _dropping(self, node: Any) -> list[ast.stmt]:
+        """The code that drops the variables of which a statement makes the last use."""
         code: list[ast.stmt] = []
         for last in self._last_uses.get(node, ()):
-            if last.id not in self.private:
+            if last.id not in self._droppable:
                 continue
             parts = {"BOX": self.embedded.temporary(), "VARIABLE": last.id}
-            code += self._code(_UNBIND, node, **parts)
+            code += self._code(_DROP, node, NAME=ast.Constant(last.id), **parts)
             for read in ast.walk(node.test if isinstance(node, ast.If) else node.value):
                 if isinstance(read, ast.Name) and read.id == last.id:
                     taken = "BOX.pop()" if read is last else "BOX[0]"
@@ -239,11 +229,7 @@ class Rewriter(ExpressionRewriter):
     def _loop(self, loop: AnyLoop) -> list[ast.stmt]:
         def in_python(remaining: Callable[[ast.expr], ast.expr]) -> list[ast.stmt]:
             original: AnyLoop = copied(loop)
-            make_concrete = self._code("pass", loop)
-            for name in sorted(names_in([original]) & self.private):
-                make_concrete += self._code(_MAKE_CONCRETE, loop, VARIABLE=name)
             parts: dict[str, Any] = {
-                "MAKE_CONCRETE": make_concrete,
                 "BODY": Original(self._heads).block(original.body),
                 "GUARDED_BODY": self.block(loop.body),
                 "ORELSE": self.block(loop.orelse) or self._code("pass", loop),

@@ -39,8 +39,7 @@ def selected(trace: Tracer, x: Any, mask: Any) -> Any:
         return NotImplemented
     value = Lazy((source_of_array(x), mask), (count,), x.dtype)
     value.reach, trace.has_selections = count, True
-    trace.arrays_seen[id(mask)] = mask.nbytes + x.nbytes
-    return trace.proxy(value)
+    return trace.assembled(value)
 
 
 def _reduction_rule(function: Any) -> Rule:

@@ -3,14 +3,16 @@
 Each gives a join, which a loop can read piece by piece: see `joins`.
 """
 
+import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ukernel.fusion.arrays import joins
+from ukernel.fusion.arrays.joins import Corner
 from ukernel.fusion.arrays.proxies import ARRAY_CLASSES, Pack, source_of_array, unwrapped
 from ukernel.fusion.arrays.trace import Tracer
 from ukernel.fusion.arrays.values import Lazy, is_in_c_order, strides_of
@@ -38,10 +40,14 @@ def listed(arrays: Any) -> list[Any]:
 
 def is_worth_joining(trace: Tracer, arrays: Sequence[Any]) -> bool:
     """Whether these are arrays of real numbers, and large enough that copying them matters."""
-    if not (trace.has_data and all(type(x) in ARRAY_CLASSES and x.size for x in arrays)):
-        return False
-    is_large = sum(x.nbytes for x in arrays) >= trace.threshold
-    return is_large and all(x.ndim and x.dtype.kind in "fiub" and x.dtype.isnative for x in arrays)
+    nbytes = 0
+    for x in map(source_of_array, arrays):
+        if type(x) not in (np.ndarray, Lazy) or not (trace.has_data and x.shape and x.size):
+            return False
+        if x.dtype.kind not in "fiub" or not x.dtype.isnative:
+            return False
+        nbytes += x.nbytes
+    return nbytes >= trace.threshold
 
 
 def _are_joinable(trace: Tracer, arrays: Sequence[Any]) -> bool:
@@ -72,7 +78,7 @@ def along_an_axis(trace: Tracer, arrays: Sequence[Any], axis: int) -> Any:
     *starts, length = itertools.accumulate((x.shape[axis] for x in arrays), initial=0)
     corners = [tuple(start if k == axis else 0 for k in range(len(first))) for start in starts]
     shape = (*first[:axis], length, *first[axis + 1 :])
-    return trace.proxy(joins.joined(list(map(source_of_array, typed)), corners, shape, None))
+    return trace.assembled(joins.joined(list(map(source_of_array, typed)), corners, shape, None))
 
 
 def stack(trace: Tracer, arrays: Any, axis: int = 0) -> Any:
@@ -107,56 +113,64 @@ class _Span(NamedTuple):
 
     start: int
     length: int
-    origin: Any
+    origin: slice | None
+
+
+class _Tiling(NamedTuple):
+    """A result's pieces: one for each choice of a span along every axis."""
+
+    corners: tuple[Corner, ...]
+    shapes: tuple[Corner, ...]
+    origins: tuple[Any, ...]
+
+
+def _tiling(spans: Iterable[Sequence[_Span]]) -> _Tiling:
+    boxes = itertools.product(*([x for x in along if x.length] for along in spans))
+    return _Tiling(*zip(*(zip(*box, strict=True) for box in boxes), strict=True))
 
 
 def _roll(trace: Tracer, a: Any, shift: Any, axis: Any = None) -> Any:
     if not is_worth_joining(trace, [a]) or (axis is None and a.ndim != 1):
         return NotImplemented
-    axes, shifts = _integers(0 if axis is None else axis), _integers(shift)
-    if len(shifts) == 1:
-        shifts *= len(axes)
-    if len(axes) != len(shifts) or not all(-a.ndim <= k < a.ndim for k in axes):
+    tiling = _rolled(a.shape, _integers(shift), _integers(0 if axis is None else axis))
+    if tiling is None:
         return NotImplemented
-    moves = [0] * a.ndim
-    for k, distance in zip(axes, shifts, strict=True):
-        moves[k] = (moves[k] + distance) % a.shape[k]
-    if not any(moves):
+    if len(tiling.corners) == 1:
         return trace.apply(*table.astype(a, a.dtype))
 
-    whole = source_of_array(a)
+    whole, order = source_of_array(a), None
     if not joins.is_joined(whole):
         whole = trace.materialize(a)
-    strides = strides_of(whole)
-    order = (
-        None if is_in_c_order(whole) else tuple(sorted(range(a.ndim), key=lambda k: -strides[k]))
+    if not is_in_c_order(whole):
+        strides = strides_of(whole)
+        order = tuple(sorted(range(a.ndim), key=lambda k: -strides[k]))
+    if type(whole) is Lazy:
+        pieces = [
+            joins.joined([whole], [tuple(-x.start for x in origin)], shape, order)
+            for origin, shape in zip(tiling.origins, tiling.shapes, strict=True)
+        ]
+    else:
+        pieces = [whole[origin] for origin in tiling.origins]
+    return trace.assembled(joins.joined(pieces, tiling.corners, a.shape, order))
+
+
+@functools.lru_cache(256)
+def _rolled(shape: Corner, shifts: tuple[int, ...], axes: tuple[int, ...]) -> _Tiling | None:
+    if len(shifts) == 1:
+        shifts *= len(axes)
+    if len(axes) != len(shifts) or not all(-len(shape) <= k < len(shape) for k in axes):
+        return None
+    moves = [0] * len(shape)
+    for k, distance in zip(axes, shifts, strict=True):
+        moves[k] = (moves[k] + distance) % shape[k]
+    return _tiling(
+        [_Span(0, move, slice(n - move, n)), _Span(move, n - move, slice(0, n - move))]
+        for n, move in zip(shape, moves, strict=True)
     )
-    spans = [
-        [_Span(0, move, origin=n - move), _Span(move, n - move, origin=0)]
-        for n, move in zip(a.shape, moves, strict=True)
-    ]
-
-    def piece(origin: tuple[int, ...], shape: tuple[int, ...]) -> Any:
-        if type(whole) is Lazy:
-            return joins.joined([whole], [tuple(-k for k in origin)], shape, order)
-        return joins.part_of(whole, origin, shape)
-
-    return trace.proxy(_of_spans(spans, piece, order))
 
 
-def _integers(given: Any) -> list[int]:
-    return list(map(operator.index, given if type(given) in (tuple, list) else [given]))
-
-
-def _of_spans(spans: Sequence[Sequence[_Span]], piece: Callable[..., Any], order: Any) -> Lazy:
-    """The join that has `piece(origins, shape)` for each choice of a span along every axis."""
-    pieces, corners = [], []
-    for box in itertools.product(*([x for x in along if x.length] for along in spans)):
-        corner, shape, origins = zip(*box, strict=True)
-        pieces.append(piece(origins, shape))
-        corners.append(corner)
-    whole = tuple(sum(x.length for x in along) for along in spans)
-    return joins.joined(pieces, corners, whole, order)
+def _integers(given: Any) -> tuple[int, ...]:
+    return tuple(map(operator.index, given if type(given) in (tuple, list) else [given]))
 
 
 # For each mode, the slices that give so many elements before an axis of a length, and after it.
@@ -176,27 +190,44 @@ def _pad(trace: Tracer, array: Any, pad_width: Any, mode: Any = "constant", **mo
     if type(pad_width) not in (*NUMBERS, tuple, list) or not is_worth_joining(trace, [array]):
         return NotImplemented
     try:
-        pairs = np.broadcast_to(pad_width, (array.ndim, 2))
+        widths = np.asarray(pad_width)
     except ValueError:
         return NotImplemented
-    if pairs.dtype.kind != "i" or not pairs.any():
+    if widths.dtype.kind != "i":
         return NotImplemented
-    is_narrow = pairs.min() >= 0 and (pairs.max(axis=1) < array.shape).all()
-    if not (is_narrow and is_in_c_order(array := trace.materialize(array))):
+    tiling = _padded(array.shape, widths.shape, tuple(widths.ravel().tolist()), mode)
+    if tiling is None or not is_in_c_order(array := trace.materialize(array)):
         return NotImplemented
-    constant = np.pad(np.empty(0, array.dtype), (1, 0), constant_values=filler).reshape(())
+    constant = np.zeros(1, array.dtype)
+    if type(filler) is not int or filler:  # so that it is converted as NumPy would
+        constant = np.pad(constant[:0], (1, 0), constant_values=filler)
+    pieces = []
+    for origin, shape in zip(tiling.origins, tiling.shapes, strict=True):
+        if None in origin:
+            piece = np.ndarray(shape, array.dtype, constant, strides=[0] * len(shape))
+        else:
+            piece = array[origin]
+        pieces.append(piece if piece.shape == shape else np.broadcast_to(piece, shape))
+    whole = tuple(map(operator.add, tiling.corners[-1], tiling.shapes[-1]))
+    return trace.assembled(joins.joined(pieces, tiling.corners, whole, None))
+
+
+@functools.lru_cache(256)
+def _padded(shape: Corner, given_as: Corner, widths: tuple[int, ...], mode: str) -> _Tiling | None:
+    """The `widths` were given as an array of the shape `given_as`."""
+    try:
+        pairs = np.broadcast_to(np.reshape(widths, given_as), (len(shape), 2))
+    except ValueError:
+        return None
+    if not (pairs.any() and pairs.min() >= 0 and (pairs.max(axis=1) < shape).all()):
+        return None
     spans = []
-    for n, (before, after) in zip(array.shape, pairs.tolist(), strict=True):
+    for n, (before, after) in zip(shape, pairs.tolist(), strict=True):
         first, last = _MARGINS[mode](n, before, after)
         spans.append(
             [_Span(0, before, first), _Span(before, n, ALL), _Span(before + n, after, last)]
         )
-
-    def piece(index: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
-        part = constant if None in index else array[index]
-        return part if part.shape == shape else np.broadcast_to(part, shape)
-
-    return trace.proxy(_of_spans(spans, piece, None))
+    return _tiling(spans)
 
 
 RECIPES: dict[Any, Callable[..., Any]] = {

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ukernel.fusion.arrays import joining
-from ukernel.fusion.arrays.joining import ALL, SHORT
 from ukernel.fusion.arrays.proxies import ARRAY_CLASSES, Pack, Proxy, source_of_array
+from ukernel.fusion.arrays.recipes import joining
+from ukernel.fusion.arrays.recipes.joining import ALL, SHORT
 from ukernel.fusion.arrays.trace import Tracer
 from ukernel.fusion.arrays.values import Lazy, is_in_c_order
 from ukernel.fusion.graph import promotion, reductions, table
@@ -213,7 +213,7 @@ def _gradient(trace: Tracer, f: Any, *spacings: Any, axis: Any = None) -> Any:
     results = list(map(along, axes, spacings))
     if any(x is NotImplemented for x in results):
         return NotImplemented
-    return results[0] if len(results) == 1 else Pack(tuple(results))
+    return results[0] if len(results) == 1 else trace.packed(tuple(results))
 
 
 def outer(trace: Tracer, function: np.ufunc, a: Any, b: Any, /) -> Any:

@@ -8,55 +8,59 @@ left to NumPy.
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ukernel.fusion.arrays import decompositions, joining, selections, views
-from ukernel.fusion.arrays.decompositions import step
 from ukernel.fusion.arrays.proxies import ARRAY_CLASSES, Pack, Proxy, source_of_array, unwrapped
+from ukernel.fusion.arrays.recipes import decompositions, joining, selections, views
+from ukernel.fusion.arrays.recipes.decompositions import step
 from ukernel.fusion.arrays.trace import Tracer
 from ukernel.fusion.arrays.values import Lazy, is_in_c_order
 from ukernel.fusion.graph import table
 from ukernel.fusion.graph.bodies import body_of
+from ukernel.fusion.graph.calls import Rule
 from ukernel.runtime.fast_path import placeholder
 
 Recipe = Callable[..., Any]
 
 
 def has_steps(callee: object) -> bool:
-    """Whether a function, a ufunc or a method's name is one that `as_steps` knows."""
+    """Whether a function, a ufunc or a method's name has a recipe."""
     if type(callee) is str:
-        return callee in METHODS or callee in table.METHODS
-    return type(callee) is np.ufunc or id(callee) in FUNCTIONS or id(callee) in table.FUNCTIONS
+        return callee in METHODS
+    return type(callee) is np.ufunc or id(callee) in FUNCTIONS
 
 
-def has_a_recipe(function: object) -> bool:
-    """Whether a function needs more than its entry in the table of steps."""
-    return id(function) in FUNCTIONS
+def _from_the_table(entry: table.Entry) -> Recipe:
+    def recipe(trace: Tracer, /, *args: Any, **keywords: Any) -> Any:
+        call = entry(*args, **keywords)
+        result = selections.reduced(trace, call) if trace.has_selections else NotImplemented
+        return trace.apply(*call) if result is NotImplemented else result
+
+    return recipe
 
 
-def as_steps(trace: Tracer, callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    """The result of a call, or `NotImplemented`. For a method, the array is the first argument."""
-    if type(callee) is np.ufunc:
-        return _ufunc(trace, callee, *args, **keywords)
-    recipe = METHODS.get(callee) if type(callee) is str else FUNCTIONS.get(id(callee))
-    return (
-        recipe(trace, *args, **keywords)
-        if recipe
-        else _from_the_table(trace, callee, args, keywords)
+def _tabled(callee: object) -> Recipe:
+    """The recipe that is only a function's entry in the table, or a method's."""
+    return _from_the_table(
+        table.METHODS[callee] if isinstance(callee, str) else table.FUNCTIONS[id(callee)]
     )
 
 
-def _from_the_table(
-    trace: Tracer, callee: Any, args: Sequence[Any], keywords: Mapping[str, Any]
-) -> Any:
-    if (call := table.bind(callee, args, keywords)) is None:
-        return NotImplemented
-    if trace.has_selections and (result := selections.reduced(trace, call)) is not NotImplemented:
-        return result
-    return trace.apply(*call)
+def ufunc(trace: Tracer, function: np.ufunc, /, *args: Any, **keywords: Any) -> Any:
+    """The recipe for every ufunc."""
+    if keywords or len(args) != function.nin or (rule := plain_rule(function)) is None:
+        return _ufunc(trace, function, *args, **keywords)
+    return trace.apply(rule, args)
+
+
+@functools.lru_cache(1024)
+def plain_rule(function: np.ufunc) -> Rule | None:
+    """The rule for a ufunc that is one step whatever its inputs are."""
+    is_plain = function.nout == 1 and not function.signature and function is not np.power
+    return table.ufunc_rule(function) if is_plain else None
 
 
 def _ufunc(
@@ -83,7 +87,7 @@ def _ufunc(
     results = tuple(trace.apply(call.rule, call.operands, each) for each in options)
     if any(x is NotImplemented for x in results):
         return NotImplemented
-    return Pack(results) if trace.has_data else results
+    return trace.packed(results)
 
 
 def is_done_in_place(trace: Tracer, function: np.ufunc, arrays: Sequence[Any]) -> bool:
@@ -146,16 +150,19 @@ def replaced(trace: Tracer, out: Any, result: Any) -> Any:
 
 def _with_out(callee: Any) -> Recipe:
     """For one of the table's calls that also takes `out` by keyword."""
+    plain = _tabled(callee)
 
     def recipe(trace: Tracer, *args: Any, out: Any = None, **keywords: Any) -> Any:
         if out is not None and Proxy not in map(type, (out, *args)):
             return NotImplemented
-        return into(trace, out, _from_the_table(trace, callee, args, keywords))
+        return into(trace, out, plain(trace, *args, **keywords))
 
     return recipe
 
 
 def _rounding(callee: Any) -> Recipe:
+    with_out = _with_out(callee)
+
     def recipe(trace: Tracer, a: Any, *args: Any, **keywords: Any) -> Any:
         is_a_float = type(a) in ARRAY_CLASSES and a.dtype.kind == "f"
         if trace.has_data and not is_a_float:
@@ -164,29 +171,31 @@ def _rounding(callee: Any) -> Recipe:
             is_packed = a.base is None if type(a) is Proxy else a.flags.f_contiguous
             if not is_packed:
                 return NotImplemented  # NumPy's layout then depends on the gaps
-        return _with_out(callee)(trace, a, *args, **keywords)
+        return with_out(trace, a, *args, **keywords)
 
     return recipe
 
 
 def _position(callee: Any) -> Recipe:
     """`argmax` or `argmin`, which with no axis count along the flattened array."""
+    plain = _tabled(callee)
 
     def recipe(trace: Tracer, a: Any, *args: Any, **keywords: Any) -> Any:
         is_flat = type(a) is np.ndarray and a.flags.c_contiguous and not (args or keywords)
-        return _from_the_table(trace, callee, [a.ravel() if is_flat else a, *args], keywords)
+        return plain(trace, a.ravel() if is_flat else a, *args, **keywords)
 
     return recipe
 
 
 def _filling(function: Any) -> Recipe:
     """`zeros_like` and its relatives, which need only the shape of a pending array."""
+    plain = _tabled(function)
 
     def recipe(trace: Tracer, a: Any, *args: Any, **keywords: Any) -> Any:
         if not (type(a) is Proxy and trace.has_data and a.ndim and a.value.order is None):
-            return _from_the_table(trace, function, [a, *args], keywords)
+            return plain(trace, a, *args, **keywords)
         outline = Lazy.at_hand(placeholder(a.shape, a.dtype), a.shape, a.dtype)
-        result = _from_the_table(trace, function, [outline, *args], keywords)
+        result = plain(trace, outline, *args, **keywords)
         if type(result) is Proxy:
             result.value.order = None
         return result
@@ -357,6 +366,7 @@ _RECIPES: dict[Any, Recipe] = {
     operator.pow: lambda trace, a, b, /: trace.power(operator.pow, a, b),
     isinstance: _isinstance,
     len: _len,
+    sum: lambda trace, terms, /, start=0: trace.total(sum, joining.listed(terms), (), start),
     divmod: _divmod,
     np.clip: _with_out(np.clip),
     np.select: _select,
@@ -373,10 +383,14 @@ _RECIPES: dict[Any, Recipe] = {
     np.size: _on_a_proxy(lambda trace, a: a.size),
 }
 #: By the identity of the function, since not all that can be called can be hashed.
-FUNCTIONS = {id(function): recipe for function, recipe in _RECIPES.items()}
+FUNCTIONS = {
+    **{identity: _from_the_table(entry) for identity, entry in table.FUNCTIONS.items()},
+    **{id(function): recipe for function, recipe in _RECIPES.items()},
+}
 
 #: An array's methods, by name.
 METHODS: dict[str, Recipe] = {
+    **{name: _from_the_table(entry) for name, entry in table.METHODS.items()},
     **{name: _moving_axes(name) for name in ("transpose", "swapaxes", "squeeze")},
     **{name: _position(name) for name in ("argmax", "argmin")},
     "clip": _with_out("clip"),

@@ -1,0 +1,1 @@
+"""From the calls that a function makes, of NumPy and of operators, to the steps that they are."""
