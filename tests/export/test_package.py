@@ -84,6 +84,7 @@ def test_c_refuses_wrong_arguments_and_writes_only_where_it_may(product):
 
     for shapes in [(-1, 3), (3, 2)], [(2**62, 4), (4, 1)], [(2**32, 1), (1, 2**32)]:
         assert plan(*shapes) == BAD_SIZES
+    assert plan((1, 2**46), (2**46, 1)) == BAD_SIZES  # no overflow, but more than any process has
     assert plan(a.shape, b.shape, threads=0) == BAD_ARGUMENT
     assert plan(a.shape, b.shape) == OK and size.value
     memory = np.full(64 + 70 * 50 * 4 + 65 + size.value + 64, 0xEE, "uint8")
