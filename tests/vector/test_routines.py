@@ -143,6 +143,17 @@ def test_constants_may_have_either_byte_order(order):
     assert out.tolist() == [9, 10, 8, 10]
 
 
+def test_every_target_gets_the_cases_of_a_generator(scratch_table):
+    def cases():
+        yield uk.Case(uk.TensorInfo((3,), "float32"))
+
+    v.body(uk.exp, "float32", "float64", name="mine", cases=cases())(v.exp)
+    v.kernel(uk.sum, "float32", cases=cases())(lambda x: v.sum(x))
+    for op in uk.exp, uk.sum:
+        added = [each for each in op.implementations() if each.backend == "local"]
+        assert len(added) >= 3 and all(len(each.cases) == 1 for each in added)
+
+
 def test_integers_divide_as_pythons_do_and_never_trap():
     @v.routine
     def divide(a, b, quotient, rest):

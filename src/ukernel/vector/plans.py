@@ -15,7 +15,7 @@ from ukernel.runtime.prepared import Planned
 from ukernel.selectors import Selector
 from ukernel.vector.formula import Formula
 from ukernel.vector.planner import Planner
-from ukernel.vector.registration import for_each_target
+from ukernel.vector.registration import for_each_target, reusable
 
 Plan = Callable[..., None]
 
@@ -85,7 +85,7 @@ def add_plans(
     plan uses all of its `capabilities`. An operator with no signature is cut into windows only
     along `axes`. With `in_place`, an output may be an input. `options` go to `registry.add`.
     """
-    cores = getattr(operator, "cores", None)
+    cores, options = getattr(operator, "cores", None), reusable(options)
 
     def add(registry: Registry, target: Target, can_run: Selector) -> None:
         kernel = PlannedKernel(target, prepare, cores, axes, in_place)

@@ -1,10 +1,10 @@
 """Registering an elementwise vector body, as one implementation for each target."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 import numpy as np
 
@@ -15,8 +15,7 @@ from ukernel.core.dtypes import FLOATS, INTEGERS, short_name
 from ukernel.core.errors import RegistrationError, ValidationError
 from ukernel.core.problem import Problem
 from ukernel.interop.numbers import data_beside
-from ukernel.registry.cases import Case, StatedAccuracy
-from ukernel.registry.implementations import Named, Registry
+from ukernel.registry.implementations import ImplementationOptions, Named, Registry
 from ukernel.registry.table import TABLE
 from ukernel.runtime.prepared import NativeLoop
 from ukernel.selectors import Selector, cpu, dtype, quantized
@@ -81,6 +80,11 @@ def for_each_target(
         add(registry, target, can_run)
 
 
+def reusable(options: Mapping[str, object]) -> dict[str, Any]:
+    """Options for several implementations. The first would use up a generator, such as of cases."""
+    return {name: tuple(x) if isinstance(x, Iterator) else x for name, x in options.items()}
+
+
 def add_rows(
     registry: Registry,
     operator: Named,
@@ -90,12 +94,8 @@ def add_rows(
     *,
     capabilities: Collection[str] = (),
     then: Selector | None = None,
-    prefer: Selector | None = None,
-    priority: int = 0,
-    takes: Collection[str] = (),
     any_size: bool = False,
-    cases: Iterable[Case] = (),
-    accuracy: StatedAccuracy | None = None,
+    **options: Unpack[ImplementationOptions],
 ) -> None:
     """Add the implementation `<target>_<name>` for each target.
 
@@ -103,6 +103,7 @@ def add_rows(
     once the CPU is known to suit. `any_size` says that the formula does not depend on the problem's
     sizes, so that one-shot calls can share it. The other options are those of `registry.add`.
     """
+    shared = reusable(options)
 
     def add(registry: Registry, target: Target, can_run: Selector) -> None:
         registry.add(
@@ -110,12 +111,8 @@ def add_rows(
             f"{target.name}_{name}",
             when=when & can_run if then is None else when & can_run & then,
             prepare=VectorKernel(target, formula),
-            prefer=prefer,
-            priority=priority,
             any_size=any_size,
-            takes=takes,
-            cases=cases,
-            accuracy=accuracy,
+            **shared,
         )
 
     for_each_target(registry, capabilities, add)
@@ -142,6 +139,7 @@ def body(
         raise RegistrationError(f"a vector body needs an elementwise operator; given {operator!r}")
     if not dtypes or not set(dtypes) <= {*FLOATS, *INTEGERS}:
         raise RegistrationError(f"wanted the names of float or integer dtypes; given {dtypes}")
+    options = reusable(options)
 
     def decorate(function: _Body) -> _Body:
         def formula(problem: Problem) -> Formula:

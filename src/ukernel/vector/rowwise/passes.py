@@ -20,7 +20,7 @@ from ukernel.codegen.spans import Span
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec
 from ukernel.codegen.views import View
-from ukernel.process.lock import built_once
+from ukernel.process.lock import built_once, cached_property
 from ukernel.vector.formula import rebuilt
 from ukernel.vector.rowwise.order import LANES, Mean, Reduction, Search, Sum
 from ukernel.vector.rowwise.reductions import Trace
@@ -128,7 +128,7 @@ class Passes:
             return False
         return self[0].reads_only_elements and all(x.is_row for x in self.body.inputs)
 
-    @functools.cached_property
+    @cached_property
     def for_blocks(self) -> "Passes":
         """The one pass of a body that `only_reduces`, taking blocks as rows and giving totals."""
         totals = tuple(Sum(x.given) if isinstance(x, Mean) else x for x in self.reductions)
@@ -136,7 +136,7 @@ class Passes:
         body = self.body._replace(outputs=outputs, returns_totals=True)
         return replace(self, body=body, reductions=totals, last=Pass(frozenset(), ()))
 
-    @functools.cached_property
+    @cached_property
     def without_kept(self) -> "Passes":
         """The same passes, each of which computes the body's kept value again."""
         return self if self.kept is None else replace(self, kept=None)

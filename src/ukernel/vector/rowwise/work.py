@@ -1,6 +1,5 @@
 """`Work`: one run of a row-wise kernel, in the form that all of its strategies plan from."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from ukernel.codegen.spans import QUICK_STEPS
 from ukernel.core.sizes import Bool, Int, estimate, maybe, most, select, surely
 from ukernel.core.strided import Strided
 from ukernel.planning.tiling import closest_axis
+from ukernel.process.lock import cached_property
 from ukernel.vector.planner import Planner
 from ukernel.vector.rowwise.order import LANES, MIN_LINE, blocks_in
 from ukernel.vector.rowwise.passes import Passes
@@ -46,17 +46,17 @@ class Work:
         """The number of rows at each place on the outer axes."""
         return self.lead.shape[-self.lead.core - 1]
 
-    @functools.cached_property
+    @cached_property
     def length(self) -> Int:
         """The number of elements in a row."""
         return length_of_row(self.lead)
 
-    @functools.cached_property
+    @cached_property
     def line(self) -> Int:
         """The number of terms that are cut into blocks by themselves: a line, or the whole row."""
         return line_of(self.passes, self.operands, otherwise=most(self.length, 1))
 
-    @functools.cached_property
+    @cached_property
     def blocks(self) -> Int:
         """The number of blocks in a row."""
         return self.length // self.line * blocks_in(self.line)

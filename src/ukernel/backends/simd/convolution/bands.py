@@ -7,8 +7,7 @@ stride of 2, the odd and the even pixels along that axis, its two phases, have s
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import NamedTuple
 
 from ukernel import toolkit
@@ -29,43 +28,25 @@ class _Phase(NamedTuple):
     margin: Int
 
 
-@dataclass(frozen=True)
 class _Cut:
     """One axis of the images, cut into `count` bands of equal length. The last two may overlap."""
 
-    taps: Taps[Int]
-    inputs: Int
-    outputs: Int
-    count: Int
-
-    @cached_property
-    def length(self) -> Int:
-        """The outputs of a band."""
-        return (self.outputs - 1) // self.count + 1
-
-    @cached_property
-    def extent(self) -> Int:
-        """The places of a plane that a band's outputs read."""
-        return self.length + _halo(self.taps)
-
-    @cached_property
-    def phases(self) -> list[_Phase]:
-        """The pixels of each phase, as they would lie in one plane for the whole image."""
-        taps, places, phases = self.taps, self.outputs + _halo(self.taps), []
+    def __init__(self, taps: Taps[Int], inputs: Int, outputs: Int, count: Int) -> None:
+        self.taps, self.outputs, self.count = taps, outputs, count
+        #: The outputs of a band, and the places of a plane that they read.
+        self.length = (outputs - 1) // count + 1
+        self.extent = self.length + _halo(taps)
+        #: The pixels of each phase, as they would lie in one plane for the whole image.
+        self.phases: list[_Phase] = []
+        places, slack = outputs + _halo(taps), 0
         for phase in range(_phase_count(taps)):
             margin = least(most(-((phase - taps.margin) // taps.stride), 0), places)
             first = input_of(taps, margin, phase)
-            length = least(most(-((first - self.inputs) // taps.stride), 0), places - margin)
-            phases.append(_Phase(first, length, margin))
-        return phases
-
-    @cached_property
-    def slack(self) -> Int:
-        """How far a band at an edge may write outside its extent, as all copy as many pixels."""
-        places, slack = self.outputs + _halo(self.taps), 0
-        for phase in self.phases:
-            slack = most(slack, most(phase.margin, places - phase.margin - phase.length))
-        return least(slack, self.extent)
+            length = least(most(-((first - inputs) // taps.stride), 0), places - margin)
+            self.phases.append(_Phase(first, length, margin))
+            slack = most(slack, most(margin, places - margin - length))
+        #: How far a band at an edge may write outside its extent, as all copy as many pixels.
+        self.slack = least(slack, self.extent)
 
     def start(self, band: Int) -> Int:
         """A band's first output."""
