@@ -144,6 +144,7 @@ each_operator = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.medium
 @pytest.mark.skipif(not OTHER_TARGETS, reason="this CPU runs only one target")
 @each_operator
 def test_the_hosts_targets_agree(operator):

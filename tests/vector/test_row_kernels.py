@@ -6,6 +6,7 @@ from helpers import assert_same, kernels, needs_simd
 
 import ukernel as uk
 from ukernel import vector as v
+from ukernel.codegen.targets import best_target
 
 pytestmark = [needs_simd, pytest.mark.usefixtures("scratch_table")]
 
@@ -91,9 +92,8 @@ def test_independent_reductions_share_a_pass_and_a_new_number_compiles_nothing()
     spread, x = spread_by(body), np.arange(300, dtype=np.float16).reshape(3, 100)
     assert vector_kernel(spread, x, gain=1e-7).run(x)[0] == np.float16(99e-7)
     # To find the passes; for a group, a vector and a tail of the one pass; and for the output.
-    assert set(traces) == {"float32"} and (
-        len(traces) == 5 or "avx512f" not in uk.host_cpu().features
-    )
+    # A group takes two traces where registers have 32 bytes, and four where they have 16.
+    assert traces == ["float32"] * (4 + 64 // best_target(uk.host_cpu()).width)
     traces.clear()
     assert vector_kernel(spread, x[:2, 1:], gain=2).run(x[:2, 1:]).tolist() == [196, 196]
     assert not traces
