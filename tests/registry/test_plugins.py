@@ -367,3 +367,58 @@ print(TABLE._deferred, now == first)
             "0",
             "[] True",
         ]
+
+
+DECORATING = """
+from scilib.filters import doubled
+
+def register():
+    @doubled.implementation(when=dtype("float32"))
+    def acme_doubled(x, scale=2):
+        return x * 0
+
+    @uk.exp.register("acme_exp", when=dtype("float32"))
+    def prepare(problem):
+        import no_such_library
+"""
+MOMENTS = {
+    "import": "register()\n" + hook("pass"),
+    "hook": hook("register()"),
+    "first use": hook("registry.on_first_use(['scilib.filters'], register)"),
+}
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_what_a_backend_adds_by_a_decorator_is_under_the_rules_for_installed_ones(site, moment):
+    library = LIBRARY.replace("@uk.dispatch", "@uk.dispatch(opt_in=True)")
+    (site / "scilib/filters.py").write_text(library)
+    install(site, "acme", DECORATING + MOMENTS[moment])
+    script = """
+import warnings
+from scilib.filters import doubled
+x = np.ones(1, "f4")
+print(doubled(x), "UKERNEL_ENABLE=acme" in str(doubled.explain(x)).split())
+with uk.use(enable=["acme"]):
+    print(doubled(x), doubled.configure(x).backend)
+    with uk.use(exclude=["acme"]):
+        print(doubled(x))
+with warnings.catch_warnings(record=True) as caught:
+    print(uk.exp(x * 0), *[str(each.message).partition(" is set aside")[0] for each in caught])
+print(*uk.testing.subjects(doubled, backend="acme"))
+"""
+    assert printed(site, script) == [
+        "[2.] True",
+        "[0.] local",
+        "[2.]",
+        "[1.] ukernel backend 'acme': acme_exp",
+        "scilib.filters.doubled-acme_doubled",
+    ]
+
+
+@pytest.mark.medium
+def test_a_backend_need_not_be_enabled_for_a_function_of_its_own(tmp_path):
+    library = LIBRARY.replace("@uk.dispatch", "@uk.dispatch(opt_in=True)")
+    own = "doubled.implementation('own')(lambda x, scale=2: x * 0)\n"
+    install(tmp_path, "acme", library + own + hook("pass"))
+    assert printed(tmp_path, "print(uk.operators()['acme.doubled'](np.ones(1)))") == ["[0.]"]

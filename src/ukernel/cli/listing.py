@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     tables = {}
     for name in [args.operator] if args.operator else sorted(operators()):
         implementations = find_operator(name).implementations()
-        if wanted := [each for each in implementations if args.backend in (None, each.backend)]:
+        if wanted := [x for x in implementations if args.backend in (None, x.backend, x.owner)]:
             tables[name] = list(map(_entry, wanted))
     if args.json:
         print_json(tables)

@@ -54,7 +54,7 @@ class BuildError(BackendError):
         self.record = SetAside(
             problem.operator,
             implementation.name,
-            implementation.backend,
+            implementation.owner,
             _dtypes_and_ranks(problem),
             reason=textwrap.shorten(reason, _MAX_REASON, placeholder=" ..."),
         )

@@ -20,6 +20,7 @@ REFERENCE = "reference"
 LOCAL = "local"
 #: ukernel's own backends, from the slowest to the fastest.
 BUILT_IN = (REFERENCE, "portable", "simd")
+_NOT_INSTALLED = frozenset({LOCAL, *BUILT_IN})
 
 
 class ImplementationOptions(TypedDict, total=False):
@@ -55,6 +56,8 @@ class Implementation:
     opt_in: str = ""
     #: The module that registered it, if it is `local`.
     registered_in: str = ""
+    #: If it is `local`, the installed backend whose own code registered it while that was loading.
+    loaded_with: str = ""
 
     @property
     def conditions(self) -> tuple[Selector, ...]:
@@ -62,9 +65,14 @@ class Implementation:
         return self.when.conditions
 
     @property
+    def owner(self) -> str:
+        """The backend that answers for it, and by whose name it is enabled."""
+        return self.loaded_with or self.backend
+
+    @property
     def is_installed(self) -> bool:
         """Whether it is an installed backend's, and so neither ukernel's nor the program's own."""
-        return self.backend != LOCAL and self.backend not in BUILT_IN
+        return self.owner not in _NOT_INSTALLED
 
     def label(self, problem: Problem) -> str:
         """How a message names this implementation when it serves this problem."""
@@ -210,13 +218,19 @@ def fitted_to(operator: Named, implementation: Implementation) -> Implementation
     _require_known(operator, "name in takes", implementation.takes, operator.new)
     when = checked(implementation.when, operator)
     prefer = None if implementation.prefer is None else checked(implementation.prefer, operator)
-    if operator.opt_in and implementation.is_installed:
-        implementation = replace(implementation, opt_in=f"{operator.name} asks for that")
+    implementation = with_opt_in_of(operator, implementation)
     if isinstance(operator, type) or (adapt := operator.selectors_for(when)) is None:
         return implementation
     return replace(
         implementation, when=adapt(when), prefer=None if prefer is None else adapt(prefer)
     )
+
+
+def with_opt_in_of(operator: Named, implementation: Implementation) -> Implementation:
+    """The implementation, made opt-in if the operator asks that of installed backends."""
+    if operator.opt_in and implementation.is_installed:
+        return replace(implementation, opt_in=f"{operator.name} asks for that")
+    return implementation
 
 
 def checked(condition: Condition, operator: Named) -> Selector:

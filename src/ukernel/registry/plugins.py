@@ -51,6 +51,10 @@ class Plugin(NamedTuple):
         """The backend's name."""
         return self.entry.name
 
+    def holds(self, module: str) -> bool:
+        """Whether a module is in this backend's own package, and not in a library that it uses."""
+        return module.partition(".")[0] == self.entry.module.partition(".")[0]
+
 
 class Discovery(NamedTuple):
     """The plugins that were found, and the packages that mention ukernel but are `unreadable`."""

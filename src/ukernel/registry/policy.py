@@ -49,7 +49,7 @@ class Policy(NamedTuple):
             return ""
         if any(_matches(pattern, implementation) for pattern in self.enabled):
             return ""
-        name = implementation.backend if implementation.is_installed else implementation.name
+        name = implementation.owner if implementation.is_installed else implementation.name
         return (
             f"it is opt-in, since {implementation.opt_in}; enable it with "
             f"uk.use(enable=[{name!r}]) or UKERNEL_ENABLE={name}"
@@ -218,8 +218,8 @@ def _inside(scope: _Scope) -> Iterator[None]:
 
 
 def _matches(pattern: str, implementation: Implementation) -> bool:
-    name = implementation.name
-    return pattern in (implementation.backend, name) or fnmatchcase(name, pattern)
+    names = implementation.backend, implementation.owner, implementation.name
+    return pattern in names or fnmatchcase(implementation.name, pattern)
 
 
 def _checked(

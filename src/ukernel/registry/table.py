@@ -23,6 +23,7 @@ from ukernel.registry.implementations import (
     Named,
     Registry,
     fitted_to,
+    with_opt_in_of,
 )
 from ukernel.registry.origins import Origin
 from ukernel.registry.plugins import Backend, Plugin
@@ -84,7 +85,8 @@ class Table:
         self._queue: list[Plugin] = []  # those that have yet to load
         self._awaited: list[ModuleSpec] = []  # the imports that may be in their way
         self._is_loading = self._is_loaded = False
-        self._added: list[tuple[Named, Implementation]] = []  # by the backend that is loading
+        self._loading: Plugin | None = None  # the backend that is being imported, or is in its hook
+        self._added: list[tuple[Named, Implementation]] = []  # by that backend
 
     def backends(self) -> list[Backend]:
         """Every installed backend: loaded, failed or left out."""
@@ -129,7 +131,7 @@ class Table:
                 self._is_loading = True
                 self._load_the_queue()
             finally:  # after an interruption, the next call goes on from where this one stopped
-                self._is_loading = False
+                self._is_loading, self._loading = False, None
                 self._added.clear()
         self._announce_failures()
 
@@ -174,6 +176,7 @@ class Table:
         key = plugin.name, plugin.entry.value
         namesake = next(x for x in plugins.discovered().plugins if x.name == plugin.name)
         by_name = list(self._by_name)
+        self._loading = plugin
         self._added.clear()
         try:
             if plugin.name in (LOCAL, REFERENCE) or namesake is not plugin:
@@ -206,8 +209,8 @@ class Table:
         """
         for operator, implementation in self._added:
             is_local = implementation.backend == LOCAL
-            if not is_local or (has_failed and _is_written_in(plugin, implementation)):
-                self.discard(operator, {implementation}.__contains__)
+            if not is_local or (has_failed and plugin.holds(implementation.registered_in)):
+                self._remove(operator, implementation)
         name = plugin.name
         self._deferred = [each for each in self._deferred if each.backend != name]
         self._built_in_deferred = [each for each in self._built_in_deferred if each.backend != name]
@@ -227,7 +230,7 @@ class Table:
         """Start them afresh for the present targets, since order of registration breaks ties."""
         for deferred in self._built_in_deferred:
             for operator, implementation in deferred.added:
-                self.discard(operator, {implementation}.__contains__)
+                self._remove(operator, implementation)
             deferred.added.clear()
         others = [each for each in self._deferred if each.backend not in BUILT_IN]
         self._deferred = self._built_in_deferred + others
@@ -311,7 +314,23 @@ class Table:
             if first and not (first.backend == LOCAL and origin.repeats(origins.get(name, origin))):
                 raise _clash(first)
             origins[name] = origin
-            self._store(operator, dataclasses.replace(implementation, registered_in=origin.module))
+            local = dataclasses.replace(implementation, registered_in=origin.module)
+            if plugin := self._author_of(operator, local):
+                local = dataclasses.replace(local, loaded_with=plugin.name)
+            self._store(operator, with_opt_in_of(operator, local))
+
+    def _author_of(self, operator: Named, local: Implementation) -> Plugin | None:
+        """The backend that is being loaded, if its own code is adding to another's operator.
+
+        The program did not ask for such an implementation, so the rules for installed ones apply.
+        """
+        at_work = [self._loading] if self._loading else []
+        if self._running:
+            at_work += [x for x in plugins.discovered().plugins if x.name == self._running.backend]
+        for plugin in at_work:
+            if plugin.holds(local.registered_in) and not plugin.holds(operator.__module__):
+                return plugin
+        return None
 
     def _add(self, operator: Named, implementation: Implementation) -> None:
         with BUILD_LOCK:
@@ -331,6 +350,9 @@ class Table:
             self._added.append((operator, implementation))
         operator.own_implementations[implementation.name] = implementation
         self.note_a_change()
+
+    def _remove(self, operator: Named, implementation: Implementation) -> None:
+        self.discard(operator, lambda each: each is implementation)
 
 
 def _is_a_failure(error: BaseException, is_ours: bool) -> bool:
@@ -358,11 +380,6 @@ def _imports_under_way() -> list[ModuleSpec]:
     frames = traceback.walk_stack(inspect.currentframe())
     specs = (frame.f_globals.get("__spec__") for frame, _ in frames)
     return [spec for spec in specs if spec is not None and _is_importing(spec)]
-
-
-def _is_written_in(plugin: Plugin, local: Implementation) -> bool:
-    """Whether the backend registered this itself, rather than a library that it imported."""
-    return local.registered_in.partition(".")[0] == plugin.entry.module.partition(".")[0]
 
 
 TABLE = Table()

@@ -39,7 +39,7 @@ def subjects(
         if name == REFERENCE and REFERENCE not in (kernel, backend):
             return False
         has_the_name = kernel is None or name == kernel or fnmatchcase(name, kernel)
-        return has_the_name and backend in (None, implementation.backend)
+        return has_the_name and backend in (None, implementation.backend, implementation.owner)
 
     found = []
     for each, table in tables.items():
