@@ -36,3 +36,21 @@ def test_arrays_among_the_parameters_are_compared_and_a_zero_keeps_its_sign():
         )
     for zero in (0.0, -0.0) * 4:
         assert np.signbit(uk.linear(-x * 0, alpha=1.0, beta=zero)).all() == np.signbit(zero)
+
+
+def test_an_implementation_that_is_added_during_a_call_serves_the_next(scratch_table):
+    @uk.operator("tests.same", elementwise=True)
+    def same(x):
+        return x.copy()
+
+    class AsIfByAnotherThread(dict):
+        def get(self, key):
+            same.calls.records = dict(self)
+            same.implementation("zeros")(np.zeros_like)
+            return super().get(key)
+
+    x = np.ones(3)
+    for _ in range(2):
+        same(x)
+    same.calls.latest, same.calls.records = (None, 0, None), AsIfByAnotherThread(same.calls.records)
+    assert [same(x)[0], same(x)[0]] == [1, 0]

@@ -75,20 +75,20 @@ class Operator(Selectable, Generic[P, R]):
     def __call__(self, *args: object, out: object = None, **kw: object) -> object:
         """Configure, through a bounded cache, and run."""
         # The commonest call is like the last one, and has no keywords.
-        policy, calls = current_policy(), self.calls
+        policy, version, calls = current_policy(), TABLE.version, self.calls
         last_policy, last_version, attempt = calls.latest
-        if not kw and last_policy is policy and last_version == TABLE.version:
+        if not kw and last_policy is policy and last_version == version:
             result = attempt(*args, out=out)
             if result is not None:
                 return result
         if args and isinstance(args[0], Symbolic):
             return args[0].apply(self, args, out, kw)
 
-        key, inputs, numbers, kw = self._keyed(policy, args, kw)
+        key, inputs, numbers, kw = self._keyed(policy, version, args, kw)
         if records := calls.records.get(key):
             attempt, arguments = records.attempt, (*inputs, *numbers)
             if not kw:
-                calls.latest = policy, TABLE.version, attempt
+                calls.latest = policy, version, attempt
             if (result := attempt(*arguments, out=out)) is not None:
                 return result
             if (result := tensors.attempt(attempt, arguments, out)) is not None:
@@ -259,7 +259,7 @@ class Operator(Selectable, Generic[P, R]):
         return Kernel(chosen.name, chosen.backend, problem, execution)
 
     def _keyed(
-        self, policy: Policy, args: Sequence[object], kw: _Keywords
+        self, policy: Policy, version: int, args: Sequence[object], kw: _Keywords
     ) -> tuple[Hashable, Sequence[object], Sequence[object], _Keywords]:
         """Split a call into the key of its records, its inputs, numbers, and its keywords.
 
@@ -273,13 +273,13 @@ class Operator(Selectable, Generic[P, R]):
             except ValidationError as error:
                 raise ValidationError(f"{self.name}: {error}") from None
         if not kw:
-            return (policy, TABLE.version), inputs, (), kw
+            return (policy, version), inputs, (), kw
         try:
             if as_numbers := self.definition.as_numbers:
                 numbers, rest = as_numbers(kw)
                 if numbers:
-                    return (policy, TABLE.version, rest), inputs, numbers, kw
-            key = [policy, TABLE.version, *kw]
+                    return (policy, version, rest), inputs, numbers, kw
+            key = [policy, version, *kw]
             for value in kw.values():
                 if type(value) is np.ndarray:
                     return None, inputs, (), kw
