@@ -240,3 +240,25 @@ def test_an_imported_fused_function_shows_its_steps_and_its_prints_spare_the_jso
     found = as_json(cli, "explain chatty.half --import chatty")
     assert [step[0] for step in found["steps"]] == ["multiply"]
     assert "1 step in 1 loop" in cli("explain chatty.half --import chatty")[1]
+
+
+@pytest.mark.medium
+def test_bench_refuses_a_function_that_does_not_repeat_its_result(cli, scratch_table):
+    @uk.dispatch("cli.noisy")
+    def noisy(x):
+        return x + np.random.default_rng().random()
+
+    status, _, err = cli("bench cli.noisy --size 8")
+    assert status == 2 and "the reference is not repeatable" in err
+
+
+@pytest.mark.medium
+def test_a_command_imports_no_other():
+    script = """
+import sys
+from ukernel.cli import main
+main(["cache"])
+print({"ukernel.cli.cache", "ukernel.cli.tune", "ukernel.exporting", "rich"} & sys.modules.keys())
+"""
+    out = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert out.splitlines()[-1] == "{'ukernel.cli.cache'}"

@@ -11,21 +11,22 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn, TextIO
 
-from ukernel.cli import bench, cache, check, demo, explain, export, listing, report, tune, watch
-from ukernel.core.errors import BackendError, ValidationError, summary
+from ukernel.cli.program import load
+from ukernel.core.errors import BackendError, ValidationError
 from ukernel.core.version import __version__
 
+# Each command's module. Between them they import nearly everything, so a run imports only its own.
 _COMMANDS = {
-    "report": report,
-    "list": listing,
-    "explain": explain,
-    "check": check,
-    "bench": bench,
-    "tune": tune,
-    "watch": watch,
-    "export": export,
-    "cache": cache,
-    "demo": demo,
+    "report": "report",
+    "list": "listing",
+    "explain": "explain",
+    "check": "check",
+    "bench": "bench",
+    "tune": "tune",
+    "watch": "watch",
+    "export": "export",
+    "cache": "cache",
+    "demo": "demo",
 }
 _BAD_INPUT, _IO_FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 74, 130, 141
 
@@ -44,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return _run(argv)
+        return _run(sys.argv[1:] if argv is None else argv)
     except (ValidationError, BackendError, MemoryError) as error:
         _complain("error", str(error) or "out of memory")
         return _BAD_INPUT
@@ -59,22 +60,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _IO_FAILED
 
 
-def _run(argv: Sequence[str] | None) -> int:
+def _run(argv: Sequence[str]) -> int:
+    commands = argv[:1] if argv and argv[0] in _COMMANDS else list(_COMMANDS)
     try:
-        args = _parser().parse_args(argv)
+        args = _parser(commands).parse_args(argv)
         with warnings.catch_warnings():
             if not getattr(args, "program", None):  # a user's program shows its own warnings
                 warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
             with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
                 for module in args.modules:
-                    _import(module)
-            status: int = _COMMANDS[args.command].run(args)
+                    load(module, importlib.import_module, doing="import")
+            status: int = args.run(args)
         return status
     finally:
         sys.stdout.flush()  # after --help too, while a failure can still be reported
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(names: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(
         prog="ukernel",
         description="See, explain, check, time and tune the kernels that ukernel chooses.",
@@ -82,7 +84,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
+    for name in names:
+        module = importlib.import_module(f"{__name__}.{_COMMANDS[name]}")
         description, _, examples = (inspect.getdoc(module) or "").partition("\n\nexamples:")
         command = commands.add_parser(
             name,
@@ -91,6 +94,7 @@ def _parser() -> argparse.ArgumentParser:
             epilog=f"examples:{examples}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
+        command.set_defaults(run=module.run)
         module.add_arguments(command)
         command.add_argument(
             "--import",
@@ -102,15 +106,6 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.add_argument("--json", action="store_true", help="print JSON")
     return parser
-
-
-def _import(module: str) -> None:
-    if "" not in sys.path:
-        sys.path.append("")  # the current folder, which a console script leaves out
-    try:
-        importlib.import_module(module)
-    except (Exception, SystemExit) as error:
-        raise ValidationError(f"cannot import {module}: {summary(error)}") from error
 
 
 def _complain(kind: str, message: object) -> None:

@@ -79,8 +79,9 @@ def _unchecked(waiting: Implementation) -> Result:
     package, dot, _ = waiting.operator.partition(".")
     if dot and package not in sys.modules:
         return Result(*which, "skipped", detail=f"{package} is not installed")
-    reason, _, _ = unknown("operator", waiting.operator, operators()).partition("; the choices")
-    return Result(*which, "failed", detail=f"{reason} (or give --import)")
+    way_out = "give --import with the module that defines it"
+    reason = unknown("operator", waiting.operator, operators(), way_out)
+    return Result(*which, "failed", detail=reason)
 
 
 def _print_results(results: Sequence[Result]) -> None:

@@ -13,7 +13,7 @@ import json
 import pkgutil
 import sys
 
-from ukernel.core.errors import ValidationError, summary
+from ukernel.cli.program import load
 from ukernel.exporting import export
 
 
@@ -26,13 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if "" not in sys.path:
-        sys.path.append("")  # the current folder, which a console script leaves out
-    try:
-        with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
-            kernel = pkgutil.resolve_name(args.kernel)
-    except (Exception, SystemExit) as error:
-        raise ValidationError(f"cannot load {args.kernel}: {summary(error)}") from error
+    with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+        kernel = load(args.kernel, pkgutil.resolve_name, doing="load")
     folder = export(kernel, args.folder, args.targets)
     files = sorted([*folder.glob("*.py"), *folder.glob("*.h"), *folder.glob("*/*.so")])
     sizes = {str(path): path.stat().st_size for path in files}

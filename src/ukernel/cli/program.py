@@ -1,12 +1,25 @@
-"""Running a user's program in this process, as `watch` and `tune --program` do."""
+"""Importing a user's modules, and running a program as `watch` and `tune --program` do."""
 
 import runpy
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
-from ukernel.core.errors import ValidationError
+from ukernel.core.errors import ValidationError, summary
+
+_Found = TypeVar("_Found")
+
+
+def load(name: str, find: Callable[[str], _Found], doing: str) -> _Found:
+    """Call `find(name)`, which imports a user's module. `doing` is the verb for an error."""
+    if "" not in sys.path:
+        sys.path.append("")  # the current folder, which a console script leaves out
+    try:
+        return find(name)
+    except (Exception, SystemExit) as error:
+        raise ValidationError(f"cannot {doing} {name}: {summary(error)}") from error
 
 
 @dataclass(frozen=True)

@@ -69,8 +69,11 @@ def tolerating(*kinds: type[Exception]) -> Iterator[None]:
             raise
 
 
-def unknown(kind: str, name: object, known: Iterable[str]) -> str:
-    """The message for a misspelt name. It suggests the nearest known one, or lists them all."""
+def unknown(kind: str, name: object, known: Iterable[str], way_out: str = "") -> str:
+    """The message for a misspelt name, which suggests the nearest known one.
+
+    If none is near, it gives the `way_out`, or else lists them all.
+    """
     choices = sorted(known)
     typed = _letters(str(name))
     max_typos = 2 if len(typed) > 3 else 1  # two would turn a short word into another
@@ -79,7 +82,8 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
             spellings = _letters(choice), _letters(choice.rpartition(".")[2])
             if any(_is_within(typos, typed, spelling) for spelling in spellings):
                 return f"unknown {kind} {name!r}; did you mean {choice!r}?"
-    return f"unknown {kind} {name!r}; the choices are: {', '.join(choices) or 'none'}"
+    way_out = way_out or f"the choices are: {', '.join(choices) or 'none'}"
+    return f"unknown {kind} {name!r}; {way_out}"
 
 
 def summary(error: BaseException) -> str:

@@ -174,8 +174,8 @@ def feature_name(spelling: str, error: type[ValueError] = ValidationError) -> st
     """The standard name of a feature that a user has written."""
     if isinstance(spelling, str) and (name := standard_name(spelling)):
         return name
-    hint = unknown("CPU feature", spelling, [*_BUILT_IN, *DEFINED]).partition("; the choices")[0]
-    raise error(hint if hint.endswith("?") else f"{hint}; uk.define_feature can add one")
+    way_out = "uk.define_feature can add one"
+    raise error(unknown("CPU feature", spelling, [*_BUILT_IN, *DEFINED], way_out))
 
 
 def needs_on(arch: str) -> dict[str, tuple[str, ...]]:

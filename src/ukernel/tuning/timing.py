@@ -11,7 +11,7 @@ import numpy as np
 
 from ukernel.core.errors import ValidationError, summary
 from ukernel.registry.cases import Case
-from ukernel.registry.implementations import Implementation
+from ukernel.registry.implementations import REFERENCE, Implementation
 from ukernel.registry.policy import current_policy, under
 from ukernel.registry.profile.measurements import Timing
 from ukernel.testing.harness import Fault, TrialDeclined
@@ -48,6 +48,9 @@ def race(operator: AnyOperator, case: Case, implementations: Iterable[Implementa
                 faults[implementation.name] = str(fault)
             except TrialDeclined:
                 declined.add(implementation.name)
+        if REFERENCE in faults:  # such as a function that draws random numbers
+            what = f"a second call {faults[REFERENCE]}"
+            raise ValidationError(f"the reference is not repeatable, so none is timed: {what}")
         return Race(timed(calls), faults, declined)
 
 
