@@ -40,18 +40,23 @@ from ukernel.runtime.watching import Watch, watch
 
 # A library that only dispatches needs none of these, so each is imported when it is asked for.
 _ON_DEMAND = {
-    "core.window": ["Window"],
-    "exporting": ["export"],
-    "fusion.function": ["fuse"],
-    "planning.launch": ["Launch"],
-    "runtime.prepared": ["NativeLoop", "NeedsContiguous", "Planned", "Windowed"],
-    "core.strided": ["Strided"],
-    "reporting": ["Report", "report"],
-    "runtime.define": ["operator"],
-    "runtime.kernel": ["Kernel"],
-    "runtime.oneshot": ["clear_cache"],
-    "runtime.operator": ["Operator"],
-    "tuning": ["Tuning", "tune"],
+    "Kernel": "runtime.kernel",
+    "Launch": "planning.launch",
+    "NativeLoop": "runtime.prepared",
+    "NeedsContiguous": "runtime.prepared",
+    "Operator": "runtime.operator",
+    "Planned": "runtime.prepared",
+    "Report": "reporting",
+    "Strided": "core.strided",
+    "Tuning": "tuning",
+    "Window": "core.window",
+    "Windowed": "runtime.prepared",
+    "clear_cache": "runtime.oneshot",
+    "export": "exporting",
+    "fuse": "fusion.function",
+    "operator": "runtime.define",
+    "report": "reporting",
+    "tune": "tuning",
 }
 
 if TYPE_CHECKING:
@@ -76,14 +81,12 @@ else:
             return _import_module(f"ukernel.{name}")
         if name == "__all__":
             return [*_PUBLIC, *_import_module("ukernel.ops").__all__]
-        home = next((module for module, names in _ON_DEMAND.items() if name in names), "ops")
         # `from ukernel import toolkit` asks here first, while the operators may be half imported.
-        module = (
-            None if name.startswith("_") or name == "toolkit" else _import_module(f"ukernel.{home}")
-        )
-        if name not in _PUBLIC and name not in getattr(module, "__all__", ()):
-            raise AttributeError(f"module 'ukernel' has no attribute {name!r}")
-        return globals().setdefault(name, getattr(module, name))
+        if not name.startswith("_") and name != "toolkit":
+            module = _import_module(f"ukernel.{_ON_DEMAND.get(name, 'ops')}")
+            if name in _ON_DEMAND or name in module.__all__:
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module 'ukernel' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__getattr__("__all__")} - {"TYPE_CHECKING"})

@@ -39,9 +39,31 @@ def _use() -> None:
 '''
 
 
-def run(tool, folder, *arguments):
+OVERLOADED = """
+from typing import overload
+import ukernel as uk
+
+@overload
+def norm(x: int) -> int: ...
+@overload
+def norm(x: str) -> str: ...
+@uk.dispatch
+def norm(x: int | str) -> int | str:
+    return x
+
+@uk.Dispatched.of(norm).implementation(when=uk.selectors.always(), priority=1)
+def quicker(x: int | str) -> bytes:
+    return b""
+
+reveal_type(norm(1))
+reveal_type(quicker(1))
+uk.Dispatched.of(norm).register("misspelt", prioity=1)
+"""
+
+
+def run(tool, folder, *arguments, source=LIBRARY):
     pytest.importorskip(tool)
-    (folder / "library.py").write_text(LIBRARY)
+    (folder / "library.py").write_text(source)
     command = [sys.executable, "-m", tool, *arguments]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
 
@@ -50,6 +72,14 @@ def test_mypy_sees_arguments_and_results(tmp_path):
     out = run("mypy", tmp_path, "--follow-imports=silent", "library.py")
     assert re.findall(r'type is "(?:builtins\.)?(\w+)"', out) == ["float", "complex", "bytes"]
     assert out.count(": error:") == 3
+
+
+def test_an_overloaded_function_gets_implementations_and_keeps_its_types(tmp_path):
+    options = "--strict", "--follow-imports=silent"
+    out = run("mypy", tmp_path, *options, "library.py", source=OVERLOADED)
+    assert re.findall(r'type is "(?:builtins\.)?(\w+)"', out) == ["int", "bytes"]
+    assert re.findall(r": error: (.*?) for", out) == ['Unexpected keyword argument "prioity"']
+    assert out.count(": error:") == 1
 
 
 def test_automodule_lists_them_with_their_annotations(tmp_path):

@@ -77,14 +77,15 @@ class Cpu:
         `find(name)` says whether one is there, and how that is known. By default, the flags say.
         """
         present, notes = set(self.features), dict(self.notes)
-        for feature, needs in needs_on(self.arch).items() if DEFINED else ():
+        for feature, needs in needs_on(self.arch).items():
             if feature not in DEFINED or feature in present:
                 continue
             if missing := [need for need in needs if not (need in present or self.has(need))]:
                 notes[feature] = f"needs {missing[0]}"
                 continue
             is_there, notes[feature] = (find or self._among_the_flags)(feature)
-            present |= {feature} if is_there else set()
+            if is_there:
+                present.add(feature)
         return replace(self, features=frozenset(present), notes=notes)
 
     def _among_the_flags(self, feature: str) -> tuple[bool, str]:

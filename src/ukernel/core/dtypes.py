@@ -77,6 +77,11 @@ def kind_of(dtype: DType) -> str:
     return "f" if name_of(dtype) in FLOATS else dtype.kind.replace("u", "i")
 
 
+def is_inexact(array: Array) -> bool:
+    """Whether an array holds floats or complex numbers."""
+    return array.dtype.kind == "c" or name_of(array.dtype) in FLOATS
+
+
 def short_name(name: str) -> str:
     """The spelling used in the names of kernels: `f32`, `u8`, `bf16`."""
     kind = name.rstrip("0123456789")

@@ -2,7 +2,6 @@
 
 import reprlib
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -47,7 +46,7 @@ class Quantization:
             wanted = "a finite float32" if block else "a positive finite float32"
             given = np.asarray(scale)[~is_right].flat[0]
             raise ValidationError(f"scale must be {wanted}; given {given}")
-        fields: tuple[Any, ...]
+        fields: tuple[object, ...]
         if not (axis is None or is_integer(axis)):
             raise ValidationError(f"axis must be an integer; given {axis!r}")
         if block is not None:
@@ -140,14 +139,16 @@ class Quantization:
     def _scales_shape(self) -> tuple[int, ...]:
         return (len(self.scale),) if isinstance(self.scale, tuple) else np.shape(self.scale)
 
-    def _outline(self) -> tuple[Any, ...]:
+    def _outline(self) -> tuple[object, ...]:
         """What is hashed. There can be millions of blocks, so a few scales stand for them."""
         if isinstance(self.scale, np.ndarray):
             return self.scale.shape, self.scale.flat[:8].tobytes(), self.axis, self.block
         return self.scale, self.zero_point, self.axis
 
 
-def _by_block(scales: Array, zero_points: Array, axis: int | None, block: Any) -> tuple[Any, ...]:
+def _by_block(
+    scales: Array, zero_points: Array, axis: int | None, block: int
+) -> tuple[object, ...]:
     if not (is_integer(block) and 1 <= block < 2**31):
         raise ValidationError(f"block must be an integer from 1 up; given {block!r}")
     if axis is None or not -scales.ndim <= axis < scales.ndim:
@@ -165,7 +166,7 @@ def _by_block(scales: Array, zero_points: Array, axis: int | None, block: Any) -
     return scales, zero_points if zero_points.ndim else zero_points.item(), int(axis), int(block)
 
 
-def _extremes(zero_point: Any) -> list[int]:
+def _extremes(zero_point: int | tuple[int, ...] | Array) -> list[int]:
     """The lowest and the highest zero point, if there are any."""
     if isinstance(zero_point, np.ndarray):
         return [int(zero_point.min()), int(zero_point.max())] if zero_point.size else []
@@ -174,7 +175,7 @@ def _extremes(zero_point: Any) -> list[int]:
     return [zero_point]
 
 
-def _numbers(name: str, value: Any, kinds: str, wanted: str) -> Array:
+def _numbers(name: str, value: ArrayLike, kinds: str, wanted: str) -> Array:
     try:
         numbers = np.asarray(value)
     except (TypeError, ValueError):

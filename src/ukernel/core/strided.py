@@ -176,7 +176,8 @@ def _broadcast_stride(size: Int, stride: Int, wanted: Int) -> Int:
     is_whole = size == wanted
     if surely(is_whole):
         return stride
-    return 0 if not maybe(is_whole) or surely(size == 1) else select(is_whole, stride, 0)
+    is_repeated = not maybe(is_whole) or surely(size == 1)
+    return 0 if is_repeated else select(is_whole, stride, 0)
 
 
 def _joined(axes: Sequence[Axis]) -> list[Axis]:

@@ -59,10 +59,10 @@ class TensorInfo:
         assign(self, "weak", bool(weak))
 
     @classmethod
-    def of(cls, array: Any, quant: Quantization | None = None) -> "TensorInfo":
+    def of(cls, array: object, quant: Quantization | None = None) -> "TensorInfo":
         """Describe an array or a tensor, optionally as quantized data."""
-        array = as_array(array)
-        return cls(array.shape, array.dtype, quant, contiguous=array.flags.c_contiguous)
+        data = as_array(array)
+        return cls(data.shape, data.dtype, quant, contiguous=data.flags.c_contiguous)
 
     @property
     def ndim(self) -> int:
@@ -86,7 +86,10 @@ class TensorInfo:
     def __str__(self) -> str:
         sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
         notes = [str(self.quant)] if self.quant else []
-        notes += ["strided"] * (not self.contiguous) + ["a number"] * self.weak
+        if not self.contiguous:
+            notes.append("strided")
+        if self.weak:
+            notes.append("a number")
         return f"{self.dtype_name}[{sizes}]" + (f" ({'; '.join(notes)})" if notes else "")
 
 
@@ -106,8 +109,10 @@ def broadcast_shape(shapes: Iterable[Shape]) -> Shape:
             if any(size != known[0] for size in known):
                 shown = " and ".join(dict.fromkeys(map(str, given)))
                 raise ValidationError(f"wanted shapes that broadcast together; given {shown}")
-        fixed = [size for size in known if type(size) is int]
-        result.append((fixed or known)[0] if known else None if None in sizes else 1)
+        if known:
+            result.append(next((size for size in known if type(size) is int), known[0]))
+        else:
+            result.append(None if None in sizes else 1)
     return tuple(result)
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ukernel.core.dtypes import FLOATS, Array, name_of
+from ukernel.core.dtypes import Array, is_inexact
 from ukernel.core.errors import RegistrationError
 from ukernel.core.problem import Problem
 
@@ -76,10 +76,10 @@ def slack_for_sums(expected: Array, *inputs: Array) -> float:
     That is a few ULP of the largest result, not of each. Where an input has more elements than the
     result, its terms may also cancel, so a few roundings of their summed magnitudes are added.
     """
-    if not expected.size or not _is_inexact(expected):
+    if not expected.size or not is_inexact(expected):
         return 0.0
     largest = _finite_magnitudes(expected).max(initial=0)
-    reduced = [x for x in inputs if x.size > expected.size and _is_inexact(x)]
+    reduced = [x for x in inputs if x.size > expected.size and is_inexact(x)]
     summed = max((_finite_magnitudes(x).sum(dtype=np.float64) for x in reduced), default=0)
     accumulator = np.float64 if largest.itemsize >= 8 else np.float32
     cancellation = float(np.finfo(accumulator).eps) * float(summed) / expected.size
@@ -88,10 +88,6 @@ def slack_for_sums(expected: Array, *inputs: Array) -> float:
 
 def _is_a_bound(value: object) -> bool:
     return isinstance(value, Real) and float(value) >= 0
-
-
-def _is_inexact(array: Array) -> bool:
-    return array.dtype.kind == "c" or name_of(array.dtype) in FLOATS
 
 
 def _finite_magnitudes(array: Array) -> Array:

@@ -17,6 +17,7 @@ from ukernel.testing.samples import (
     AnyOperator,
     cases_of,
     described,
+    first_dtype,
     of_size,
     problem_of,
     replaced,
@@ -38,7 +39,7 @@ def choices_of(operator: AnyOperator, policy: Policy, cpu: Cpu | None) -> dict[s
     """The choice for each dtype that the operator takes, such as `float32` or `qint8`."""
     selections = defaultdict(list)
     for problem in _problems(operator, cpu):
-        selections[_dtype_of(problem)].append(operator.select(problem, policy))
+        selections[first_dtype(problem)].append(operator.select(problem, policy))
     return {dtype: _usual_choice(selections[dtype]) for dtype in sorted(selections, key=_rank)}
 
 
@@ -52,7 +53,7 @@ def _problems(operator: AnyOperator, cpu: Cpu | None) -> Iterator[Problem]:
     yield from problems
     if not cases or not is_our_own(operator):
         return
-    covered = set(map(_dtype_of, problems))
+    covered = set(map(first_dtype, problems))
     for name in dtypes.available(dtypes.ALL):
         if name in covered:
             continue
@@ -60,7 +61,7 @@ def _problems(operator: AnyOperator, cpu: Cpu | None) -> Iterator[Problem]:
             problem = problem_of(operator, _retyped(operator, cases[0], name), cpu)
         except ValidationError:
             continue
-        if _dtype_of(problem) == name:
+        if first_dtype(problem) == name:
             yield problem
 
 
@@ -71,13 +72,6 @@ def _retyped(operator: AnyOperator, case: Case, dtype: str) -> Case:
         for place, info in described(operator, case).items()
     }
     return replaced(case, inputs)
-
-
-def _dtype_of(problem: Problem) -> str:
-    if not problem.operands:
-        return "others"
-    first = problem.operands[0]
-    return f"q{first.dtype_name}" if first.quant else first.dtype_name
 
 
 def _rank(dtype: str) -> int:

@@ -206,7 +206,7 @@ def _refuse_blocks(operands: Sequence[TensorInfo]) -> None:
             )
 
 
-def _with_shape(inferred: Any, shape: Shape) -> TensorInfo:
+def _with_shape(inferred: object, shape: Shape) -> TensorInfo:
     """An output, from what `infer` said of it and the shape that the signature gives it."""
     if not isinstance(inferred, TensorInfo):
         if inferred is None:
@@ -220,9 +220,8 @@ def _with_shape(inferred: Any, shape: Shape) -> TensorInfo:
 
 def _parameter(value: object, is_kept: bool, depth: int = 0) -> object:
     """Turn anything like an array into a read-only one. It is copied if it is to be kept."""
-    if (
-        type(value) is list or type(value) is tuple
-    ) and depth <= MAX_AXES:  # a list can hold itself
+    is_shallow = depth <= MAX_AXES  # a list can hold itself
+    if is_shallow and (type(value) is list or type(value) is tuple):
         return type(value)(_parameter(item, is_kept, depth + 1) for item in value)
     if isinstance(value, dict):
         return copy.deepcopy(value) if is_kept else value

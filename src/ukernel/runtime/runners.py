@@ -76,7 +76,9 @@ class Runner(abc.ABC):
 
     def cut(self, arrays: Sequence[Strided], bounds: Bounds) -> Sequence[Strided]:
         """The parts of the arrays that a window covers, unless the implementation cuts them."""
-        for axis, place in self.terms.batch.items() if self.terms.own_axes is None else ():
+        if self.terms.own_axes is not None:
+            return arrays
+        for axis, place in self.terms.batch.items():
             start, stop = bounds[axis]
             if maybe(stop - start != arrays[-1].shape[place]):
                 arrays = [array.sliced(place, start, stop - start) for array in arrays]
@@ -297,10 +299,6 @@ def _is_packed(array: Strided) -> bool:
     return _is_plain(array) and array.is_contiguous and not array.has_split_core
 
 
-def _with_the_core_of(array: Strided, copy: Strided) -> Strided:
-    return replace(copy, core=1 if array.has_split_core else array.core, line=array.line)
-
-
 def _copy(array: Strided, is_input: bool, may_repeat: bool) -> Strided:
     """A contiguous array of the same shape, but with one axis for each core dimension.
 
@@ -314,4 +312,6 @@ def _copy(array: Strided, is_input: bool, may_repeat: bool) -> Strided:
     copy = array.array().astype(dtype, order="C") if is_input else np.empty(array.shape, dtype)
     if array.has_split_core:
         copy = copy.reshape(*array.shape[: -array.core], math.prod(array.shape[-array.core :]))
-    return _with_the_core_of(array, Strided.of(copy))
+    return replace(
+        Strided.of(copy), core=1 if array.has_split_core else array.core, line=array.line
+    )

@@ -128,8 +128,9 @@ class CallTracer:
             raise faults[0]
         records = [record for _, recording in found for record in self._finish(recording)]
         splits = splitting_lines([path for path, _ in found])
-        reason = summary(failures[0]) if failures else "" if found else NO_VALID_SIZES
-        return SizeCoverage(records, len(found), splits, reason)
+        if failures:
+            return SizeCoverage(records, len(found), splits, obstacle=summary(failures[0]))
+        return SizeCoverage(records, len(found), splits, obstacle="" if found else NO_VALID_SIZES)
 
     def outputs_for(self, inputs: Infos, out: Infos) -> Infos:
         """The outputs for these inputs, checked against `out` if that is given."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ukernel.core.dtypes import Array, DType
+from ukernel.core.dtypes import Array, DType, is_inexact
 from ukernel.core.errors import ValidationError, summary
 from ukernel.core.parameters import outlined
 from ukernel.core.problem import Problem
@@ -26,7 +26,7 @@ from ukernel.testing.memory import Guarded, spaced_out
 from ukernel.testing.results import EXACTLY, array_difference, difference
 from ukernel.testing.samples import ArrayOperator, known_shape, problem_of, reshaped
 from ukernel.testing.trials import OperatorTrials, inputs_for
-from ukernel.testing.values import is_inexact, not_finite, ordinary, repeated
+from ukernel.testing.values import not_finite, ordinary, repeated
 
 _MAX_ELEMENTS_RUN_TWICE = 1 << 19
 

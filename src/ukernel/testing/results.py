@@ -7,10 +7,10 @@ from numbers import Number
 import numpy as np
 
 from ukernel.core import dtypes
-from ukernel.core.dtypes import Array
+from ukernel.core.dtypes import Array, is_inexact
 from ukernel.registry.cases import Accuracy
 from ukernel.selectors.values import same_value
-from ukernel.testing.values import disagreement, distance, is_inexact, not_finite, slack_of
+from ukernel.testing.values import disagreement, distance, not_finite, slack_of
 
 EXACTLY = Accuracy(signed_zeros=True)
 

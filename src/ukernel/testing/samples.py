@@ -80,9 +80,13 @@ def typical_cases(operator: AnyOperator) -> dict[str, Case]:
     """The operator's first case for each dtype, such as `float32` or `qint8`."""
     found: dict[str, Case] = {}
     for case in cases_of(operator):
-        operands = problem_of(operator, case).operands
-        found.setdefault(dtype_label(operands[0]) if operands else "others", case)
+        found.setdefault(first_dtype(problem_of(operator, case)), case)
     return found
+
+
+def first_dtype(problem: Problem) -> str:
+    """The `dtype_label` of a problem's first operand, or "others" if it has none."""
+    return dtype_label(problem.operands[0]) if problem.operands else "others"
 
 
 def dtype_label(info: TensorInfo) -> str:
@@ -188,9 +192,10 @@ def of_size(operator: AnyOperator, case: Case, elements: int = TYPICAL_SIZE) -> 
     length = round(elements ** (1 / max([1, *open_axes])))
     while True:
         candidate = sized(operator, case, lambda _: length)  # noqa: B023
-        if length <= 1 or not is_valid(operator, candidate):
-            return candidate
-        if (problem_of(operator, candidate).size or 0) <= 4 * elements:
+        try:
+            if length <= 1 or (problem_of(operator, candidate).size or 0) <= 4 * elements:
+                return candidate
+        except ValidationError:  # whoever uses the case will say so
             return candidate
         length //= 2  # an output is much larger than the inputs, or other axes are fixed
 

@@ -9,12 +9,13 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from multiprocessing.connection import Connection, wait
 from typing import Literal, NamedTuple
 
 from ukernel.core.errors import BackendWarning, summary
+from ukernel.core.forms import as_count
 from ukernel.process.threads import share
 from ukernel.registry.cases import Case
 from ukernel.registry.implementations import Implementation
@@ -80,9 +81,8 @@ class Subject:
 
         That is because selectors do not pickle.
         """
-        state = {each.name: getattr(self, each.name) for each in fields(self)}
-        del state["operator"], state["implementation"]
-        return _unpickled, (self.operator, self.implementation.name, state)
+        options = self.cases, self.cases_were_given, self.thinning, self.varies_defaults
+        return _unpickled, (self.operator, self.implementation.name, options)
 
     def check(self) -> Result:
         """Run every trial. This does not raise for a faulty implementation."""
@@ -180,6 +180,7 @@ def _annotated(failure: Result, sentences: Sequence[str]) -> Result:
 
 def check_each(subjects: Iterable[Subject], jobs: int = 1) -> Iterator[Result]:
     """The subjects' results in order, with up to `jobs` of them being checked at a time."""
+    jobs = as_count("jobs", jobs, least=1)
     under_way: deque[_Child | Result] = deque()
 
     def oldest() -> Result:
@@ -305,12 +306,12 @@ def _in_the_child(
     share([try_all], helpers=1, takes_part=False)
 
 
-def _unpickled(operator: AnyOperator, name: str, state: dict[str, object]) -> Subject:
+def _unpickled(
+    operator: AnyOperator, name: str, options: tuple[Sequence[Case], bool, int, bool]
+) -> Subject:
     with warnings.catch_warnings(action="ignore", category=BackendWarning):  # the parent gave it
         implementation = every_implementation(operator).get(name)
     if implementation is None:
         way_out = "register it when a module is imported"
         raise SystemExit(f"a new process has no implementation {name!r}; {way_out}")
-    subject = Subject(operator, implementation, cases=())
-    vars(subject).update(state)
-    return subject
+    return Subject(operator, implementation, *options)

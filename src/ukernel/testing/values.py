@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ukernel.core.dtypes import FLOATS, INTEGERS, Array, DType, limits, name_of
+from ukernel.core.dtypes import FLOATS, INTEGERS, Array, DType, is_inexact, limits, name_of
 from ukernel.interop.rounding import convert
 from ukernel.registry.cases import Accuracy
 
@@ -118,11 +118,6 @@ def for_a_long_reduction(array: Array) -> Array:
     changed = np.ascontiguousarray(array >> 1 if name in INTEGERS else np.rint(array))
     changed.flat[-2:] = limits(name) if name in INTEGERS else _END_MARKS
     return changed
-
-
-def is_inexact(array: Array) -> bool:
-    """Whether an array holds floats or complex numbers."""
-    return array.dtype.kind == "c" or name_of(array.dtype) in FLOATS
 
 
 def not_finite(array: Array) -> Array:

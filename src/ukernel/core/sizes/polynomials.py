@@ -122,7 +122,9 @@ def normal_form(p: Polynomial) -> tuple[Terms, int, int]:
 
 
 def _sum(a: float, b: float) -> float:
-    return a if type(a) is float else b if type(b) is float else a + b
+    if type(a) is float:
+        return a
+    return b if type(b) is float else a + b
 
 
 def _product(a: float, b: float) -> float:

@@ -352,7 +352,7 @@ def computed(op: Op, a: Int, b: Int) -> Int:
         return _FUNCTIONS[op](a, b)
     if op is Op.DIVIDE and type(b) is Size and b.value is not None:
         is_concrete = b.tape.ranges is None
-        if is_concrete and b == 0:
+        if is_concrete and b == 0:  # the comparison leaves a guard, so no replay divides by zero
             raise ZeroDivisionError("integer division by zero")
     a, b, is_recorded = _on_the_tape(a, b)
     if not is_recorded:

@@ -166,8 +166,9 @@ class Ranges:
             self._bound(operands[0], interval.scaled(divisor).plus(Interval(0, divisor - 1)))
         elif op in (Op.MIN, Op.MAX):
             each = Interval(low=interval.low) if op is Op.MIN else Interval(high=interval.high)
-            for operand in operands if each != _ANY else ():
-                self._bound(operand, each)
+            if each != _ANY:
+                for operand in operands:
+                    self._bound(operand, each)
 
     def _polynomial(self, value: Operand) -> Polynomial:
         if not isinstance(value, SizeNode):
@@ -216,7 +217,8 @@ class Ranges:
         difference = added(p, q, -1)
         low, high = self._interval(difference)
         if op is Op.LESS:
-            return constant(1) if high < 0 else constant(0) if low >= 0 else None
+            is_decided = high < 0 or low >= 0
+            return constant(int(high < 0)) if is_decided else None
         if op is Op.EQUAL:
             if low == high or low > 0 or high < 0:
                 return constant(int(low == high == 0))
