@@ -207,7 +207,8 @@ def test_complex_steps_at_special_values(dtype, tracing_all):
     z = np.stack(np.meshgrid(parts, parts), -1).reshape(-1).view(dtype)
 
     def steps(z, w):
-        return z * w, z / w, np.exp(z) + 0 * np.isnan(w), abs(z), np.angle(z), z == w
+        order = (z < w) + 2 * (z <= w) + 4 * (z > w) + 8 * (z >= w) + 16 * (z == w)
+        return z * w, z / w, np.exp(z) + 0 * np.isnan(w), abs(z), np.angle(z), order
 
     given, count = graphs_of(steps, z[:, None], z)
     for ours, numpys in zip(given, steps(z[:, None], z), strict=True):

@@ -173,6 +173,17 @@ def _of_both(combine: np.ufunc, test: np.ufunc) -> Callable[..., Node]:
     return lambda *pairs: _of(combine, *_each_part(test)(*pairs))
 
 
+def _ordering(strictly: np.ufunc, at_a_tie: np.ufunc) -> Callable[[Pair, Pair], Node]:
+    """NumPy compares the real parts, and then the imaginary. Any NaN makes it false."""
+
+    def compare(a: Pair, b: Pair) -> Node:
+        has_nan = _of(np.logical_or, _of(np.isnan, a.imag), _of(np.isnan, b.imag))
+        by_real = _of(np.logical_and, _of(strictly, a.real, b.real), _of(np.logical_not, has_nan))
+        return where(_of(np.equal, a.real, b.real), _of(at_a_tie, a.imag, b.imag), by_real)
+
+    return compare
+
+
 _FORMULAS: dict[Any, Callable[..., Node | Pair]] = {
     np.add: _each_part(np.add),
     np.subtract: _each_part(np.subtract),
@@ -188,6 +199,10 @@ _FORMULAS: dict[Any, Callable[..., Node | Pair]] = {
     np.imag: lambda z: z.imag,
     np.equal: _of_both(np.logical_and, np.equal),
     np.not_equal: _of_both(np.logical_or, np.not_equal),
+    np.less: _ordering(np.less, np.less),
+    np.less_equal: _ordering(np.less, np.less_equal),
+    np.greater: _ordering(np.greater, np.greater),
+    np.greater_equal: _ordering(np.greater, np.greater_equal),
     np.isnan: _of_both(np.logical_or, np.isnan),
     np.isinf: _of_both(np.logical_or, np.isinf),
     np.isfinite: _of_both(np.logical_and, np.isfinite),

@@ -12,11 +12,12 @@ from ukernel.fusion.arrays.proxies import ARRAY_CLASSES, Pack, Proxy, source_of_
 from ukernel.fusion.arrays.recipes import joining
 from ukernel.fusion.arrays.recipes.joining import ALL, SHORT
 from ukernel.fusion.arrays.trace import Tracer
-from ukernel.fusion.arrays.values import Lazy, is_in_c_order
+from ukernel.fusion.arrays.values import Lazy, is_in_c_order, strides_of
 from ukernel.fusion.graph import promotion, reductions, table
 from ukernel.fusion.graph.calls import Rule
 from ukernel.fusion.graph.nodes import Node
 
+_MIN_COLUMNS = 8
 _GATHER = Rule(promotion.gathered, lambda array, *indices: array[indices], "C")
 
 
@@ -62,6 +63,7 @@ def matmul(trace: Tracer, a: Any, b: Any, /) -> Any:
     # With a vector, each element of the larger operand is used once, so it need not be stored.
     larger = (a if b.ndim == 1 else b, b if b.ndim == a.ndim else None)
     spares_a_store = trace.has_data and 1 in (a.ndim, b.ndim) and Proxy in map(type, larger)
+    spares_a_store = spares_a_store and not _sums_narrow_columns(a, b)
     if not (spares_a_store or (a.ndim > 1 and depth <= SHORT)):
         return NotImplemented
     if a.ndim > 2 and not is_in_c_order(source_of_array(a)):  # NumPy keeps its batch's order
@@ -69,6 +71,15 @@ def matmul(trace: Tracer, a: Any, b: Any, /) -> Any:
     rows, columns = "abcdefgh"[: a.ndim - 1], "n" * (b.ndim - 1)
     subscripts = f"{rows}k,k{columns}->{rows}{columns}"
     return trace.apply(_MATMUL, [a, b], (("subscripts", subscripts),))
+
+
+def _sums_narrow_columns(a: Any, b: Any) -> bool:
+    """Whether a product with a vector goes down rows too short for a loop to match BLAS."""
+    matrix, summed = (source_of_array(a), 1) if b.ndim == 1 else (source_of_array(b), 0)
+    if len(matrix.shape) != 2 or (type(matrix) is Lazy and matrix.is_broadcast):
+        return False
+    strides = strides_of(matrix)
+    return strides[summed] > strides[1 - summed] and 1 < matrix.shape[1 - summed] < _MIN_COLUMNS
 
 
 def _dot(trace: Tracer, a: Any, b: Any) -> Any:
