@@ -398,3 +398,49 @@ def test_explain_and_validate_change_nothing():
     assert simulation.steps == 0 and not simulation.u.any()
     assert fused.validate(simulation) and "by" in fused.validate(simulation, 1, by=2).reason
     assert "cannot be copied" in uk.fuse(lambda lock: 1).explain(threading.Lock()).reason
+
+
+STATE, STEPS, RANDOM, LOCK = np.zeros(len(X)), 0, np.random.default_rng(0), threading.Lock()
+
+
+def count_a_step(log=[]):  # noqa: B006
+    global STEPS
+    STEPS += 1
+    log.append(RANDOM.random())
+
+
+@pytest.mark.parametrize("argument", [X, uk.TensorInfo.of(X)], ids=["data", "description"])
+def test_explain_and_validate_leave_globals_and_closures_alone(argument):
+    history, calls = [], 0
+
+    @uk.fuse
+    @np.errstate(all="ignore")
+    def advance(x, depth=1):
+        nonlocal calls
+        with LOCK:
+            calls += 1
+        history.append(calls)
+        STATE[:5] += 1
+        count_a_step()
+        assert history[-1] == STEPS == STATE[0]  # the copies are shared as the originals are
+        return advance(x, depth - 1) if depth else np.exp(x) * 2 + x
+
+    random_state = RANDOM.bit_generator.state
+    assert advance.validate(argument)
+    why = advance.explain(argument)
+    assert why.steps and not why.reason
+    assert (calls, history, STEPS, count_a_step.__defaults__) == (0, [], 0, ([],))
+    assert not STATE.any() and RANDOM.bit_generator.state == random_state
+
+
+def test_rolled_arrays_are_not_kept_alive():
+    def total(x):
+        return sum(np.roll(np.cumsum(x), k) for k in range(1, 40))
+
+    fused, x = uk.fuse(total), np.ones(500_000)
+    fused(x)
+    tracemalloc.start()
+    fused(x)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 5 * x.nbytes + 16e6

@@ -75,12 +75,15 @@ class Caller:
         #: The last native code for the whole function, which a call tries before any signature.
         self.attempt: Callable[[Sequence[object]], Sequence[Any] | None] | None = None
         self._fused, self._was_called = fused, False
-        self._home = getattr(inspect.unwrap(self.callee.function), "__globals__", None)
+        #: The globals of the function, within any decorators.
+        self.home = getattr(inspect.unwrap(self.callee.function), "__globals__", None)
 
     def call(self, args: tuple[Any, ...], kw: dict[str, Any], out: Any, pin: str | None) -> Any:
         """Follow the verdict on such a call, or else trace it and perhaps give one."""
         if self.sign is _unsigned:
-            self._count_the_call()
+            # Signatures need generated code, which a function that is called once can do without.
+            self.sign = signer() if self._was_called else _unsigned
+            self._was_called = True
         signature = self.sign(self.callee.function, current_policy(), args, kw)
         key = signature if out is None and not pin else (signature, pin)
         verdict = self.verdicts.get(key)
@@ -89,7 +92,7 @@ class Caller:
         if verdict is not None and next(verdict.countdown, False):
             result, why_plain = _written(None, verdict.run(*args, **kw), out), verdict.reason
         else:
-            result, shortcut = self.run(self.callee, args, kw, out, pin, watcher)
+            result, shortcut = self.run(args, kw, out, pin, watcher)
             why_plain = shortcut.reason if shortcut else ""
             self._keep(key, shortcut and self._with_bound_arguments(shortcut), verdict)
         if watcher and (why := "; ".join(filter(None, [why_plain, *watcher.exits]))):
@@ -98,7 +101,6 @@ class Caller:
 
     def run(
         self,
-        callee: BareCallable,
         args: Sequence[Any],
         kw: Mapping[str, Any],
         out: Any,
@@ -107,6 +109,7 @@ class Caller:
     ) -> tuple[Any, Shortcut | None]:
         """A call with no verdict. Returns its result, and any shortcut for later ones."""
         wake_loops()
+        callee = self.callee
         function, copies = callee.function, copies_of(callee.function)
         if callee.args or callee.keywords:
             args, kw = (*callee.args, *args), {**callee.keywords, **kw}
@@ -147,15 +150,14 @@ class Caller:
     ) -> tuple[Any, Shortcut | None]:
         function, given = self.callee.function, (*args, *kw.values())
         guarded = copies.guarded(function, given) if isinstance(copies, Copies) else copies
-        programs = self.programs if not observer or observer.programs is None else observer.programs
         trace: Guards
         if observer and isinstance(copies, Copies):
             observer.note_function(function.__code__.co_filename, copies.sites)
         if not isinstance(guarded, str):
-            trace = Guards(programs, self._fused, self._home, pin, observer)
+            trace = Guards(self.programs, self._fused, self.home, pin, observer)
             returned = guarded(*args, **kw, _uk_=trace)
         elif guarded == NO_SOURCE and sourceless.can_run(function, given):
-            trace = sourceless.Unguarded(programs, pin=pin, observer=observer)
+            trace = sourceless.Unguarded(self.programs, pin=pin, observer=observer)
             returned = trace.run(function, args, kw)
         else:
             return _written(None, function(*args, **kw), out), Shortcut(function, guarded)
@@ -177,12 +179,6 @@ class Caller:
             return function  # type: ignore[no-any-return]
         is_bare = not (self.callee.args or self.callee.keywords)
         return copies.original(function, self._fused if is_bare else object())
-
-    def _count_the_call(self) -> None:
-        """Signatures need generated code, which a function that is called once can do without."""
-        if self._was_called:
-            self.sign = signer()
-        self._was_called = True
 
     def _with_bound_arguments(self, shortcut: Shortcut) -> Shortcut:
         args, keywords = self.callee.args, self.callee.keywords

@@ -2,13 +2,14 @@
 
 import collections
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 from ukernel.core.cpu import Cpu
 from ukernel.fusion.arrays.materializing import Observer
-from ukernel.fusion.arrays.programs import GraphProgram, Programs
+from ukernel.fusion.arrays.programs import GraphProgram
 from ukernel.fusion.errors import Line
 from ukernel.fusion.graph.nodes import Computed
 from ukernel.fusion.graph.steps import OperatorCall
@@ -110,8 +111,10 @@ def _times(count: int) -> str:
 class Explainer(Observer):
     """Keeps an explanation of each graph that a call runs, as it would be selected on `cpu`."""
 
+    budget = math.inf  # so that it shows what calls do once all has been compiled
+
     def __init__(self, name: str, cpu: Cpu | None) -> None:
-        self._name, self._cpu, self.programs = name, cpu, Programs(name)
+        self._name, self._cpu = name, cpu
         self._graphs: dict[GraphProgram, ChainExplanation] = {}
         self._runs: collections.Counter[GraphProgram] = collections.Counter()
         self._exits: collections.Counter[tuple[Line, str, str]] = collections.Counter()

@@ -1,13 +1,12 @@
 """`uk.fuse`: a function of arrays as one operator."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from ukernel.core.cpu import Cpu
@@ -29,6 +28,7 @@ from ukernel.fusion.explanation import Explainer, with_steps
 from ukernel.fusion.loops import loop_implementations
 from ukernel.fusion.lowering.operators import Fused, definition_of
 from ukernel.fusion.lowering.problem import ChainProblem
+from ukernel.fusion.trial import Trial
 from ukernel.registry.implementations import Implementation
 from ukernel.registry.policy import Policy, current_policy
 from ukernel.registry.selection import Explanation, Selection
@@ -132,7 +132,8 @@ class FusedFunction(Fused[P]):
         """
         try:
             if _has_a_description(args, kw) or self.own_implementations:
-                return super().validate(*args, **self._copies(kw))
+                with self._trial((), kw) as (twin, _, copies):
+                    return Fused.validate(twin, *args, **copies)
             self._lifecycle_options(kw)
             with contextlib.suppress(ValueError):  # a built-in function may have no signature
                 inspect.signature(self._function).bind(*args, **kw)
@@ -144,21 +145,18 @@ class FusedFunction(Fused[P]):
 
     @untraced
     def explain(self, *args: Any, **kw: Any) -> Explanation:
-        """Run on deep copies of the arguments, and list the loops and where the function left them.
+        """Run a copy of the function on copies of the arguments, and list its loops and exits.
 
         For descriptions, it says what `configure` would do.
         """
         try:
             if _has_a_description(args, kw) or self.own_implementations:
-                return super().explain(*args, **self._copies(kw))
+                with self._trial((), kw) as (twin, _, copies):
+                    return Fused.explain(twin, *args, **copies)
             explainer = Explainer(self.name, kw.pop("cpu") if type(kw.get("cpu")) is Cpu else None)
-            out, pin = self._lifecycle_options(kw)
-            callee = self._caller.callee
-            bound, named, args, kw, out = self._copies(
-                (callee.args, dict(callee.keywords), args, kw, out)
-            )
-            callee = callee._replace(args=bound, keywords=named)
-            _, shortcut = self._caller.run(callee, args, kw, out, pin, explainer)
+            with self._trial(args, kw) as (twin, args, kw):
+                out, pin = self._lifecycle_options(kw)
+                _, shortcut = twin._caller.run(args, kw, out, pin, explainer)
         except Exception as error:
             if is_an_interruption(error):
                 raise
@@ -219,14 +217,14 @@ class FusedFunction(Fused[P]):
             raise ValidationError(f"{self.name}: {unknown('kernel', pin, names)}")
         return out, pin
 
-    def _copies(self, arguments: Any) -> Any:
-        """Deep copies, for a trial run to change in place of the caller's objects."""
-        modules = {id(module): module for module in list(sys.modules.values())}
-        try:
-            return copy.deepcopy(arguments, modules)
-        except (TypeError, RuntimeError, copy.Error) as error:
-            why = f"its arguments cannot be copied ({summary(error)}); use uk.watch on a real call"
-            raise ValidationError(f"{self.name}: {why}") from error
+    @contextlib.contextmanager
+    def _trial(
+        self, args: tuple[Any, ...], kw: dict[str, Any]
+    ) -> Iterator[tuple["FusedFunction[P]", tuple[Any, ...], dict[str, Any]]]:
+        """Copies of itself and a call's arguments, for a run that must change nothing."""
+        with contextlib.closing(Trial(self.name, self._caller.home, FusedFunction)) as trial:
+            copies = tuple(map(trial.argument, args)), {k: trial.argument(x) for k, x in kw.items()}
+            yield trial.argument(self), *copies
 
     def _own_kernel(self, args: Sequence[Any], pin: Any, kw: dict[str, Any]) -> Kernel | None:
         """The kernel, if an implementation of this very function is the one to run."""

@@ -1,6 +1,5 @@
 """Computing pending values: as one graph where that repays its launch, and otherwise in NumPy."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,8 +25,8 @@ Targets = dict[Lazy, Array | None]
 class Observer:
     """What `explain` and `watch` are told of a call."""
 
-    #: Any that the call is to use in place of the function's, whose steps do not know their lines.
-    programs: Programs | None = None
+    #: The cost of the graphs that the call may compile.
+    budget: float = _COMPILING_BUDGET
 
     def note_exit(self, reason: str, advice: str) -> None:
         """The function leaves the graph on the present line."""
@@ -53,9 +52,7 @@ class Materializer(costs.Ledger):
         self.programs, self.pin, self.observer = programs, pin, observer
         #: The bytes from which a step is deferred.
         self.threshold = 0 if pin else costs.LARGE
-        self.budget: float = _COMPILING_BUDGET
-        if observer and observer.programs is programs:  # as calls do, once all has been compiled
-            self.budget = math.inf
+        self.budget = observer.budget if observer else _COMPILING_BUDGET
 
     def compute(self, roots: Sequence[Lazy], outs: Sequence[Array | None] = ()) -> None:
         """Give these pending values their arrays, which are the `outs` if there are any."""

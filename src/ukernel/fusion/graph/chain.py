@@ -1,6 +1,5 @@
 """A chain: a graph's nodes in order, so that each is known by its position."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -9,6 +8,7 @@ from ukernel.core.dtypes import Array
 from ukernel.core.tensor_info import Shape, TensorInfo
 from ukernel.fusion.graph.nodes import ArrayLeaf, Computed, Constant, Node, ancestors
 from ukernel.fusion.graph.steps import with_shape
+from ukernel.process.lock import cached_property
 
 _Fact = TypeVar("_Fact")
 
@@ -47,40 +47,40 @@ class Chain:
         positions = {node: position for position, node in enumerate(nodes)}
         return cls(tuple(positions), tuple(positions[x] for x in results))
 
-    @functools.cached_property
+    @cached_property
     def inputs(self) -> tuple[TensorInfo, ...]:
         return tuple(x.info for x in self.nodes if isinstance(x, ArrayLeaf))
 
-    @functools.cached_property
+    @cached_property
     def constants(self) -> tuple[Array, ...]:
         return tuple(x.value for x in self.nodes if isinstance(x, Constant))
 
-    @functools.cached_property
+    @cached_property
     def steps(self) -> tuple[Computed, ...]:
         return tuple(x for x in self.nodes if isinstance(x, Computed))
 
-    @functools.cached_property
+    @cached_property
     def leaves(self) -> int:
         """The number of nodes that are not steps."""
         return len(self.nodes) - len(self.steps)
 
-    @functools.cached_property
+    @cached_property
     def infos(self) -> list[TensorInfo]:
         """Every node's description."""
         return [x.info for x in self.nodes]
 
-    @functools.cached_property
+    @cached_property
     def operands(self) -> list[tuple[int, ...]]:
         """For every node, the positions of its operands."""
         positions = {node: position for position, node in enumerate(self.nodes)}
         return [tuple(positions[x] for x in getattr(node, "operands", ())) for node in self.nodes]
 
-    @functools.cached_property
+    @cached_property
     def has_rows(self) -> bool:
         """Whether any step needs whole rows."""
         return any(step.action.axes for step in self.steps)
 
-    @functools.cached_property
+    @cached_property
     def is_elementwise(self) -> bool:
         """Whether, at any sizes, every result has the shape that all the leaves broadcast to."""
         leaves = [frozenset([k] if x.ndim else []) for k, x in enumerate(self.infos[: self.leaves])]
@@ -88,12 +88,12 @@ class Chain:
         is_whole = all(sources[k] == frozenset().union(*leaves) for k in self.results)
         return is_whole and bool(self.inputs) and self.keeps_places
 
-    @functools.cached_property
+    @cached_property
     def keeps_places(self) -> bool:
         """Whether every step is elementwise."""
         return all(step.action.is_elementwise for step in self.steps)
 
-    @functools.cached_property
+    @cached_property
     def fixed_axes(self) -> set[int]:
         """Axes, counted from the end, along which a step's quantization varies."""
         return {axis for step in self.steps for axis in step.action.fixed_axes}

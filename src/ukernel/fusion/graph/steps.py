@@ -18,6 +18,7 @@ from ukernel.core.problem import Problem
 from ukernel.core.tensor_info import Shape, TensorInfo, broadcast_shape
 from ukernel.fusion.graph import primitives
 from ukernel.fusion.graph.bodies import body_of, converted
+from ukernel.process.lock import cached_property
 from ukernel.registry.policy import current_policy, under
 from ukernel.runtime.operator import Operator
 from ukernel.vector import Formula, Vec, at_most, constant, lane
@@ -280,7 +281,7 @@ class OperatorCall(Action):
         problem = self._problem_on(inputs, with_shape(self.output, result.shape), cpu)
         return body_to_inline(self.operator, problem)
 
-    @functools.cached_property
+    @cached_property
     def _problem(self) -> Problem:
         return self._problem_on(self.inputs, self.output, current_policy().cpu())
 

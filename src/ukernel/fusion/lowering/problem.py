@@ -1,6 +1,5 @@
 """The problem that carries a chain to an implementation, and the selectors that read it."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from ukernel.core.tensor_info import TensorInfo
 from ukernel.fusion.graph.chain import Chain
 from ukernel.fusion.graph.nodes import Computed
 from ukernel.fusion.graph.steps import with_shape
+from ukernel.process.lock import cached_property
 from ukernel.replay.records import MAX_ARRAYS
 from ukernel.selectors import Selector
 from ukernel.selectors.base import DTYPE, RANK, SETTINGS
@@ -28,7 +28,7 @@ class ChainProblem(Problem):
     chain: Chain
     fed: tuple[TensorInfo, ...] | None = None
 
-    @functools.cached_property
+    @cached_property
     def formulas(self) -> list[Formula | str]:
         """For each step, its vector body under the policy, or why it has none."""
         chain = self.chain

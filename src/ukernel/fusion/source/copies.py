@@ -25,6 +25,7 @@ from ukernel.fusion.source.hooks import CompilableLoop
 from ukernel.fusion.source.loop_heads import AnyLoop, Embedded, LoopHeads, Original
 from ukernel.fusion.source.rewriting import Rewriter
 from ukernel.fusion.source.templates import GUARDS, with_positions
+from ukernel.process.lock import cached_property
 from ukernel.process.threads import apart
 
 _KNOWN_SYNTAX = frozenset(
@@ -108,14 +109,14 @@ class Copies:
             itself.cell_contents = inner
         return _like(function, self._original_code, cells)
 
-    @functools.cached_property
+    @cached_property
     def _original_code(self) -> types.CodeType | None:
         """`None` if the function's own code will do."""
         if not self.is_recursive and not any(x.can_compile for x in self.sites.values()):
             return None
         return self._unguarded_code(itself=None)
 
-    @functools.cached_property
+    @cached_property
     def _recursive_code(self) -> types.CodeType | None:
         """The original of a global function, which calls the constant `_NEXT_LEVEL` for itself."""
         rebinds = any(isinstance(x, ast.Global) for x in ast.walk(self.source.definition))
