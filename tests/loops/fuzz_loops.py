@@ -6,6 +6,7 @@ messages and lines, and variables after a caught exception. Every array lies aga
 
 import collections
 import ctypes
+import gc
 import linecache
 import mmap
 import os
@@ -20,6 +21,7 @@ import random_loops
 import ukernel as uk
 
 DTYPES = ["float64"] * 6 + ["float32", "float32", "int64", "int64", "int32", "uint8"]
+DTYPES = DTYPES * 3 + ["bool", "int8", "uint64"]
 PAGE = mmap.PAGESIZE
 FILE = "<random loop>"
 
@@ -27,6 +29,8 @@ FILE = "<random loop>"
 class Settings:
     def __init__(self, field):
         self.field, self.rate, self.count, self.log = field, 0.5, 3, []
+        self.rng, self.dice = np.random.default_rng(0), random.Random(0)
+        self.legacy = np.random.RandomState(np.random.PCG64(1))
 
     def scaled(self, x):
         return x * self.rate
@@ -87,6 +91,8 @@ def arguments(pages, seed, call):
         b = first[:, -1]
     elif sharing < 0.32:
         b.flags.writeable = False
+    elif sharing < 0.34:
+        second = np.broadcast_to(b, (n, n))
     beyond = data.random() < 0.1
     indices = new(n, data.integers(-1, n + beyond, n).astype(pick.choice(["int64", "int32"])))
     x = pick.choice([1.25, 1.25, 3, np.float64(0.3), np.float32(2.5), True])
@@ -95,13 +101,16 @@ def arguments(pages, seed, call):
 
 def described(error):
     frames = [x for x in traceback.extract_tb(error.__traceback__) if x.filename == FILE]
-    return type(error).__name__, str(error), frames[-1].name, frames[-1].lineno
+    names = [x.name for x in frames if not x.name.startswith("<")]  # a generator becomes a loop
+    return type(error).__name__, str(error), names[-1], frames[-1].lineno
 
 
 def outline(value, seen):
     """All that a program can tell of a value, but for a NaN's sign. `seen` has earlier arrays."""
     if isinstance(value, Settings):
         return outline(vars(value), seen)
+    if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+        return value.random()  # which shows how many numbers have been drawn
     if isinstance(value, dict):
         return {name: outline(x, seen) for name, x in value.items() if name != "rough"}
     if isinstance(value, tuple | list):
@@ -118,9 +127,10 @@ def outline(value, seen):
 
 def outcome(function, text, args, owners):
     """What a call did, and apart from that its one rough result."""
-    rough = 0
+    rough, given = 0, dict(zip(random_loops.PARAMETERS, args, strict=True))
+    code = function.__code__
     try:
-        result = function(*args)
+        result = function(*map(given.get, code.co_varnames[: code.co_argcount]))
         if isinstance(result, dict):
             rough = result.get("rough", 0)
         elif "return (rough," in text:
@@ -180,6 +190,7 @@ def run(seeds):
 
 def main(first, count):
     os.environ["UKERNEL_CACHE"] = "off"
+    gc.set_threshold(200_000)  # the compiler's caches make each collection slow
     tally = collections.Counter()
     for result in run(range(first, first + count)):
         if isinstance(result, AssertionError):

@@ -46,12 +46,16 @@ def bump(x, p, amount):
     return x[p]
 """
 
+PARAMETERS = "a", "b", "idx", "M", "N", "n", "x", "o"
 INITIAL = {"i": 0, "j": 0, "k": 1, "m": "n", "s": 0, "t": "x", "z": 0.5j, "rough": 0.0}
 INITIAL |= {"u": "a * 1", "v": "b[::-1]", "W": "N.copy()"}
 
 # In these, a capital word in braces stands for a random expression of that sort.
 EXPRESSIONS = {
-    "INDEX": ["i", "i", "i", "j", "j", "i - 1", "-1", "0", "idx[i]", "k % n", "-i", "(i + j) % n"],
+    "INDEX": [
+        *("i", "i", "i", "i", "j", "j", "j", "i - 1", "-1", "0", "idx[i]", "k % n", "-i"),
+        *("(i + j) % n", "(i + 1) % n", "n - 1 - i", "i + 1", "len(a) - 1 - j", "abs(k) % n + j"),
+    ],
     "INT": [
         ["i", "j", "k", "m", "n", "1", "2", "3", "-2", "idx[{INDEX}]", "len(u)", "M.shape[1]"],
         *("({INT} + {INT})", "({INT} - {INT})", "({INT} * {INT})", "({INT} // {DIVISOR})"),
@@ -76,6 +80,9 @@ EXPRESSIONS = {
             "o.count",
             "b'abcdefgh'[{INT}]",
         ),
+        *("math.gcd({INT}, 12)", "np.searchsorted(np.sort(a), {NUMBER})", "o.dice.randint(0, i)"),
+        *("o.rng.integers(n)", "o.legacy.randint(-1, high={INT})", "(idx ** 5)[i]"),
+        "sum(q * {INT} for q in range(i) if q != j)",
     ],
     "DIVISOR": ["3", "3", "7", "-2", "n", "(i + 1)", "(j - 1)", "idx[i]"],
     "NUMBER": [
@@ -100,12 +107,17 @@ EXPRESSIONS = {
             "o.scaled({NUMBER})",
             "abs(z)",
         ),
+        *("({NUMBER} % {DIVISOR})", "o.rng.normal({NUMBER})", "o.legacy.rand()", "o.dice.random()"),
+        *("(np.median({VECTOR}) + 0)", "sum([a[i] * {NUMBER} for i in range(i)])"),
+        *("sum(p * q for p in b[:i] for q in (1, {NUMBER}))", "o.rng.choice({VECTOR})"),
     ],
     "TEST": [
         ["i % 2", "i > j", "s < t", "a[{INDEX}] > 0", "i == 3", "k"],
         *("({NUMBER} < {NUMBER})", "({INT} == {INT})", "({NUMBER} >= {INT})", "(not {TEST})"),
         *("({TEST} and {TEST})", "({TEST} or {TEST})", "(0 <= {INT} < n)", "{MASK}.any()"),
-        *("np.all({MASK})", "math.isnan({NUMBER})"),
+        *("np.all({MASK})", "math.isnan({NUMBER})", "({NUMBER} in (1, 0.5, k))"),
+        *("((i, {NUMBER}) != (j, s))", "np.allclose({VECTOR}, {VECTOR}, atol=5)"),
+        *("np.array_equal({VECTOR}, a)", "(o.dice.random() < {NUMBER})"),
     ],
     "VECTOR": [
         ["a", "b", "u", "v", "M[{INDEX}]", "M[:, {INDEX}]", "N[{INDEX}, :]", "a[::-1]", "idx"],
@@ -125,14 +137,28 @@ EXPRESSIONS = {
         ),
         *("{VECTOR}.astype(np.int32)", "(np.clip({VECTOR}, 0, 2) + 0)", "({VECTOR} ** 2)"),
         *("np.concatenate((a[i:], b[:i]))", "{MATRIX}.argmin(axis=0)", "np.ones_like({VECTOR})"),
+        *(
+            "(np.sort({VECTOR}) + 0)",
+            "np.argsort({VECTOR})",
+            "o.rng.random(n)",
+            "o.legacy.randn(n)",
+        ),
+        *("np.hstack([a[i:], b[:i]])", "np.linalg.solve({MATRIX} + 9 * np.eye(n), {VECTOR})"),
     ],
-    "MASK": ["({VECTOR} > 0)", "({VECTOR} < {NUMBER})", "((a > 0) & (b != {VECTOR}))"],
+    "MASK": [
+        "({VECTOR} > 0)",
+        "({VECTOR} < {NUMBER})",
+        "((a > 0) & (b != {VECTOR}))",
+        "np.isclose({VECTOR}, {NUMBER}, rtol=0.5)",
+    ],
     "MATRIX": [
         ["M", "N", "W", "M.T", "N[::-1]"],
         *("({MATRIX} + {MATRIX})", "({MATRIX} * {VECTOR})", "({MATRIX} - {VECTOR}[:, None])"),
         *("({MATRIX} * {NUMBER})", "np.outer({VECTOR}, {VECTOR})", "{MATRIX}[idx]", "M[:, idx]"),
         *("np.roll({MATRIX}, 1, axis=1)", "{MATRIX}.copy()", "np.zeros_like({MATRIX})"),
         *("(M - N[:, i : i + 1])", "np.cumsum({MATRIX}, axis=0)", "np.eye(n)", "np.diag({VECTOR})"),
+        *("np.triu({MATRIX}, {INT})", "np.tril({MATRIX})", "np.subtract.outer({VECTOR}, b)"),
+        *("np.vstack((M[i:], N[:i]))", "o.rng.uniform(size=(n, n))"),
     ],
     "SLICE": [
         ":i",
@@ -148,6 +174,7 @@ EXPRESSIONS = {
         "::j + 1",
     ],
     "ROUGH": [
+        "(np.abs({VECTOR} * 1.0) ** 1.5)[j]",
         *("np.abs({VECTOR} * 1.0).sum()", "np.abs({MATRIX} * 1.0).mean()", "np.exp(-abs(x * i))"),
         *("np.abs(a * 1.0) @ np.abs({VECTOR})", "(np.abs(M * 1.0) @ np.abs({VECTOR}))[i]"),
         *("(np.abs(M * 1.0) @ np.abs({MATRIX}))[i, j]", "np.linalg.norm(a[{SLICE}])"),
@@ -159,6 +186,14 @@ EXPRESSIONS = {
 }
 
 STATEMENTS = [
+    *("o.log.append(u)", "u = u + {VECTOR}\no.log.append(u)\nu[i] = {NUMBER}\no.log.append(u[1:])"),
+    *(
+        "W = np.column_stack((a, {VECTOR}))",
+        "v = np.flatnonzero({MASK})",
+        "a[i + 1] += o.rng.random()",
+    ),
+    *("a[b > 0] = {VECTOR}[b > 0]", "v = {MATRIX}[{MATRIX} > 0]", "M[{MASK}] = {NUMBER}"),
+    *("W[M > 0] = W[M > 0] * 2 + N[M > 0]", "s = i and o.dice.random() or o.legacy.rand()"),
     *(
         "k = {INT}",
         "m = {INT}",
@@ -224,6 +259,7 @@ HEADS = [
         "for {name} in idx:",
         "for {name} in b'\\0\\2\\1':",
     ),
+    *("for {name} in range(1, n, 3):", "for {name} in range(n, 0, -2):"),
     *("for {name}, t in enumerate(a):", "for {name}, (s, t) in enumerate(zip(a, reversed(b))):"),
     *("for {name}, v in enumerate(M):", "for {name}, t in ((0, 1.5), (1, 2), (-1, 0.5)):"),
     "count_{name} = 0\nwhile count_{name} < n:\n    {name} = count_{name}\n    count_{name} += 1",
@@ -286,7 +322,8 @@ class Writer:
             body = f"try:\n{indented(loop)}\nexcept Exception as error:\n"
             body += "    o.log.append(described(error))\n"
             body += f"return dict({', '.join(f'{x}={x}' for x in shown)})"
-        return f"def f(a, b, idx, M, N, n, x, o):\n{indented(start + body)}\n"
+        used = [x for x in PARAMETERS if re.search(rf"\b{x}\b", start + body)]
+        return f"def f({', '.join(used)}):\n{indented(start + body)}\n"
 
 
 def indented(text):

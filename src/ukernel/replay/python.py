@@ -41,6 +41,8 @@ YIELD, _SYSTEM = (
 
 # Places in NumPy's table of C functions, which are part of its ABI.
 _NUMPY_FUNCTIONS = {
+    "PyArray_DescrFromType": 45,
+    "PyArray_Scalar": 60,
     "PyArray_Pack": 65,
     "PyArray_FromAny": 69,
     "PyArray_Return": 76,

@@ -4,14 +4,14 @@ It is an abstract interpreter of the syntax tree, on the same table of steps as 
 
 | Stage | Modules |
 |---|---|
-| Simpler syntax, and live variables | `syntax` |
+| Simpler syntax, and live variables | `simplifying`, `syntax` |
 | Types, and how they meet | `values`, `joins` |
-| What comes from outside | `inputs` |
 | Numbers | `scalars`, `python_calls` |
 | Arrays | `arrays/` |
 | Expressions, statements and calls | `expressions`, `statements`, `control`, `calls` |
-| The passes, and linking | `compiler` |
-| Entry and exit | `sites`, `variants`, `entry`, `emitter`, `runtime`, `resuming` |
+| The function being written, the passes, and linking | `emitter`, `compiler` |
+| Choosing and running the code | `sites`, `variants` |
+| Entry and exit | `boundary/` |
 """
 
 from ukernel.fusion.loops.sites import LoopSite, compiled_function, pinned_function, wake_loops

@@ -2,13 +2,19 @@
 
 import ast
 import functools
+import inspect
 import math
-from collections.abc import Sequence
+import sys
+import types
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ukernel.fusion.loops import syntax
-from ukernel.fusion.loops.arrays import kernels
+import numpy as np
+
+from ukernel.fusion.loops import python_calls, syntax
+from ukernel.fusion.loops.arrays import functions, indexing, kernels, steps
+from ukernel.fusion.loops.boundary import callbacks
 from ukernel.fusion.loops.control import ControlCompiler
 from ukernel.fusion.loops.emitter import (
     Checkpoint,
@@ -20,10 +26,12 @@ from ukernel.fusion.loops.emitter import (
 )
 from ukernel.fusion.loops.expressions import Keywords, NotYetBound
 from ukernel.fusion.loops.joins import JoinPoint
+from ukernel.fusion.loops.simplifying import is_a_plain_draw, only_binds_names
 from ukernel.fusion.loops.syntax import Region
 from ukernel.fusion.loops.values import (
     LARGE_WITHOUT_LOOPS,
     NONE,
+    AnyArray,
     ArrayView,
     Items,
     LoopValue,
@@ -31,11 +39,18 @@ from ukernel.fusion.loops.values import (
     Scalar,
     Unsupported,
     arrays_within,
+    described,
 )
 from ukernel.fusion.source.finding import FunctionSource, source_of
 from ukernel.fusion.source.hooks import CONTINUE, FINISHED, RETURN, UNBOUND
+from ukernel.process.lock import cached_property
 
 _MAX_CALL_DEPTH = 8
+_FUNCTIONS = {
+    id(x): how for x, how in (functions.ARRAY_FUNCTIONS | python_calls.PYTHON_FUNCTIONS).items()
+}
+_UFUNCS_WITH_AT = (np.add, np.subtract, np.multiply, np.maximum, np.minimum)
+_LIBRARIES = frozenset({"numpy", "scipy", "pandas", *sys.stdlib_module_names}) - {"__main__"}
 
 _function_region = functools.lru_cache(256)(syntax.function_region)
 
@@ -45,6 +60,69 @@ class _CallingCompiler(ControlCompiler):
 
     #: The functions that are being inlined, this one among them.
     sources: tuple[FunctionSource, ...] = ()
+
+    def call(self, node: ast.Call, may_store: bool = False) -> LoopValue:
+        callee: LoopValue | str
+        args: list[LoopValue]
+        if not isinstance(node.func, ast.Attribute):
+            callee, args = self.value(node.func), []
+        elif isinstance(owner := self.value(node.func.value), AnyArray):
+            callee, args = node.func.attr, [owner]
+        elif may_store and isinstance(owner, Opaque) and _is_an_append(node, owner):
+            item = kernels.materialized(self.emitter, self.value(node.args[0]))
+            self.emitter.inputs.note_use_of_list(owner, is_appended_to=True)
+            self.emitter.append(owner, item)
+            return NONE
+        else:
+            callee, args = self.attribute(node.func, owner), []
+        args = [*args, *map(self.value, node.args)]
+        if any(keyword.arg is None for keyword in node.keywords):
+            raise Unsupported("** in a call", is_final=True)
+        keywords = {str(keyword.arg): self.value(keyword.value) for keyword in node.keywords}
+        if not isinstance(callee, str | Opaque):
+            raise Unsupported(f"a call of {described(callee)}")
+        if isinstance(callee, Opaque) and (found := _helper_of(self.emitter, callee)):
+            return self.call_helper(node, found[0], [*found[1:], *args], keywords)
+        if isinstance(callee, Opaque) and callbacks.is_a_draw(callee):
+            if not (is_a_plain_draw(self.statement) and _is_the_whole_value(self.statement, node)):
+                raise Unsupported("a random draw in this position", is_final=True)
+            return callbacks.draw(self.emitter, callee, args, keywords)
+        function = callee if isinstance(callee, str) else self.emitter.inputs.pinned(callee)
+        if may_store and self._store_by_a_call(function, args, keywords):
+            return NONE
+        if (result := self._library_call(function, args, keywords)) is None:
+            raise Unsupported(f"this call of {ast.unparse(node.func)}", is_final=True)
+        return result
+
+    def _library_call(self, function: Any, args: list[Any], keywords: Keywords) -> LoopValue | None:
+        is_a_method = isinstance(function, str)
+        own = functions.ARRAY_METHODS.get(function) if is_a_method else _FUNCTIONS.get(id(function))
+        if own and _takes(own, self.emitter, *args, **keywords):
+            return own(self.emitter, *args, **keywords)
+        if any(function is each for each in callbacks.IN_NUMPY):
+            return callbacks.in_numpy(self.emitter, function, args, keywords)
+        if (ufunc := _ufunc_of(function, "outer")) and len(args) == 2 and not keywords:
+            return functions.outer(ufunc, self.emitter, *args)
+        return steps.call_step(self.emitter, function, args, keywords)
+
+    def _store_by_a_call(self, function: Any, args: list[Any], keywords: Keywords) -> bool:
+        """Do `x.fill(v)`, `ufunc.at(...)` or a ufunc with `out`, if the call is one of those."""
+        emitter, ufunc = self.emitter, _ufunc_of(function, "at")
+        if isinstance(function, np.ufunc) and function.nout == 1:
+            others = {name: x for name, x in keywords.items() if name != "out"}
+            outs = [*args[function.nin :], *(x for name, x in keywords.items() if name == "out")]
+            if len(outs) != 1 or not isinstance(outs[0], ArrayView):
+                return False
+            result = self._library_call(function, args[: function.nin], others)
+            functions.check_update(outs[0], result or NONE)
+            indexing.assign(emitter, outs[0], result or NONE)
+        elif isinstance(function, str) and function == "fill" and len(args) == 2 and not keywords:
+            functions.fill(emitter, *args)
+        elif ufunc and ufunc in _UFUNCS_WITH_AT and len(args) == 3:
+            functions.at(ufunc, emitter, *args)
+        else:
+            return False
+        return True
 
     def call_helper(
         self, node: ast.AST, helper: Opaque, args: Sequence[LoopValue], keywords: Keywords
@@ -92,9 +170,51 @@ class _CallingCompiler(ControlCompiler):
         self.emitter.checkpoint = None
 
 
+def _helper_of(emitter: Emitter, callee: Opaque) -> list[Any]:
+    """A function that may be inlined, and then any `self`; or nothing, for any other callee."""
+    inputs, sample = emitter.inputs, callee.sample
+    if type(sample) is types.MethodType:
+        function = inputs.read(callee, ".__func__")
+        found = _helper_of(emitter, function) if isinstance(function, Opaque) else []
+        return found and [*found, inputs.read(callee, ".__self__")]
+    if getattr(type(sample), "home", "") == "ukernel.fusion" and not sample.own_implementations:
+        wrapped = inputs.read(callee, ".__wrapped__")
+        return _helper_of(emitter, wrapped) if isinstance(wrapped, Opaque) else []
+    if type(sample) is not types.FunctionType:
+        return []
+    package = str(sample.__globals__.get("__name__")).partition(".")[0]
+    return [] if package in _LIBRARIES else [callee]
+
+
+def _is_an_append(call: ast.Call, owner: Opaque) -> bool:
+    return (
+        type(owner.sample) is list
+        and getattr(call.func, "attr", "") == "append"
+        and len(call.args) == 1
+        and not call.keywords
+    )
+
+
+def _takes(function: Callable[..., object], *args: object, **keywords: object) -> bool:
+    try:
+        _signature(function).bind(*args, **keywords)
+    except TypeError:
+        return False
+    return True
+
+
+_signature = functools.cache(inspect.signature)
+
+
+def _ufunc_of(function: object, method: str) -> np.ufunc | None:
+    """The ufunc, if a function is this method of one."""
+    owner = getattr(function, "__self__", None)
+    return owner if isinstance(owner, np.ufunc) and function == getattr(owner, method) else None
+
+
 def _is_the_whole_value(statement: ast.stmt | None, call: ast.AST) -> bool:
     """Whether a statement does nothing after a call but bind or return its result."""
-    if isinstance(statement, ast.Assign) and not syntax.only_binds_names(statement.targets[0]):
+    if isinstance(statement, ast.Assign) and not only_binds_names(statement.targets[0]):
         return False
     is_simple = isinstance(statement, ast.Assign | ast.Expr | ast.Return)
     return is_simple and statement.value is call and isinstance(call, ast.Call)  # type: ignore[union-attr]
@@ -117,7 +237,8 @@ class _HelperCompiler(_CallingCompiler):
         keywords: Sequence[str],
         context: tuple[Any, ...],
     ) -> None:
-        for name in ("__code__", "__globals__"):
+        # The fused function's own variants are kept by its globals.
+        for name in ("__code__", "__globals__") if context else ("__code__",):
             emitter.inputs.assume_same(function, name)
         source = source_of(function.sample)
         if isinstance(source, str):
@@ -154,7 +275,7 @@ class _HelperCompiler(_CallingCompiler):
             raise NotYetBound("a helper that never returns")
         return self._result
 
-    @functools.cached_property
+    @cached_property
     def _returns_early(self) -> bool:
         nodes = (x for statement in self.region.body for x in ast.walk(statement))
         return any(isinstance(x, ast.Return) and x is not self.region.body[-1] for x in nodes)
@@ -243,12 +364,8 @@ def write_loop(region: Region, reads: Sequence[str], has_else: bool, emitter: Em
     given = zip(reads, emitter.inputs.arguments, strict=True)
     variables = {name: x for name, x in given if getattr(x, "sample", None) is not UNBOUND}
     compiler = _LoopCompiler(emitter, region, variables, None, ())
-    code = region.source.code
     # The loop has copies of these, so it would miss what other code does to them while it runs.
-    cells = [
-        variables.get(name) for name in (*code.co_cellvars, *code.co_freevars) if name in reads
-    ]
-    compiler.may_leave_statements = not cells
+    compiler.may_leave_statements = syntax.shared_names(region.source).isdisjoint(reads)
     if any(isinstance(x, ast.While) for x in ast.walk(loop)):  # it may be waiting for a change
         for name in sorted(_rebindable_names(region) & variables.keys()):
             if variables[name] is NONE or isinstance(variables[name], Scalar):

@@ -9,7 +9,9 @@ from typing import Any
 
 from ukernel.codegen.jit import Program
 from ukernel.codegen.targets import Target
-from ukernel.fusion.loops import runtime
+from ukernel.fusion.loops.boundary import runtime
+from ukernel.fusion.loops.boundary.entry import entry_of
+from ukernel.fusion.loops.boundary.inputs import ArrayLayout, InputReader, layout_of
 from ukernel.fusion.loops.emitter import (
     Emitter,
     Lessons,
@@ -17,8 +19,6 @@ from ukernel.fusion.loops.emitter import (
     StartAgain,
     VariableKey,
 )
-from ukernel.fusion.loops.entry import entry_of
-from ukernel.fusion.loops.inputs import ArrayLayout, InputReader, layout_of
 from ukernel.fusion.loops.scalars import LIBM
 from ukernel.fusion.loops.values import (
     Unsupported,

@@ -16,13 +16,16 @@ from ukernel.fusion.loops.emitter import (
 )
 from ukernel.fusion.loops.expressions import NotYetBound
 from ukernel.fusion.loops.joins import JoinPoint, KindConflict, one_of
+from ukernel.fusion.loops.simplifying import only_binds_names
 from ukernel.fusion.loops.statements import StatementCompiler
 from ukernel.fusion.loops.syntax import LoopNode, Names
 from ukernel.fusion.loops.values import (
     LARGE,
     ArrayView,
+    Items,
     LoopValue,
     Mixed,
+    Opaque,
     Scalar,
     Unsupported,
     literal,
@@ -181,13 +184,13 @@ class ControlCompiler(StatementCompiler):
 
     def _start_iterating(self, node: ast.For) -> python_calls.Iteration:
         emitter, names = self.emitter, syntax.iteration_names(node)
-        if not syntax.only_binds_names(node.target):
+        if not only_binds_names(node.target):
             raise Unsupported("a loop's target that is not a name", is_final=True)
         if syntax.is_resumed(node):
             description = self.variable(names[0])
             taken = replace(scalars.as_index(emitter, self.variable(names[1])), low=0)
         else:
-            description, taken = self.iterable(node.iter), literal(emitter.fn, 0)
+            description, taken = self._iterable(node.iter), literal(emitter.fn, 0)
         iteration = python_calls.iteration(emitter, description)
         if not self._polls(node):
             emitter.guard(emitter.word(iteration.length) < _MAX_UNPOLLED)
@@ -195,6 +198,31 @@ class ControlCompiler(StatementCompiler):
         self.activation.variables |= dict(zip(names, (description, taken), strict=True))
         self._hidden |= {*names}
         return iteration
+
+    def _iterable(self, node: ast.expr) -> LoopValue:
+        """The description of what a `for` iterates over."""
+        emitter = self.emitter
+        is_a_name = isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
+        callee = self.value(node.func) if isinstance(node, ast.Call) and is_a_name else None
+        known = (range, reversed, zip, enumerate)
+        if not (isinstance(callee, Opaque) and any(callee.sample is x for x in known)):
+            return python_calls.described_iterable(emitter, self.value(node))
+        assert isinstance(node, ast.Call)
+        function = emitter.inputs.pinned(callee)
+        named = [x.value for x in node.keywords if x.arg == "start" and function is enumerate]
+        args = [*node.args, *named]
+        if len(named) == len(node.keywords) and node.args:
+            if function is range:
+                return python_calls.described_range(emitter, *map(self.value, args))
+            if function is zip:
+                return Items((Opaque("zip"), *map(self._iterable, args)))
+            if function is reversed and len(args) == 1:
+                return python_calls.described_reversal(emitter, self._iterable(args[0]))
+            if function is enumerate and len(args) <= 2:
+                inner = self._iterable(args[0])
+                start = self.value(args[1]) if args[1:] else literal(emitter.fn, 0)
+                return Items((Opaque("enumerate"), inner, scalars.as_index(emitter, start)))
+        raise Unsupported(f"{function.__name__} with these arguments", is_final=True)
 
     def _polls(self, node: LoopNode) -> bool:
         is_inner = bool(self._loops) and self.is_resumable and isinstance(node, ast.For)

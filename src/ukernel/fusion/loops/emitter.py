@@ -21,10 +21,21 @@ from ukernel.codegen.spans import is_known
 from ukernel.codegen.targets import Target
 from ukernel.codegen.values import Vec
 from ukernel.core.dtypes import DType
-from ukernel.fusion.loops import runtime
 from ukernel.fusion.loops.arrays.elements import HoistedChecks, LastStore, LoopFunction
-from ukernel.fusion.loops.inputs import LoopInputs, input_at
-from ukernel.fusion.loops.syntax import HIDDEN, Region
+from ukernel.fusion.loops.boundary import runtime
+from ukernel.fusion.loops.boundary.inputs import LoopInputs, input_at
+from ukernel.fusion.loops.boundary.slots import (
+    CAPACITY,
+    DATA,
+    FIELD_OFFSETS,
+    SIZE,
+    SLOT_BYTES,
+    SlotWriter,
+    array_format,
+    store_all,
+)
+from ukernel.fusion.loops.simplifying import HIDDEN
+from ukernel.fusion.loops.syntax import Region
 from ukernel.fusion.loops.values import (
     LARGE,
     MAX_RANK,
@@ -49,6 +60,8 @@ ENDING_SLOT, VALUE_SLOT, WORK_SLOT = FIXED_SLOTS = range(3)
 #: In place of an `Ending`, a side exit gives this plus its number.
 FIRST_SIDE_EXIT = 4
 ATTRIBUTES = f"{HIDDEN}attributes"
+#: What a function that native code called has raised.
+CALLBACK_ERROR: VariableKey = (), f"{HIDDEN}error"
 # A unit of work is an iteration or an element, so this is about a millisecond.
 _WORK_PER_POLL = 1 << 20
 _RARELY_FALSE = '!prof !{!"branch_weights", i32 100000, i32 1}'
@@ -103,6 +116,8 @@ class Lessons:
     storing_calls: set[Hashable] = field(default_factory=set)
     #: The variables whose slots may hold buffers.
     holders: dict[str, None] = field(default_factory=dict)
+    #: Whether a list is given an array that is in a buffer, which may change afterwards.
+    appends_buffers: bool = False
     input_names: dict[str, str] = field(default_factory=dict)
     constants: dict[str, object] = field(default_factory=dict)
     left_to_python: dict[Hashable, Unsupported] = field(default_factory=dict)
@@ -126,8 +141,8 @@ class Emitter:
         self, target: Target, arguments: Sequence[object], results: Sequence[str], lessons: Lessons
     ) -> None:
         self.fn = fn = LoopFunction(target, "body", *["ptr"] * 5, returns="i64")
-        self._inputs, slots, item_slots, self._pool, self._constants = pointer_parameters(fn, 5)
-        self.writer = runtime.SlotWriter(slots, item_slots, self.address_of)
+        self._inputs, slots, item_slots, self._pool, self.constants_at = pointer_parameters(fn, 5)
+        self.writer = SlotWriter(slots, item_slots, self.address_of)
         self.inputs = LoopInputs(self._inputs, arguments, lessons.input_names, lessons.constants)
         self.lessons = lessons
         self.slots: dict[VariableKey, int] = {
@@ -154,7 +169,7 @@ class Emitter:
         self._budget = Variable(self.word(_WORK_PER_POLL))
         self._endings = fn.label(), fn.label()
         self._held_by_slots: dict[str, Pointer] = {}
-        self._work_done = self.writer.at(WORK_SLOT) + runtime.FIELD_OFFSETS["int64"]
+        self._work_done = self.writer.at(WORK_SLOT) + FIELD_OFFSETS["int64"]
         self._work_done.store(self.word(0))
 
     def word(self, value: Index) -> Vec:
@@ -249,8 +264,7 @@ class Emitter:
                 self.writer.write(ENDING_SLOT, Scalar(int, (number,)))
                 self.exits.append(checkpoint.points)
             for key, value in checkpoint.variables.items():
-                slot = self.slots.setdefault(key, len(FIXED_SLOTS) + len(self.slots))
-                self.writer.write(slot, value)
+                self.writer.describe(self.slot_of(key), value)
             checkpoint = checkpoint.parent
         self.jump(checkpoint.label if checkpoint else self._endings[1])
 
@@ -298,7 +312,7 @@ class Emitter:
         """An object's address, from among the inputs or the constants."""
         if value.name:
             return self.inputs.pointer(value.name)
-        return input_at(self._constants, self.position_of(value.sample))
+        return input_at(self.constants_at, self.position_of(value.sample))
 
     def position_of(self, constant: object) -> int:
         """An object's place among the constants, to which it is added if it is new."""
@@ -307,10 +321,16 @@ class Emitter:
         return next(k for k, x in enumerate(self.constants) if x is constant)
 
     def append(self, items: Opaque, value: LoopValue) -> None:
-        """Add a value to a list from outside. No variable may hold an array that is within it."""
-        operands = self.address_of(items), self.writer.written(value), self._pool, self._constants
+        """Add a value to a list from outside."""
+        if not (self.lessons.appends_buffers or is_known(self._buffers_of([value]), 0)):
+            self.lessons.appends_buffers = self.is_stale = True
+        operands = self.address_of(items), self.writer.written(value), self._pool, self.constants_at
         self.guard(Vec(self.fn, "int64", None, self.fn.call("i64", "append", *operands)) != 0)
         self.before_store(None)
+
+    def slot_of(self, key: VariableKey) -> Pointer:
+        """The slot in which a side exit leaves a variable."""
+        return self.writer.at(self.slots.setdefault(key, len(FIXED_SLOTS) + len(self.slots)))
 
     def charge(self, work: Index) -> None:
         """Count work towards the next poll."""
@@ -325,7 +345,7 @@ class Emitter:
             self._budget.value = self.word(_WORK_PER_POLL)
             self._forget_last_store()
             result = self.fn.call(
-                "i64", "poll", self._constants, self._inputs, self.writer.at(VALUE_SLOT)
+                "i64", "poll", self.constants_at, self._inputs, self.writer.at(VALUE_SLOT)
             )
             self.guard(Vec(self.fn, "int64", None, result) != 0)
 
@@ -357,8 +377,11 @@ class Emitter:
 
         held = self.word(self._buffers_in_use())
         index = lowest_bit((~held).view("uint64"))
-        entry = self._pool + index * runtime.SLOT_BYTES
-        with when((entry + runtime.CAPACITY).word() <= size, rarely=True), self.scope():
+        entry = self._pool + index * SLOT_BYTES
+        if self.lessons.appends_buffers:
+            runtime.update_escaped(entry, self.constants_at)
+            runtime.forget_escaped(entry)
+        with when((entry + CAPACITY).word() <= size, rarely=True), self.scope():
             has_grown = self.fn.call("i64", "grow", self._pool, index, size)
             self.guard(Vec(self.fn, "int64", None, has_grown) != 0)
         self.allocations += 1
@@ -368,7 +391,7 @@ class Emitter:
             tuple(shape),
             normal_order(order, shape),
             tuple(strides),
-            data=(entry + runtime.DATA).pointer(),
+            data=(entry + DATA).pointer(),
             base=Pointer(self.fn, "null"),
             buffer=~held & held + 1,
             is_view=0,
@@ -376,7 +399,7 @@ class Emitter:
             is_dense=True,
             depth=len(self.activations) - 1,
         )
-        runtime.store_all(entry, {**runtime.array_format(array), runtime.SIZE: size})
+        store_all(entry, {**array_format(array), SIZE: size})
         self.activations[-1].temporaries.append(array)
         return array
 

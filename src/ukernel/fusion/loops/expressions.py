@@ -3,9 +3,7 @@
 import abc
 import ast
 import functools
-import inspect
 import sys
-import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from operator import or_
 from typing import Any
@@ -17,12 +15,12 @@ from ukernel.fusion.loops import python_calls, scalars
 from ukernel.fusion.loops.arrays import creation, functions, indexing, kernels, steps
 from ukernel.fusion.loops.emitter import Emitter, HeldValues
 from ukernel.fusion.loops.joins import AssignedAttribute, JoinPoint, for_each_type
-from ukernel.fusion.loops.syntax import HIDDEN, Region, local_names
+from ukernel.fusion.loops.simplifying import HIDDEN
+from ukernel.fusion.loops.syntax import Region, local_names, sums_of_terms
 from ukernel.fusion.loops.values import (
     NONE,
     PYTHON_NUMBERS,
     AnyArray,
-    ArrayView,
     Items,
     LoopValue,
     Mixed,
@@ -44,12 +42,7 @@ OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"},
     **{ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"},
 }
-_FUNCTIONS = {
-    id(x): how for x, how in (functions.ARRAY_FUNCTIONS | python_calls.PYTHON_FUNCTIONS).items()
-}
 _KEEPING_LOW_BITS = ast.Add | ast.Sub | ast.Mult | ast.BitXor | ast.LShift
-_UFUNCS_WITH_AT = (np.add, np.subtract, np.multiply, np.maximum, np.minimum)
-_LIBRARIES = frozenset({"numpy", "scipy", "pandas", *sys.stdlib_module_names}) - {"__main__"}
 
 Keywords = Mapping[str, LoopValue]
 
@@ -70,12 +63,23 @@ class ExpressionCompiler(abc.ABC):
     ) -> None:
         self.emitter, self.region, self.function, self.context = emitter, region, function, context
         self.activation = HeldValues(variables)
+        for call in sums_of_terms(region.source)[:1]:
+            if (
+                "sum" in local_names(region.source)
+                or emitter.inputs.pinned(self.variable("sum")) is not sum
+            ):
+                raise Unsupported("a sum of a generator, where sum is not Python's").at(call)
+            emitter.is_exact &= sys.version_info < (3, 12)  # which compensates a sum of floats
 
     @abc.abstractmethod
     def call_helper(
         self, node: ast.AST, helper: Opaque, args: Sequence[LoopValue], keywords: Keywords
     ) -> LoopValue:
         """Inline a function that is written in Python."""
+
+    @abc.abstractmethod
+    def call(self, node: ast.Call, may_store: bool = False) -> LoopValue:
+        """A call. Only one that is a whole statement `may_store` to an array."""
 
     def value(self, node: ast.expr) -> LoopValue:
         """The value of an expression. An array may be left to be computed by what uses it."""
@@ -211,8 +215,19 @@ class ExpressionCompiler(abc.ABC):
         if isinstance(operator, ast.Eq | ast.NotEq) and are_strings:
             is_equal = emitter.inputs.pinned(left) == emitter.inputs.pinned(right)
             return literal(emitter.fn, is_equal != is_negated)
+        if isinstance(operator, ast.In | ast.NotIn):
+            items = python_calls.items_of(emitter, right)
+            matches = (python_calls.are_equal(emitter, left, x) for x in items)
+            is_among = functools.reduce(or_, matches, literal(emitter.fn, False).vec)
+            return Scalar(bool, (is_among ^ isinstance(operator, ast.NotIn),))
+        if (
+            isinstance(operator, ast.Eq | ast.NotEq)
+            and isinstance(left, Items)
+            and isinstance(right, Items)
+        ):
+            return Scalar(bool, (python_calls.are_equal(emitter, left, right) ^ is_negated,))
         if type(operator) not in OPERATORS:
-            raise Unsupported("the operator in, or is with anything but None", is_final=True)
+            raise Unsupported("the operator is, with anything but None", is_final=True)
         return steps.operate(emitter, OPERATORS[type(operator)], left, right)
 
     def _short_circuit(
@@ -308,122 +323,6 @@ class ExpressionCompiler(abc.ABC):
         assigned = AssignedAttribute.find(emitter, owner, name)
         return assigned.get() if assigned else emitter.inputs.attribute(owner, name)
 
-    def call(self, node: ast.Call, may_store: bool = False) -> LoopValue:
-        """A call. Only one that is a whole statement `may_store` to an array."""
-        callee: LoopValue | str
-        args: list[LoopValue]
-        if not isinstance(node.func, ast.Attribute):
-            callee, args = self.value(node.func), []
-        elif isinstance(owner := self.value(node.func.value), AnyArray):
-            callee, args = node.func.attr, [owner]
-        elif may_store and _is_an_append(node, owner):
-            python_calls.append(self.emitter, owner, self.value(node.args[0]))  # type: ignore[arg-type]
-            return NONE
-        else:
-            callee, args = self.attribute(node.func, owner), []
-        args = [*args, *map(self.value, node.args)]
-        if any(keyword.arg is None for keyword in node.keywords):
-            raise Unsupported("** in a call", is_final=True)
-        keywords = {str(keyword.arg): self.value(keyword.value) for keyword in node.keywords}
-        if not isinstance(callee, str | Opaque):
-            raise Unsupported(f"a call of {described(callee)}")
-        if isinstance(callee, Opaque) and (found := helper_of(self.emitter, callee)):
-            return self.call_helper(node, found[0], [*found[1:], *args], keywords)
-        function = callee if isinstance(callee, str) else self.emitter.inputs.pinned(callee)
-        if may_store and self._store_by_a_call(function, args, keywords):
-            return NONE
-        if (result := self._library_call(function, args, keywords)) is None:
-            raise Unsupported(f"this call of {ast.unparse(node.func)}", is_final=True)
-        return result
-
-    def _library_call(self, function: Any, args: list[Any], keywords: Keywords) -> LoopValue | None:
-        is_a_method = isinstance(function, str)
-        own = functions.ARRAY_METHODS.get(function) if is_a_method else _FUNCTIONS.get(id(function))
-        if own and _takes(own, self.emitter, *args, **keywords):
-            return own(self.emitter, *args, **keywords)
-        return steps.call_step(self.emitter, function, args, keywords)
-
-    def _store_by_a_call(self, function: Any, args: list[Any], keywords: Keywords) -> bool:
-        """Do `x.fill(v)`, `ufunc.at(...)` or a ufunc with `out`, if the call is one of those."""
-        emitter, owner = self.emitter, getattr(function, "__self__", None)
-        if isinstance(function, np.ufunc) and function.nout == 1:
-            others = {name: x for name, x in keywords.items() if name != "out"}
-            outs = [*args[function.nin :], *(x for name, x in keywords.items() if name == "out")]
-            if len(outs) != 1 or not isinstance(outs[0], ArrayView):
-                return False
-            result = self._library_call(function, args[: function.nin], others)
-            functions.check_update(outs[0], result or NONE)
-            indexing.assign(emitter, outs[0], result or NONE)
-        elif isinstance(function, str) and function == "fill" and len(args) == 2 and not keywords:
-            functions.fill(emitter, *args)
-        elif any(owner is x for x in _UFUNCS_WITH_AT) and function == owner.at and len(args) == 3:  # type: ignore[union-attr]
-            functions.at(owner, emitter, *args)  # type: ignore[arg-type]
-        else:
-            return False
-        return True
-
-    def iterable(self, node: ast.expr) -> LoopValue:
-        """The description of what a `for` iterates over."""
-        emitter = self.emitter
-        is_a_name = isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
-        callee = self.value(node.func) if isinstance(node, ast.Call) and is_a_name else None
-        known = (range, reversed, zip, enumerate)
-        if not (isinstance(callee, Opaque) and any(callee.sample is x for x in known)):
-            return python_calls.described_iterable(emitter, self.value(node))
-        assert isinstance(node, ast.Call)
-        function = emitter.inputs.pinned(callee)
-        named = [x.value for x in node.keywords if x.arg == "start" and function is enumerate]
-        args = [*node.args, *named]
-        if len(named) == len(node.keywords) and node.args:
-            if function is range:
-                return python_calls.described_range(emitter, *map(self.value, args))
-            if function is zip:
-                return Items((Opaque("zip"), *map(self.iterable, args)))
-            if function is reversed and len(args) == 1:
-                return python_calls.described_reversal(emitter, self.iterable(args[0]))
-            if function is enumerate and len(args) <= 2:
-                inner = self.iterable(args[0])
-                start = self.value(args[1]) if args[1:] else literal(emitter.fn, 0)
-                return Items((Opaque("enumerate"), inner, scalars.as_index(emitter, start)))
-        raise Unsupported(f"{function.__name__} with these arguments", is_final=True)
-
 
 class NotYetBound(Unsupported):
     """A variable is read that no path has bound so far. That path takes a side exit."""
-
-
-def helper_of(emitter: Emitter, callee: Opaque) -> list[Any]:
-    """A function that may be inlined, and then any `self`; or nothing, for any other callee."""
-    inputs, sample = emitter.inputs, callee.sample
-    if type(sample) is types.MethodType:
-        function = inputs.read(callee, ".__func__")
-        found = helper_of(emitter, function) if isinstance(function, Opaque) else []
-        return found and [*found, inputs.read(callee, ".__self__")]
-    if getattr(type(sample), "home", "") == "ukernel.fusion" and not sample.own_implementations:
-        wrapped = inputs.read(callee, ".__wrapped__")
-        return helper_of(emitter, wrapped) if isinstance(wrapped, Opaque) else []
-    if type(sample) is not types.FunctionType:
-        return []
-    package = str(sample.__globals__.get("__name__")).partition(".")[0]
-    return [] if package in _LIBRARIES else [callee]
-
-
-def _is_an_append(call: ast.Call, owner: LoopValue) -> bool:
-    is_a_list = isinstance(owner, Opaque) and type(owner.sample) is list
-    return (
-        is_a_list
-        and getattr(call.func, "attr", "") == "append"
-        and len(call.args) == 1
-        and not call.keywords
-    )
-
-
-def _takes(function: Callable[..., object], *args: object, **keywords: object) -> bool:
-    try:
-        _signature(function).bind(*args, **keywords)
-    except TypeError:
-        return False
-    return True
-
-
-_signature = functools.cache(inspect.signature)

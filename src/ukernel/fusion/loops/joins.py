@@ -18,8 +18,8 @@ from ukernel.codegen.control import Variable
 from ukernel.codegen.memory import Index, Pointer
 from ukernel.codegen.values import Vec, constant, where
 from ukernel.core.dtypes import DType
+from ukernel.fusion.loops.boundary.slots import TYPE_CODES
 from ukernel.fusion.loops.emitter import Emitter
-from ukernel.fusion.loops.runtime import TYPE_CODES
 from ukernel.fusion.loops.values import (
     ANY_BUFFER,
     MIN_INT,

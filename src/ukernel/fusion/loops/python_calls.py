@@ -16,10 +16,11 @@ import numpy as np
 
 from ukernel.codegen import operations
 from ukernel.codegen.control import Variable
-from ukernel.codegen.memory import Index, Pointer, stack
+from ukernel.codegen.memory import Index
 from ukernel.codegen.values import Vec, where
 from ukernel.fusion.loops import scalars
 from ukernel.fusion.loops.arrays import indexing, kernels, steps
+from ukernel.fusion.loops.boundary import callbacks
 from ukernel.fusion.loops.emitter import Emitter
 from ukernel.fusion.loops.joins import for_each_type, one_of
 from ukernel.fusion.loops.values import (
@@ -29,6 +30,7 @@ from ukernel.fusion.loops.values import (
     ArrayView,
     Items,
     LoopValue,
+    Mixed,
     Opaque,
     Scalar,
     SliceOf,
@@ -43,7 +45,8 @@ from ukernel.replay import python
 _MAX_BOUND = 2**60
 # The functions of `math` that only call C's, and those that have algorithms of their own.
 _IN_LIBM = "exp expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh".split()  # noqa: SIM905
-_ONLY_IN_PYTHON = "asinh acosh atanh erf erfc gamma lgamma exp2 cbrt degrees radians".split()  # noqa: SIM905
+_ONLY_IN_PYTHON = "hypot asinh acosh atanh erf erfc gamma lgamma exp2 cbrt".split()  # noqa: SIM905
+_ONLY_IN_PYTHON += ["degrees", "radians", "fmod"]
 
 
 def _on_numbers(function: Callable[..., LoopValue]) -> Callable[..., LoopValue]:
@@ -108,18 +111,15 @@ def _of_floats(function: Callable[..., Vec], count: int = 1) -> Callable[..., Lo
     return _on_numbers(call)
 
 
-def _by_python(function: Callable[..., float]) -> Callable[..., LoopValue]:
-    """A function of `math` whose bits only Python's own has, so that it is called."""
+def _by_python(function: Callable[..., object], kind: type) -> Callable[..., LoopValue]:
+    """A function of `math` whose result only Python's own has, so that it is called."""
 
-    def call(emitter: Emitter, /, *args: Scalar) -> Scalar:
-        fn, objects = emitter.fn, stack(emitter.fn, 8 * len(args) + 8)
-        for k, value in enumerate([_float(emitter, x).vec for x in args]):
-            (objects + 8 * k).store(Pointer(fn, fn.call("ptr", "PyFloat_FromDouble", value)))
-        callee = emitter.address_of(Opaque(function))
-        result = fn.call("double", "call_on_floats", callee, objects, emitter.word(len(args)))
-        return Scalar(float, (scalars.finite(emitter, Vec(fn, "float64", None, result)),))
+    def call(emitter: Emitter, /, *args: LoopValue) -> Scalar:
+        if not all(isinstance(x, Scalar | Mixed) for x in args):
+            raise Unsupported(f"{function.__name__} of anything but numbers")
+        return callbacks.number_from(emitter, Opaque(function), kind, args)
 
-    return _on_numbers(call)
+    return call
 
 
 def _extreme(comparison: str) -> Callable[..., LoopValue]:
@@ -164,20 +164,6 @@ def bytes_as_array(emitter: Emitter, x: Any) -> ArrayView:
     return ArrayView(np.dtype(np.uint8), shape, (0,), (1,), data, owner, 0, 1, frozenset(), True)
 
 
-def append(emitter: Emitter, items: Opaque, value: LoopValue) -> None:
-    """`items.append(value)`, of numbers and of arrays that nothing else can see."""
-
-    def check(x: LoopValue) -> None:
-        if isinstance(x, ArrayView) or (isinstance(x, Items) and x.is_list and x is not value):
-            raise Unsupported("appending an array that a variable may hold; append a copy")
-        for item in x.items if isinstance(x, Items) else ():
-            check(item)
-
-    check(value)
-    emitter.inputs.note_use_of_list(items, is_appended_to=True)
-    emitter.append(items, kernels.materialized(emitter, value))
-
-
 def _sum(emitter: Emitter, x: LoopValue, /) -> LoopValue:
     """The built-in `sum` of a vector, which adds in order."""
     if not isinstance(x, AnyArray) or len(x.shape) != 1 or x.dtype.kind not in "iuf":
@@ -188,6 +174,16 @@ def _sum(emitter: Emitter, x: LoopValue, /) -> LoopValue:
     for position in kernels.counted(emitter, x.shape[0]):
         total.value += kernels.element(x, [position])[0]
     return Scalar(x.dtype.type, (total.value,))
+
+
+def are_equal(emitter: Emitter, a: LoopValue, b: LoopValue) -> Vec:
+    """`a == b` within a tuple, where Python takes a NaN to equal itself if it is one object."""
+    if isinstance(a, Items) and isinstance(b, Items) and a.is_list == b.is_list:
+        is_alike = scalars.as_bool(emitter, len(a.items) == len(b.items)).vec
+        pairs = (are_equal(emitter, *pair) for pair in zip(a.items, b.items, strict=False))
+        return functools.reduce(operator.and_, pairs, is_alike)
+    emitter.guard(scalars.truth(emitter, steps.operate(emitter, "eq", a, a)))
+    return scalars.as_bool(emitter, scalars.truth(emitter, steps.operate(emitter, "eq", a, b))).vec
 
 
 def _float_of(emitter: Emitter, x: LoopValue, /) -> LoopValue:
@@ -235,13 +231,13 @@ PYTHON_FUNCTIONS: dict[Any, Callable[..., LoopValue]] = {
     math.isnan: _of_floats(operations.isnan),
     math.isinf: _of_floats(lambda x: abs(x) == math.inf),
     math.isfinite: _of_floats(lambda x: abs(x) < math.inf),
-    math.hypot: _by_python(math.hypot),
     **{getattr(math, x): _of_floats(functools.partial(scalars.libm, x)) for x in _IN_LIBM},
     **{
         getattr(math, x): _of_floats(functools.partial(scalars.libm, x), 2)
         for x in ("atan2", "pow")
     },
-    **{getattr(math, x): _by_python(getattr(math, x)) for x in _ONLY_IN_PYTHON},
+    **{getattr(math, x): _by_python(getattr(math, x), float) for x in _ONLY_IN_PYTHON},
+    **{x: _by_python(x, int) for x in (math.gcd, math.isqrt, math.comb, math.factorial)},
     **{kind: _numpy_scalar(kind) for kind in NUMPY_NUMBERS},
 }
 

@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ukernel.core.errors import ValidationError
-from ukernel.fusion.loops import calls, resuming, syntax
+from ukernel.fusion.loops import calls, syntax
+from ukernel.fusion.loops.boundary import resuming
+from ukernel.fusion.loops.boundary.resuming import Variables
 from ukernel.fusion.loops.compiler import Variant
 from ukernel.fusion.loops.emitter import (
     ENDING_SLOT,
@@ -18,12 +20,12 @@ from ukernel.fusion.loops.emitter import (
     WORK_SLOT,
 )
 from ukernel.fusion.loops.python_calls import remaining
-from ukernel.fusion.loops.resuming import Variables
 from ukernel.fusion.loops.syntax import LoopNode, Region
 from ukernel.fusion.loops.values import MAX_INT, Unsupported
 from ukernel.fusion.loops.variants import CompiledSource, Results, SideExit, error_state
 from ukernel.fusion.source.finding import FunctionSource, source_of
 from ukernel.fusion.source.hooks import CONTINUE, FINISHED, RAISE, RETURN, UNBOUND
+from ukernel.process.lock import cached_property
 from ukernel.registry.policy import current_policy
 from ukernel.runtime import watching
 
@@ -165,7 +167,7 @@ class LoopSite(CompiledSource):
         state[syntax.iteration_names(self.loop)[1]] += 1
         return bool(items)
 
-    @functools.cached_property
+    @cached_property
     def _remainder(self) -> tuple[Sequence[str], CompiledSource]:
         """The code that starts at the loop's next iteration, and the variables that it reads."""
         region, reads = self._region, self.reads

@@ -17,6 +17,7 @@ from ukernel.fusion.loops.emitter import (
 )
 from ukernel.fusion.loops.expressions import ExpressionCompiler, NotYetBound
 from ukernel.fusion.loops.joins import AssignedAttribute, KindConflict
+from ukernel.fusion.loops.simplifying import only_binds_names
 from ukernel.fusion.loops.syntax import LoopNode, Names
 from ukernel.fusion.loops.values import (
     NONE,
@@ -145,6 +146,8 @@ class StatementCompiler(ExpressionCompiler):
                 self._update(node)
             case ast.Expr(value=ast.Call() as call):
                 self.call(call, may_store=True)
+            case ast.Expr(value=ast.Name() as name):
+                self.value(name)
             case ast.If() | ast.For() | ast.While() | ast.Break() | ast.Continue():
                 self.control(node)
             case ast.Return():
@@ -166,7 +169,7 @@ class StatementCompiler(ExpressionCompiler):
             self._store(container, self.key(target.slice), value)
         elif isinstance(target, ast.Attribute):
             self._set_attribute(self.value(target.value), target.attr, value)
-        elif syntax.only_binds_names(target):
+        elif only_binds_names(target):
             self.activation.variables |= self._unpacked(
                 target, kernels.materialized(emitter, value)
             )

@@ -1,24 +1,20 @@
-"""The first stage: which syntax compiles, and a simpler form of it with the live variables known.
-
-The simpler form is still Python, with the user's line numbers, so that Python can go on from any
-of its statements. Each statement has at most one store to an array.
-"""
+"""Which syntax compiles, and which variables are live at each statement of its simpler form."""
 
 import ast
 import functools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from ukernel.fusion.loops.simplifying import HIDDEN, is_a_plain_draw, is_a_sum_of_terms, simplified
 from ukernel.fusion.loops.values import Unsupported
 from ukernel.fusion.source.finding import FunctionSource, copied
+from ukernel.fusion.source.scopes import INNER_SCOPES
 
 LoopNode: TypeAlias = ast.For | ast.While
 Names: TypeAlias = frozenset[str]
 
-#: The prefix of the variables that the compiler adds.
-HIDDEN = "_loop_"
 #: The variables that hold `python_calls.remaining`, and a helper's own function.
 REMAINING, FUNCTION = f"{HIDDEN}remaining", f"{HIDDEN}function"
 
@@ -116,6 +112,8 @@ class Region:
                 return is_last and _is_read_for_its_values(node, name)
             if not (isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)):
                 return False
+            if is_a_plain_draw(node):
+                return False
         return False
 
 
@@ -137,19 +135,17 @@ def function_region(source: FunctionSource) -> Region:
     arguments = source.definition.args
     if arguments.vararg or arguments.kwarg:
         raise Unsupported("*args or **kwargs", is_final=True).at(source.definition)
-    _check_syntax(source.definition.body)
-    return Region(source, _simplified(copied(source.definition.body)))
+    return Region(source, _checked(simplified(copied(source.definition.body))))
 
 
 def loop_region(loop: LoopNode, source: FunctionSource) -> Region:
     """One loop of a function, without its `else`, which is left to the function."""
     bare = copied(loop)
     bare.orelse = []
-    _check_syntax([bare])
-    region = Region(source, _simplified([bare]))
-    assigned = frozenset(x for x in names_assigned(bare) if not x.startswith(HIDDEN))
-    in_cells = assigned & {*source.code.co_cellvars, *source.code.co_freevars}
-    if shared := in_cells | (assigned - local_names(source)):
+    bare.body = simplified(bare.body)
+    region, local = Region(source, _checked([bare])), local_names(source)
+    assigned = frozenset(x for x in names_assigned(bare) if x in local or not x.startswith(HIDDEN))
+    if shared := (assigned & shared_names(source)) | (assigned - local):
         what = f"assigning {min(shared)}, which other functions can see"
         raise Unsupported(what, is_final=True).at(loop)
     observed = _names_read_around(loop, source.definition.body)
@@ -163,6 +159,23 @@ def local_names(source: FunctionSource) -> Names:
     """A function's variables that are not global."""
     code = source.code
     return frozenset((*code.co_varnames, *code.co_cellvars, *code.co_freevars))
+
+
+@functools.lru_cache(256)
+def sums_of_terms(source: FunctionSource) -> list[ast.Call]:
+    """The calls of `sum` that become loops, which assumes that it is the built-in function."""
+    return [x for x in ast.walk(source.definition) if is_a_sum_of_terms(x)]
+
+
+def shared_names(source: FunctionSource) -> Names:
+    """The variables that another function can see. A generator that is summed at once is none."""
+    code, summed = source.code, {call.args[0] for call in sums_of_terms(source)}
+    if not code.co_cellvars:
+        return frozenset(code.co_freevars)
+    nodes = (x for statement in source.definition.body for x in ast.walk(statement))
+    scopes = (x for x in nodes if isinstance(x, INNER_SCOPES) and x not in summed)
+    seen = {x.id for scope in scopes for x in ast.walk(scope) if isinstance(x, ast.Name)}
+    return frozenset(seen.intersection(code.co_cellvars).union(code.co_freevars))
 
 
 class _Uses(NamedTuple):
@@ -278,64 +291,11 @@ def may_read_its_frame(node: ast.AST) -> bool:
     return not _FRAME_READERS.isdisjoint(names)
 
 
-def _check_syntax(statements: Sequence[ast.stmt]) -> None:
+def _checked(statements: list[ast.stmt]) -> list[ast.stmt]:
     for node in (x for statement in statements for x in ast.walk(statement)):
         name = getattr(node, "id", None) or getattr(node, "attr", "")
         if type(node) in _REFUSED:
             raise Unsupported(_REFUSED[type(node)], is_final=True).at(node)
         if name == "super" or (name.startswith("__") and not name.endswith("__")):
             raise Unsupported(f"{name}, which depends on its class", is_final=True).at(node)
-
-
-def _simplified(block: Sequence[ast.stmt]) -> list[ast.stmt]:
-    return [new for old in block for new in _simpler_statements(old)]
-
-
-def _simpler_statements(node: ast.stmt) -> Iterator[ast.stmt]:
-    match node:
-        case ast.For() | ast.While() | ast.If():
-            node.body, node.orelse = _simplified(node.body), _simplified(node.orelse)
-            yield node
-        case ast.Expr(value=ast.Constant()) | ast.AnnAssign(value=None, target=ast.Name()):
-            yield ast.copy_location(ast.Pass(), node)
-        case ast.AnnAssign(value=ast.expr() as value):
-            yield from _assignments(node.target, value, node)
-        case ast.Assign(targets=[ast.Name() | ast.Subscript() | ast.Attribute()]):
-            yield node
-        case ast.Assign(targets=[target]):
-            yield from _assignments(target, node.value, node)
-        case ast.Assign():
-            name = _temporary(node, "all")
-            yield from _assignments(ast.Name(name, ast.Store()), node.value, node)
-            for target in node.targets:
-                yield from _assignments(target, ast.Name(name, ast.Load()), node)
-        case _:
-            yield node
-
-
-def _assignments(target: ast.expr, value: ast.expr, origin: ast.stmt) -> Iterator[ast.stmt]:
-    """An assignment, which goes through temporaries if it unpacks into more than names."""
-    parts = target.elts if isinstance(target, ast.Tuple | ast.List) else []
-    if only_binds_names(target) or not parts or any(isinstance(x, ast.Starred) for x in parts):
-        yield _assignment(target, value, origin)
-        return
-    names = [_temporary(part, "item") for part in parts]
-    temporaries = ast.Tuple([ast.Name(name, ast.Store()) for name in names], ast.Store())
-    yield _assignment(ast.copy_location(temporaries, target), value, origin)
-    for part, name in zip(parts, names, strict=True):
-        yield from _assignments(part, ast.Name(name, ast.Load()), origin)
-
-
-def _assignment(target: ast.expr, value: ast.expr, origin: ast.stmt) -> ast.stmt:
-    return ast.fix_missing_locations(ast.copy_location(ast.Assign([target], value), origin))
-
-
-def only_binds_names(target: ast.expr) -> bool:
-    """Whether the target of an assignment is a name, or names that are unpacked into."""
-    if isinstance(target, ast.Tuple | ast.List):
-        return all(map(only_binds_names, target.elts))
-    return isinstance(target, ast.Name)
-
-
-def _temporary(node: ast.stmt | ast.expr, role: str) -> str:
-    return f"{HIDDEN}{role}_{node.lineno}_{node.col_offset}_{node.end_col_offset}"
+    return statements

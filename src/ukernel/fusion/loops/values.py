@@ -1,6 +1,8 @@
 """What the compiler knows of each value in a loop: its type for certain, and its data as IR."""
 
 import ast
+import random
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import NoneType
@@ -182,6 +184,12 @@ Numeric: TypeAlias = Scalar | ArrayView | Elementwise
 LoopValue: TypeAlias = Scalar | Mixed | ArrayView | Elementwise | Items | Opaque | PerhapsUnbound
 
 NONE = Opaque(None)
+
+
+def random_generators() -> list[type]:
+    """The classes of random generators. NumPy's are not imported for this."""
+    in_numpy = sys.modules.get("numpy.random")
+    return [random.Random, *((in_numpy.RandomState, in_numpy.Generator) if in_numpy else ())]
 
 
 def is_none(value: object) -> bool:

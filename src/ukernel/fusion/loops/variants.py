@@ -15,8 +15,10 @@ from ukernel.codegen.jit import obstacle
 from ukernel.codegen.targets import TARGETS, Target
 from ukernel.core.errors import is_an_interruption, summary
 from ukernel.fusion.loops import compiler
+from ukernel.fusion.loops.boundary.resuming import Variables
 from ukernel.fusion.loops.compiler import Variant
 from ukernel.fusion.loops.emitter import (
+    CALLBACK_ERROR,
     ENDING_SLOT,
     FIRST_SIDE_EXIT,
     VALUE_SLOT,
@@ -24,7 +26,6 @@ from ukernel.fusion.loops.emitter import (
     Emitter,
     ResumePoint,
 )
-from ukernel.fusion.loops.resuming import Variables
 from ukernel.fusion.loops.values import Unsupported
 from ukernel.fusion.source.finding import FunctionSource
 from ukernel.fusion.source.hooks import UNBOUND
@@ -151,15 +152,19 @@ class CompiledSource:
     ) -> Results | None:
         """The results of the whole run. Here, the caller is left to go on from a `SideExit`."""
         points = variant.exits[results[ENDING_SLOT] - FIRST_SIDE_EXIT]
+        cause = results[VALUE_SLOT]
+        error = results[variant.slots.get(CALLBACK_ERROR, VALUE_SLOT)]
+        if isinstance(error, BaseException) and is_an_interruption(error):
+            cause = error
         if points[0].statement is None:
-            if isinstance(results[VALUE_SLOT], BaseException):
-                raise results[VALUE_SLOT]
+            if isinstance(cause, BaseException):
+                raise cause
             return None
         by_path: dict[object, Variables] = {point.path: {} for point in points}
         for (path, name), slot in variant.slots.items():
             if results[slot] is not UNBOUND:
                 by_path[path][name] = results[slot]
-        return SideExit(points, list(by_path.values()), results[VALUE_SLOT], results[WORK_SLOT])
+        return SideExit(points, list(by_path.values()), cause, results[WORK_SLOT])
 
     def _note_a_short_run(self) -> None:
         pass

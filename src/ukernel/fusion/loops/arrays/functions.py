@@ -1,33 +1,25 @@
-"""NumPy's functions and methods that are not steps of the table: moves, products and scans.
+"""NumPy's functions and methods that are not steps of the table: products, scans and comparisons.
 
 Each takes the emitter, and then those arguments of NumPy's function that native code supports.
 """
 
 import functools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ukernel.codegen.control import Variable
-from ukernel.codegen.memory import Index
 from ukernel.codegen.operations import at_most
-from ukernel.codegen.spans import is_known
 from ukernel.fusion.loops import scalars
-from ukernel.fusion.loops.arrays import creation, indexing, kernels, steps
+from ukernel.fusion.loops.arrays import creation, indexing, kernels, masks, moves, steps
 from ukernel.fusion.loops.arrays.creation import (
     an_array,
-    as_length,
     axis_of,
     common_shape,
     in_memory,
-    initialize,
-    new_array,
-    sizes_of,
 )
-from ukernel.fusion.loops.arrays.indexing import EVERYTHING
 from ukernel.fusion.loops.emitter import Emitter
 from ukernel.fusion.loops.values import (
     NONE,
@@ -38,118 +30,12 @@ from ukernel.fusion.loops.values import (
     LoopValue,
     Opaque,
     Scalar,
-    SliceOf,
     Unsupported,
     described,
-    is_none,
     literal,
-    long_axes,
-    normal_order,
     rearranged,
     size_as_int,
 )
-
-
-def transposed(emitter: Emitter, a: LoopValue, /) -> ArrayView:
-    """`a.T`."""
-    x = in_memory(emitter, a)
-    return replace(rearranged(x, range(len(x.shape))[::-1]), is_view=1)  # type: ignore[no-any-return]
-
-
-def _flip(emitter: Emitter, m: LoopValue, axis: LoopValue = NONE) -> ArrayView:
-    x = in_memory(emitter, m)
-    backwards = SliceOf(NONE, NONE, literal(emitter.fn, -1))
-    if is_none(axis):
-        return indexing.view(emitter, x, [backwards] * len(x.shape))
-    return indexing.view(
-        emitter, x, [*[EVERYTHING] * axis_of(emitter, axis, len(x.shape)), backwards]
-    )
-
-
-def _reshape(emitter: Emitter, a: LoopValue, /, *shape: LoopValue) -> ArrayView:
-    x = in_memory(emitter, a)
-    if not x.is_dense or long_axes(x) != sorted(long_axes(x)) or not shape:
-        raise Unsupported("reshaping an array that may not be C-contiguous")
-    sizes = sizes_of(emitter, shape[0] if len(shape) == 1 else Items(shape))
-    total = emitter.count_of(x.shape)
-    given = [as_length(emitter, size) for size in sizes if size.known != -1]
-    product = emitter.count_of(given)
-    if len(given) < len(sizes) - 1 or not 0 < len(sizes) <= len(x.shape) + 2 <= 6:
-        raise Unsupported("this shape")
-    if len(given) < len(sizes):
-        emitter.guard(product > 0, "a size that cannot be inferred")
-        inferred = total if is_known(product, 1) else emitter.word(total) // product
-        given.insert([size.known for size in sizes].index(-1), inferred)
-    emitter.equal_sizes(emitter.count_of(given), total)
-    strides = tuple(math.prod(given[k + 1 :], start=x.dtype.itemsize) for k in range(len(given)))
-    order = tuple(range(len(given)))
-    return replace(x, shape=tuple(given), strides=strides, order=order, is_view=1)
-
-
-def _ravel(emitter: Emitter, a: LoopValue, /) -> ArrayView:
-    return _reshape(emitter, a, literal(emitter.fn, -1))
-
-
-def _part_along(x: ArrayView, axis: int, start: Index, count: Index) -> ArrayView:
-    """A range of an axis, which is known to be within it."""
-    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-    data = x.data + start * x.strides[axis]
-    is_dense = x.is_dense and long_axes(x)[:1] == [axis]
-    order = normal_order(x.order, shape) if is_known(count, 1) else x.order
-    return replace(x, data=data, shape=shape, order=order, is_dense=is_dense)
-
-
-def _roll(emitter: Emitter, a: LoopValue, shift: LoopValue, axis: LoopValue = NONE) -> ArrayView:
-    x = in_memory(emitter, a)
-    along, out = axis_of(emitter, axis, len(x.shape)), creation.empty_like(emitter, x)
-    length = x.shape[along]
-    if is_known(length, 1):
-        kernels.fill(emitter, out, x)
-        return out
-    moved = scalars.remainder(scalars.as_index(emitter, shift).vec, emitter.word(length))
-    for sink, source, count in ((moved, 0, length - moved), (0, length - moved, moved)):
-        pieces = _part_along(out, along, sink, count), _part_along(x, along, source, count)
-        kernels.fill(emitter, *pieces)
-    return replace(out, is_view=1) if is_none(axis) else out  # NumPy then reshapes its result
-
-
-def _diff(emitter: Emitter, a: LoopValue, *, axis: LoopValue = Opaque(-1)) -> LoopValue:  # noqa: B008
-    x = in_memory(emitter, a)
-    along = axis_of(emitter, axis, len(x.shape))
-    emitter.guard(x.shape[along] > 1, "the differences of one element")
-    later, earlier = (_part_along(x, along, start, x.shape[along] - 1) for start in (1, 0))
-    function = np.not_equal if x.dtype.kind == "b" else np.subtract
-    return steps.step(emitter, function, later, earlier)  # type: ignore[no-any-return]
-
-
-def _arrays_in_c_order(emitter: Emitter, arrays: LoopValue) -> Iterator[AnyArray]:
-    if not isinstance(arrays, Items) or not arrays.items:
-        raise Unsupported(f"joining {described(arrays)}")
-    for x in (creation.asarray(emitter, item) for item in arrays.items):
-        if list(x.order) != sorted(x.order):
-            raise Unsupported("joining arrays that are not in C order")
-        yield x
-
-
-def _concatenate(emitter: Emitter, arrays: LoopValue, /, axis: LoopValue = Opaque(0)) -> ArrayView:  # noqa: B008
-    parts = list(_arrays_in_c_order(emitter, arrays))
-    along = axis_of(emitter, axis, len(parts[0].shape))
-    shape = common_shape(emitter, [(*x.shape[:along], 0, *x.shape[along + 1 :]) for x in parts])
-    shape[along] = sum(x.shape[along] for x in parts)
-    out = new_array(emitter, np.result_type(*(x.dtype for x in parts)), shape)
-    start: Index = 0
-    for x in parts:
-        initialize(emitter, _part_along(out, along, start, x.shape[along]), x)
-        start += x.shape[along]
-    return out
-
-
-def _stack(emitter: Emitter, arrays: LoopValue, axis: LoopValue = Opaque(0)) -> ArrayView:  # noqa: B008
-    parts = list(_arrays_in_c_order(emitter, arrays))
-    rank = len(common_shape(emitter, [x.shape for x in parts]))
-    along = axis_of(emitter, axis, rank + 1)
-    axes = [*range(along), None, *range(along, rank)]
-    return _concatenate(emitter, Items(tuple(rearranged(x, axes) for x in parts)), Opaque(along))
 
 
 def _dot(emitter: Emitter, a: LoopValue, b: LoopValue, /) -> LoopValue:
@@ -203,16 +89,62 @@ def _trace(emitter: Emitter, a: LoopValue, /) -> LoopValue:
     return steps.step(emitter, np.sum, _diagonal_of(emitter, in_memory(emitter, a)))  # type: ignore[no-any-return]
 
 
-def _flatten(emitter: Emitter, a: LoopValue, /) -> ArrayView:
-    flat = _ravel(emitter, creation.copy_in_c_order(emitter, a))
-    return kernels.copy_of(emitter, flat, [0])
-
-
-def _outer(emitter: Emitter, a: LoopValue, b: LoopValue) -> LoopValue:
+def outer(ufunc: np.ufunc, emitter: Emitter, a: LoopValue, b: LoopValue) -> LoopValue:
+    """`ufunc.outer`, of two vectors."""
     column, row = an_array(a), an_array(b)
     if len(column.shape) > 1 or len(row.shape) > 1:
         raise Unsupported("an outer product of matrices")
-    return steps.step(emitter, np.multiply, rearranged(column, [0, None]), row)  # type: ignore[no-any-return]
+    return steps.step(emitter, ufunc, rearranged(column, [0, None]), row)  # type: ignore[no-any-return]
+
+
+def _triangle(keeps: np.ufunc) -> Callable[..., LoopValue]:
+    """`np.triu` or `np.tril`, which keep an element by comparing its diagonal's number with k."""
+
+    def triangle(emitter: Emitter, m: LoopValue, k: LoopValue | int = 0) -> LoopValue:
+        x = an_array(m)
+        if len(x.shape) != 2:
+            raise Unsupported(f"a triangle of {described(x)}")
+        rows, columns = (creation.arange(emitter, size_as_int(emitter.fn, n)) for n in x.shape)
+        diagonals = steps.step(emitter, np.subtract, columns, rearranged(rows, [0, None]))
+        bound = k if isinstance(k, int) else scalars.as_index(emitter, k)
+        zero = scalars.cast_scalar(emitter, literal(emitter.fn, 0), x.dtype)
+        return steps.step(emitter, np.where, steps.step(emitter, keeps, diagonals, bound), x, zero)  # type: ignore[no-any-return]
+
+    return triangle
+
+
+def _isclose(
+    emitter: Emitter,
+    a: LoopValue,
+    b: LoopValue,
+    rtol: LoopValue | float = 1e-5,
+    atol: LoopValue | float = 1e-8,
+) -> LoopValue:
+    operate = functools.partial(steps.operate, emitter)
+    relative, absolute, zero = (
+        literal(emitter.fn, x) if isinstance(x, float) else x for x in (rtol, atol, 0.0)
+    )
+    b = operate("add", b, zero)  # so that it is no integer
+    bound = operate("add", absolute, operate("mul", relative, operate("abs", b)))
+    is_near = steps.step(emitter, np.less_equal, operate("abs", operate("sub", a, b)), bound)
+    is_near = operate("and", is_near, steps.step(emitter, np.isfinite, b))
+    return operate("or", is_near, operate("eq", a, b))
+
+
+def _all(emitter: Emitter, tests: LoopValue) -> Scalar:
+    """Whether all are true, as Python's bool."""
+    is_true = steps.step(emitter, np.all, tests) if isinstance(tests, AnyArray) else tests
+    return scalars.as_bool(emitter, scalars.truth(emitter, is_true))
+
+
+@functools.wraps(_isclose)
+def _allclose(emitter: Emitter, *args: LoopValue, **tolerances: LoopValue) -> Scalar:
+    return _all(emitter, _isclose(emitter, *args, **tolerances))
+
+
+def _array_equal(emitter: Emitter, a1: LoopValue, a2: LoopValue) -> Scalar:
+    common_shape(emitter, [an_array(a1).shape, an_array(a2).shape])
+    return _all(emitter, steps.operate(emitter, "eq", a1, a2))
 
 
 def _scan(function: Callable[..., Any], ufunc: np.ufunc) -> Callable[..., ArrayView]:
@@ -240,7 +172,13 @@ def _scan(function: Callable[..., Any], ufunc: np.ufunc) -> Callable[..., ArrayV
 
 def _nonzero(emitter: Emitter, a: LoopValue, /) -> Items:
     # NumPy's results are views of one array.
-    return Items(tuple(replace(x, is_view=1) for x in indexing.nonzero(emitter, an_array(a))))
+    return Items(tuple(replace(x, is_view=1) for x in masks.nonzero(emitter, an_array(a))))
+
+
+def _flatnonzero(emitter: Emitter, a: LoopValue) -> LoopValue:
+    return _nonzero(emitter, a if len(an_array(a).shape) == 1 else moves.flatten(emitter, a)).items[
+        0
+    ]
 
 
 def complex_part(which: int) -> Callable[..., LoopValue]:
@@ -310,7 +248,7 @@ def attribute(emitter: Emitter, x: AnyArray, name: str) -> LoopValue:
 
 
 _VIEWS: dict[str, Callable[..., LoopValue]] = {
-    "T": transposed,
+    "T": moves.transposed,
     "real": complex_part(0),
     "imag": complex_part(1),
 }
@@ -318,6 +256,7 @@ _VIEWS: dict[str, Callable[..., LoopValue]] = {
 #: By NumPy's function.
 ARRAY_FUNCTIONS: dict[Any, Callable[..., LoopValue]] = {
     np.empty: creation.empty,
+    np.ndarray: creation.empty,
     np.zeros: creation.filled_with(0.0),
     np.ones: creation.filled_with(1.0),
     np.full: creation.full,
@@ -328,17 +267,28 @@ ARRAY_FUNCTIONS: dict[Any, Callable[..., LoopValue]] = {
     np.array: creation.array,
     np.asarray: creation.asarray,
     np.copy: creation.copy,
-    np.transpose: transposed,
-    np.flip: _flip,
-    np.reshape: lambda emitter, a, shape, /: _reshape(emitter, a, shape),
-    np.ravel: _ravel,
-    np.roll: _roll,
-    np.diff: _diff,
-    np.concatenate: _concatenate,
-    np.stack: _stack,
+    np.transpose: moves.transposed,
+    np.flip: moves.flip,
+    np.reshape: lambda emitter, a, shape, /: moves.reshape(emitter, a, shape),
+    np.ravel: moves.ravel,
+    np.roll: moves.roll,
+    np.diff: moves.diff,
+    np.concatenate: moves.concatenate,
+    np.stack: moves.stack,
+    np.hstack: moves.joining(vectors=(moves.concatenate, 0), others=1),
+    np.vstack: moves.joining(vectors=(moves.stack, 0), others=0),
+    np.column_stack: moves.joining(vectors=(moves.stack, 1), others=1),
     np.dot: _dot,
     np.matmul: _dot,
-    np.outer: _outer,
+    np.outer: functools.partial(outer, np.multiply),
+    np.triu: _triangle(np.greater_equal),
+    np.tril: _triangle(np.less_equal),
+    np.isclose: _isclose,
+    np.allclose: _allclose,
+    np.array_equal: _array_equal,
+    np.flatnonzero: _flatnonzero,
+    np.shape: lambda emitter, a: attribute(emitter, an_array(a), "shape"),
+    np.size: lambda emitter, a: attribute(emitter, an_array(a), "size"),
     np.cross: _cross,
     np.diag: _diag,
     np.trace: _trace,
@@ -352,15 +302,15 @@ ARRAY_FUNCTIONS: dict[Any, Callable[..., LoopValue]] = {
 
 #: By the name of an array's method.
 ARRAY_METHODS: dict[str, Callable[..., LoopValue]] = {
-    "transpose": transposed,
-    "ravel": _ravel,
-    "flatten": _flatten,
+    "transpose": moves.transposed,
+    "ravel": moves.ravel,
+    "flatten": moves.flatten,
     "trace": _trace,
     "dot": _dot,
     "cumsum": ARRAY_FUNCTIONS[np.cumsum],
     "cumprod": ARRAY_FUNCTIONS[np.cumprod],
     "nonzero": _nonzero,
     "copy": creation.copy_in_c_order,
-    "reshape": _reshape,
+    "reshape": moves.reshape,
     "conj": _conjugate,
 }

@@ -12,12 +12,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ukernel.codegen.control import Variable, when
-from ukernel.codegen.memory import Index, choose, stack
+from ukernel.codegen.memory import Index, choose
 from ukernel.codegen.operations import at_least, at_most
 from ukernel.codegen.spans import is_known
 from ukernel.codegen.values import Vec, where
 from ukernel.fusion.loops import scalars
-from ukernel.fusion.loops.arrays import kernels, steps
+from ukernel.fusion.loops.arrays import kernels, masks, steps
 from ukernel.fusion.loops.emitter import Emitter
 from ukernel.fusion.loops.values import (
     ANY_BUFFER,
@@ -188,6 +188,8 @@ def get_item(
     emitter: Emitter, x: ArrayView, key: Key, was_just_stored: bool = False
 ) -> Scalar | ArrayView:
     """`x[key]`. That an element `was_just_stored` is only a guess."""
+    if mask := masks.whole_mask(emitter, x, key):
+        return masks.selected(emitter, x, mask)
     if _is_advanced(key):
         selection = _Selection(emitter, x, key)
         out = emitter.allocate(x.dtype, selection.shape, selection.order)
@@ -226,8 +228,8 @@ def set_item(emitter: Emitter, x: ArrayView, key: Key, value: LoopValue) -> None
     """`x[key] = value`."""
     if not _is_advanced(key):
         assign(emitter, view(emitter, x, key), value)
-    elif _is_a_whole_mask(key, x) and not isinstance(value, AnyArray):
-        _set_where(emitter, x, key[0], value)
+    elif mask := masks.whole_mask(emitter, x, key):
+        _set_where(emitter, x, mask, value)
     else:
         scatter(emitter, x, key, value, None)
 
@@ -294,53 +296,28 @@ def _extents_meet(a: ArrayView, b: ArrayView) -> Vec:
     return (a_low < b_high) & (b_low < a_high)
 
 
-def _is_a_whole_mask(key: Key, x: ArrayView) -> bool:
-    mask = key[0]
-    is_a_mask = isinstance(mask, AnyArray) and mask.dtype.kind == "b"
-    return len(key) == 1 and is_a_mask and len(getattr(mask, "shape", ())) == len(x.shape)
+def _set_where(emitter: Emitter, x: ArrayView, given: AnyArray, value: LoopValue) -> None:
+    """A store under a mask that has all the axes. The other elements are not written."""
+    mask = kernels.copy_of(emitter, given, x.order)
+    if isinstance(value, AnyArray):
+        total = masks.count(emitter, mask)
+        values = _apart_from(emitter, x, _fitted(emitter, value, x, [total]))
+        masks.expand(emitter, x, mask, kernels.materialized(emitter, values), total)
+    else:
+        masks.fill(emitter, x, mask, scalars.converted_scalar(emitter, value, x.dtype))
 
 
-def _set_where(emitter: Emitter, x: ArrayView, mask: Any, value: LoopValue) -> None:
-    """A store of one number under a mask. The other elements are not written."""
-    for sizes in zip(mask.shape, x.shape, strict=True):
-        emitter.equal_sizes(*sizes)
-    number = scalars.converted_scalar(emitter, value, x.dtype)
-    mask = kernels.copy_of(emitter, mask, x.order)
-    emitter.before_store(x)
-    for index in kernels.positions(emitter, x.shape, x.order):
-        _store_if(kernels.element(mask, index)[0], x, index, number.parts)
-
-
-def _store_if(test: Vec, out: ArrayView, index: Sequence[Index], parts: Sequence[Vec]) -> None:
-    """A mask is hard to predict, so a store that is not wanted goes to the stack."""
-    data = choose(test, out.address(index), stack(test.fn, out.dtype.itemsize))
-    kernels.set_element(replace(out, data=data, shape=(), strides=(), order=()), [], parts)
-
-
-def nonzero(emitter: Emitter, x: AnyArray) -> list[ArrayView]:
-    """`np.nonzero`."""
-    mask = kernels.materialized(emitter, steps.as_dtype(emitter, x, np.dtype(bool)))
-    total = steps.step(emitter, np.sum, mask).vec
-    axes, found = range(len(x.shape)), Variable(emitter.word(0))
-    results = [emitter.allocate(np.dtype(np.int64), [total], [0]) for _ in axes]
-    for index in kernels.positions(emitter, x.shape, axes):
-        # Another thread may have changed the mask since it was counted.
-        is_set = kernels.element(mask, index)[0] & (found.value < total)
-        for out, position in zip(results, index, strict=True):
-            _store_if(is_set, out, [found.value], [emitter.word(position)])
-        found.value += is_set.wrap("int64")
-    return results
+def _apart_from(emitter: Emitter, x: ArrayView, y: Any) -> Any:
+    """A value that no store to `x` can change."""
+    is_at_risk = any(_may_overlap(emitter, x, each) for each in arrays_within(y))
+    return kernels.copy_of(emitter, y, y.order) if is_at_risk else y
 
 
 def scatter(
     emitter: Emitter, x: ArrayView, key: Key, value: LoopValue, ufunc: np.ufunc | None
 ) -> None:
     """A store through arrays of indices; or with a ufunc, `ufunc.at(x, key, value)`."""
-
-    def apart(y: Any) -> Any:
-        is_at_risk = any(_may_overlap(emitter, x, each) for each in arrays_within(y))
-        return kernels.copy_of(emitter, y, y.order) if is_at_risk else y
-
+    apart = functools.partial(_apart_from, emitter, x)
     selection = _Selection(emitter, x, key, apart)
     fitted = apart(_fitted(emitter, value, x, selection.shape))
     fitted = kernels.materialized(emitter, fitted)
@@ -408,7 +385,7 @@ class _Selection:
                 continue
             for sizes in zip(entry.shape, x.shape[len(entries) :], strict=False):
                 self._emitter.equal_sizes(*sizes)
-            entries += nonzero(self._emitter, entry)
+            entries += masks.nonzero(self._emitter, entry)
         return entries
 
     def items(self, are_checked: bool = False) -> Iterator[tuple[ArrayView, list[Index]]]:

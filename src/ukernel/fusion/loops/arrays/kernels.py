@@ -35,6 +35,7 @@ from ukernel.fusion.loops.values import (
     part_dtype,
     with_rank,
 )
+from ukernel.process.lock import cached_property
 
 # A statement saves a call of NumPy's, which is worth so many elements.
 _WORK_PER_STATEMENT = 16
@@ -257,7 +258,7 @@ class _Reducer:
         self._emitter, self._name, self._x, self._rank, self._dtype = emitter, name, x, rank, dtype
         self._axes = [axis for axis in long_axes(x) if axis >= rank] or [rank]
 
-    @functools.cached_property
+    @cached_property
     def _combine(self) -> Callable[[Vec, Vec], Vec]:
         body = body_of(_COMBINATIONS[self._name])
         assert body is not None

@@ -37,6 +37,7 @@ from ukernel.fusion.loops.values import (
     described,
     normal_order,
     part_dtype,
+    random_generators,
 )
 from ukernel.replay import python
 
@@ -192,13 +193,15 @@ class LoopInputs:
         """An attribute of a module or a plain object: one whose look-up runs no Python code."""
         sample, kind = owner.sample, type(owner.sample)
         if kind is types.ModuleType and name in vars(sample):
-            return self.read(Opaque(self.pinned(owner)), f".{name}")
+            return self.read(Opaque(vars(self.pinned(owner))), f"[{name!r}]")
+        if sample is np and name == "random":  # which NumPy imports at its first use
+            return self.read(Opaque(self.pinned(owner)), ".random")
         is_plain = kind.__getattribute__ in _PLAIN_LOOK_UPS and not hasattr(kind, "__getattr__")
         found = type(inspect.getattr_static(sample, name, None))
         if kind is type:
             self.pinned(owner)
         is_data = not hasattr(found, "__get__") or found in _PLAIN_DESCRIPTORS
-        if kind is np.ufunc or ((is_plain or kind is type) and is_data):
+        if kind in (np.ufunc, *random_generators()) or ((is_plain or kind is type) and is_data):
             return self.read(owner, f".{name}")
         is_container = kind in (list, dict, set, str) and not hasattr(np.ndarray, name)
         raise Unsupported(f".{name} of {described(owner)}", is_final=is_container)
@@ -267,7 +270,9 @@ class LoopInputs:
         if not isinstance(value, Opaque):
             raise Unsupported(f"{described(value)} where a constant is needed")
         if value.name:
-            relation = "==" if isinstance(value.sample, _COMPARED_BY_VALUE) else "is"
+            is_of_a_module = inspect.ismodule(getattr(value.sample, "__self__", None))
+            by_value = isinstance(value.sample, _COMPARED_BY_VALUE) and not is_of_a_module
+            relation = "==" if by_value else "is"
             self._assume(f"{value.name} {relation} {self._constant(value.sample)}")
             if relation == "is" and value.name not in self._read_through:
                 self._lines.pop(self._type_checks[value.name], None)

@@ -6,17 +6,18 @@ import operator
 import sys
 from collections.abc import Sequence
 
-from ukernel.codegen.control import give_back, when
-from ukernel.codegen.ir import Function
+from ukernel.codegen.control import give_back
+from ukernel.codegen.ir import Function, typed
 from ukernel.codegen.memory import Index, Pointer, pointer_parameters, stack, word
 from ukernel.codegen.values import Vec, where
-from ukernel.fusion.loops import runtime
 from ukernel.fusion.loops.arrays import indexing
+from ukernel.fusion.loops.boundary import runtime
+from ukernel.fusion.loops.boundary.inputs import ArrayLayout, array_input, field_of, input_at
+from ukernel.fusion.loops.boundary.slots import SLOT_BYTES, UNSET
 from ukernel.fusion.loops.emitter import (
     FIXED_SLOTS,
     Emitter,
 )
-from ukernel.fusion.loops.inputs import ArrayLayout, array_input, field_of, input_at
 from ukernel.fusion.loops.values import (
     MAX_LENGTH,
 )
@@ -29,9 +30,11 @@ def entry_of(emitter: Emitter) -> Function:
     (constants, inputs), found = pointer_parameters(fn, 2), emitter.inputs
     objects = {name: input_at(inputs, position) for position, name in enumerate(found.passed)}
 
+    misfit = fn.label()
+
     def require(condition: Vec) -> None:
-        with when(~condition, rarely=True):
-            give_back(fn, python.owned(python.item(constants, runtime.NONE_AT)))
+        passed = fn.label()
+        fn.write(f"br {typed(condition)}, label %{passed}, label %{misfit}\n{passed}:")
 
     overflow = stack(fn, 8)
     for name in found.integers:
@@ -53,21 +56,25 @@ def entry_of(emitter: Emitter) -> Function:
         )
 
     slot_count = len(FIXED_SLOTS) + len(emitter.slots)
-    slots = stack(fn, (slot_count + emitter.writer.item_count) * runtime.SLOT_BYTES)
+    slots = stack(fn, (slot_count + emitter.writer.item_count) * SLOT_BYTES)
     for index in range(slot_count):
-        (slots + index * runtime.SLOT_BYTES).store(word(fn, runtime.UNSET))
+        (slots + index * SLOT_BYTES).store(word(fn, UNSET))
     pool = Pointer(fn, "null")
     if emitter.allocations:
         pool = runtime.take_pool(constants)
         require(pool.number() != 0)
-    item_slots = slots + slot_count * runtime.SLOT_BYTES
+    item_slots = slots + slot_count * SLOT_BYTES
     is_side_exit = fn.call("i64", "body", inputs, slots, item_slots, pool, constants)
     result_count = emitter.attributes_slot + bool(emitter.attributes)
     count = where(Vec(fn, "int64", None, is_side_exit) != 0, word(fn, slot_count), result_count)
+    if emitter.allocations and emitter.lessons.appends_buffers:
+        for entry in runtime.used_entries(pool):
+            runtime.update_escaped(entry, constants)
     results = python.call(fn, "results", slots, count, pool, constants)
     if emitter.allocations:
         fn.call("void", "release", pool, constants)
-    give_back(fn, results)
+    fn.write(f"ret {typed(results)}\n{misfit}:")
+    give_back(fn, python.owned(python.item(constants, runtime.NONE_AT)))
     return fn
 
 

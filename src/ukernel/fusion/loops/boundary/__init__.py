@@ -1,0 +1,1 @@
+"""Where Python and native code meet: inputs, entry, results, calls back, and side exits."""
