@@ -28,7 +28,7 @@ from ukernel.fusion.explanation import Explainer, with_steps
 from ukernel.fusion.loops import loop_implementations
 from ukernel.fusion.lowering.operators import Fused, definition_of
 from ukernel.fusion.lowering.problem import ChainProblem
-from ukernel.fusion.trial import Trial
+from ukernel.fusion.trial import TrialCopies
 from ukernel.registry.implementations import Implementation
 from ukernel.registry.policy import Policy, current_policy
 from ukernel.registry.selection import Explanation, Selection
@@ -222,7 +222,7 @@ class FusedFunction(Fused[P]):
         self, args: tuple[Any, ...], kw: dict[str, Any]
     ) -> Iterator[tuple["FusedFunction[P]", tuple[Any, ...], dict[str, Any]]]:
         """Copies of itself and a call's arguments, for a run that must change nothing."""
-        with contextlib.closing(Trial(self.name, self._caller.home, FusedFunction)) as trial:
+        with contextlib.closing(TrialCopies(self.name, self._caller.home, FusedFunction)) as trial:
             copies = tuple(map(trial.argument, args)), {k: trial.argument(x) for k, x in kw.items()}
             yield trial.argument(self), *copies
 

@@ -21,7 +21,7 @@ from ukernel.fusion.source.finding import globals_named_by
 _Copied = TypeVar("_Copied")
 
 
-class Trial:
+class TrialCopies:
     """Makes copies that refer to each other as the originals do.
 
     `home` has the globals of the fused function, and `fuse` makes a fused function.
