@@ -1,6 +1,7 @@
 """Programs that tell a tracer's shortcuts from Python's meaning. They run with the real costs."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import subprocess
@@ -339,9 +340,11 @@ def test_a_step_keeps_the_context_in_which_it_was_written(function):
     assert fused == plain
 
 
-@pytest.mark.parametrize("term", [np.cumsum, lambda x: np.cumsum(x)[::-1] * 2])
+@pytest.mark.parametrize(
+    "term", [np.cumsum, lambda x: np.cumsum(x)[::-1] * 2, lambda x: np.roll(np.cumsum(x), 3)]
+)
 def test_a_graph_keeps_little_alive_that_the_function_has_dropped(term):
-    x, fused = np.ones(250_000), uk.fuse(lambda x: sum(term(x) for _ in range(60)))
+    x, fused = np.ones(1_000_000), uk.fuse(lambda x: sum(term(x) for _ in range(60)))
     assert_same(fused(x), 60 * term(x))
     tracemalloc.start()
     fused(x)
@@ -433,14 +436,10 @@ def test_explain_and_validate_leave_globals_and_closures_alone(argument):
     assert not STATE.any() and RANDOM.bit_generator.state == random_state
 
 
-def test_rolled_arrays_are_not_kept_alive():
-    def total(x):
-        return sum(np.roll(np.cumsum(x), k) for k in range(1, 40))
+def test_explain_keeps_a_librarys_markers():
+    @uk.fuse
+    def halved(x, missing=dataclasses.MISSING):
+        assert dataclasses.field().default is missing
+        return np.exp(x) / 2
 
-    fused, x = uk.fuse(total), np.ones(500_000)
-    fused(x)
-    tracemalloc.start()
-    fused(x)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < 5 * x.nbytes + 16e6
+    assert len(halved.explain(X).steps) == 2

@@ -1,7 +1,8 @@
 """Copies of a function and its arguments, for `explain` and `validate` to run in their place.
 
 The copy has its own defaults, closure and globals, and so have the program's other functions that
-it reaches by name. Modules and classes are shared, and so is a variable that cannot be copied.
+it reaches by name. Modules, classes and libraries' own objects are shared, and so is a variable
+that cannot be copied.
 """
 
 import contextlib
@@ -67,8 +68,16 @@ class TrialCopies:
         if issubclass(kind, Fused) and not x.own_implementations:
             function = self._copy(x.__wrapped__)  # a recursion makes the fused function meanwhile
             return self._copies.setdefault(id(x), self._fuse(function))
-        # A bare object is a marker, which is known by its identity.
-        return x if kind is object or issubclass(kind, Fused) else copy.deepcopy(x, self._copies)
+        if issubclass(kind, Fused) or self._is_a_marker(x):
+            return x
+        return copy.deepcopy(x, self._copies)
+
+    def _is_a_marker(self, x: object) -> bool:
+        """Whether it is known by its identity: a bare object, or a global of a library's class."""
+        scope = getattr(sys.modules.get(type(x).__module__), "__dict__", {})
+        if origin_of(scope.get("__file__") or "") is CodeOrigin.PROGRAM or scope is self._home:
+            return type(x) is object
+        return type(x) is object or any(x is each for each in list(scope.values()))
 
     def _is_the_programs(self, function: object) -> bool:
         if type(function) is not types.FunctionType:
@@ -77,26 +86,34 @@ class TrialCopies:
         return origin is CodeOrigin.PROGRAM or function.__globals__ is self._home
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:
+        """A copy of one of the program's functions, or of a library's wrapper around one."""
         real = scope = function.__globals__
-        if self._is_the_programs(function):  # and not a library's wrapper around it
+        if self._is_the_programs(function):
             scope = self._scopes.setdefault(id(real), real.copy())
         cells = function.__closure__ or ()
         new_cells = [x for x in cells if id(x) not in self._copies]
         closure = tuple(self._copies.setdefault(id(x), types.CellType()) for x in cells)
-        twin = types.FunctionType(function.__code__, scope, function.__name__, None, closure)
-        twin.__qualname__, twin.__module__ = function.__qualname__, function.__module__
+        twin = types.FunctionType(function.__code__, scope, None, function.__defaults__, closure)
+        # A recursion needs its names and its signature before the rest has been copied.
+        for name in ("__module__", "__name__", "__qualname__", "__kwdefaults__"):
+            setattr(twin, name, getattr(function, name))
+        vars(twin).update(vars(function))
         self._copies[id(function)] = twin
 
-        twin.__defaults__ = function.__defaults__ and (*map(self._variable, function.__defaults__),)
-        twin.__kwdefaults__ = self._variables(function.__kwdefaults__ or {}) or None
-        vars(twin).update(self._variables(vars(function)))
+        def copied(x: object) -> object:
+            return self._variable(x) if scope is not real or inspect.isfunction(x) else x
+
+        twin.__defaults__ = twin.__defaults__ and tuple(map(copied, twin.__defaults__))
+        twin.__kwdefaults__ = twin.__kwdefaults__ and _each(copied, twin.__kwdefaults__)
+        vars(twin).update(_each(copied, vars(function)))
         for cell in new_cells:
             with contextlib.suppress(ValueError):  # it is empty
-                self._copies[id(cell)].cell_contents = self._variable(cell.cell_contents)
+                self._copies[id(cell)].cell_contents = copied(cell.cell_contents)
         if scope is not real:
             named = globals_named_by(function.__code__) & real.keys()
-            scope.update(self._variables({name: real[name] for name in named}))
+            scope.update({name: copied(real[name]) for name in named})
         return twin
 
-    def _variables(self, values: dict[str, object]) -> dict[str, object]:
-        return {name: self._variable(x) for name, x in values.items()}
+
+def _each(copied: Callable[[object], object], values: dict[str, object]) -> dict[str, object]:
+    return {name: copied(x) for name, x in values.items()}

@@ -66,9 +66,9 @@ class Ledger:
         return is_exact and self.balance(owner) <= 0
 
 
-def could_be_too_much(arrays: Iterable[Array]) -> bool:
-    """A quick bound for `keeps_too_much`, from the arrays that the values read."""
-    owners = [x.base if type(x.base) is np.ndarray else x for x in arrays]
+def could_be_too_much(arrays: Iterable[Array | None]) -> bool:
+    """A quick bound for `keeps_too_much`, from those of the arrays read that are still alive."""
+    owners = [x.base if type(x.base) is np.ndarray else x for x in arrays if x is not None]
     return _is_too_much({id(x): x.nbytes for x in owners}.values())
 
 

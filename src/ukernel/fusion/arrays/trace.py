@@ -146,7 +146,8 @@ class Tracer(Materializer):
 
     def limit_memory(self) -> None:
         """Before an array is allocated, compute what keeps others alive for its sake alone."""
-        arrays = [x for reference in self.arrays_seen.values() if (x := reference()) is not None]
+        # Nothing here may hold an array, since `keeps_too_much` counts the references to it.
+        arrays = (reference() for reference in self.arrays_seen.values())
         if costs.could_be_too_much(arrays) and costs.keeps_too_much(self.live_values()):
             self.flush()
 
