@@ -425,7 +425,8 @@ def test_explain_and_validate_leave_globals_and_closures_alone(argument):
         history.append(calls)
         STATE[:5] += 1
         count_a_step()
-        assert history[-1] == STEPS == STATE[0]  # the copies are shared as the originals are
+        if not history[-1] == STEPS == STATE[0]:
+            raise RuntimeError("the copies are not shared as the originals are")
         return advance(x, depth - 1) if depth else np.exp(x) * 2 + x
 
     random_state = RANDOM.bit_generator.state
@@ -439,7 +440,6 @@ def test_explain_and_validate_leave_globals_and_closures_alone(argument):
 def test_explain_keeps_a_librarys_markers():
     @uk.fuse
     def halved(x, missing=dataclasses.MISSING):
-        assert dataclasses.field().default is missing
-        return np.exp(x) / 2
+        return np.exp(x) / 2 if dataclasses.field().default is missing else None
 
     assert len(halved.explain(X).steps) == 2
