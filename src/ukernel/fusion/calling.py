@@ -80,11 +80,8 @@ class Caller:
 
     def call(self, args: tuple[Any, ...], kw: dict[str, Any], out: Any, pin: str | None) -> Any:
         """Follow the verdict on such a call, or else trace it and perhaps give one."""
-        if self.sign is _unsigned:
-            # Signatures need generated code, which a function that is called once can do without.
-            self.sign = signer() if self._was_called else _unsigned
-            self._was_called = True
-        signature = self.sign(self.callee.function, current_policy(), args, kw)
+        signature = self._signature(args, kw)
+        self._was_called = True
         key = signature if out is None and not pin else (signature, pin)
         verdict = self.verdicts.get(key)
         watcher = _Watcher() if watching.is_on else None
@@ -129,9 +126,15 @@ class Caller:
                     return _written(None, native(*args, **kw), out), Shortcut(native, "")
         return self._traced(copies, args, kw, out, pin, observer)
 
+    def _signature(self, args: tuple[Any, ...], kw: dict[str, Any]) -> object:
+        # Signatures need generated code, which a function that is called once can do without.
+        if self.sign is _unsigned and self._was_called:
+            self.sign = signer()
+        return self.sign(self.callee.function, current_policy(), args, kw)
+
     def _fallback(self, /, *args: Any, **kw: Any) -> Any:
         """The call, where the native code for the whole function does not fit its arguments."""
-        key = self.sign(self.callee.function, current_policy(), args, kw), self._fallback
+        key = self._signature(args, kw), self._fallback
         verdict = self.verdicts.get(key)
         if verdict is not None and next(verdict.countdown, False):
             return verdict.run(*args, **kw)
