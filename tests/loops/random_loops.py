@@ -7,10 +7,11 @@ import random
 import re
 
 HELPERS = """
+import itertools
 import math
 import numpy as np
 
-GAIN = 0.75
+GAIN, WORD, LETTER = 0.75, "banana \\u20ac\\U0001f34c", "a"
 
 def blend(x, y, weight=0.25):
     return x * weight + y * GAIN
@@ -82,7 +83,7 @@ EXPRESSIONS = {
         ),
         *("math.gcd({INT}, 12)", "np.searchsorted(np.sort(a), {NUMBER})", "o.dice.randint(0, i)"),
         *("o.rng.integers(n)", "o.legacy.randint(-1, high={INT})", "(idx ** 5)[i]"),
-        "sum(q * {INT} for q in range(i) if q != j)",
+        *("sum(q * {INT} for q in range(i) if q != j)", "ord(WORD[{INT}])", "len(WORD)"),
     ],
     "DIVISOR": ["3", "3", "7", "-2", "n", "(i + 1)", "(j - 1)", "idx[i]"],
     "NUMBER": [
@@ -93,6 +94,7 @@ EXPRESSIONS = {
         *("(float({NUMBER}) ** 2)", "(abs(float({NUMBER})) ** 1.5)", "min({NUMBER}, {NUMBER})"),
         *("max({NUMBER}, 0)", "({NUMBER} if {TEST} else {NUMBER})", "({NUMBER} or {NUMBER})"),
         *("math.sqrt(abs({NUMBER}))", "math.sin({NUMBER})", "math.log({NUMBER})", "N[i][j]"),
+        "math.hypot({NUMBER}, {NUMBER})",
         *("math.hypot({NUMBER}, 1)", "np.sqrt(abs({NUMBER} * 1.0))", "np.float32({NUMBER})"),
         *(
             "blend({NUMBER}, {NUMBER})",
@@ -118,6 +120,8 @@ EXPRESSIONS = {
         *("np.all({MASK})", "math.isnan({NUMBER})", "({NUMBER} in (1, 0.5, k))"),
         *("((i, {NUMBER}) != (j, s))", "np.allclose({VECTOR}, {VECTOR}, atol=5)"),
         *("np.array_equal({VECTOR}, a)", "(o.dice.random() < {NUMBER})"),
+        *("(WORD[i] == WORD[{INDEX}])", "(WORD[j] != LETTER)", "('b' < WORD[{INDEX}] <= WORD)"),
+        "(WORD[{INDEX}] not in 'an')",
     ],
     "VECTOR": [
         ["a", "b", "u", "v", "M[{INDEX}]", "M[:, {INDEX}]", "N[{INDEX}, :]", "a[::-1]", "idx"],
@@ -143,6 +147,7 @@ EXPRESSIONS = {
             "o.rng.random(n)",
             "o.legacy.randn(n)",
         ),
+        *("np.bincount(idx % n, minlength=n)", "np.bincount(abs(idx), {VECTOR}, {INT} % 9)"),
         *("np.hstack([a[i:], b[:i]])", "np.linalg.solve({MATRIX} + 9 * np.eye(n), {VECTOR})"),
     ],
     "MASK": [
@@ -159,6 +164,7 @@ EXPRESSIONS = {
         *("(M - N[:, i : i + 1])", "np.cumsum({MATRIX}, axis=0)", "np.eye(n)", "np.diag({VECTOR})"),
         *("np.triu({MATRIX}, {INT})", "np.tril({MATRIX})", "np.subtract.outer({VECTOR}, b)"),
         *("np.vstack((M[i:], N[:i]))", "o.rng.uniform(size=(n, n))"),
+        *("np.roll({MATRIX}, ({INT}, 1), axis=(1, 0))", "np.roll({MATRIX}, i, (0, -1))"),
     ],
     "SLICE": [
         ":i",
@@ -186,6 +192,7 @@ EXPRESSIONS = {
 }
 
 STATEMENTS = [
+    *("o.log.append(WORD[{INDEX}])", "late = WORD[i]\nk += late == 'a'", "v = np.bincount(idx)"),
     *("o.log.append(u)", "u = u + {VECTOR}\no.log.append(u)\nu[i] = {NUMBER}\no.log.append(u[1:])"),
     *(
         "W = np.column_stack((a, {VECTOR}))",
@@ -262,6 +269,9 @@ HEADS = [
     *("for {name} in range(1, n, 3):", "for {name} in range(n, 0, -2):"),
     *("for {name}, t in enumerate(a):", "for {name}, (s, t) in enumerate(zip(a, reversed(b))):"),
     *("for {name}, v in enumerate(M):", "for {name}, t in ((0, 1.5), (1, 2), (-1, 0.5)):"),
+    *("for {name}, m in np.ndindex(M.shape):", "for m, k, {name} in np.ndindex(2, n - 2, 3):"),
+    "for k, {name} in itertools.product(range(n, 0, -3), range(1, n)):",
+    "for {name}, late in enumerate(WORD):",
     "count_{name} = 0\nwhile count_{name} < n:\n    {name} = count_{name}\n    count_{name} += 1",
 ]
 

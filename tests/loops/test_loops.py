@@ -105,6 +105,47 @@ def test_python_squares_a_float_with_pow():
 
 
 @medium
+def test_hypot_has_pythons_bits():
+    def lengths(x, y):
+        for i in range(len(x)):
+            x[i] = math.hypot(x[i], y[i])
+
+    random = np.random.default_rng(0)
+    ordinary = random.normal(size=(2, 50_000)) * 10.0 ** random.integers(-3, 3, (2, 50_000))
+    extreme = random.choice([0, 1e-200, 5e-324, 1e200, 3, np.inf, np.nan], (2, 200))
+    # The third side of many of these triangles is an odd integer of 54 bits, and so a tie.
+    m, n = random.integers(2**26, 1.3 * 2**26, (2, 500))
+    ties = np.abs(m * m - n * n), 2 * m * n
+    compare(lengths, *np.hstack([ordinary, extreme, np.array(ties, float)]))
+
+
+@medium
+def test_strings_are_read_natively():
+    def edit_distance(first, second):
+        row = np.arange(len(second) + 1)
+        for i, letter in enumerate(first):
+            corner, row[0] = row[0], i + 1
+            for j in range(len(second)):
+                best = min(corner + (letter != second[j]), row[j] + 1, row[j + 1] + 1)
+                corner, row[j + 1] = row[j + 1], best
+        return row[-1]
+
+    assert compare(edit_distance, "kitten \u20ac", "sitting \U0001f34c") == 4
+    assert "whole function" in uk.fuse(edit_distance).explain("ab", "c").note
+
+
+@medium
+def test_a_loop_over_indices_resumes_where_it_stopped():
+    def numbered(x):
+        for count, (i, j, k) in enumerate(np.ndindex(x.shape)):
+            x[i, j, k] = count if count % 7 else count**30 % 11
+        return np.bincount(np.roll(x, (1, 2), (0, 2))[0, 0], x[1, 1], minlength=3)
+
+    compare(numbered, np.zeros((3, 4, 5), int))
+    assert "whole function" in uk.fuse(numbered).explain(np.zeros((2, 2, 2), int)).note
+
+
+@medium
 def test_native_code_resumes_after_a_statement_that_python_does():
     def logged(x, log):
         for step in range(1000):

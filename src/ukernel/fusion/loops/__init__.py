@@ -6,7 +6,7 @@ It is an abstract interpreter of the syntax tree, on the same table of steps as 
 |---|---|
 | Simpler syntax, and live variables | `simplifying`, `syntax` |
 | Types, and how they meet | `values`, `joins` |
-| Numbers | `scalars`, `python_calls` |
+| Numbers, text and iterables | `scalars`, `python_calls`, `text`, `iterables` |
 | Arrays | `arrays/` |
 | Expressions, statements and calls | `expressions`, `statements`, `control`, `calls` |
 | The function being written, the passes, and linking | `emitter`, `compiler` |

@@ -3,13 +3,16 @@
 import ast
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from types import NoneType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ukernel.codegen.values import Vec
-from ukernel.fusion.loops import python_calls, scalars, syntax
+from ukernel.fusion.loops import iterables, scalars, syntax
 from ukernel.fusion.loops.arrays.elements import HoistedChecks, LastStore
 from ukernel.fusion.loops.emitter import (
     StartAgain,
@@ -21,6 +24,7 @@ from ukernel.fusion.loops.statements import StatementCompiler
 from ukernel.fusion.loops.syntax import LoopNode, Names
 from ukernel.fusion.loops.values import (
     LARGE,
+    NONE,
     ArrayView,
     Items,
     LoopValue,
@@ -34,6 +38,7 @@ from ukernel.fusion.loops.values import (
 # An inner loop of fewer iterations counts them at its start, and does not poll.
 _MAX_UNPOLLED = 2**24
 _MAX_WITHOUT_A_BRANCH = 2
+_ITERATORS = range, reversed, zip, enumerate, itertools.product, np.ndindex
 _CHEAP_AND_SAFE = (
     ast.Assign
     | ast.AugAssign
@@ -182,7 +187,7 @@ class ControlCompiler(StatementCompiler):
             raise error.at(node) from None
         self._hidden, self._is_conditional = outer
 
-    def _start_iterating(self, node: ast.For) -> python_calls.Iteration:
+    def _start_iterating(self, node: ast.For) -> iterables.Iteration:
         emitter, names = self.emitter, syntax.iteration_names(node)
         if not only_binds_names(node.target):
             raise Unsupported("a loop's target that is not a name", is_final=True)
@@ -191,7 +196,7 @@ class ControlCompiler(StatementCompiler):
             taken = replace(scalars.as_index(emitter, self.variable(names[1])), low=0)
         else:
             description, taken = self._iterable(node.iter), literal(emitter.fn, 0)
-        iteration = python_calls.iteration(emitter, description)
+        iteration = iterables.iteration(emitter, description)
         if not self._polls(node):
             emitter.guard(emitter.word(iteration.length) < _MAX_UNPOLLED)
             emitter.charge(iteration.length)
@@ -202,22 +207,28 @@ class ControlCompiler(StatementCompiler):
     def _iterable(self, node: ast.expr) -> LoopValue:
         """The description of what a `for` iterates over."""
         emitter = self.emitter
-        is_a_name = isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
-        callee = self.value(node.func) if isinstance(node, ast.Call) and is_a_name else None
-        known = (range, reversed, zip, enumerate)
-        if not (isinstance(callee, Opaque) and any(callee.sample is x for x in known)):
-            return python_calls.described_iterable(emitter, self.value(node))
+        match node:
+            case ast.Call(ast.Name() | ast.Attribute(ast.Name(), "product" | "ndindex")):
+                callee = self.value(node.func)
+            case _:
+                callee = NONE
+        if not (isinstance(callee, Opaque) and any(callee.sample is x for x in _ITERATORS)):
+            return iterables.described_iterable(emitter, self.value(node))
         assert isinstance(node, ast.Call)
         function = emitter.inputs.pinned(callee)
         named = [x.value for x in node.keywords if x.arg == "start" and function is enumerate]
         args = [*node.args, *named]
         if len(named) == len(node.keywords) and node.args:
             if function is range:
-                return python_calls.described_range(emitter, *map(self.value, args))
+                return iterables.described_range(emitter, *map(self.value, args))
+            if function is np.ndindex:
+                return iterables.described_indices(emitter, *map(self.value, args))
+            if function is itertools.product:
+                return iterables.described_product(emitter, list(map(self._iterable, args)))
             if function is zip:
                 return Items((Opaque("zip"), *map(self._iterable, args)))
             if function is reversed and len(args) == 1:
-                return python_calls.described_reversal(emitter, self._iterable(args[0]))
+                return iterables.described_reversal(emitter, self._iterable(args[0]))
             if function is enumerate and len(args) <= 2:
                 inner = self._iterable(args[0])
                 start = self.value(args[1]) if args[1:] else literal(emitter.fn, 0)
@@ -231,7 +242,7 @@ class ControlCompiler(StatementCompiler):
     def _iterate(
         self,
         node: LoopNode,
-        iteration: python_calls.Iteration | None,
+        iteration: iterables.Iteration | None,
         otherwise: Callable[[], None],
     ) -> None:
         emitter, live = self.emitter, self.region.live_at_head[node]
@@ -267,7 +278,7 @@ class ControlCompiler(StatementCompiler):
         self._go_on_from(end)
 
     @contextlib.contextmanager
-    def _scope_of(self, node: LoopNode, iteration: python_calls.Iteration | None) -> Iterator[None]:
+    def _scope_of(self, node: LoopNode, iteration: iterables.Iteration | None) -> Iterator[None]:
         """Enclose a loop. Its hoisted checks are written after it, but run before it."""
         emitter, checks = self.emitter, None
         outer, checkpoint = emitter.loop_checks, emitter.checkpoint
@@ -292,7 +303,7 @@ class ControlCompiler(StatementCompiler):
     def _first_iteration(
         self,
         node: LoopNode,
-        iteration: python_calls.Iteration | None,
+        iteration: iterables.Iteration | None,
         head: _Meeting,
         end: _Meeting,
     ) -> None:
@@ -305,7 +316,7 @@ class ControlCompiler(StatementCompiler):
     def _iteration(
         self,
         node: LoopNode,
-        iteration: python_calls.Iteration | None,
+        iteration: iterables.Iteration | None,
         head: _Meeting,
         end: _Meeting,
         exhausted: _Meeting | None,

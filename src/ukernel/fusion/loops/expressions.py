@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ukernel.codegen.values import Vec
-from ukernel.fusion.loops import python_calls, scalars
+from ukernel.fusion.loops import python_calls, scalars, text
 from ukernel.fusion.loops.arrays import creation, functions, indexing, kernels, steps
 from ukernel.fusion.loops.emitter import Emitter, HeldValues
 from ukernel.fusion.loops.joins import AssignedAttribute, JoinPoint, for_each_type
@@ -21,6 +21,7 @@ from ukernel.fusion.loops.values import (
     NONE,
     PYTHON_NUMBERS,
     AnyArray,
+    Character,
     Items,
     LoopValue,
     Mixed,
@@ -216,9 +217,7 @@ class ExpressionCompiler(abc.ABC):
             is_equal = emitter.inputs.pinned(left) == emitter.inputs.pinned(right)
             return literal(emitter.fn, is_equal != is_negated)
         if isinstance(operator, ast.In | ast.NotIn):
-            items = python_calls.items_of(emitter, right)
-            matches = (python_calls.are_equal(emitter, left, x) for x in items)
-            is_among = functools.reduce(or_, matches, literal(emitter.fn, False).vec)
+            is_among = python_calls.is_among(emitter, left, right)
             return Scalar(bool, (is_among ^ isinstance(operator, ast.NotIn),))
         if (
             isinstance(operator, ast.Eq | ast.NotEq)
@@ -228,6 +227,8 @@ class ExpressionCompiler(abc.ABC):
             return Scalar(bool, (python_calls.are_equal(emitter, left, right) ^ is_negated,))
         if type(operator) not in OPERATORS:
             raise Unsupported("the operator is, with anything but None", is_final=True)
+        if Character in (type(left), type(right)):
+            left, right = text.code_of(emitter, left), text.code_of(emitter, right)
         return steps.operate(emitter, OPERATORS[type(operator)], left, right)
 
     def _short_circuit(
@@ -289,9 +290,9 @@ class ExpressionCompiler(abc.ABC):
         if len(key) != 1:
             raise Unsupported(f"several indices into {described(container)}")
         (entry,) = key
-        if python_calls.is_bytes(container) and isinstance(entry, Scalar | Mixed):
-            data = python_calls.bytes_as_array(emitter, container)
-            return scalars.as_index(emitter, indexing.get_item(emitter, data, key))
+        if text.is_text(container) and isinstance(entry, Scalar | Mixed):
+            index, length = scalars.as_index(emitter, entry), text.length_of(emitter, container)
+            return text.item_at(emitter, container, indexing.checked_index(emitter, index, length))
         if isinstance(container, Opaque) and type(container.sample) is dict:
             if type(getattr(entry, "sample", None)) is not str:
                 raise Unsupported("a key of a dict that is no string")

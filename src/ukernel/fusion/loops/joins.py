@@ -26,6 +26,7 @@ from ukernel.fusion.loops.values import (
     NONE,
     PYTHON_NUMBERS,
     ArrayView,
+    Character,
     Items,
     LoopValue,
     Mixed,
@@ -105,6 +106,8 @@ def _kind_of(value: LoopValue | None) -> _Kind:
             return _NumberKind(value.types)
         case Items():
             return _ItemsKind(tuple(map(_kind_of, value.items)), value.is_list)
+        case Character():
+            raise Unsupported("a character that is kept beyond its branch or iteration")
         case Opaque(sample=None):
             return _NumberKind((NoneType,))
         case Opaque():

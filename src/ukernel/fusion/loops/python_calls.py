@@ -1,25 +1,20 @@
-"""Python's built-in functions, `math`, and the things that a `for` iterates over.
-
-An iterable is held as a tuple that describes it, such as `("range", 0, n, 1)`, with a count of the
-items taken. So it can pass through a side exit, where `remaining` makes a real iterator of it.
-"""
+"""Python's built-in functions, and those of `math`."""
 
 import functools
-import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ukernel.codegen import operations
-from ukernel.codegen.control import Variable
+from ukernel.codegen.control import Variable, when
 from ukernel.codegen.memory import Index
 from ukernel.codegen.values import Vec, where
-from ukernel.fusion.loops import scalars
-from ukernel.fusion.loops.arrays import indexing, kernels, steps
+from ukernel.fusion.loops import scalars, text
+from ukernel.fusion.loops.arrays import kernels, steps
 from ukernel.fusion.loops.boundary import callbacks
 from ukernel.fusion.loops.emitter import Emitter
 from ukernel.fusion.loops.joins import for_each_type, one_of
@@ -27,25 +22,23 @@ from ukernel.fusion.loops.values import (
     NONE,
     NUMPY_NUMBERS,
     AnyArray,
-    ArrayView,
+    Character,
     Items,
     LoopValue,
     Mixed,
     Opaque,
     Scalar,
-    SliceOf,
     Unsupported,
     described,
     literal,
     size_as_int,
 )
-from ukernel.replay import python
 
-# A range's bounds are within this, so that its length and its items cannot overflow.
-_MAX_BOUND = 2**60
+# A sum of squares within these bounds has lost nothing to overflow or underflow.
+_SQUARES_BOUND = 2.0**800
 # The functions of `math` that only call C's, and those that have algorithms of their own.
 _IN_LIBM = "exp expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh".split()  # noqa: SIM905
-_ONLY_IN_PYTHON = "hypot asinh acosh atanh erf erfc gamma lgamma exp2 cbrt".split()  # noqa: SIM905
+_ONLY_IN_PYTHON = "asinh acosh atanh erf erfc gamma lgamma exp2 cbrt".split()  # noqa: SIM905
 _ONLY_IN_PYTHON += ["degrees", "radians", "fmod"]
 
 
@@ -145,23 +138,35 @@ def _extreme(comparison: str) -> Callable[..., LoopValue]:
     return choose
 
 
+def _hypot(emitter: Emitter, x: Scalar, y: Scalar, /) -> Scalar:
+    """Python's own algorithm rounds correctly, but perhaps near a tie. There it is called."""
+    floats = _float(emitter, x), _float(emitter, y)
+    a, b = (abs(each.vec) for each in floats)
+    larger, smaller = where(a > b, a, b), where(a > b, b, a)
+    p, q = larger * larger, smaller * smaller
+    total = p + q
+    lost = (q - (total - p)) + operations.fma(larger, larger, -p)
+    lost += operations.fma(smaller, smaller, -q)
+    root = operations.sqrt(total)
+    correction = (operations.fma(-root, root, total) + lost) / (2 * root)
+    is_clear = root + correction * 0.9999 == root + correction * 1.0001
+    is_moderate = (total < _SQUARES_BOUND) & (total > 1 / _SQUARES_BOUND)
+    result = Variable(root + correction)
+    with when(~(is_clear & is_moderate), rarely=True), emitter.scope():
+        result.value = callbacks.number_from(emitter, Opaque(math.hypot), float, floats).vec
+    return Scalar(float, (result.value,))
+
+
+def _any_hypot(emitter: Emitter, /, *args: LoopValue) -> LoopValue:
+    is_a_pair = len(args) == 2 and all(isinstance(x, Scalar) for x in args)
+    return (_on_numbers(_hypot) if is_a_pair else _by_python(math.hypot, float))(emitter, *args)
+
+
 def _len(emitter: Emitter, x: LoopValue, /) -> Scalar:
-    if is_bytes(x):
-        return size_as_int(emitter.fn, bytes_as_array(emitter, x).shape[0])
+    if text.is_text(x):
+        return size_as_int(emitter.fn, text.length_of(emitter, x))
     length = x.shape[0] if isinstance(x, AnyArray) else len(items_of(emitter, x))
     return size_as_int(emitter.fn, length)
-
-
-def is_bytes(x: LoopValue) -> bool:
-    """Whether a value is a `bytes` object."""
-    return isinstance(x, Opaque) and type(x.sample) is bytes
-
-
-def bytes_as_array(emitter: Emitter, x: Any) -> ArrayView:
-    """The contents of a `bytes` object. Python gives its items as ints."""
-    owner = emitter.address_of(x)
-    shape, data = (python.length(owner),), python.contents(owner)
-    return ArrayView(np.dtype(np.uint8), shape, (0,), (1,), data, owner, 0, 1, frozenset(), True)
 
 
 def _sum(emitter: Emitter, x: LoopValue, /) -> LoopValue:
@@ -184,6 +189,14 @@ def are_equal(emitter: Emitter, a: LoopValue, b: LoopValue) -> Vec:
         return functools.reduce(operator.and_, pairs, is_alike)
     emitter.guard(scalars.truth(emitter, steps.operate(emitter, "eq", a, a)))
     return scalars.as_bool(emitter, scalars.truth(emitter, steps.operate(emitter, "eq", a, b))).vec
+
+
+def is_among(emitter: Emitter, x: LoopValue, container: LoopValue) -> Vec:
+    """`x in container`."""
+    if isinstance(x, Character) and text.is_text(container):
+        return text.is_among(emitter, x, container)
+    matches = (are_equal(emitter, x, each) for each in items_of(emitter, container))
+    return functools.reduce(operator.or_, matches, literal(emitter.fn, False).vec)
 
 
 def _float_of(emitter: Emitter, x: LoopValue, /) -> LoopValue:
@@ -210,6 +223,7 @@ def item_at(emitter: Emitter, items: Sequence[LoopValue], position: Index) -> Lo
 #: By Python's function.
 PYTHON_FUNCTIONS: dict[Any, Callable[..., LoopValue]] = {
     len: _len,
+    ord: text.code_of,
     min: _extreme("lt"),
     max: _extreme("gt"),
     abs: lambda emitter, x, /: steps.operate(emitter, "abs", x),
@@ -226,6 +240,7 @@ PYTHON_FUNCTIONS: dict[Any, Callable[..., LoopValue]] = {
     math.floor: _rounding(operations.floor),
     math.ceil: _rounding(lambda x: -operations.floor(-x)),
     math.sqrt: _on_numbers(_sqrt),
+    math.hypot: _any_hypot,
     math.fabs: _of_floats(abs),
     math.copysign: _of_floats(operations.copysign, 2),
     math.isnan: _of_floats(operations.isnan),
@@ -240,124 +255,3 @@ PYTHON_FUNCTIONS: dict[Any, Callable[..., LoopValue]] = {
     **{x: _by_python(x, int) for x in (math.gcd, math.isqrt, math.comb, math.factorial)},
     **{kind: _numpy_scalar(kind) for kind in NUMPY_NUMBERS},
 }
-
-
-def remaining(description: Any, taken: int) -> Iterable[Any]:
-    """The items of a described iterable, after the first few."""
-    if isinstance(description, np.ndarray):
-        return description[taken:]
-    kind, *parts = description
-    if kind == "range":
-        return range(*parts)[taken:]
-    if kind == "enumerate":
-        return enumerate(remaining(parts[0], taken), parts[1] + taken)
-    if kind == "zip":
-        return zip(*(remaining(part, taken) for part in parts), strict=False)
-    return itertools.islice(parts[0], taken, None)
-
-
-def described_iterable(emitter: Emitter, x: LoopValue) -> LoopValue:
-    """The description of a value that is iterated over."""
-    if isinstance(x, AnyArray):
-        return kernels.materialized(emitter, x)  # type: ignore[no-any-return]
-    if isinstance(x, Opaque) and type(x.sample) is range:
-        bounds = (emitter.inputs.read(x, f".{name}") for name in ("start", "stop", "step"))
-        return described_range(emitter, *bounds)
-    # A list from outside stays itself, since Python may add to it after a side exit.
-    return Items((Opaque("items"), kernels.materialized(emitter, x)))
-
-
-def described_range(emitter: Emitter, *args: LoopValue) -> Items:
-    """The description of `range(*args)`."""
-    if not 1 <= len(args) <= 3:
-        raise Unsupported("range with these arguments")
-    zero, one = literal(emitter.fn, 0), literal(emitter.fn, 1)
-    bounds = ((zero, *args, one), (*args, one), args)[len(args) - 1]
-    return Items((Opaque("range"), *(scalars.as_index(emitter, x) for x in bounds)))
-
-
-def described_reversal(emitter: Emitter, description: LoopValue) -> LoopValue:
-    """The description of the same items in the opposite order."""
-    if isinstance(description, ArrayView):
-        return indexing.view(emitter, description, [SliceOf(NONE, NONE, literal(emitter.fn, -1))])
-    head, *parts = items_of(emitter, description)
-    if emitter.inputs.pinned(head) == "items":
-        if not isinstance(parts[0], Items):
-            raise Unsupported(f"reversing {described(parts[0])}")
-        return Items((head, Items(parts[0].items[::-1])))
-    if emitter.inputs.pinned(head) != "range":
-        raise Unsupported("reversing an iterator")
-    calculate = functools.partial(steps.operate, emitter)
-    start, stop, step = parts
-    if not (isinstance(step, Scalar) and step.known in (1, -1)):
-        count = size_as_int(emitter.fn, iteration(emitter, description).length, 2 * _MAX_BOUND)
-        stop = calculate("add", start, calculate("mul", count, step))
-    ends = calculate("sub", stop, step), calculate("sub", start, step)
-    return Items((head, *ends, calculate("neg", step)))
-
-
-class Iteration(NamedTuple):
-    """The number of an iterable's items, and the function that gives the one at a position."""
-
-    length: Index
-    item: Callable[[Vec], LoopValue]
-
-
-def iteration(emitter: Emitter, description: LoopValue) -> Iteration:
-    """How to iterate over what has been described."""
-    if isinstance(description, ArrayView):
-        return Iteration(description.shape[0], functools.partial(_row, emitter, description))
-    head, *parts = items_of(emitter, description)
-    kind = emitter.inputs.pinned(head)
-    if kind == "range":
-        return _over_a_range(emitter, *(_bounded(emitter, x) for x in parts))
-    if kind == "enumerate":
-        inner, start = iteration(emitter, parts[0]), _bounded(emitter, parts[1])
-
-        def numbered(position: Vec) -> Items:
-            value = emitter.linear(operator.add, start.vec, position)
-            number = Scalar(int, (value,), low=start.low, high=4 * _MAX_BOUND)
-            return Items((number, inner.item(position)))
-
-        return Iteration(inner.length, numbered)
-    if kind == "zip":
-        each = [iteration(emitter, part) for part in parts]
-        count = functools.reduce(operations.at_most, (emitter.word(x.length) for x in each))
-        return Iteration(count, lambda position: Items(tuple(x.item(position) for x in each)))
-    if is_bytes(parts[0]):
-        data = bytes_as_array(emitter, parts[0])
-        return Iteration(data.shape[0], lambda k: scalars.as_index(emitter, _row(emitter, data, k)))
-    if not (items := items_of(emitter, parts[0])):
-        raise Unsupported("a loop over an empty tuple or list")
-    return Iteration(len(items), functools.partial(item_at, emitter, items))
-
-
-def _row(emitter: Emitter, x: ArrayView, position: Vec) -> LoopValue:
-    return indexing.get_item(emitter, x, [size_as_int(emitter.fn, position)])
-
-
-def _bounded(emitter: Emitter, value: LoopValue) -> Scalar:
-    x = scalars.as_index(emitter, value)
-    if max(-x.low, x.high) > _MAX_BOUND:
-        emitter.guard((x.vec + _MAX_BOUND).view("uint64") <= 2 * _MAX_BOUND)
-    return replace(x, low=max(x.low, -_MAX_BOUND), high=min(x.high, _MAX_BOUND))
-
-
-def _over_a_range(emitter: Emitter, start: Scalar, stop: Scalar, step: Scalar) -> Iteration:
-    emitter.guard(step.vec != 0 if step.known is None else step.known != 0, "a step of 0")
-    if step.low >= 0:
-        span, low, high = stop.vec - start.vec, start.low, stop.high - 1
-    elif step.high <= 0:
-        span, low, high = start.vec - stop.vec, stop.low + 1, start.high
-    else:
-        span = where(step.vec > 0, stop.vec - start.vec, start.vec - stop.vec)
-        low, high = -_MAX_BOUND, _MAX_BOUND
-    count = operations.at_least(span, 0)
-    if step.known not in (1, -1):
-        count = scalars.floor_quotient(count + abs(step.vec) - 1, abs(step.vec), is_natural=True)
-
-    def item(position: Vec) -> Scalar:
-        value = emitter.linear(lambda k, first, by: first + k * by, position, start.vec, step.vec)
-        return Scalar(int, (value,), low=low, high=max(high, low))
-
-    return Iteration(count, item)

@@ -19,7 +19,7 @@ from ukernel.fusion.loops.emitter import (
     VALUE_SLOT,
     WORK_SLOT,
 )
-from ukernel.fusion.loops.python_calls import remaining
+from ukernel.fusion.loops.iterables import remaining
 from ukernel.fusion.loops.syntax import LoopNode, Region
 from ukernel.fusion.loops.values import MAX_INT, Unsupported
 from ukernel.fusion.loops.variants import CompiledSource, Results, SideExit, error_state

@@ -15,7 +15,7 @@ from ukernel.fusion.source.scopes import INNER_SCOPES
 LoopNode: TypeAlias = ast.For | ast.While
 Names: TypeAlias = frozenset[str]
 
-#: The variables that hold `python_calls.remaining`, and a helper's own function.
+#: The variables that hold `iterables.remaining`, and a helper's own function.
 REMAINING, FUNCTION = f"{HIDDEN}remaining", f"{HIDDEN}function"
 
 # These bind names or make scopes in ways that the analysis of live variables does not follow.

@@ -156,6 +156,13 @@ class Items:
 
 
 @dataclass(frozen=True, eq=False)
+class Character:
+    """An item of a string, by its code point."""
+
+    code: Vec
+
+
+@dataclass(frozen=True, eq=False)
 class Opaque:
     """Any other object: a constant, or else the input with this `name`, of which it is a sample."""
 
@@ -181,7 +188,7 @@ class SliceOf(NamedTuple):
 
 AnyArray: TypeAlias = ArrayView | Elementwise
 Numeric: TypeAlias = Scalar | ArrayView | Elementwise
-LoopValue: TypeAlias = Scalar | Mixed | ArrayView | Elementwise | Items | Opaque | PerhapsUnbound
+LoopValue: TypeAlias = Numeric | Mixed | Items | Character | Opaque | PerhapsUnbound
 
 NONE = Opaque(None)
 
@@ -304,4 +311,4 @@ def described(value: object) -> str:
     if isinstance(value, Opaque):
         is_long = type(value.sample) is int
         return "an integer beyond 64 bits" if is_long else type(value.sample).__name__
-    return "a slice" if isinstance(value, SliceOf) else "a tuple or list"
+    return {SliceOf: "a slice", Character: "a character"}.get(type(value), "a tuple or list")

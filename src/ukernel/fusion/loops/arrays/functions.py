@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ukernel.codegen.control import Variable
-from ukernel.codegen.operations import at_most
+from ukernel.codegen.operations import at_least, at_most
 from ukernel.fusion.loops import scalars
 from ukernel.fusion.loops.arrays import creation, indexing, kernels, masks, moves, steps
 from ukernel.fusion.loops.arrays.creation import (
@@ -32,6 +32,7 @@ from ukernel.fusion.loops.values import (
     Scalar,
     Unsupported,
     described,
+    is_none,
     literal,
     rearranged,
     size_as_int,
@@ -170,6 +171,31 @@ def _scan(function: Callable[..., Any], ufunc: np.ufunc) -> Callable[..., ArrayV
     return scan
 
 
+def _bincount(
+    emitter: Emitter, x: LoopValue, /, weights: LoopValue = NONE, minlength: LoopValue | None = None
+) -> ArrayView:
+    bins = in_memory(emitter, x)
+    terms = None if is_none(weights) else an_array(weights)
+    is_real = terms is None or terms.dtype.kind != "c"
+    if len(bins.shape) != 1 or not np.can_cast(bins.dtype, np.int64) or not is_real:
+        raise Unsupported("np.bincount with these arguments")
+    (count,) = common_shape(emitter, [bins.shape, (terms or bins).shape])
+    low, high = (scalars.as_index(emitter, steps.step(emitter, f, bins)) for f in (np.min, np.max))
+    emitter.guard(low.vec >= 0)
+    last = emitter.word(creation.as_length(emitter, high))
+    least = literal(emitter.fn, 0) if minlength is None else scalars.as_index(emitter, minlength)
+    size = size_as_int(emitter.fn, at_least(last + 1, creation.as_length(emitter, least)))
+    dtype = np.dtype(np.int64 if terms is None else np.float64)
+    out = creation.full(emitter, size, literal(emitter.fn, 0), Opaque(dtype))
+    for k in kernels.counted(emitter, count):
+        # Another thread may have changed the bins since they were checked.
+        place = at_most(kernels.element(bins, [k])[0].wrap("uint64"), last.view("uint64"))
+        index = [place.view("int64")]
+        term = 1 if terms is None else kernels.element(terms, [k])[0].to("float64")
+        kernels.set_element(out, index, [kernels.element(out, index)[0] + term])
+    return out
+
+
 def _nonzero(emitter: Emitter, a: LoopValue, /) -> Items:
     # NumPy's results are views of one array.
     return Items(tuple(replace(x, is_view=1) for x in masks.nonzero(emitter, an_array(a))))
@@ -292,6 +318,7 @@ ARRAY_FUNCTIONS: dict[Any, Callable[..., LoopValue]] = {
     np.cross: _cross,
     np.diag: _diag,
     np.trace: _trace,
+    np.bincount: _bincount,
     np.cumsum: _scan(np.cumsum, np.add),
     np.cumprod: _scan(np.cumprod, np.multiply),
     np.nonzero: _nonzero,

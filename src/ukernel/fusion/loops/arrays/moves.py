@@ -95,7 +95,18 @@ def _part_along(x: ArrayView, axis: int, start: Index, count: Index) -> ArrayVie
 
 
 def roll(emitter: Emitter, a: LoopValue, shift: LoopValue, axis: LoopValue = NONE) -> ArrayView:
-    """`np.roll`, along one axis."""
+    """`np.roll`."""
+    if isinstance(axis, Items) and axis.items:
+        shifts = shift.items if isinstance(shift, Items) else [shift] * len(axis.items)
+        if len(shifts) != len(axis.items) or any(map(is_none, axis.items)):
+            raise Unsupported("np.roll with these shifts and axes")
+        for distance, each in zip(shifts, axis.items, strict=True):
+            a = _roll_one_axis(emitter, a, distance, each)
+        return in_memory(emitter, a)
+    return _roll_one_axis(emitter, a, shift, axis)
+
+
+def _roll_one_axis(emitter: Emitter, a: LoopValue, shift: LoopValue, axis: LoopValue) -> ArrayView:
     x = in_memory(emitter, a)
     along, out = axis_of(emitter, axis, len(x.shape)), creation.empty_like(emitter, x)
     length = x.shape[along]

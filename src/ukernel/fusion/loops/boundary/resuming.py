@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ukernel.fusion.loops import syntax
 from ukernel.fusion.loops.emitter import ResumePoint
-from ukernel.fusion.loops.python_calls import remaining
+from ukernel.fusion.loops.iterables import remaining
 from ukernel.fusion.loops.simplifying import HIDDEN
 from ukernel.fusion.loops.syntax import FUNCTION, REMAINING, LoopNode
 from ukernel.fusion.source.finding import copied

@@ -271,6 +271,9 @@ def _box(target: Target) -> Function:
         slots.OWNED_OBJECT: lambda: (slot + POINTER).pointer(),
         slots.TUPLE: sequence,
         slots.LIST: as_list,
+        slots.CHARACTER: lambda: python.call(
+            fn, "PyUnicode_FromOrdinal", field("int64").wrap("int32")
+        ),
     }
     for each, make in makers.items():
         with when(code & 0xFF == each):

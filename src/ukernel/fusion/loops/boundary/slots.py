@@ -16,6 +16,7 @@ from ukernel.fusion.loops.values import (
     MAX_RANK,
     NUMPY_NUMBERS,
     ArrayView,
+    Character,
     Items,
     LoopValue,
     Mixed,
@@ -26,8 +27,8 @@ from ukernel.fusion.loops.values import (
 )
 
 # The codes of slots. That of a NumPy scalar also has its type's number and its field's offset.
-UNSET, OBJECT, OWNED_OBJECT, TUPLE, LIST, ARRAY = range(6)
-NONE_CODE, BOOL_CODE, INT_CODE, FLOAT_CODE, COMPLEX_CODE, NUMPY_SCALAR_CODE = range(6, 12)
+UNSET, OBJECT, OWNED_OBJECT, TUPLE, LIST, ARRAY, CHARACTER = range(7)
+NONE_CODE, BOOL_CODE, INT_CODE, FLOAT_CODE, COMPLEX_CODE, NUMPY_SCALAR_CODE = range(7, 13)
 
 #: Where a slot has each field of a number. An imaginary part follows its real part.
 FIELD_OFFSETS = {field_names(kind)[0]: 8 + 8 * k for k, kind in enumerate(NUMPY_NUMBERS[:11])}
@@ -97,6 +98,8 @@ class SlotWriter:
             case Mixed():
                 code = value.tag
                 contents = {FIELD_OFFSETS[name]: x for name, x in value.fields.items()}
+            case Character():
+                code, contents = CHARACTER, {FIELD_OFFSETS["int64"]: value.code}
             case Opaque():
                 code, contents = OBJECT, {POINTER: self._address_of(value)}
             case Items():
