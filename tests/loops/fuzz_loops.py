@@ -102,7 +102,9 @@ def arguments(pages, seed, call):
 def described(error):
     frames = [x for x in traceback.extract_tb(error.__traceback__) if x.filename == FILE]
     names = [x.name for x in frames if not x.name.startswith("<")]  # a generator becomes a loop
-    return type(error).__name__, str(error), names[-1], frames[-1].lineno
+    # Python 3.11 joins a store to the next load once code is warm, and then names the store's line.
+    has_a_line = sys.version_info >= (3, 12) or type(error) is not UnboundLocalError
+    return type(error).__name__, str(error), names[-1], has_a_line and frames[-1].lineno
 
 
 def outline(value, seen):

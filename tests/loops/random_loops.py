@@ -7,6 +7,7 @@ import random
 import re
 
 HELPERS = """
+import cmath
 import itertools
 import math
 import numpy as np
@@ -83,7 +84,12 @@ EXPRESSIONS = {
         ),
         *("math.gcd({INT}, 12)", "np.searchsorted(np.sort(a), {NUMBER})", "o.dice.randint(0, i)"),
         *("o.rng.integers(n)", "o.legacy.randint(-1, high={INT})", "(idx ** 5)[i]"),
-        *("sum(q * {INT} for q in range(i) if q != j)", "ord(WORD[{INT}])", "len(WORD)"),
+        *(
+            "sum(q * {INT} for q in range(i) if q != j)",
+            "ord(WORD[{INT}])",
+            "pow({INT}, i, 7)",
+            "len(WORD)",
+        ),
     ],
     "DIVISOR": ["3", "3", "7", "-2", "n", "(i + 1)", "(j - 1)", "idx[i]"],
     "NUMBER": [
@@ -94,7 +100,7 @@ EXPRESSIONS = {
         *("(float({NUMBER}) ** 2)", "(abs(float({NUMBER})) ** 1.5)", "min({NUMBER}, {NUMBER})"),
         *("max({NUMBER}, 0)", "({NUMBER} if {TEST} else {NUMBER})", "({NUMBER} or {NUMBER})"),
         *("math.sqrt(abs({NUMBER}))", "math.sin({NUMBER})", "math.log({NUMBER})", "N[i][j]"),
-        "math.hypot({NUMBER}, {NUMBER})",
+        *("math.hypot({NUMBER}, {NUMBER})", "round({NUMBER}, j)", "cmath.exp(z * {NUMBER}).imag"),
         *("math.hypot({NUMBER}, 1)", "np.sqrt(abs({NUMBER} * 1.0))", "np.float32({NUMBER})"),
         *(
             "blend({NUMBER}, {NUMBER})",
@@ -147,6 +153,8 @@ EXPRESSIONS = {
             "o.rng.random(n)",
             "o.legacy.randn(n)",
         ),
+        *("np.gradient({VECTOR}, {NUMBER})", "np.append({VECTOR}, {NUMBER})[1:]"),
+        *("np.pad({VECTOR}, j, 'wrap')[:n]", "np.append(a[i:], {VECTOR}[:i])"),
         *("np.bincount(idx % n, minlength=n)", "np.bincount(abs(idx), {VECTOR}, {INT} % 9)"),
         *("np.hstack([a[i:], b[:i]])", "np.linalg.solve({MATRIX} + 9 * np.eye(n), {VECTOR})"),
     ],
@@ -164,6 +172,8 @@ EXPRESSIONS = {
         *("(M - N[:, i : i + 1])", "np.cumsum({MATRIX}, axis=0)", "np.eye(n)", "np.diag({VECTOR})"),
         *("np.triu({MATRIX}, {INT})", "np.tril({MATRIX})", "np.subtract.outer({VECTOR}, b)"),
         *("np.vstack((M[i:], N[:i]))", "o.rng.uniform(size=(n, n))"),
+        *("np.gradient({MATRIX})[1]", "np.gradient({MATRIX}, 0.5, axis=0)"),
+        *("np.pad({MATRIX}, 1)[2:, :n]", "np.pad({MATRIX}, j, mode='edge')[:n, -n:]"),
         *("np.roll({MATRIX}, ({INT}, 1), axis=(1, 0))", "np.roll({MATRIX}, i, (0, -1))"),
     ],
     "SLICE": [
@@ -180,6 +190,7 @@ EXPRESSIONS = {
         "::j + 1",
     ],
     "ROUGH": [
+        "np.average(np.abs(a * 1.0), weights=np.abs({VECTOR} * 1.0))",
         "(np.abs({VECTOR} * 1.0) ** 1.5)[j]",
         *("np.abs({VECTOR} * 1.0).sum()", "np.abs({MATRIX} * 1.0).mean()", "np.exp(-abs(x * i))"),
         *("np.abs(a * 1.0) @ np.abs({VECTOR})", "(np.abs(M * 1.0) @ np.abs({VECTOR}))[i]"),
@@ -192,6 +203,7 @@ EXPRESSIONS = {
 }
 
 STATEMENTS = [
+    *("np.fill_diagonal(W, {NUMBER})", "W = np.pad({MATRIX}, {INT}, 'wrap')"),
     *("o.log.append(WORD[{INDEX}])", "late = WORD[i]\nk += late == 'a'", "v = np.bincount(idx)"),
     *("o.log.append(u)", "u = u + {VECTOR}\no.log.append(u)\nu[i] = {NUMBER}\no.log.append(u[1:])"),
     *(

@@ -1,5 +1,6 @@
 """Compiled loops: what runs natively, and that it means what Python does."""
 
+import cmath
 import collections
 import dataclasses
 import gc
@@ -139,10 +140,35 @@ def test_a_loop_over_indices_resumes_where_it_stopped():
     def numbered(x):
         for count, (i, j, k) in enumerate(np.ndindex(x.shape)):
             x[i, j, k] = count if count % 7 else count**30 % 11
-        return np.bincount(np.roll(x, (1, 2), (0, 2))[0, 0], x[1, 1], minlength=3)
 
     compare(numbered, np.zeros((3, 4, 5), int))
     assert "whole function" in uk.fuse(numbered).explain(np.zeros((2, 2, 2), int)).note
+
+
+def with_a_diagonal(x, bins):
+    np.fill_diagonal(x, np.inf)
+
+
+@medium
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, bins: np.bincount(bins, x[1], minlength=9),
+        lambda x, bins: np.roll(x, (1, 3), (0, 1)),
+        lambda x, bins: np.gradient(x, 0.3, 2),
+        lambda x, bins: (np.pad(x, 1), np.pad(x, 2, "edge"), np.pad(x, 2, mode="wrap")),
+        lambda x, bins: np.append(bins, x[0, 1]),
+        lambda x, bins: np.average(x[0], weights=x[1]),
+        lambda x, bins: (cmath.exp(x[0, 1] + 2j), round(x[2, 2] / 7, 2), pow(len(x), 99, 1001)),
+        with_a_diagonal,
+    ],
+)
+def test_a_library_function_is_native(function):
+    args = np.arange(20.0).reshape(4, 5) ** 2, np.array([3, 0, 3, 1, 6])
+    with uk.watch() as watch:
+        compare(function, *args)
+    assert "whole function" in uk.fuse(function).explain(*args).note
+    assert all(each.row.endswith("_loop") for each in watch.calls)
 
 
 @medium

@@ -106,7 +106,7 @@ class _CallingCompiler(ControlCompiler):
         return steps.call_step(self.emitter, function, args, keywords)
 
     def _store_by_a_call(self, function: Any, args: list[Any], keywords: Keywords) -> bool:
-        """Do `x.fill(v)`, `ufunc.at(...)` or a ufunc with `out`, if the call is one of those."""
+        """Do a fill, `ufunc.at(...)` or a ufunc with `out`, if the call is one of those."""
         emitter, ufunc = self.emitter, _ufunc_of(function, "at")
         if isinstance(function, np.ufunc) and function.nout == 1:
             others = {name: x for name, x in keywords.items() if name != "out"}
@@ -118,6 +118,8 @@ class _CallingCompiler(ControlCompiler):
             indexing.assign(emitter, outs[0], result or NONE)
         elif isinstance(function, str) and function == "fill" and len(args) == 2 and not keywords:
             functions.fill(emitter, *args)
+        elif function is np.fill_diagonal and len(args) == 2 and not keywords:
+            functions.fill_diagonal(emitter, *args)
         elif ufunc and ufunc in _UFUNCS_WITH_AT and len(args) == 3:
             functions.at(ufunc, emitter, *args)
         else:

@@ -1,9 +1,10 @@
 """Python's built-in functions, and those of `math`."""
 
+import cmath
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +37,8 @@ from ukernel.fusion.loops.values import (
 
 # A sum of squares within these bounds has lost nothing to overflow or underflow.
 _SQUARES_BOUND = 2.0**800
+# Near overflow, `cmath.exp` has another formula.
+_MAX_EXPONENT = 700
 # The functions of `math` that only call C's, and those that have algorithms of their own.
 _IN_LIBM = "exp expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh".split()  # noqa: SIM905
 _ONLY_IN_PYTHON = "asinh acosh atanh erf erfc gamma lgamma exp2 cbrt".split()  # noqa: SIM905
@@ -157,9 +160,30 @@ def _hypot(emitter: Emitter, x: Scalar, y: Scalar, /) -> Scalar:
     return Scalar(float, (result.value,))
 
 
-def _any_hypot(emitter: Emitter, /, *args: LoopValue) -> LoopValue:
-    is_a_pair = len(args) == 2 and all(isinstance(x, Scalar) for x in args)
-    return (_on_numbers(_hypot) if is_a_pair else _by_python(math.hypot, float))(emitter, *args)
+def _complex_exp(emitter: Emitter, z: Scalar, /) -> Scalar:
+    real, imag = scalars.cast_scalar(emitter, z, np.dtype(complex)).parts
+    emitter.guard((abs(real) < _MAX_EXPONENT) & (abs(imag) < math.inf))
+    radius = scalars.libm("exp", real)
+    return Scalar(complex, tuple(radius * scalars.libm(name, imag) for name in ("cos", "sin")))
+
+
+def _round(emitter: Emitter, x: LoopValue, digits: LoopValue | None = None, /) -> LoopValue:
+    if digits is None:
+        return _rounding(operations.rint)(emitter, x)
+    if not isinstance(x, Scalar) or x.dtype.kind != "f":
+        raise Unsupported(f"rounding {described(x)} to some digits")
+    return _by_python(round, x.type)(emitter, x, digits)
+
+
+def _by_count(forms: Mapping[int, Callable[..., LoopValue]]) -> Callable[..., LoopValue]:
+    """A function that has a form for each number of arguments."""
+
+    def call(emitter: Emitter, /, *args: LoopValue) -> LoopValue:
+        if len(args) not in forms:
+            raise Unsupported(f"this function of {len(args)} arguments")
+        return forms[len(args)](emitter, *args)
+
+    return call
 
 
 def _len(emitter: Emitter, x: LoopValue, /) -> Scalar:
@@ -227,7 +251,9 @@ PYTHON_FUNCTIONS: dict[Any, Callable[..., LoopValue]] = {
     min: _extreme("lt"),
     max: _extreme("gt"),
     abs: lambda emitter, x, /: steps.operate(emitter, "abs", x),
-    pow: lambda emitter, x, y, /: steps.operate(emitter, "pow", x, y),
+    pow: _by_count(
+        {2: lambda emitter, x, y: steps.operate(emitter, "pow", x, y), 3: _by_python(pow, int)}
+    ),
     divmod: lambda emitter, x, y, /: Items(
         tuple(steps.operate(emitter, name, x, y) for name in ("floordiv", "mod"))
     ),
@@ -236,11 +262,12 @@ PYTHON_FUNCTIONS: dict[Any, Callable[..., LoopValue]] = {
     float: _float_of,
     sum: _sum,
     complex: _on_numbers(_complex),
-    round: _rounding(operations.rint),
+    round: _round,
     math.floor: _rounding(operations.floor),
     math.ceil: _rounding(lambda x: -operations.floor(-x)),
     math.sqrt: _on_numbers(_sqrt),
-    math.hypot: _any_hypot,
+    math.hypot: _by_count({2: _on_numbers(_hypot), 3: _by_python(math.hypot, float)}),
+    cmath.exp: _on_numbers(_complex_exp),
     math.fabs: _of_floats(abs),
     math.copysign: _of_floats(operations.copysign, 2),
     math.isnan: _of_floats(operations.isnan),

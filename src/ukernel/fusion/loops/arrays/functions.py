@@ -86,6 +86,25 @@ def _diag(emitter: Emitter, v: LoopValue) -> ArrayView:
     return out
 
 
+def fill_diagonal(emitter: Emitter, a: LoopValue, value: LoopValue, /) -> None:
+    """`np.fill_diagonal`, with a number of the array's own kind."""
+    x = in_memory(emitter, a)
+    if not isinstance(value, Scalar) or not np.can_cast(value.dtype, x.dtype, "same_kind"):
+        raise Unsupported("np.fill_diagonal with these arguments")
+    indexing.assign(emitter, _diagonal_of(emitter, x), value)
+
+
+def _average(emitter: Emitter, a: LoopValue, *, weights: LoopValue) -> LoopValue:
+    x, w = an_array(a), in_memory(emitter, weights)
+    if x.dtype != w.dtype or x.dtype.kind != "f":
+        raise Unsupported("np.average of anything but floats of one dtype")
+    common_shape(emitter, [x.shape, w.shape])
+    total = steps.step(emitter, np.sum, w)
+    emitter.guard(total.vec != 0)
+    weighted = steps.step(emitter, np.sum, steps.operate(emitter, "mul", x, w))
+    return steps.operate(emitter, "truediv", weighted, total)
+
+
 def _trace(emitter: Emitter, a: LoopValue, /) -> LoopValue:
     return steps.step(emitter, np.sum, _diagonal_of(emitter, in_memory(emitter, a)))  # type: ignore[no-any-return]
 
@@ -299,6 +318,10 @@ ARRAY_FUNCTIONS: dict[Any, Callable[..., LoopValue]] = {
     np.ravel: moves.ravel,
     np.roll: moves.roll,
     np.diff: moves.diff,
+    np.gradient: moves.gradient,
+    np.pad: moves.pad,
+    np.append: moves.append,
+    np.average: _average,
     np.concatenate: moves.concatenate,
     np.stack: moves.stack,
     np.hstack: moves.joining(vectors=(moves.concatenate, 0), others=1),

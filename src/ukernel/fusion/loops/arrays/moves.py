@@ -30,7 +30,9 @@ from ukernel.fusion.loops.values import (
     ArrayView,
     Items,
     LoopValue,
+    Mixed,
     Opaque,
+    Scalar,
     SliceOf,
     Unsupported,
     described,
@@ -128,6 +130,70 @@ def diff(emitter: Emitter, a: LoopValue, *, axis: LoopValue = Opaque(-1)) -> Loo
     later, earlier = (_part_along(x, along, start, x.shape[along] - 1) for start in (1, 0))
     function = np.not_equal if x.dtype.kind == "b" else np.subtract
     return steps.step(emitter, function, later, earlier)  # type: ignore[no-any-return]
+
+
+def gradient(
+    emitter: Emitter, f: LoopValue, *spacing: LoopValue, axis: LoopValue = NONE
+) -> LoopValue:
+    """`np.gradient`, of floats with even spacing."""
+    x = in_memory(emitter, f)
+    axes = range(len(x.shape)) if is_none(axis) else [axis_of(emitter, axis, len(x.shape))]
+    gaps = spacing * len(axes) if len(spacing) == 1 else spacing
+    gaps = gaps or (literal(emitter.fn, 1.0),) * len(axes)
+    if x.dtype.kind != "f" or len(gaps) != len(axes) or not all(map(_is_a_real, gaps)):
+        raise Unsupported("np.gradient with these arguments")
+    results = []
+    for along, gap in zip(axes, gaps, strict=True):
+        out, n = creation.empty_like(emitter, x), x.shape[along]
+        emitter.guard(n > 2, "the gradient of under three elements")
+        two_gaps = steps.operate(emitter, "mul", literal(emitter.fn, 2.0), gap)
+        # Where each piece starts, its length, where its two terms start, and their distance.
+        pieces = (1, n - 2, 2, 0, two_gaps), (0, 1, 1, 0, gap), (n - 1, 1, n - 1, n - 2, gap)
+        for start, count, later, earlier, distance in pieces:
+            terms = (_part_along(x, along, first, count) for first in (later, earlier))
+            slope = steps.operate(
+                emitter, "truediv", steps.operate(emitter, "sub", *terms), distance
+            )
+            initialize(emitter, _part_along(out, along, start, count), slope)
+        results.append(out)
+    return Items(tuple(results)) if len(results) > 1 else results[0]
+
+
+def _is_a_real(x: LoopValue) -> bool:
+    return isinstance(x, Scalar) and x.dtype.kind in "if"
+
+
+def pad(
+    emitter: Emitter,
+    array: LoopValue,
+    pad_width: LoopValue,
+    mode: LoopValue = Opaque("constant"),  # noqa: B008
+) -> ArrayView:
+    """`np.pad`, by one width that is less than every length."""
+    x, how = in_memory(emitter, array), emitter.inputs.pinned(mode)
+    given = scalars.as_index(emitter, pad_width)
+    if how not in ("constant", "edge", "wrap") or np.uint64 is getattr(pad_width, "type", None):
+        raise Unsupported("np.pad with these arguments")
+    width = as_length(emitter, given)
+    for axis, n in enumerate(x.shape):
+        emitter.guard(width < n, "padding that is as long as the array")
+        margins: list[AnyArray] = [_part_along(x, axis, start, width) for start in (n - width, 0)]
+        if how == "constant":
+            margins = [steps.step(emitter, np.zeros_like, margins[0])] * 2
+        elif how == "edge":
+            ends = (_part_along(x, axis, start, 1) for start in (0, n - 1))
+            margins = [steps.unchanged(end, margins[0].shape) for end in ends]
+        x = concatenate(emitter, Items((margins[0], x, margins[1])), Opaque(axis))
+    return x
+
+
+def append(emitter: Emitter, arr: LoopValue, values: LoopValue) -> ArrayView:
+    """`np.append`, of numbers and vectors."""
+    parts = [Items((x,)) if isinstance(x, Scalar | Mixed) else x for x in (arr, values)]
+    result = concatenate(emitter, Items(tuple(parts)))
+    if len(result.shape) > 1:
+        raise Unsupported("np.append of matrices")
+    return result
 
 
 def _arrays_in_c_order(emitter: Emitter, arrays: LoopValue) -> Iterator[AnyArray]:
