@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -76,4 +77,5 @@ def test_the_backend_guide(tmp_path):
 def test_the_reference_pages(page, tmp_path):
     (tmp_path / "mylib.py").write_text(LIBRARY)
     (tmp_path / "myapp.py").write_text("import mylib")
+    shutil.copy(DOCS.parent / "examples" / "c_program" / "model.py", tmp_path)
     assert any(list(outputs(page, tmp_path)))

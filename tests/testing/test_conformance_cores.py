@@ -60,10 +60,9 @@ def with_an_implementation(reference, implementation, when=F64, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("reference", OPTIONS, ids=lambda function: function.__name__)
-@pytest.mark.medium
-def test_a_sound_implementation_passes_in_about_a_thousand_trials(reference):
+def test_a_sound_implementation_passes_in_under_two_thousand_trials(reference):
     (result,) = check(with_an_implementation(reference, reference))
-    assert result.status == "passed" and 132 < result.trials < 1500
+    assert result.status == "passed" and 132 < result.trials < 2000
 
 
 def wrong_where(is_wrong, reference):

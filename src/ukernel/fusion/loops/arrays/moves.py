@@ -112,13 +112,14 @@ def _roll_one_axis(emitter: Emitter, a: LoopValue, shift: LoopValue, axis: LoopV
     x = in_memory(emitter, a)
     along, out = axis_of(emitter, axis, len(x.shape)), creation.empty_like(emitter, x)
     length = x.shape[along]
+    distance = scalars.as_index(emitter, shift).vec
     if is_known(length, 1):
         kernels.fill(emitter, out, x)
-        return out
-    moved = scalars.remainder(scalars.as_index(emitter, shift).vec, emitter.word(length))
-    for sink, source, count in ((moved, 0, length - moved), (0, length - moved, moved)):
-        pieces = _part_along(out, along, sink, count), _part_along(x, along, source, count)
-        kernels.fill(emitter, *pieces)
+    else:
+        moved = scalars.remainder(distance, emitter.word(length))
+        for sink, source, count in ((moved, 0, length - moved), (0, length - moved, moved)):
+            pieces = _part_along(out, along, sink, count), _part_along(x, along, source, count)
+            kernels.fill(emitter, *pieces)
     return replace(out, is_view=1) if is_none(axis) else out  # NumPy then reshapes its result
 
 
