@@ -55,7 +55,8 @@ def is_an_interruption(error: BaseException) -> bool:
         return True
     if not isinstance(error, Exception | SystemExit):
         return True
-    handlers = {getattr(signal.getsignal(each), "__code__", None) for each in signal.Signals}
+    installed = map(signal.getsignal, signal.valid_signals())
+    handlers = {getattr(handler, "__code__", None) for handler in installed}
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
