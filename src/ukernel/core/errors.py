@@ -7,6 +7,9 @@ import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+# On Windows, `signal.Signals` also has events that can have no handler.
+_SIGNALS = signal.valid_signals()
+
 
 class ValidationError(ValueError):
     """The arguments do not describe something that can run. Nothing has been written."""
@@ -55,8 +58,7 @@ def is_an_interruption(error: BaseException) -> bool:
         return True
     if not isinstance(error, Exception | SystemExit):
         return True
-    installed = map(signal.getsignal, signal.valid_signals())
-    handlers = {getattr(handler, "__code__", None) for handler in installed}
+    handlers = {getattr(signal.getsignal(each), "__code__", None) for each in _SIGNALS}
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
