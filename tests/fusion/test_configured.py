@@ -95,6 +95,8 @@ NATIVE = {
     "a clipped slice": lambda x: x[:3] + 1,
     "an open bound": lambda x: x + TABLE[: len(x)] - TABLE[-x.shape[0] :],
     "reshapes": lambda x: (x + 1).reshape(len(x), 2, -1).transpose(1, 0, 2).reshape(-1, 3) * 2,
+    "ravel": lambda x: (x.T + 1).ravel() * 2,
+    "broadcast_to": lambda x: np.broadcast_to(x * 2, (3, len(x), 6)).reshape(-1, 6) + 1,
     "a size as data": lambda x: x.sum(0) / len(x) + (x.size // 4 - min(len(x), 5)),
     "the size of a pending value": lambda x: x * (x + 1).shape[0],
     "take": lambda x: np.take(x, np.array([[0, -1]]), axis=0) * 2,
@@ -319,3 +321,28 @@ def test_a_reduction_of_complex_numbers_can_be_configured():
     x = np.array([1 + 2j, 3 - 1j], np.complex64)
     kernel = uk.fuse(centred).configure(uk.TensorInfo((None,), "complex64"))
     assert kernel.run(x).tolist() == [-1 + 1.5j, 0]
+
+
+@needs_simd
+def test_the_windows_of_a_function_with_several_steps_make_up_its_result():
+    def function(x):
+        return (x @ SQUARE)[::-1] + 1
+
+    kernel, x = uk.fuse(function).configure(ROWS), whole_numbers(40, 6)
+    out, parts = np.full_like(x, np.nan), kernel.window(x).split(3)
+    assert len(parts) == 3
+    for part in parts:
+        assert np.isnan(out).any()
+        kernel.run(x, out=out, window=part)
+    assert_same(out, function(x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, a: x * a.real, lambda x, a: x * a.is_integer(), lambda x, a: x * sum(divmod(7, a))],
+)
+def test_a_number_that_is_inspected_gives_the_plain_result_or_an_error(function):
+    kernel, x = uk.fuse(function).configure(ROWS, 2.0), whole_numbers(4, 6)
+    assert_same(kernel.run(x, 2.0), function(x, 2.0))
+    with contextlib.suppress(uk.ValidationError):
+        assert_same(kernel.run(x, 2.5), function(x, 2.5))

@@ -589,3 +589,16 @@ def test_the_first_implementation_that_has_a_body_is_inlined(scratch_table):
     uk.vector.body(uk.relu, "float32", name="negating")(lambda x: -x)
     assert chain(x).tolist() == [[3, -3]]
     assert uk.dense(x, weights, activation=uk.relu).tolist() == [[1, -2]]
+
+
+@pytest.mark.parametrize("size", [5, 100_000])
+@pytest.mark.parametrize(
+    "function", [lambda x, y: (x + y, x * 2), lambda x, y: (y, x), lambda x, y: (y[::-1] + 1, x)]
+)
+def test_a_call_may_write_its_results_over_its_arguments(function, size):
+    x, y = np.arange(size, dtype=np.float32), np.arange(size, dtype=np.float32) % 7
+    expected = function(x.copy(), y.copy())
+    first, second = uk.fuse(function)(x, y, out=(x, y))
+    assert first is x and second is y
+    assert_same(x, expected[0])
+    assert_same(y, expected[1])

@@ -493,3 +493,16 @@ def test_nothing_leaks():
     grown, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert grown < 20_000 and sys.getrefcount(x) == references
+
+
+def test_a_pinned_loop_compiles_the_whole_function_or_says_why_not():
+    def printed(x):
+        for each in x:
+            print(each)
+
+    name, x = "avx2_loop" if uk.host_cpu().has("avx2") else "neon_loop", np.arange(5.0)
+    with uk.watch() as watch:
+        assert uk.fuse(total)(x, kernel=name) == 10
+    assert [each.row for each in watch.calls] == [name]
+    with pytest.raises(uk.ValidationError, match="needs the whole function"):
+        uk.fuse(printed)(x, kernel=name)
