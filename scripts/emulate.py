@@ -1,6 +1,6 @@
 """Runs the conformance kit on emulated CPUs, and checks that each picks the right kernels.
 
-    python scripts/emulate.py                  # a few kernels of every family
+    python scripts/emulate.py                  # a few kernels on each CPU
     python scripts/emulate.py --full           # every kernel, on the least CPU that can run it
     python scripts/emulate.py --cpu cortex-a53 --kernels '*_cast'
     python scripts/emulate.py --windows        # the quick tests, on Windows under Wine
@@ -10,8 +10,8 @@ The first run sets up the emulators in `.emulators/`.
 
 It needs Debian's `apt-get` and pip, but not root. It unpacks QEMU, a Python for each architecture
 and the dependencies' wheels (about 800 MB), and installs nothing elsewhere. `.emulators/bin/CPU` is
-then a `python` command on that CPU. The x86 ones set `OPENBLAS_CORETYPE=Nehalem`, because otherwise
-`import numpy` itself faults on `Haswell,-xsave`.
+then a `python` command on that CPU. It holds NumPy's OpenBLAS to its generic kernels, since two of
+the others fault there.
 
 `--windows` also needs x86-64 and `micromamba`. It runs conda-forge's Python for Windows under
 Debian's Wine, and `--checkout` tests another checkout with it. There the kit starts a Python for

@@ -29,6 +29,9 @@ CPUS = {
     "Haswell,-xsave": "x86_64",
 }
 _DEBIAN_NAMES = {"aarch64": "arm64", "x86_64": "amd64"}
+# Left to choose, OpenBLAS faults on Haswell,-xsave while NumPy imports. On cortex-a53, its float32
+# product reads past the right operand, and so into the kit's guard page.
+_BLAS_CORES = {"aarch64": "ARMV8", "x86_64": "Nehalem"}
 
 _SETTINGS = tomllib.loads((REPO / "pyproject.toml").read_text())
 _PROJECT = _SETTINGS["project"]
@@ -141,9 +144,8 @@ def _write_launcher(cpu: str, arch: str) -> None:
         "PYTHONPATH": f"{REPO / 'src'}:{HOME / arch / 'site'}",
         "PYTHONNOUSERSITE": 1,
         "OPENBLAS_NUM_THREADS": 1,
+        "OPENBLAS_CORETYPE": _BLAS_CORES[arch],
     }
-    if arch == "x86_64":  # left to choose on Haswell,-xsave, OpenBLAS faults while NumPy imports
-        environment["OPENBLAS_CORETYPE"] = "Nehalem"
     command = [
         *("env", *(f"{name}={value}" for name, value in environment.items())),
         # -0 makes the launcher sys.executable, so that subprocesses are emulated too.
