@@ -159,12 +159,15 @@ def test_pytorch_passes_at_a_stated_accuracy_after_openmp_and_runs_only_once_it_
         def softmax_slack(expected, x):  # its sums are taken in order, in eight lanes or more
             return (128 + max(x.shape) / 8) * 2.0**-24 * expected + 1e-38
 
+        def gelu(x):  # with AVX-512, PyTorch's overflows above half of the largest float
+            return torch.where(x > 1e38, x, torch.nn.functional.gelu(x))
+
         def gelu_slack(expected, x):
             return 1e-6 * np.maximum(np.abs(x), 1)
 
         wrappers = {
             uk.sigmoid: (torch.sigmoid, 1e-6),
-            uk.gelu: (torch.nn.functional.gelu, gelu_slack),
+            uk.gelu: (gelu, gelu_slack),
             uk.softmax: (lambda x: torch.softmax(x, -1), softmax_slack),
         }
         x = np.linspace(-3, 3, 600, dtype="float32").reshape(20, 30)
