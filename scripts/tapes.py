@@ -78,21 +78,27 @@ def open_problems(operator: uk.Operator[..., Any], count: int) -> list[OpenProbl
         described = operator.problem(*case.inputs, **case.keywords).inputs
         inputs = [_opened(x, axes) for x in described]
         pattern = tuple(tuple(size is None for size in x.shape) for x in inputs)
-        has_fixed_scales = getattr(case.keywords.get("quant"), "axis", None) is not None
+        keywords = dict(case.keywords)
+        if isinstance(out := keywords.get("out"), uk.TensorInfo):  # it must fit any inputs
+            keywords["out"] = _shaped(out, [None] * out.ndim)
+        has_fixed_scales = getattr(keywords.get("quant"), "axis", None) is not None
         if axes and (has_fixed_scales or not any(map(any, pattern))):
             continue
-        if not operator.validate(*inputs, **case.keywords):
+        if not operator.validate(*inputs, **keywords):
             continue
-        problem = operator.problem(*inputs, **case.keywords)
+        problem = operator.problem(*inputs, **keywords)
         for implementation in operator.implementations():
             is_wanted = axes or implementation.name not in found
             if is_wanted and implementation.backend == "simd" and implementation.when(problem):
-                keywords = {**case.keywords, "kernel": implementation.name}
-                kind = pattern, str(case.keywords.get("axis"))
+                pinned = {**keywords, "kernel": implementation.name}
+                kind = pattern, str(keywords.get("axis"))
                 kinds = found.setdefault(implementation.name, {})
-                kinds.setdefault(kind, OpenProblem(operator, inputs, keywords))
-    draws = random.Random(0)
-    chosen = (draws.sample([*each.values()], min(count, len(each))) for each in found.values())
+                kinds.setdefault(kind, OpenProblem(operator, inputs, pinned))
+    # Each has a seed of its own, so that its cases do not depend on the CPU's other targets.
+    chosen = (
+        random.Random(name).sample([*kinds.values()], min(count, len(kinds)))
+        for name, kinds in found.items()
+    )
     return [x for x in itertools.chain(*chosen) if operator.validate(*x.inputs, **x.keywords)]
 
 
