@@ -71,9 +71,11 @@ def _narrow_to_half(x: Vec, dtype: str) -> Vec:
     exact_in_float32 = x.dtype == "float32" or bits(x.dtype) < 32
     x = x.to("float32") if exact_in_float32 else _float32_to_odd(x.to("float64"))
     if dtype == "float16":
-        half = shaped("half", x.lanes)
-        ref = x.fn.compute(f"fptrunc {typed(x)} to {half}")
-        return x.emit(f"bitcast {half} {ref} to {llvm_type(dtype, x.lanes)}", dtype)
+        wide = x._padded()
+        half = shaped("half", wide.lanes)
+        ref = x.fn.compute(f"fptrunc {typed(wide)} to {half}")
+        narrow = wide.emit(f"bitcast {half} {ref} to {llvm_type(dtype, wide.lanes)}", dtype)
+        return narrow._unpadded(x.lanes)
     word = x.view("uint32")
     # bfloat16 is the high half of a float32. Adding its last bit makes a tie round to even.
     rounded = word + 0x7FFF + ((word >> 16) & 1)

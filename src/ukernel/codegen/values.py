@@ -168,7 +168,20 @@ class Vec:
 
     def cast(self, instruction: str, dtype: str) -> "Vec":
         """Apply one of LLVM's conversion instructions."""
-        return self.emit(f"{instruction} {typed(self)} to {llvm_type(dtype, self.lanes)}", dtype)
+        x = self._padded() if instruction in ("trunc", "fptrunc") else self
+        converted = x.emit(f"{instruction} {typed(x)} to {llvm_type(dtype, x.lanes)}", dtype)
+        return converted._unpadded(self.lanes)
+
+    def _padded(self) -> "Vec":
+        """This with a power of two of lanes. For Arm, LLVM may abort on narrowing any other."""
+        if self.lanes is None or self.lanes.bit_count() == 1:
+            return self
+        poison = [self.lanes] * ((1 << self.lanes.bit_length()) - self.lanes)
+        return self.pick([*range(self.lanes), *poison])
+
+    def _unpadded(self, lanes: int | None) -> "Vec":
+        """This with the number of lanes that it had before `_padded`."""
+        return self if lanes is None or lanes == self.lanes else self.pick(range(lanes))
 
     def emit(self, instruction: str, dtype: str | None = None) -> "Vec":
         """Return the result of a pure instruction, which has as many lanes as this value."""
