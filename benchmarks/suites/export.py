@@ -62,6 +62,7 @@ peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM
 print(json.dumps([seconds, int(peak.split()[1]) * 1024]))
 """
 _STEADY = f"""
+time.sleep(0.5)  # an export is ready while OpenBLAS's threads still spin from NumPy's import
 calls = [lambda inputs=sentences(*shape): embed(*inputs) for shape in {SHAPES}]
 print(json.dumps([min(timeit.repeat(call, number=1, repeat=15)) for call in calls]))
 """
